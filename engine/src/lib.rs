@@ -1,0 +1,31 @@
+//! ONNX in, trained weights out, with SIMD on the CPU or with WebGPU.
+//!
+//! A [`Graph`] is a validated model. A [`Model`] puts its weights on a back end, where it predicts
+//! and trains. For each batch size the graph is lowered to primitives (`lower`, `ir`), given a
+//! loss and an optimizer (`step`), and compiled to kernel calls (`plan`) that `cpu` or `gpu` runs.
+//!
+//! The crate reads no files, no clock and no source of randomness.
+
+mod cpu;
+mod data;
+mod device;
+mod error;
+mod fit;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod graph;
+mod ir;
+mod limits;
+mod lower;
+mod model;
+mod onnx;
+mod options;
+mod plan;
+mod step;
+
+pub use data::{Dataset, Values};
+pub use error::Error;
+pub use fit::{Fit, FitReport};
+pub use graph::{Element, Graph, Parameter, Port};
+pub use model::Model;
+pub use options::{Backend, FitOptions, Loss, Optimizer};

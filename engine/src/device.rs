@@ -1,0 +1,193 @@
+//! One interface over the two back ends, and the cache of plans that each keeps ready to run.
+
+use crate::data::Column;
+use crate::error::{Error, Result};
+#[cfg(feature = "gpu")]
+use crate::gpu;
+use crate::plan::Plan;
+use crate::step::{self, Job};
+use crate::{Backend, Graph, cpu};
+
+/// Below this many multiply-adds a row, a step takes the CPU less time than a GPU needs to
+/// dispatch its kernels.
+const WORTH_A_GPU: u64 = 2_000_000;
+
+/// Holds a model's shared buffers and its plans.
+pub enum Device {
+    Cpu(cpu::Device),
+    #[cfg(feature = "gpu")]
+    Gpu(Box<gpu::Device>),
+}
+
+/// A device with data and plans in place, on which steps can be taken.
+pub enum Run<'a> {
+    Cpu(cpu::Run<'a>),
+    #[cfg(feature = "gpu")]
+    Gpu(gpu::Run<'a>),
+}
+
+impl Device {
+    pub async fn new(graph: &Graph, backend: Backend) -> Result<Self> {
+        let lens = step::shared_lens(graph);
+        if backend == Backend::WebGpu {
+            return Self::gpu(&lens, true).await;
+        }
+        if backend == Backend::Auto
+            && graph.row_cost().work >= WORTH_A_GPU
+            && let Ok(device) = Self::gpu(&lens, false).await
+        {
+            return Ok(device);
+        }
+        Ok(Self::Cpu(cpu::Device::new(&lens)?))
+    }
+
+    #[cfg(feature = "gpu")]
+    async fn gpu(lens: &[usize], accept_software: bool) -> Result<Self> {
+        let context = gpu::Context::new().await?;
+        if !context.is_hardware && !accept_software {
+            return Err(Error::BackendUnavailable("the only adapter is a software one".into()));
+        }
+        Ok(Self::Gpu(Box::new(gpu::Device::new(context, lens).await?)))
+    }
+
+    #[cfg(not(feature = "gpu"))]
+    async fn gpu(_: &[usize], _: bool) -> Result<Self> {
+        Err(Error::BackendUnavailable("this build of Covey leaves WebGPU out".into()))
+    }
+
+    pub fn backend(&self) -> Backend {
+        match self {
+            Self::Cpu(_) => Backend::Cpu,
+            #[cfg(feature = "gpu")]
+            Self::Gpu(_) => Backend::WebGpu,
+        }
+    }
+
+    /// Overwrites a whole shared buffer.
+    pub fn write(&mut self, shared: usize, values: &[f32]) -> Result<()> {
+        match self {
+            Self::Cpu(device) => device.shared[shared].copy_from_slice(values),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(device) => device.write(shared, values)?,
+        }
+        Ok(())
+    }
+
+    /// The first `count` shared buffers, end to end.
+    pub async fn read(&mut self, count: usize) -> Result<Vec<f32>> {
+        match self {
+            Self::Cpu(device) => {
+                let buffers: Vec<&[f32]> = device.shared[..count].iter().map(|b| &b[..]).collect();
+                Ok(buffers.concat())
+            }
+            #[cfg(feature = "gpu")]
+            Self::Gpu(device) => device.read(0..count).await,
+        }
+    }
+
+    /// Gets ready to go through `rows` rows, `batch` at a time and then what is left.
+    pub fn start<'a>(
+        &'a mut self,
+        graph: &Graph,
+        job: Job,
+        columns: Vec<Column<'a>>,
+        (rows, batch): (usize, usize),
+    ) -> Result<Run<'a>> {
+        let batch = batch.min(rows);
+        let sizes = [batch, rows % batch].into_iter().filter(|&size| size > 0);
+        let keys: Vec<Key> = sizes.map(|rows| Key { job, rows }).collect();
+        let plan = &|key: Key| step::plan(graph, key.job, key.rows);
+        Ok(match self {
+            Self::Cpu(device) => Run::Cpu(device.start(&keys, plan, columns)?),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(device) => Run::Gpu(device.start(&keys, plan, &columns)?),
+        })
+    }
+}
+
+impl Run<'_> {
+    /// Takes a step on these rows, or queues it. Their number is one that `start` planned for.
+    pub async fn step(&mut self, rows: &[u32]) -> Result<()> {
+        match self {
+            Self::Cpu(run) => run.step(rows),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(run) => run.step(rows).await?,
+        }
+        Ok(())
+    }
+
+    /// Waits until every step so far is done.
+    pub async fn wait(&mut self) -> Result<()> {
+        match self {
+            Self::Cpu(_) => Ok(()),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(run) => run.wait().await,
+        }
+    }
+
+    /// The `len` values of the result of the last step, which was on `rows` rows.
+    pub async fn result(&mut self, rows: usize, len: usize) -> Result<Vec<f32>> {
+        match self {
+            Self::Cpu(run) => Ok(run.result(rows)[..len].to_vec()),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(run) => run.result(rows, len).await,
+        }
+    }
+
+    pub async fn shared(&mut self, index: usize) -> Result<Vec<f32>> {
+        match self {
+            Self::Cpu(run) => Ok(run.shared[index].to_vec()),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(run) => run.shared(index).await,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Key {
+    pub job: Job,
+    pub rows: usize,
+}
+
+pub type Planner<'a> = dyn Fn(Key) -> Result<Plan> + 'a;
+
+/// Plans in a back end's own form, the most recently used last.
+pub struct Cache<T>(Vec<(Key, T)>);
+
+impl<T> Cache<T> {
+    /// A full and a short batch, for both training and prediction.
+    const CAPACITY: usize = 4;
+
+    pub fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    /// The entries for `keys`, in order, with any that were missing made by `build`.
+    pub fn get(
+        &mut self,
+        keys: &[Key],
+        mut build: impl FnMut(Key) -> Result<T>,
+    ) -> Result<&mut [(Key, T)]> {
+        for &key in keys {
+            let entry = match self.0.iter().position(|(cached, _)| *cached == key) {
+                Some(index) => self.0.remove(index),
+                None => {
+                    // Evicting first lets the new plan take over the old one's memory.
+                    if self.0.len() == Self::CAPACITY {
+                        self.0.remove(0);
+                    }
+                    (key, build(key)?)
+                }
+            };
+            self.0.push(entry);
+        }
+        let first = self.0.len() - keys.len();
+        Ok(&mut self.0[first..])
+    }
+}
+
+/// Which of a run's plans is for batches of `rows`.
+pub fn position<T>(entries: &[(Key, T)], rows: usize) -> usize {
+    let found = entries.iter().position(|(key, _)| key.rows == rows);
+    found.expect("a run has a plan for each of its batch sizes")
+}

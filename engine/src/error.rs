@@ -1,0 +1,40 @@
+//! The ways in which the engine fails.
+
+/// A failure. Each variant holds its cause, which `Display` makes into a sentence.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The file is corrupt, past a limit, or would not train as it does in PyTorch.
+    #[error("The model cannot be used: {0}.")]
+    InvalidModel(String),
+    /// Holds the names of the operators.
+    #[error("The model uses operators that Covey does not support: {0}.")]
+    UnsupportedOperator(String),
+    #[error("The data does not fit the model: {0}.")]
+    InvalidData(String),
+    #[error("The options are not valid: {0}.")]
+    InvalidOptions(String),
+    /// There is no such device, or the work does not fit in its memory.
+    #[error("The back end cannot be used: {0}.")]
+    BackendUnavailable(String),
+    /// The GPU failed, and the weights on it are gone.
+    #[error("The GPU device was lost: {0}.")]
+    DeviceLost(String),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+/// Makes an [`Error::InvalidModel`] from a format string.
+macro_rules! invalid {
+    ($($text:tt)*) => { $crate::error::Error::InvalidModel(format!($($text)*)) };
+}
+
+/// Returns an [`Error::InvalidModel`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($text:tt)*) => {
+        if !$condition {
+            return Err($crate::error::invalid!($($text)*));
+        }
+    };
+}
+
+pub(crate) use {ensure, invalid};

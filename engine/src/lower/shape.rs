@@ -1,0 +1,119 @@
+//! Operators that rearrange a tensor without computing anything.
+
+use super::batch::Reshape;
+use super::node::axis;
+use super::{Node, Outputs, Table, Value};
+use crate::error::{Result, ensure};
+use crate::ir::{self, Id, Tape};
+use crate::limits;
+use crate::onnx::tensor::Known;
+
+pub const OPERATORS: Table = &[
+    ("Expand", expand),
+    ("Flatten", flatten),
+    ("Identity", |node| Ok(node.value(0)?.into())),
+    ("Reshape", reshape),
+    ("Squeeze", squeeze),
+    ("Transpose", transpose),
+    ("Unsqueeze", unsqueeze),
+];
+
+/// Applies `change` to the first input, and keeps its element type.
+fn rearrange(node: &mut Node, change: &dyn Fn(&mut Tape, Id) -> Result<Id>) -> Result<Outputs> {
+    if let Value::Whole(id) = node.value(0)? {
+        return Ok(Value::Whole(change(node.tape, id)?).into());
+    }
+    let id = node.tensor(0)?;
+    Ok(change(node.tape, id)?.into())
+}
+
+fn with_shape(node: &mut Node, shape: Vec<usize>) -> Result<Outputs> {
+    let Value::Known(known) = node.value(0)? else {
+        return rearrange(node, &|tape, id| tape.reshape(id, &shape));
+    };
+    let old = &known.shape;
+    ensure!(
+        limits::values(&shape)? == known.len(),
+        "shape {old:?} cannot be reshaped to {shape:?}"
+    );
+    Ok(Known { shape, ..known }.into())
+}
+
+fn reshape(node: &mut Node) -> Result<Outputs> {
+    let (input, target) = (node.shape(0)?, node.list(1)?);
+    let adapted = match node.baked {
+        Some(baked) => baked.adapt(node.index, &input, &target, node.rows)?,
+        None => None,
+    };
+    let output = match adapted {
+        Some(output) => output,
+        None => resolve(&input, &target, node.int("allowzero", 0) != 0)?,
+    };
+    node.reshapes.insert(node.index, Reshape { input, target, output: output.clone() });
+    with_shape(node, output)
+}
+
+/// Fills in a target's 0, which copies the input's length, and its -1, which takes what is left.
+fn resolve(input: &[usize], target: &[i64], allow_zero: bool) -> Result<Vec<usize>> {
+    let mut dims = target.to_vec();
+    for (len, &old) in dims.iter_mut().zip(input) {
+        if *len == 0 && !allow_zero {
+            *len = old as i64;
+        }
+    }
+    let free = dims.iter().position(|&len| len == -1);
+    if let Some(free) = free {
+        dims[free] = 1;
+    }
+    let mut shape = limits::shape(&dims)?;
+    if let Some(free) = free {
+        shape[free] = limits::values(input)? / limits::values(&shape)?.max(1);
+    }
+    Ok(shape)
+}
+
+fn flatten(node: &mut Node) -> Result<Outputs> {
+    let shape = node.shape(0)?;
+    let (number, rank) = (node.int("axis", 1), shape.len());
+    let split = if number == rank as i64 { rank } else { axis(number, rank)? };
+    let (outer, inner) = shape.split_at(split);
+    with_shape(node, vec![outer.iter().product(), inner.iter().product()])
+}
+
+fn squeeze(node: &mut Node) -> Result<Outputs> {
+    let shape = node.shape(0)?;
+    let axes = node.axes(1, shape.len())?;
+    ensure!(axes.iter().all(|&axis| shape[axis] == 1), "{shape:?} is not 1 on axes {axes:?}");
+    let stays = |&axis: &usize| if node.has(1) { !axes.contains(&axis) } else { shape[axis] != 1 };
+    let squeezed = (0..shape.len()).filter(stays).map(|axis| shape[axis]).collect();
+    with_shape(node, squeezed)
+}
+
+fn unsqueeze(node: &mut Node) -> Result<Outputs> {
+    let old = node.shape(0)?;
+    let rank = old.len() + node.list(1)?.len();
+    let axes = node.axes(1, rank)?;
+    let mut shape = vec![1; rank];
+    for (axis, len) in (0..rank).filter(|axis| !axes.contains(axis)).zip(old) {
+        shape[axis] = len;
+    }
+    with_shape(node, shape)
+}
+
+fn transpose(node: &mut Node) -> Result<Outputs> {
+    let rank = node.shape(0)?.len();
+    let order: Vec<usize> = match node.ints("perm") {
+        Some(order) => order.iter().map(|&number| axis(number, rank)).collect::<Result<_>>()?,
+        None => (0..rank).rev().collect(),
+    };
+    rearrange(node, &|tape, id| tape.permute(id, &order))
+}
+
+fn expand(node: &mut Node) -> Result<Outputs> {
+    let shape = ir::broadcast(&node.shape(0)?, &limits::shape(&node.list(1)?)?)?;
+    let Value::Known(known) = node.value(0)? else {
+        return rearrange(node, &|tape, id| tape.broadcast(id, &shape));
+    };
+    node.spend(&shape)?;
+    Ok(known.broadcast(&shape).into())
+}

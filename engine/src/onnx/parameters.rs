@@ -1,0 +1,118 @@
+//! Decides which of a file's tensors are trained, and refuses exports that changed them.
+
+use std::collections::HashSet;
+
+use super::tensor::{Data, Known};
+use super::{EXPORT_LINE, proto};
+use crate::error::{Result, ensure, invalid};
+use crate::{Parameter, limits};
+
+/// Where PyTorch's default exporter lists the module's parameters, apart from its buffers.
+pub const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
+
+/// The trained parameters, in the order of the graph's initializers.
+pub fn find(graph: &proto::Graph) -> Result<Vec<Parameter>> {
+    let mut stored = HashSet::new();
+    for tensor in &graph.initializer {
+        ensure!(stored.insert(tensor.name.as_str()), "two tensors are named \"{}\"", tensor.name);
+    }
+    let declared = declared(graph);
+    match &declared {
+        Some(names) => {
+            let lost = names.iter().find(|&name| !stored.contains(name));
+            refuse_change(lost.copied(), "folded, merged or renamed")?;
+        }
+        None => check_legacy(graph)?,
+    }
+    let declared: Option<HashSet<&str>> = declared.map(|names| names.into_iter().collect());
+
+    let mut parameters = Vec::new();
+    let mut end = 0;
+    for tensor in &graph.initializer {
+        let name = &tensor.name;
+        let trained = match &declared {
+            Some(names) => names.contains(name.as_str()),
+            None => matches!(tensor.data_type, proto::FLOAT | proto::DOUBLE),
+        };
+        if !trained {
+            continue;
+        }
+        ensure!(tensor.data_type == proto::FLOAT, "parameter \"{name}\" is not float32");
+        let shape = limits::shape(&tensor.dims)?;
+        let range = end..end + limits::values(&shape)?;
+        ensure!(!range.is_empty(), "parameter \"{name}\" is empty");
+        end = range.end;
+        ensure!(end <= limits::PARAMETERS, "it has more than {} parameters", limits::PARAMETERS);
+        parameters.push(Parameter { name: name.clone(), shape, range });
+    }
+    Ok(parameters)
+}
+
+/// Reads lines such as `p_fc_weight: PARAMETER target='fc.weight'`.
+fn declared(graph: &proto::Graph) -> Option<Vec<&str>> {
+    let signature = graph.metadata_props.iter().find(|entry| entry.key == SIGNATURE)?;
+    let names = signature.value.lines().filter_map(|line| {
+        let (_, target) = line.split_once(": PARAMETER target='")?;
+        Some(target.split_once('\'')?.0)
+    });
+    Some(names.collect())
+}
+
+/// The TorchScript exporter lists nothing, but leaves marks. What it folds is named `onnx::…`,
+/// and only the transposed weight of a MatMul still trains the same. A parameter that it merged
+/// with an equal one becomes an Identity.
+fn check_legacy(graph: &proto::Graph) -> Result<()> {
+    let floats = graph.initializer.iter().filter(|tensor| tensor.data_type == proto::FLOAT);
+    let names = floats.map(|tensor| tensor.name.as_str());
+    let mut folded = names.clone().filter(|name| name.starts_with("onnx::"));
+    refuse_change(folded.find(|name| !name.starts_with("onnx::MatMul_")), "computed")?;
+
+    let names: HashSet<&str> = names.collect();
+    let copies = graph.node.iter().filter(|node| node.op_type == "Identity");
+    let mut sources = copies.filter_map(|node| node.input.first()).map(String::as_str);
+    refuse_change(sources.find(|name| names.contains(name)), "merged another parameter into")
+}
+
+fn refuse_change(name: Option<&str>, change: &str) -> Result<()> {
+    name.map_or(Ok(()), |name| {
+        Err(invalid!(
+            "the exporter {change} parameter \"{name}\", so the file may not train as the module \
+             does in PyTorch; export it with {EXPORT_LINE}"
+        ))
+    })
+}
+
+/// Pairs each parameter with its tensor.
+fn tensors<'a>(
+    graph: &'a mut proto::Graph,
+    parameters: &'a [Parameter],
+) -> impl Iterator<Item = (&'a mut proto::Tensor, &'a Parameter)> {
+    let mut parameters = parameters.iter().peekable();
+    graph.initializer.iter_mut().filter_map(move |tensor| {
+        let parameter = parameters.next_if(|parameter| parameter.name == tensor.name)?;
+        Some((tensor, parameter))
+    })
+}
+
+/// Moves the parameters' values out of the graph, which leaves its skeleton.
+pub fn take(graph: &mut proto::Graph, parameters: &[Parameter]) -> Result<Vec<f32>> {
+    let mut weights = Vec::new();
+    for (tensor, _) in tensors(graph, parameters) {
+        if let Data::Floats(values) = Known::read(tensor)?.data {
+            weights.extend_from_slice(&values);
+        }
+        tensor.raw_data = Vec::new();
+        tensor.float_data = Vec::new();
+    }
+    weights.shrink_to_fit();
+    Ok(weights)
+}
+
+/// The reverse of [`take`].
+pub fn put(graph: &mut proto::Graph, parameters: &[Parameter], weights: &[f32]) {
+    for (tensor, parameter) in tensors(graph, parameters) {
+        let values = &weights[parameter.range.clone()];
+        tensor.raw_data = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        tensor.float_data = Vec::new();
+    }
+}
