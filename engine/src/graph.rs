@@ -183,6 +183,7 @@ impl Inner {
     fn new(mut model: proto::Model, read: &mut external::Reader) -> Result<Self, Error> {
         lower::check_operators(&model.graph)?;
         let parameters = parameters::find(&model.graph)?;
+        parameters::drop_notes(&mut model.graph, &parameters);
         let (inputs, baked_rows) = onnx::inputs(&model.graph)?;
         external::inline(&mut model.graph, read)?;
         let mut source = Source { model, inputs, parameters, baked: None };

@@ -22,6 +22,8 @@ mod onnx;
 mod options;
 mod plan;
 mod step;
+#[cfg(test)]
+mod tests;
 
 pub use data::{Dataset, Values};
 pub use error::Error;

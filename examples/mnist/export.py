@@ -68,7 +68,9 @@ def main() -> None:
     # The exporter notes a stack trace, with local paths, on every node.
     exported = onnx.load(path)
     for node in exported.graph.node:
+        kept = [note for note in node.metadata_props if "stack_trace" not in note.key]
         del node.metadata_props[:]
+        node.metadata_props.extend(kept)
     onnx.save(exported, path)
     print(f"wrote {path}")
 

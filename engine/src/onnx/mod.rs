@@ -31,10 +31,9 @@ pub fn decode(bytes: &[u8]) -> Result<proto::Model> {
     let mut model = proto::Model::decode(bytes)
         .map_err(|cause| invalid!("it is not an ONNX file, or is cut short ({cause})"))?;
 
-    let graph = &mut model.graph;
+    let graph = &model.graph;
     ensure!(!graph.output.is_empty(), "it is not an ONNX file, or its graph has no output");
     ensure!(graph.node.len() <= limits::NODES, "it has more than {} nodes", limits::NODES);
-    graph.metadata_props.retain(|entry| entry.key == parameters::SIGNATURE);
     model.opset_import.retain(|opset| is_standard(&opset.domain));
     let version = model.opset_import.first().map_or(0, |opset| opset.version);
     ensure!((13..=23).contains(&version), "its opset is {version}, and Covey reads 13 to 23");

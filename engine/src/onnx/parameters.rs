@@ -8,7 +8,7 @@ use crate::error::{Result, ensure, invalid};
 use crate::{Parameter, limits};
 
 /// Where PyTorch's default exporter lists the module's parameters, apart from its buffers.
-pub const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
+const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
 
 /// The trained parameters, in the order of the graph's initializers.
 pub fn find(graph: &proto::Graph) -> Result<Vec<Parameter>> {
@@ -16,15 +16,15 @@ pub fn find(graph: &proto::Graph) -> Result<Vec<Parameter>> {
     for tensor in &graph.initializer {
         ensure!(stored.insert(tensor.name.as_str()), "two tensors are named \"{}\"", tensor.name);
     }
-    let declared = declared(graph);
-    match &declared {
-        Some(names) => {
-            let lost = names.iter().find(|&name| !stored.contains(name));
-            refuse_change(lost.copied(), "folded, merged or renamed")?;
-        }
+    let signature = graph.metadata_props.iter().find(|entry| entry.key == SIGNATURE);
+    let declared: Option<HashSet<&str>> = signature.map(|signature| {
+        let parameters = listed(&signature.value).filter(|line| line.is_parameter);
+        parameters.map(|line| line.name).collect()
+    });
+    match signature {
+        Some(signature) => check_listed(graph, &signature.value, &stored)?,
         None => check_legacy(graph)?,
     }
-    let declared: Option<HashSet<&str>> = declared.map(|names| names.into_iter().collect());
 
     let mut parameters = Vec::new();
     let mut end = 0;
@@ -48,14 +48,57 @@ pub fn find(graph: &proto::Graph) -> Result<Vec<Parameter>> {
     Ok(parameters)
 }
 
-/// Reads lines such as `p_fc_weight: PARAMETER target='fc.weight'`.
-fn declared(graph: &proto::Graph) -> Option<Vec<&str>> {
-    let signature = graph.metadata_props.iter().find(|entry| entry.key == SIGNATURE)?;
-    let names = signature.value.lines().filter_map(|line| {
-        let (_, target) = line.split_once(": PARAMETER target='")?;
-        Some(target.split_once('\'')?.0)
-    });
-    Some(names.collect())
+/// A line of the signature, such as `p_fc_weight: PARAMETER target='fc.weight'`.
+struct Line<'a> {
+    text: &'a str,
+    /// What the nodes' notes call the tensor.
+    alias: &'a str,
+    name: &'a str,
+    is_parameter: bool,
+}
+
+fn listed(signature: &str) -> impl Iterator<Item = Line<'_>> {
+    signature.lines().filter_map(|text| {
+        let (alias, rest) = text.split_once(": ")?;
+        let (kind, target) = rest.split_once(" target='")?;
+        Some(Line {
+            text,
+            alias,
+            name: target.split_once('\'')?.0,
+            is_parameter: kind == "PARAMETER",
+        })
+    })
+}
+
+/// Every export leaves out a parameter that is unused or tied to another. One that is missing is
+/// taken for such only if the nodes' notes show that none used it and that none was rewritten.
+fn check_listed(graph: &proto::Graph, signature: &str, stored: &HashSet<&str>) -> Result<()> {
+    let notes = graph.node.iter().flat_map(|node| &node.metadata_props);
+    let calls = notes.clone().filter(|note| note.key == "pkg.torch.onnx.fx_node");
+    let words = calls.flat_map(|call| call.value.split(|c: char| !c.is_alphanumeric() && c != '_'));
+    let mentioned: HashSet<&str> = words.collect();
+    let names: HashSet<&str> = listed(signature).map(|line| line.name).collect();
+    let is_as_traced = !mentioned.is_empty()
+        && stored.iter().all(|name| names.contains(name))
+        && notes.clone().all(|note| !note.key.starts_with("pkg.onnxscript."));
+
+    let mut missing =
+        listed(signature).filter(|line| line.is_parameter && !stored.contains(line.name));
+    let lost = missing.find(|line| !is_as_traced || mentioned.contains(line.alias));
+    refuse_change(lost.map(|line| line.name), "folded, merged or renamed")
+}
+
+/// Drops the exporter's notes, which hold stack traces with the author's paths. Only the lines
+/// from which [`find`] finds the same parameters again are kept.
+pub fn drop_notes(graph: &mut proto::Graph, parameters: &[Parameter]) {
+    graph.node.iter_mut().for_each(|node| node.metadata_props = Vec::new());
+    graph.metadata_props.retain(|entry| entry.key == SIGNATURE);
+    graph.metadata_props.truncate(1);
+    let trained: HashSet<&str> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
+    if let Some(signature) = graph.metadata_props.first_mut() {
+        let kept = listed(&signature.value).filter(|line| trained.contains(line.name));
+        signature.value = kept.flat_map(|line| [line.text, "\n"]).collect();
+    }
 }
 
 /// The TorchScript exporter lists nothing, but leaves marks. What it folds is named `onnx::…`,

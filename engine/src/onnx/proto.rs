@@ -1,7 +1,7 @@
 //! The fields of ONNX's protobuf schema that the engine reads and writes.
 //!
-//! Decoding drops every other field, which is how the exporter's stack traces stay out of what
-//! clients download. No message here contains itself, so a file cannot nest without bound.
+//! Decoding drops every other field. No message here contains itself, so a file cannot nest
+//! without bound.
 
 use prost::Message;
 
@@ -71,6 +71,8 @@ pub struct Node {
     pub attribute: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(message, repeated, tag = "9")]
+    pub metadata_props: Vec<Entry>,
 }
 
 /// The scalars are optional so that a zero is written back: ONNX Runtime takes an absent

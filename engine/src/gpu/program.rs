@@ -1,0 +1,115 @@
+//! Dispatches with their pipelines, settings and bind groups made in advance.
+
+use std::num::NonZeroU64;
+
+use super::context::{Buffer, Context};
+use super::shader::Launch;
+use crate::error::Result;
+use crate::plan::{Feed, Local, Place, Plan, Slot};
+
+/// The words between places at which a buffer can be bound. One call's settings fit in as many.
+pub const ALIGNMENT: usize = 64;
+
+/// A buffer, and where in it a tensor starts.
+pub type Operand<'a> = (&'a Buffer, usize);
+
+pub struct Request<'a> {
+    pub launch: Launch,
+    pub inputs: [Option<Operand<'a>>; 5],
+    pub out: Operand<'a>,
+}
+
+pub struct Dispatches {
+    list: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, [u32; 2])>,
+    _settings: Buffer,
+}
+
+impl Dispatches {
+    pub fn new(context: &mut Context, requests: &[Request]) -> Result<Self> {
+        let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::STORAGE;
+        let settings = context.buffer(requests.len().max(1) * ALIGNMENT, usage)?;
+        let mut words: Vec<u32> = Vec::new();
+        let mut list = Vec::new();
+        for Request { launch, inputs, out } in requests {
+            let start = words.len();
+            let offsets = inputs.map(|input| input.map_or(0, |(_, offset)| offset));
+            let given =
+                inputs.iter().rev().fold(0, |bits, one| 2 * bits + usize::from(one.is_some()));
+            let fields = [&offsets[..], &[out.1, given, launch.items], &launch.settings].concat();
+            words.extend(fields.iter().map(|&field| field as u32));
+            words.resize(start + ALIGNMENT, 0);
+
+            // An input that the call leaves out is never read, but something must be bound to it.
+            let inputs = inputs.map(|input| input.map_or(&settings, |(buffer, _)| buffer));
+            let mut bindings = vec![part(&settings, start, ALIGNMENT)];
+            let buffers = [out.0].into_iter().chain(inputs);
+            bindings.extend(buffers.map(|buffer| buffer.as_entire_buffer_binding()));
+            let group = bind(context, &context.call_layout, bindings);
+            list.push((context.pipeline(launch), group, launch.grid()));
+        }
+        context.write(&settings, &words);
+        Ok(Self { list, _settings: settings })
+    }
+
+    pub fn record(&self, pass: &mut wgpu::ComputePass) {
+        for (pipeline, group, [width, height]) in &self.list {
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, group, &[]);
+            pass.dispatch_workgroups(*width, *height, 1);
+        }
+    }
+}
+
+/// `len` words of a buffer, from word `start` on.
+pub fn part(buffer: &Buffer, start: usize, len: usize) -> wgpu::BufferBinding<'_> {
+    wgpu::BufferBinding { buffer, offset: 4 * start as u64, size: NonZeroU64::new(4 * len as u64) }
+}
+
+pub fn bind(
+    context: &Context,
+    layout: &wgpu::BindGroupLayout,
+    buffers: Vec<wgpu::BufferBinding>,
+) -> wgpu::BindGroup {
+    let entry = |(binding, buffer)| wgpu::BindGroupEntry {
+        binding,
+        resource: wgpu::BindingResource::Buffer(buffer),
+    };
+    let entries: Vec<_> = (0..).zip(buffers).map(entry).collect();
+    let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
+    context.device.create_bind_group(&descriptor)
+}
+
+/// A plan on the device.
+pub struct Program {
+    pub calls: Dispatches,
+    pub locals: Vec<Buffer>,
+    pub feeds: Vec<Feed>,
+    pub results: Vec<usize>,
+    pub work: u64,
+}
+
+impl Program {
+    pub fn new(context: &mut Context, shared: &[Buffer], plan: Plan) -> Result<Self> {
+        let mut locals = Vec::new();
+        for local in &plan.locals {
+            let buffer = context.storage(local.len())?;
+            if let Local::Constant(values) = local {
+                context.write(&buffer, values);
+            }
+            locals.push(buffer);
+        }
+        let operand = |Place { slot, offset }| match slot {
+            Slot::Shared(index) => (&shared[index], offset),
+            Slot::Local(index) => (&locals[index], offset),
+        };
+        let requests: Vec<Request> = (plan.calls.iter())
+            .map(|call| Request {
+                launch: Launch::of(&call.kernel, context.is_hardware),
+                inputs: call.inputs.map(|input| input.map(operand)),
+                out: operand(call.out),
+            })
+            .collect();
+        let calls = Dispatches::new(context, &requests)?;
+        Ok(Self { calls, locals, work: plan.work(), feeds: plan.feeds, results: plan.results })
+    }
+}

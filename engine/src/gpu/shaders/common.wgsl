@@ -1,0 +1,51 @@
+// What every shader starts with: the buffers of a call, and its place in the dispatch.
+
+// Where each tensor starts in its buffer. Each shader's own settings follow these.
+struct Places {
+    a: u32,
+    b: u32,
+    c: u32,
+    gate: u32,
+    scale: u32,
+    out: u32,
+    // Has a bit for each input that the call gives.
+    given: u32,
+    // How many items of work there are. The last workgroups may have none.
+    items: u32,
+}
+
+const HAS_C = 4u;
+const HAS_GATE = 8u;
+const HAS_SCALE = 16u;
+const THREADS = 64u;
+
+@group(0) @binding(1) var<storage, read_write> out: array<f32>;
+@group(0) @binding(2) var<storage, read> a: array<f32>;
+@group(0) @binding(3) var<storage, read> b: array<f32>;
+@group(0) @binding(4) var<storage, read> c: array<f32>;
+@group(0) @binding(5) var<storage, read> gate: array<f32>;
+@group(0) @binding(6) var<storage, read> scale: array<f32>;
+
+// A dispatch is a grid because each of its sides is limited to 65,535 workgroups.
+struct Grid {
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) size: vec3u,
+}
+
+fn group_index(grid: Grid) -> u32 {
+    return grid.id.y * grid.size.x + grid.id.x;
+}
+
+// A compiler may assume that floats are never NaN, so these two look at the bits.
+fn is_nan(x: f32) -> bool {
+    return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+}
+
+fn relu(x: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    return select(x, 0.0, bits >= 0x80000000u && bits <= 0xff800000u);
+}
+
+fn gated(x: f32, by: f32) -> f32 {
+    return select(x, 0.0, by <= 0.0 && !is_nan(by));
+}

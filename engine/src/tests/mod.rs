@@ -1,0 +1,6 @@
+//! Tests that need the engine's insides: single kernels, plans, and files that no exporter writes.
+
+mod absurd;
+mod kernels;
+mod machine;
+mod plans;

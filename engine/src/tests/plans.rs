@@ -1,0 +1,87 @@
+//! What planning promises: fusion, the order of updates, and the GPU's limits.
+
+use super::machine::Bench;
+use crate::ir::Update;
+use crate::plan::Kernel;
+use crate::step::{self, Job, Recipe};
+use crate::{FitOptions, Graph};
+
+#[test]
+fn a_dense_step_stores_no_gradient_of_a_weight_or_of_the_input() {
+    let graph = Graph::from_onnx(include_bytes!("../../../examples/mnist/2nn.onnx")).unwrap();
+    let plan =
+        step::plan(&graph, Job::Train(Recipe::new(&FitOptions::default(), false)), 10).unwrap();
+    let products = plan.calls.iter().filter(|call| matches!(call.kernel, Kernel::MatMul(_)));
+    // Three forward, two back to the hidden layers and three updates; then the loss, and a sum
+    // for each bias and for the scores.
+    assert_eq!((products.count(), plan.calls.len()), (8, 13));
+    assert!(plan.memory() < 10 * (784 + 4 * 200 + 50), "{} values", plan.memory());
+}
+
+#[test]
+fn updates_see_the_values_from_before_any_of_them() {
+    let mut bench = Bench::new();
+    let a = bench.given(&[1, 1, 1], vec![2.0]);
+    let b = bench.given(&[1, 1, 1], vec![3.0]);
+    let c = bench.given(&[1, 1, 1], vec![5.0]);
+    let (one, product) = (bench.tape.scalar(1.0).unwrap(), bench.tape.matmul(a, b).unwrap());
+    let updates = [
+        Update { target: a, scale: one, delta: c },
+        Update { target: b, scale: one, delta: product },
+        Update { target: c, scale: a, delta: b },
+    ];
+    bench.check_updates(&updates, &[(0, vec![7.0]), (1, vec![9.0]), (2, vec![11.0])], 0.0);
+}
+
+#[cfg(feature = "gpu")]
+mod gpu {
+    use pollster::block_on;
+
+    use super::super::machine::{KEY, gpu, start};
+    use crate::Error;
+    use crate::data::Column;
+    use crate::device::{Device, Key};
+    use crate::ir::{Op, Tape};
+    use crate::plan::{self, Plan};
+
+    /// Gives back the rows that it is fed.
+    fn echo(rows: usize, width: usize) -> Plan {
+        let mut tape = Tape::default();
+        let x = tape.push(Op::Feed(0), &[], vec![rows, width]).unwrap();
+        plan::compile(&tape, &[x], &[]).unwrap()
+    }
+
+    #[test]
+    fn data_too_long_for_one_buffer_is_split() {
+        let mut device = gpu(&[]);
+        device.context.largest_buffer = 1000;
+        let mut device = Device::Gpu(device);
+        let column = Column { values: (0..3000u16).map(f32::from).collect(), width: 3 };
+        let mut run = start(&mut device, Key { rows: 5, ..KEY }, &echo(5, 3), vec![column]);
+        let rows = [999, 0, 333, 332, 700];
+        block_on(run.step(&rows)).unwrap();
+        let expected = rows.map(|row| [0, 1, 2].map(|at| (3 * row + at) as f32)).concat();
+        assert_eq!(block_on(run.result(5, 15)).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_tensor_too_long_for_one_buffer_is_an_error_that_leaves_the_device_usable() {
+        let mut device = gpu(&[2]);
+        device.context.largest_buffer = 1000;
+        let error = device.start(&[KEY], &|_| Ok(echo(1, 1001)), &[]).err().unwrap();
+        assert!(
+            matches!(&error, Error::BackendUnavailable(why) if why.contains("1001")),
+            "{error}"
+        );
+        device.write(0, &[1.0, 2.0]).unwrap();
+        assert_eq!(block_on(device.read(0..1)), Ok(vec![1.0, 2.0]));
+    }
+
+    #[test]
+    fn a_lost_device_gives_an_error_and_no_values() {
+        let mut device = gpu(&[2]);
+        device.context.device.destroy();
+        assert!(matches!(block_on(device.read(0..1)), Err(Error::DeviceLost(_))));
+        assert!(matches!(device.write(0, &[0.0; 2]), Err(Error::DeviceLost(_))));
+    }
+}

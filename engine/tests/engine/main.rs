@@ -1,0 +1,6 @@
+//! The engine through its public interface. `fixtures/generate.py` writes the expected values.
+
+mod files;
+mod pytorch;
+mod support;
+mod training;
