@@ -190,9 +190,11 @@ impl Context {
     /// Awaits a callback. Natively that blocks the thread, since only polling runs callbacks.
     async fn settle<T>(&self, receiver: oneshot::Receiver<T>) -> Result<T> {
         self.check()?;
-        let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
-        polled.map_err(|cause| self.fail(cause.to_string()))?;
-        self.check()?;
+        if cfg!(not(target_arch = "wasm32")) {
+            let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
+            polled.map_err(|cause| self.fail(cause.to_string()))?;
+            self.check()?;
+        }
         let value = receiver.await.map_err(|_| self.fail("it dropped its work".into()))?;
         self.check().map(|()| value)
     }
