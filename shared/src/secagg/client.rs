@@ -1,0 +1,238 @@
+//! A client's side of a cohort. Each step consumes the one before it, so a client cannot mask
+//! twice with the same secrets or answer two dropout lists.
+
+use std::collections::HashSet;
+
+use rand::CryptoRng;
+
+use super::keys::{Channel, Context, Kind, PrivateKey, SharePair, commitment};
+use super::shamir::{Dealer, Secret};
+use super::{
+    Advert, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal, RevealedShare,
+    Roster, SealedShare, Shares, Sizing, Terms,
+};
+use crate::vector::{Layout, Segment, Vector, combine};
+
+/// The weakest cohort that a client will join, whatever the aggregator asks.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub min_clients: u32,
+    pub min_collusion: Fraction,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { min_clients: MIN_CLIENTS, min_collusion: Fraction::percent(5) }
+    }
+}
+
+/// Why a client leaves a cohort without answering.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Objection {
+    #[error("the cohort has {clients} clients, and the policy asks for at least {wanted}")]
+    SmallCohort { clients: u32, wanted: u32 },
+    #[error("the cohort's neighbours and threshold withstand less collusion than the policy asks")]
+    WeakThreshold,
+    #[error("the roster does not list this client's neighbours")]
+    WrongNeighbours,
+    #[error("the roster repeats a key")]
+    RepeatedKey,
+    #[error("shares came from a stranger, or twice from one neighbour")]
+    UnknownSender,
+    #[error("the input does not have the cohort's length")]
+    WrongLength,
+    #[error("the dropout list names a client that did not share with this one")]
+    UnknownDropout,
+    #[error("too few neighbours are left to keep this client's input private")]
+    TooFewNeighbours,
+}
+
+/// A client that has made its secrets for one cohort.
+pub struct Advertised {
+    channel_key: PrivateKey,
+    mask_key: PrivateKey,
+    seed: Secret,
+    keys: Keys,
+}
+
+impl Advertised {
+    pub fn new(rng: &mut impl CryptoRng) -> (Self, Advert) {
+        let (channel_key, mask_key) = (PrivateKey::random(rng), PrivateKey::random(rng));
+        let seed = Secret::random(rng);
+        let keys = Keys { channel: channel_key.public(), mask: mask_key.public() };
+        let advert = Advert { keys, commitment: commitment(&seed) };
+        (Self { channel_key, mask_key, seed, keys }, advert)
+    }
+
+    pub fn share(
+        self,
+        terms: &Terms,
+        roster: &Roster,
+        policy: &Policy,
+        rng: &mut impl CryptoRng,
+    ) -> Result<(Shared, Shares), Objection> {
+        self.check(roster, policy)?;
+        let me = Peer { id: roster.id, keys: self.keys };
+        let context = Context::new(terms, roster.sizing);
+        let threshold = roster.sizing.threshold();
+        let seeds = Dealer::new(&self.seed, threshold, rng);
+        let mask_keys = Dealer::new(&self.mask_key.to_secret(), threshold, rng);
+
+        let deal = |peer: &Peer| {
+            let pair = SharePair { seed: seeds.share(peer.id), mask_key: mask_keys.share(peer.id) };
+            let agreed = self.channel_key.agree(&peer.keys.channel);
+            let sealed = SealedShare {
+                ciphertext: context.channel(&agreed, &me, peer).seal(&pair),
+                seed_hash: context.share_hash(Kind::Seed, me.id, peer.id, &pair.seed),
+                key_hash: context.share_hash(Kind::MaskKey, me.id, peer.id, &pair.mask_key),
+            };
+            (sealed, (*peer, context.channel(&agreed, peer, &me)))
+        };
+        let (sealed, inbound) = roster.peers.iter().map(deal).unzip();
+        let own_share = seeds.share(me.id);
+        let own_seed_hash = context.share_hash(Kind::Seed, me.id, me.id, &own_share);
+        let next = Shared {
+            context,
+            layout: terms.layout,
+            me,
+            self_mask: context.self_mask(&me, &self.seed),
+            mask_key: self.mask_key,
+            inbound,
+            holdings: Uploaded { id: me.id, sizing: roster.sizing, own_share, held: Vec::new() },
+        };
+        Ok((next, Shares { sealed, own_seed_hash }))
+    }
+
+    fn check(&self, roster: &Roster, policy: &Policy) -> Result<(), Objection> {
+        let clients = roster.sizing.clients();
+        if clients < policy.min_clients {
+            return Err(Objection::SmallCohort { clients, wanted: policy.min_clients });
+        }
+        if !roster.sizing.withstands(policy.min_collusion) {
+            return Err(Objection::WeakThreshold);
+        }
+        let ids = roster.peers.iter().map(|peer| peer.id);
+        if roster.id >= clients || !ids.eq(roster.sizing.neighbours_of(roster.id)) {
+            return Err(Objection::WrongNeighbours);
+        }
+        let mut seen = HashSet::new();
+        let keys = roster.peers.iter().map(|peer| &peer.keys).chain([&self.keys]);
+        if !keys.flat_map(Keys::to_bytes).all(|key| seen.insert(key)) {
+            return Err(Objection::RepeatedKey);
+        }
+        Ok(())
+    }
+}
+
+/// A client that has dealt out shares of its secrets.
+pub struct Shared {
+    context: Context,
+    layout: Layout,
+    me: Peer,
+    self_mask: Mask,
+    mask_key: PrivateKey,
+    inbound: Vec<(Peer, Channel)>,
+    holdings: Uploaded,
+}
+
+impl Shared {
+    /// `inbox` is ordered by sender.
+    pub fn mask(self, inbox: &[Delivery], input: Vector) -> Result<Masking, Objection> {
+        if input.layout() != self.layout {
+            return Err(Objection::WrongLength);
+        }
+        let mut next = self.holdings;
+        let mut masks = vec![self.self_mask];
+        let mut inbound = self.inbound.into_iter();
+        for delivery in inbox {
+            let (peer, channel) = inbound
+                .find(|(peer, _)| peer.id == delivery.sender)
+                .ok_or(Objection::UnknownSender)?;
+            // A neighbour whose ciphertext does not open is still masked with. Otherwise one bad
+            // client would remove its whole neighbourhood from the cohort.
+            masks.push(self.context.pair_mask(&self.me, &self.mask_key, &peer));
+            next.held.push((peer.id, channel.open(&delivery.ciphertext)));
+        }
+        next.check_enough(inbox.len())?;
+        Ok(Masking { input, masks, next })
+    }
+}
+
+/// An input with its masks still to be applied. The only way on is to apply all of them.
+pub struct Masking {
+    input: Vector,
+    masks: Vec<Mask>,
+    next: Uploaded,
+}
+
+impl Masking {
+    /// Masks with the portable AES.
+    pub fn finish(mut self) -> (Uploaded, Masked) {
+        for mut segment in self.input.segments(1 << 16) {
+            self.masks.iter().for_each(|mask| mask.apply(&mut segment));
+        }
+        (self.next, Masked(self.input.into_bytes()))
+    }
+
+    /// Masks with the platform's AES, such as WebCrypto. `keystream(key, offset, buffer)` must fill
+    /// the buffer, of at most `chunk` bytes, with that key's keystream from that offset.
+    pub async fn finish_with<E>(
+        mut self,
+        chunk: usize,
+        mut keystream: impl AsyncFnMut(&[u8; 16], usize, &mut [u8]) -> Result<(), E>,
+    ) -> Result<(Uploaded, Masked), E> {
+        let mut buffer = zeroize::Zeroizing::new(vec![0; chunk]);
+        for mask in &self.masks {
+            for Segment { offset, width, bytes } in self.input.segments(chunk) {
+                let buffer = &mut buffer[..bytes.len()];
+                keystream(&mask.key, offset, buffer).await?;
+                combine(bytes, buffer, width, mask.sign);
+            }
+        }
+        Ok((self.next, Masked(self.input.into_bytes())))
+    }
+}
+
+/// A client that has masked its input, and holds nothing but shares.
+pub struct Uploaded {
+    id: u32,
+    sizing: Sizing,
+    own_share: Secret,
+    held: Vec<(u32, Option<SharePair>)>,
+}
+
+impl Uploaded {
+    /// `dropped` is in ascending order.
+    pub fn unmask(self, dropped: &[u32]) -> Result<Reveal, Objection> {
+        let mut owners = self.held.iter();
+        if !dropped.iter().all(|id| owners.any(|(owner, _)| owner == id)) {
+            return Err(Objection::UnknownDropout);
+        }
+        self.check_enough(self.held.len() - dropped.len())?;
+
+        let reveal = |owner, share: &Secret| RevealedShare { owner, value: *share.to_bytes() };
+        let mut shares = Reveal::with_capacity(self.held.len() + 1);
+        for (owner, pair) in &self.held {
+            let Some(pair) = pair else { continue };
+            shares.push(reveal(
+                *owner,
+                if dropped.contains(owner) { &pair.mask_key } else { &pair.seed },
+            ));
+        }
+        if self.sizing.is_complete() {
+            let place = shares.partition_point(|share| share.owner < self.id);
+            shares.insert(place, reveal(self.id, &self.own_share));
+        }
+        Ok(shares)
+    }
+
+    fn check_enough(&self, neighbours: usize) -> Result<(), Objection> {
+        let (threshold, neighbours) = (self.sizing.threshold(), neighbours as u32);
+        let enough = if self.sizing.is_complete() {
+            neighbours + 1 >= threshold.max(MIN_CLIENTS)
+        } else {
+            neighbours >= threshold
+        };
+        enough.then_some(()).ok_or(Objection::TooFewNeighbours)
+    }
+}

@@ -1,0 +1,24 @@
+//! Secure aggregation: double masking (Bonawitz et al. 2017) on a sparse graph (Bell et al. 2020).
+//!
+//! Both sides are state machines that take messages and return messages. docs/protocol.md gives
+//! the steps and what they promise.
+
+pub mod client;
+mod keys;
+mod mask;
+mod messages;
+#[cfg(feature = "server")]
+mod recovery;
+#[cfg(feature = "server")]
+pub mod server;
+mod shamir;
+mod sizing;
+
+pub use keys::{Keys, Terms};
+pub use mask::Mask;
+pub use messages::{
+    Advert, Delivery, Masked, Peer, Reveal, RevealedShare, Roster, SealedShare, Shares, Step,
+};
+#[cfg(feature = "server")]
+pub use recovery::{Abort, Recovery};
+pub use sizing::{Fraction, MAX_CLIENTS, MAX_NEIGHBOURS, MIN_CLIENTS, Sizing};

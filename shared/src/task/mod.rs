@@ -1,0 +1,169 @@
+//! The task definition, with its defaults. docs/task-file.md describes each key.
+
+mod parse;
+mod validate;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
+
+#[derive(Debug, thiserror::Error)]
+pub enum TaskError {
+    #[error("{0}")]
+    Syntax(String),
+    #[error("unknown key `{key}`; did you mean `{nearest}`?")]
+    UnknownKey { key: String, nearest: String },
+    #[error("`{key}` {problem}")]
+    Value { key: String, problem: String },
+}
+
+impl TaskError {
+    pub fn value(key: &str, problem: impl Into<String>) -> Self {
+        Self::Value { key: key.into(), problem: problem.into() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Task {
+    pub name: String,
+    /// Relative to the task file.
+    pub model: String,
+    pub rounds: Option<u32>,
+    pub data: Data,
+    pub train: Train,
+    pub round: Round,
+    pub secure: Secure,
+    pub server: Server,
+}
+
+impl Task {
+    pub fn has_ended(&self, version: u32) -> bool {
+        self.rounds.is_some_and(|rounds| version >= rounds)
+    }
+
+    /// The graph for a cohort of this size. A valid task has one for each size that it can reach.
+    pub fn sizing(&self, clients: u32) -> Option<Sizing> {
+        let Secure { max_dropout, max_collusion } = self.secure;
+        Sizing::plan(clients, Fraction::new(max_dropout)?, Fraction::new(max_collusion)?)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Data {
+    pub features: Option<Vec<String>>,
+    pub label: Option<String>,
+    pub classes: Option<Vec<String>>,
+    pub scale: PerFeature,
+    pub offset: PerFeature,
+    pub schema: Option<String>,
+}
+
+impl Default for Data {
+    fn default() -> Self {
+        let (scale, offset) = (PerFeature::All(1.0), PerFeature::All(0.0));
+        Self { features: None, label: None, classes: None, scale, offset, schema: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a number or a list of numbers")]
+pub enum PerFeature {
+    All(f64),
+    Each(Vec<f64>),
+}
+
+impl PerFeature {
+    pub fn as_slice(&self) -> &[f64] {
+        match self {
+            Self::All(value) => std::slice::from_ref(value),
+            Self::Each(values) => values,
+        }
+    }
+}
+
+/// The engine knows which losses and optimizers exist, and checks their names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Train {
+    pub loss: String,
+    pub optimizer: String,
+    pub learning_rate: f64,
+    pub epochs: u32,
+    pub batch_size: u32,
+    pub shuffle: bool,
+    pub max_steps: Option<u32>,
+}
+
+impl Default for Train {
+    fn default() -> Self {
+        Self {
+            loss: "cross-entropy".into(),
+            optimizer: "sgd".into(),
+            learning_rate: 0.01,
+            epochs: 1,
+            batch_size: 32,
+            shuffle: true,
+            max_steps: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Round {
+    pub clients: u32,
+    pub min_clients: u32,
+    #[serde(with = "humantime_serde")]
+    pub deadline: Duration,
+    #[serde(with = "humantime_serde")]
+    pub step_timeout: Duration,
+    pub max_weight: Option<u32>,
+}
+
+impl Default for Round {
+    fn default() -> Self {
+        Self {
+            clients: 10,
+            min_clients: MIN_CLIENTS,
+            deadline: Duration::from_secs(120),
+            step_timeout: Duration::from_secs(10),
+            max_weight: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Secure {
+    pub max_dropout: f64,
+    pub max_collusion: f64,
+}
+
+impl Default for Secure {
+    fn default() -> Self {
+        Self { max_dropout: 0.3, max_collusion: 0.05 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Server {
+    pub optimizer: ServerOptimizer,
+    pub learning_rate: f64,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self { optimizer: ServerOptimizer::FedAvg, learning_rate: 1.0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ServerOptimizer {
+    FedAvg,
+}

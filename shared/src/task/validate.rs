@@ -1,0 +1,111 @@
+//! The rules on a task's values.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::{Task, TaskError};
+use crate::secagg::{Fraction, MAX_CLIENTS, MIN_CLIENTS};
+
+const MAX_NAME: usize = 64;
+const MAX_SCHEMA: usize = 256;
+const TIMES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
+
+fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<(), TaskError> {
+    holds.then_some(()).ok_or_else(|| TaskError::value(key, problem))
+}
+
+impl Task {
+    pub(super) fn validate(&self) -> Result<(), TaskError> {
+        require(!self.name.is_empty(), "name", "is required")?;
+        require(!self.model.is_empty(), "model", "is required")?;
+        // The name is a segment of a URL, where dots alone would mean another path.
+        let plain = self.name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+        require(
+            plain
+                && self.name.starts_with(char::is_alphanumeric)
+                && self.name.chars().count() <= MAX_NAME,
+            "name",
+            format!(
+                "must be up to {MAX_NAME} letters, digits, `-`, `_` and `.`, and begin with a letter or digit"
+            ),
+        )?;
+
+        for (key, count) in [
+            ("rounds", self.rounds),
+            ("train.epochs", Some(self.train.epochs)),
+            ("train.batch_size", Some(self.train.batch_size)),
+            ("train.max_steps", self.train.max_steps),
+            ("round.max_weight", self.round.max_weight),
+        ] {
+            require(count != Some(0), key, "must be at least 1")?;
+        }
+        for (key, rate) in [
+            ("train.learning_rate", self.train.learning_rate),
+            ("server.learning_rate", self.server.learning_rate),
+        ] {
+            require(rate > 0.0 && (rate as f32).is_normal(), key, "must be a positive number")?;
+        }
+        for (key, time) in [
+            ("round.deadline", self.round.deadline),
+            ("round.step_timeout", self.round.step_timeout),
+        ] {
+            require(TIMES.contains(&time), key, "must be between \"100ms\" and \"7days\"")?;
+        }
+        self.validate_data()?;
+        self.validate_cohorts()
+    }
+
+    fn validate_data(&self) -> Result<(), TaskError> {
+        let data = &self.data;
+        for (key, numbers) in
+            [("data.scale", data.scale.as_slice()), ("data.offset", data.offset.as_slice())]
+        {
+            require(
+                !numbers.is_empty() && numbers.iter().all(|x| x.is_finite()),
+                key,
+                "must hold finite numbers",
+            )?;
+        }
+        for (key, names) in [("data.features", &data.features), ("data.classes", &data.classes)] {
+            let mut seen = HashSet::new();
+            if let Some(name) = names.iter().flatten().find(|name| !seen.insert(*name)) {
+                return Err(TaskError::value(key, format!("lists {name:?} twice")));
+            }
+        }
+        let schema = data.schema.as_deref().unwrap_or_default();
+        require(
+            schema.len() <= MAX_SCHEMA,
+            "data.schema",
+            format!("must be at most {MAX_SCHEMA} bytes"),
+        )
+    }
+
+    fn validate_cohorts(&self) -> Result<(), TaskError> {
+        let (least, most) = (self.round.min_clients, self.round.clients);
+        let between =
+            |limit: &dyn std::fmt::Display| format!("must be between {MIN_CLIENTS} and {limit}");
+        require(
+            (MIN_CLIENTS..=MAX_CLIENTS).contains(&most),
+            "round.clients",
+            between(&MAX_CLIENTS),
+        )?;
+        let limit = format!("`round.clients`, which is {most}");
+        require((MIN_CLIENTS..=most).contains(&least), "round.min_clients", between(&limit))?;
+
+        let (dropout, collusion) = (self.secure.max_dropout, self.secure.max_collusion);
+        for (key, share) in [("secure.max_dropout", dropout), ("secure.max_collusion", collusion)] {
+            require(Fraction::new(share).is_some(), key, "must be at least 0 and below 1")?;
+        }
+        match (least..=most).find(|&clients| self.sizing(clients).is_none()) {
+            Some(clients) => Err(TaskError::value(
+                "secure.max_dropout",
+                format!(
+                    "of {dropout} with `secure.max_collusion` of {collusion} leaves no safe threshold for a cohort \
+                     of {clients}; lower one of them, or change `round.min_clients` and `round.clients`"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+}

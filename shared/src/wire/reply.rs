@@ -1,0 +1,254 @@
+//! What the aggregator answers.
+
+use std::time::Duration;
+
+use flatbuffers::{FlatBufferBuilder, WIPOffset};
+
+use super::{Body, body, fb, finish, verify};
+use crate::encoding::Encoding;
+use crate::secagg::{Delivery, Peer, Roster, Sizing};
+use crate::{Code, CohortId, Digest, Refusal};
+
+/// Where to find one version of a task's model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModelInfo {
+    pub version: u32,
+    pub graph: Digest,
+    pub weights: Digest,
+    pub classes: Vec<String>,
+}
+
+/// What an admitted client is to train, and how.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub model: ModelInfo,
+    pub loss: String,
+    pub optimizer: String,
+    pub learning_rate: f32,
+    pub epochs: u32,
+    pub batch_size: u32,
+    pub shuffle: bool,
+    pub max_steps: Option<u32>,
+    pub max_weight: Option<u32>,
+    /// How often to check in again while training, to keep the place.
+    pub heartbeat: Duration,
+}
+
+/// How a cohort ended, for one of its clients.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// `counted` says whether this client's update is in `version`.
+    Committed {
+        version: u32,
+        counted: bool,
+    },
+    Aborted {
+        cause: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reply {
+    Model(ModelInfo),
+    Plan(Plan),
+    ComeBack(Duration),
+    /// The task takes no clients, for a reason such as `task-ended`.
+    Closed {
+        reason: String,
+        version: u32,
+    },
+    /// `joined` counts the clients that were waiting when this one joined, itself included.
+    Joined {
+        cohort: CohortId,
+        joined: u32,
+        needed: u32,
+    },
+    Accepted,
+    /// Poll again. The cohort has `joined` clients, and seals at `needed`.
+    Pending {
+        joined: u32,
+        needed: u32,
+    },
+    Roster(Roster, Encoding),
+    Inbox(Vec<Delivery>),
+    Dropouts(Vec<u32>),
+    Outcome(Outcome),
+}
+
+fn millis(duration: Duration) -> u32 {
+    duration.as_millis().try_into().unwrap_or(u32::MAX)
+}
+
+impl Reply {
+    pub fn encode(&self) -> Vec<u8> {
+        let b = &mut FlatBufferBuilder::new();
+        let body = match self {
+            Self::Model(model) => (fb::Body::ModelInfo, write_model(b, model).as_union_value()),
+            Self::Plan(plan) => write_plan(b, plan),
+            Self::ComeBack(after) => {
+                body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after) })
+            }
+            Self::Closed { reason, version } => {
+                body!(
+                    b,
+                    Closed,
+                    fb::ClosedArgs { reason: Some(b.create_string(reason)), version: *version }
+                )
+            }
+            &Self::Joined { cohort, joined, needed } => {
+                let cohort = Some(&fb::CohortId::new(&cohort.0));
+                body!(b, Joined, fb::JoinedArgs { cohort, joined, needed })
+            }
+            Self::Accepted => body!(b, Accepted, fb::AcceptedArgs {}),
+            &Self::Pending { joined, needed } => {
+                body!(b, Pending, fb::PendingArgs { joined, needed })
+            }
+            Self::Roster(roster, encoding) => write_roster(b, roster, *encoding),
+            Self::Inbox(inbox) => {
+                let deliveries =
+                    inbox.iter().map(|each| fb::Delivery::new(each.sender, &each.ciphertext));
+                body!(
+                    b,
+                    Inbox,
+                    fb::InboxArgs { deliveries: Some(b.create_vector_from_iter(deliveries)) }
+                )
+            }
+            Self::Dropouts(ids) => {
+                body!(b, Dropouts, fb::DropoutsArgs { ids: Some(b.create_vector(ids)) })
+            }
+            &Self::Outcome(Outcome::Committed { version, counted }) => {
+                body!(b, Committed, fb::CommittedArgs { version, counted })
+            }
+            Self::Outcome(Outcome::Aborted { cause }) => {
+                body!(b, Aborted, fb::AbortedArgs { cause: Some(b.create_string(cause)) })
+            }
+        };
+        finish(&[], b, body)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
+        let message = verify(bytes)?;
+        Ok(if let Some(model) = message.body_as_model_info() {
+            Self::Model(read_model(model))
+        } else if let Some(plan) = message.body_as_plan() {
+            Self::Plan(read_plan(plan))
+        } else if let Some(come_back) = message.body_as_come_back() {
+            Self::ComeBack(Duration::from_millis(come_back.after_ms().into()))
+        } else if let Some(closed) = message.body_as_closed() {
+            Self::Closed { reason: closed.reason().into(), version: closed.version() }
+        } else if let Some(joined) = message.body_as_joined() {
+            let cohort = CohortId(joined.cohort().bytes().into());
+            Self::Joined { cohort, joined: joined.joined(), needed: joined.needed() }
+        } else if message.body_as_accepted().is_some() {
+            Self::Accepted
+        } else if let Some(pending) = message.body_as_pending() {
+            Self::Pending { joined: pending.joined(), needed: pending.needed() }
+        } else if let Some(roster) = message.body_as_roster() {
+            read_roster(roster)?
+        } else if let Some(inbox) = message.body_as_inbox() {
+            let deliveries = inbox.deliveries().iter();
+            Self::Inbox(
+                deliveries
+                    .map(|d| Delivery { sender: d.sender(), ciphertext: d.ciphertext().into() })
+                    .collect(),
+            )
+        } else if let Some(dropouts) = message.body_as_dropouts() {
+            Self::Dropouts(dropouts.ids().iter().collect())
+        } else if let Some(committed) = message.body_as_committed() {
+            Self::Outcome(Outcome::Committed {
+                version: committed.version(),
+                counted: committed.counted(),
+            })
+        } else if let Some(aborted) = message.body_as_aborted() {
+            Self::Outcome(Outcome::Aborted { cause: aborted.cause().into() })
+        } else {
+            return Err(Code::Malformed.because("the message is not a known reply"));
+        })
+    }
+}
+
+fn write_model<'b>(
+    b: &mut FlatBufferBuilder<'b>,
+    model: &ModelInfo,
+) -> WIPOffset<fb::ModelInfo<'b>> {
+    let classes: Vec<_> = model.classes.iter().map(|class| b.create_string(class)).collect();
+    let args = fb::ModelInfoArgs {
+        version: model.version,
+        graph: Some(&model.graph.into()),
+        weights: Some(&model.weights.into()),
+        classes: Some(b.create_vector(&classes)),
+    };
+    fb::ModelInfo::create(b, &args)
+}
+
+fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {
+    ModelInfo {
+        version: model.version(),
+        graph: model.graph().into(),
+        weights: model.weights().into(),
+        classes: model.classes().iter().flatten().map(String::from).collect(),
+    }
+}
+
+fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
+    let args = fb::PlanArgs {
+        model: Some(write_model(b, &plan.model)),
+        loss: Some(b.create_string(&plan.loss)),
+        optimizer: Some(b.create_string(&plan.optimizer)),
+        learning_rate: plan.learning_rate,
+        epochs: plan.epochs,
+        batch_size: plan.batch_size,
+        shuffle: plan.shuffle,
+        max_steps: plan.max_steps,
+        max_weight: plan.max_weight,
+        heartbeat_ms: millis(plan.heartbeat),
+    };
+    body!(b, Plan, args)
+}
+
+fn read_plan(plan: fb::Plan<'_>) -> Plan {
+    Plan {
+        model: read_model(plan.model()),
+        loss: plan.loss().into(),
+        optimizer: plan.optimizer().into(),
+        learning_rate: plan.learning_rate(),
+        epochs: plan.epochs(),
+        batch_size: plan.batch_size(),
+        shuffle: plan.shuffle(),
+        max_steps: plan.max_steps(),
+        max_weight: plan.max_weight(),
+        heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
+    }
+}
+
+fn write_roster(b: &mut FlatBufferBuilder<'_>, roster: &Roster, encoding: Encoding) -> Body {
+    let layout = encoding.layout();
+    let encoding = fb::EncodingArgs {
+        bits: layout.width.bits(),
+        exponent: encoding.exponent(),
+        length: layout.values as u32,
+    };
+    let peers = roster.peers.iter().map(|peer| fb::Peer::new(peer.id, &peer.keys.into()));
+    let args = fb::RosterArgs {
+        id: roster.id,
+        clients: roster.sizing.clients(),
+        neighbours: roster.sizing.neighbours(),
+        threshold: roster.sizing.threshold(),
+        dropouts: roster.sizing.dropouts(),
+        peers: Some(b.create_vector_from_iter(peers)),
+        encoding: Some(fb::Encoding::create(b, &encoding)),
+    };
+    body!(b, Roster, args)
+}
+
+fn read_roster(roster: fb::Roster<'_>) -> Result<Reply, Refusal> {
+    let sizing =
+        Sizing::new(roster.clients(), roster.neighbours(), roster.threshold(), roster.dropouts())
+            .ok_or_else(|| Code::Malformed.because("the roster's sizes describe no graph"))?;
+    let encoding = roster.encoding();
+    let encoding = Encoding::new(encoding.bits(), encoding.exponent(), encoding.length())
+        .ok_or_else(|| Code::Malformed.because("the roster's encoding is not a known one"))?;
+    let peer = |peer: &fb::Peer| Ok(Peer { id: peer.id(), keys: peer.keys().try_into()? });
+    let peers = roster.peers().iter().map(peer).collect::<Result<_, Refusal>>()?;
+    Ok(Reply::Roster(Roster { id: roster.id(), sizing, peers }, encoding))
+}

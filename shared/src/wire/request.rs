@@ -1,0 +1,139 @@
+//! What a client sends.
+
+use flatbuffers::FlatBufferBuilder;
+
+use super::{UPLOAD_OVERHEAD, body, fb, finish, verify};
+use crate::secagg::{Advert, Reveal, RevealedShare, SealedShare, Shares, Step};
+use crate::{Code, Refusal, Ticket};
+
+const STEPS: [Step; 4] = [Step::Advertise, Step::Share, Step::Upload, Step::Unmask];
+
+#[derive(PartialEq, Eq)]
+pub enum Request<'a> {
+    /// Asks for a place in the round. A client that has one repeats this to keep it.
+    CheckIn {
+        schema: Option<&'a str>,
+    },
+    /// Joins the open cohort, having trained on `version`.
+    Advertise {
+        version: u32,
+        advert: Box<Advert>,
+    },
+    Share(Shares),
+    Upload(&'a [u8]),
+    Unmask(Reveal),
+    /// Waits for the answer to a step.
+    Poll(Step),
+    /// Spares the others the wait for a client that will not be back.
+    Leave,
+}
+
+impl<'a> Request<'a> {
+    /// The last part of the path to which this is posted.
+    pub fn route(&self) -> &'static str {
+        match self {
+            Self::CheckIn { .. } => "check-in",
+            Self::Advertise { .. } => "advertise",
+            Self::Share(_) => "share",
+            Self::Upload(_) => "upload",
+            Self::Unmask(_) => "unmask",
+            Self::Poll(_) => "poll",
+            Self::Leave => "leave",
+        }
+    }
+
+    pub fn encode(&self, ticket: &Ticket) -> Vec<u8> {
+        let payload = if let Self::Upload(masked) = self { masked.len() } else { 0 };
+        let b = &mut FlatBufferBuilder::with_capacity(payload + UPLOAD_OVERHEAD);
+        let body = match self {
+            Self::CheckIn { schema } => {
+                body!(
+                    b,
+                    CheckIn,
+                    fb::CheckInArgs { schema: schema.map(|text| b.create_string(text)) }
+                )
+            }
+            Self::Advertise { version, advert } => {
+                let (keys, commitment) = (&advert.keys.into(), &advert.commitment.into());
+                let args = fb::AdvertiseArgs {
+                    version: *version,
+                    keys: Some(keys),
+                    commitment: Some(commitment),
+                };
+                body!(b, Advertise, args)
+            }
+            Self::Share(shares) => {
+                let sealed = Some(b.create_vector_from_iter(shares.sealed.iter().map(|share| {
+                    fb::SealedShare::new(
+                        &share.ciphertext,
+                        &share.seed_hash.into(),
+                        &share.key_hash.into(),
+                    )
+                })));
+                let own_seed_hash = Some(&shares.own_seed_hash.into());
+                body!(b, Share, fb::ShareArgs { sealed, own_seed_hash })
+            }
+            Self::Upload(masked) => {
+                body!(b, Upload, fb::UploadArgs { masked: Some(b.create_vector(masked)) })
+            }
+            Self::Unmask(reveal) => {
+                let shares =
+                    reveal.iter().map(|share| fb::RevealedShare::new(share.owner, &share.value));
+                body!(b, Unmask, fb::UnmaskArgs { shares: Some(b.create_vector_from_iter(shares)) })
+            }
+            Self::Poll(step) => body!(b, Poll, fb::PollArgs { step: fb::Step(*step as u8) }),
+            Self::Leave => body!(b, Leave, fb::LeaveArgs {}),
+        };
+        finish(&ticket.0, b, body)
+    }
+
+    /// The ticket with which a body begins, and the rest.
+    pub fn split_ticket(bytes: &[u8]) -> Result<(Ticket, &[u8]), Refusal> {
+        let (ticket, message) = (bytes.split_first_chunk())
+            .ok_or_else(|| Code::Malformed.because("the request is too short to hold a ticket"))?;
+        Ok((Ticket(*ticket), message))
+    }
+
+    pub fn decode(bytes: &'a [u8]) -> Result<(Ticket, Self), Refusal> {
+        let (ticket, message) = Self::split_ticket(bytes)?;
+        let message = verify(message)?;
+        let request = if let Some(check_in) = message.body_as_check_in() {
+            Self::CheckIn { schema: check_in.schema() }
+        } else if let Some(advertise) = message.body_as_advertise() {
+            let advert = Advert {
+                keys: advertise.keys().try_into()?,
+                commitment: advertise.commitment().into(),
+            };
+            Self::Advertise { version: advertise.version(), advert: Box::new(advert) }
+        } else if let Some(share) = message.body_as_share() {
+            let sealed = share.sealed().iter().map(|sealed| SealedShare {
+                ciphertext: sealed.ciphertext().into(),
+                seed_hash: sealed.seed_hash().into(),
+                key_hash: sealed.key_hash().into(),
+            });
+            Self::Share(Shares {
+                sealed: sealed.collect(),
+                own_seed_hash: share.own_seed_hash().into(),
+            })
+        } else if let Some(upload) = message.body_as_upload() {
+            Self::Upload(upload.masked().bytes())
+        } else if let Some(unmask) = message.body_as_unmask() {
+            let shares = unmask.shares().iter();
+            Self::Unmask(
+                shares
+                    .map(|s| RevealedShare { owner: s.owner(), value: s.value().into() })
+                    .collect(),
+            )
+        } else if let Some(poll) = message.body_as_poll() {
+            let step = STEPS.get(usize::from(poll.step().0));
+            Self::Poll(
+                *step.ok_or_else(|| Code::Malformed.because("the poll names no known step"))?,
+            )
+        } else if message.body_as_leave().is_some() {
+            Self::Leave
+        } else {
+            return Err(Code::Malformed.because("the message is not a known request"));
+        };
+        Ok((ticket, request))
+    }
+}
