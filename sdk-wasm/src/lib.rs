@@ -1,0 +1,21 @@
+//! Covey's client: downloads a task's model, trains it on local data and contributes the update
+//! under masks. It builds natively, and for WebAssembly with the bindings that `js/` wraps.
+
+#[cfg(target_arch = "wasm32")]
+mod bindings;
+mod client;
+mod error;
+mod fit;
+mod platform;
+mod progress;
+mod train;
+mod transport;
+
+pub use client::{Client, ClientOptions, SharedModel};
+pub use error::Error;
+pub use fit::fit_options;
+pub use futures_util::future::{AbortHandle, AbortRegistration};
+pub use platform::TokenSource;
+pub use progress::Progress;
+pub use train::{TrainOptions, TrainResult};
+pub use transport::Transport;

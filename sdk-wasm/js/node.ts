@@ -1,0 +1,26 @@
+/** The entry point for Node. The work runs on the caller's thread, in short slices. */
+
+import { readFile } from "node:fs/promises";
+
+import { connectWith } from "./client.js";
+import type * as browser from "./index.js";
+import type { Spawn } from "./messages.js";
+import { loadWith } from "./model.js";
+import { serve } from "./service.js";
+import init from "./wasm/covey.js";
+
+export { CoveyError } from "./error.js";
+
+let loaded: Promise<unknown> | undefined;
+
+const spawn: Spawn = (receive) => {
+  loaded ??= readFile(new URL("./wasm/covey_bg.wasm", import.meta.url)).then((bytes) =>
+    init({ module_or_path: bytes }),
+  );
+  // As with a worker, the app's callbacks never run inside a call into the wasm module.
+  const post = serve(loaded, (message) => queueMicrotask(() => receive(message)));
+  return { post, close: () => undefined };
+};
+
+export const connect: typeof browser.connect = (server, options = {}) => connectWith(spawn, server, options);
+export const loadModel: typeof browser.loadModel = (onnx, options = {}) => loadWith(spawn, onnx, options);

@@ -1,0 +1,78 @@
+/** Checks options where they are given, so that a mistake names its key. */
+
+import { CoveyError } from "./error.js";
+
+type Rule = [expected: string, accepts: (value: unknown) => boolean];
+
+const LARGEST_COUNT = 2 ** 32 - 1;
+
+function number(expected: string, accepts: (value: number) => boolean): Rule {
+  return [expected, (value) => typeof value === "number" && accepts(value)];
+}
+
+function count(least: number): Rule {
+  return number(
+    `a whole number from ${least}`,
+    (n) => Number.isInteger(n) && n >= least && n <= LARGEST_COUNT,
+  );
+}
+
+function ofType(...types: string[]): Rule {
+  return [`a ${types.join(" or a ")}`, (value) => types.includes(typeof value)];
+}
+
+const text = ofType("string");
+const backend: Rule = [
+  '"auto", "webgpu" or "cpu"',
+  (value) => value === "auto" || value === "webgpu" || value === "cpu",
+];
+const signal: Rule = [
+  "an AbortSignal",
+  (value) => typeof (value as AbortSignal | null)?.aborted === "boolean",
+];
+const watched = { signal, onProgress: ofType("function") };
+
+const RULES = {
+  connect: { token: ofType("string", "function"), backend, policy: ["an object", () => true], account: text },
+  policy: { minClients: count(3), minCollusion: number("at least 0 and below 1", (n) => n >= 0 && n < 1) },
+  loadModel: { backend },
+  train: {
+    rounds: ['a whole number from 1, or "all"', (value) => value === "all" || count(1)[1](value)],
+    maxWait: number("a number of milliseconds", (n) => n >= 0),
+    schema: text,
+    ...watched,
+  },
+  model: { version: count(0) },
+  fit: {
+    loss: text,
+    optimizer: text,
+    learningRate: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
+    epochs: count(1),
+    batchSize: count(1),
+    shuffle: ofType("boolean"),
+    maxSteps: count(1),
+    seed: count(0),
+    ...watched,
+  },
+  predict: { output: text },
+} satisfies Record<string, Record<string, Rule>>;
+
+function invalid(message: string): CoveyError {
+  return new CoveyError("invalid-options", message);
+}
+
+export function checkOptions(call: keyof typeof RULES, options: unknown): void {
+  if (typeof options !== "object" || options === null)
+    throw invalid(`the options of \`${call}\` must be an object`);
+  const rules = new Map<string, Rule>(Object.entries(RULES[call]));
+  for (const [key, value] of Object.entries(options)) {
+    const rule = rules.get(key);
+    if (!rule) throw invalid(`\`${call}\` has no option \`${key}\`; it has ${[...rules.keys()].join(", ")}`);
+    if (value !== undefined && !rule[1](value)) throw invalid(`\`${key}\` must be ${rule[0]}`);
+  }
+}
+
+export function checkTask(task: unknown): void {
+  // Dots alone would be read as another path.
+  if (typeof task !== "string" || /^\.*$/.test(task)) throw invalid("the task must be given by its name");
+}

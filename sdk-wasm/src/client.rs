@@ -1,0 +1,79 @@
+//! A client of one aggregator.
+
+use covey_engine::{Backend, Dataset, Graph, Model};
+use covey_shared::secagg::client::Policy;
+use covey_shared::wire::Reply;
+use covey_shared::{Digest, weights};
+use futures_util::future::{AbortRegistration, try_join};
+
+use crate::train::{self, TrainOptions, TrainResult};
+use crate::transport::{Endpoint, FIRST_PATIENCE, Transport};
+use crate::{Error, Progress, TokenSource};
+
+pub struct ClientOptions {
+    pub token: Option<TokenSource>,
+    pub backend: Backend,
+    pub policy: Policy,
+}
+
+impl Default for ClientOptions {
+    fn default() -> Self {
+        Self { token: None, backend: Backend::Auto, policy: Policy::default() }
+    }
+}
+
+/// One version of a task's model, ready to predict.
+pub struct SharedModel {
+    pub model: Model,
+    pub version: u32,
+    pub classes: Vec<String>,
+}
+
+pub struct Client {
+    pub(crate) transport: Transport,
+    pub(crate) backend: Backend,
+    pub(crate) policy: Policy,
+}
+
+impl Client {
+    /// Makes no request.
+    pub fn connect(server: &str, options: ClientOptions) -> Result<Self, Error> {
+        let ClientOptions { token, backend, policy } = options;
+        Ok(Self { transport: Transport::new(server, token)?, backend, policy })
+    }
+
+    /// Contributes to rounds of `task` until the options are met or the task takes no more.
+    /// `data` is first polled once the client is admitted.
+    pub async fn train(
+        &self,
+        task: &str,
+        data: impl Future<Output = Result<Dataset, Error>>,
+        options: &TrainOptions,
+        stop: AbortRegistration,
+        on_progress: impl FnMut(Progress),
+    ) -> Result<TrainResult, Error> {
+        train::run(self, task, data, options, stop, on_progress).await
+    }
+
+    /// Downloads that version, or the latest.
+    pub async fn model(&self, task: &str, version: Option<u32>) -> Result<SharedModel, Error> {
+        let endpoint =
+            Endpoint { transport: &self.transport, task, patience: Some(FIRST_PATIENCE) };
+        let Reply::Model(info) = endpoint.model(version).await? else {
+            return Err(Error::unexpected_reply("a request for a model"));
+        };
+        let (mut model, bytes) =
+            try_join(self.load_graph(endpoint, info.graph), endpoint.blob(info.weights)).await?;
+        model.set_weights(&weights::from_bytes(&bytes))?;
+        Ok(SharedModel { model, version: info.version, classes: info.classes })
+    }
+
+    pub(crate) async fn load_graph(
+        &self,
+        endpoint: Endpoint<'_>,
+        graph: Digest,
+    ) -> Result<Model, Error> {
+        let graph = Graph::from_skeleton(&endpoint.blob(graph).await?)?;
+        Ok(Model::new(graph, self.backend).await?)
+    }
+}

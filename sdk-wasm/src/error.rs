@@ -1,0 +1,67 @@
+//! Every way in which the client fails, each with a stable code.
+
+use covey_engine::Error as EngineError;
+use covey_shared::Code;
+use covey_shared::encoding::ContributionError;
+use covey_shared::secagg::client::Objection;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Contribution(#[from] ContributionError),
+    #[error("left the cohort: {0}")]
+    Objection(#[from] Objection),
+    /// The aggregator's own error. A newer one may use codes that this client does not know.
+    #[error("{message}")]
+    Refused { code: String, message: String },
+    #[error("cannot reach {url}: {cause}")]
+    Network { url: String, cause: String },
+    #[error("the server does not answer as a Covey aggregator does: {0}")]
+    Protocol(String),
+    #[error("{0}")]
+    InvalidOptions(String),
+    /// The app's `data` or `token` function failed.
+    #[error("{message}")]
+    Callback { code: String, message: String },
+    #[error("this platform's cryptography failed: {0}")]
+    Crypto(String),
+    #[error("stopped by the caller")]
+    Aborted,
+}
+
+impl Error {
+    pub fn code(&self) -> &str {
+        match self {
+            Self::Engine(EngineError::InvalidModel(_)) => "invalid-model",
+            Self::Engine(EngineError::UnsupportedOperator(_)) => "unsupported-operator",
+            Self::Engine(EngineError::InvalidData(_))
+            | Self::Contribution(ContributionError::NoExamples) => "invalid-data",
+            Self::Engine(EngineError::InvalidOptions(_)) | Self::InvalidOptions(_) => {
+                "invalid-options"
+            }
+            Self::Engine(EngineError::BackendUnavailable(_)) => "backend-unavailable",
+            Self::Engine(EngineError::DeviceLost(_)) => "device-lost",
+            Self::Contribution(ContributionError::NotFinite) => "diverged",
+            Self::Objection(Objection::SmallCohort { .. } | Objection::WeakThreshold) => "policy",
+            Self::Objection(_) | Self::Protocol(_) => "protocol",
+            Self::Refused { code, .. } | Self::Callback { code, .. } => code,
+            Self::Network { .. } => "network",
+            Self::Crypto(_) => "crypto",
+            Self::Aborted => "aborted",
+        }
+    }
+
+    /// Whether the round merely went on without this client, as it may with any honest one.
+    pub(crate) fn is_miss(&self) -> bool {
+        [Code::Late, Code::UnknownCohort, Code::UnknownTicket]
+            .iter()
+            .any(|code| code.as_str() == self.code())
+    }
+
+    pub(crate) fn unexpected_reply(to: &str) -> Self {
+        Self::Protocol(format!("it gave the wrong kind of reply to {to}"))
+    }
+}

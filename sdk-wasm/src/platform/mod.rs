@@ -1,0 +1,30 @@
+//! What differs between a native program and a JavaScript host: timers, HTTP set-up and AES.
+
+#[cfg_attr(target_arch = "wasm32", path = "web.rs")]
+#[cfg_attr(not(target_arch = "wasm32"), path = "native.rs")]
+mod host;
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+pub use host::TokenSource;
+pub(crate) use host::{apply_masks, http_client, sleep, yield_now};
+use rand::SeedableRng;
+use rand::rngs::{StdRng, SysRng};
+
+use crate::Error;
+
+/// A fast generator seeded by the system's, for rounding and jitter. Secrets do not come from it.
+pub(crate) fn fast_rng() -> Result<StdRng, Error> {
+    StdRng::try_from_rng(&mut SysRng).map_err(|error| Error::Crypto(error.to_string()))
+}
+
+/// `None` if the limit passes first.
+pub(crate) async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Option<T> {
+    let Some(limit) = limit else { return Some(work.await) };
+    match select(pin!(work), pin!(sleep(limit))).await {
+        Either::Left((done, _)) => Some(done),
+        Either::Right(_) => None,
+    }
+}

@@ -1,0 +1,37 @@
+//! The native host, on tokio.
+
+use covey_shared::secagg::Masked;
+use covey_shared::secagg::client::{Masking, Uploaded};
+use futures_util::future::BoxFuture;
+use reqwest::Url;
+pub(crate) use tokio::task::yield_now;
+pub(crate) use tokio::time::sleep;
+
+use crate::Error;
+
+/// Gives a bearer token: before the first request, and again when the server rejects the last.
+pub type TokenSource = Box<dyn Fn() -> BoxFuture<'static, Result<String, Error>> + Send + Sync>;
+
+pub(crate) fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
+    // An error only means that the program has chosen a provider already.
+    #[allow(
+        deprecated,
+        reason = "ring builds in seconds and needs no CMake; it lacks only post-quantum TLS"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = reqwest::Client::builder();
+    if matches!(server.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+        builder = builder.no_proxy();
+    }
+    if server.scheme() == "http" {
+        // Reading the system's certificates is slow, and fails in an image that has none.
+        builder = builder.tls_certs_only([]);
+    }
+    builder.build()
+}
+
+pub(crate) async fn apply_masks(masking: Masking) -> Result<(Uploaded, Masked), Error> {
+    tokio::task::spawn_blocking(|| masking.finish())
+        .await
+        .map_err(|error| Error::Crypto(error.to_string()))
+}

@@ -1,0 +1,80 @@
+//! Carries the steps of secure aggregation between the client's state machine and the aggregator.
+
+use covey_shared::secagg::client::{Advertised, Policy};
+use covey_shared::secagg::{Roster, Step, Terms};
+use covey_shared::vector::Vector;
+use covey_shared::wire::{Outcome, Reply, Request};
+use covey_shared::{CohortId, Ticket};
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
+
+use crate::platform::apply_masks;
+use crate::progress::report;
+use crate::transport::Endpoint;
+use crate::{Error, Progress};
+
+/// A client's seat in one cohort.
+pub(super) struct Seat<'a> {
+    pub endpoint: Endpoint<'a>,
+    pub cohort: CohortId,
+    pub ticket: Ticket,
+}
+
+impl Seat<'_> {
+    /// Runs Share, Upload and Unmask. Returns only once it is certain whether the input counted,
+    /// so that the client never counts twice.
+    pub async fn aggregate(
+        &self,
+        secrets: Advertised,
+        terms: &Terms,
+        roster: &Roster,
+        policy: &Policy,
+        input: Vector,
+        on_progress: &mut impl FnMut(Progress),
+    ) -> Result<Outcome, Error> {
+        let steps = async {
+            report(on_progress, Progress::Sharing).await;
+            let (shared, shares) = secrets.share(terms, roster, policy, &mut UnwrapErr(SysRng))?;
+            let reply = self.exchange(Step::Share, &Request::Share(shares)).await?;
+            let Reply::Inbox(inbox) = reply else { return Ok(reply) };
+
+            report(on_progress, Progress::Uploading).await;
+            let (uploaded, masked) = apply_masks(shared.mask(&inbox, input)?).await?;
+            let reply = self.exchange(Step::Upload, &Request::Upload(masked.as_bytes())).await?;
+            let Reply::Dropouts(dropped) = reply else { return Ok(reply) };
+
+            report(on_progress, Progress::Unmasking).await;
+            self.exchange(Step::Unmask, &Request::Unmask(uploaded.unmask(&dropped)?)).await
+        };
+        let steps: Result<Reply, Error> = steps.await;
+        let reply = match steps {
+            Err(error) if error.is_miss() => self.poll(Step::Unmask, |_, _| ()).await?,
+            other => other?,
+        };
+        match reply {
+            Reply::Outcome(outcome) => Ok(outcome),
+            _ => Err(Error::unexpected_reply("a step of the cohort")),
+        }
+    }
+
+    async fn exchange(&self, step: Step, request: &Request<'_>) -> Result<Reply, Error> {
+        match self.endpoint.post(Some(self.cohort), &self.ticket, request).await? {
+            Reply::Accepted => self.poll(step, |_, _| ()).await,
+            _ => Err(Error::unexpected_reply(request.route())),
+        }
+    }
+
+    /// Long-polls for a step's answer, and tells `on_pending` how many have joined and are needed.
+    pub async fn poll(
+        &self,
+        step: Step,
+        mut on_pending: impl FnMut(u32, u32),
+    ) -> Result<Reply, Error> {
+        loop {
+            match self.endpoint.post(Some(self.cohort), &self.ticket, &Request::Poll(step)).await? {
+                Reply::Pending { joined, needed } => on_pending(joined, needed),
+                reply => return Ok(reply),
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! A client's visit: check in, train, join a cohort, and again until it has done enough rounds.
+
+mod cohort;
+mod trainer;
+
+use std::pin::pin;
+use std::time::Duration;
+
+use covey_engine::Dataset;
+use covey_shared::Ticket;
+use covey_shared::secagg::Step;
+use covey_shared::secagg::client::Advertised;
+use covey_shared::wire::{Outcome, Plan, Reply, Request};
+use futures_util::future::{AbortRegistration, Abortable, Either, select};
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
+use web_time::Instant;
+
+use self::cohort::Seat;
+use self::trainer::Trainer;
+use crate::platform::{self, sleep, within};
+use crate::progress::report;
+use crate::transport::{Backoff, Endpoint};
+use crate::{Client, Error, Progress};
+
+const FASTEST_HEARTBEAT: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Debug)]
+pub struct TrainOptions {
+    /// How many committed rounds to contribute to. `None`: until the task ends.
+    pub rounds: Option<u32>,
+    /// The longest wait, per contribution, for a place, for other clients or for the server.
+    pub max_wait: Option<Duration>,
+    pub schema: Option<String>,
+    /// Fixes the order of the examples, and nothing secret.
+    pub shuffle_seed: Option<u64>,
+    /// How long a client that stops early may spend on telling the aggregator so.
+    pub leave_timeout: Duration,
+}
+
+impl Default for TrainOptions {
+    fn default() -> Self {
+        Self {
+            rounds: Some(1),
+            max_wait: None,
+            schema: None,
+            shuffle_seed: None,
+            leave_timeout: Duration::from_millis(250),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(target_arch = "wasm32", derive(serde::Serialize))]
+pub struct TrainResult {
+    pub rounds: u32,
+    /// An open set: `done`, `task-ended`, `max-wait`, …
+    pub reason: String,
+    /// The newest version that the client heard of.
+    pub version: u32,
+}
+
+/// Why an attempt at a round did not reach an outcome.
+enum Exit {
+    /// The visit is over, for this reason.
+    Over(String),
+    Failed(Error),
+}
+
+impl From<Error> for Exit {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub(crate) async fn run(
+    client: &Client,
+    task: &str,
+    data: impl Future<Output = Result<Dataset, Error>>,
+    options: &TrainOptions,
+    stop: AbortRegistration,
+    on_progress: impl FnMut(Progress),
+) -> Result<TrainResult, Error> {
+    // This also shows that the system's generator works, before anything unwraps it.
+    let rng = platform::fast_rng()?;
+    let endpoint = Endpoint { transport: &client.transport, task, patience: options.max_wait };
+    let mut visit = Visit {
+        client,
+        endpoint,
+        options,
+        trainer: Trainer::new(client, endpoint, data, options.shuffle_seed, rng),
+        on_progress,
+        ticket: new_ticket(),
+        wait_left: options.max_wait,
+        rounds: 0,
+        version: 0,
+    };
+    let ending =
+        Abortable::new(visit.contribute(), stop).await.unwrap_or(Err(Error::Aborted.into()));
+    if ending.is_err() {
+        let once = Endpoint { patience: Some(Duration::ZERO), ..endpoint };
+        within(Some(options.leave_timeout), once.post(None, &visit.ticket, &Request::Leave)).await;
+    }
+    let reason = match ending {
+        Ok(()) => "done".into(),
+        Err(Exit::Over(reason)) => reason,
+        Err(Exit::Failed(Error::Network { .. })) if visit.client.transport.was_reached() => {
+            "max-wait".into()
+        }
+        Err(Exit::Failed(error)) => return Err(error),
+    };
+    Ok(TrainResult { rounds: visit.rounds, reason, version: visit.version })
+}
+
+fn new_ticket() -> Ticket {
+    Ticket::random(&mut UnwrapErr(SysRng))
+}
+
+struct Visit<'a, D, P> {
+    client: &'a Client,
+    endpoint: Endpoint<'a>,
+    options: &'a TrainOptions,
+    trainer: Trainer<'a, D>,
+    on_progress: P,
+    /// Kept until a cohort seats it, so that a client who was too late keeps its turn.
+    ticket: Ticket,
+    wait_left: Option<Duration>,
+    rounds: u32,
+    version: u32,
+}
+
+impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D, P> {
+    async fn contribute(&mut self) -> Result<(), Exit> {
+        let mut backoff = Backoff::new();
+        while self.options.rounds.is_none_or(|wanted| self.rounds < wanted) {
+            let cause = match self.attempt().await {
+                Ok(Outcome::Committed { version, counted: true }) => {
+                    (self.rounds, self.version) = (self.rounds + 1, version);
+                    (self.wait_left, backoff) = (self.options.max_wait, Backoff::new());
+                    report(
+                        &mut self.on_progress,
+                        Progress::Committed { version, rounds: self.rounds },
+                    )
+                    .await;
+                    continue;
+                }
+                Ok(Outcome::Committed { .. }) => {
+                    "the round closed before this client's upload".into()
+                }
+                Ok(Outcome::Aborted { cause }) => cause,
+                Err(Exit::Failed(error)) if error.is_miss() => error.to_string(),
+                Err(exit) => return Err(exit),
+            };
+            report(&mut self.on_progress, Progress::Missed { cause }).await;
+            backoff.pause().await?;
+        }
+        Ok(())
+    }
+
+    async fn attempt(&mut self) -> Result<Outcome, Exit> {
+        let plan = self.train().await?;
+
+        let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
+        let request = Request::Advertise { version: plan.model.version, advert: Box::new(advert) };
+        let Reply::Joined { cohort, joined, needed } =
+            self.endpoint.post(None, &self.ticket, &request).await?
+        else {
+            return Err(Error::unexpected_reply("advertise").into());
+        };
+        report(&mut self.on_progress, Progress::Waiting { joined, needed }).await;
+        let seat = Seat { endpoint: self.endpoint, cohort, ticket: self.ticket };
+        let waiting = |joined, needed| (self.on_progress)(Progress::Waiting { joined, needed });
+        let reply = limit_wait(&mut self.wait_left, seat.poll(Step::Advertise, waiting)).await?;
+        let Reply::Roster(roster, encoding) = reply else {
+            return Err(Error::unexpected_reply("advertise").into());
+        };
+
+        let (terms, input) = self.trainer.encode(cohort, encoding, roster.sizing.clients())?;
+        let steps = seat.aggregate(
+            secrets,
+            &terms,
+            &roster,
+            &self.client.policy,
+            input,
+            &mut self.on_progress,
+        );
+        let outcome = steps.await?;
+        self.ticket = new_ticket();
+        Ok(outcome)
+    }
+
+    /// Waits for a place and trains, starting again whenever the model moves on meanwhile.
+    async fn train(&mut self) -> Result<Plan, Exit> {
+        let (endpoint, ticket) = (self.endpoint, self.ticket);
+        let check_in = Request::CheckIn { schema: self.options.schema.as_deref() };
+        report(&mut self.on_progress, Progress::Queued).await;
+        let mut reply =
+            limit_wait(&mut self.wait_left, admission(endpoint, &ticket, &check_in)).await?;
+        loop {
+            let plan = match reply {
+                Reply::Plan(plan) => plan,
+                Reply::Closed { reason, version } => {
+                    self.version = version;
+                    return Err(Exit::Over(reason));
+                }
+                _ => return Err(Error::unexpected_reply("check-in").into()),
+            };
+            self.version = plan.model.version;
+            let training = self.trainer.train(&plan, &mut self.on_progress);
+            let news =
+                match select(pin!(training), pin!(heartbeat(endpoint, &ticket, &check_in, &plan)))
+                    .await
+                {
+                    Either::Left((trained, _)) => trained.map(|()| None),
+                    Either::Right((news, _)) => news.map(Some),
+                };
+            match news? {
+                Some(news) => reply = news,
+                None => return Ok(plan),
+            }
+        }
+    }
+}
+
+/// Checks in until the answer is more than "come back".
+async fn admission(
+    endpoint: Endpoint<'_>,
+    ticket: &Ticket,
+    check_in: &Request<'_>,
+) -> Result<Reply, Error> {
+    loop {
+        match endpoint.post(None, ticket, check_in).await? {
+            Reply::ComeBack(after) => sleep(after).await,
+            reply => return Ok(reply),
+        }
+    }
+}
+
+/// Keeps the client's place. Returns only with a reply that makes `plan` obsolete.
+async fn heartbeat(
+    endpoint: Endpoint<'_>,
+    ticket: &Ticket,
+    check_in: &Request<'_>,
+    plan: &Plan,
+) -> Result<Reply, Error> {
+    loop {
+        sleep(plan.heartbeat.max(FASTEST_HEARTBEAT)).await;
+        match admission(endpoint, ticket, check_in).await? {
+            Reply::Plan(current) if current == *plan => {}
+            news => return Ok(news),
+        }
+    }
+}
+
+/// Waits for as long as is `left`, and deducts the time taken.
+async fn limit_wait(
+    left: &mut Option<Duration>,
+    wait: impl Future<Output = Result<Reply, Error>>,
+) -> Result<Reply, Exit> {
+    let began = Instant::now();
+    let reply = within(*left, wait).await;
+    *left = left.map(|left| left.saturating_sub(began.elapsed()));
+    Ok(reply.ok_or_else(|| Exit::Over("max-wait".into()))??)
+}
