@@ -1,0 +1,50 @@
+//! The operator's routes, all behind the admin token.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::middleware::Next;
+use axum::response::Response;
+use covey_shared::{Code, Digest};
+
+use super::error::HttpError;
+use super::{App, Target, Version};
+use crate::coordinator::Coordinator;
+use crate::export::Format;
+use crate::record::TaskStatus;
+use crate::store::StoreError;
+
+pub async fn authorize(
+    State(app): State<Arc<App>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, HttpError> {
+    let token = request
+        .headers()
+        .get(AUTHORIZATION)
+        .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+    if token.map(Digest::of) != Some(app.admin_token) {
+        return Err(Code::Unauthorized.because("the admin token is missing or wrong").into());
+    }
+    Ok(next.run(request).await)
+}
+
+pub async fn show(target: Target) -> Result<Json<TaskStatus>, HttpError> {
+    Ok(Json(target.coordinator.status().await?))
+}
+
+pub async fn pull(target: Target, version: Version) -> Result<Vec<u8>, HttpError> {
+    let format = Format::from_ending(target.parameter("format"))
+        .ok_or_else(|| Code::NotFound.because("a model's format is onnx or safetensors"))?;
+    let Coordinator { store, task, graph, .. } = &*target.coordinator;
+    let head = target.head(version).await?;
+    let (skeleton, weights) =
+        (store.blob(&task.name, *graph).await?, store.blob(&task.name, head.weights).await?);
+    let file = tokio::task::spawn_blocking(move || format.write(&skeleton, &weights));
+    Ok(file
+        .await
+        .expect("exporting does not panic")
+        .map_err(|error| StoreError::Damaged(error.to_string()))?)
+}

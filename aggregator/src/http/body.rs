@@ -1,0 +1,83 @@
+//! Reads request bodies within limits of size, time and memory.
+
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use bytes::Bytes;
+use covey_shared::{Code, Refusal};
+use futures_util::StreamExt;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+/// The longest that a body may pause.
+const STALL: Duration = Duration::from_secs(30);
+/// The memory that uploads may fill while they are being read.
+const UPLOAD_BUDGET: u32 = 256 << 20;
+
+pub struct UploadBudget(Semaphore);
+
+impl UploadBudget {
+    pub fn new() -> Self {
+        Self(Semaphore::new(UPLOAD_BUDGET as usize))
+    }
+
+    /// An upload that is larger than the whole budget waits until it is alone.
+    pub async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
+        let bytes = bytes.min(UPLOAD_BUDGET as usize) as u32;
+        self.0.acquire_many(bytes).await.expect("the semaphore is never closed")
+    }
+}
+
+pub struct BodyReader {
+    stream: BodyDataStream,
+    limit: usize,
+    received: usize,
+}
+
+impl BodyReader {
+    /// Refuses at once a body whose declared length is over the limit.
+    pub fn new(body: Body, limit: usize) -> Result<Self, Refusal> {
+        let declared = body.size_hint().lower();
+        let reader = Self { stream: body.into_data_stream(), limit, received: 0 };
+        reader.check_size(declared)?;
+        Ok(reader)
+    }
+
+    pub fn lower_limit(&mut self, limit: usize) -> Result<(), Refusal> {
+        self.limit = limit;
+        self.check_size(self.received as u64)
+    }
+
+    fn check_size(&self, size: u64) -> Result<(), Refusal> {
+        let too_large = || {
+            Code::TooLarge.because(format!("this request may have at most {} bytes", self.limit))
+        };
+        (size <= self.limit as u64).then_some(()).ok_or_else(too_large)
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
+        let chunk = timeout(STALL, self.stream.next())
+            .await
+            .map_err(|_| Code::Timeout.because("the request stalled"))?;
+        let chunk =
+            chunk.transpose().map_err(|_| Code::Malformed.because("the request was cut off"))?;
+        self.received += chunk.as_ref().map_or(0, Bytes::len);
+        self.check_size(self.received as u64)?;
+        Ok(chunk)
+    }
+
+    /// Appends to `bytes` until it has at least `length` or the body ends.
+    pub async fn fill(&mut self, bytes: &mut Vec<u8>, length: usize) -> Result<(), Refusal> {
+        while bytes.len() < length
+            && let Some(chunk) = self.next().await?
+        {
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(())
+    }
+
+    /// A client that is cut off while it sends sees a broken connection, not the refusal.
+    pub async fn discard(mut self) {
+        while let Ok(Some(_)) = self.next().await {}
+    }
+}

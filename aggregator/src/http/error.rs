@@ -1,0 +1,36 @@
+//! A refusal as an HTTP response: a status, and JSON with `code` and `message`.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use covey_shared::{Code, Refusal};
+
+pub struct HttpError(Refusal);
+
+impl<E: Into<Refusal>> From<E> for HttpError {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for HttpError {
+    fn into_response(self) -> Response {
+        let Refusal { code, message } = self.0;
+        let status = match code {
+            Code::Malformed | Code::UnsupportedProtocol => StatusCode::BAD_REQUEST,
+            Code::Unauthorized => StatusCode::UNAUTHORIZED,
+            Code::UnknownTicket => StatusCode::FORBIDDEN,
+            Code::UnknownCohort | Code::UnknownTask | Code::UnknownVersion | Code::NotFound => {
+                StatusCode::NOT_FOUND
+            }
+            Code::Conflict | Code::Late | Code::OutOfOrder | Code::SchemaMismatch => {
+                StatusCode::CONFLICT
+            }
+            Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::Timeout => StatusCode::REQUEST_TIMEOUT,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        (status, Json(serde_json::json!({ "code": code.as_str(), "message": message })))
+            .into_response()
+    }
+}

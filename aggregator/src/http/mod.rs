@@ -1,0 +1,117 @@
+//! The HTTP interface. It only carries bytes to and from the coordinators.
+
+mod admin;
+mod body;
+mod downloads;
+mod error;
+mod messages;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, header};
+use axum::routing::{get, post};
+use covey_shared::{Code, Digest};
+use serde::Deserialize;
+use tower_http::cors::{AllowOrigin, CorsLayer};
+
+use self::body::UploadBudget;
+use self::error::HttpError;
+use crate::coordinator::Coordinator;
+use crate::rounds::Head;
+
+/// Who may call the server.
+pub struct Access {
+    /// Only the hash is kept, which also makes comparing tokens leak nothing through timing.
+    pub admin_token: Digest,
+    pub origins: Vec<HeaderValue>,
+}
+
+struct App {
+    tasks: HashMap<String, Arc<Coordinator>>,
+    admin_token: Digest,
+    uploads: UploadBudget,
+}
+
+pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access) -> Router {
+    let app =
+        Arc::new(App { tasks, admin_token: access.admin_token, uploads: UploadBudget::new() });
+    let cors = CorsLayer::new()
+        .allow_origin(AllowOrigin::list(access.origins))
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers([header::AUTHORIZATION, header::CONTENT_TYPE])
+        .max_age(Duration::from_secs(2 * 60 * 60));
+    let no_route =
+        async || HttpError::from(Code::NotFound.because("the aggregator has no such route"));
+    let clients = Router::new()
+        .route("/v1/tasks/{task}/model", get(downloads::model))
+        .route("/v1/tasks/{task}/blobs/{digest}", get(downloads::blob))
+        .route("/v1/tasks/{task}/{route}", post(messages::to_task))
+        .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(messages::upload))
+        .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::to_cohort))
+        .method_not_allowed_fallback(no_route)
+        .layer(cors);
+    let admin = Router::new()
+        .route("/v1/admin/tasks/{task}", get(admin::show))
+        .route("/v1/admin/tasks/{task}/model/{format}", get(admin::pull))
+        .method_not_allowed_fallback(no_route)
+        .route_layer(axum::middleware::from_fn_with_state(app.clone(), admin::authorize));
+    clients.merge(admin).fallback(no_route).with_state(app)
+}
+
+/// The task that a path names, with the path's other parameters.
+struct Target {
+    coordinator: Arc<Coordinator>,
+    parameters: HashMap<String, String>,
+}
+
+impl Target {
+    fn parameter(&self, name: &str) -> &str {
+        self.parameters.get(name).map_or("", String::as_str)
+    }
+
+    /// That version, or the latest.
+    async fn head(&self, Version(version): Version) -> Result<Head, HttpError> {
+        let Coordinator { store, task, .. } = &*self.coordinator;
+        let Some(version) = version else { return Ok(store.head(&task.name).await?) };
+        let unknown = || {
+            Code::UnknownVersion.because(format!("task {:?} has no version {version}", task.name))
+        };
+        Ok(store.version(&task.name, version).await?.ok_or_else(unknown)?)
+    }
+}
+
+impl FromRequestParts<Arc<App>> for Target {
+    type Rejection = HttpError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, HttpError> {
+        let Path(parameters) = Path::<HashMap<String, String>>::from_request_parts(parts, app)
+            .await
+            .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
+        let name = parameters.get("task").map_or("", String::as_str);
+        let unknown =
+            || Code::UnknownTask.because(format!("the aggregator has no task named {name:?}"));
+        Ok(Self { coordinator: app.tasks.get(name).ok_or_else(unknown)?.clone(), parameters })
+    }
+}
+
+/// The optional `?version=`.
+struct Version(Option<u32>);
+
+impl<S: Sync> FromRequestParts<S> for Version {
+    type Rejection = HttpError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, HttpError> {
+        #[derive(Deserialize)]
+        struct Parameters {
+            version: Option<u32>,
+        }
+        let Query(Parameters { version }) = Query::try_from_uri(&parts.uri)
+            .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
+        Ok(Self(version))
+    }
+}

@@ -1,0 +1,104 @@
+//! The loops that sum uploads and remove masks, in the best form that this processor has.
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod fused;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::LazyLock;
+
+use covey_shared::secagg::Mask;
+use covey_shared::vector::{Segment, Sign, Vector, Width, combine};
+use rayon::prelude::*;
+
+/// A thread takes this much of the vector through all masks, while it stays in that core's cache.
+const RANGE_BYTES: usize = 64 * 1024;
+
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    pub name: &'static str,
+    /// Adds the second slice to the first, lane by lane.
+    pub add: fn(&mut [u8], &[u8], Width),
+    mask: fn(&Mask, &mut Segment<'_>),
+}
+
+const PORTABLE: Kernels = Kernels {
+    name: "portable",
+    add: |target, source, width| combine(target, source, width, Sign::Plus),
+    mask: Mask::apply,
+};
+
+impl Kernels {
+    /// Those that this processor can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let mut kernels = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        kernels.extend(x86::detect());
+        #[cfg(target_arch = "aarch64")]
+        kernels.extend(neon::detect());
+        kernels.push(PORTABLE);
+        kernels
+    }
+
+    pub fn best() -> Self {
+        static BEST: LazyLock<Kernels> = LazyLock::new(|| Kernels::available()[0]);
+        *BEST
+    }
+
+    pub fn apply_masks(self, vector: &mut Vector, masks: &[Mask]) {
+        let mut ranges: Vec<Segment<'_>> = vector.segments(RANGE_BYTES).collect();
+        ranges
+            .par_iter_mut()
+            .for_each(|range| masks.iter().for_each(|mask| (self.mask)(mask, range)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_shared::vector::{BLOCK, Layout};
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn every_kernel_matches_the_portable_one() {
+        let rng = &mut StdRng::seed_from_u64(7);
+        for kernels in Kernels::available() {
+            println!("checking {}", kernels.name);
+            for blocks in (0..70).chain([257, 1000]) {
+                let width = if rng.random() { Width::Bits32 } else { Width::Bits64 };
+                let sign = if rng.random() { Sign::Plus } else { Sign::Minus };
+                let mask = Mask { key: rng.random::<[u8; 16]>().into(), sign };
+                // The counter is about to carry into a higher byte.
+                let offset =
+                    BLOCK * ((1 << (8 * rng.random_range(1..4))) - rng.random_range(0..20));
+                let start: Vec<u8> = (0..blocks * BLOCK).map(|_| rng.random()).collect();
+                let run = |kernels: Kernels| {
+                    let mut bytes = start.clone();
+                    (kernels.mask)(&mask, &mut Segment { offset, width, bytes: &mut bytes });
+                    (kernels.add)(&mut bytes, &start, width);
+                    bytes
+                };
+                assert_eq!(run(kernels), run(PORTABLE), "{} on {blocks} blocks", kernels.name);
+            }
+        }
+    }
+
+    #[test]
+    fn ranges_continue_one_keystream() {
+        let layout = Layout { width: Width::Bits32, values: 50_001, totals: 3 };
+        let mask = Mask { key: [9; 16].into(), sign: Sign::Plus };
+        let mut vector = Vector::new(layout, 0..50_001, &[1, 2, 3]);
+        vector.segments(1 << 30).for_each(|mut whole| mask.apply(&mut whole));
+        assert!(!vector.ends_with_zeros());
+        Kernels::best().apply_masks(&mut vector, &[mask.inverse()]);
+        assert!(
+            vector.values().eq(0..50_001)
+                && vector.totals().eq([1, 2, 3])
+                && vector.ends_with_zeros()
+        );
+    }
+}

@@ -1,0 +1,5 @@
+//! The `covey` binary.
+
+fn main() -> std::process::ExitCode {
+    covey_aggregator::cli::main()
+}

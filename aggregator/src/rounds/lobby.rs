@@ -1,0 +1,109 @@
+//! The open cohort: clients that have trained and advertised their keys, and wait for it to seal.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use covey_shared::secagg::Advert;
+use covey_shared::{Code, CohortId, Refusal, Ticket};
+
+/// How long a client counts as present between one poll and the next.
+const BETWEEN_POLLS: Duration = Duration::from_secs(2);
+
+struct Entry {
+    advert: Advert,
+    /// How many were present when it joined, itself included.
+    position: u32,
+    arrived: Duration,
+    open_polls: u32,
+    present_until: Duration,
+}
+
+impl Entry {
+    fn is_present(&self, now: Duration) -> bool {
+        self.open_polls > 0 || now < self.present_until
+    }
+}
+
+pub struct Lobby {
+    pub id: CohortId,
+    pub version: u32,
+    entries: HashMap<Ticket, Entry>,
+    /// Neighbours abort on a repeated key, so a client that copied one could end the cohort.
+    keys: HashSet<[u8; 65]>,
+}
+
+impl Lobby {
+    pub fn new(id: CohortId, version: u32) -> Self {
+        Self { id, version, entries: HashMap::new(), keys: HashSet::new() }
+    }
+
+    pub fn contains(&self, ticket: &Ticket) -> bool {
+        self.entries.contains_key(ticket)
+    }
+
+    /// The position of a client that has joined before. `None` for a newcomer.
+    pub fn rejoin(
+        &self,
+        ticket: &Ticket,
+        version: u32,
+        advert: &Advert,
+    ) -> Option<Result<u32, Refusal>> {
+        let entry = self.entries.get(ticket)?;
+        let same = entry.advert == *advert && version == self.version;
+        let conflict =
+            || Code::Conflict.because("this ticket already sent another advertise message");
+        Some(same.then_some(entry.position).ok_or_else(conflict))
+    }
+
+    pub fn join(&mut self, ticket: Ticket, advert: Advert, now: Duration) -> Result<u32, Refusal> {
+        let [channel, mask] = advert.keys.to_bytes();
+        if channel == mask || self.keys.contains(&channel) || self.keys.contains(&mask) {
+            return Err(Code::Conflict.because("a public key is already in use in this cohort"));
+        }
+        self.keys.extend([channel, mask]);
+        let position = self.count_present(now) + 1;
+        let entry = Entry {
+            advert,
+            position,
+            arrived: now,
+            open_polls: 0,
+            present_until: now + BETWEEN_POLLS,
+        };
+        self.entries.insert(ticket, entry);
+        Ok(position)
+    }
+
+    pub fn poll_opened(&mut self, ticket: &Ticket) {
+        if let Some(entry) = self.entries.get_mut(ticket) {
+            entry.open_polls += 1;
+        }
+    }
+
+    /// A client that hung up before its answer has most likely closed its tab.
+    pub fn poll_closed(&mut self, ticket: &Ticket, answered: bool, now: Duration) {
+        if let Some(entry) = self.entries.get_mut(ticket) {
+            entry.open_polls = entry.open_polls.saturating_sub(1);
+            entry.present_until = if answered { now + BETWEEN_POLLS } else { now };
+        }
+    }
+
+    pub fn count_present(&self, now: Duration) -> u32 {
+        self.entries.values().filter(|entry| entry.is_present(now)).count() as u32
+    }
+
+    /// The clients that are still polling, in order of arrival.
+    pub fn present(&self, now: Duration) -> Vec<(Ticket, Advert)> {
+        let mut present: Vec<_> =
+            self.entries.iter().filter(|(_, entry)| entry.is_present(now)).collect();
+        present.sort_by_key(|(_, entry)| (entry.arrived, entry.position));
+        present.into_iter().map(|(ticket, entry)| (*ticket, entry.advert)).collect()
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Ticket) -> bool) {
+        for (_, entry) in self.entries.extract_if(|ticket, _| !keep(ticket)) {
+            for key in entry.advert.keys.to_bytes() {
+                self.keys.remove(&key);
+            }
+        }
+    }
+}

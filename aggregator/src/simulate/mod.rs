@@ -1,0 +1,190 @@
+//! `covey simulate`: the real server and real clients over loopback, one drawn cohort a round.
+
+mod idx;
+mod partition;
+mod population;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use covey_engine::Backend;
+use covey_sdk::{AbortHandle, Client, ClientOptions, Progress, TrainOptions};
+use covey_shared::Digest;
+use covey_shared::secagg::Fraction;
+use covey_shared::secagg::client::Policy;
+use indicatif::{ProgressBar, ProgressStyle};
+use rand::rngs::StdRng;
+use rand::seq::index;
+use rand::{RngExt, SeedableRng};
+use serde::Serialize;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use self::partition::Partition;
+use self::population::Population;
+use crate::cli::Output;
+use crate::http::Access;
+use crate::record::RoundRecord;
+use crate::server::Server;
+use crate::store::Store;
+use crate::task_file::TaskFile;
+
+/// Simulated clients share a few cores and always answer in the end, so nothing should time out.
+const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_name = "TASK.toml")]
+    task: PathBuf,
+    /// A folder with a training and a test set as IDX files, gzipped or not
+    #[arg(long, value_name = "PATH")]
+    data: PathBuf,
+    /// How many clients share the training set. Each round draws `round.clients` of them
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    clients: u32,
+    /// How the data is split: iid, shards:N or dirichlet:A
+    #[arg(long, value_name = "P", default_value = "iid")]
+    partition: Partition,
+    /// The share of each cohort that leaves just before the upload
+    #[arg(long, value_name = "F", default_value_t = 0.0)]
+    dropout: f64,
+    /// Seeds the split, the draws and the order of examples, and never a secret
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// Stop after this many rounds [default: the task's `rounds`, or until interrupted]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+}
+
+#[derive(Serialize)]
+struct Line {
+    #[serde(flatten)]
+    record: RoundRecord,
+    test_accuracy: f64,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut file = TaskFile::read(&args.task)?;
+    let task = &mut file.task;
+    task.rounds = args.rounds.or(task.rounds);
+    (task.round.deadline, task.round.step_timeout) = (PATIENCE, PATIENCE);
+    let cohort = task.round.clients;
+    let dropout =
+        Fraction::new(args.dropout).context("--dropout must be at least 0 and below 1")?;
+    let spare = cohort
+        - task.sizing(cohort).expect("a valid task has a graph for each size").min_survivors();
+    ensure!(
+        dropout.ceil_of(cohort) <= spare,
+        "--dropout {} is too high: with its `secure.max_dropout`, the task's cohort of {cohort} can lose {spare}",
+        args.dropout
+    );
+
+    let mut rng = StdRng::seed_from_u64(args.seed);
+    let (training, test) = idx::read_folder(&args.data)?;
+    let dealt = args.partition.deal(&training.labels, args.clients as usize, &mut rng)?;
+    let population = Arc::new(Population::new(&file, training, test, dealt)?);
+    let with_data = population.len();
+    ensure!(
+        with_data >= cohort as usize,
+        "`round.clients` is {cohort}, and only {with_data} of the --clients have data"
+    );
+
+    let folder = tempfile::tempdir()?;
+    let store = Store::open(folder.path()).await?;
+    store.register(&file).await?;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    // A simulation may try out settings that a real client's policy would refuse.
+    let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
+    let options = ClientOptions { token: None, backend: Backend::Cpu, policy };
+    let client = Arc::new(Client::connect(&format!("http://{}", listener.local_addr()?), options)?);
+    // Nobody knows a token with this hash, so the admin routes are shut.
+    let access = Access { admin_token: Digest([0; 32]), origins: Vec::new() };
+    let server = Server::load(&store).await?.run(listener, access);
+
+    let mut simulation = Simulation { file, store, client, population, dropout, rng };
+    tokio::select! {
+        result = simulation.run() => result,
+        result = server => result,
+        _ = tokio::signal::ctrl_c() => Ok(()),
+    }
+}
+
+struct Simulation {
+    file: TaskFile,
+    store: Store,
+    client: Arc<Client>,
+    population: Arc<Population>,
+    dropout: Fraction,
+    rng: StdRng,
+}
+
+impl Simulation {
+    async fn run(&mut self) -> Result<()> {
+        let (name, rounds) = (self.file.task.name.clone(), self.file.task.rounds);
+        let template =
+            if rounds.is_some() { "{bar:30} round {pos}/{len} {msg}" } else { "round {pos} {msg}" };
+        let bar = ProgressBar::new(rounds.unwrap_or(0).into())
+            .with_style(ProgressStyle::with_template(template)?);
+        let test = self.population.test_data();
+        for round in 1..=rounds.unwrap_or(u32::MAX) {
+            self.round().await.with_context(|| format!("round {round}"))?;
+            let record =
+                self.store.history(&name).await?.pop().context("the round left no record")?;
+            let mut model = self.client.model(&name, Some(round)).await?.model;
+            let test_accuracy = self.population.test_accuracy(&mut model, &test).await?;
+            bar.suspend(|| Output::JSON.print(&Line { record, test_accuracy }, String::new))?;
+            bar.set_message(format!("test accuracy {:.2}%", test_accuracy * 100.0));
+            bar.inc(1);
+        }
+        bar.finish();
+        Ok(())
+    }
+
+    async fn round(&mut self) -> Result<()> {
+        let task = &self.file.task;
+        let cohort = task.round.clients;
+        // Rounded at random, so that the share is right on average.
+        let leavers =
+            (self.dropout.floor_of(cohort * 1000) + self.rng.random_range(0..1000)) / 1000;
+        let mut visits = JoinSet::new();
+        for (place, drawn) in
+            (0..).zip(index::sample(&mut self.rng, self.population.len(), cohort as usize))
+        {
+            let schema = task.data.schema.clone();
+            let options = TrainOptions {
+                schema,
+                shuffle_seed: Some(self.rng.random()),
+                leave_timeout: PATIENCE,
+                ..TrainOptions::default()
+            };
+            let (client, population, name) =
+                (self.client.clone(), self.population.clone(), task.name.clone());
+            visits.spawn(async move {
+                let data = async { Ok(population.client_data(drawn)) };
+                let (stop, registration) = AbortHandle::new_pair();
+                let mut missed = None;
+                let on_progress = |progress| match progress {
+                    Progress::Uploading if place < leavers => stop.abort(),
+                    // Those who left are not coming back, so a second attempt could never fill.
+                    Progress::Missed { cause } => {
+                        missed = Some(cause);
+                        stop.abort();
+                    }
+                    _ => {}
+                };
+                let result = client.train(&name, data, &options, registration, on_progress).await;
+                match (result, missed) {
+                    (_, Some(cause)) => bail!(cause),
+                    (Ok(_) | Err(covey_sdk::Error::Aborted), None) => Ok(()),
+                    (Err(error), None) => Err(error).with_context(|| format!("client {drawn}")),
+                }
+            });
+        }
+        while let Some(visit) = visits.join_next().await {
+            visit??;
+        }
+        Ok(())
+    }
+}

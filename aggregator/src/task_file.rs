@@ -1,0 +1,93 @@
+//! Reads a task file and its model from disk, and checks that the task can train.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use covey_engine::{Graph, Loss, Optimizer};
+use covey_shared::Digest;
+use covey_shared::encoding::MAX_PARAMETERS;
+use covey_shared::task::{Task, TaskError};
+use covey_shared::wire::ModelInfo;
+
+use crate::rounds::plan;
+
+const MAX_TASK_BYTES: u64 = 4 << 20;
+const MAX_MODEL_BYTES: u64 = 1 << 30;
+
+pub struct TaskFile {
+    pub task: Task,
+    pub graph: Graph,
+}
+
+impl TaskFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::read_unnamed(path).with_context(|| path.display().to_string())
+    }
+
+    fn read_unnamed(path: &Path) -> Result<Self> {
+        let text = String::from_utf8(read_limited(path, MAX_TASK_BYTES)?)
+            .context("a task file must be UTF-8 text")?;
+        let task = Task::from_toml(&text)?;
+        let unknown = |key, error| TaskError::value(key, format!("is wrong: {error}"));
+        task.train.loss.parse::<Loss>().map_err(|error| unknown("train.loss", error))?;
+        task.train
+            .optimizer
+            .parse::<Optimizer>()
+            .map_err(|error| unknown("train.optimizer", error))?;
+
+        let model = path.with_file_name(&task.model);
+        let graph = read_model(&model).with_context(|| format!("`model` {}", model.display()))?;
+        let file = Self { task, graph };
+        file.check_training()?;
+        Ok(file)
+    }
+
+    fn check_training(&self) -> Result<()> {
+        let (task, graph) = (&self.task, &self.graph);
+        let parameters = graph.parameter_count();
+        ensure!(
+            (1..=MAX_PARAMETERS as usize).contains(&parameters),
+            "`model` has {parameters} parameters to train, and must have between 1 and {MAX_PARAMETERS}"
+        );
+        ensure!(
+            graph.initial_weights().iter().all(|weight| weight.is_finite()),
+            "`model` has NaN or infinite weights"
+        );
+
+        let unnamed = ModelInfo {
+            version: 0,
+            graph: Digest([0; 32]),
+            weights: Digest([0; 32]),
+            classes: Vec::new(),
+        };
+        let options = covey_sdk::fit_options(&plan(task, unnamed), 0)?;
+        graph
+            .check_training(&options)
+            .context("`model` cannot train with these `[train]` settings")?;
+
+        if let (Some(classes), Some(output)) = (&task.data.classes, graph.outputs().first()) {
+            let (listed, scored) = (classes.len(), output.row_len());
+            ensure!(
+                listed == scored,
+                "`data.classes` lists {listed} classes, and the model scores {scored}"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn read_model(path: &Path) -> Result<Graph> {
+    let mut beside = |name: &str| {
+        read_limited(&path.with_file_name(name), MAX_MODEL_BYTES).map_err(|error| error.to_string())
+    };
+    Ok(Graph::from_onnx_with(&read_limited(path, MAX_MODEL_BYTES)?, &mut beside)?)
+}
+
+fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let file = std::fs::File::open(path)?;
+    ensure!(file.metadata()?.len() <= limit, "the file is over the limit of {} MiB", limit >> 20);
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
