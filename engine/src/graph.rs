@@ -182,7 +182,7 @@ impl Inner {
     /// Validates everything but the parameters' values, and leaves `weights` empty.
     fn new(mut model: proto::Model, read: &mut external::Reader) -> Result<Self, Error> {
         lower::check_operators(&model.graph)?;
-        let parameters = parameters::find(&model.graph)?;
+        let parameters = parameters::find(&model)?;
         parameters::drop_notes(&mut model.graph, &parameters);
         let (inputs, baked_rows) = onnx::inputs(&model.graph)?;
         external::inline(&mut model.graph, read)?;

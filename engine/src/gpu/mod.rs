@@ -103,7 +103,7 @@ impl Device {
         let rows_buffer = context.storage(steps * stride)?;
         let binding = program::part(&rows_buffer, 0, stride);
         let rows_group = program::bind(context, &context.batch_layout, vec![binding]);
-        // Queued writes wait for a submission, and must not outlive buffers that are dropped first.
+        // Starts the uploads, which frees their staging memory even if no step follows.
         context.queue.submit([]);
         context.check()?;
         Ok(Run {

@@ -143,6 +143,8 @@ fn max_pool(node: &mut Node) -> Result<Outputs> {
     let window = geometry.window;
     let limit = limits::WHOLE;
     ensure!(window.input[0] * window.input[1] <= limit, "a plane has more than {limit} values");
+    // Nothing is unfolded, but the kernels count and visit as many taps.
+    limits::values(&window.unfolded_shape())?;
     let x = geometry.enter(node)?;
     let y = node.tape.push(Op::MaxPool(window), &[x], window.output_shape())?;
     geometry.leave(node, y, window.channels)

@@ -11,7 +11,8 @@ use crate::{Parameter, limits};
 const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
 
 /// The trained parameters, in the order of the graph's initializers.
-pub fn find(graph: &proto::Graph) -> Result<Vec<Parameter>> {
+pub fn find(model: &proto::Model) -> Result<Vec<Parameter>> {
+    let graph = &model.graph;
     let mut stored = HashSet::new();
     for tensor in &graph.initializer {
         ensure!(stored.insert(tensor.name.as_str()), "two tensors are named \"{}\"", tensor.name);
@@ -23,7 +24,8 @@ pub fn find(graph: &proto::Graph) -> Result<Vec<Parameter>> {
     });
     match signature {
         Some(signature) => check_listed(graph, &signature.value, &stored)?,
-        None => check_legacy(graph)?,
+        None if model.producer_name == "pytorch" => check_legacy(graph)?,
+        None => {}
     }
 
     let mut parameters = Vec::new();
@@ -103,12 +105,23 @@ pub fn drop_notes(graph: &mut proto::Graph, parameters: &[Parameter]) {
 
 /// The TorchScript exporter lists nothing, but leaves marks. What it folds is named `onnx::…`,
 /// and only the transposed weight of a MatMul still trains the same. A parameter that it merged
-/// with an equal one becomes an Identity.
+/// with an equal one becomes an Identity. Only its name tells a parameter from a buffer.
 fn check_legacy(graph: &proto::Graph) -> Result<()> {
     let floats = graph.initializer.iter().filter(|tensor| tensor.data_type == proto::FLOAT);
     let names = floats.map(|tensor| tensor.name.as_str());
     let mut folded = names.clone().filter(|name| name.starts_with("onnx::"));
     refuse_change(folded.find(|name| !name.starts_with("onnx::MatMul_")), "computed")?;
+
+    let is_parameter = |name: &str| {
+        let own = name.rsplit('.').next().unwrap_or(name);
+        own.contains("weight") || own.contains("bias") || name.starts_with("onnx::")
+    };
+    if let Some(name) = names.clone().find(|name| !is_parameter(name)) {
+        return Err(invalid!(
+            "the file does not say whether \"{name}\" is a parameter or a buffer; export it with \
+             {EXPORT_LINE}"
+        ));
+    }
 
     let names: HashSet<&str> = names.collect();
     let copies = graph.node.iter().filter(|node| node.op_type == "Identity");

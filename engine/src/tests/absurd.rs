@@ -23,10 +23,16 @@ fn input_dims(model: &mut Model) -> &mut [proto::Dimension] {
     &mut tensor.shape.as_mut().unwrap().dim
 }
 
+/// Its result is small, but it would take billions of steps.
+fn huge_pool(model: &mut Model) {
+    set(model, "MaxPool", "kernel_shape", &[1 << 16; 2]);
+    set(model, "MaxPool", "pads", &[(1 << 15) - 1; 4]);
+}
+
 #[test]
 fn each_fault_is_named() {
     type Spoil = fn(&mut Model);
-    let faults: [(Spoil, &str); 19] = [
+    let faults: [(Spoil, &str); 20] = [
         (|m| m.opset_import[0].version = 12, "opset is 12"),
         (|m| m.opset_import[0].version = 24, "opset is 24"),
         (|m| node(m, "Conv").input[0] = node(m, "Relu").output[0].clone(), "earlier node"),
@@ -38,6 +44,7 @@ fn each_fault_is_named() {
         (|m| set(m, "Conv", "pads", &[i64::MAX; 4]), "pads must be 4 numbers"),
         (|m| set(m, "Conv", "pads", &[60_000; 4]), "past the limit"),
         (|m| set(m, "MaxPool", "kernel_shape", &[9, 9]), "larger than the padded input"),
+        (huge_pool, "past the limit"),
         (|m| m.graph.initializer[0].dims = vec![1 << 40, 1 << 40], "past the limit"),
         (|m| m.graph.initializer[0].dims = vec![1 << 27], "parameters"),
         (|m| m.graph.initializer[0].dims = vec![-1], "negative"),

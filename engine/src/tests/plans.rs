@@ -42,7 +42,7 @@ mod gpu {
     use crate::data::Column;
     use crate::device::{Device, Key};
     use crate::ir::{Op, Tape};
-    use crate::plan::{self, Plan};
+    use crate::plan::{self, Local, Plan};
 
     /// Gives back the rows that it is fed.
     fn echo(rows: usize, width: usize) -> Plan {
@@ -68,7 +68,10 @@ mod gpu {
     fn a_tensor_too_long_for_one_buffer_is_an_error_that_leaves_the_device_usable() {
         let mut device = gpu(&[2]);
         device.context.largest_buffer = 1000;
-        let error = device.start(&[KEY], &|_| Ok(echo(1, 1001)), &[]).err().unwrap();
+        // The constant is uploaded, and then destroyed with its upload still queued.
+        let locals = vec![Local::Constant([1.0].into()), Local::Scratch(1001)];
+        let plan = Plan { locals, ..Plan::default() };
+        let error = device.start(&[KEY], &|_| Ok(plan.clone()), &[]).err().unwrap();
         assert!(
             matches!(&error, Error::BackendUnavailable(why) if why.contains("1001")),
             "{error}"

@@ -72,7 +72,8 @@ fn missing_operators_are_all_named() {
 
 #[test]
 fn exports_that_changed_the_parameters_are_refused_with_the_right_line() {
-    for name in ["folded", "folded_legacy", "merged", "merged_legacy", "zero_bias"] {
+    for name in ["folded", "folded_legacy", "merged", "merged_legacy", "zero_bias", "buffer_legacy"]
+    {
         let error = refusal(&format!("refused_{name}"));
         assert!(error.to_string().contains("optimize=False"), "{name}: {error}");
     }

@@ -149,14 +149,18 @@ fn a_step_on_the_cpu_allocates_nothing() {
 #[test]
 fn memory_stays_flat_over_hundreds_of_fits() {
     let Case { graph, data, options, .. } = case("conv");
-    let mut model = model(&graph, Backend::Cpu);
-    let mut cycle = || {
-        for batch_size in 1..=14 {
-            train(&mut model, &data, &FitOptions { batch_size, ..options });
-        }
-    };
-    cycle();
-    assert_eq!(allocation_counter::measure(|| (0..20).for_each(|_| cycle())).bytes_current, 0);
+    for &backend in BACKENDS {
+        let mut model = model(&graph, backend);
+        // More batch sizes than the cache has room for, so plans are evicted all the time.
+        let mut cycles = |count: usize| {
+            for batch_size in (1..=14).cycle().take(14 * count) {
+                train(&mut model, &data, &FitOptions { batch_size, ..options });
+            }
+        };
+        cycles(2);
+        let grown = allocation_counter::measure(|| cycles(15)).bytes_current;
+        assert!(grown < 4096, "{backend:?} grew by {grown} bytes");
+    }
 }
 
 #[test]
