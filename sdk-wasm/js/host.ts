@@ -69,7 +69,7 @@ export class Host {
     signal?.addEventListener("abort", onAbort);
     this.hold();
     try {
-      return (await new Promise((resolve, reject) => {
+      return (await new Promise<unknown>((resolve, reject) => {
         this.#pending.set(id, { ...hooks, resolve, reject });
         this.#connection.post({ type: "call", id, method, args });
       })) as ReturnType<Methods[M]>;

@@ -15,7 +15,7 @@ pub use client::{Client, ClientOptions, SharedModel};
 pub use error::Error;
 pub use fit::fit_options;
 pub use futures_util::future::{AbortHandle, AbortRegistration};
-pub use platform::TokenSource;
+pub use platform::{TokenSource, http_client};
 pub use progress::Progress;
 pub use train::{TrainOptions, TrainResult};
 pub use transport::Transport;

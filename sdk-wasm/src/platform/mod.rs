@@ -8,8 +8,8 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-pub use host::TokenSource;
-pub(crate) use host::{apply_masks, http_client, sleep, yield_now};
+pub use host::{TokenSource, http_client};
+pub(crate) use host::{apply_masks, sleep, yield_now};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 

@@ -12,7 +12,8 @@ use crate::Error;
 /// Gives a bearer token: before the first request, and again when the server rejects the last.
 pub type TokenSource = Box<dyn Fn() -> BoxFuture<'static, Result<String, Error>> + Send + Sync>;
 
-pub(crate) fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
+/// The HTTP client to use for this server.
+pub fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
     // An error only means that the program has chosen a provider already.
     #[allow(
         deprecated,

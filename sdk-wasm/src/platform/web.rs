@@ -20,7 +20,8 @@ const KEYSTREAM_CHUNK: usize = 256 * 1024;
 /// Gives a bearer token: before the first request, and again when the server rejects the last.
 pub type TokenSource = Box<dyn Fn() -> LocalBoxFuture<'static, Result<String, Error>>>;
 
-pub(crate) fn http_client(_server: &Url) -> reqwest::Result<reqwest::Client> {
+/// The HTTP client to use for this server.
+pub fn http_client(_server: &Url) -> reqwest::Result<reqwest::Client> {
     reqwest::Client::builder().build()
 }
 

@@ -217,9 +217,8 @@ impl Encoding {
             (Precision::Saturated, _) => {
                 // The share of their weight that clients kept tells how far the range fell short.
                 let shortfall = examples as f64 * WEIGHT_UNIT / weight.max(1) as f64;
-                let range = self.range().max(peak * shortfall) * WIDE_HEADROOM;
-                let unknown = if weight > 0 { 0.0 } else { Self::first(self.length).range() };
-                wide(range.max(unknown))
+                let lowered_peak = if weight > 0 { peak } else { self.range() };
+                wide(self.range().max(lowered_peak * shortfall) * WIDE_HEADROOM)
             }
             // The same range in wider lanes also suits a return to the former scale.
             (Precision::Coarse, Width::Bits32) => wide(self.range().max(peak * WIDE_HEADROOM)),

@@ -1,0 +1,6 @@
+//! Tests of the real binary, linked as one.
+
+mod cli;
+mod rounds;
+mod routes;
+mod support;

@@ -1,0 +1,9 @@
+//! The crate's tests, linked as one binary.
+
+mod cohort;
+mod encoding;
+mod harness;
+mod refusals;
+mod sizing;
+mod task;
+mod wire;

@@ -1,0 +1,68 @@
+//! Task files, good and bad.
+
+use std::time::Duration;
+
+use covey_shared::task::Task;
+
+const LEAST: &str = "name = \"penguins\"\nmodel = \"penguins.onnx\"\n";
+
+#[test]
+fn only_name_and_model_are_required() {
+    let task = Task::from_toml(LEAST).unwrap();
+    assert_eq!((task.rounds, task.train.learning_rate, task.train.batch_size), (None, 0.01, 32));
+    assert_eq!((task.round.clients, task.round.min_clients), (10, 3));
+    assert_eq!(
+        (task.round.deadline, task.round.step_timeout),
+        (Duration::from_secs(120), Duration::from_secs(10))
+    );
+    assert_eq!((task.secure.max_dropout, task.secure.max_collusion), (0.3, 0.05));
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_the_same() {
+    let text = format!("{LEAST}[round]\ndeadline = \"1m 30s\"\n[server]\nlearning_rate = 1\n");
+    let saved = format!("\u{feff}{}", text.replace('\n', "\r\n").trim_end());
+    assert_eq!(Task::from_toml(&saved).unwrap(), Task::from_toml(&text).unwrap());
+}
+
+#[test]
+fn errors_name_the_key() {
+    let cases = [
+        (
+            "[train]\nlearning_rat = 1",
+            "unknown key `train.learning_rat`; did you mean `train.learning_rate`?",
+        ),
+        ("[server]\nlearningRate = 1", "did you mean `server.learning_rate`?"),
+        ("learning_rate = 0.1", "did you mean `train.learning_rate`?"),
+        ("[train]\nclients = 5", "did you mean `round.clients`?"),
+        ("[trian]\nepochs = 1", "unknown key `trian`; did you mean `train`?"),
+        ("train = 5", "`train` is wrong"),
+        ("rounds = 0", "`rounds` must be at least 1"),
+        ("[train]\nepochs = \"two\"", "`train.epochs` is wrong"),
+        ("[train]\nbatch_size = -1", "`train.batch_size` is wrong"),
+        ("[train]\nlearning_rate = nan", "`train.learning_rate` must be a positive number"),
+        ("[round]\ndeadline = 30", "`round.deadline` is wrong"),
+        ("[round]\nstep_timeout = \"0s\"", "`round.step_timeout` must be between"),
+        ("[round]\nclients = 2", "`round.clients` must be between 3 and 10000"),
+        ("[round]\nmin_clients = 2", "`round.min_clients` must be between 3"),
+        ("[round]\nmin_clients = 11", "`round.min_clients` must be between 3"),
+        ("[secure]\nmax_dropout = 1.5", "`secure.max_dropout` must be"),
+        ("[secure]\nmax_dropout = 0.5", "no safe threshold for a cohort of 3"),
+        ("[data]\nscale = \"big\"", "`data.scale` is wrong"),
+        ("[data]\nclasses = [\"a\", \"a\"]", "`data.classes` lists \"a\" twice"),
+        ("[server]\noptimizer = \"lion\"", "`server.optimizer` is wrong"),
+        ("[privacy]\nclip_norm = 1", "`privacy` is not supported"),
+        ("rounds = ", "line 3"),
+    ];
+    for (extra, expected) in cases {
+        let message = Task::from_toml(&format!("{LEAST}{extra}")).unwrap_err().to_string();
+        assert!(message.contains(expected), "{extra}: {message}");
+    }
+    for (text, expected) in [
+        ("", "`name` is required"),
+        ("name = \"a\"", "`model` is required"),
+        ("name = \"../a\"\nmodel = \"m\"", "`name` must be"),
+    ] {
+        assert!(Task::from_toml(text).unwrap_err().to_string().contains(expected), "{text}");
+    }
+}
