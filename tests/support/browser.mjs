@@ -1,0 +1,50 @@
+/** Headless Chromium, on a page that has the built package as `covey`. */
+
+import { once } from "node:events";
+import { readFile } from "node:fs/promises";
+import { createServer } from "node:http";
+import { extname, join } from "node:path";
+
+import { chromium } from "playwright-core";
+
+import { root } from "../../tools/run.mjs";
+import { findChromium } from "../../tools/setup.mjs";
+
+const TYPES = { ".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm" };
+const PAGE = `<!doctype html><link rel="icon" href="data:,">
+<script type="module">globalThis.covey = await import("/dist/index.js");</script>`;
+
+/** Without a GPU, `webgpu` gives a software adapter. Without either there is none. */
+export function launch({ webgpu = true } = {}) {
+  const args = webgpu ? ["--enable-unsafe-webgpu"] : ["--disable-gpu"];
+  return chromium.launch({ executablePath: findChromium(), args: [...args, "--disable-quic"] });
+}
+
+/** Serves the checkout on loopback, and opens tabs on it. */
+export async function startBrowser(options) {
+  const site = createServer(async (request, response) => {
+    const { pathname } = new URL(request.url, "http://127.0.0.1");
+    const body = pathname === "/" ? PAGE : await readFile(join(root, pathname)).catch(() => undefined);
+    response
+      .writeHead(body ? 200 : 404, { "content-type": TYPES[extname(pathname)] ?? "text/html" })
+      .end(body);
+  });
+  await once(site.listen(0, "127.0.0.1"), "listening");
+  const origin = `http://127.0.0.1:${site.address().port}`;
+  const browser = await launch(options);
+  const context = await browser.newContext();
+  return {
+    origin,
+    version: browser.version(),
+    async tab() {
+      const page = await context.newPage();
+      await page.goto(origin);
+      await page.waitForFunction(() => globalThis.covey);
+      return page;
+    },
+    async close() {
+      await browser.close();
+      site.close();
+    },
+  };
+}

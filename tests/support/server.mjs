@@ -1,0 +1,75 @@
+/** The real aggregator for one test, and a proxy that watches or breaks a client's requests. */
+
+import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { createServer, request as forward } from "node:http";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { buffer } from "node:stream/consumers";
+import { setTimeout as sleep } from "node:timers/promises";
+import { promisify } from "node:util";
+
+import { startAggregator } from "../../tools/aggregator.mjs";
+import { covey } from "../../tools/build.mjs";
+
+const env = { COVEY_ADMIN_TOKEN: "test token" };
+
+/** Serves the task `t` until the test ends. */
+export async function serveTask(t, model, settings, origin = "http://localhost") {
+  const folder = mkdtempSync(join(tmpdir(), "covey-test-"));
+  const task = join(folder, "task.toml");
+  writeFileSync(task, `name = "t"\nmodel = ${JSON.stringify(model)}\n${settings}`);
+  const start = (address) =>
+    startAggregator(
+      [task, "--listen", address, "--data-dir", join(folder, "data"), "--allow-origin", origin],
+      env,
+    );
+  let running = await start("127.0.0.1:0");
+  const { url } = running;
+  t.after(async () => {
+    await running.kill();
+    rmSync(folder, { recursive: true });
+  });
+  return {
+    url,
+    kill: () => running.kill(),
+    restart: async () => void (running = await start(new URL(url).host)),
+    async status() {
+      const args = ["task", "show", "t", "--json", "--server", url];
+      return JSON.parse((await promisify(execFile)(covey, args, { env })).stdout);
+    },
+  };
+}
+
+/**
+ * `decide({ route, body, headers })` may answer "stall", to keep the request from the server, or
+ * "lose-reply". Anything else lets it through.
+ */
+export async function startProxy(t, target, decide) {
+  const proxy = createServer(async (request, response) => {
+    const body = await buffer(request).catch(() => undefined);
+    const { method, headers, url } = request;
+    const verdict = body ? await decide({ route: url.split("/").pop(), body, headers }) : "stall";
+    if (verdict === "stall") return;
+    const upstream = forward(target + url, { method, headers, agent: false }, (reply) => {
+      if (verdict === "lose-reply") response.destroy();
+      else
+        reply.on("error", () => response.destroy()).pipe(response.writeHead(reply.statusCode, reply.headers));
+    });
+    response.on("close", () => upstream.destroy());
+    upstream.on("error", () => response.destroy()).end(body);
+  });
+  await once(proxy.listen(0, "127.0.0.1"), "listening");
+  t.after(() => proxy.close().closeAllConnections());
+  return `http://127.0.0.1:${proxy.address().port}`;
+}
+
+export async function until(what, condition) {
+  for (let tries = 0; tries < 1200; tries++) {
+    if (await condition()) return;
+    await sleep(50);
+  }
+  assert.fail(`gave up waiting until ${what}`);
+}

@@ -1,0 +1,53 @@
+/** `npm run lint`: formatters, linters and type checkers, with warnings as errors. */
+
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+
+import { buildPackage } from "./build.mjs";
+import { Stop, main, output, run, runPackage } from "./run.mjs";
+import { checkSchemas } from "./schemas.mjs";
+import { WASM_TARGET, cache } from "./setup.mjs";
+
+const PYTHON_TOOLS = ["ruff==0.17.8", "mypy==2.5.0"];
+
+function lintRust() {
+  run("cargo", ["fmt", "--all", "--check"]);
+  run("cargo", ["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]);
+  const wasm = ["-p", "covey-sdk", "-p", "covey-engine", "-p", "covey-shared", "--target", WASM_TARGET];
+  run("cargo", ["clippy", "--locked", ...wasm, "--", "-D", "warnings"]);
+  checkSchemas();
+}
+
+function lintJavaScript() {
+  runPackage("prettier", ["--check", "**/*.{js,mjs,ts,css,html}"]);
+  runPackage("eslint", ["--max-warnings", "0", "."]);
+  for (const project of ["tools", "web-demo"]) runPackage("tsc", ["-p", project]);
+}
+
+function lintPython() {
+  const environment = join(cache, PYTHON_TOOLS.join("-").replaceAll("=", ""));
+  const tool = (/** @type {string} */ name) => join(environment, "bin", name);
+  if (!existsSync(tool("mypy"))) {
+    run("python3", ["-m", "venv", environment]);
+    run(tool("pip"), ["install", "--quiet", ...PYTHON_TOOLS]);
+  }
+  const files = output("git", ["ls-files", "*.py"])?.split("\n");
+  if (!files) throw new Stop("The Python files are listed with git, which failed.");
+  run(tool("ruff"), ["check", ...files]);
+  run(tool("ruff"), ["format", "--check", ...files]);
+  // The scripts import PyTorch, which is too large to install for a type check.
+  run(tool("mypy"), [
+    "--ignore-missing-imports",
+    "--disallow-untyped-defs",
+    "--scripts-are-modules",
+    ...files,
+  ]);
+}
+
+await main(import.meta.url, () => {
+  // This checks the SDK's types, and gives the demo its declarations.
+  buildPackage();
+  lintRust();
+  lintJavaScript();
+  lintPython();
+});

@@ -1,0 +1,112 @@
+/** Finds or installs what the build and the tests need, or says exactly what to install. */
+
+import { existsSync, readdirSync, statSync } from "node:fs";
+import { homedir } from "node:os";
+import { delimiter, join } from "node:path";
+
+import { Stop, output, root, run } from "./run.mjs";
+
+export const WASM_TARGET = "wasm32-unknown-unknown";
+const LEAST_RUST_MINOR = 95;
+const CONDA_RUST = "1.96.0";
+
+/** Tools are shared between checkouts. */
+export const cache = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "covey");
+
+/** @param {string} folder */
+export function putOnPath(folder) {
+  process.env.PATH = folder + delimiter + (process.env.PATH ?? "");
+}
+
+/**
+ * Puts conda-forge packages on the PATH, installing them first if micromamba is there to do it.
+ * @param {string} name
+ * @param {string[]} packages
+ */
+export function useConda(name, packages) {
+  const prefix = join(cache, name);
+  if (!existsSync(join(prefix, "bin")) && output("micromamba", ["--version"])) {
+    console.log(`Installing ${packages.join(" ")} into ${prefix}`);
+    run("micromamba", [
+      "create",
+      "--quiet",
+      "--yes",
+      "--prefix",
+      prefix,
+      "--channel",
+      "conda-forge",
+      ...packages,
+    ]);
+  }
+  putOnPath(join(prefix, "bin"));
+}
+
+/**
+ * Installs Debian packages, where that takes no password.
+ * @param {string[]} packages
+ */
+function tryApt(packages) {
+  if (process.getuid?.() !== 0 || !output("apt-get", ["--version"])) return;
+  console.log(`Installing ${packages.join(" ")}`);
+  run("apt-get", ["update", "-qq"]);
+  run("env", ["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "-qq", ...packages]);
+}
+
+export function ensurePackages() {
+  const installed = statSync(join(root, "node_modules", ".package-lock.json"), { throwIfNoEntry: false });
+  if (!installed || installed.mtimeMs < statSync(join(root, "package-lock.json")).mtimeMs) {
+    run("npm", ["ci", "--include=dev", "--ignore-scripts"]);
+  }
+}
+
+function rustIsRecent() {
+  return Number(output("rustc", ["--version"])?.match(/ 1\.(\d+)/)?.[1]) >= LEAST_RUST_MINOR;
+}
+
+function rustIsReady() {
+  const libraries = output("rustc", ["--print", "target-libdir", "--target", WASM_TARGET]);
+  return rustIsRecent() && libraries !== undefined && existsSync(libraries);
+}
+
+export function ensureRust() {
+  const conda = `rust-${CONDA_RUST}`;
+  // Once conda's toolchain has been needed, rustup is not asked again.
+  if (!rustIsReady() && rustIsRecent() && !existsSync(join(cache, conda))) {
+    output("rustup", ["target", "add", WASM_TARGET]);
+  }
+  if (!rustIsReady()) useConda(conda, [`rust=${CONDA_RUST}`, `rust-std-${WASM_TARGET}=${CONDA_RUST}`]);
+  if (!rustIsReady()) {
+    throw new Stop(
+      `Covey needs Rust 1.${LEAST_RUST_MINOR} or later with the wasm target. Install rustup from https://rustup.rs, ` +
+        `then run:\n  rustup update stable && rustup target add ${WASM_TARGET}`,
+    );
+  }
+}
+
+/** @returns {string | undefined} */
+export function findChromium() {
+  if (process.env.CHROMIUM) return process.env.CHROMIUM;
+  const folders = (process.env.PATH ?? "").split(delimiter);
+  const names = ["chromium", "chromium-browser", "google-chrome"];
+  const paths = names.flatMap((name) => folders.map((folder) => join(folder, name)));
+  return [...paths, "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"].find(existsSync);
+}
+
+export function ensureChromium() {
+  if (!findChromium()) tryApt(["chromium"]);
+  if (!findChromium()) {
+    throw new Stop(
+      "This needs Chromium or Chrome. Run `sudo apt-get install chromium`, or set CHROMIUM to its path.",
+    );
+  }
+}
+
+/** The native GPU tests need a Vulkan driver on Linux. Mesa's includes one that runs on the CPU. */
+export function ensureVulkan() {
+  const folders = ["/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d"];
+  const found = () => folders.some((folder) => existsSync(folder) && readdirSync(folder).length > 0);
+  if (process.platform !== "linux" || found()) return;
+  tryApt(["mesa-vulkan-drivers", "libvulkan1"]);
+  if (!found())
+    throw new Stop("The GPU tests need a Vulkan driver. Run `sudo apt-get install mesa-vulkan-drivers`.");
+}

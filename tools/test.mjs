@@ -1,0 +1,25 @@
+/** `npm test`: sets up what is missing, builds, and runs every test. */
+
+import { readdirSync } from "node:fs";
+import { join } from "node:path";
+
+import { build } from "./build.mjs";
+import { main, root, run } from "./run.mjs";
+import { ensureChromium, ensureVulkan } from "./setup.mjs";
+
+await main(import.meta.url, () => {
+  ensureChromium();
+  ensureVulkan();
+  build();
+  // Apart, so that the engine's GPU feature stays out of the binary under test.
+  run("cargo", ["test", "--locked", "--release", "-p", "covey-shared", "-p", "covey-aggregator"]);
+  run("cargo", ["test", "--locked", "--release", "-p", "covey-engine"]);
+  const files = readdirSync(join(root, "tests")).filter((name) => name.endsWith(".test.mjs"));
+  run(process.execPath, [
+    "--test",
+    "--test-concurrency=1",
+    "--test-timeout=600000",
+    "--test-reporter=spec",
+    ...files.map((name) => join("tests", name)),
+  ]);
+});
