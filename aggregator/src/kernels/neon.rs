@@ -16,9 +16,9 @@ const LANES: usize = 8;
 /// Every aarch64 processor has NEON, so the portable addition is compiled to it already.
 pub fn detect() -> Option<Kernels> {
     let usable = std::arch::is_aarch64_feature_detected!("aes") && cfg!(target_endian = "little");
-    // SAFETY: the kernel is only handed out if the AES instructions were detected.
     usable.then_some(Kernels {
         name: "neon-aes",
+        // SAFETY: the kernel is only handed out if the AES instructions were detected.
         mask: |mask, segment| unsafe { mask_neon(mask, segment) },
         ..PORTABLE
     })

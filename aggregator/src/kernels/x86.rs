@@ -21,17 +21,17 @@ pub fn detect() -> Vec<Kernels> {
     // SAFETY: AVX2 was detected above.
     let add = |target: &mut [u8], source: &[u8], width| unsafe { add(target, source, width) };
     if is_x86_feature_detected!("vaes") {
-        // SAFETY: AVX2, AES-NI and VAES were detected above.
         found.push(Kernels {
             name: "avx2-vaes",
             add,
+            // SAFETY: AVX2, AES-NI and VAES were detected above.
             mask: |mask, segment| unsafe { mask_vaes(mask, segment) },
         });
     }
-    // SAFETY: AVX2 and AES-NI were detected above.
     found.push(Kernels {
         name: "avx2-aesni",
         add,
+        // SAFETY: AVX2 and AES-NI were detected above.
         mask: |mask, segment| unsafe { mask_aesni(mask, segment) },
     });
     found

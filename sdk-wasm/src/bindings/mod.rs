@@ -22,7 +22,6 @@ pub struct Stop(AbortRegistration);
 #[wasm_bindgen]
 impl Stopper {
     #[wasm_bindgen(constructor)]
-    #[expect(clippy::new_without_default, reason = "only JavaScript makes one")]
     pub fn new() -> Self {
         let (handle, registration) = AbortHandle::new_pair();
         Self { handle, registration: Some(registration) }
