@@ -1,7 +1,7 @@
 //! Writes a version of a model in the formats that other tools read.
 
-use anyhow::{Context, Result};
-use covey_engine::Graph;
+use anyhow::Result;
+use covey_engine::{Graph, StateValues};
 use covey_shared::weights;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -23,21 +23,29 @@ impl Format {
     }
 
     pub fn write(self, skeleton: &[u8], blob: &[u8]) -> Result<Vec<u8>> {
-        let graph = Graph::from_skeleton(skeleton)?;
+        let (graph, weights) = (Graph::from_skeleton(skeleton)?, weights::from_bytes(blob));
         match self {
-            Self::Onnx => Ok(graph.to_onnx(&weights::from_bytes(blob))?),
+            Self::Onnx => Ok(graph.to_onnx(&weights)?),
             Self::Safetensors => {
-                let tensors = graph.parameters().iter().map(|parameter| {
-                    let range = parameter.range.start * size_of::<f32>()
-                        ..parameter.range.end * size_of::<f32>();
-                    let bytes = blob.get(range).context("the weights do not fit the graph")?;
-                    Ok((
-                        &parameter.name,
-                        TensorView::new(Dtype::F32, parameter.shape.clone(), bytes)?,
-                    ))
+                let state = graph.state(&weights)?;
+                let data: Vec<_> = state.iter().map(|tensor| to_bytes(&tensor.values)).collect();
+                let views = state.iter().zip(&data).map(|(tensor, (dtype, bytes))| {
+                    Ok((&tensor.name, TensorView::new(*dtype, tensor.shape.clone(), bytes)?))
                 });
-                Ok(safetensors::serialize(tensors.collect::<Result<Vec<_>>>()?, None)?)
+                Ok(safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?)
             }
+        }
+    }
+}
+
+fn to_bytes(values: &StateValues) -> (Dtype, Vec<u8>) {
+    match values {
+        StateValues::F32(values) => (Dtype::F32, weights::to_bytes(values)),
+        StateValues::I64(values) => {
+            (Dtype::I64, values.iter().flat_map(|value| value.to_le_bytes()).collect())
+        }
+        StateValues::Bool(values) => {
+            (Dtype::BOOL, values.iter().map(|&value| value.into()).collect())
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Federated averaging (McMahan et al. 2017): moves the model by the weighted mean of the updates.
 
+use std::ops::Range;
+
 use covey_shared::encoding::Aggregate;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,10 +14,12 @@ pub enum StepError {
     NotFinite,
 }
 
+/// The `statistics`, such as BatchNorm's running means, are averaged whatever the rate.
 pub fn step(
     weights: &[f32],
     aggregate: &Aggregate,
     learning_rate: f64,
+    statistics: &[Range<usize>],
 ) -> Result<Vec<f32>, StepError> {
     if aggregate.weight <= 0.0 {
         return Err(if aggregate.saturated_clients > 0 {
@@ -24,9 +28,10 @@ pub fn step(
             StepError::NoWeight
         });
     }
-    let scale = learning_rate / aggregate.weight;
-    let moved =
-        weights.iter().zip(&aggregate.sum).map(|(&old, sum)| (f64::from(old) + scale * sum) as f32);
-    let moved: Vec<f32> = moved.collect();
-    moved.iter().all(|weight| weight.is_finite()).then_some(moved).ok_or(StepError::NotFinite)
+    let moved = |i: usize, rate: f64| {
+        (f64::from(weights[i]) + rate * aggregate.sum[i] / aggregate.weight) as f32
+    };
+    let mut next: Vec<f32> = (0..weights.len()).map(|i| moved(i, learning_rate)).collect();
+    statistics.iter().cloned().flatten().for_each(|i| next[i] = moved(i, 1.0));
+    next.iter().all(|weight| weight.is_finite()).then_some(next).ok_or(StepError::NotFinite)
 }

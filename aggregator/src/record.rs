@@ -14,7 +14,8 @@ pub struct RoundRecord {
     pub examples: u64,
     /// On the clients' own data, while they trained.
     pub loss: f64,
-    pub accuracy: f64,
+    /// `None` if the loss has no classes.
+    pub accuracy: Option<f64>,
     pub precision: Precision,
     pub saturated_clients: u32,
     pub bits: u8,

@@ -4,19 +4,17 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use covey_engine::{Graph, Loss, Optimizer};
-use covey_shared::Digest;
+use covey_engine::{FitOptions, Graph, Loss, Optimizer, Port};
 use covey_shared::encoding::MAX_PARAMETERS;
 use covey_shared::task::{Task, TaskError};
-use covey_shared::wire::ModelInfo;
-
-use crate::rounds::plan;
+use covey_shared::training;
 
 const MAX_TASK_BYTES: u64 = 4 << 20;
-const MAX_MODEL_BYTES: u64 = 1 << 30;
+const MAX_MODEL_BYTES: u64 = 512 << 20;
 
 pub struct TaskFile {
     pub task: Task,
+    /// With the parameters of `train.freeze` frozen.
     pub graph: Graph,
 }
 
@@ -30,17 +28,29 @@ impl TaskFile {
             .context("a task file must be UTF-8 text")?;
         let task = Task::from_toml(&text)?;
         let unknown = |key, error| TaskError::value(key, format!("is wrong: {error}"));
-        task.train.loss.parse::<Loss>().map_err(|error| unknown("train.loss", error))?;
+        if let training::Loss::Named(name) = &task.train.loss {
+            name.parse::<Loss>().map_err(|error| unknown("train.loss", error))?;
+        }
         task.train
             .optimizer
             .parse::<Optimizer>()
             .map_err(|error| unknown("train.optimizer", error))?;
 
         let model = path.with_file_name(&task.model);
-        let graph = read_model(&model).with_context(|| format!("`model` {}", model.display()))?;
+        let mut graph =
+            read_model(&model).with_context(|| format!("`model` {}", model.display()))?;
+        if !task.train.freeze.is_empty() {
+            graph =
+                graph.freeze(&task.train.freeze).map_err(|error| unknown("train.freeze", error))?;
+        }
         let file = Self { task, graph };
         file.check_training()?;
         Ok(file)
+    }
+
+    /// As a client has them, which is for a graph that is frozen already.
+    pub fn fit_options(&self) -> Result<FitOptions> {
+        Ok(FitOptions { freeze: Vec::new(), ..covey_sdk::fit_options(&self.task.train, 0)? })
     }
 
     fn check_training(&self) -> Result<()> {
@@ -55,19 +65,17 @@ impl TaskFile {
             "`model` has NaN or infinite weights"
         );
 
-        let unnamed = ModelInfo {
-            version: 0,
-            graph: Digest([0; 32]),
-            weights: Digest([0; 32]),
-            classes: Vec::new(),
-        };
-        let options = covey_sdk::fit_options(&plan(task, unnamed), 0)?;
+        let options = self.fit_options()?;
         graph
             .check_training(&options)
             .context("`model` cannot train with these `[train]` settings")?;
 
-        if let (Some(classes), Some(output)) = (&task.data.classes, graph.outputs().first()) {
-            let (listed, scored) = (classes.len(), output.row_len());
+        if let (Some(classes), Loss::CrossEntropy) = (&task.data.classes, &options.loss) {
+            let is_scored =
+                |output: &&Port| options.output.as_ref().is_none_or(|name| *name == output.name);
+            let output = graph.outputs().iter().find(is_scored);
+            let scored = output.and_then(|output| output.row_shape.last().copied()).unwrap_or(1);
+            let listed = classes.len();
             ensure!(
                 listed == scored,
                 "`data.classes` lists {listed} classes, and the model scores {scored}"

@@ -9,7 +9,7 @@ export type PackedInputs = { name: string; values: Tensor }[];
 
 export interface PackedData {
   inputs: PackedInputs;
-  labels: Tensor;
+  labels: Tensor | undefined;
   weights: Float32Array<ArrayBuffer> | undefined;
 }
 
@@ -49,10 +49,11 @@ export function packData(data: unknown): PackedData {
   const [extra] = Object.keys(rest);
   if (extra !== undefined)
     throw invalid(`the data has \`${extra}\`, and may have only \`x\`, \`y\` and \`weight\``);
-  const labels = pack("y", y);
-  if (labels.length === 0) throw invalid("there are no examples to train on");
+  const inputs = packInputs(x);
+  if (inputs.every(({ values }) => values.length === 0)) throw invalid("there are no examples to train on");
+  const labels = y === undefined ? undefined : pack("y", y);
   const weights = weight === undefined ? undefined : new Float32Array(pack("weight", weight));
-  return { inputs: packInputs(x), labels, weights };
+  return { inputs, labels, weights };
 }
 
 /** What can be moved between threads instead of copied. */

@@ -1,13 +1,20 @@
 /** What passes between the caller's thread (`host.ts`) and the one with the wasm (`service.ts`). */
 
 import type { PackedData, PackedInputs } from "./data.js";
-import type { FitOptions, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
+import type { Backend, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
 
-export type ModelDescription = Pick<Model, "backend" | "inputs" | "outputs" | "version" | "classes">;
+export type ModelDescription = Pick<Model, "inputs" | "outputs" | "version" | "classes">;
 
 export interface LoadedModel {
   handle: number;
   description: ModelDescription;
+  backend: Backend;
+}
+
+/** Any call may have moved its model to the CPU. */
+export interface Served<T> {
+  value: T;
+  backend: Backend;
 }
 
 /** A service has at most one client, and any number of models. */
@@ -17,9 +24,14 @@ export interface Methods {
   model(task: string, version: number | undefined): LoadedModel;
   disconnect(): void;
   load(onnx: Uint8Array, backend: string | undefined): LoadedModel;
-  fit(handle: number, data: PackedData, settings: Omit<FitOptions, "signal" | "onProgress">): FitResult;
-  predict(handle: number, inputs: PackedInputs, output: string | undefined): Float32Array;
-  weights(handle: number): [string, Float32Array][];
+  fit(
+    handle: number,
+    data: PackedData,
+    settings: Record<string, unknown>,
+    seed: number | undefined,
+  ): Served<FitResult>;
+  predict(handle: number, inputs: PackedInputs, output: string | undefined): Served<Float32Array>;
+  weights(handle: number): Served<[string, Float32Array][]>;
   dispose(handle: number): void;
 }
 

@@ -3,14 +3,26 @@
 import { packData, packInputs } from "./data.js";
 import { CoveyError } from "./error.js";
 import { Host, type Hooks } from "./host.js";
-import type { LoadedModel, Spawn } from "./messages.js";
+import type { LoadedModel, Served, Spawn } from "./messages.js";
 import { checkOptions } from "./options.js";
 import type { LoadOptions, Model } from "./types.js";
 
-export function wrapModel(host: Host, { handle, description }: LoadedModel): Model {
+/** Spells the options that are given as the task file's `[train]` does. */
+function taskKeys(settings: object): Record<string, unknown> {
+  const given = Object.entries(settings).filter(([, value]) => value !== undefined);
+  return Object.fromEntries(given.map(([key, value]) => [key.replace(/[A-Z]/g, "_$&").toLowerCase(), value]));
+}
+
+export function wrapModel(host: Host, { handle, description, backend }: LoadedModel): Model {
   let queue: Promise<unknown> = Promise.resolve();
   let disposed = false;
   host.hold();
+
+  async function run<T>(call: () => Promise<Served<T>>): Promise<T> {
+    const served = await enqueue(call);
+    backend = served.backend;
+    return served.value;
+  }
 
   function enqueue<T>(call: () => Promise<T>): Promise<T> {
     if (disposed) throw new CoveyError("closed", "the model was disposed");
@@ -21,19 +33,24 @@ export function wrapModel(host: Host, { handle, description }: LoadedModel): Mod
 
   return {
     ...description,
+    get backend() {
+      return backend;
+    },
     async fit(data, options = {}) {
       checkOptions("fit", options);
-      const { signal, onProgress, ...settings } = options;
+      const { signal, onProgress, seed, ...settings } = options;
       const packed = packData(data);
-      return enqueue(() => host.call("fit", [handle, packed, settings], { signal, onProgress } as Hooks));
+      return run(() =>
+        host.call("fit", [handle, packed, taskKeys(settings), seed], { signal, onProgress } as Hooks),
+      );
     },
     async predict(x, options = {}) {
       checkOptions("predict", options);
       const inputs = packInputs(x);
-      return enqueue(() => host.call("predict", [handle, inputs, options.output]));
+      return run(() => host.call("predict", [handle, inputs, options.output]));
     },
     async weights() {
-      return Object.fromEntries(await enqueue(() => host.call("weights", [handle])));
+      return Object.fromEntries(await run(() => host.call("weights", [handle])));
     },
     dispose() {
       if (disposed) return;

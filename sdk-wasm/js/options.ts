@@ -44,7 +44,20 @@ const RULES = {
   },
   model: { version: count(0) },
   fit: {
-    loss: text,
+    loss: [
+      "a name, or { output: NAME }",
+      (value) =>
+        typeof value === "string" || typeof (value as { output?: unknown } | null)?.output === "string",
+    ],
+    output: text,
+    ignoreLabel: number("a whole number", (n) => (n | 0) === n),
+    momentum: number("at least 0 and below 1", (n) => n >= 0 && n < 1),
+    weightDecay: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
+    maxGradNorm: number("a positive number", (n) => n > 0),
+    freeze: [
+      "a list of names",
+      (value) => Array.isArray(value) && value.every((name) => typeof name === "string"),
+    ],
     optimizer: text,
     learningRate: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
     epochs: count(1),

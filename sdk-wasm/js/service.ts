@@ -1,8 +1,16 @@
 /** Runs calls on the wasm module. */
 
 import { describe } from "./error.js";
-import type { Failure, FromService, LoadedModel, Methods, ModelDescription, ToService } from "./messages.js";
-import type { FitResult, Progress, TrainResult } from "./types.js";
+import type {
+  Failure,
+  FromService,
+  LoadedModel,
+  Methods,
+  ModelDescription,
+  Served,
+  ToService,
+} from "./messages.js";
+import type { Backend, FitResult, Progress, TrainResult } from "./types.js";
 import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
 
 interface Call {
@@ -52,12 +60,21 @@ export function serve(
 
   function keep(model: WasmModel): LoadedModel {
     models.set(++serial, model);
-    return { handle: serial, description: model.describe() as ModelDescription };
+    return {
+      handle: serial,
+      description: model.describe() as ModelDescription,
+      backend: model.backend() as Backend,
+    };
   }
 
   function live<T>(object: T | undefined): T {
     if (object === undefined) throw new Error("a call reached a client or model that was freed");
     return object;
+  }
+
+  async function onModel<T>(handle: number, use: (model: WasmModel) => Promise<T>): Promise<Served<T>> {
+    const model = live(models.get(handle));
+    return { value: await use(model), backend: model.backend() as Backend };
   }
 
   const handlers: Handlers = {
@@ -69,10 +86,13 @@ export function serve(
     model: async (_, task, version) => keep(await live(client).model(task, version)),
     disconnect: () => live(client).free(),
     load: async (_, onnx, backend) => keep(await WasmModel.load(onnx, backend)),
-    fit: ({ stopper, report }, handle, data, settings) =>
-      live(models.get(handle)).fit(data, settings, stopper.take(), report) as Promise<FitResult>,
-    predict: (_, handle, inputs, output) => live(models.get(handle)).predict(inputs, output),
-    weights: (_, handle) => live(models.get(handle)).weights() as Promise<[string, Float32Array][]>,
+    fit: ({ stopper, report }, handle, data, settings, seed) =>
+      onModel(
+        handle,
+        (model) => model.fit(data, settings, seed, stopper.take(), report) as Promise<FitResult>,
+      ),
+    predict: (_, handle, inputs, output) => onModel(handle, (model) => model.predict(inputs, output)),
+    weights: (_, handle) => onModel(handle, (model) => model.weights() as Promise<[string, Float32Array][]>),
     dispose(_, handle) {
       live(models.get(handle)).free();
       models.delete(handle);

@@ -22,8 +22,8 @@ export type Inputs = Values | Readonly<Record<string, Values>>;
 /** Training examples. The number of rows follows from the shape of the model's input. */
 export interface Data {
   x: Inputs;
-  /** The index of each row's class. */
-  y: Values;
+  /** Class indexes, one a row or a token, or targets. A loss that the graph computes needs none. */
+  y?: Values;
   /** Each row's weight in its batch's loss. Default: 1. */
   weight?: Values;
 }
@@ -104,8 +104,22 @@ export interface Client {
 }
 
 export interface FitOptions {
-  loss?: "cross-entropy";
-  optimizer?: "sgd";
+  /** On logits, or an output that the graph computes as the loss. Default: `"cross-entropy"`. */
+  loss?: "cross-entropy" | "binary-cross-entropy" | "mse" | "mae" | "hinge" | { output: string };
+  /** The output that a named loss scores. Default: the first. */
+  output?: string;
+  /** A label that cross-entropy skips, such as padding. Default: -100. */
+  ignoreLabel?: number;
+  /** Its state starts afresh in each call. Default: `"sgd"`. */
+  optimizer?: "sgd" | "momentum" | "adam" | "adamw";
+  /** For the `"momentum"` optimizer. Default: 0.9. */
+  momentum?: number;
+  /** Default: 0.01 for `"adamw"`, and else 0. */
+  weightDecay?: number;
+  /** Scales each step's gradients down to this L2 norm. */
+  maxGradNorm?: number;
+  /** Parameters to leave as they are: names, prefixes up to a dot, or patterns with `*`. */
+  freeze?: readonly string[];
   /** Default: 0.01. */
   learningRate?: number;
   /** Default: 1. */
@@ -115,7 +129,7 @@ export interface FitOptions {
   /** Default: true. */
   shuffle?: boolean;
   maxSteps?: number;
-  /** Fixes the shuffled order. */
+  /** Fixes the shuffled order and the dropout. */
   seed?: number;
   /** Stops the call, which rejects with the code `aborted`. The steps so far stay applied. */
   signal?: AbortSignal;
@@ -127,7 +141,8 @@ export interface FitResult {
   examples: number;
   /** Means over the rows of all steps. */
   loss: number;
-  accuracy: number;
+  /** Undefined if the loss has no classes. */
+  accuracy: number | undefined;
 }
 
 /** An input or output of a model. */
@@ -139,6 +154,7 @@ export interface Port {
 
 /** A model on this device. Its calls run one after another. */
 export interface Model {
+  /** Becomes `"cpu"` if the GPU is lost. */
   readonly backend: Backend;
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
@@ -149,7 +165,7 @@ export interface Model {
   fit(data: Data, options?: FitOptions): Promise<FitResult>;
   /** Row-major, as the graph gives it. Default: the first output. */
   predict(x: Inputs, options?: { output?: string }): Promise<Float32Array>;
-  /** The trained parameters, by ONNX name. */
+  /** The parameters, by ONNX name. */
   weights(): Promise<Record<string, Float32Array>>;
   /** Frees the model's memory, once the calls made so far have finished. */
   dispose(): void;

@@ -1,6 +1,6 @@
 //! A client of one aggregator.
 
-use covey_engine::{Backend, Dataset, Graph, Model};
+use covey_engine::{Backend, Dataset, Graph};
 use covey_shared::secagg::client::Policy;
 use covey_shared::wire::Reply;
 use covey_shared::{Digest, weights};
@@ -8,7 +8,7 @@ use futures_util::future::{AbortRegistration, try_join};
 
 use crate::train::{self, TrainOptions, TrainResult};
 use crate::transport::{Endpoint, FIRST_PATIENCE, Transport};
-use crate::{Error, Progress, TokenSource};
+use crate::{Error, LocalModel, Progress, TokenSource};
 
 pub struct ClientOptions {
     pub token: Option<TokenSource>,
@@ -24,7 +24,7 @@ impl Default for ClientOptions {
 
 /// One version of a task's model, ready to predict.
 pub struct SharedModel {
-    pub model: Model,
+    pub model: LocalModel,
     pub version: u32,
     pub classes: Vec<String>,
 }
@@ -64,7 +64,7 @@ impl Client {
         };
         let (mut model, bytes) =
             try_join(self.load_graph(endpoint, info.graph), endpoint.blob(info.weights)).await?;
-        model.set_weights(&weights::from_bytes(&bytes))?;
+        model.set_weights(&weights::from_bytes(&bytes)).await?;
         Ok(SharedModel { model, version: info.version, classes: info.classes })
     }
 
@@ -72,8 +72,8 @@ impl Client {
         &self,
         endpoint: Endpoint<'_>,
         graph: Digest,
-    ) -> Result<Model, Error> {
+    ) -> Result<LocalModel, Error> {
         let graph = Graph::from_skeleton(&endpoint.blob(graph).await?)?;
-        Ok(Model::new(graph, self.backend).await?)
+        LocalModel::new(graph, self.backend).await
     }
 }

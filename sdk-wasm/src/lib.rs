@@ -5,7 +5,7 @@
 mod bindings;
 mod client;
 mod error;
-mod fit;
+mod model;
 mod platform;
 mod progress;
 mod train;
@@ -13,8 +13,8 @@ mod transport;
 
 pub use client::{Client, ClientOptions, SharedModel};
 pub use error::Error;
-pub use fit::fit_options;
 pub use futures_util::future::{AbortHandle, AbortRegistration};
+pub use model::{LocalModel, fit_options};
 pub use platform::{TokenSource, http_client};
 pub use progress::Progress;
 pub use train::{TrainOptions, TrainResult};

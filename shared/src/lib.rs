@@ -7,6 +7,7 @@ mod refusal;
 pub mod secagg;
 #[cfg(feature = "server")]
 pub mod task;
+pub mod training;
 pub mod vector;
 pub mod weights;
 pub mod wire;

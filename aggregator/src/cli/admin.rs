@@ -93,10 +93,8 @@ fn record_text(record: &RoundRecord) -> String {
         }
         Precision::Coarse => "  coarse: the updates were too small for the encoding".into(),
     };
-    format!(
-        "{round:5}  {clients:7}  {dropped:7}  {examples:8}  {loss:8.4}  {:7.1}%{note}",
-        record.accuracy * 100.0
-    )
+    let accuracy = record.accuracy.map_or("-".into(), |share| format!("{:.1}%", share * 100.0));
+    format!("{round:5}  {clients:7}  {dropped:7}  {examples:8}  {loss:8.4}  {accuracy:>8}{note}")
 }
 
 #[derive(Subcommand)]

@@ -23,7 +23,10 @@ pub struct Args {
 struct Report<'a> {
     name: &'a str,
     parameters: usize,
-    trained: Vec<Trained<'a>>,
+    trained: Vec<Tensor<'a>>,
+    statistics: Vec<Tensor<'a>>,
+    frozen: Vec<Tensor<'a>>,
+    warnings: &'a [String],
     clients: u32,
     neighbours: u32,
     threshold: u32,
@@ -31,11 +34,12 @@ struct Report<'a> {
     upload_bytes: usize,
     wide_upload_bytes: usize,
     download_bytes: usize,
+    graph_bytes: usize,
     task: &'a Task,
 }
 
 #[derive(Serialize)]
-struct Trained<'a> {
+struct Tensor<'a> {
     name: &'a str,
     shape: &'a [usize],
 }
@@ -44,14 +48,18 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     let TaskFile { task, graph } = &TaskFile::read(&args.task)?;
     let sizing = task.sizing(task.round.clients).expect("a valid task has a graph for each size");
     let wide = Encoding::first(graph.parameter_count() as u32).layout();
+    let listed = |statistic| {
+        let parameters = graph.parameters().iter().filter(|each| each.statistic == statistic);
+        parameters.map(|each| Tensor { name: &each.name, shape: &each.shape }).collect()
+    };
+    let frozen = graph.frozen();
     let report = Report {
         name: &task.name,
         parameters: graph.parameter_count(),
-        trained: graph
-            .parameters()
-            .iter()
-            .map(|each| Trained { name: &each.name, shape: &each.shape })
-            .collect(),
+        trained: listed(false),
+        statistics: listed(true),
+        frozen: frozen.iter().map(|(name, shape)| Tensor { name, shape }).collect(),
+        warnings: graph.warnings(),
         clients: sizing.clients(),
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),
@@ -59,6 +67,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
         upload_bytes: Layout { width: Width::Bits32, ..wide }.bytes(),
         wide_upload_bytes: wide.bytes(),
         download_bytes: size_of_val(graph.initial_weights()),
+        graph_bytes: graph.skeleton().len(),
         task,
     };
     output.print(&report, || report.to_text())
@@ -71,7 +80,14 @@ impl Report<'_> {
             format!("Task {} is valid.", self.name),
             format!("Parameters  {}", HumanCount(self.parameters as u64)),
         ];
-        lines.extend(self.trained.iter().map(|each| format!("  {} {:?}", each.name, each.shape)));
+        for (title, tensors) in [
+            ("Trained", &self.trained),
+            ("Averaged statistics", &self.statistics),
+            ("Frozen", &self.frozen),
+        ] {
+            lines.extend(tensors.first().map(|_| format!("  {title}")));
+            lines.extend(tensors.iter().map(|each| format!("    {} {:?}", each.name, each.shape)));
+        }
         lines.extend([
             format!(
                 "Cohort      {} clients, of which {} must finish",
@@ -81,13 +97,18 @@ impl Report<'_> {
                 "Masking     {} neighbours each, threshold {}",
                 self.neighbours, self.threshold
             ),
-            format!("Download    {} a round", bytes(self.download_bytes)),
+            format!(
+                "Download    {} once, and {} a round",
+                bytes(self.graph_bytes),
+                bytes(self.download_bytes)
+            ),
             format!(
                 "Upload      {} a round; {} while the scale is being found",
                 bytes(self.upload_bytes),
                 bytes(self.wide_upload_bytes)
             ),
         ]);
+        lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         lines.join("\n")
     }
 }

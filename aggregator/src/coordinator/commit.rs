@@ -1,9 +1,12 @@
 //! Turns an ended cohort into the next version, or into a recorded failure.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_engine::Loss;
 use covey_shared::encoding::Encoding;
+use covey_shared::task::Task;
 use covey_shared::{Digest, weights};
 
 use super::Coordinator;
@@ -22,12 +25,11 @@ struct Setback {
 }
 
 impl Coordinator {
-    pub(super) async fn conclude(&self, summed: Result<Box<Summed>, String>) {
-        let head = self.rounds().head();
-        let (old, rate) = (self.latest_weights().1.clone(), self.task.server.learning_rate);
+    pub(super) async fn conclude(self: &Arc<Self>, summed: Result<Box<Summed>, String>) {
+        let (head, this) = (self.rounds().head(), self.clone());
         let next = tokio::task::spawn_blocking(move || {
             let summed = summed.map_err(|cause| Setback { cause, encoding: head.encoding })?;
-            next_version(*summed, head, &old, rate)
+            next_version(&this, *summed, head)
         });
         let (result, head) = match next.await.expect("unmasking does not panic") {
             Ok(commit) => self.commit(commit).await,
@@ -65,21 +67,19 @@ impl Coordinator {
     }
 }
 
-fn next_version(
-    summed: Summed,
-    head: Head,
-    old: &[u8],
-    learning_rate: f64,
-) -> Result<Commit, Setback> {
+fn next_version(coordinator: &Coordinator, summed: Summed, head: Head) -> Result<Commit, Setback> {
+    let Coordinator { task, statistics, .. } = coordinator;
     let Summed { cohort, sizing, recovery, receipts } = summed;
     let sum = recovery
         .unmask(|vector, masks| Kernels::best().apply_masks(vector, masks))
         .map_err(|abort| Setback { cause: abort.to_string(), encoding: head.encoding })?;
     let clients = receipts.len() as u32;
-    let aggregate = head.encoding.decode(&sum, sizing.clients(), clients);
+    let aggregate = head.encoding.decode(&sum, sizing.clients(), clients, statistics);
     let encoding = aggregate.next;
-    let moved = fedavg::step(&weights::from_bytes(old), &aggregate, learning_rate)
-        .map_err(|error| Setback { cause: error.to_string(), encoding })?;
+    let old = coordinator.latest_weights().1.clone();
+    let moved =
+        fedavg::step(&weights::from_bytes(&old), &aggregate, task.server.learning_rate, statistics)
+            .map_err(|error| Setback { cause: error.to_string(), encoding })?;
 
     let weights = Bytes::from(weights::to_bytes(&moved));
     let record = RoundRecord {
@@ -88,7 +88,7 @@ fn next_version(
         dropped: sizing.clients() - clients,
         examples: aggregate.examples,
         loss: aggregate.loss,
-        accuracy: aggregate.accuracy,
+        accuracy: has_classes(task).then_some(aggregate.accuracy),
         precision: aggregate.precision,
         saturated_clients: aggregate.saturated_clients,
         bits: sum.layout().width.bits(),
@@ -96,6 +96,11 @@ fn next_version(
     };
     let head = Head { version: record.round, weights: Digest::of(&weights), encoding };
     Ok(Commit { head, weights, record, cohort, receipts })
+}
+
+fn has_classes(task: &Task) -> bool {
+    let loss = covey_sdk::fit_options(&task.train, 0).map(|options| options.loss);
+    matches!(loss, Ok(Loss::CrossEntropy | Loss::BinaryCrossEntropy | Loss::Hinge))
 }
 
 async fn persist<T, F: Future<Output = Result<T, StoreError>>>(attempt: impl Fn() -> F) -> T {

@@ -2,10 +2,12 @@
 
 mod commit;
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_engine::Graph;
 use covey_shared::secagg::Step;
 use covey_shared::task::Task;
 use covey_shared::wire::{Outcome, Reply};
@@ -21,6 +23,8 @@ pub struct Coordinator {
     pub task: Arc<Task>,
     pub graph: Digest,
     pub store: Store,
+    /// Where the running statistics lie among the weights.
+    statistics: Vec<Range<usize>>,
     rounds: Mutex<Rounds>,
     epoch: Instant,
     /// Wakes [`Self::run`] after a request.
@@ -39,10 +43,15 @@ impl Coordinator {
         StoredTask { task, graph }: StoredTask,
     ) -> Result<Self, StoreError> {
         let head = store.head(&task.name).await?;
+        let graph_bytes = store.blob(&task.name, graph).await?;
+        let model = Graph::from_skeleton(&graph_bytes)
+            .map_err(|error| StoreError::Damaged(error.to_string()))?;
+        let statistics = model.parameters().iter().filter(|parameter| parameter.statistic);
         let task = Arc::new(task);
         Ok(Self {
             graph,
-            graph_bytes: store.blob(&task.name, graph).await?,
+            graph_bytes,
+            statistics: statistics.map(|parameter| parameter.range.clone()).collect(),
             latest_weights: Mutex::new((head.weights, store.blob(&task.name, head.weights).await?)),
             rounds: Mutex::new(Rounds::new(task.clone(), graph, head)),
             epoch: Instant::now(),

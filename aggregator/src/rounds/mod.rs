@@ -15,7 +15,7 @@ use covey_shared::encoding::Encoding;
 use covey_shared::secagg::server::{Cohort, Timeouts};
 use covey_shared::secagg::{Recovery, Sizing, Terms};
 use covey_shared::task::{Round, Task};
-use covey_shared::wire::{ModelInfo, Plan};
+use covey_shared::wire::ModelInfo;
 use covey_shared::{CohortId, Digest, Ticket};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
@@ -47,21 +47,6 @@ pub struct Head {
 pub fn model_info(task: &Task, graph: Digest, head: Head) -> ModelInfo {
     let classes = task.data.classes.clone().unwrap_or_default();
     ModelInfo { version: head.version, graph, weights: head.weights, classes }
-}
-
-pub fn plan(task: &Task, model: ModelInfo) -> Plan {
-    Plan {
-        model,
-        loss: task.train.loss.clone(),
-        optimizer: task.train.optimizer.clone(),
-        learning_rate: task.train.learning_rate as f32,
-        epochs: task.train.epochs,
-        batch_size: task.train.batch_size,
-        shuffle: task.train.shuffle,
-        max_steps: task.train.max_steps,
-        max_weight: task.round.max_weight,
-        heartbeat: task.round.step_timeout / 3,
-    }
 }
 
 /// A cohort whose sum is ready to unmask.

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use covey_shared::secagg::server::{Answer, Cohort};
 use covey_shared::secagg::{Advert, Step};
-use covey_shared::wire::{Outcome, Reply};
+use covey_shared::wire::{Outcome, Plan, Reply};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
 use super::admission::Standing;
 use super::lobby::Lobby;
-use super::{Rounds, model_info, plan};
+use super::{Rounds, model_info};
 
 #[derive(Debug, PartialEq)]
 pub enum Response {
@@ -47,10 +47,12 @@ impl Rounds {
                 .because("this ticket has had its cohort; each one needs a new ticket"));
         }
         Ok(match self.admission.check_in(*ticket, self.gathering.is_some(), now) {
-            Standing::Placed => Response::Now(Reply::Plan(plan(
-                &self.task,
-                model_info(&self.task, self.graph, self.head),
-            ))),
+            Standing::Placed => Response::Now(Reply::Plan(Box::new(Plan {
+                model: model_info(&self.task, self.graph, self.head),
+                training: self.task.train.clone(),
+                max_weight: self.task.round.max_weight,
+                heartbeat: self.task.round.step_timeout / 3,
+            }))),
             Standing::Near => Response::Hold(Reply::ComeBack(Duration::ZERO)),
             Standing::Far => {
                 // Tickets are random, so this spreads clients out and still gives a retry the same reply.

@@ -1,7 +1,8 @@
 //! The simulated clients' data and the test set, as the model's input.
 
 use anyhow::{Result, bail, ensure};
-use covey_engine::{Dataset, Loss, Model, Values};
+use covey_engine::{Dataset, Values};
+use covey_sdk::LocalModel;
 
 use super::idx::Examples;
 use crate::task_file::TaskFile;
@@ -12,6 +13,7 @@ pub struct Population {
     clients: Vec<Vec<usize>>,
     test: Examples,
     input: String,
+    output: Option<String>,
     /// Scale and offset for each value of a row.
     transform: Vec<(f32, f32)>,
 }
@@ -48,7 +50,14 @@ impl Population {
             .collect();
         clients.retain(|rows| !rows.is_empty());
 
-        let population = Self { training, clients, test, input: input.name.clone(), transform };
+        let population = Self {
+            training,
+            clients,
+            test,
+            input: input.name.clone(),
+            output: file.task.train.output.clone(),
+            transform,
+        };
         // One row of each label shows a label that the model lacks, before any round begins.
         let labels = &population.training.labels;
         let sample: Vec<usize> = (0..=u8::MAX)
@@ -56,7 +65,7 @@ impl Population {
             .collect();
         population
             .dataset(&population.training, &sample)
-            .validate(&file.graph, file.task.train.loss.parse::<Loss>()?)?;
+            .validate(&file.graph, &file.fit_options()?)?;
         Ok(population)
     }
 
@@ -80,7 +89,11 @@ impl Population {
             );
         }
         let labels = Values::I32(rows.iter().map(|&row| examples.labels[row].into()).collect());
-        Dataset { inputs: vec![(self.input.clone(), Values::F32(x))], labels, weights: None }
+        Dataset {
+            inputs: vec![(self.input.clone(), Values::F32(x))],
+            labels: Some(labels),
+            weights: None,
+        }
     }
 
     pub fn test_data(&self) -> Dataset {
@@ -88,9 +101,9 @@ impl Population {
     }
 
     /// `test` is [`Self::test_data`], made once.
-    pub async fn test_accuracy(&self, model: &mut Model, test: &Dataset) -> Result<f64> {
+    pub async fn test_accuracy(&self, model: &mut LocalModel, test: &Dataset) -> Result<f64> {
         let labels = &self.test.labels;
-        let scores = model.predict(&test.inputs, None).await?;
+        let scores = model.predict(&test.inputs, self.output.as_deref()).await?;
         let guess =
             |scores: &[f32]| (0..scores.len()).max_by(|&a, &b| scores[a].total_cmp(&scores[b]));
         let guesses = scores.chunks(scores.len() / labels.len()).map(guess);

@@ -39,7 +39,7 @@ impl Store {
             // Weights tell models apart. A later release may write the same graph in other bytes.
             ensure!(
                 first.weights == head.weights && self.has_graph(&stored, &skeleton).await?,
-                "the data folder has a task named {name:?} that began with another model; \
+                "the data folder has a task named {name:?} that began with another model or `train.freeze`; \
                  to start afresh, change `name` or --data-dir"
             );
             let update = sqlx::query("UPDATE tasks SET definition = $1 WHERE name = $2");

@@ -60,7 +60,7 @@ pub fn inputs(list: &JsValue) -> Vec<(String, Values)> {
 pub fn dataset(data: &JsValue) -> Dataset {
     Dataset {
         inputs: inputs(&field(data, "inputs")),
-        labels: values(field(data, "labels")),
+        labels: Some(field(data, "labels")).filter(JsValue::is_object).map(values),
         weights: field(data, "weights").dyn_ref().map(Float32Array::to_vec),
     }
 }

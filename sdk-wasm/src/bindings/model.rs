@@ -1,41 +1,27 @@
-//! [`Model`] for JavaScript.
+//! [`LocalModel`] for JavaScript.
 
-use covey_engine::{FitOptions, Graph, Model, Port};
+use covey_engine::{Graph, Port, StateValues};
 use futures_util::future::Abortable;
 use js_sys::{Array, Float32Array, Function};
 use rand::RngExt;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use wasm_bindgen::prelude::*;
 
 use super::{Stop, convert};
-use crate::fit::{bind_inputs, fit};
+use crate::model::{LocalModel, bind_inputs, fit_options};
 use crate::progress::backend_name;
 use crate::{Error, SharedModel, platform};
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct FitSettings {
-    loss: Option<String>,
-    optimizer: Option<String>,
-    learning_rate: Option<f32>,
-    epochs: Option<u32>,
-    batch_size: Option<usize>,
-    shuffle: Option<bool>,
-    max_steps: Option<u64>,
-    seed: Option<u64>,
-}
 
 #[derive(Serialize)]
 struct FitSummary {
     steps: u64,
     examples: u64,
     loss: f32,
-    accuracy: f32,
+    accuracy: Option<f32>,
 }
 
 #[derive(Serialize)]
 struct Description<'a> {
-    backend: &'static str,
     inputs: Vec<PortDescription<'a>>,
     outputs: Vec<PortDescription<'a>>,
     version: Option<u32>,
@@ -54,7 +40,7 @@ fn describe_ports(ports: &[Port]) -> Vec<PortDescription<'_>> {
 
 #[wasm_bindgen]
 pub struct WasmModel {
-    model: Model,
+    model: LocalModel,
     version: Option<u32>,
     classes: Vec<String>,
 }
@@ -69,14 +55,18 @@ impl From<SharedModel> for WasmModel {
 impl WasmModel {
     pub async fn load(onnx: Vec<u8>, backend: Option<String>) -> Result<WasmModel, Error> {
         let model =
-            Model::new(Graph::from_onnx(&onnx)?, convert::backend(backend.as_deref())?).await?;
+            LocalModel::new(Graph::from_onnx(&onnx)?, convert::backend(backend.as_deref())?)
+                .await?;
         Ok(Self { model, version: None, classes: Vec::new() })
+    }
+
+    pub fn backend(&self) -> String {
+        backend_name(self.model.backend()).into()
     }
 
     pub fn describe(&self) -> JsValue {
         let graph = self.model.graph();
         convert::to_js(&Description {
-            backend: backend_name(self.model.backend()),
             inputs: describe_ports(graph.inputs()),
             outputs: describe_ports(graph.outputs()),
             version: self.version,
@@ -88,25 +78,16 @@ impl WasmModel {
         &mut self,
         data: JsValue,
         settings: JsValue,
+        seed: Option<u32>,
         stop: Stop,
         on_progress: Function,
     ) -> Result<JsValue, Error> {
-        let settings: FitSettings = convert::options(settings)?;
-        let default = FitOptions::default();
-        let options = FitOptions {
-            loss: settings.loss.map_or(Ok(default.loss), |name| name.parse())?,
-            optimizer: settings.optimizer.map_or(Ok(default.optimizer), |name| name.parse())?,
-            learning_rate: settings.learning_rate.unwrap_or(default.learning_rate),
-            epochs: settings.epochs.unwrap_or(default.epochs),
-            batch_size: settings.batch_size.unwrap_or(default.batch_size),
-            shuffle: settings.shuffle.unwrap_or(default.shuffle),
-            max_steps: settings.max_steps,
-            seed: settings.seed.unwrap_or(platform::fast_rng()?.random()),
-        };
+        let seed = seed.map_or(platform::fast_rng()?.random(), u64::from);
+        let options = fit_options(&convert::options(settings)?, seed)?;
         let mut data = convert::dataset(&data);
         bind_inputs(self.model.graph(), &mut data.inputs)?;
         let on_progress = &mut convert::progress_callback(&on_progress);
-        let run = Abortable::new(fit(&mut self.model, &data, &options, on_progress), stop.0);
+        let run = Abortable::new(self.model.fit(&data, &options, on_progress), stop.0);
         let done = run.await.map_err(|_| Error::Aborted)??;
         let summary = FitSummary {
             steps: done.steps,
@@ -124,17 +105,25 @@ impl WasmModel {
     ) -> Result<Vec<f32>, Error> {
         let mut inputs = convert::inputs(&inputs);
         bind_inputs(self.model.graph(), &mut inputs)?;
-        Ok(self.model.predict(&inputs, output.as_deref()).await?)
+        self.model.predict(&inputs, output.as_deref()).await
     }
 
-    /// As `[name, values]` pairs.
+    /// The trained and the frozen parameters, as `[name, values]` pairs.
     pub async fn weights(&mut self) -> Result<Array, Error> {
         let weights = self.model.weights().await?;
-        let parameters = self.model.graph().parameters().iter();
+        let graph = self.model.graph();
         let pair =
             |name: &str, values: &[f32]| Array::of2(&name.into(), &Float32Array::from(values));
-        Ok(parameters
-            .map(|parameter| pair(&parameter.name, &weights[parameter.range.clone()]))
-            .collect())
+        let trained =
+            graph.parameters().iter().map(|each| pair(&each.name, &weights[each.range.clone()]));
+        let frozen = graph.frozen();
+        let state = if frozen.is_empty() { Vec::new() } else { graph.state(&weights)? };
+        let frozen = state.iter().filter_map(|tensor| match &tensor.values {
+            StateValues::F32(values) if frozen.iter().any(|(name, _)| *name == tensor.name) => {
+                Some(pair(&tensor.name, values))
+            }
+            _ => None,
+        });
+        Ok(frozen.chain(trained).collect())
     }
 }

@@ -198,7 +198,7 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
             limit_wait(&mut self.wait_left, admission(endpoint, &ticket, &check_in)).await?;
         loop {
             let plan = match reply {
-                Reply::Plan(plan) => plan,
+                Reply::Plan(plan) => *plan,
                 Reply::Closed { reason, version } => {
                     self.version = version;
                     return Err(Exit::Over(reason));
@@ -246,7 +246,7 @@ async fn heartbeat(
     loop {
         sleep(plan.heartbeat.max(FASTEST_HEARTBEAT)).await;
         match admission(endpoint, ticket, check_in).await? {
-            Reply::Plan(current) if current == *plan => {}
+            Reply::Plan(current) if *current == *plan => {}
             news => return Ok(news),
         }
     }

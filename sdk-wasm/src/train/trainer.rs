@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use covey_engine::{Dataset, Model};
+use covey_engine::Dataset;
 use covey_shared::encoding::{Contribution, Encoding};
 use covey_shared::secagg::Terms;
 use covey_shared::vector::Vector;
@@ -11,7 +11,7 @@ use covey_shared::{CohortId, Digest, weights};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-use crate::fit::{bind_inputs, fit, fit_options};
+use crate::model::{LocalModel, bind_inputs, fit_options};
 use crate::progress::report;
 use crate::transport::Endpoint;
 use crate::{Client, Error, Progress};
@@ -22,7 +22,7 @@ pub(super) struct Trainer<'a, D> {
     endpoint: Endpoint<'a>,
     source: Pin<Box<D>>,
     data: Option<Dataset>,
-    model: Option<(Digest, Model)>,
+    model: Option<(Digest, LocalModel)>,
     /// Until a cohort takes it. A restart of the server then costs no second training.
     trained: Option<(Plan, Contribution)>,
     shuffle_seed: Option<u64>,
@@ -49,7 +49,8 @@ impl<'a, D: Future<Output = Result<Dataset, Error>>> Trainer<'a, D> {
         if self.trained.as_ref().is_some_and(|(done, _)| done == plan) {
             return Ok(());
         }
-        let options = fit_options(plan, self.shuffle_seed.unwrap_or_else(|| self.rng.random()))?;
+        let options =
+            fit_options(&plan.training, self.shuffle_seed.unwrap_or_else(|| self.rng.random()))?;
         report(on_progress, Progress::Downloading { version: plan.model.version }).await;
         let model = match &mut self.model {
             Some((graph, model)) if *graph == plan.model.graph => model,
@@ -64,9 +65,9 @@ impl<'a, D: Future<Output = Result<Dataset, Error>>> Trainer<'a, D> {
         };
         bind_inputs(model.graph(), &mut data.inputs)?;
         let old = weights::from_bytes(&self.endpoint.blob(plan.model.weights).await?);
-        model.set_weights(&old)?;
+        model.set_weights(&old).await?;
 
-        let result = fit(model, data, &options, on_progress).await?;
+        let result = model.fit(data, &options, on_progress).await?;
         let mut update = model.weights().await?;
         update.iter_mut().zip(&old).for_each(|(new, old)| *new -= old);
         let contribution = Contribution::new(
@@ -74,7 +75,7 @@ impl<'a, D: Future<Output = Result<Dataset, Error>>> Trainer<'a, D> {
             result.examples,
             plan.max_weight,
             result.loss,
-            result.accuracy,
+            result.accuracy.unwrap_or(0.0),
         )?;
         self.trained = Some((plan.clone(), contribution));
         Ok(())

@@ -3,6 +3,8 @@
 //! A client sends weight × (new − old). The first round uses 64-bit lanes, which hold almost any
 //! scale. Each sum then tells the next round's range, and whether 32 bits are enough for it.
 
+use std::ops::{Range, RangeInclusive};
+
 use rand::{Rng, RngExt};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -22,7 +24,7 @@ const NARROW_HEADROOM: f64 = (1 << 8) as f64;
 const WIDE_HEADROOM: f64 = (1 << 20) as f64;
 const FIRST_EXPONENT: i16 = 24;
 /// Covers every finite `f32` times any weight, and ends the search when updates are truly zero.
-const EXPONENTS: std::ops::RangeInclusive<i16> = -40..=160;
+const EXPONENTS: RangeInclusive<i16> = -40..=160;
 
 /// With these, a count or weight stays under 2⁴⁸ and fits its lane in the largest cohort.
 const MAX_EXAMPLES: u64 = 1 << 24;
@@ -181,8 +183,15 @@ impl Encoding {
         Vector::new(self.layout(), values, &totals)
     }
 
-    /// Reads the sum of `survivors` inputs to a cohort of `clients`.
-    pub fn decode(self, vector: &Vector, clients: u32, survivors: u32) -> Aggregate {
+    /// Reads the sum of `survivors` inputs to a cohort of `clients`. Running statistics can dwarf
+    /// the trained values, so the precision is judged without the `statistics`.
+    pub fn decode(
+        self,
+        vector: &Vector,
+        clients: u32,
+        survivors: u32,
+        statistics: &[Range<usize>],
+    ) -> Aggregate {
         let step = self.step(clients);
         let sum: Vec<f64> = vector.values().map(|value| value as f64 * step).collect();
         let mut totals = vector.totals();
@@ -190,7 +199,9 @@ impl Encoding {
             [(); TOTALS].map(|()| totals.next().unwrap_or(0));
         let mean = |total: i64| total as f64 / METRIC_UNIT / examples.max(1) as f64;
 
-        let norm = sum.iter().map(|value| value * value).sum::<f64>().sqrt();
+        let mut squares: Vec<f64> = sum.iter().map(|value| value * value).collect();
+        statistics.iter().for_each(|range| squares[range.clone()].fill(0.0));
+        let norm = squares.into_iter().sum::<f64>().sqrt();
         let peak =
             sum.iter().fold(step, |peak, value| value.abs().max(peak)) / f64::from(survivors);
         let precision = if saturated > 0 {

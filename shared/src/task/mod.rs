@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
+use crate::training::Training;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TaskError {
@@ -33,7 +34,7 @@ pub struct Task {
     pub model: String,
     pub rounds: Option<u32>,
     pub data: Data,
-    pub train: Train,
+    pub train: Training,
     pub round: Round,
     pub secure: Secure,
     pub server: Server,
@@ -81,33 +82,6 @@ impl PerFeature {
         match self {
             Self::All(value) => std::slice::from_ref(value),
             Self::Each(values) => values,
-        }
-    }
-}
-
-/// The engine knows which losses and optimizers exist, and checks their names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Train {
-    pub loss: String,
-    pub optimizer: String,
-    pub learning_rate: f64,
-    pub epochs: u32,
-    pub batch_size: u32,
-    pub shuffle: bool,
-    pub max_steps: Option<u32>,
-}
-
-impl Default for Train {
-    fn default() -> Self {
-        Self {
-            loss: "cross-entropy".into(),
-            optimizer: "sgd".into(),
-            learning_rate: 0.01,
-            epochs: 1,
-            batch_size: 32,
-            shuffle: true,
-            max_steps: None,
         }
     }
 }

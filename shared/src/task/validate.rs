@@ -52,6 +52,20 @@ impl Task {
         ] {
             require(TIMES.contains(&time), key, "must be between \"100ms\" and \"7days\"")?;
         }
+        let train = &self.train;
+        require(
+            (0.0..1.0).contains(&train.momentum),
+            "train.momentum",
+            "must be at least 0 and below 1",
+        )?;
+        let usable = |number: f64| number >= 0.0 && (number as f32).is_finite();
+        require(
+            train.weight_decay.is_none_or(usable),
+            "train.weight_decay",
+            "must be a number from 0",
+        )?;
+        let clips = train.max_grad_norm.is_none_or(|norm| usable(norm) && norm > 0.0);
+        require(clips, "train.max_grad_norm", "must be a positive number")?;
         self.validate_data()?;
         self.validate_cohorts()
     }

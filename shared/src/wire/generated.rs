@@ -1821,6 +1821,308 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.finish()
   }
 }
+pub enum TrainingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Training<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Training<'a> {
+  type Inner = Training<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Training<'a> {
+  pub const VT_LOSS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LOSS_IN_GRAPH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IGNORE_LABEL: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OPTIMIZER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LEARNING_RATE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MOMENTUM: ::flatbuffers::VOffsetT = 16;
+  pub const VT_WEIGHT_DECAY: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MAX_GRAD_NORM: ::flatbuffers::VOffsetT = 20;
+  pub const VT_EPOCHS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_BATCH_SIZE: ::flatbuffers::VOffsetT = 24;
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 26;
+  pub const VT_MAX_STEPS: ::flatbuffers::VOffsetT = 28;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Training { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TrainingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Training<'bldr>> {
+    let mut builder = TrainingBuilder::new(_fbb);
+    if let Some(x) = args.max_grad_norm { builder.add_max_grad_norm(x); }
+    if let Some(x) = args.weight_decay { builder.add_weight_decay(x); }
+    builder.add_momentum(args.momentum);
+    builder.add_learning_rate(args.learning_rate);
+    if let Some(x) = args.max_steps { builder.add_max_steps(x); }
+    builder.add_batch_size(args.batch_size);
+    builder.add_epochs(args.epochs);
+    if let Some(x) = args.optimizer { builder.add_optimizer(x); }
+    builder.add_ignore_label(args.ignore_label);
+    if let Some(x) = args.output { builder.add_output(x); }
+    if let Some(x) = args.loss { builder.add_loss(x); }
+    builder.add_shuffle(args.shuffle);
+    builder.add_loss_in_graph(args.loss_in_graph);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn loss(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Training::VT_LOSS, None).unwrap()}
+  }
+  #[inline]
+  pub fn loss_in_graph(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Training::VT_LOSS_IN_GRAPH, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn output(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Training::VT_OUTPUT, None)}
+  }
+  #[inline]
+  pub fn ignore_label(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Training::VT_IGNORE_LABEL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn optimizer(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Training::VT_OPTIMIZER, None).unwrap()}
+  }
+  #[inline]
+  pub fn learning_rate(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Training::VT_LEARNING_RATE, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn momentum(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Training::VT_MOMENTUM, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn weight_decay(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Training::VT_WEIGHT_DECAY, None)}
+  }
+  #[inline]
+  pub fn max_grad_norm(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Training::VT_MAX_GRAD_NORM, None)}
+  }
+  #[inline]
+  pub fn epochs(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Training::VT_EPOCHS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn batch_size(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Training::VT_BATCH_SIZE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn shuffle(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Training::VT_SHUFFLE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn max_steps(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Training::VT_MAX_STEPS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Training<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("loss", Self::VT_LOSS, true)?
+     .visit_field::<bool>("loss_in_graph", Self::VT_LOSS_IN_GRAPH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("output", Self::VT_OUTPUT, false)?
+     .visit_field::<i32>("ignore_label", Self::VT_IGNORE_LABEL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("optimizer", Self::VT_OPTIMIZER, true)?
+     .visit_field::<f64>("learning_rate", Self::VT_LEARNING_RATE, false)?
+     .visit_field::<f64>("momentum", Self::VT_MOMENTUM, false)?
+     .visit_field::<f64>("weight_decay", Self::VT_WEIGHT_DECAY, false)?
+     .visit_field::<f64>("max_grad_norm", Self::VT_MAX_GRAD_NORM, false)?
+     .visit_field::<u32>("epochs", Self::VT_EPOCHS, false)?
+     .visit_field::<u32>("batch_size", Self::VT_BATCH_SIZE, false)?
+     .visit_field::<bool>("shuffle", Self::VT_SHUFFLE, false)?
+     .visit_field::<u32>("max_steps", Self::VT_MAX_STEPS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TrainingArgs<'a> {
+    pub loss: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub loss_in_graph: bool,
+    pub output: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub ignore_label: i32,
+    pub optimizer: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub learning_rate: f64,
+    pub momentum: f64,
+    pub weight_decay: Option<f64>,
+    pub max_grad_norm: Option<f64>,
+    pub epochs: u32,
+    pub batch_size: u32,
+    pub shuffle: bool,
+    pub max_steps: Option<u32>,
+}
+impl<'a> Default for TrainingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TrainingArgs {
+      loss: None, // required field
+      loss_in_graph: false,
+      output: None,
+      ignore_label: 0,
+      optimizer: None, // required field
+      learning_rate: 0.0,
+      momentum: 0.0,
+      weight_decay: None,
+      max_grad_norm: None,
+      epochs: 0,
+      batch_size: 0,
+      shuffle: false,
+      max_steps: None,
+    }
+  }
+}
+
+pub struct TrainingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TrainingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_loss(&mut self, loss: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Training::VT_LOSS, loss);
+  }
+  #[inline]
+  pub fn add_loss_in_graph(&mut self, loss_in_graph: bool) {
+    self.fbb_.push_slot::<bool>(Training::VT_LOSS_IN_GRAPH, loss_in_graph, false);
+  }
+  #[inline]
+  pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Training::VT_OUTPUT, output);
+  }
+  #[inline]
+  pub fn add_ignore_label(&mut self, ignore_label: i32) {
+    self.fbb_.push_slot::<i32>(Training::VT_IGNORE_LABEL, ignore_label, 0);
+  }
+  #[inline]
+  pub fn add_optimizer(&mut self, optimizer: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Training::VT_OPTIMIZER, optimizer);
+  }
+  #[inline]
+  pub fn add_learning_rate(&mut self, learning_rate: f64) {
+    self.fbb_.push_slot::<f64>(Training::VT_LEARNING_RATE, learning_rate, 0.0);
+  }
+  #[inline]
+  pub fn add_momentum(&mut self, momentum: f64) {
+    self.fbb_.push_slot::<f64>(Training::VT_MOMENTUM, momentum, 0.0);
+  }
+  #[inline]
+  pub fn add_weight_decay(&mut self, weight_decay: f64) {
+    self.fbb_.push_slot_always::<f64>(Training::VT_WEIGHT_DECAY, weight_decay);
+  }
+  #[inline]
+  pub fn add_max_grad_norm(&mut self, max_grad_norm: f64) {
+    self.fbb_.push_slot_always::<f64>(Training::VT_MAX_GRAD_NORM, max_grad_norm);
+  }
+  #[inline]
+  pub fn add_epochs(&mut self, epochs: u32) {
+    self.fbb_.push_slot::<u32>(Training::VT_EPOCHS, epochs, 0);
+  }
+  #[inline]
+  pub fn add_batch_size(&mut self, batch_size: u32) {
+    self.fbb_.push_slot::<u32>(Training::VT_BATCH_SIZE, batch_size, 0);
+  }
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: bool) {
+    self.fbb_.push_slot::<bool>(Training::VT_SHUFFLE, shuffle, false);
+  }
+  #[inline]
+  pub fn add_max_steps(&mut self, max_steps: u32) {
+    self.fbb_.push_slot_always::<u32>(Training::VT_MAX_STEPS, max_steps);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TrainingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TrainingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Training<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Training::VT_LOSS,"loss");
+    self.fbb_.required(o, Training::VT_OPTIMIZER,"optimizer");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Training<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Training");
+      ds.field("loss", &self.loss());
+      ds.field("loss_in_graph", &self.loss_in_graph());
+      ds.field("output", &self.output());
+      ds.field("ignore_label", &self.ignore_label());
+      ds.field("optimizer", &self.optimizer());
+      ds.field("learning_rate", &self.learning_rate());
+      ds.field("momentum", &self.momentum());
+      ds.field("weight_decay", &self.weight_decay());
+      ds.field("max_grad_norm", &self.max_grad_norm());
+      ds.field("epochs", &self.epochs());
+      ds.field("batch_size", &self.batch_size());
+      ds.field("shuffle", &self.shuffle());
+      ds.field("max_steps", &self.max_steps());
+      ds.finish()
+  }
+}
 pub enum PlanOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1838,15 +2140,9 @@ impl<'a> ::flatbuffers::Follow<'a> for Plan<'a> {
 
 impl<'a> Plan<'a> {
   pub const VT_MODEL: ::flatbuffers::VOffsetT = 4;
-  pub const VT_LOSS: ::flatbuffers::VOffsetT = 6;
-  pub const VT_OPTIMIZER: ::flatbuffers::VOffsetT = 8;
-  pub const VT_LEARNING_RATE: ::flatbuffers::VOffsetT = 10;
-  pub const VT_EPOCHS: ::flatbuffers::VOffsetT = 12;
-  pub const VT_BATCH_SIZE: ::flatbuffers::VOffsetT = 14;
-  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 16;
-  pub const VT_MAX_STEPS: ::flatbuffers::VOffsetT = 18;
-  pub const VT_MAX_WEIGHT: ::flatbuffers::VOffsetT = 20;
-  pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_TRAINING: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MAX_WEIGHT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1860,14 +2156,8 @@ impl<'a> Plan<'a> {
     let mut builder = PlanBuilder::new(_fbb);
     builder.add_heartbeat_ms(args.heartbeat_ms);
     if let Some(x) = args.max_weight { builder.add_max_weight(x); }
-    if let Some(x) = args.max_steps { builder.add_max_steps(x); }
-    builder.add_batch_size(args.batch_size);
-    builder.add_epochs(args.epochs);
-    builder.add_learning_rate(args.learning_rate);
-    if let Some(x) = args.optimizer { builder.add_optimizer(x); }
-    if let Some(x) = args.loss { builder.add_loss(x); }
+    if let Some(x) = args.training { builder.add_training(x); }
     if let Some(x) = args.model { builder.add_model(x); }
-    builder.add_shuffle(args.shuffle);
     builder.finish()
   }
 
@@ -1880,53 +2170,11 @@ impl<'a> Plan<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ModelInfo>>(Plan::VT_MODEL, None).unwrap()}
   }
   #[inline]
-  pub fn loss(&self) -> &'a str {
+  pub fn training(&self) -> Training<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Plan::VT_LOSS, None).unwrap()}
-  }
-  #[inline]
-  pub fn optimizer(&self) -> &'a str {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Plan::VT_OPTIMIZER, None).unwrap()}
-  }
-  #[inline]
-  pub fn learning_rate(&self) -> f32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<f32>(Plan::VT_LEARNING_RATE, Some(0.0)).unwrap()}
-  }
-  #[inline]
-  pub fn epochs(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Plan::VT_EPOCHS, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn batch_size(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Plan::VT_BATCH_SIZE, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn shuffle(&self) -> bool {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Plan::VT_SHUFFLE, Some(false)).unwrap()}
-  }
-  #[inline]
-  pub fn max_steps(&self) -> Option<u32> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Plan::VT_MAX_STEPS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Training>>(Plan::VT_TRAINING, None).unwrap()}
   }
   #[inline]
   pub fn max_weight(&self) -> Option<u32> {
@@ -1951,13 +2199,7 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ModelInfo>>("model", Self::VT_MODEL, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("loss", Self::VT_LOSS, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("optimizer", Self::VT_OPTIMIZER, true)?
-     .visit_field::<f32>("learning_rate", Self::VT_LEARNING_RATE, false)?
-     .visit_field::<u32>("epochs", Self::VT_EPOCHS, false)?
-     .visit_field::<u32>("batch_size", Self::VT_BATCH_SIZE, false)?
-     .visit_field::<bool>("shuffle", Self::VT_SHUFFLE, false)?
-     .visit_field::<u32>("max_steps", Self::VT_MAX_STEPS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Training>>("training", Self::VT_TRAINING, true)?
      .visit_field::<u32>("max_weight", Self::VT_MAX_WEIGHT, false)?
      .visit_field::<u32>("heartbeat_ms", Self::VT_HEARTBEAT_MS, false)?
      .finish();
@@ -1966,13 +2208,7 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
 }
 pub struct PlanArgs<'a> {
     pub model: Option<::flatbuffers::WIPOffset<ModelInfo<'a>>>,
-    pub loss: Option<::flatbuffers::WIPOffset<&'a str>>,
-    pub optimizer: Option<::flatbuffers::WIPOffset<&'a str>>,
-    pub learning_rate: f32,
-    pub epochs: u32,
-    pub batch_size: u32,
-    pub shuffle: bool,
-    pub max_steps: Option<u32>,
+    pub training: Option<::flatbuffers::WIPOffset<Training<'a>>>,
     pub max_weight: Option<u32>,
     pub heartbeat_ms: u32,
 }
@@ -1981,13 +2217,7 @@ impl<'a> Default for PlanArgs<'a> {
   fn default() -> Self {
     PlanArgs {
       model: None, // required field
-      loss: None, // required field
-      optimizer: None, // required field
-      learning_rate: 0.0,
-      epochs: 0,
-      batch_size: 0,
-      shuffle: false,
-      max_steps: None,
+      training: None, // required field
       max_weight: None,
       heartbeat_ms: 0,
     }
@@ -2004,32 +2234,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ModelInfo>>(Plan::VT_MODEL, model);
   }
   #[inline]
-  pub fn add_loss(&mut self, loss: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_LOSS, loss);
-  }
-  #[inline]
-  pub fn add_optimizer(&mut self, optimizer: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_OPTIMIZER, optimizer);
-  }
-  #[inline]
-  pub fn add_learning_rate(&mut self, learning_rate: f32) {
-    self.fbb_.push_slot::<f32>(Plan::VT_LEARNING_RATE, learning_rate, 0.0);
-  }
-  #[inline]
-  pub fn add_epochs(&mut self, epochs: u32) {
-    self.fbb_.push_slot::<u32>(Plan::VT_EPOCHS, epochs, 0);
-  }
-  #[inline]
-  pub fn add_batch_size(&mut self, batch_size: u32) {
-    self.fbb_.push_slot::<u32>(Plan::VT_BATCH_SIZE, batch_size, 0);
-  }
-  #[inline]
-  pub fn add_shuffle(&mut self, shuffle: bool) {
-    self.fbb_.push_slot::<bool>(Plan::VT_SHUFFLE, shuffle, false);
-  }
-  #[inline]
-  pub fn add_max_steps(&mut self, max_steps: u32) {
-    self.fbb_.push_slot_always::<u32>(Plan::VT_MAX_STEPS, max_steps);
+  pub fn add_training(&mut self, training: ::flatbuffers::WIPOffset<Training<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Training>>(Plan::VT_TRAINING, training);
   }
   #[inline]
   pub fn add_max_weight(&mut self, max_weight: u32) {
@@ -2051,8 +2257,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Plan<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Plan::VT_MODEL,"model");
-    self.fbb_.required(o, Plan::VT_LOSS,"loss");
-    self.fbb_.required(o, Plan::VT_OPTIMIZER,"optimizer");
+    self.fbb_.required(o, Plan::VT_TRAINING,"training");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -2061,13 +2266,7 @@ impl ::core::fmt::Debug for Plan<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Plan");
       ds.field("model", &self.model());
-      ds.field("loss", &self.loss());
-      ds.field("optimizer", &self.optimizer());
-      ds.field("learning_rate", &self.learning_rate());
-      ds.field("epochs", &self.epochs());
-      ds.field("batch_size", &self.batch_size());
-      ds.field("shuffle", &self.shuffle());
-      ds.field("max_steps", &self.max_steps());
+      ds.field("training", &self.training());
       ds.field("max_weight", &self.max_weight());
       ds.field("heartbeat_ms", &self.heartbeat_ms());
       ds.finish()

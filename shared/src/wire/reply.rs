@@ -7,6 +7,7 @@ use flatbuffers::{FlatBufferBuilder, WIPOffset};
 use super::{Body, body, fb, finish, verify};
 use crate::encoding::Encoding;
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
+use crate::training::{Loss, Training};
 use crate::{Code, CohortId, Digest, Refusal};
 
 /// Where to find one version of a task's model.
@@ -22,13 +23,7 @@ pub struct ModelInfo {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     pub model: ModelInfo,
-    pub loss: String,
-    pub optimizer: String,
-    pub learning_rate: f32,
-    pub epochs: u32,
-    pub batch_size: u32,
-    pub shuffle: bool,
-    pub max_steps: Option<u32>,
+    pub training: Training,
     pub max_weight: Option<u32>,
     /// How often to check in again while training, to keep the place.
     pub heartbeat: Duration,
@@ -50,7 +45,7 @@ pub enum Outcome {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reply {
     Model(ModelInfo),
-    Plan(Plan),
+    Plan(Box<Plan>),
     ComeBack(Duration),
     /// The task takes no clients, for a reason such as `task-ended`.
     Closed {
@@ -131,7 +126,7 @@ impl Reply {
         Ok(if let Some(model) = message.body_as_model_info() {
             Self::Model(read_model(model))
         } else if let Some(plan) = message.body_as_plan() {
-            Self::Plan(read_plan(plan))
+            Self::Plan(Box::new(read_plan(plan)))
         } else if let Some(come_back) = message.body_as_come_back() {
             Self::ComeBack(Duration::from_millis(come_back.after_ms().into()))
         } else if let Some(closed) = message.body_as_closed() {
@@ -191,15 +186,26 @@ fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {
 }
 
 fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
+    let training = &plan.training;
+    let (Loss::Named(loss) | Loss::Output { output: loss }) = &training.loss;
+    let training = fb::TrainingArgs {
+        loss: Some(b.create_string(loss)),
+        loss_in_graph: matches!(training.loss, Loss::Output { .. }),
+        output: training.output.as_ref().map(|name| b.create_string(name)),
+        ignore_label: training.ignore_label,
+        optimizer: Some(b.create_string(&training.optimizer)),
+        learning_rate: training.learning_rate,
+        momentum: training.momentum,
+        weight_decay: training.weight_decay,
+        max_grad_norm: training.max_grad_norm,
+        epochs: training.epochs,
+        batch_size: training.batch_size,
+        shuffle: training.shuffle,
+        max_steps: training.max_steps,
+    };
     let args = fb::PlanArgs {
         model: Some(write_model(b, &plan.model)),
-        loss: Some(b.create_string(&plan.loss)),
-        optimizer: Some(b.create_string(&plan.optimizer)),
-        learning_rate: plan.learning_rate,
-        epochs: plan.epochs,
-        batch_size: plan.batch_size,
-        shuffle: plan.shuffle,
-        max_steps: plan.max_steps,
+        training: Some(fb::Training::create(b, &training)),
         max_weight: plan.max_weight,
         heartbeat_ms: millis(plan.heartbeat),
     };
@@ -207,15 +213,30 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
 }
 
 fn read_plan(plan: fb::Plan<'_>) -> Plan {
+    let training = plan.training();
+    let loss = training.loss().into();
+    let training = Training {
+        loss: if training.loss_in_graph() {
+            Loss::Output { output: loss }
+        } else {
+            Loss::Named(loss)
+        },
+        output: training.output().map(String::from),
+        ignore_label: training.ignore_label(),
+        optimizer: training.optimizer().into(),
+        learning_rate: training.learning_rate(),
+        momentum: training.momentum(),
+        weight_decay: training.weight_decay(),
+        max_grad_norm: training.max_grad_norm(),
+        epochs: training.epochs(),
+        batch_size: training.batch_size(),
+        shuffle: training.shuffle(),
+        max_steps: training.max_steps(),
+        freeze: Vec::new(),
+    };
     Plan {
         model: read_model(plan.model()),
-        loss: plan.loss().into(),
-        optimizer: plan.optimizer().into(),
-        learning_rate: plan.learning_rate(),
-        epochs: plan.epochs(),
-        batch_size: plan.batch_size(),
-        shuffle: plan.shuffle(),
-        max_steps: plan.max_steps(),
+        training,
         max_weight: plan.max_weight(),
         heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
     }

@@ -28,7 +28,7 @@ impl Rounds {
             }
         }
         assert!(sum.ends_with_zeros());
-        let aggregate = self.encoding.decode(&sum, clients, clients);
+        let aggregate = self.encoding.decode(&sum, clients, clients, &[]);
         self.encoding = aggregate.next;
         aggregate
     }
@@ -169,6 +169,18 @@ fn max_weight_caps_the_weight_and_metrics_follow_the_examples() {
         (25.0, 100, 2.0, 0.5)
     );
     assert!((aggregate.sum[0] - 55.0).abs() < 1e-9);
+}
+
+#[test]
+fn large_running_statistics_do_not_drown_the_trained_values() {
+    let mut update = vec![1e-4; LENGTH];
+    update[0] = 1e4;
+    let contribution = Contribution::new(update, 1, None, 0.0, 0.0).unwrap();
+    let first = Encoding::first(LENGTH as u32);
+    let sum = first.encode(&contribution, 3, &mut StdRng::seed_from_u64(1));
+    let statistics = std::slice::from_ref(&(0..1));
+    assert_eq!(first.decode(&sum, 3, 1, &[]).next.layout().width, Width::Bits32);
+    assert_eq!(first.decode(&sum, 3, 1, statistics).next.layout().width, Width::Bits64);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::time::Duration;
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{MAX_NEIGHBOURS, Shares, Step};
+use covey_shared::training::{Loss, Training};
 use covey_shared::wire::{
     MAX_MESSAGE_BYTES, ModelInfo, Outcome, Plan, Reply, Request, UPLOAD_OVERHEAD,
 };
@@ -40,19 +41,20 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
     };
     let plan = Plan {
         model: model.clone(),
-        loss: "cross-entropy".into(),
-        optimizer: "sgd".into(),
-        learning_rate: 0.1,
-        epochs: 2,
-        batch_size: 10,
-        shuffle: true,
-        max_steps: Some(5),
+        training: Training {
+            loss: Loss::Output { output: "ranking".into() },
+            output: Some("scores".into()),
+            weight_decay: Some(0.0),
+            max_grad_norm: Some(2.5),
+            max_steps: Some(5),
+            ..Training::default()
+        },
         max_weight: None,
         heartbeat: Duration::from_millis(1500),
     };
     let replies = vec![
         Reply::Model(model),
-        Reply::Plan(plan),
+        Reply::Plan(Box::new(plan)),
         Reply::ComeBack(Duration::from_secs(3)),
         Reply::Closed { reason: "task-ended".into(), version: 9 },
         Reply::Joined { cohort: CohortId([3; 16]), joined: 1, needed: 3 },

@@ -1,0 +1,190 @@
+//! A model on this device. It trains in short slices, so that progress, heartbeats and a stop get
+//! their turn, and it moves to the CPU if its GPU fails.
+
+use std::time::Duration;
+
+use covey_engine::{Backend, Dataset, Element, FitOptions, FitReport, Graph, Model, Values};
+use covey_shared::encoding::ContributionError;
+use covey_shared::training::{Loss, Training};
+use web_time::Instant;
+
+use crate::progress::{backend_name, report};
+use crate::{Error, Progress};
+
+type EngineResult<T> = Result<T, covey_engine::Error>;
+
+const SLICE: Duration = Duration::from_millis(80);
+
+/// The engine's form of these settings. `seed` orders the examples and drives dropout.
+pub fn fit_options(training: &Training, seed: u64) -> EngineResult<FitOptions> {
+    Ok(FitOptions {
+        loss: match &training.loss {
+            Loss::Named(name) => name.parse()?,
+            Loss::Output { output } => covey_engine::Loss::Output(output.clone()),
+        },
+        output: training.output.clone(),
+        ignore_label: Some(training.ignore_label),
+        optimizer: training.optimizer.parse()?,
+        learning_rate: training.learning_rate as f32,
+        momentum: training.momentum as f32,
+        weight_decay: training.weight_decay.map(|decay| decay as f32),
+        max_grad_norm: training.max_grad_norm.map(|norm| norm as f32),
+        epochs: training.epochs,
+        batch_size: training.batch_size as usize,
+        shuffle: training.shuffle,
+        max_steps: training.max_steps.map(u64::from),
+        freeze: training.freeze.clone(),
+        seed,
+    })
+}
+
+pub struct LocalModel {
+    model: Model,
+    asked: Backend,
+    /// A lost device takes its weights along, so work resumes from these. Unused on the CPU.
+    checkpoint: Vec<f32>,
+    /// Whether the device has trained since the checkpoint.
+    ahead: bool,
+}
+
+impl LocalModel {
+    pub async fn new(graph: Graph, backend: Backend) -> Result<Self, Error> {
+        let model = Model::new(graph, backend).await?;
+        let mut new = Self { model, asked: backend, checkpoint: Vec::new(), ahead: false };
+        if new.on_gpu() {
+            new.checkpoint = new.graph().initial_weights().to_vec();
+        }
+        Ok(new)
+    }
+
+    pub fn graph(&self) -> &Graph {
+        self.model.graph()
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.model.backend()
+    }
+
+    fn on_gpu(&self) -> bool {
+        matches!(self.backend(), Backend::WebGpu)
+    }
+
+    /// Moves to the CPU, at the checkpoint, if that gets past the error. Else returns the error.
+    async fn recover(&mut self, error: covey_engine::Error) -> Result<(), Error> {
+        let curable = match error {
+            covey_engine::Error::DeviceLost(_) => true,
+            // Such as a tensor that is too large for the adapter.
+            covey_engine::Error::BackendUnavailable(_) => matches!(self.asked, Backend::Auto),
+            _ => false,
+        };
+        if !curable || !self.on_gpu() {
+            return Err(error.into());
+        }
+        self.model = Model::new(self.graph().clone(), Backend::Cpu).await?;
+        Ok(self.model.set_weights(&std::mem::take(&mut self.checkpoint))?)
+    }
+
+    pub async fn set_weights(&mut self, weights: &[f32]) -> Result<(), Error> {
+        while let Err(error) = self.model.set_weights(weights) {
+            self.recover(error).await?;
+        }
+        if self.on_gpu() {
+            (self.checkpoint, self.ahead) = (weights.to_vec(), false);
+        }
+        Ok(())
+    }
+
+    async fn save_checkpoint(&mut self) -> EngineResult<()> {
+        if self.on_gpu() && self.ahead {
+            (self.checkpoint, self.ahead) = (self.model.weights().await?, false);
+        }
+        Ok(())
+    }
+
+    pub async fn weights(&mut self) -> Result<Vec<f32>, Error> {
+        if let Err(error) = self.save_checkpoint().await {
+            self.recover(error).await?;
+        }
+        Ok(if self.on_gpu() { self.checkpoint.clone() } else { self.model.weights().await? })
+    }
+
+    pub async fn predict(
+        &mut self,
+        inputs: &[(String, Values)],
+        output: Option<&str>,
+    ) -> Result<Vec<f32>, Error> {
+        loop {
+            match self.model.predict(inputs, output).await {
+                Ok(values) => return Ok(values),
+                Err(error) => self.recover(error).await?,
+            }
+        }
+    }
+
+    pub async fn fit(
+        &mut self,
+        data: &Dataset,
+        options: &FitOptions,
+        on_progress: &mut impl FnMut(Progress),
+    ) -> Result<FitReport, Error> {
+        loop {
+            match self.fit_in_slices(data, options, on_progress).await {
+                Ok(result) if result.loss.is_finite() => return Ok(result),
+                Ok(_) => return Err(ContributionError::NotFinite.into()),
+                Err(error) => self.recover(error).await?,
+            }
+        }
+    }
+
+    async fn fit_in_slices(
+        &mut self,
+        data: &Dataset,
+        options: &FitOptions,
+        on_progress: &mut impl FnMut(Progress),
+    ) -> EngineResult<FitReport> {
+        self.save_checkpoint().await?;
+        let backend = backend_name(self.backend());
+        let mut run = self.model.fit(data, options)?;
+        self.ahead = true;
+        let (mut step, steps, mut slice) = (0, run.total_steps(), 1u64);
+        report(on_progress, Progress::Training { step, steps, backend }).await;
+        let mut reported = Instant::now();
+        while step < steps {
+            let began = Instant::now();
+            step = run.advance(slice).await?;
+            let growth = SLICE.as_secs_f64() / began.elapsed().as_secs_f64().max(1e-6);
+            slice = ((slice as f64 * growth.min(8.0)) as u64).max(1);
+            if step == steps || reported.elapsed() >= SLICE / 2 {
+                report(on_progress, Progress::Training { step, steps, backend }).await;
+                reported = Instant::now();
+            }
+        }
+        let result = run.finish().await?;
+        self.save_checkpoint().await?;
+        Ok(result)
+    }
+}
+
+/// Gives an unnamed input the name of the graph's only one, and integers the type that it wants.
+pub(crate) fn bind_inputs(graph: &Graph, inputs: &mut [(String, Values)]) -> Result<(), Error> {
+    for (name, values) in inputs {
+        if name.is_empty() {
+            let [only] = graph.inputs() else {
+                let names: Vec<&str> =
+                    graph.inputs().iter().map(|port| port.name.as_str()).collect();
+                let message =
+                    format!("`x` must be an object with the model's inputs: {}", names.join(", "));
+                return Err(covey_engine::Error::InvalidData(message).into());
+            };
+            name.clone_from(&only.name);
+        }
+        let is_float = graph
+            .inputs()
+            .iter()
+            .any(|port| port.name == *name && matches!(port.element, Element::F32));
+        if let (true, Values::I32(integers)) = (is_float, &values) {
+            *values = Values::F32(integers.iter().map(|&value| value as f32).collect());
+        }
+    }
+    Ok(())
+}

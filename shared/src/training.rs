@@ -1,0 +1,55 @@
+//! How a client trains: the task file's `[train]`, which travels in every plan.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "expected a name, or { output = \"NAME\" }")]
+pub enum Loss {
+    Named(String),
+    /// The graph computes it, as this output.
+    Output {
+        output: String,
+    },
+}
+
+/// The engine knows which losses and optimizers exist, and checks their names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Training {
+    pub loss: Loss,
+    /// The output that a named loss scores. `None`: the first.
+    pub output: Option<String>,
+    pub ignore_label: i32,
+    pub optimizer: String,
+    pub learning_rate: f64,
+    pub momentum: f64,
+    /// `None`: PyTorch's default for the optimizer.
+    pub weight_decay: Option<f64>,
+    pub max_grad_norm: Option<f64>,
+    pub epochs: u32,
+    pub batch_size: u32,
+    pub shuffle: bool,
+    pub max_steps: Option<u32>,
+    /// Not in a plan: a task's graph comes with these parameters frozen already.
+    pub freeze: Vec<String>,
+}
+
+impl Default for Training {
+    fn default() -> Self {
+        Self {
+            loss: Loss::Named("cross-entropy".into()),
+            output: None,
+            ignore_label: -100,
+            optimizer: "sgd".into(),
+            learning_rate: 0.01,
+            momentum: 0.9,
+            weight_decay: None,
+            max_grad_norm: None,
+            epochs: 1,
+            batch_size: 32,
+            shuffle: true,
+            max_steps: None,
+            freeze: Vec::new(),
+        }
+    }
+}
