@@ -60,6 +60,29 @@ test("a reply that is lost at every step counts nothing twice", async (t) => {
   for (const version of [1, 2]) await assertMean(server.url, version, datasets);
 });
 
+test("a client that never heard its outcome says so, and asks before it joins again", async (t) => {
+  const server = await serveTask(t, DENSE, THREE);
+  let offline;
+  const url = await startProxy(
+    t,
+    server.url,
+    ({ route }) => (offline ??= route === "unmask" || undefined) && "lose-reply",
+  );
+  const client = await connect(url);
+  const others = datasets.slice(1).map((data) => train(server.url, data));
+  await until("the others wait", async () => (await server.status()).joined === 2);
+  const [first] = await Promise.all([client.train("t", datasets[0], { maxWait: 2000 }), ...others]);
+  assert.deepEqual(first, { rounds: 0, reason: "unconfirmed", version: 0 });
+  offline = false;
+  assert.deepEqual(await client.train("t", datasets[0]), { rounds: 1, reason: "done", version: 1 });
+});
+
+test("a short maxWait does not hide a server that is not there", async (t) => {
+  const server = await serveTask(t, DENSE, THREE);
+  const url = await startProxy(t, server.url, () => "lose-reply");
+  await assert.rejects(train(url, datasets[0], { maxWait: 1000 }), { code: "network" });
+});
+
 test("a client that is too late takes part in the next round", async (t) => {
   const server = await serveTask(t, DENSE, THREE);
   let asked = 0;
@@ -132,7 +155,7 @@ test("signal and close stop a waiting client, which frees its place", async (t) 
 
 test("a client refuses a cohort that is weaker than its policy, before it shares", async (t) => {
   const server = await serveTask(t, DENSE, `${TRAIN}[round]\nclients = 4`);
-  const wary = train(server.url, examples(500, 9), {}, { policy: { minClients: 5 } });
+  const wary = train(server.url, examples(500, 9), {}, { policy: { minClients: 4 } });
   await Promise.all([
     assert.rejects(wary, { code: "policy" }),
     ...datasets.map((data) => train(server.url, data)),
@@ -153,6 +176,11 @@ test("connect is silent, and the server's refusals keep their codes", async (t) 
     message: /v7/,
   });
   await assert.rejects(client.model("t", { version: 3 }), { code: "unknown-version" });
+  const cause = new Error("signed out");
+  await assert.rejects(train(url, datasets[0], {}, { token: () => Promise.reject(cause) }), {
+    code: "callback",
+    cause,
+  });
   await assert.rejects(connect("fl.example.com"), { code: "invalid-options" });
   const { version, classes } = await client.model("t");
   assert.deepEqual([version, classes, tokens[0]], [0, ["a", "b", "<c>"], "Bearer secret"]);

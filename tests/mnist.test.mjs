@@ -38,7 +38,7 @@ test("the demo learns in one tab, and a second tab joins in with other data", as
     null,
     slow,
   );
-  await second.goto(`${demo.url}?clients=1`);
+  await second.goto(demo.url);
   await second.waitForFunction(
     () => Number(document.querySelector("#clients td:nth-child(3)")?.textContent) > 0,
     null,

@@ -111,6 +111,23 @@ test("a tab that reloads at the upload counts once, in the next round", async (t
   await assertMean(server.url, 2, datasets);
 });
 
+test("more clients than a browser has connections finish rounds without a dropout", async (t) => {
+  const settings = `rounds = 3\n${TRAIN}[round]\nclients = 10\n[secure]\nmax_dropout = 0`;
+  const server = await serveTask(t, DENSE, settings, browser.origin);
+  let [held, mostHeld] = [0, 0];
+  const url = await startProxy(t, server.url, ({ route, closed }) => {
+    if (route !== "poll") return;
+    mostHeld = Math.max(mostHeld, ++held);
+    closed.then(() => held--);
+  });
+  await Promise.all(
+    [...tabs, ...tabs, ...tabs].map((tab) => train(tab, url, datasets[0], { rounds: "all" })),
+  );
+  const { round, failures } = await server.status();
+  assert.deepEqual([round, failures], [3, []]);
+  assert.ok(mostHeld < 6, `${mostHeld} polls were held at once`);
+});
+
 function correlation(a, b) {
   const centre = (values) => {
     const mean = values.reduce((sum, value) => sum + value, 0) / values.length;

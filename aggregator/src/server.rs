@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -11,6 +11,18 @@ use tokio::task::JoinSet;
 use crate::coordinator::Coordinator;
 use crate::http::{Access, router};
 use crate::store::Store;
+
+/// Raises the limit on open files, which is often 256 or 1,024, and checks that it is enough for
+/// this many connections. At the limit, clients would wait with no word of why.
+pub fn reserve_connections(connections: u64) -> Result<()> {
+    let needed = connections + 100;
+    let limit = rlimit::increase_nofile_limit(u64::MAX)?;
+    ensure!(
+        limit >= needed,
+        "`round.clients` needs {needed} open files, and this process may have {limit}; raise `ulimit -Hn`"
+    );
+    Ok(())
+}
 
 pub struct Server {
     tasks: HashMap<String, Arc<Coordinator>>,
@@ -24,6 +36,11 @@ impl Server {
                 stored.task.name.clone(),
                 Arc::new(Coordinator::load(store.clone(), stored).await?),
             );
+        }
+        // One connection for each client with a place, and as many for those that wait for one.
+        let clients: u64 = tasks.values().map(|task| u64::from(task.task.round.clients)).sum();
+        if let Err(error) = reserve_connections(3 * clients) {
+            tracing::warn!("{error}");
         }
         Ok(Self { tasks })
     }

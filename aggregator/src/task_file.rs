@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use covey_engine::{FitOptions, Graph, Loss, Optimizer, Port};
 use covey_shared::encoding::MAX_PARAMETERS;
+use covey_shared::secagg::client::Policy;
 use covey_shared::task::{Task, TaskError};
 use covey_shared::training;
 
@@ -48,6 +49,21 @@ impl TaskFile {
         Ok(file)
     }
 
+    /// What is allowed, but is probably not what the author meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.graph.warnings().to_vec();
+        let (round, usual) = (&self.task.round, Policy::default().min_collusion);
+        let is_weak = |clients: &u32| {
+            self.task.sizing(*clients).is_some_and(|sizing| !sizing.withstands(usual))
+        };
+        if let Some(clients) = (round.min_clients..=round.clients).find(is_weak) {
+            warnings.push(format!(
+                "with this `secure.max_collusion`, clients refuse a cohort of {clients} unless the app lowers their `policy`"
+            ));
+        }
+        warnings
+    }
+
     /// As a client has them, which is for a graph that is frozen already.
     pub fn fit_options(&self) -> Result<FitOptions> {
         Ok(FitOptions { freeze: Vec::new(), ..covey_sdk::fit_options(&self.task.train, 0)? })
@@ -70,6 +86,16 @@ impl TaskFile {
             .check_training(&options)
             .context("`model` cannot train with these `[train]` settings")?;
 
+        for (key, numbers) in [("data.scale", &task.data.scale), ("data.offset", &task.data.offset)]
+        {
+            let count = numbers.as_slice().len();
+            let fits =
+                |input: &Port| count == input.row_len() || input.row_shape.first() == Some(&count);
+            ensure!(
+                count == 1 || graph.inputs().iter().all(fits),
+                "`{key}` has {count} numbers, and must have one, or one for each value or channel of the model's input"
+            );
+        }
         if let (Some(classes), Loss::CrossEntropy) = (&task.data.classes, &options.loss) {
             let is_scored =
                 |output: &&Port| options.output.as_ref().is_none_or(|name| *name == output.name);

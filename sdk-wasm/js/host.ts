@@ -30,6 +30,8 @@ export class Host {
   #serial = 0;
   #holders = 1;
   #crashed: CoveyError | undefined;
+  /** Only its code and message pass through the service, so its `cause` is kept here. */
+  #tokenError: CoveyError | undefined;
 
   /** The creator holds it, and must release it. */
   constructor(spawn: Spawn, token?: () => unknown) {
@@ -98,8 +100,9 @@ export class Host {
     if (!call) return;
     if (message.type === "result") {
       const { failure } = message;
-      if (failure) call.reject(call.stopped ?? new CoveyError(failure.code, failure.message));
-      else call.resolve(message.value);
+      if (!failure) return call.resolve(message.value);
+      const original = failure.message === this.#tokenError?.message ? this.#tokenError : undefined;
+      call.reject(call.stopped ?? original ?? new CoveyError(failure.code, failure.message));
     } else if (!call.stopped) {
       try {
         call.onProgress?.(message.progress);
@@ -115,7 +118,8 @@ export class Host {
       this.#connection.post({ type: "answer", question, value });
     } catch (cause) {
       const error = callbackError(id === undefined ? "token" : "data", cause);
-      if (id !== undefined) this.#stop(id, error);
+      if (id === undefined) this.#tokenError = error;
+      else this.#stop(id, error);
       this.#connection.post({
         type: "answer",
         question,

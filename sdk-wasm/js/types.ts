@@ -30,7 +30,7 @@ export interface Data {
 
 /** The weakest cohort that a client will join, whatever the server asks. */
 export interface Policy {
-  /** Default and least: 3. */
+  /** The fewest clients in a sum with this one's update, after dropouts. Default and least: 3. */
   minClients?: number;
   /** The share of a cohort that may collude with the server, to no avail. Default: 0.05. */
   minCollusion?: number;
@@ -82,7 +82,7 @@ export interface TrainResult {
   /** The committed rounds that hold an update from this call. */
   rounds: number;
   /** An open set. */
-  reason: "done" | "task-ended" | "max-wait" | (string & {});
+  reason: "done" | "task-ended" | "max-wait" | "unconfirmed" | (string & {});
   /** The newest version of the model that the client heard of. */
   version: number;
 }

@@ -1,9 +1,12 @@
 //! A client of one aggregator.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+
 use covey_engine::{Backend, Dataset, Graph};
 use covey_shared::secagg::client::Policy;
 use covey_shared::wire::Reply;
-use covey_shared::{Digest, weights};
+use covey_shared::{CohortId, Digest, Ticket, weights};
 use futures_util::future::{AbortRegistration, try_join};
 
 use crate::train::{self, TrainOptions, TrainResult};
@@ -33,13 +36,20 @@ pub struct Client {
     pub(crate) transport: Transport,
     pub(crate) backend: Backend,
     pub(crate) policy: Policy,
+    /// By task, a cohort that may have counted this client while the server was out of reach.
+    pub(crate) unconfirmed: Mutex<HashMap<String, (CohortId, Ticket)>>,
 }
 
 impl Client {
     /// Makes no request.
     pub fn connect(server: &str, options: ClientOptions) -> Result<Self, Error> {
         let ClientOptions { token, backend, policy } = options;
-        Ok(Self { transport: Transport::new(server, token)?, backend, policy })
+        Ok(Self {
+            transport: Transport::new(server, token)?,
+            backend,
+            policy,
+            unconfirmed: Mutex::default(),
+        })
     }
 
     /// Contributes to rounds of `task` until the options are met or the task takes no more.

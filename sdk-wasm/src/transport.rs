@@ -1,7 +1,6 @@
 //! Carries bytes to and from the aggregator, and retries with backoff. Every request is idempotent.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,13 +11,16 @@ use reqwest::{StatusCode, Url};
 use web_time::Instant;
 
 use crate::Error;
-use crate::platform::{self, TokenSource};
+use crate::platform::{self, PollSlot, TokenSource};
 
 /// A server that has never answered is more likely misnamed than down.
 pub(crate) const FIRST_PATIENCE: Duration = Duration::from_secs(8);
 /// Well above the longest poll.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(45);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// Between polls that the server may not hold.
+const BRIEF_PAUSE: Duration = Duration::from_millis(150);
 
 /// Doubling pauses with jitter, so that clients do not return to a restarted server all at once.
 pub(crate) struct Backoff(Duration);
@@ -38,13 +40,20 @@ impl Backoff {
     }
 }
 
+enum Contact {
+    Untried,
+    /// Every request so far has failed, the last with this cause.
+    Failing(String),
+    Made,
+}
+
 /// The connection to one aggregator.
 pub struct Transport {
     server: Url,
     http: reqwest::Client,
     token_source: Option<TokenSource>,
     token: Mutex<Option<String>>,
-    reached: AtomicBool,
+    contact: Mutex<Contact>,
 }
 
 impl Transport {
@@ -63,7 +72,7 @@ impl Transport {
             http,
             token_source,
             token: Mutex::new(None),
-            reached: AtomicBool::new(false),
+            contact: Mutex::new(Contact::Untried),
         })
     }
 
@@ -83,8 +92,10 @@ impl Transport {
         self.exchange(url, None, TRANSFER_TIMEOUT, patience).await
     }
 
-    pub(crate) fn was_reached(&self) -> bool {
-        self.reached.load(Relaxed)
+    /// The error to give if the server has failed every request, which points to a misconfiguration.
+    pub(crate) fn never_reached(&self) -> Option<Error> {
+        let Contact::Failing(cause) = &*lock(&self.contact) else { return None };
+        Some(Error::Network { url: self.server.to_string(), cause: cause.clone() })
     }
 
     async fn exchange(
@@ -109,12 +120,12 @@ impl Transport {
                 Ok((StatusCode::UNAUTHORIZED, _))
                     if self.token_source.is_some() && !token_renewed =>
                 {
-                    *self.cached_token() = None;
+                    *lock(&self.token) = None;
                     token_renewed = true;
                     continue;
                 }
                 Ok((status, bytes)) => {
-                    self.reached.store(true, Relaxed);
+                    *lock(&self.contact) = Contact::Made;
                     return if status.is_success() {
                         Ok(bytes)
                     } else {
@@ -122,9 +133,12 @@ impl Transport {
                     };
                 }
             };
+            if let contact @ (Contact::Untried | Contact::Failing(_)) = &mut *lock(&self.contact) {
+                *contact = Contact::Failing(cause.clone());
+            }
             let waited = began.elapsed();
             if patience.is_some_and(|limit| waited >= limit)
-                || (waited >= FIRST_PATIENCE && !self.was_reached())
+                || (waited >= FIRST_PATIENCE && self.never_reached().is_some())
             {
                 return Err(Error::Network { url: self.server.to_string(), cause });
             }
@@ -152,15 +166,15 @@ impl Transport {
     }
 
     async fn token(&self) -> Result<Option<String>, Error> {
-        let cached = self.cached_token().clone();
+        let cached = lock(&self.token).clone();
         let (None, Some(source)) = (&cached, &self.token_source) else { return Ok(cached) };
         let token = source().await?;
-        Ok(Some(self.cached_token().insert(token).clone()))
+        Ok(Some(lock(&self.token).insert(token).clone()))
     }
+}
 
-    fn cached_token(&self) -> std::sync::MutexGuard<'_, Option<String>> {
-        self.token.lock().expect("nothing panics while it holds the token")
-    }
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds a lock")
 }
 
 fn is_passing(status: StatusCode) -> bool {
@@ -201,7 +215,7 @@ impl Endpoint<'_> {
         ticket: &Ticket,
         request: &Request<'_>,
     ) -> Result<Reply, Error> {
-        let url = match cohort {
+        let mut url = match cohort {
             Some(id) => self.transport.url(&[
                 "tasks",
                 self.task,
@@ -214,7 +228,16 @@ impl Endpoint<'_> {
         let timeout =
             if matches!(request, Request::Upload(_)) { TRANSFER_TIMEOUT } else { MESSAGE_TIMEOUT };
         let body = Some(request.encode(ticket).into());
-        decode(&self.transport.exchange(url, body, timeout, self.patience).await?)
+        let may_be_held = matches!(request, Request::CheckIn { .. } | Request::Poll(_));
+        let slot =
+            if may_be_held { PollSlot::take(self.transport.server.as_str()).await } else { None };
+        let brief = may_be_held && slot.is_none();
+        url.set_query(brief.then_some("brief=true"));
+        let reply = decode(&self.transport.exchange(url, body, timeout, self.patience).await?)?;
+        if brief && matches!(reply, Reply::Pending { .. } | Reply::ComeBack(_)) {
+            platform::sleep(BRIEF_PAUSE).await;
+        }
+        Ok(reply)
     }
 
     pub async fn model(self, version: Option<u32>) -> Result<Reply, Error> {

@@ -16,6 +16,7 @@ pub enum Code {
     NotFound,
     SchemaMismatch,
     Unauthorized,
+    ForbiddenOrigin,
     Timeout,
     Unavailable,
 }
@@ -36,6 +37,7 @@ impl Code {
             Self::NotFound => "not-found",
             Self::SchemaMismatch => "schema-mismatch",
             Self::Unauthorized => "unauthorized",
+            Self::ForbiddenOrigin => "forbidden-origin",
             Self::Timeout => "timeout",
             Self::Unavailable => "unavailable",
         }

@@ -44,14 +44,15 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
 }
 
 /**
- * `decide({ route, body, headers })` may answer "stall", to keep the request from the server, or
+ * `decide({ route, body, headers, closed })` may answer "stall", to keep the request from the server, or
  * "lose-reply". Anything else lets it through.
  */
 export async function startProxy(t, target, decide) {
   const proxy = createServer(async (request, response) => {
+    const closed = once(response, "close");
     const body = await buffer(request).catch(() => undefined);
     const { method, headers, url } = request;
-    const verdict = body ? await decide({ route: url.split("/").pop(), body, headers }) : "stall";
+    const verdict = body ? await decide({ route: url.split("/").pop(), body, headers, closed }) : "stall";
     if (verdict === "stall") return;
     const upstream = forward(target + url, { method, headers, agent: false }, (reply) => {
       if (verdict === "lose-reply") response.destroy();

@@ -2,7 +2,7 @@
 
 import { connect } from "@covey/sdk";
 
-import { fetchDigits } from "./mnist.js";
+import { SLICE_LOCK, fetchDigits } from "./mnist.js";
 import { participate, type Setting } from "./participant.js";
 import { drawCurve, score } from "./scores.js";
 
@@ -49,6 +49,12 @@ async function followModel({ server, task }: Setting): Promise<(version: number)
   return onVersion;
 }
 
+/** The first tab fills a round by itself, and each later one brings one client. */
+async function usualClients(): Promise<number> {
+  const { held = [] } = await navigator.locks.query();
+  return Math.max(1, CLIENTS - held.filter(({ name }) => name?.startsWith(SLICE_LOCK)).length);
+}
+
 async function start(): Promise<void> {
   const query = new URLSearchParams(location.search);
   const config = (await (await fetch("config.json")).json()) as Pick<Setting, "server" | "slices">;
@@ -73,7 +79,8 @@ async function start(): Promise<void> {
     last?.stop.abort();
     last?.row.remove();
   };
-  for (let i = 0; i < Math.min(Number(query.get("clients") ?? CLIENTS), MOST_CLIENTS); i++) add();
+  const clients = Number(query.get("clients") ?? (await usualClients()));
+  for (let i = 0; i < Math.min(clients, MOST_CLIENTS); i++) add();
 }
 
 start().catch(fail);

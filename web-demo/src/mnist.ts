@@ -2,6 +2,7 @@
 
 export const SIDE = 28;
 export const PIXELS = SIDE * SIDE;
+export const SLICE_LOCK = "mnist slice ";
 
 export interface Digits {
   x: Float32Array;
@@ -27,7 +28,7 @@ export async function claimSlice(slices: number, signal: AbortSignal): Promise<n
   for (let i = 0; i < slices; i++) {
     const slice = (start + i) % slices;
     const claimed = await new Promise<boolean>((resolve) => {
-      void navigator.locks.request(`mnist-${slice}`, { ifAvailable: true }, (lock) => {
+      void navigator.locks.request(SLICE_LOCK + slice, { ifAvailable: true }, (lock) => {
         resolve(lock !== null);
         return lock && released;
       });

@@ -26,7 +26,7 @@ struct Report<'a> {
     trained: Vec<Tensor<'a>>,
     statistics: Vec<Tensor<'a>>,
     frozen: Vec<Tensor<'a>>,
-    warnings: &'a [String],
+    warnings: Vec<String>,
     clients: u32,
     neighbours: u32,
     threshold: u32,
@@ -45,7 +45,7 @@ struct Tensor<'a> {
 }
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
-    let TaskFile { task, graph } = &TaskFile::read(&args.task)?;
+    let file @ TaskFile { task, graph } = &TaskFile::read(&args.task)?;
     let sizing = task.sizing(task.round.clients).expect("a valid task has a graph for each size");
     let wide = Encoding::first(graph.parameter_count() as u32).layout();
     let listed = |statistic| {
@@ -59,7 +59,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
         trained: listed(false),
         statistics: listed(true),
         frozen: frozen.iter().map(|(name, shape)| Tensor { name, shape }).collect(),
-        warnings: graph.warnings(),
+        warnings: file.warnings(),
         clients: sizing.clients(),
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),

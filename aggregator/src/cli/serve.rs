@@ -50,8 +50,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let files: Vec<TaskFile> =
         args.tasks.iter().map(|path| TaskFile::read(path)).collect::<Result<_>>()?;
     let mut names = HashSet::new();
-    for TaskFile { task, graph } in &files {
-        graph.warnings().iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
+    for file @ TaskFile { task, .. } in &files {
+        file.warnings().iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
         ensure!(names.insert(&task.name), "two task files have the `name` {:?}", task.name);
     }
     let listener = TcpListener::bind(&args.listen)

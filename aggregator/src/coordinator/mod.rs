@@ -95,8 +95,13 @@ impl Coordinator {
         result
     }
 
-    pub async fn check_in(&self, ticket: &Ticket, schema: Option<&str>) -> Result<Reply, Refusal> {
-        self.hold(|rounds, now| rounds.check_in(ticket, schema, now)).await
+    pub async fn check_in(
+        &self,
+        ticket: &Ticket,
+        schema: Option<&str>,
+        brief: bool,
+    ) -> Result<Reply, Refusal> {
+        self.hold(brief, |rounds, now| rounds.check_in(ticket, schema, now)).await
     }
 
     pub async fn poll(
@@ -104,9 +109,10 @@ impl Coordinator {
         cohort: CohortId,
         ticket: &Ticket,
         step: Step,
+        brief: bool,
     ) -> Result<Reply, Refusal> {
         let mut presence = Presence::new(self, cohort, ticket);
-        let reply = self.hold(|rounds, now| rounds.poll(cohort, ticket, step, now)).await;
+        let reply = self.hold(brief, |rounds, now| rounds.poll(cohort, ticket, step, now)).await;
         presence.answered = true;
         match reply {
             Err(refusal) if refusal.code == Code::UnknownCohort && step == Step::Unmask => {
@@ -129,13 +135,14 @@ impl Coordinator {
     /// Asks until there is an answer or news, or the request has been held for long enough.
     async fn hold(
         &self,
+        brief: bool,
         ask: impl Fn(&mut Rounds, Duration) -> Result<Response, Refusal>,
     ) -> Result<Reply, Refusal> {
         let until = Instant::now() + hold_time(&self.task.round);
         let mut revision = self.revision.subscribe();
         let first = match self.apply(&ask)? {
-            Response::Now(reply) => return Ok(reply),
-            Response::Hold(reply) => reply,
+            Response::Hold(reply) if !brief => reply,
+            Response::Hold(reply) | Response::Now(reply) => return Ok(reply),
         };
         loop {
             let expired = timeout_at(until, revision.changed()).await.is_err();

@@ -10,7 +10,7 @@ use axum::response::Response;
 use covey_shared::{Code, Digest};
 
 use super::error::HttpError;
-use super::{App, Target, Version};
+use super::{App, Target};
 use crate::coordinator::Coordinator;
 use crate::export::Format;
 use crate::record::TaskStatus;
@@ -25,7 +25,7 @@ pub async fn authorize(
         .headers()
         .get(AUTHORIZATION)
         .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-    if token.map(Digest::of) != Some(app.admin_token) {
+    if token.map(Digest::of) != Some(app.access.admin_token) {
         return Err(Code::Unauthorized.because("the admin token is missing or wrong").into());
     }
     Ok(next.run(request).await)
@@ -35,11 +35,11 @@ pub async fn show(target: Target) -> Result<Json<TaskStatus>, HttpError> {
     Ok(Json(target.coordinator.status().await?))
 }
 
-pub async fn pull(target: Target, version: Version) -> Result<Vec<u8>, HttpError> {
+pub async fn pull(target: Target) -> Result<Vec<u8>, HttpError> {
     let format = Format::from_ending(target.parameter("format"))
         .ok_or_else(|| Code::NotFound.because("a model's format is onnx or safetensors"))?;
     let Coordinator { store, task, graph, .. } = &*target.coordinator;
-    let head = target.head(version).await?;
+    let head = target.head().await?;
     let (skeleton, weights) =
         (store.blob(&task.name, *graph).await?, store.blob(&task.name, head.weights).await?);
     let file = tokio::task::spawn_blocking(move || format.write(&skeleton, &weights));

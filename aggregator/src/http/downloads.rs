@@ -6,13 +6,12 @@ use axum::response::IntoResponse;
 use covey_shared::Code;
 use covey_shared::wire::Reply;
 
+use super::Target;
 use super::error::HttpError;
-use super::{Target, Version};
 use crate::rounds::model_info;
 
-pub async fn model(target: Target, version: Version) -> Result<impl IntoResponse, HttpError> {
-    let info =
-        model_info(&target.coordinator.task, target.coordinator.graph, target.head(version).await?);
+pub async fn model(target: Target) -> Result<impl IntoResponse, HttpError> {
+    let info = model_info(&target.coordinator.task, target.coordinator.graph, target.head().await?);
     Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(info).encode()))
 }
 

@@ -19,7 +19,7 @@ impl IntoResponse for HttpError {
         let status = match code {
             Code::Malformed | Code::UnsupportedProtocol => StatusCode::BAD_REQUEST,
             Code::Unauthorized => StatusCode::UNAUTHORIZED,
-            Code::UnknownTicket => StatusCode::FORBIDDEN,
+            Code::UnknownTicket | Code::ForbiddenOrigin => StatusCode::FORBIDDEN,
             Code::UnknownCohort | Code::UnknownTask | Code::UnknownVersion | Code::NotFound => {
                 StatusCode::NOT_FOUND
             }

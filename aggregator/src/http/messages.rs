@@ -45,7 +45,9 @@ pub async fn to_task(target: Target, body: Body) -> Answer {
     let (bytes, coordinator) = (read_message(body).await?, &target.coordinator);
     let (ticket, request) = decode(&bytes, target.parameter("route"))?;
     let reply = match request {
-        Request::CheckIn { schema } => coordinator.check_in(&ticket, schema).await?,
+        Request::CheckIn { schema } => {
+            coordinator.check_in(&ticket, schema, target.query.brief).await?
+        }
         Request::Advertise { version, advert } => {
             coordinator.apply(|rounds, now| rounds.advertise(&ticket, version, &advert, now))?
         }
@@ -62,7 +64,9 @@ pub async fn to_cohort(target: Target, body: Body) -> Answer {
     let (bytes, coordinator) = (read_message(body).await?, &target.coordinator);
     let (id, (ticket, request)) = (cohort_id(&target)?, decode(&bytes, target.parameter("route"))?);
     match request {
-        Request::Poll(step) => return Ok(coordinator.poll(id, &ticket, step).await?.encode()),
+        Request::Poll(step) => {
+            return Ok(coordinator.poll(id, &ticket, step, target.query.brief).await?.encode());
+        }
         Request::Share(shares) => {
             coordinator.apply(|rounds, _| rounds.cohort(id)?.share(&ticket, shares))?
         }

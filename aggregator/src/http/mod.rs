@@ -5,19 +5,19 @@ mod body;
 mod downloads;
 mod error;
 mod messages;
+mod origins;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::HeaderValue;
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, header};
+use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use covey_shared::{Code, Digest};
 use serde::Deserialize;
-use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use self::body::UploadBudget;
 use self::error::HttpError;
@@ -33,18 +33,12 @@ pub struct Access {
 
 struct App {
     tasks: HashMap<String, Arc<Coordinator>>,
-    admin_token: Digest,
+    access: Access,
     uploads: UploadBudget,
 }
 
 pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access) -> Router {
-    let app =
-        Arc::new(App { tasks, admin_token: access.admin_token, uploads: UploadBudget::new() });
-    let cors = CorsLayer::new()
-        .allow_origin(AllowOrigin::list(access.origins))
-        .allow_methods([Method::GET, Method::POST])
-        .allow_headers([header::AUTHORIZATION, header::CONTENT_TYPE])
-        .max_age(Duration::from_secs(2 * 60 * 60));
+    let app = Arc::new(App { tasks, access, uploads: UploadBudget::new() });
     let no_route =
         async || HttpError::from(Code::NotFound.because("the aggregator has no such route"));
     let clients = Router::new()
@@ -54,19 +48,29 @@ pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access) -> Route
         .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(messages::upload))
         .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::to_cohort))
         .method_not_allowed_fallback(no_route)
-        .layer(cors);
+        .layer(from_fn_with_state(app.clone(), origins::guard))
+        .layer(origins::cors(&app.access.origins));
     let admin = Router::new()
         .route("/v1/admin/tasks/{task}", get(admin::show))
         .route("/v1/admin/tasks/{task}/model/{format}", get(admin::pull))
         .method_not_allowed_fallback(no_route)
-        .route_layer(axum::middleware::from_fn_with_state(app.clone(), admin::authorize));
+        .route_layer(from_fn_with_state(app.clone(), admin::authorize));
     clients.merge(admin).fallback(no_route).with_state(app)
 }
 
-/// The task that a path names, with the path's other parameters.
+#[derive(Deserialize)]
+struct QueryString {
+    version: Option<u32>,
+    /// Asks for a poll to be answered at once, by a client that cannot spare a connection.
+    #[serde(default)]
+    brief: bool,
+}
+
+/// The task that a URL names, with its other parameters.
 struct Target {
     coordinator: Arc<Coordinator>,
     parameters: HashMap<String, String>,
+    query: QueryString,
 }
 
 impl Target {
@@ -74,10 +78,10 @@ impl Target {
         self.parameters.get(name).map_or("", String::as_str)
     }
 
-    /// That version, or the latest.
-    async fn head(&self, Version(version): Version) -> Result<Head, HttpError> {
+    /// The version that the query names, or the latest.
+    async fn head(&self) -> Result<Head, HttpError> {
         let Coordinator { store, task, .. } = &*self.coordinator;
-        let Some(version) = version else { return Ok(store.head(&task.name).await?) };
+        let Some(version) = self.query.version else { return Ok(store.head(&task.name).await?) };
         let unknown = || {
             Code::UnknownVersion.because(format!("task {:?} has no version {version}", task.name))
         };
@@ -92,26 +96,15 @@ impl FromRequestParts<Arc<App>> for Target {
         let Path(parameters) = Path::<HashMap<String, String>>::from_request_parts(parts, app)
             .await
             .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
+        let Query(query) = Query::try_from_uri(&parts.uri)
+            .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
         let name = parameters.get("task").map_or("", String::as_str);
         let unknown =
             || Code::UnknownTask.because(format!("the aggregator has no task named {name:?}"));
-        Ok(Self { coordinator: app.tasks.get(name).ok_or_else(unknown)?.clone(), parameters })
-    }
-}
-
-/// The optional `?version=`.
-struct Version(Option<u32>);
-
-impl<S: Sync> FromRequestParts<S> for Version {
-    type Rejection = HttpError;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, HttpError> {
-        #[derive(Deserialize)]
-        struct Parameters {
-            version: Option<u32>,
-        }
-        let Query(Parameters { version }) = Query::try_from_uri(&parts.uri)
-            .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
-        Ok(Self(version))
+        Ok(Self {
+            coordinator: app.tasks.get(name).ok_or_else(unknown)?.clone(),
+            parameters,
+            query,
+        })
     }
 }

@@ -27,7 +27,7 @@ use self::population::Population;
 use crate::cli::Output;
 use crate::http::Access;
 use crate::record::RoundRecord;
-use crate::server::Server;
+use crate::server::{Server, reserve_connections};
 use crate::store::Store;
 use crate::task_file::TaskFile;
 
@@ -80,6 +80,9 @@ pub async fn run(args: Args) -> Result<()> {
         "--dropout {} is too high: with its `secure.max_dropout`, the task's cohort of {cohort} can lose {spare}",
         args.dropout
     );
+
+    // Both ends of each connection are in this process, and the pool keeps spares.
+    reserve_connections(4 * u64::from(cohort))?;
 
     let mut rng = StdRng::seed_from_u64(args.seed);
     let (training, test) = idx::read_folder(&args.data)?;

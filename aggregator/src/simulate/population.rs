@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use covey_engine::{Dataset, Values};
 use covey_sdk::LocalModel;
+use covey_shared::task::PerFeature;
 
 use super::idx::Examples;
 use crate::task_file::TaskFile;
@@ -33,20 +34,12 @@ impl Population {
                 "the images have {row_len} values, and the model's input has {length}"
             );
         }
-        let spread = |key, numbers: &[f64]| -> Result<Vec<f32>> {
-            let count = numbers.len();
-            let fits = count == 1 || count == length || input.row_shape.first() == Some(&count);
-            ensure!(
-                fits,
-                "`{key}` has {count} numbers for an input of shape {:?}",
-                input.row_shape
-            );
-            Ok((0..length).map(|value| numbers[value * count / length] as f32).collect())
+        let spread = |numbers: &PerFeature, value: usize| {
+            numbers.as_slice()[value * numbers.as_slice().len() / length] as f32
         };
-        let scale = spread("data.scale", file.task.data.scale.as_slice())?;
-        let transform = scale
-            .into_iter()
-            .zip(spread("data.offset", file.task.data.offset.as_slice())?)
+        let data = &file.task.data;
+        let transform = (0..length)
+            .map(|value| (spread(&data.scale, value), spread(&data.offset, value)))
             .collect();
         clients.retain(|rows| !rows.is_empty());
 

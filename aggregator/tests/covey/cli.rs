@@ -52,6 +52,8 @@ fn a_bad_task_or_model_is_refused_by_name() {
         ("missing.onnx", "", "missing.onnx"),
         ("dense.json", "", "`model`"),
         ("dense.onnx", "[train]\nloss = \"cosine\"", "`train.loss`"),
+        ("dense.onnx", "[data]\nscale = [1, 2]", "`data.scale` has 2"),
+        ("dense.onnx", "[train]\nfreeze = [\"nothing\"]", "`train.freeze`"),
         ("dense.onnx", "[train]\nbatchsize = 3", "`train.batch_size`"),
         ("dense.onnx", "[data]\nclasses = [\"only\"]", "`data.classes` lists 1"),
     ];

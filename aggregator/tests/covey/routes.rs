@@ -52,6 +52,16 @@ async fn cors_allows_only_the_named_origins_and_no_admin_route() {
     assert_eq!(allowed("tasks/other/model", ORIGIN).await.as_deref(), Some(ORIGIN));
     assert_eq!(allowed("tasks/t/model", "https://app.example.com.example.org").await, None);
     assert_eq!(allowed("admin/tasks/t", ORIGIN).await, None);
+
+    let check_in = |site| {
+        let request = server.http.post(format!("{}/v1/tasks/t/check-in", server.url));
+        let request =
+            request.header("origin", "https://other.example").header("sec-fetch-site", site);
+        Server::send(request.body(Request::CheckIn { schema: None }.encode(&TICKET)))
+    };
+    assert_eq!(check_in("cross-site").await, Err("forbidden-origin".into()));
+    assert_eq!(server.status().await["admitted"], 0);
+    assert!(check_in("same-origin").await.is_ok());
 }
 
 #[tokio::test]

@@ -3,13 +3,15 @@
 #[cfg_attr(target_arch = "wasm32", path = "web.rs")]
 #[cfg_attr(not(target_arch = "wasm32"), path = "native.rs")]
 mod host;
+#[cfg(target_arch = "wasm32")]
+mod poll_slot;
 
 use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
+pub(crate) use host::{PollSlot, apply_masks, sleep, yield_now};
 pub use host::{TokenSource, http_client};
-pub(crate) use host::{apply_masks, sleep, yield_now};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 

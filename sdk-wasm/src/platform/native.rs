@@ -36,3 +36,12 @@ pub(crate) async fn apply_masks(masking: Masking) -> Result<(Uploaded, Masked), 
         .await
         .map_err(|error| Error::Crypto(error.to_string()))
 }
+
+/// The right to keep one request open, which only browsers ration.
+pub(crate) struct PollSlot;
+
+impl PollSlot {
+    pub async fn take(_server: &str) -> Option<Self> {
+        Some(Self)
+    }
+}

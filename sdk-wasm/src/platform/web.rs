@@ -12,6 +12,7 @@ use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 use web_sys::{AesCtrParams, Crypto, CryptoKey, SubtleCrypto};
 
+pub(crate) use super::poll_slot::PollSlot;
 use crate::Error;
 
 /// Large enough to hide the cost of a WebCrypto call, and small enough to stay in cache.

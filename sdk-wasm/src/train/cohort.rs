@@ -47,14 +47,14 @@ impl Seat<'_> {
             self.exchange(Step::Unmask, &Request::Unmask(uploaded.unmask(&dropped)?)).await
         };
         let steps: Result<Reply, Error> = steps.await;
-        let reply = match steps {
-            Err(error) if error.is_miss() => self.poll(Step::Unmask, |_, _| ()).await?,
-            other => other?,
-        };
-        match reply {
-            Reply::Outcome(outcome) => Ok(outcome),
-            _ => Err(Error::unexpected_reply("a step of the cohort")),
+        match steps {
+            Err(error) if error.is_miss() => self.outcome().await,
+            other => into_outcome(other?),
         }
+    }
+
+    pub async fn outcome(&self) -> Result<Outcome, Error> {
+        into_outcome(self.poll(Step::Unmask, |_, _| ()).await?)
     }
 
     async fn exchange(&self, step: Step, request: &Request<'_>) -> Result<Reply, Error> {
@@ -76,5 +76,12 @@ impl Seat<'_> {
                 reply => return Ok(reply),
             }
         }
+    }
+}
+
+fn into_outcome(reply: Reply) -> Result<Outcome, Error> {
+    match reply {
+        Reply::Outcome(outcome) => Ok(outcome),
+        _ => Err(Error::unexpected_reply("a step of the cohort")),
     }
 }

@@ -20,7 +20,7 @@ use self::cohort::Seat;
 use self::trainer::Trainer;
 use crate::platform::{self, sleep, within};
 use crate::progress::report;
-use crate::transport::{Backoff, Endpoint};
+use crate::transport::{Backoff, Endpoint, lock};
 use crate::{Client, Error, Progress};
 
 const FASTEST_HEARTBEAT: Duration = Duration::from_millis(25);
@@ -104,11 +104,13 @@ pub(crate) async fn run(
     let reason = match ending {
         Ok(()) => "done".into(),
         Err(Exit::Over(reason)) => reason,
-        Err(Exit::Failed(Error::Network { .. })) if visit.client.transport.was_reached() => {
-            "max-wait".into()
-        }
+        // A server that has answered before is retried until `max_wait`.
+        Err(Exit::Failed(Error::Network { .. })) => "max-wait".into(),
         Err(Exit::Failed(error)) => return Err(error),
     };
+    if let Some(error) = client.transport.never_reached() {
+        return Err(error);
+    }
     Ok(TrainResult { rounds: visit.rounds, reason, version: visit.version })
 }
 
@@ -158,6 +160,11 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
     }
 
     async fn attempt(&mut self) -> Result<Outcome, Exit> {
+        let unconfirmed = lock(&self.client.unconfirmed).remove(self.endpoint.task);
+        if let Some((cohort, ticket)) = unconfirmed {
+            let seat = Seat { endpoint: self.endpoint, cohort, ticket };
+            return self.confirm(&seat, seat.outcome().await);
+        }
         let plan = self.train().await?;
 
         let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
@@ -184,9 +191,18 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
             input,
             &mut self.on_progress,
         );
-        let outcome = steps.await?;
+        let outcome = steps.await;
+        let outcome = self.confirm(&seat, outcome)?;
         self.ticket = new_ticket();
         Ok(outcome)
+    }
+
+    /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
+    fn confirm(&self, seat: &Seat<'_>, outcome: Result<Outcome, Error>) -> Result<Outcome, Exit> {
+        let Err(Error::Network { .. }) = outcome else { return Ok(outcome?) };
+        lock(&self.client.unconfirmed)
+            .insert(self.endpoint.task.into(), (seat.cohort, seat.ticket));
+        Err(Exit::Over("unconfirmed".into()))
     }
 
     /// Waits for a place and trains, starting again whenever the model moves on meanwhile.

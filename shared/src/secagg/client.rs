@@ -16,6 +16,7 @@ use crate::vector::{Layout, Segment, Vector, combine};
 /// The weakest cohort that a client will join, whatever the aggregator asks.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
+    /// The fewest clients in a sum that holds this one's input, after the dropouts allowed.
     pub min_clients: u32,
     pub min_collusion: Fraction,
 }
@@ -29,7 +30,9 @@ impl Default for Policy {
 /// Why a client leaves a cohort without answering.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Objection {
-    #[error("the cohort has {clients} clients, and the policy asks for at least {wanted}")]
+    #[error(
+        "the cohort's sum may have only {clients} clients, and the policy asks for at least {wanted}"
+    )]
     SmallCohort { clients: u32, wanted: u32 },
     #[error("the cohort's neighbours and threshold withstand less collusion than the policy asks")]
     WeakThreshold,
@@ -104,15 +107,21 @@ impl Advertised {
     }
 
     fn check(&self, roster: &Roster, policy: &Policy) -> Result<(), Objection> {
-        let clients = roster.sizing.clients();
+        let sizing = roster.sizing;
+        if !sizing.withstands(policy.min_collusion) {
+            return Err(Objection::WeakThreshold);
+        }
+        // On the complete graph the client sees every dropout, and holds the server to the threshold.
+        let clients = if sizing.is_complete() {
+            sizing.threshold().max(MIN_CLIENTS)
+        } else {
+            sizing.min_survivors()
+        };
         if clients < policy.min_clients {
             return Err(Objection::SmallCohort { clients, wanted: policy.min_clients });
         }
-        if !roster.sizing.withstands(policy.min_collusion) {
-            return Err(Objection::WeakThreshold);
-        }
         let ids = roster.peers.iter().map(|peer| peer.id);
-        if roster.id >= clients || !ids.eq(roster.sizing.neighbours_of(roster.id)) {
+        if roster.id >= sizing.clients() || !ids.eq(sizing.neighbours_of(roster.id)) {
             return Err(Objection::WrongNeighbours);
         }
         let mut seen = HashSet::new();

@@ -1,5 +1,6 @@
 //! The task definition, with its defaults. docs/task-file.md describes each key.
 
+mod duration;
 mod parse;
 mod validate;
 
@@ -91,9 +92,9 @@ impl PerFeature {
 pub struct Round {
     pub clients: u32,
     pub min_clients: u32,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub deadline: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub step_timeout: Duration,
     pub max_weight: Option<u32>,
 }

@@ -35,24 +35,26 @@ fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
         );
     }
 
-    let unknown =
-        table.iter().find_map(|(name, value)| match (defaults.get(name), value.as_table()) {
-            (None, _) => Some(name.clone()),
-            (Some(Value::Object(section)), Some(given)) => given
-                .keys()
-                .find(|key| !section.contains_key(*key))
-                .map(|key| format!("{name}.{key}")),
-            _ => None,
-        });
-    match unknown {
-        Some(key) => Err(TaskError::UnknownKey { nearest: nearest(&key, known), key }),
-        None => Ok(()),
+    let unknown = |key: String| TaskError::UnknownKey { nearest: nearest(&key, &known), key };
+    for (name, value) in table {
+        let Value::Object(section) = defaults.get(name).ok_or_else(|| unknown(name.clone()))?
+        else {
+            continue;
+        };
+        let heading =
+            || TaskError::value(name, format!("must be a table, under the heading [{name}]"));
+        if let Some(key) =
+            value.as_table().ok_or_else(heading)?.keys().find(|key| !section.contains_key(*key))
+        {
+            return Err(unknown(format!("{name}.{key}")));
+        }
     }
+    Ok(())
 }
 
 /// The last part counts most, so that a key under the wrong heading finds its place. Of equally
 /// good ones, `[server]` keys lose to the far more common `[train]` keys by coming earlier.
-fn nearest(key: &str, known: Vec<String>) -> String {
+fn nearest(key: &str, known: &[String]) -> String {
     fn parts(key: &str) -> (&str, &str) {
         key.rsplit_once('.').unwrap_or(("", key))
     }
@@ -62,5 +64,5 @@ fn nearest(key: &str, known: Vec<String>) -> String {
         let (other_section, other_name) = parts(candidate);
         strsim::jaro_winkler(name, other_name) + if section == other_section { 0.1 } else { 0.0 }
     };
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+    known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).cloned().unwrap_or_default()
 }

@@ -76,7 +76,7 @@ impl Task {
             [("data.scale", data.scale.as_slice()), ("data.offset", data.offset.as_slice())]
         {
             require(
-                !numbers.is_empty() && numbers.iter().all(|x| x.is_finite()),
+                !numbers.is_empty() && numbers.iter().all(|&x| (x as f32).is_finite()),
                 key,
                 "must hold finite numbers",
             )?;

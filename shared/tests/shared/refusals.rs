@@ -102,10 +102,10 @@ fn a_client_checks_its_roster() {
     assert_eq!(object_to_roster(100, usual, weaker_ring), Some(Objection::WeakThreshold));
     let wary = Policy { min_collusion: Fraction::percent(40), ..usual };
     assert_eq!(object_to_roster(10, wary, |_| ()), Some(Objection::WeakThreshold));
-    let sociable = Policy { min_clients: 11, ..usual };
+    let sociable = Policy { min_clients: 8, ..usual };
     assert_eq!(
         object_to_roster(10, sociable, |_| ()),
-        Some(Objection::SmallCohort { clients: 10, wanted: 11 })
+        Some(Objection::SmallCohort { clients: 7, wanted: 8 })
     );
 }
 

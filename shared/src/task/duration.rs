@@ -1,0 +1,22 @@
+//! Times as text, such as `"1m 30s"`.
+
+use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serializer};
+
+/// humantime panics on a sum that overflows by a whole second, which takes more text than this.
+const MAX_LENGTH: usize = 26;
+
+pub fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    // Whole milliseconds keep the text short enough to be read back.
+    serializer
+        .collect_str(&humantime::format_duration(Duration::from_millis(time.as_millis() as u64)))
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let text = String::deserialize(deserializer).ok().filter(|text| text.len() <= MAX_LENGTH);
+    let text =
+        text.ok_or_else(|| D::Error::custom("expected a time in quotes, such as \"30s\""))?;
+    humantime::parse_duration(&text).map_err(D::Error::custom)
+}
