@@ -42,6 +42,22 @@ export async function startBrowser(options) {
       await page.waitForFunction(() => globalThis.covey);
       return page;
     },
+    /** The bytes that the only open worker's JavaScript holds, after a full collection. */
+    async workerHeap() {
+      const devtools = await browser.newBrowserCDPSession();
+      const { targetInfos } = await devtools.send("Target.getTargets");
+      const { targetId } = targetInfos.find(({ type }) => type === "worker");
+      const { sessionId } = await devtools.send("Target.attachToTarget", { targetId });
+      const call = async (method) => {
+        const reply = once(devtools, "Target.receivedMessageFromTarget");
+        await devtools.send("Target.sendMessageToTarget", { sessionId, message: JSON.stringify({ id: 1, method }) });
+        return JSON.parse((await reply)[0].message).result;
+      };
+      await call("HeapProfiler.collectGarbage");
+      const { usedSize, backingStorageSize } = await call("Runtime.getHeapUsage");
+      await devtools.detach();
+      return usedSize + backingStorageSize;
+    },
     async close() {
       await browser.close();
       site.close();
