@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use crate::error::{Error, Result};
-use crate::{Element, Graph, Loss, Port, limits};
+use crate::step::{Labels, Objective};
+use crate::{Element, FitOptions, Graph, Port, limits};
 
 /// Rows laid end to end.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,8 +17,8 @@ pub enum Values {
 pub struct Dataset {
     /// One for each of the model's inputs, by its ONNX name, in any order.
     pub inputs: Vec<(String, Values)>,
-    /// Class indexes. Floats are accepted if they are whole.
-    pub labels: Values,
+    /// As many to a row as the [`Loss`](crate::Loss) takes. Class indexes may be whole floats.
+    pub labels: Option<Values>,
     /// How much each row counts within its batch. Left out, all count the same.
     pub weights: Option<Vec<f32>>,
 }
@@ -28,10 +29,12 @@ pub(crate) struct Column<'a> {
     pub width: usize,
 }
 
-/// The model's inputs in its own order; for training, then the labels, and any weights.
+/// The model's inputs in its own order; for training, then any labels, and any weights.
 pub(crate) struct Table<'a> {
     pub columns: Vec<Column<'a>>,
     pub rows: usize,
+    /// Whether the last column is weights, of which there is one for each label.
+    pub weighted: bool,
 }
 
 macro_rules! refuse {
@@ -49,36 +52,99 @@ impl Values {
 
 impl Dataset {
     /// Gives the number of rows, which is at least 1. Errors count rows from 0.
-    pub fn validate(&self, graph: &Graph, loss: Loss) -> std::result::Result<usize, Error> {
-        Ok(self.table(graph, loss)?.rows)
+    pub fn validate(
+        &self,
+        graph: &Graph,
+        options: &FitOptions,
+    ) -> std::result::Result<usize, Error> {
+        Ok(self.table(graph, options)?.rows)
     }
 
-    pub(crate) fn table(&self, graph: &Graph, loss: Loss) -> Result<Table<'_>> {
+    pub(crate) fn table(&self, graph: &Graph, options: &FitOptions) -> Result<Table<'_>> {
+        let objective = Objective::new(graph, options)?;
         let mut table = inputs(&self.inputs, graph)?;
-        let rows = table.rows;
+        let (rows, width) = (table.rows, objective.per_row);
         if rows == 0 {
             refuse!("there are no rows");
         }
-        let labels = self.labels.floats();
-        if labels.len() != rows {
-            refuse!("there are {rows} rows but {} labels", labels.len());
+        let mut counted = None;
+        if objective.labels != Labels::Unused {
+            let Some(labels) = &self.labels else { refuse!("the loss needs labels") };
+            let mut values = labels.floats();
+            if values.len() != rows.saturating_mul(width) {
+                let each =
+                    if width > 1 { format!(", and a row takes {width}") } else { String::new() };
+                refuse!("there are {rows} rows but {} labels{each}", values.len());
+            }
+            counted = prepare_labels(&mut values, &objective, options.ignore_label)?;
+            table.columns.push(Column { values, width });
         }
-        match loss {
-            Loss::CrossEntropy => check_classes(&labels, graph.classes()?)?,
-        }
-        table.columns.push(Column { values: labels, width: 1 });
         if let Some(weights) = &self.weights {
-            table.columns.push(Column { values: scaled_weights(weights, rows)?.into(), width: 1 });
+            if objective.is_pooled {
+                refuse!(
+                    "rows cannot have weights where the graph gives one loss for a whole batch"
+                );
+            }
+            let counted = counted.get_or_insert_with(|| vec![1.0; rows * width]);
+            for (labels, weight) in counted.chunks_mut(width).zip(scaled_weights(weights, rows)?) {
+                labels.iter_mut().for_each(|label| *label *= weight);
+            }
         }
+        table.weighted = counted.is_some();
+        table.columns.extend(counted.map(|weights| Column { values: weights.into(), width }));
         Ok(table)
     }
 }
 
-fn check_classes(labels: &[f32], classes: usize) -> Result<()> {
-    let is_class = |label: &f32| label.fract() == 0.0 && (0.0..classes as f32).contains(label);
-    if let Some(row) = labels.iter().position(|label| !is_class(label)) {
-        let (label, last) = (labels[row], classes - 1);
-        refuse!("the label of row {row} is {label}, and must be a whole number from 0 to {last}");
+/// Checks the labels, and makes each one that the loss can take. If some are ignored, gives each
+/// label's weight: 0 for those, and 1 for the rest.
+fn prepare_labels(
+    labels: &mut Cow<[f32]>,
+    objective: &Objective,
+    ignored: Option<i32>,
+) -> Result<Option<Vec<f32>>> {
+    let kind = objective.labels;
+    let ignored = ignored.filter(|_| kind != Labels::Numbers).map(|label| label as f32);
+    let is_valid = |label: f32| match kind {
+        Labels::Classes(classes) => label.fract() == 0.0 && (0.0..classes as f32).contains(&label),
+        Labels::Probabilities => (0.0..=1.0).contains(&label),
+        Labels::Signs => [-1.0, 0.0, 1.0].contains(&label),
+        Labels::Numbers | Labels::Unused => label.is_finite(),
+    };
+    if let Some(at) = labels.iter().position(|&label| !is_valid(label) && Some(label) != ignored) {
+        let wanted = match kind {
+            Labels::Classes(classes) => format!("a whole number from 0 to {}", classes - 1),
+            Labels::Probabilities => "from 0 to 1".into(),
+            Labels::Signs => "-1, 0 or 1".into(),
+            Labels::Numbers | Labels::Unused => "finite".into(),
+        };
+        let (row, label) = (at / objective.per_row, labels[at]);
+        refuse!("the label of row {row} is {label}, and must be {wanted}");
+    }
+    let counts = |label: f32| Some(label) != ignored;
+    let weights = (!labels.iter().all(|&label| counts(label)))
+        .then(|| labels.iter().map(|&label| f32::from(counts(label))).collect());
+    if weights.is_some() || kind == Labels::Signs {
+        for label in labels.to_mut() {
+            let is_negative = kind == Labels::Signs && *label == 0.0;
+            *label = if !counts(*label) {
+                0.0
+            } else if is_negative {
+                -1.0
+            } else {
+                *label
+            };
+        }
+    }
+    Ok(weights)
+}
+
+fn check_indexes(column: &Column, bounds: &[usize], name: &str) -> Result<()> {
+    for (at, (&value, &bound)) in column.values.iter().zip(bounds.iter().cycle()).enumerate() {
+        if bound != usize::MAX && !(0.0..bound as f32).contains(&value) {
+            let (row, last) = (at / column.width, bound.saturating_sub(1));
+            refuse!("input \"{name}\" has {value} in row {row}, where it takes 0 to {last}");
+        }
     }
     Ok(())
 }
@@ -108,13 +174,14 @@ pub(crate) fn inputs<'a>(given: &'a [(String, Values)], graph: &Graph) -> Result
             refuse!("input \"{name}\" is given twice");
         }
     }
-    let mut table = Table { columns: Vec::new(), rows: 0 };
-    for port in ports {
+    let mut table = Table { columns: Vec::new(), rows: 0, weighted: false };
+    for (index, port) in ports.iter().enumerate() {
         let name = &port.name;
         let Some((_, values)) = given.iter().find(|(given, _)| given == name) else {
             refuse!("input \"{name}\" is missing");
         };
         let column = column(values, port)?;
+        check_indexes(&column, graph.bounds(index), name)?;
         let rows = column.values.len() / column.width;
         if !table.columns.is_empty() && rows != table.rows {
             refuse!(

@@ -73,6 +73,15 @@ impl Device {
         Ok(())
     }
 
+    /// Replaces the shared buffers from `first` on with zeros of these lengths.
+    pub fn reset(&mut self, first: usize, lens: &[usize]) -> Result<()> {
+        match self {
+            Self::Cpu(device) => device.reset(first, lens),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(device) => device.reset(first, lens),
+        }
+    }
+
     /// The first `count` shared buffers, end to end.
     pub async fn read(&mut self, count: usize) -> Result<Vec<f32>> {
         match self {
@@ -95,8 +104,8 @@ impl Device {
     ) -> Result<Run<'a>> {
         let batch = batch.min(rows);
         let sizes = [batch, rows % batch].into_iter().filter(|&size| size > 0);
-        let keys: Vec<Key> = sizes.map(|rows| Key { job, rows }).collect();
-        let plan = &|key: Key| step::plan(graph, key.job, key.rows);
+        let keys: Vec<Key> = sizes.map(|rows| Key { job: job.clone(), rows }).collect();
+        let plan = &|key: &Key| step::plan(graph, &key.job, key.rows);
         Ok(match self {
             Self::Cpu(device) => Run::Cpu(device.start(&keys, plan, columns)?),
             #[cfg(feature = "gpu")]
@@ -143,13 +152,13 @@ impl Run<'_> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Key {
     pub job: Job,
     pub rows: usize,
 }
 
-pub type Planner<'a> = dyn Fn(Key) -> Result<Plan> + 'a;
+pub type Planner<'a> = dyn Fn(&Key) -> Result<Plan> + 'a;
 
 /// Plans in a back end's own form, the most recently used last.
 pub struct Cache<T>(Vec<(Key, T)>);
@@ -166,17 +175,17 @@ impl<T> Cache<T> {
     pub fn get(
         &mut self,
         keys: &[Key],
-        mut build: impl FnMut(Key) -> Result<T>,
+        mut build: impl FnMut(&Key) -> Result<T>,
     ) -> Result<&mut [(Key, T)]> {
-        for &key in keys {
-            let entry = match self.0.iter().position(|(cached, _)| *cached == key) {
+        for key in keys {
+            let entry = match self.0.iter().position(|(cached, _)| cached == key) {
                 Some(index) => self.0.remove(index),
                 None => {
                     // Evicting first lets the new plan take over the old one's memory.
                     if self.0.len() == Self::CAPACITY {
                         self.0.remove(0);
                     }
-                    (key, build(key)?)
+                    (key.clone(), build(key)?)
                 }
             };
             self.0.push(entry);

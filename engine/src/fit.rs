@@ -2,7 +2,7 @@
 
 use crate::device::{Device, Run};
 use crate::error::Error;
-use crate::step::{Job, Recipe, State};
+use crate::step::{self, Job, Objective, Recipe, State};
 use crate::{Dataset, FitOptions, Graph};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -10,10 +10,11 @@ pub struct FitReport {
     pub steps: u64,
     /// Distinct rows trained on.
     pub examples: u64,
-    /// The weighted mean over the rows of all steps, each measured before its step's update.
+    /// The weighted mean over the labels of all steps, each measured before its step's update.
     pub loss: f32,
-    /// The share of those rows that were classified right, weighted likewise.
-    pub accuracy: f32,
+    /// The share of those that were classified right, weighted likewise. It is `None` where the
+    /// loss has no classes.
+    pub accuracy: Option<f32>,
 }
 
 /// Dropping it stops training, and the model keeps the weights of the steps that were done.
@@ -22,7 +23,8 @@ pub struct Fit<'a> {
     batches: Batches,
     /// The shared buffer in which the steps add up their scores.
     totals: usize,
-    /// Each row's weight as the steps see it, if the rows have weights.
+    objective: Objective,
+    /// The sum of the weights of each row's labels, if they have weights.
     weights: Option<Vec<f32>>,
     weight_seen: f64,
     rows_seen: u64,
@@ -38,18 +40,24 @@ impl<'a> Fit<'a> {
         options: &FitOptions,
     ) -> Result<Self, Error> {
         options.validate()?;
-        let table = data.table(graph, options.loss)?;
+        let table = data.table(graph, options)?;
+        let recipe = Recipe::new(graph, options, table.weighted)?;
         let (rows, size) = (table.rows, options.batch_size);
-        let weighted = data.weights.is_some();
-        let weights = table.columns.last().filter(|_| weighted).map(|last| last.values.to_vec());
+        let weights = table.columns.last().filter(|_| table.weighted);
+        let weights =
+            weights.map(|all| all.values.chunks(all.width).map(|row| row.iter().sum()).collect());
         let all_steps = rows.div_ceil(size) as u64 * u64::from(options.epochs);
 
         let totals = State::Totals.index(graph);
+        // Each word of the noise's key is a whole number that an `f32` holds.
+        let mut random = fastrand::Rng::with_seed(!options.seed);
+        let [low, high] = [0; 2].map(|_| random.u32(..1 << 24) as f32);
         device.write(totals, &[0.0; 2])?;
-        device.write(State::Rate.index(graph), &[-options.learning_rate])?;
-        let job = Job::Train(Recipe::new(options, weighted));
+        device.write(State::Settings.index(graph), &step::settings(options))?;
+        device.write(State::Clock.index(graph), &[low, high, 0.0, 0.0, 0.0])?;
+        device.reset(State::first_moment(graph), &step::moment_lens(graph, &recipe))?;
         Ok(Self {
-            run: device.start(graph, job, table.columns, (rows, size))?,
+            run: device.start(graph, Job::Train(recipe), table.columns, (rows, size))?,
             batches: Batches {
                 order: (0..rows as u32).collect(),
                 taken: 0,
@@ -57,6 +65,7 @@ impl<'a> Fit<'a> {
                 shuffler: options.shuffle.then(|| fastrand::Rng::with_seed(options.seed)),
             },
             totals,
+            objective: Objective::new(graph, options)?,
             weights,
             weight_seen: 0.0,
             rows_seen: 0,
@@ -78,7 +87,7 @@ impl<'a> Fit<'a> {
             self.rows_seen += rows.len() as u64;
             self.weight_seen += match &self.weights {
                 Some(weights) => rows.iter().map(|&row| f64::from(weights[row as usize])).sum(),
-                None => rows.len() as f64,
+                None => (rows.len() * self.objective.per_row) as f64,
             };
             self.run.step(rows).await?;
         }
@@ -96,7 +105,7 @@ impl<'a> Fit<'a> {
             examples: self.rows_seen.min(self.batches.order.len() as u64),
             loss: mean(totals[0]),
             // The two sums round differently.
-            accuracy: mean(totals[1]).clamp(0.0, 1.0),
+            accuracy: self.objective.has_accuracy().then(|| mean(totals[1]).clamp(0.0, 1.0)),
         })
     }
 }

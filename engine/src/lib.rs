@@ -10,6 +10,7 @@ mod cpu;
 mod data;
 mod device;
 mod error;
+mod export;
 mod fit;
 #[cfg(feature = "gpu")]
 mod gpu;
@@ -28,6 +29,6 @@ mod tests;
 pub use data::{Dataset, Values};
 pub use error::Error;
 pub use fit::{Fit, FitReport};
-pub use graph::{Element, Graph, Parameter, Port};
+pub use graph::{Element, Graph, Parameter, Port, StateTensor, StateValues};
 pub use model::Model;
 pub use options::{Backend, FitOptions, Loss, Optimizer};

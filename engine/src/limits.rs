@@ -7,12 +7,16 @@ pub const FILE_BYTES: usize = 1 << 29;
 /// Protobuf fields in a file, each of which can decode to a few hundred bytes.
 pub const FIELDS: usize = 1 << 19;
 pub const NODES: usize = 20_000;
+/// Primitives in one step, with recurrent layers unrolled and the gradients included.
+pub const PRIMITIVES: usize = 1 << 18;
 pub const PARAMETERS: usize = 1 << 26;
 pub const RANK: usize = 8;
 /// Values in one tensor, and in all the buffers of one plan.
 pub const VALUES: usize = 1 << 28;
 /// Values that constant folding may produce for one plan.
 pub const FOLDED: usize = 1 << 22;
+/// A node with more results than this is computed by each step, and not folded.
+pub const FOLDED_AT_ONCE: usize = 1 << 16;
 /// Multiply-adds in one run of a plan.
 pub const WORK: u64 = 1 << 38;
 /// Tensors hold integers as `f32`, which is exact up to here.

@@ -3,7 +3,7 @@
 use crate::device::Device;
 use crate::error::Error;
 use crate::step::Job;
-use crate::{Backend, Dataset, Fit, FitOptions, Graph, Port, Values, data};
+use crate::{Backend, Dataset, Fit, FitOptions, Graph, Values, data};
 
 /// Prediction takes as many rows at once as fit in about this many values of memory.
 const PREDICTION_MEMORY: u64 = 1 << 22;
@@ -20,6 +20,9 @@ impl Model {
         let device = Device::new(&graph, backend).await?;
         let mut model = Self { graph: graph.clone(), device };
         model.set_weights(graph.initial_weights())?;
+        for (index, values) in (graph.parameters().len()..).zip(graph.frozen_values()) {
+            model.device.write(index, &values?)?;
+        }
         Ok(model)
     }
 
@@ -45,21 +48,16 @@ impl Model {
         self.device.read(self.graph.parameters().len()).await
     }
 
-    /// The named output, or else the first, row-major, for any number of rows.
+    /// The named output, or else the first, row-major, for any number of rows. An output that
+    /// does not start with the batch axis, such as a scalar loss, is of all the rows as one batch.
     pub async fn predict(
         &mut self,
         inputs: &[(String, Values)],
         output: Option<&str>,
     ) -> Result<Vec<f32>, Error> {
-        let ports = self.graph.outputs();
-        let output = output.map_or(Ok(0), |name| {
-            ports.iter().position(|port| port.name == name).ok_or_else(|| {
-                let known = Port::names(ports);
-                Error::InvalidOptions(format!("the model has no output \"{name}\"; it has {known}"))
-            })
-        })?;
+        let output = self.graph.output(output)?;
         let table = data::inputs(inputs, &self.graph)?;
-        let (rows, width) = (table.rows, ports[output].row_len());
+        let (rows, width) = (table.rows, self.graph.outputs()[output].row_len());
         let mut values = Vec::new();
         if rows == 0 {
             return Ok(values);
@@ -69,13 +67,18 @@ impl Model {
         })?;
 
         let fitting = PREDICTION_MEMORY / self.graph.row_cost().memory.max(1);
-        let batch = fitting.clamp(1, MOST_PREDICTED_ROWS) as usize;
+        let (batch, whole) = if self.graph.has_rows(output) {
+            (fitting.clamp(1, MOST_PREDICTED_ROWS) as usize, None)
+        } else {
+            let forward = self.graph.forward(rows, None)?;
+            (rows, Some(forward.tape.len(forward.outputs[output].0)))
+        };
         let job = Job::Predict { output };
         let mut run = self.device.start(&self.graph, job, table.columns, (rows, batch))?;
         let order: Vec<u32> = (0..rows as u32).collect();
         for chunk in order.chunks(batch) {
             run.step(chunk).await?;
-            values.extend(run.result(chunk.len(), chunk.len() * width).await?);
+            values.extend(run.result(chunk.len(), whole.unwrap_or(chunk.len() * width)).await?);
         }
         Ok(values)
     }

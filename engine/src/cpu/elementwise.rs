@@ -28,6 +28,7 @@ fn for_each_run(axes: &[Axis], mut visit: impl FnMut(Axis, [usize; 2])) {
 }
 
 /// Values `stride` apart as a slice, gathered into `spare` if they are not one already.
+#[inline(always)]
 fn contiguous<'a>(values: &'a [f32], stride: usize, spare: &'a mut [f32]) -> &'a [f32] {
     match stride {
         1 => return &values[..spare.len()],
@@ -37,20 +38,69 @@ fn contiguous<'a>(values: &'a [f32], stride: usize, spare: &'a mut [f32]) -> &'a
     spare
 }
 
+/// One argument of a map, which remembers the number that it last spread over its block.
+struct Operand<'a> {
+    values: &'a [f32],
+    spare: [f32; BLOCK],
+    spread: Option<usize>,
+}
+
+impl Operand<'_> {
+    /// A run's first block is its longest, so later ones find the number already there.
+    #[inline(always)]
+    fn block(&mut self, start: usize, stride: usize, count: usize) -> &[f32] {
+        if stride == 0 && self.spread.replace(start) == Some(start) {
+            return &self.spare[..count];
+        }
+        contiguous(&self.values[start..], stride, &mut self.spare[..count])
+    }
+}
+
 pub fn map(func: Func, axes: &[Axis], a: &[f32], b: &[f32], out: &mut [f32]) {
-    let (mut spare_a, mut spare_b) = ([0.0; BLOCK], [0.0; BLOCK]);
+    let mut a = Operand { values: a, spare: [0.0; BLOCK], spread: None };
+    let mut b = Operand { values: b, spare: [0.0; BLOCK], spread: None };
     let mut written = 0;
     for_each_run(axes, |Axis { len, strides }, offsets| {
         for start in (0..len).step_by(BLOCK) {
             let count = BLOCK.min(len - start);
-            let a = &a[offsets[0] + start * strides[0]..];
-            let b = &b[offsets[1] + start * strides[1]..];
-            let a = contiguous(a, strides[0], &mut spare_a[..count]);
-            let b = contiguous(b, strides[1], &mut spare_b[..count]);
+            let a = a.block(offsets[0] + start * strides[0], strides[0], count);
+            let b = b.block(offsets[1] + start * strides[1], strides[1], count);
             apply(func, a, b, &mut out[written..written + count]);
             written += count;
         }
     });
+}
+
+pub fn copy(axes: &[Axis], a: &[f32], out: &mut [f32]) {
+    for_each_run(axes, |Axis { len, strides }, offsets| {
+        let (from, to) = (&a[offsets[0]..], &mut out[offsets[1]..]);
+        match strides {
+            [1, 1] => copy_run(&from[..len], &mut to[..len]),
+            _ => (0..len).for_each(|at| to[at * strides[1]] = from[at * strides[0]]),
+        }
+    });
+}
+
+/// In wasm `copy_from_slice` calls into the runtime, which costs more than a short run does.
+/// Adding 0 changes no number, and keeps the compiler from making that call of this loop.
+#[inline(always)]
+pub fn copy_run(from: &[f32], to: &mut [f32]) {
+    to.iter_mut().zip(from).for_each(|(to, from)| *to = from + 0.0);
+}
+
+/// Chris Wellons's `lowbias32` hash. `noise.wgsl` draws the same numbers.
+#[inline(always)]
+fn mix(mut x: u32) -> u32 {
+    x = (x ^ (x >> 16)).wrapping_mul(0x7feb_352d);
+    x = (x ^ (x >> 15)).wrapping_mul(0x846c_a68b);
+    x ^ (x >> 16)
+}
+
+pub fn noise(stream: u32, key: &[f32], out: &mut [f32]) {
+    let key = key[..3].iter().fold(mix(stream), |key, &word| mix(key.wrapping_add(word as u32)));
+    for (at, out) in out.iter_mut().enumerate() {
+        *out = (mix(mix(at as u32) ^ key) >> 8) as i32 as f32 / (1 << 24) as f32;
+    }
 }
 
 fn apply(func: Func, a: &[f32], b: &[f32], out: &mut [f32]) {
@@ -69,7 +119,13 @@ fn apply(func: Func, a: &[f32], b: &[f32], out: &mut [f32]) {
             }
         };
     }
-    specialize!(Copy Neg Abs Relu Sqrt Add Sub Mul Div Gate);
+    if func == Func::Copy {
+        return copy_run(a, out);
+    }
+    specialize!(
+        Neg Abs Relu Sigmoid Tanh Exp Sqrt Erf Add Sub Mul Div Gate Unless Less Equal Max Min
+        Gelu GeluSlope SigmoidSlope TanhSlope
+    );
 }
 
 /// With a `scale`, adds the scaled sums to what `out` holds.
@@ -105,7 +161,8 @@ pub fn reduce(reduction: Reduction, axes: &[Axis], a: &[f32], scale: Option<f32>
 }
 
 /// Eight running sums, because the compiler may not reorder one into vectors.
-fn sum(values: &[f32]) -> f32 {
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
     let (chunks, rest) = values.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for chunk in chunks {

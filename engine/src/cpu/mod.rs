@@ -1,8 +1,10 @@
 //! The CPU back end: runs a plan's calls, one after another, on one thread.
 
 mod elementwise;
-mod loss;
+mod lookup;
 mod matmul;
+mod optimizer;
+mod rows;
 mod simd;
 mod tile;
 mod window;
@@ -83,6 +85,19 @@ impl Device {
         })
     }
 
+    /// Replaces the shared buffers from `first` on with zeros of these lengths.
+    pub fn reset(&mut self, first: usize, lens: &[usize]) -> Result<()> {
+        if self.shared[first..].iter().map(|buffer| buffer.len()).eq(lens.iter().copied()) {
+            self.shared[first..].iter_mut().for_each(|buffer| buffer.fill(0.0));
+            return Ok(());
+        }
+        self.shared.truncate(first);
+        for &len in lens {
+            self.shared.push(Buffer::zeros(len)?);
+        }
+        Ok(())
+    }
+
     pub fn start<'a>(
         &'a mut self,
         keys: &[Key],
@@ -112,26 +127,38 @@ impl Program {
         }
         Ok(Self { plan, locals })
     }
+
+    fn run(&mut self, shared: &mut [Buffer], isa: Isa, packed: &mut [f32]) {
+        let mut memory = Memory { shared, locals: &mut self.locals };
+        for call in &self.plan.calls {
+            // With the output's buffer taken out, the inputs can be borrowed from the rest.
+            let mut out = std::mem::take(memory.get_mut(call.out.slot));
+            let inputs = call.inputs.map(|input| Some(&memory.get(input?.slot)[input?.offset..]));
+            execute(call, inputs, &mut out[call.out.offset..], isa, packed);
+            *memory.get_mut(call.out.slot) = out;
+        }
+    }
+}
+
+/// Runs a plan that reads only constants, and gives its results, which have these lengths.
+pub fn evaluate(plan: Plan, lens: &[usize]) -> Result<Vec<Vec<f32>>> {
+    let mut program = Program::new(plan)?;
+    program.run(&mut [], Isa::best(), &mut Buffer::zeros(tile::PACKED)?);
+    let results = program.plan.results.iter().zip(lens);
+    Ok(results.map(|(&local, &len)| program.locals[local][..len].to_vec()).collect())
 }
 
 impl Run<'_> {
     pub fn step(&mut self, rows: &[u32]) {
         let index = device::position(self.programs, rows.len());
-        let Program { plan, locals } = &mut self.programs[index].1;
-        for feed in &plan.feeds {
+        let program = &mut self.programs[index].1;
+        for feed in &program.plan.feeds {
             let Column { values, width } = &self.columns[feed.column];
-            for (to, &row) in locals[feed.local].chunks_mut(*width).zip(rows) {
+            for (to, &row) in program.locals[feed.local].chunks_mut(*width).zip(rows) {
                 to.copy_from_slice(&values[row as usize * width..][..*width]);
             }
         }
-        let mut memory = Memory { shared: self.shared, locals };
-        for call in &plan.calls {
-            // With the output's buffer taken out, the inputs can be borrowed from the rest.
-            let mut out = std::mem::take(memory.get_mut(call.out.slot));
-            let inputs = call.inputs.map(|input| Some(&memory.get(input?.slot)[input?.offset..]));
-            execute(call, inputs, &mut out[call.out.offset..], self.isa, self.packed);
-            *memory.get_mut(call.out.slot) = out;
-        }
+        program.run(self.shared, self.isa, self.packed);
     }
 
     pub fn result(&self, rows: usize) -> &[f32] {
@@ -170,18 +197,24 @@ fn execute(
     packed: &mut [f32],
 ) {
     let [a, b, c] = [A, B, C].map(|input| inputs[input].unwrap_or_default());
+    let scale = inputs[SCALE].map(|scale| scale[0]);
     match &call.kernel {
         Kernel::Map(func, axes) => elementwise::map(*func, axes, a, b, out),
-        Kernel::Reduce(reduction, axes) => {
-            elementwise::reduce(*reduction, axes, a, inputs[SCALE].map(|scale| scale[0]), out);
-        }
+        Kernel::Reduce(reduction, axes) => elementwise::reduce(*reduction, axes, a, scale, out),
+        Kernel::Copy(axes) => elementwise::copy(axes, a, out),
+        Kernel::Noise { stream, len } => elementwise::noise(*stream, a, &mut out[..*len]),
+        Kernel::Rows { func, rows, len } => rows::apply(*func, *len, [&a[..rows * len], b, c], out),
         Kernel::MatMul(product) => matmul::multiply(isa, product, inputs, out, packed),
+        Kernel::Take(lookup) => lookup::take(lookup, a, b, out),
+        Kernel::Scatter(lookup) => lookup::scatter(lookup, a, b, scale, out),
         Kernel::Unfold(window) => window::unfold(window, a, out),
         Kernel::Fold(window) => window::fold(window, a, out),
         Kernel::MaxPool(window) => window::max_pool(window, a, out),
         Kernel::Unpool(window) => window::unpool(window, a, b, out),
         Kernel::CrossEntropy { rows, classes } => {
-            loss::cross_entropy(*classes, a, &b[..*rows], c, out);
+            rows::cross_entropy(*classes, a, &b[..*rows], c, out);
         }
+        Kernel::Moments(rule, len) => optimizer::moments(*rule, &a[..*len], b, c, out),
+        Kernel::Descend(rule, len) => optimizer::descend(*rule, a, c, &mut out[..*len]),
     }
 }

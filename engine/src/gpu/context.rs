@@ -30,6 +30,8 @@ pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub is_hardware: bool,
+    /// Whether it may be lavapipe, which ends a thread's loops early without an error.
+    pub cuts_loops: bool,
     /// The most values that one buffer may hold.
     pub largest_buffer: usize,
     /// A call's settings, output and inputs, as in `common.wgsl`.
@@ -80,8 +82,10 @@ impl Context {
         let mut call = vec![wgpu::BufferBindingType::Uniform, storage(false)];
         call.extend([storage(true); 5]);
         let bytes = offered.max_buffer_size.min(offered.max_storage_buffer_binding_size);
+        let is_hardware = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
         Ok(Self {
-            is_hardware: adapter.get_info().device_type != wgpu::DeviceType::Cpu,
+            is_hardware,
+            cuts_loops: !is_hardware,
             largest_buffer: (bytes.min(u32::MAX.into()) / 4) as usize,
             call_layout: layout(&device, &call, false),
             batch_layout: layout(&device, &[storage(true)], true),

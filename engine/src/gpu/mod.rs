@@ -65,6 +65,24 @@ impl Device {
         self.context.check()
     }
 
+    /// Replaces the shared buffers from `first` on with zeros of these lengths.
+    pub fn reset(&mut self, first: usize, lens: &[usize]) -> Result<()> {
+        let Self { shared, programs, context } = self;
+        if shared[first..].iter().map(|buffer| whole(buffer).1).eq(lens.iter().copied()) {
+            let mut encoder = context.device.create_command_encoder(&Default::default());
+            shared[first..].iter().for_each(|buffer| encoder.clear_buffer(buffer, 0, None));
+            context.queue.submit([encoder.finish()]);
+            return context.check();
+        }
+        // Their bind groups name the old buffers.
+        *programs = Cache::new();
+        shared.truncate(first);
+        for &len in lens {
+            shared.push(context.storage(len)?);
+        }
+        context.check()
+    }
+
     pub async fn read(&mut self, shared: Range<usize>) -> Result<Vec<f32>> {
         let parts: Vec<_> = self.shared[shared].iter().map(whole).collect();
         self.context.read(&parts).await

@@ -3,9 +3,9 @@
 use std::num::NonZeroU64;
 
 use super::context::{Buffer, Context};
-use super::shader::Launch;
-use crate::error::Result;
-use crate::plan::{Feed, Local, Place, Plan, Slot};
+use super::shader::{Launch, MOST_TURNS};
+use crate::error::{Error, Result};
+use crate::plan::{Feed, Local, Place, Plan, SCALE, Slot};
 
 /// The words between places at which a buffer can be bound. One call's settings fit in as many.
 pub const ALIGNMENT: usize = 64;
@@ -102,13 +102,22 @@ impl Program {
             Slot::Shared(index) => (&shared[index], offset),
             Slot::Local(index) => (&locals[index], offset),
         };
-        let requests: Vec<Request> = (plan.calls.iter())
-            .map(|call| Request {
-                launch: Launch::of(&call.kernel, context.is_hardware),
-                inputs: call.inputs.map(|input| input.map(operand)),
-                out: operand(call.out),
-            })
-            .collect();
+        let mut requests = Vec::new();
+        for call in &plan.calls {
+            for launch in
+                Launch::of(&call.kernel, call.inputs[SCALE].is_some(), context.is_hardware)
+            {
+                if context.cuts_loops && launch.turns > MOST_TURNS {
+                    return Err(Error::BackendUnavailable(format!(
+                        "this software adapter would cut the loops of the \"{}\" kernel short; \
+                         use smaller batches or the CPU",
+                        launch.entry
+                    )));
+                }
+                let inputs = call.inputs.map(|input| input.map(operand));
+                requests.push(Request { launch, inputs, out: operand(call.out) });
+            }
+        }
         let calls = Dispatches::new(context, &requests)?;
         Ok(Self { calls, locals, work: plan.work(), feeds: plan.feeds, results: plan.results })
     }

@@ -2,8 +2,16 @@
 
 use std::f32::consts::FRAC_2_SQRT_PI;
 
-use super::{Func, Id, Op, Reduction, Tape};
+use super::{Func, Id, Op, Reduction, RowFunc, Tape};
 use crate::error::Result;
+
+/// The gradient of one slice of a tensor.
+#[derive(Clone, Copy)]
+struct Piece {
+    axis: usize,
+    start: usize,
+    gradient: Id,
+}
 
 impl Tape {
     /// Given the gradient of `output`, appends the gradient of each of `sources`. It is `None`
@@ -13,25 +21,90 @@ impl Tape {
         let mut wanted = vec![false; self.nodes.len()];
         sources.iter().for_each(|source| wanted[source.0] = true);
         for (index, node) in self.nodes.iter().enumerate() {
-            wanted[index] |= node.args.iter().any(|arg| wanted[arg.0]);
+            let is_flat = matches!(
+                node.op,
+                Op::Detach
+                    | Op::Second
+                    | Op::Noise { .. }
+                    | Op::Map(Func::Less | Func::AtMost | Func::Equal)
+            );
+            wanted[index] |= !is_flat && node.args.iter().any(|arg| wanted[arg.0]);
         }
 
         let mut gradients = vec![None; self.nodes.len()];
-        gradients[output.0] = Some(seed);
+        let mut pieces: Vec<Vec<Piece>> = vec![Vec::new(); self.nodes.len()];
+        gradients[output.0] = wanted[output.0].then_some(seed);
         for index in (0..=output.0).rev() {
+            let mut left = std::mem::take(&mut pieces[index]);
+            while !left.is_empty() {
+                let part = self.join(Id(index), &mut left)?;
+                self.accumulate(&mut gradients[index], part)?;
+            }
             let Some(gradient) = gradients[index] else { continue };
-            for (which, arg) in self.nodes[index].args.clone().into_iter().enumerate() {
-                if wanted[arg.0]
-                    && let Some(part) = self.pull_back(Id(index), which, gradient)?
-                {
-                    gradients[arg.0] = Some(match gradients[arg.0] {
-                        Some(sum) => self.binary(Func::Add, part, sum)?,
-                        None => part,
-                    });
+            let args = self.nodes[index].args.clone();
+            match self.nodes[index].op {
+                Op::Slice { axis, start } => {
+                    pieces[args[0].0].push(Piece { axis, start, gradient });
+                }
+                Op::Concat { axis } => {
+                    let mut start = 0;
+                    for arg in args {
+                        let len = self.nodes[arg.0].shape[axis];
+                        if wanted[arg.0] {
+                            let part = self.slice(gradient, axis, start, len)?;
+                            self.accumulate(&mut gradients[arg.0], part)?;
+                        }
+                        start += len;
+                    }
+                }
+                _ => {
+                    for (which, arg) in args.into_iter().enumerate() {
+                        if wanted[arg.0]
+                            && let Some(part) = self.pull_back(Id(index), which, gradient)?
+                        {
+                            self.accumulate(&mut gradients[arg.0], part)?;
+                        }
+                    }
                 }
             }
         }
         Ok(sources.iter().map(|source| gradients[source.0]).collect())
+    }
+
+    fn accumulate(&mut self, sum: &mut Option<Id>, part: Id) -> Result<()> {
+        *sum = Some(match *sum {
+            Some(sum) => self.binary(Func::Add, part, sum)?,
+            None => part,
+        });
+        Ok(())
+    }
+
+    /// Takes out pieces that lie side by side, and joins them into one gradient of `whole`.
+    /// Padding each by itself would make a recurrent layer quadratic in its steps.
+    fn join(&mut self, whole: Id, pieces: &mut Vec<Piece>) -> Result<Id> {
+        let (axis, mut shape) = (pieces[0].axis, self.shape(whole));
+        let len = shape[axis];
+        pieces.sort_by_key(|piece| piece.start);
+        let (mut parts, mut left, mut end) = (Vec::new(), Vec::new(), 0);
+        let mut gap = |tape: &mut Self, parts: &mut Vec<Id>, len: usize| -> Result<()> {
+            if len > 0 {
+                shape[axis] = len;
+                parts.push(tape.filled(0.0, &shape)?);
+            }
+            Ok(())
+        };
+        for &piece @ Piece { start, .. } in &*pieces {
+            if piece.axis != axis || start < end {
+                left.push(piece);
+                continue;
+            }
+            gap(self, &mut parts, start - end)?;
+            parts.push(piece.gradient);
+            end = start + self.nodes[piece.gradient.0].shape[axis];
+        }
+        gap(self, &mut parts, len - end)?;
+        *pieces = left;
+        self.concat(&parts, axis)
     }
 
     /// What the gradient `g` of `y` adds to the gradient of `y`'s argument number `which`.
@@ -62,9 +135,22 @@ impl Tape {
                 let positions = self.push(Op::Second, &[y], window.output_shape())?;
                 self.push(Op::Unpool(window), &[g, positions], shape)
             }
-            Op::Reduce(Reduction::Max) | Op::Second => return Ok(None),
-            Op::Shared(_) | Op::Feed(_) | Op::Constant(_) => unreachable!("it has no arguments"),
-            Op::Unpool(_) | Op::CrossEntropy => unreachable!("it is not part of a forward pass"),
+            Op::Reduce(Reduction::Max) => {
+                let winners = self.binary(Func::Equal, args[0], y)?;
+                let ties = self.push(Op::Reduce(Reduction::Sum), &[winners], self.shape(y))?;
+                let share = self.binary(Func::Div, g, ties)?;
+                self.binary(Func::Mul, winners, share)
+            }
+            Op::Rows(RowFunc::Softmax) => {
+                self.push(Op::Rows(RowFunc::SoftmaxGradient), &[y, g], shape)
+            }
+            Op::Rows(RowFunc::Normalize) => {
+                let factors = self.push(Op::Second, &[y], vec![shape[0]])?;
+                self.push(Op::Rows(RowFunc::NormalizeGradient), &[y, g, factors], shape)
+            }
+            Op::Take if which == 0 => self.push(Op::Scatter, &[g, args[1]], shape),
+            Op::Take => return Ok(None),
+            _ => unreachable!("it has no arguments, no slope, or no place in a forward pass"),
         };
         part.map(Some)
     }
@@ -73,12 +159,32 @@ impl Tape {
         let args = &self.nodes[y.0].args;
         let (a, b) = (args[0], args[args.len() - 1]);
         let part = match (func, which) {
-            (Func::Sign, _) | (Func::Gate, 1) => return Ok(None),
+            // PyTorch gives a step function a gradient of 0, not none, so its weights still decay.
+            (Func::Sign | Func::Floor | Func::Round, _) => self.filled(0.0, &self.shape(y)),
+            (Func::Gate | Func::Unless, 1) => return Ok(None),
             (Func::Copy | Func::Add, _) | (Func::Sub, 0) => Ok(g),
             (Func::Neg | Func::Sub, _) => self.unary(Func::Neg, g),
             // Gating by the result, not the argument, lets a product absorb the Relu.
             (Func::Relu, _) => self.binary(Func::Gate, g, y),
-            (Func::Gate, _) => self.binary(Func::Gate, g, b),
+            (Func::Gate | Func::Unless, _) => self.binary(func, g, b),
+            (Func::Max | Func::Min, _) => {
+                let (low, high) = if func == Func::Max { (b, a) } else { (a, b) };
+                let first_wins = self.binary(Func::Less, low, high)?;
+                self.binary([Func::Gate, Func::Unless][which], g, first_wins)
+            }
+            (Func::Sigmoid, _) => self.binary(Func::SigmoidSlope, g, y),
+            (Func::Tanh, _) => self.binary(Func::TanhSlope, g, y),
+            (Func::Gelu, _) => self.binary(Func::GeluSlope, g, a),
+            (Func::Softplus | Func::Sin, _) => {
+                let slope = if func == Func::Sin { Func::Cos } else { Func::Sigmoid };
+                let slope = self.unary(slope, a)?;
+                self.binary(Func::Mul, g, slope)
+            }
+            (Func::Cos, _) => {
+                let sine = self.unary(Func::Sin, a)?;
+                let slope = self.unary(Func::Neg, sine)?;
+                self.binary(Func::Mul, g, slope)
+            }
             (Func::Exp, _) => self.binary(Func::Mul, g, y),
             (Func::Log, _) => self.binary(Func::Div, g, a),
             (Func::Mul, _) => self.binary(Func::Mul, g, [b, a][which]),
@@ -95,12 +201,6 @@ impl Tape {
             (Func::Sqrt, _) => {
                 let twice = self.scale(y, 2.0)?;
                 self.binary(Func::Div, g, twice)
-            }
-            (Func::Sigmoid | Func::Tanh, _) => {
-                let square = self.binary(Func::Mul, y, y)?;
-                let from = if func == Func::Tanh { self.scalar(1.0)? } else { y };
-                let slope = self.binary(Func::Sub, from, square)?;
-                self.binary(Func::Mul, g, slope)
             }
             (Func::Erf, _) => {
                 let negated = self.unary(Func::Neg, a)?;
@@ -125,6 +225,7 @@ impl Tape {
                 let slope = self.binary(Func::Mul, y, log)?;
                 self.binary(Func::Mul, g, slope)
             }
+            _ => unreachable!("it has no slope, or no place in a forward pass"),
         };
         part.map(Some)
     }

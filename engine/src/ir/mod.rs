@@ -1,14 +1,19 @@
-//! The primitives to which ONNX operators are lowered, and the tape that records them.
+//! The tape on which a step is recorded as primitives.
 //!
 //! Every tensor is `f32` with a fixed shape. A node comes after its arguments, and is never
 //! changed: differentiation only appends. Shapes are checked here, so nothing later has to.
 
-mod func;
+mod composite;
+pub mod func;
 mod gradient;
+mod op;
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 pub use func::Func;
+pub use op::{
+    ADAM_EPSILON, ADAM_RATES, Descent, Op, Reduction, RowFunc, Rule, Setting, Update, Window,
+};
 
 use crate::error::{Result, ensure};
 use crate::limits;
@@ -17,95 +22,25 @@ use crate::limits;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Id(pub usize);
 
-/// A window that slides over planes. Pairs are (height, width).
-#[derive(Clone, Copy, Debug)]
-pub struct Window {
-    pub channels: usize,
-    pub images: usize,
-    pub input: [usize; 2],
-    pub output: [usize; 2],
-    pub kernel: [usize; 2],
-    pub stride: [usize; 2],
-    pub dilation: [usize; 2],
-    /// Before the first row and column. The padding after the last follows from `output`.
-    pub pad: [usize; 2],
-}
-
-/// Channels come before images in the input as in these shapes, so that a convolution over a whole
-/// batch is one matrix product, whose result is already in order for the next window.
-impl Window {
-    pub fn output_shape(&self) -> Vec<usize> {
-        vec![self.channels, self.images, self.output[0], self.output[1]]
-    }
-
-    pub fn unfolded_shape(&self) -> Vec<usize> {
-        let (kernel, output) = (self.kernel, self.output);
-        vec![self.channels, kernel[0], kernel[1], self.images, output[0], output[1]]
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reduction {
-    Sum,
-    /// Passes no gradient: it serves to shift exponents, which does not change a softmax.
-    Max,
-}
-
-#[derive(Clone)]
-pub enum Op {
-    /// A buffer that outlives the step, such as a parameter.
-    Shared(usize),
-    /// The batch's rows of a column of the data.
-    Feed(usize),
-    Constant(Arc<[f32]>),
-    Reshape,
-    Permute(Vec<usize>),
-    /// Repeats axes of length 1.
-    Broadcast,
-    /// One or two arguments, of the node's own shape.
-    Map(Func),
-    /// Reduces the axes on which the node's shape has length 1.
-    Reduce(Reduction),
-    /// `[batch, m, k]` times `[batch, k, n]`.
-    MatMul,
-    /// Lays out what each tap of the window sees, with zeros for the padding.
-    Unfold(Window),
-    /// The transpose of `Unfold`.
-    Fold(Window),
-    /// Its second result is where in its plane each maximum was.
-    MaxPool(Window),
-    /// Adds each value of its first argument at the position that the second gives.
-    Unpool(Window),
-    /// From logits, labels and each row's share of the loss, gives the gradient of the logits.
-    /// Its second result is `[rows, 2]`: the row's loss, and 1 if it was classified right.
-    CrossEntropy,
-    /// The second result of its argument.
-    Second,
-}
-
 pub struct Node {
     pub op: Op,
     pub args: Vec<Id>,
     pub shape: Vec<usize>,
 }
 
-/// `target += scale * delta`, for a shared `target` and a scalar `scale`. Updates are the only
-/// writes that outlast a step, and all of them see the values from before any of them.
-pub struct Update {
-    pub target: Id,
-    pub scale: Id,
-    pub delta: Id,
-}
-
 #[derive(Default)]
 pub struct Tape {
     pub nodes: Vec<Node>,
+    /// By their bits, so that each number has one buffer however often it is used.
+    scalars: HashMap<usize, usize>,
 }
 
 impl Tape {
     /// Appends a node. The caller answers for `shape` agreeing with the arguments.
     pub fn push(&mut self, op: Op, args: &[Id], shape: Vec<usize>) -> Result<Id> {
         ensure!(limits::values(&shape)? > 0, "a tensor of shape {shape:?} is empty");
+        let limit = limits::PRIMITIVES;
+        ensure!(self.nodes.len() < limit, "a step is past the limit of {limit} operations");
         self.nodes.push(Node { op, args: args.to_vec(), shape });
         Ok(Id(self.nodes.len() - 1))
     }
@@ -114,14 +49,29 @@ impl Tape {
         self.nodes[x.0].shape.clone()
     }
 
+    pub fn len(&self, x: Id) -> usize {
+        self.nodes[x.0].shape.iter().product()
+    }
+
     pub fn scalar(&mut self, value: f32) -> Result<Id> {
-        self.push(Op::Constant([value].into()), &[], Vec::new())
+        let bits = value.to_bits() as usize;
+        if let Some(&index) = self.scalars.get(&bits) {
+            return Ok(Id(index));
+        }
+        let id = self.push(Op::Constant([value].into()), &[], Vec::new())?;
+        self.scalars.insert(bits, id.0);
+        Ok(id)
+    }
+
+    pub fn filled(&mut self, value: f32, shape: &[usize]) -> Result<Id> {
+        let value = self.scalar(value)?;
+        self.broadcast(value, shape)
     }
 
     pub fn reshape(&mut self, x: Id, shape: &[usize]) -> Result<Id> {
         let old = self.shape(x);
         ensure!(
-            limits::values(shape)? == limits::values(&old)?,
+            limits::values(shape)? == self.len(x),
             "shape {old:?} cannot be reshaped to {shape:?}"
         );
         if old == shape { Ok(x) } else { self.push(Op::Reshape, &[x], shape.to_vec()) }
@@ -134,8 +84,22 @@ impl Tape {
             order.len() == old.len() && (0..old.len()).all(|axis| order.contains(&axis)),
             "{order:?} is not an order for the axes of shape {old:?}"
         );
+        if order.is_sorted() {
+            return Ok(x);
+        }
         let shape = order.iter().map(|&axis| old[axis]).collect();
         self.push(Op::Permute(order.to_vec()), &[x], shape)
+    }
+
+    pub fn swap(&mut self, x: Id, a: usize, b: usize) -> Result<Id> {
+        let mut order = Vec::from_iter(0..self.shape(x).len());
+        order.swap(a, b);
+        self.permute(x, &order)
+    }
+
+    /// Transposes each matrix of a `[batch, m, n]` tensor.
+    pub fn transpose(&mut self, x: Id) -> Result<Id> {
+        self.permute(x, &[0, 2, 1])
     }
 
     pub fn broadcast(&mut self, x: Id, shape: &[usize]) -> Result<Id> {
@@ -146,19 +110,65 @@ impl Tape {
         if padded == shape { Ok(x) } else { self.push(Op::Broadcast, &[x], shape.to_vec()) }
     }
 
+    pub fn slice(&mut self, x: Id, axis: usize, start: usize, len: usize) -> Result<Id> {
+        let mut shape = self.shape(x);
+        ensure!(start + len <= shape[axis], "a slice reaches past axis {axis} of {shape:?}");
+        if len == shape[axis] {
+            return Ok(x);
+        }
+        shape[axis] = len;
+        self.push(Op::Slice { axis, start }, &[x], shape)
+    }
+
+    /// There is at least one part.
+    pub fn concat(&mut self, parts: &[Id], axis: usize) -> Result<Id> {
+        let mut shape = self.shape(parts[0]);
+        let mut total = 0usize;
+        for &part in parts {
+            let own = self.shape(part);
+            shape[axis] = own.get(axis).copied().unwrap_or(0);
+            ensure!(own == shape, "shapes {shape:?} and {own:?} cannot be joined on axis {axis}");
+            total = total.saturating_add(shape[axis]);
+        }
+        shape[axis] = total;
+        if let [only] = parts { Ok(*only) } else { self.push(Op::Concat { axis }, parts, shape) }
+    }
+
+    pub fn detach(&mut self, x: Id) -> Result<Id> {
+        self.push(Op::Detach, &[x], self.shape(x))
+    }
+
+    /// What `x` repeats, if it is a broadcast: a function of it need not be computed many times.
+    fn unrepeated(&self, mut x: Id) -> Id {
+        while let Op::Broadcast = self.nodes[x.0].op {
+            x = self.nodes[x.0].args[0];
+        }
+        x
+    }
+
     pub fn unary(&mut self, func: Func, x: Id) -> Result<Id> {
-        self.push(Op::Map(func), &[x], self.shape(x))
+        let core = self.unrepeated(x);
+        let y = self.push(Op::Map(func), &[core], self.shape(core))?;
+        self.broadcast(y, &self.shape(x))
     }
 
     /// Broadcasts as NumPy does.
     pub fn binary(&mut self, func: Func, a: Id, b: Id) -> Result<Id> {
+        let whole = broadcast(&self.shape(a), &self.shape(b))?;
+        let (a, b) = (self.unrepeated(a), self.unrepeated(b));
         let shape = broadcast(&self.shape(a), &self.shape(b))?;
         let args = [self.broadcast(a, &shape)?, self.broadcast(b, &shape)?];
-        self.push(Op::Map(func), &args, shape)
+        let y = self.push(Op::Map(func), &args, shape)?;
+        self.broadcast(y, &whole)
     }
 
     pub fn with_scalar(&mut self, func: Func, a: Id, b: f32) -> Result<Id> {
         let b = self.scalar(b)?;
+        self.binary(func, a, b)
+    }
+
+    pub fn scalar_with(&mut self, func: Func, a: f32, b: Id) -> Result<Id> {
+        let a = self.scalar(a)?;
         self.binary(func, a, b)
     }
 
@@ -184,11 +194,6 @@ impl Tape {
         );
         self.push(Op::MatMul, &[a, b], vec![left[0], left[1], right[2]])
     }
-
-    /// Transposes each matrix of a `[batch, m, n]` tensor.
-    pub fn transpose(&mut self, x: Id) -> Result<Id> {
-        self.permute(x, &[0, 2, 1])
-    }
 }
 
 /// The shape to which two shapes broadcast.
@@ -208,6 +213,11 @@ pub fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     Ok(shape)
 }
 
-fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
+pub fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
     [&vec![1; rank - shape.len()], shape].concat()
+}
+
+/// The values before, along and after an axis.
+pub fn around(shape: &[usize], axis: usize) -> [usize; 3] {
+    [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
 }

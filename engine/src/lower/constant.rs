@@ -1,28 +1,23 @@
 //! Constants, casts, and the arithmetic on shapes that exporters emit, folded at planning.
 
-use super::node::axis;
 use super::{Node, Outputs, Table, Value};
 use crate::error::{Result, ensure, invalid};
+use crate::ir::Func;
+use crate::limits;
 use crate::onnx::proto;
 use crate::onnx::tensor::{Data, Known};
-use crate::{ir, limits};
 
-pub const OPERATORS: Table =
-    &[("Cast", cast), ("CastLike", cast_like), ("Constant", constant), ("Shape", shape)];
-
-/// These have no lowering for a tensor that depends on the data or the parameters.
-pub const FOLDED_ONLY: Table = &[
-    ("Concat", concat),
+pub const OPERATORS: Table = &[
+    ("Cast", cast),
+    ("CastLike", cast_like),
+    ("Constant", constant),
     ("ConstantOfShape", constant_of_shape),
-    ("Equal", equal),
-    ("Gather", gather),
-    ("Slice", slice),
-    ("Where", choose),
+    ("Range", range),
+    ("Shape", shape),
+    ("Size", |node| {
+        Ok(Known::ints(Vec::new(), vec![limits::values(&node.shape(0)?)? as i64]).into())
+    }),
 ];
-
-pub fn not_folded(operator: &str) -> String {
-    format!("{operator} (other than on shapes and constants)")
-}
 
 fn constant(node: &mut Node) -> Result<Outputs> {
     let [attribute] = &node.proto.attribute[..] else {
@@ -49,8 +44,20 @@ fn constant_of_shape(node: &mut Node) -> Result<Outputs> {
         None => Known::floats(Vec::new(), vec![0.0]),
     };
     ensure!(value.len() == 1, "the value is not a single number");
+    node.inputs = vec![Some(Value::Known(Known { shape: Vec::new(), ..value }))];
+    super::shape::broadcast(node, shape)
+}
+
+fn range(node: &mut Node) -> Result<Outputs> {
+    let (start, end, step) = (node.number(0)?, node.number(1)?, node.number(2)?);
+    ensure!(step != 0.0, "the step is 0");
+    let shape = vec![((end - start) / step).ceil() as usize];
     node.spend(&shape)?;
-    Ok(value.pick(shape, &|_| 0).into())
+    let values = (0..shape[0]).map(|at| start + at as f64 * step);
+    Ok(match node.value(0)?.is_float() {
+        true => Known::floats(shape, values.map(|value| value as f32).collect()).into(),
+        false => Known::ints(shape, values.map(|value| value as i64).collect()).into(),
+    })
 }
 
 fn shape(node: &mut Node) -> Result<Outputs> {
@@ -68,147 +75,38 @@ fn cast(node: &mut Node) -> Result<Outputs> {
 }
 
 fn cast_like(node: &mut Node) -> Result<Outputs> {
-    match node.value(1)? {
-        Value::Float(_) | Value::Known(Known { data: Data::Floats(_), .. }) => {
-            convert(node, proto::FLOAT)
-        }
-        _ => convert(node, proto::INT64),
-    }
+    convert(node, if node.value(1)?.is_float() { proto::FLOAT } else { proto::INT64 })
 }
 
+/// Doubles are held as floats, and integers of every width alike.
 fn convert(node: &mut Node, to: i32) -> Result<Outputs> {
-    let known = match (node.value(0)?, to) {
-        (Value::Known(known), _) => known,
-        (Value::Float(id) | Value::Whole(id), proto::FLOAT) => return Ok(id.into()),
-        (whole @ Value::Whole(_), proto::INT32 | proto::INT64) => return Ok(whole.into()),
-        _ => return Err(node.unsupported("of a computed tensor, other than to float32")),
-    };
-    let data = match (&known.data, to) {
-        (Data::Floats(_), proto::FLOAT | proto::DOUBLE)
-        | (Data::Ints(_), proto::INT32 | proto::INT64) => return Ok(known.into()),
-        (data, _) => {
-            node.spend(&known.shape)?;
-            data
-        }
-    };
-    let data = match (data, to) {
-        (Data::Ints(values), proto::FLOAT | proto::DOUBLE) => {
-            Data::Floats(values.iter().map(|&value| value as f32).collect())
-        }
-        (Data::Floats(values), proto::INT32 | proto::INT64) => {
-            Data::Ints(values.iter().map(|&value| value as i64).collect())
-        }
-        (Data::Ints(values), proto::BOOL) => {
-            Data::Ints(values.iter().map(|&value| i64::from(value != 0)).collect())
-        }
-        _ => return Err(node.unsupported(&format!("to ONNX element type {to}"))),
-    };
-    Ok(Known { shape: known.shape, data }.into())
-}
-
-/// Takes the entries of `axis` at `positions`, which are laid out as `layout`.
-fn take(
-    node: &mut Node,
-    from: &Known,
-    axis: usize,
-    layout: &[usize],
-    positions: &dyn Fn(usize) -> usize,
-) -> Result<Known> {
-    let shape = [&from.shape[..axis], layout, &from.shape[axis + 1..]].concat();
-    node.spend(&shape)?;
-    let inner: usize = from.shape[axis + 1..].iter().product();
-    let count: usize = layout.iter().product();
-    Ok(from.pick(shape, &|at| {
-        let (outer, entry) = (at / inner / count, at / inner % count);
-        (outer * from.shape[axis] + positions(entry)) * inner + at % inner
-    }))
-}
-
-fn gather(node: &mut Node) -> Result<Outputs> {
-    let (from, indices) = (node.known(0)?, node.known(1)?);
-    let axis = axis(node.int("axis", 0), from.shape.len())?;
-    let len = from.shape[axis] as i64;
-    let Data::Ints(entries) = &indices.data else {
-        return Err(invalid!("the indices are not integers"));
-    };
-    node.spend(&indices.shape)?;
-    ensure!(entries.iter().all(|at| (-len..len).contains(at)), "an index is out of range");
-    let position = |entry: usize| entries[entry].rem_euclid(len) as usize;
-    Ok(take(node, &from, axis, &indices.shape, &position)?.into())
-}
-
-fn slice(node: &mut Node) -> Result<Outputs> {
-    let mut known = node.known(0)?;
-    let (starts, ends) = (node.list(1)?, node.list(2)?);
-    let count = starts.len();
-    let axes = if node.has(3) { node.list(3)? } else { (0..count as i64).collect() };
-    let steps = if node.has(4) { node.list(4)? } else { vec![1; count] };
-    ensure!([ends.len(), axes.len(), steps.len()] == [count; 3], "the bounds differ in length");
-    for index in 0..count {
-        let axis = axis(axes[index], known.shape.len())?;
-        let len = known.shape[axis] as i64;
-        let step = steps[index].clamp(-len - 1, len + 1);
-        ensure!(step != 0, "a step is 0");
-        let shift = i64::from(step < 0);
-        let bound = |at: i64| if at < 0 { at + len } else { at }.clamp(-shift, len - shift);
-        let (start, end) = (bound(starts[index]), bound(ends[index]));
-        let taken = ((end - start + step - step.signum()) / step).max(0) as usize;
-        known =
-            take(node, &known, axis, &[taken], &|entry| (start + entry as i64 * step) as usize)?;
+    let value = node.value(0)?;
+    let to_float = matches!(to, proto::FLOAT | proto::DOUBLE);
+    if !to_float && to != proto::BOOL && !proto::INTEGERS.contains(&to) {
+        return Err(node.unsupported(&format!("to ONNX element type {to}")));
     }
-    Ok(known.into())
-}
-
-fn concat(node: &mut Node) -> Result<Outputs> {
-    let mut shape = node.shape(0)?;
-    let axis = axis(node.int("axis", 0), shape.len())?;
-    let parts: Vec<Known> =
-        (0..node.inputs.len()).map(|at| node.known(at)).collect::<Result<_>>()?;
-    let mut total = 0usize;
-    for part in &parts {
-        shape[axis] = part.shape.get(axis).copied().unwrap_or(0);
-        ensure!(part.shape == shape, "the inputs differ in shape");
-        total = total.saturating_add(shape[axis]);
+    if to != proto::BOOL && to_float == value.is_float() {
+        return Ok(value.into());
     }
-    shape[axis] = total;
-    node.spend(&shape)?;
-
-    let blocks: usize = if shape.contains(&0) { 0 } else { shape[..axis].iter().product() };
-    let parts: Vec<&Known> = parts.iter().filter(|part| part.len() > 0).collect();
-    let (mut floats, mut ints) = (Vec::new(), Vec::new());
-    for block in 0..blocks {
-        for part in &parts {
-            let len = part.len() / blocks;
-            match &part.data {
-                Data::Floats(values) => floats.extend_from_slice(&values[block * len..][..len]),
-                Data::Ints(values) => ints.extend_from_slice(&values[block * len..][..len]),
-            }
-        }
+    if let (false, Value::Known(Known { shape, data: Data::Floats(values) })) =
+        (to == proto::BOOL, &value)
+    {
+        node.spend(shape)?;
+        return Ok(Known::ints(shape.clone(), values.iter().map(|&x| x as i64).collect()).into());
     }
-    ensure!(floats.is_empty() || ints.is_empty(), "the inputs differ in element type");
-    Ok(if floats.is_empty() { Known::ints(shape, ints) } else { Known::floats(shape, floats) }
-        .into())
-}
-
-/// The first `N` inputs, broadcast to one shape, and that shape.
-pub fn aligned<const N: usize>(node: &mut Node) -> Result<([Data; N], Vec<usize>)> {
-    let inputs: Vec<Known> = (0..N).map(|input| node.known(input)).collect::<Result<_>>()?;
-    let shape = inputs.iter().try_fold(Vec::new(), |all, one| ir::broadcast(&all, &one.shape))?;
-    node.spend(&shape)?;
-    Ok((std::array::from_fn(|input| inputs[input].broadcast(&shape).data), shape))
-}
-
-fn equal(node: &mut Node) -> Result<Outputs> {
-    let ([Data::Ints(a), Data::Ints(b)], shape) = aligned(node)? else {
-        return Err(node.unsupported("on floats"));
+    let x = node.any(0)?;
+    let tape = &mut *node.tape;
+    if to_float {
+        return Ok(x.into());
+    }
+    let whole = if to == proto::BOOL {
+        let is_zero = tape.not(x)?;
+        tape.not(is_zero)?
+    } else {
+        let x = tape.detach(x)?;
+        let (size, sign) = (tape.unary(Func::Abs, x)?, tape.unary(Func::Sign, x)?);
+        let size = tape.unary(Func::Floor, size)?;
+        tape.binary(Func::Mul, size, sign)?
     };
-    Ok(Known::ints(shape, a.iter().zip(&*b).map(|(a, b)| i64::from(a == b)).collect()).into())
-}
-
-fn choose(node: &mut Node) -> Result<Outputs> {
-    let ([Data::Ints(test), Data::Ints(a), Data::Ints(b)], shape) = aligned(node)? else {
-        return Err(node.unsupported("on floats"));
-    };
-    let chosen = (0..test.len()).map(|at| if test[at] != 0 { a[at] } else { b[at] });
-    Ok(Known::ints(shape, chosen.collect()).into())
+    Ok(Value::Whole(whole).into())
 }

@@ -1,6 +1,8 @@
 //! What a lowering sees of its ONNX node: checked access to inputs and attributes.
 
-use super::{Baked, Reshapes};
+use std::rc::Rc;
+
+use super::forward::{Mode, Notes};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::ir::{Id, Op, Tape};
 use crate::limits;
@@ -11,8 +13,53 @@ use crate::onnx::tensor::{Data, Known};
 pub enum Value {
     Known(Known),
     Float(Id),
-    /// Integers that come from the data. The tape holds them as `f32`.
+    /// Integers, or booleans as 0 and 1, that a step computes. The tape holds them as `f32`.
     Whole(Id),
+    Sequence(Rc<[Value]>),
+}
+
+impl Value {
+    pub fn of_kind(is_float: bool, id: Id) -> Self {
+        if is_float { Self::Float(id) } else { Self::Whole(id) }
+    }
+
+    pub fn is_float(&self) -> bool {
+        matches!(self, Self::Float(_) | Self::Known(Known { data: Data::Floats(_), .. }))
+    }
+
+    pub fn id(&self) -> Option<Id> {
+        match *self {
+            Self::Float(id) | Self::Whole(id) => Some(id),
+            _ => None,
+        }
+    }
+
+    /// Puts it on the tape, if it is not there yet.
+    pub fn on(&self, tape: &mut Tape, notes: &mut Notes) -> Result<Id> {
+        let Self::Known(known) = self else {
+            return self.id().ok_or_else(|| invalid!("a sequence is used as a tensor"));
+        };
+        if let Some(number) = known.uniform() {
+            return tape.filled(number, &known.shape);
+        }
+        let values = match &known.data {
+            Data::Floats(values) => values.clone(),
+            Data::Ints(values) => {
+                notes.spend(&[values.len() / 16])?;
+                values.iter().map(|&value| value as f32).collect()
+            }
+        };
+        tape.push(Op::Constant(values), &[], known.shape.clone())
+    }
+}
+
+impl Notes {
+    fn spend(&mut self, shape: &[usize]) -> Result<()> {
+        self.folded += limits::values(shape)?;
+        let limit = limits::FOLDED;
+        ensure!(self.folded <= limit, "constants fold to more than {limit} values");
+        Ok(())
+    }
 }
 
 /// A node's results, in order.
@@ -41,13 +88,9 @@ pub struct Node<'a> {
     /// The node's position in the graph.
     pub index: usize,
     pub inputs: Vec<Option<Value>>,
-    /// The batch size that is being planned for.
-    pub rows: usize,
-    pub baked: Option<&'a Baked>,
+    pub mode: Mode<'a>,
     pub tape: &'a mut Tape,
-    pub reshapes: &'a mut Reshapes,
-    /// How many more values constant folding may produce.
-    pub budget: &'a mut usize,
+    pub notes: &'a mut Notes,
 }
 
 impl<'a> Node<'a> {
@@ -60,38 +103,93 @@ impl<'a> Node<'a> {
         value.ok_or_else(|| invalid!("input {input} is missing"))
     }
 
+    /// Whether the node names this output.
+    pub fn gives(&self, output: usize) -> bool {
+        self.proto.output.get(output).is_some_and(|name| !name.is_empty())
+    }
+
     pub fn shape(&self, input: usize) -> Result<Vec<usize>> {
-        Ok(match self.value(input)? {
-            Value::Known(known) => known.shape,
-            Value::Float(id) | Value::Whole(id) => self.tape.shape(id),
-        })
+        match self.value(input)? {
+            Value::Known(known) => Ok(known.shape),
+            Value::Float(id) | Value::Whole(id) => Ok(self.tape.shape(id)),
+            Value::Sequence(_) => Err(invalid!("input {input} is a sequence")),
+        }
+    }
+
+    /// An input as a tensor on the tape, whatever its element type.
+    pub fn any(&mut self, input: usize) -> Result<Id> {
+        self.value(input)?.on(self.tape, self.notes)
     }
 
     /// An input as a float tensor on the tape.
     pub fn tensor(&mut self, input: usize) -> Result<Id> {
-        match self.value(input)? {
-            Value::Float(id) => Ok(id),
-            Value::Known(Known { shape, data: Data::Floats(values) }) => {
-                self.tape.push(Op::Constant(values), &[], shape)
-            }
-            _ => Err(self.unsupported("on integers")),
+        if self.value(input)?.is_float() {
+            self.any(input)
+        } else {
+            Err(self.unsupported("on integers"))
         }
+    }
+
+    pub fn optional(&mut self, input: usize) -> Result<Option<Id>> {
+        self.has(input).then(|| self.any(input)).transpose()
+    }
+
+    /// A result with the element type of an input.
+    pub fn like(&self, input: usize, id: Id) -> Result<Value> {
+        Ok(Value::of_kind(self.value(input)?.is_float(), id))
+    }
+
+    /// The number that fills a value, where that is plain to see.
+    pub fn uniform(&self, value: &Value) -> Option<f32> {
+        if let Value::Known(known) = value {
+            return known.uniform();
+        }
+        let mut node = &self.tape.nodes[value.id()?.0];
+        for _ in 0..limits::RANK {
+            match &node.op {
+                Op::Constant(values) if values.len() == 1 => return Some(values[0]),
+                Op::Reshape | Op::Broadcast | Op::Slice { .. } => {
+                    node = &self.tape.nodes[node.args[0].0]
+                }
+                _ => break,
+            }
+        }
+        None
     }
 
     /// An input that must be known when the model is planned.
     pub fn known(&self, input: usize) -> Result<Known> {
         match self.value(input)? {
             Value::Known(known) => Ok(known),
-            _ => Err(Error::UnsupportedOperator(super::constant::not_folded(&self.proto.op_type))),
+            _ => Err(self.unsupported(&format!("whose input {input} is computed from the data"))),
+        }
+    }
+
+    /// A known input of at most `most` integers.
+    pub fn integers(&self, input: usize, most: usize) -> Result<Vec<i64>> {
+        match self.known(input)?.data {
+            Data::Ints(values) if values.len() <= most => Ok(values.to_vec()),
+            _ => Err(invalid!("input {input} is not a list of at most {most} integers")),
         }
     }
 
     /// An input that gives a shape, or at most one integer for each axis.
     pub fn list(&self, input: usize) -> Result<Vec<i64>> {
+        self.integers(input, limits::RANK)
+    }
+
+    /// A known input that is one number. Floats are exact in it, and integers up to 2⁵³.
+    pub fn number(&self, input: usize) -> Result<f64> {
         match self.known(input)?.data {
-            Data::Ints(values) if values.len() <= limits::RANK => Ok(values.to_vec()),
-            _ => Err(invalid!("input {input} is not a list of at most {} integers", limits::RANK)),
+            Data::Floats(values) if values.len() == 1 => Ok(values[0].into()),
+            Data::Ints(values) if values.len() == 1 => Ok(values[0] as f64),
+            _ => Err(invalid!("input {input} is not a single number")),
         }
+    }
+
+    /// The `axis` attribute, as an axis of the first input.
+    pub fn axis(&self, default: i64) -> Result<usize> {
+        axis(self.int("axis", default), self.shape(0)?.len())
     }
 
     /// The axes, which older opsets give as an attribute and newer ones as an input.
@@ -132,11 +230,7 @@ impl<'a> Node<'a> {
 
     /// Accounts for a folded tensor before it is made.
     pub fn spend(&mut self, shape: &[usize]) -> Result<()> {
-        let left = self.budget.checked_sub(limits::values(shape)?);
-        let limit = limits::FOLDED;
-        *self.budget =
-            left.ok_or_else(|| invalid!("constants fold to more than {limit} values"))?;
-        Ok(())
+        self.notes.spend(shape)
     }
 
     /// Refuses a form of the operator that has no lowering.

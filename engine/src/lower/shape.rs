@@ -1,33 +1,41 @@
 //! Operators that rearrange a tensor without computing anything.
 
-use super::batch::Reshape;
 use super::node::axis;
 use super::{Node, Outputs, Table, Value};
 use crate::error::{Result, ensure};
 use crate::ir::{self, Id, Tape};
 use crate::limits;
+use crate::onnx::notes;
 use crate::onnx::tensor::Known;
 
 pub const OPERATORS: Table = &[
     ("Expand", expand),
     ("Flatten", flatten),
-    ("Identity", |node| Ok(node.value(0)?.into())),
+    ("Identity", identity),
     ("Reshape", reshape),
     ("Squeeze", squeeze),
+    ("Tile", tile),
     ("Transpose", transpose),
     ("Unsqueeze", unsqueeze),
 ];
 
 /// Applies `change` to the first input, and keeps its element type.
 fn rearrange(node: &mut Node, change: &dyn Fn(&mut Tape, Id) -> Result<Id>) -> Result<Outputs> {
-    if let Value::Whole(id) = node.value(0)? {
-        return Ok(Value::Whole(change(node.tape, id)?).into());
-    }
-    let id = node.tensor(0)?;
-    Ok(change(node.tape, id)?.into())
+    let x = node.any(0)?;
+    let changed = change(node.tape, x)?;
+    Ok(node.like(0, changed)?.into())
 }
 
-fn with_shape(node: &mut Node, shape: Vec<usize>) -> Result<Outputs> {
+fn identity(node: &mut Node) -> Result<Outputs> {
+    match node.value(0)? {
+        Value::Float(x) if notes::get(node.proto, notes::DETACH).is_some() => {
+            Ok(node.tape.detach(x)?.into())
+        }
+        value => Ok(value.into()),
+    }
+}
+
+pub fn with_shape(node: &mut Node, shape: Vec<usize>) -> Result<Outputs> {
     let Value::Known(known) = node.value(0)? else {
         return rearrange(node, &|tape, id| tape.reshape(id, &shape));
     };
@@ -40,16 +48,8 @@ fn with_shape(node: &mut Node, shape: Vec<usize>) -> Result<Outputs> {
 }
 
 fn reshape(node: &mut Node) -> Result<Outputs> {
-    let (input, target) = (node.shape(0)?, node.list(1)?);
-    let adapted = match node.baked {
-        Some(baked) => baked.adapt(node.index, &input, &target, node.rows)?,
-        None => None,
-    };
-    let output = match adapted {
-        Some(output) => output,
-        None => resolve(&input, &target, node.int("allowzero", 0) != 0)?,
-    };
-    node.reshapes.insert(node.index, Reshape { input, target, output: output.clone() });
+    let allow_zero = node.int("allowzero", 0) != 0;
+    let output = node.adapt(node.list(1)?, &|input, target| resolve(input, target, allow_zero))?;
     with_shape(node, output)
 }
 
@@ -110,10 +110,34 @@ fn transpose(node: &mut Node) -> Result<Outputs> {
 }
 
 fn expand(node: &mut Node) -> Result<Outputs> {
-    let shape = ir::broadcast(&node.shape(0)?, &limits::shape(&node.list(1)?)?)?;
-    let Value::Known(known) = node.value(0)? else {
-        return rearrange(node, &|tape, id| tape.broadcast(id, &shape));
-    };
-    node.spend(&shape)?;
-    Ok(known.broadcast(&shape).into())
+    let resolve = |input: &[usize], target: &[i64]| ir::broadcast(input, &limits::shape(target)?);
+    let shape = node.adapt(node.list(1)?, &resolve)?;
+    broadcast(node, shape)
+}
+
+/// Repeats the first input. Only a short list is written out: on the tape it takes no memory.
+pub fn broadcast(node: &mut Node, shape: Vec<usize>) -> Result<Outputs> {
+    match node.value(0)? {
+        Value::Known(known) if limits::values(&shape)? <= limits::RANK => {
+            ensure!(ir::broadcast(&known.shape, &shape)? == shape, "the shapes do not broadcast");
+            Ok(known.broadcast(&shape).into())
+        }
+        _ => rearrange(node, &|tape, id| tape.broadcast(id, &shape)),
+    }
+}
+
+fn tile(node: &mut Node) -> Result<Outputs> {
+    let repeats = limits::shape(&node.list(1)?)?;
+    ensure!(repeats.len() == node.shape(0)?.len(), "there is not one count for each axis");
+    rearrange(node, &|tape, mut x| {
+        for (axis, &count) in repeats.iter().enumerate().filter(|&(_, &count)| count != 1) {
+            let mut shape = tape.shape(x);
+            let [outer, len, inner] = ir::around(&shape, axis);
+            x = tape.reshape(x, &[outer, 1, len, inner])?;
+            x = tape.broadcast(x, &[outer, count, len, inner])?;
+            shape[axis] *= count;
+            x = tape.reshape(x, &shape)?;
+        }
+        Ok(x)
+    })
 }

@@ -1,12 +1,13 @@
 //! Convolution and pooling. One dimension is treated as two, with a height of 1.
 
+use super::reduce::{power, root};
 use super::{Node, Outputs, Table};
 use crate::error::{Result, ensure, invalid};
 use crate::ir::{Func, Id, Op, Reduction, Window};
 use crate::limits;
 
 pub const OPERATORS: Table =
-    &[("AveragePool", average_pool), ("Conv", conv), ("MaxPool", max_pool)];
+    &[("AveragePool", average_pool), ("Conv", conv), ("LpPool", lp_pool), ("MaxPool", max_pool)];
 
 /// The largest stride, dilation, padding or pooling kernel.
 const LARGEST_SETTING: i64 = 1 << 16;
@@ -139,6 +140,9 @@ fn conv(node: &mut Node) -> Result<Outputs> {
 }
 
 fn max_pool(node: &mut Node) -> Result<Outputs> {
+    if node.gives(1) {
+        return Err(node.unsupported("whose indices are used"));
+    }
     let geometry = geometry(node, None)?;
     let window = geometry.window;
     let limit = limits::WHOLE;
@@ -148,6 +152,15 @@ fn max_pool(node: &mut Node) -> Result<Outputs> {
     let x = geometry.enter(node)?;
     let y = node.tape.push(Op::MaxPool(window), &[x], window.output_shape())?;
     geometry.leave(node, y, window.channels)
+}
+
+fn lp_pool(node: &mut Node) -> Result<Outputs> {
+    let (geometry, p) = (geometry(node, None)?, node.int("p", 2));
+    let patches = geometry.unfold(node)?;
+    let powers = power(node.tape, patches, p)?;
+    let sums = node.tape.sum(powers, &[1, 2])?;
+    let norms = root(node.tape, sums, p)?;
+    geometry.leave(node, norms, geometry.window.channels)
 }
 
 fn average_pool(node: &mut Node) -> Result<Outputs> {

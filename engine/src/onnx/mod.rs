@@ -1,11 +1,12 @@
-//! Reads ONNX files, within the limits, and finds their inputs and parameters.
+//! Reads ONNX files, within the limits, and finds their inputs.
 
 pub mod external;
-pub mod parameters;
+pub mod notes;
 pub mod proto;
+pub mod roles;
 pub mod tensor;
-
-use std::collections::HashSet;
+pub mod tidy;
+pub mod weights;
 
 use prost::Message;
 use prost::encoding::{self, DecodeContext, WireType};
@@ -83,18 +84,17 @@ fn count_fields(mut bytes: &[u8], part: Part, count: &mut usize) -> Option<()> {
 
 /// The graph's inputs, and the batch size if the exporter baked one into them.
 pub fn inputs(graph: &proto::Graph) -> Result<(Vec<Port>, Option<usize>)> {
-    let stored: HashSet<&str> = graph.initializer.iter().map(|t| t.name.as_str()).collect();
     let mut ports = Vec::new();
     let mut baked = None;
-    for input in graph.input.iter().filter(|input| !stored.contains(input.name.as_str())) {
+    for input in &graph.input {
         let name = &input.name;
         let tensor = input.kind.as_ref().and_then(|kind| kind.tensor_type.as_ref());
         let tensor = tensor.ok_or_else(|| invalid!("input \"{name}\" is not a tensor"))?;
         let element = match tensor.elem_type {
             proto::FLOAT => Element::F32,
-            proto::INT32 => Element::I32,
+            proto::INT32 | proto::BOOL => Element::I32,
             proto::INT64 => Element::I64,
-            _ => return Err(invalid!("input \"{name}\" is not float32, int32 or int64")),
+            _ => return Err(invalid!("input \"{name}\" is not float32, int32, int64 or bool")),
         };
         let dims = tensor.shape.as_ref().and_then(|shape| shape.dim.split_first());
         let (batch, row) = dims.ok_or_else(|| invalid!("input \"{name}\" has no batch axis"))?;
@@ -111,4 +111,9 @@ pub fn inputs(graph: &proto::Graph) -> Result<(Vec<Port>, Option<usize>)> {
     }
     ensure!(!ports.is_empty(), "it has no input");
     Ok((ports, baked))
+}
+
+pub fn is_boolean(port: &proto::ValueInfo) -> bool {
+    let tensor = port.kind.as_ref().and_then(|kind| kind.tensor_type.as_ref());
+    tensor.is_some_and(|tensor| tensor.elem_type == proto::BOOL)
 }

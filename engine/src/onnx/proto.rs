@@ -6,10 +6,18 @@
 use prost::Message;
 
 pub const FLOAT: i32 = 1;
+pub const UINT8: i32 = 2;
+pub const INT8: i32 = 3;
+pub const INT16: i32 = 5;
 pub const INT32: i32 = 6;
 pub const INT64: i32 = 7;
 pub const BOOL: i32 = 9;
 pub const DOUBLE: i32 = 11;
+pub const INTEGERS: [i32; 5] = [UINT8, INT8, INT16, INT32, INT64];
+
+/// Kinds of attribute.
+pub const INT: i32 = 2;
+pub const INTS: i32 = 7;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Model {
@@ -93,6 +101,8 @@ pub struct Attribute {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "vec", repeated, tag = "9")]
+    pub strings: Vec<Vec<u8>>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
 }

@@ -31,7 +31,10 @@ impl Known {
     pub fn read(tensor: &proto::Tensor) -> Result<Self> {
         let name = &tensor.name;
         let shape = limits::shape(&tensor.dims)?;
-        let raw = &tensor.raw_data;
+        let (raw, listed) = (&tensor.raw_data, &tensor.int32_data);
+        let small = |values: Vec<i32>| {
+            Self::ints(shape.clone(), values.into_iter().map(i64::from).collect())
+        };
         let known = match tensor.data_type {
             proto::FLOAT => {
                 Self::floats(shape, either(raw, f32::from_le_bytes, &tensor.float_data))
@@ -41,14 +44,10 @@ impl Known {
                 Self::floats(shape, values.into_iter().map(|value| value as f32).collect())
             }
             proto::INT64 => Self::ints(shape, either(raw, i64::from_le_bytes, &tensor.int64_data)),
-            proto::INT32 => {
-                let values = either(raw, i32::from_le_bytes, &tensor.int32_data);
-                Self::ints(shape, values.into_iter().map(i64::from).collect())
-            }
-            proto::BOOL => {
-                let values = either(raw, |[byte]| i32::from(byte), &tensor.int32_data);
-                Self::ints(shape, values.into_iter().map(i64::from).collect())
-            }
+            proto::INT32 => small(either(raw, i32::from_le_bytes, listed)),
+            proto::INT16 => small(either(raw, |bytes| i16::from_le_bytes(bytes).into(), listed)),
+            proto::INT8 => small(either(raw, |bytes| i8::from_le_bytes(bytes).into(), listed)),
+            proto::UINT8 | proto::BOOL => small(either(raw, |[byte]| byte.into(), listed)),
             other => {
                 return Err(invalid!(
                     "tensor \"{name}\" has ONNX element type {other}; export the model in float32"
@@ -66,6 +65,17 @@ impl Known {
 
     pub fn len(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// The number that fills it, unless it is too large to look through.
+    pub fn uniform(&self) -> Option<f32> {
+        match &self.data {
+            _ if !(1..=limits::FOLDED_AT_ONCE).contains(&self.len()) => None,
+            Data::Floats(all) => {
+                all.iter().all(|x| x.to_bits() == all[0].to_bits()).then(|| all[0])
+            }
+            Data::Ints(all) => all.iter().all(|&x| x == all[0]).then(|| all[0] as f32),
+        }
     }
 
     /// A tensor of `shape` whose value at each position is this one's at `source(position)`.
@@ -90,6 +100,18 @@ impl Known {
             source
         })
     }
+}
+
+/// The values of a float tensor.
+pub fn floats(tensor: &proto::Tensor) -> Result<Arc<[f32]>> {
+    match Known::read(tensor)?.data {
+        Data::Floats(values) => Ok(values),
+        Data::Ints(_) => Err(invalid!("tensor \"{}\" is not float32", tensor.name)),
+    }
+}
+
+pub fn bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
 /// ONNX keeps values either as little-endian bytes or in a typed list.

@@ -1,20 +1,26 @@
-//! Turns a tape into kernel calls: drops what is not needed, chooses layouts, and fuses.
-//!
-//! A product absorbs the bias, Relu or Relu gradient that follows it, and a product or a sum
-//! absorbs the update that it feeds, so the gradient of a weight is never stored.
-
-use std::collections::HashSet;
+//! Turns a tape into kernel calls: drops what is not needed, and chooses layouts.
 
 use super::view::{View, axes};
-use super::{A, B, C, Call, Feed, GATE, Kernel, Local, Place, Plan, Product, SCALE, Slot, buffers};
+use super::{Call, Feed, Kernel, Local, Lookup, Place, Plan, Product, Slot, buffers};
 use crate::error::{Result, ensure};
-use crate::ir::{Func, Id, Node, Op, Reduction, Tape, Update};
+use crate::ir::{Descent, Func, Id, Node, Op, RowFunc, Tape, Update};
 use crate::limits;
 
-pub fn compile(tape: &Tape, results: &[Id], updates: &[Update]) -> Result<Plan> {
+/// A descent comes before any update of the same tensor.
+pub fn compile(
+    tape: &Tape,
+    results: &[Id],
+    descents: &[Descent],
+    updates: &[Update],
+) -> Result<Plan> {
     let mut uses = vec![0usize; tape.nodes.len()];
-    let updated = updates.iter().flat_map(|update| [update.target, update.scale, update.delta]);
-    updated.chain(results.iter().copied()).for_each(|id| uses[id.0] += 1);
+    let mut need = |ids: &[Id]| ids.iter().for_each(|id| uses[id.0] += 1);
+    need(results);
+    updates.iter().for_each(|update| need(&[update.target, update.scale, update.delta]));
+    for descent in descents {
+        need(&[descent.target, descent.settings]);
+        descent.moments.inspect(|&(gradient, moments)| need(&[gradient, moments]));
+    }
     for (index, node) in tape.nodes.iter().enumerate().rev() {
         if uses[index] > 0 {
             node.args.iter().for_each(|arg| uses[arg.0] += 1);
@@ -31,7 +37,7 @@ pub fn compile(tape: &Tape, results: &[Id], updates: &[Update]) -> Result<Plan> 
         let local = emitter.result(result);
         emitter.plan.results.push(local);
     }
-    let updates = emitter.updates(updates);
+    let updates = emitter.updates(descents, updates);
 
     let mut plan = emitter.plan;
     plan.calls = emitter.calls.into_iter().flatten().chain(updates).collect();
@@ -50,19 +56,19 @@ pub fn compile(tape: &Tape, results: &[Id], updates: &[Update]) -> Result<Plan> 
     Ok(plan)
 }
 
-struct Tensor {
-    view: View,
+pub struct Tensor {
+    pub view: View,
     /// The call that writes exactly these values, if no other tensor sees them.
-    maker: Option<usize>,
+    pub maker: Option<usize>,
 }
 
-struct Emitter<'a> {
-    tape: &'a Tape,
+pub struct Emitter<'a> {
+    pub tape: &'a Tape,
     uses: Vec<usize>,
     /// By node; `None` for one that nothing needs.
     tensors: Vec<Option<Tensor>>,
     /// A call that absorbs a later node moves to the end, and leaves `None`.
-    calls: Vec<Option<Call>>,
+    pub calls: Vec<Option<Call>>,
     plan: Plan,
 }
 
@@ -71,12 +77,12 @@ impl Emitter<'_> {
         self.tensors[id.0].as_ref().expect("the arguments of a needed node are needed")
     }
 
-    fn view(&self, id: Id) -> View {
+    pub fn view(&self, id: Id) -> View {
         self.tensor(id).view.clone()
     }
 
     /// The call that makes `id`, if its one user may change what that call does.
-    fn sole_maker(&self, id: Id) -> Option<usize> {
+    pub fn sole_maker(&self, id: Id) -> Option<usize> {
         self.tensor(id).maker.filter(|_| self.uses[id.0] == 1)
     }
 
@@ -112,12 +118,47 @@ impl Emitter<'_> {
             }
             Op::Reshape => match self.view(args[0]).reshape(shape) {
                 Some(view) => Tensor { view, maker: self.sole_maker(args[0]) },
-                None => plain(View::whole(self.copy(&self.view(args[0])).place.slot, shape)),
+                None => plain(View::whole(self.packed(args[0]).place.slot, shape)),
             },
             Op::Permute(ref order) => {
                 Tensor { view: self.view(args[0]).permute(order), maker: self.sole_maker(args[0]) }
             }
             Op::Broadcast => plain(View { shape: shape.clone(), ..self.view(args[0]) }),
+            Op::Slice { axis, start } => plain(self.view(args[0]).slice(axis, start, shape[axis])),
+            Op::Concat { axis } => {
+                let (whole, mut start) = (self.scratch(shape, 0), 0);
+                for &arg in args {
+                    let from = self.view(arg);
+                    let to = whole.slice(axis, start, from.shape[axis]);
+                    let axes = axes(&to.shape, [&from.strides, &to.strides], &to.order());
+                    self.call(Kernel::Copy(axes), &[from.place], to);
+                    start += from.shape[axis];
+                }
+                plain(whole)
+            }
+            Op::Detach => plain(self.view(args[0])),
+            Op::Pack => plain(self.packed(args[0])),
+            Op::Rows(func) => {
+                let row = shape[shape.len() - 1];
+                let kernel = Kernel::Rows { func, rows: len / row, len: row };
+                let extra = if func == RowFunc::Normalize { len / row } else { 0 };
+                self.row_major_call(kernel, node, extra)
+            }
+            Op::Take | Op::Scatter => {
+                let (a, indexes) = (self.packed(args[0]), self.view(args[1]));
+                let is_take = matches!(op, Op::Take);
+                let lookup = Lookup {
+                    outer: shape[0],
+                    len: if is_take { a.shape[1] } else { shape[1] },
+                    inner: shape[2],
+                    count: indexes.shape[1],
+                    strides: [0, 1, 2].map(|axis| indexes.strides[axis]),
+                };
+                let kernel = if is_take { Kernel::Take(lookup) } else { Kernel::Scatter(lookup) };
+                let out = self.scratch(shape, 0);
+                self.call(kernel, &[a.place, indexes.place], out)
+            }
+            Op::Noise { stream } => self.row_major_call(Kernel::Noise { stream, len }, node, 0),
             Op::Second => {
                 let first = self.view(args[0]);
                 let place = Place { offset: first.shape.iter().product(), ..first.place };
@@ -168,16 +209,22 @@ impl Emitter<'_> {
     }
 
     /// A row-major copy.
-    fn copy(&mut self, view: &View) -> View {
+    pub fn copy(&mut self, view: &View) -> View {
         self.map(Func::Copy, view, view, &Vec::from_iter(0..view.shape.len())).view
     }
 
-    fn row_major_call(&mut self, kernel: Kernel, node: &Node, extra: usize) -> Tensor {
-        let mut places = Vec::new();
-        for &arg in &node.args {
-            let view = self.view(arg);
-            places.push(if view.is_row_major() { view.place } else { self.copy(&view).place });
+    /// The tensor, row-major.
+    pub fn packed(&mut self, id: Id) -> View {
+        let view = self.view(id);
+        if view.is_row_major() {
+            view
+        } else {
+            self.lay_out(id).unwrap_or_else(|| self.copy(&view))
         }
+    }
+
+    fn row_major_call(&mut self, kernel: Kernel, node: &Node, extra: usize) -> Tensor {
+        let places: Vec<Place> = node.args.iter().map(|&arg| self.packed(arg).place).collect();
         let out = self.scratch(&node.shape, extra);
         self.call(kernel, &places, out)
     }
@@ -193,98 +240,4 @@ impl Emitter<'_> {
             }
         }
     }
-
-    /// Folds `func` into the product that makes one of its arguments, where it can.
-    fn absorb(&mut self, func: Func, args: &[Id]) -> Option<Tensor> {
-        match func {
-            Func::Relu => self.absorb_into(args[0], func, None),
-            Func::Gate => self.absorb_into(args[0], func, Some(args[1])),
-            Func::Add => self
-                .absorb_into(args[0], func, Some(args[1]))
-                .or_else(|| self.absorb_into(args[1], func, Some(args[0]))),
-            _ => None,
-        }
-    }
-
-    fn absorb_into(&mut self, made: Id, func: Func, other: Option<Id>) -> Option<Tensor> {
-        let maker = self.sole_maker(made)?;
-        let mut call = self.calls[maker].clone()?;
-        let Kernel::MatMul(product) = &mut call.kernel else { return None };
-        let view = self.view(made);
-        let other = other.and_then(|other| align(&self.view(other), &view, product));
-        // The kernel's order is fixed: the addend, then Relu, then the gate.
-        match (func, other) {
-            _ if call.inputs[GATE].is_some() => return None,
-            (Func::Relu, _) => product.relu = true,
-            (Func::Gate, Some(gate)) => {
-                (product.gate, call.inputs[GATE]) = (gate.matrix_strides(), Some(gate.place));
-            }
-            (Func::Add, Some(addend)) if !product.relu && call.inputs[C].is_none() => {
-                (product.c, call.inputs[C]) = (addend.matrix_strides(), Some(addend.place));
-            }
-            _ => return None,
-        }
-        self.calls[maker] = None;
-        self.calls.push(Some(call));
-        Some(Tensor { view, maker: Some(self.calls.len() - 1) })
-    }
-
-    /// The calls that end the step. None of them reads a buffer that any of them writes.
-    fn updates(&mut self, updates: &[Update]) -> Vec<Call> {
-        let shared = |update: &Update| match self.tape.nodes[update.target.0].op {
-            Op::Shared(index) => index,
-            _ => unreachable!("only shared buffers are updated"),
-        };
-        let written: HashSet<usize> = updates.iter().map(shared).collect();
-        let is_stable =
-            |place: &Place| !matches!(place.slot, Slot::Shared(index) if written.contains(&index));
-
-        let mut calls = Vec::new();
-        for update in updates {
-            let [scale, delta] = [update.scale, update.delta].map(|id| {
-                let view = self.view(id);
-                if is_stable(&view.place) { view } else { self.copy(&view) }
-            });
-            let target = self.view(update.target);
-            let mut call = self.redirect(update.delta, &target, &is_stable).unwrap_or_else(|| {
-                let axes = axes(&target.shape, [&delta.strides, &target.strides], &target.order());
-                let inputs = [Some(delta.place), None, None, None, None];
-                Call { kernel: Kernel::Reduce(Reduction::Sum, axes), inputs, out: target.place }
-            });
-            call.inputs[SCALE] = Some(scale.place);
-            calls.push(call);
-        }
-        calls
-    }
-
-    /// Takes the product or sum that makes `delta` out of the step, and points it at `target`.
-    fn redirect(
-        &mut self,
-        delta: Id,
-        target: &View,
-        is_stable: &dyn Fn(&Place) -> bool,
-    ) -> Option<Call> {
-        let maker = self.sole_maker(delta)?;
-        let mut call = self.calls[maker].clone()?;
-        let view = self.view(delta);
-        let is_plain = call.inputs[C].is_none() && call.inputs[GATE].is_none();
-        if !is_plain || ![A, B].iter().flat_map(|&input| &call.inputs[input]).all(is_stable) {
-            return None;
-        }
-        match &mut call.kernel {
-            Kernel::MatMul(product) if !product.relu => {
-                product.out = align(target, &view, product)?.matrix_strides();
-            }
-            Kernel::Reduce(Reduction::Sum, _) if view.is_row_major() => {}
-            _ => return None,
-        }
-        self.calls[maker] = None;
-        Some(Call { out: target.place, ..call })
-    }
-}
-
-/// Given `made`, a reshaped or permuted view of a product's result, and `other` of the same
-/// shape, gives the view of `other` that lines up with the product itself.
-fn align(other: &View, made: &View, product: &Product) -> Option<View> {
-    other.permute(&made.order()).reshape(&[product.batch, product.m, product.n])
 }

@@ -2,13 +2,14 @@
 
 mod buffers;
 mod emit;
+mod fuse;
 mod view;
 
 use std::sync::Arc;
 
 pub use emit::compile;
 
-use crate::ir::{Func, Reduction, Window};
+use crate::ir::{Func, Reduction, RowFunc, Rule, Window};
 
 /// A buffer of `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +50,17 @@ pub struct Product {
     pub relu: bool,
 }
 
+/// Indexes `[outer, count, inner]` into the middle axis of a table `[outer, len, inner]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+    pub count: usize,
+    /// Those of the indexes, which are `b`.
+    pub strides: [usize; 3],
+}
+
 /// Tensors are row-major unless strides are given. A second result follows the first in `out`.
 #[derive(Clone, Debug)]
 pub enum Kernel {
@@ -57,7 +69,26 @@ pub enum Kernel {
     /// The strides are those of `a` and `out`, where 0 marks a reduced axis. With a scale, a sum
     /// is `out += scale * sum`.
     Reduce(Reduction, Vec<Axis>),
+    /// The strides are those of `a` and `out`, the rest of which is left as it is.
+    Copy(Vec<Axis>),
+    Rows {
+        func: RowFunc,
+        rows: usize,
+        len: usize,
+    },
     MatMul(Product),
+    Take(Lookup),
+    /// With a scale it is `out += scale * sums`, which touches only the entries that are named.
+    Scatter(Lookup),
+    Noise {
+        stream: u32,
+        len: usize,
+    },
+    /// Updates the moments of `len` weights from the gradient `a`, the weights `b` and the
+    /// settings `c`.
+    Moments(Rule, usize),
+    /// Moves that many weights by the moments `a` and the settings `c`.
+    Descend(Rule, usize),
     Unfold(Window),
     Fold(Window),
     MaxPool(Window),
@@ -127,14 +158,20 @@ impl Plan {
         let product =
             |lens: &[usize]| lens.iter().fold(1u64, |n, &len| n.saturating_mul(len as u64));
         let work = |call: &Call| match &call.kernel {
-            Kernel::Map(_, axes) | Kernel::Reduce(_, axes) => {
+            Kernel::Map(_, axes) | Kernel::Reduce(_, axes) | Kernel::Copy(axes) => {
                 axes.iter().map(|axis| axis.len as u64).product()
             }
             Kernel::MatMul(p) => product(&[p.batch, p.m, p.n, p.k]),
             Kernel::Unfold(w) | Kernel::Fold(w) | Kernel::MaxPool(w) | Kernel::Unpool(w) => {
                 product(&w.unfolded_shape())
             }
-            Kernel::CrossEntropy { rows, classes } => product(&[*rows, *classes]),
+            Kernel::Rows { rows, len, .. } | Kernel::CrossEntropy { rows, classes: len } => {
+                product(&[*rows, *len])
+            }
+            Kernel::Take(l) | Kernel::Scatter(l) => product(&[l.outer, l.count, l.inner]),
+            Kernel::Noise { len, .. } | Kernel::Moments(_, len) | Kernel::Descend(_, len) => {
+                *len as u64
+            }
         };
         self.calls.iter().map(work).fold(0, u64::saturating_add)
     }

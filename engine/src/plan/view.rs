@@ -49,6 +49,16 @@ impl View {
         Self { place: self.place, shape: pick(&self.shape), strides: pick(&self.strides) }
     }
 
+    pub fn slice(&self, axis: usize, start: usize, len: usize) -> Self {
+        let mut slice = self.clone();
+        slice.place.offset += start * self.strides[axis];
+        slice.shape[axis] = len;
+        if len == 1 {
+            slice.strides[axis] = 0;
+        }
+        slice
+    }
+
     /// The same values under another shape, if strides can express it.
     pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
         let mut runs = axes(&self.shape, [&self.strides; 2], &Vec::from_iter(0..self.shape.len()));

@@ -39,7 +39,7 @@ fn each_fault_is_named() {
         (|m| node(m, "Relu").output[0] = "x".into(), "\"x\" is defined twice"),
         (|m| node(m, "Relu").input.clear(), "input 0 is missing"),
         (|m| node(m, "Relu").domain = "com.example".into(), "com.example.Relu"),
-        (|m| node(m, "Relu").op_type = "Gather".into(), "Gather (other than on shapes"),
+        (|m| node(m, "Relu").op_type = "Gather".into(), "input 1 is missing"),
         (|m| set(m, "Conv", "strides", &[0, 1]), "strides must be 2 numbers"),
         (|m| set(m, "Conv", "pads", &[i64::MAX; 4]), "pads must be 4 numbers"),
         (|m| set(m, "Conv", "pads", &[60_000; 4]), "past the limit"),

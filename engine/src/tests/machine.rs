@@ -67,7 +67,7 @@ impl Bench {
         expected: &[(usize, Vec<f32>)],
         tolerance: f32,
     ) {
-        let plan = plan::compile(&self.tape, &[], updates).unwrap();
+        let plan = plan::compile(&self.tape, &[], &[], updates).unwrap();
         let lens: Vec<usize> = self.shared.iter().map(Vec::len).collect();
         for (name, mut device) in machines(&lens) {
             for (index, values) in self.shared.iter().enumerate() {
@@ -96,7 +96,7 @@ pub fn start<'a>(
     plan: &Plan,
     columns: Vec<Column<'a>>,
 ) -> Run<'a> {
-    let planner = &|_| Ok(plan.clone());
+    let planner = &|_: &Key| Ok(plan.clone());
     match device {
         Device::Cpu(device) => Run::Cpu(device.start(&[key], planner, columns).unwrap()),
         #[cfg(feature = "gpu")]

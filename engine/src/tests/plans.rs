@@ -9,8 +9,8 @@ use crate::{FitOptions, Graph};
 #[test]
 fn a_dense_step_stores_no_gradient_of_a_weight_or_of_the_input() {
     let graph = Graph::from_onnx(include_bytes!("../../../examples/mnist/2nn.onnx")).unwrap();
-    let plan =
-        step::plan(&graph, Job::Train(Recipe::new(&FitOptions::default(), false)), 10).unwrap();
+    let recipe = Recipe::new(&graph, &FitOptions::default(), false).unwrap();
+    let plan = step::plan(&graph, &Job::Train(recipe), 10).unwrap();
     let products = plan.calls.iter().filter(|call| matches!(call.kernel, Kernel::MatMul(_)));
     // Three forward, two back to the hidden layers and three updates; then the loss, and a sum
     // for each bias and for the scores.
@@ -48,7 +48,7 @@ mod gpu {
     fn echo(rows: usize, width: usize) -> Plan {
         let mut tape = Tape::default();
         let x = tape.push(Op::Feed(0), &[], vec![rows, width]).unwrap();
-        plan::compile(&tape, &[x], &[]).unwrap()
+        plan::compile(&tape, &[x], &[], &[]).unwrap()
     }
 
     #[test]

@@ -49,3 +49,14 @@ fn relu(x: f32) -> f32 {
 fn gated(x: f32, by: f32) -> f32 {
     return select(x, 0.0, by <= 0.0 && !is_nan(by));
 }
+
+// WGSL has no literal for NaN, and leaves results outside a function's domain open. The
+// uniform keeps this from being evaluated, and refused, at compile time.
+fn not_a_number(at: Places) -> f32 {
+    return bitcast<f32>(0x7fc00000u | at.given);
+}
+
+// exp, with 0 promised for the minus infinity of a mask.
+fn decay(x: f32) -> f32 {
+    return select(exp(x), 0.0, bitcast<u32>(x) > bitcast<u32>(-86.0f) && !is_nan(x));
+}

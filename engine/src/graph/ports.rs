@@ -1,0 +1,114 @@
+//! Lowers a model at a few batch sizes, to learn its outputs and that it has no favourite size.
+
+use crate::error::{Error, Result, ensure, invalid};
+use crate::lower::{self, Baked, Forward, Mode, Source};
+use crate::{Port, plan};
+
+/// Roughly what one row adds to a forward pass.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    /// In values.
+    pub memory: u64,
+    /// In multiply-adds.
+    pub work: u64,
+}
+
+#[derive(Clone)]
+pub struct Ports {
+    pub outputs: Vec<Port>,
+    /// For each output, whether it starts with the batch axis. A loss may be a scalar instead.
+    pub has_rows: Vec<bool>,
+    /// What [`lower::bounds`] gives.
+    pub bounds: Vec<Vec<usize>>,
+    pub row_cost: Cost,
+    pub baked: Option<Baked>,
+}
+
+impl Ports {
+    pub fn new(source: &Source, baked_rows: Option<usize>) -> Result<Self> {
+        let Some(rows) = baked_rows else { return Self::probe(source, None) };
+        let first = lower::forward(source, Mode { rows, baked: None, training: None })?;
+        let attempt =
+            |expands| Self::probe(source, Some(Baked::new(rows, &first.notes.batch, expands)));
+        attempt(false).or_else(|error| attempt(true).map_err(|_| error)).map_err(
+            |error| match error {
+                Error::InvalidModel(cause) => invalid!(
+                    "it works only for batches of {rows} ({cause}); export it with \
+                 dynamic_shapes=({{0: torch.export.Dim(\"batch\")}},) and an example of two rows"
+                ),
+                error => error,
+            },
+        )
+    }
+
+    fn probe(source: &Source, mut baked: Option<Baked>) -> Result<Self> {
+        let (rows, other) = match baked.as_ref().map(|baked| baked.rows) {
+            Some(3) => (2, 5),
+            Some(2) => (3, 5),
+            _ => (3, 2),
+        };
+        let mut first =
+            lower::forward(source, Mode { rows, baked: baked.as_ref(), training: None })?;
+        baked.iter_mut().for_each(|baked| baked.settle(&first.notes.batch));
+        let second =
+            lower::forward(source, Mode { rows: other, baked: baked.as_ref(), training: None })?;
+
+        let (mut outputs, mut has_rows) = (Vec::new(), Vec::new());
+        let pairs = first.outputs.iter().zip(&second.outputs);
+        for (output, (&(id, element), &(again, _))) in source.model.graph.output.iter().zip(pairs) {
+            let (name, shape, later) =
+                (&output.name, first.tape.shape(id), second.tape.shape(again));
+            let position = first.notes.batch.position(&first.tape, id, rows);
+            // `logits.view(-1, classes)` has several entries of its first axis for each row.
+            let each = shape.first().map_or(0, |len| len / rows);
+            let leads = each > 0
+                && (shape[0], later.first()) == (each * rows, Some(&(each * other)))
+                && shape[1..] == later[1..]
+                && position.is_none_or(|position| position == (0, each));
+            let row_shape = if leads {
+                (each > 1).then_some(each).into_iter().chain(shape[1..].to_vec()).collect()
+            } else {
+                let is_stuck = baked.is_some()
+                    && shape == later
+                    && first.tape.len(id) > 1
+                    && outputs.is_empty();
+                ensure!(!is_stuck, "output \"{name}\" has shape {shape:?} for any batch");
+                shape
+                    .iter()
+                    .zip(&later)
+                    .filter(|(now, then)| now == then)
+                    .map(|(&len, _)| len)
+                    .collect()
+            };
+            outputs.push(Port { name: name.clone(), element, row_shape });
+            has_rows.push(leads);
+        }
+        ensure!(baked.is_none() || !first.notes.batch.mixes_rows, "it mixes the rows of a batch");
+
+        let results: Vec<_> = first.outputs.iter().map(|&(id, _)| id).collect();
+        let plan = plan::compile(&first.tape, &results, &[], &[])?;
+        let row_cost =
+            Cost { memory: plan.memory() / rows as u64, work: plan.work() / rows as u64 };
+        Ok(Self {
+            outputs,
+            has_rows,
+            bounds: lower::bounds(&first, &source.inputs),
+            row_cost,
+            baked,
+        })
+    }
+
+    /// Makes sure that a lowering for `rows` has outputs like the probes'.
+    pub fn check(&self, forward: &Forward, rows: usize) -> Result<()> {
+        for ((&(id, _), port), &has_rows) in
+            forward.outputs.iter().zip(&self.outputs).zip(&self.has_rows)
+        {
+            ensure!(
+                !has_rows || forward.tape.len(id) == rows.saturating_mul(port.row_len()),
+                "the rows of output \"{}\" change shape with the batch size",
+                port.name
+            );
+        }
+        Ok(())
+    }
+}

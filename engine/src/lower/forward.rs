@@ -1,0 +1,174 @@
+//! Walks a graph's nodes in order, and lowers or folds each.
+
+use std::collections::HashMap;
+
+use super::batch::{Baked, Batch};
+use super::{Lowering, Node, Outputs, TABLES, Value, arithmetic, find, logic};
+use crate::error::{Error, Result, ensure, invalid};
+use crate::ir::{Id, Op, Tape};
+use crate::onnx::proto;
+use crate::onnx::tensor::Known;
+use crate::{Element, Parameter, Port, cpu, limits, plan};
+
+/// A model without its trained weights: all that lowering needs.
+#[derive(Clone)]
+pub struct Source {
+    pub model: proto::Model,
+    pub inputs: Vec<Port>,
+    pub parameters: Vec<Parameter>,
+    /// Their values stay in the model, and their ranges mean nothing.
+    pub frozen: Vec<Parameter>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Mode<'a> {
+    pub rows: usize,
+    pub baked: Option<&'a Baked>,
+    pub training: Option<Training<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    /// For each parameter, whether this step may change it.
+    pub moves: &'a [bool],
+    /// The shared buffer that starts with the key of this step's noise.
+    pub key: usize,
+}
+
+/// A forward pass. Input `i` is `Op::Feed(i)`. The parameters are the first shared buffers, and
+/// the frozen tensors follow.
+#[derive(Default)]
+pub struct Forward {
+    pub tape: Tape,
+    pub parameters: Vec<Id>,
+    pub outputs: Vec<(Id, Element)>,
+    pub notes: Notes,
+}
+
+/// What lowerings find out besides their results.
+#[derive(Default)]
+pub struct Notes {
+    pub batch: Batch,
+    /// Each running statistic that the step changes, and its new value.
+    pub statistics: Vec<(Id, Id)>,
+    /// Each tensor of indexes, and the length of the axis that it indexes.
+    pub lookups: Vec<(Id, usize)>,
+    /// How many values constant folding has produced.
+    pub folded: usize,
+}
+
+pub fn forward(source: &Source, mode: Mode) -> Result<Forward> {
+    let graph = &source.model.graph;
+    let mut forward = Forward::default();
+    let tape = &mut forward.tape;
+    let mut values: HashMap<&str, Value> = HashMap::new();
+    for (index, port) in source.inputs.iter().enumerate() {
+        let id = tape.push(Op::Feed(index), &[], [&[mode.rows], &port.row_shape[..]].concat())?;
+        let value = if port.element == Element::F32 { Value::Float(id) } else { Value::Whole(id) };
+        ensure!(values.insert(&port.name, value).is_none(), "\"{}\" is defined twice", port.name);
+    }
+    for (index, parameter) in source.parameters.iter().chain(&source.frozen).enumerate() {
+        let id = tape.push(Op::Shared(index), &[], parameter.shape.clone())?;
+        values.insert(&parameter.name, Value::Float(id));
+        forward.parameters.extend((index < source.parameters.len()).then_some(id));
+    }
+    for tensor in &graph.initializer {
+        if !values.contains_key(tensor.name.as_str()) {
+            values.insert(&tensor.name, Value::Known(Known::read(tensor)?));
+        }
+    }
+
+    for (index, proto) in graph.node.iter().enumerate() {
+        let operator = &proto.op_type;
+        let lowered = arguments(proto, &values).and_then(|inputs| {
+            lower(Node { proto, index, inputs, mode, tape: &mut *tape, notes: &mut forward.notes })
+        });
+        let Outputs(outputs) = lowered.map_err(|error| match error {
+            Error::InvalidModel(cause) => {
+                invalid!("in {operator} node \"{}\", {cause}", proto.name)
+            }
+            other => other,
+        })?;
+        for (name, value) in proto.output.iter().zip(outputs).filter(|(name, _)| !name.is_empty()) {
+            ensure!(values.insert(name, value).is_none(), "\"{name}\" is defined twice");
+        }
+    }
+
+    for proto::ValueInfo { name, .. } in &graph.output {
+        let value = values.get(name.as_str());
+        let value = value.ok_or_else(|| invalid!("no node gives its output \"{name}\""))?;
+        let element = if value.is_float() { Element::F32 } else { Element::I64 };
+        forward.outputs.push((value.on(tape, &mut forward.notes)?, element));
+    }
+    Ok(forward)
+}
+
+/// ONNX orders nodes so that each follows its inputs, so a cycle shows as an undefined name.
+fn arguments(node: &proto::Node, values: &HashMap<&str, Value>) -> Result<Vec<Option<Value>>> {
+    let argument = |name: &String| match values.get(name.as_str()) {
+        _ if name.is_empty() => Ok(None),
+        Some(value) => Ok(Some(value.clone())),
+        None => Err(invalid!("input \"{name}\" is not a supported output of any earlier node")),
+    };
+    node.input.iter().map(argument).collect()
+}
+
+fn lower(mut node: Node) -> Result<Outputs> {
+    let unknown = || Error::UnsupportedOperator(node.proto.op_type.clone());
+    let lowering = find(TABLES, node.proto).ok_or_else(unknown)?;
+    if find(&[arithmetic::OPERATORS, logic::OPERATORS], node.proto).is_some() {
+        node.match_batches(None)?;
+    }
+    if node.inputs.iter().flatten().all(|input| matches!(input, Value::Known(_)))
+        && let Some(folded) = fold(&mut node, lowering)?
+    {
+        return Ok(folded);
+    }
+    lowering(&mut node)
+}
+
+/// Lowers a node whose inputs are all known onto a tape of its own, and runs that on the CPU. It
+/// gives `None` where that would take too much, and each step must do the work instead.
+fn fold(node: &mut Node, lowering: Lowering) -> Result<Option<Outputs>> {
+    let mut tape = Tape::default();
+    let before = (node.notes.lookups.len(), node.notes.folded);
+    let inputs = node.inputs.clone();
+    let lowered = lowering(&mut Node { inputs, tape: &mut tape, notes: &mut *node.notes, ..*node });
+    node.notes.lookups.truncate(before.0);
+    let Outputs(mut outputs) = lowered?;
+
+    let is_sequence = |value: &Value| matches!(value, Value::Sequence(_));
+    let ids: Vec<Id> = outputs.iter().filter_map(Value::id).collect();
+    let lens: Vec<usize> = ids.iter().map(|&id| tape.len(id)).collect();
+    let total = lens.iter().fold(0usize, |sum, &len| sum.saturating_add(len));
+    let is_random = tape.nodes.iter().any(|node| matches!(node.op, Op::Shared(_)));
+    if is_random || total > limits::FOLDED_AT_ONCE || outputs.iter().any(is_sequence) {
+        node.notes.folded = before.1;
+        return Ok(None);
+    }
+    if ids.is_empty() {
+        return Ok(Some(Outputs(outputs)));
+    }
+    let plan = plan::compile(&tape, &ids, &[], &[])?;
+    // Values that are only visited count for less than those that are kept. Half of the budget
+    // stays for the shapes that later nodes cannot do without.
+    let cost = total as u64 + (plan.memory() + plan.work()) / 16;
+    let room = (limits::FOLDED / 2).saturating_sub(node.notes.folded).max(4 * limits::RANK);
+    if cost > room as u64 {
+        return Ok(None);
+    }
+    node.spend(&[cost as usize])?;
+
+    let pending = outputs.iter_mut().filter(|value| value.id().is_some());
+    for ((output, id), values) in pending.zip(ids).zip(cpu::evaluate(plan, &lens)?) {
+        let shape = tape.shape(id);
+        *output = Value::Known(if output.is_float() {
+            Known::floats(shape, values)
+        } else {
+            let is_exact = |value: &f32| value.abs() <= limits::WHOLE as f32;
+            ensure!(values.iter().all(is_exact), "an integer is out of range");
+            Known::ints(shape, values.iter().map(|&value| value as i64).collect())
+        });
+    }
+    Ok(Some(Outputs(outputs)))
+}

@@ -1,0 +1,56 @@
+//! Reads what PyTorch's default exporter notes on nodes, and keeps Covey's own notes in its place.
+
+use super::proto::{Entry, Node};
+
+/// On a `Gather`: the row of the embedding that gets no gradient.
+pub const PADDING: &str = "covey.padding_idx";
+/// On an `Identity` through which no gradient passes.
+pub const DETACH: &str = "covey.detach";
+
+pub fn get<'a>(node: &'a Node, key: &str) -> Option<&'a str> {
+    node.metadata_props.iter().find(|note| note.key == key).map(|note| note.value.as_str())
+}
+
+pub fn set(node: &mut Node, key: &str, value: String) {
+    node.metadata_props.push(Entry { key: key.into(), value });
+}
+
+/// The call that a node came from, such as
+/// `%y = call_function[target=torch.ops.aten.linear.default](args = (%x, %p_fc_weight), kwargs = {})`.
+pub struct Call<'a> {
+    /// `linear`, in the example.
+    pub function: &'a str,
+    arguments: &'a str,
+}
+
+impl<'a> Call<'a> {
+    pub fn of(node: &'a Node) -> Option<Self> {
+        let (_, target) = get(node, "pkg.torch.onnx.fx_node")?.split_once("target=")?;
+        let (target, arguments) = target.split_once("](args = (")?;
+        let function = target.rsplit('.').nth(1).unwrap_or(target);
+        Some(Self { function, arguments: arguments.split("), kwargs").next()? })
+    }
+
+    /// With any lists flattened, and names without their `%`.
+    pub fn arguments(&self) -> impl DoubleEndedIterator<Item = &'a str> + use<'a> {
+        self.arguments.split(',').map(|argument| argument.trim_matches([' ', '%', '[', ']']))
+    }
+}
+
+/// The path of the module that a node came from, with a dot after it unless it is the root.
+pub fn module(node: &Node) -> String {
+    let mut path = String::new();
+    if let Some(scopes) = get(node, "pkg.torch.onnx.name_scopes") {
+        // As in `['', 'block', 'block.1', 'linear']`.
+        path.push_str(scopes.rsplit('\'').nth(3).unwrap_or(""));
+    } else if let Some((scopes, _)) = node.name.rsplit_once('/') {
+        // As in `/block/block.1/Gemm`: a numbered module repeats the name of its container.
+        for scope in scopes.split('/').filter(|scope| !scope.is_empty()) {
+            let (container, number) = scope.rsplit_once('.').unwrap_or(("", scope));
+            let repeats = path == container || path.ends_with(&format!(".{container}"));
+            path.push_str(if path.is_empty() { "" } else { "." });
+            path.push_str(if repeats { number } else { scope });
+        }
+    }
+    if path.is_empty() { path } else { path + "." }
+}

@@ -1,0 +1,91 @@
+//! What each named tensor is to training, which Covey works out once and writes into the model.
+//!
+//! A skeleton and a saved model carry these entries, so neither is judged again by its exporter.
+
+use std::collections::{HashMap, HashSet};
+
+use super::proto::{self, Entry};
+use crate::error::{Result, ensure};
+use crate::{Parameter, limits};
+
+const MARK: &str = "covey.roles";
+const PREFIX: &str = "covey.role.";
+
+#[derive(Clone, PartialEq)]
+pub enum Role {
+    Parameter,
+    /// A running mean or variance of a `BatchNormalization`.
+    Statistic,
+    /// Part of the module's state that training leaves alone.
+    Buffer,
+    /// A `num_batches_tracked` whose value the file does not hold.
+    Counter,
+    /// Another name for this parameter.
+    Tied(String),
+}
+
+pub type Roles = Vec<(String, Role)>;
+
+pub fn are_written(graph: &proto::Graph) -> bool {
+    graph.metadata_props.iter().any(|entry| entry.key == MARK)
+}
+
+/// Replaces the exporter's notes, which hold stack traces with the author's paths.
+pub fn write(graph: &mut proto::Graph, roles: Roles) {
+    for node in &mut graph.node {
+        node.metadata_props.retain(|note| note.key.starts_with("covey."));
+    }
+    graph.metadata_props = vec![Entry { key: MARK.into(), value: "1".into() }];
+    for (name, role) in roles {
+        let value = match role {
+            Role::Parameter => "parameter".into(),
+            Role::Statistic => "statistic".into(),
+            Role::Buffer => "buffer".into(),
+            Role::Counter => "counter".into(),
+            Role::Tied(other) => format!("tied to {other}"),
+        };
+        graph.metadata_props.push(Entry { key: format!("{PREFIX}{name}"), value });
+    }
+}
+
+pub fn read(graph: &proto::Graph) -> impl Iterator<Item = (&str, Role)> {
+    graph.metadata_props.iter().filter_map(|Entry { key, value }| {
+        let role = match value.as_str() {
+            "parameter" => Role::Parameter,
+            "statistic" => Role::Statistic,
+            "buffer" => Role::Buffer,
+            "counter" => Role::Counter,
+            other => Role::Tied(other.strip_prefix("tied to ")?.into()),
+        };
+        Some((key.strip_prefix(PREFIX)?, role))
+    })
+}
+
+/// The parameters and statistics in the order of the initializers, apart from those that
+/// `is_frozen` picks, and then those.
+pub fn parameters(
+    graph: &proto::Graph,
+    is_frozen: &dyn Fn(&proto::Tensor) -> bool,
+) -> Result<[Vec<Parameter>; 2]> {
+    let roles: HashMap<&str, Role> = read(graph).collect();
+    let mut lists: [Vec<Parameter>; 2] = Default::default();
+    let (mut stored, mut total) = (HashSet::new(), 0);
+    for tensor in &graph.initializer {
+        let name = &tensor.name;
+        ensure!(stored.insert(name.as_str()), "two tensors are named \"{name}\"");
+        let Some(role @ (Role::Parameter | Role::Statistic)) = roles.get(name.as_str()) else {
+            continue;
+        };
+        ensure!(tensor.data_type == proto::FLOAT, "parameter \"{name}\" is not float32");
+        let shape = limits::shape(&tensor.dims)?;
+        let len = limits::values(&shape)?;
+        ensure!(len > 0, "parameter \"{name}\" is empty");
+        total += len;
+        ensure!(total <= limits::PARAMETERS, "it has more than {} parameters", limits::PARAMETERS);
+        let list = &mut lists[usize::from(is_frozen(tensor))];
+        let start = list.last().map_or(0, |last| last.range.end);
+        let statistic = *role == Role::Statistic;
+        list.push(Parameter { name: name.clone(), shape, range: start..start + len, statistic });
+    }
+    Ok(lists)
+}
