@@ -19,6 +19,7 @@ await main(import.meta.url, () => {
     "--test",
     "--test-concurrency=1",
     "--test-timeout=600000",
+    "--test-force-exit",
     "--test-reporter=spec",
     ...files.map((name) => join("tests", name)),
   ]);

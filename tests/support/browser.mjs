@@ -1,6 +1,6 @@
 /** Headless Chromium, on a page that has the built package as `covey`. */
 
-import { once } from "node:events";
+import { on, once } from "node:events";
 import { readFile } from "node:fs/promises";
 import { createServer } from "node:http";
 import { extname, join } from "node:path";
@@ -48,10 +48,17 @@ export async function startBrowser(options) {
       const { targetInfos } = await devtools.send("Target.getTargets");
       const { targetId } = targetInfos.find(({ type }) => type === "worker");
       const { sessionId } = await devtools.send("Target.attachToTarget", { targetId });
+      const replies = on(devtools, "Target.receivedMessageFromTarget");
       const call = async (method) => {
-        const reply = once(devtools, "Target.receivedMessageFromTarget");
-        await devtools.send("Target.sendMessageToTarget", { sessionId, message: JSON.stringify({ id: 1, method }) });
-        return JSON.parse((await reply)[0].message).result;
+        await devtools.send("Target.sendMessageToTarget", {
+          sessionId,
+          message: JSON.stringify({ id: 1, method }),
+        });
+        // Events have no id.
+        let reply;
+        do reply = JSON.parse((await replies.next()).value[0].message);
+        while (!reply.id);
+        return reply.result;
       };
       await call("HeapProfiler.collectGarbage");
       const { usedSize, backingStorageSize } = await call("Runtime.getHeapUsage");

@@ -29,7 +29,8 @@ impl UploadBudget {
 }
 
 pub struct BodyReader {
-    stream: BodyDataStream,
+    /// `None` once the body has ended.
+    stream: Option<BodyDataStream>,
     limit: usize,
     received: usize,
 }
@@ -38,7 +39,7 @@ impl BodyReader {
     /// Refuses at once a body whose declared length is over the limit.
     pub fn new(body: Body, limit: usize) -> Result<Self, Refusal> {
         let declared = body.size_hint().lower();
-        let reader = Self { stream: body.into_data_stream(), limit, received: 0 };
+        let reader = Self { stream: Some(body.into_data_stream()), limit, received: 0 };
         reader.check_size(declared)?;
         Ok(reader)
     }
@@ -56,11 +57,13 @@ impl BodyReader {
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
-        let chunk = timeout(STALL, self.stream.next())
+        let Some(stream) = &mut self.stream else { return Ok(None) };
+        let chunk = timeout(STALL, stream.next())
             .await
             .map_err(|_| Code::Timeout.because("the request stalled"))?;
         let chunk =
             chunk.transpose().map_err(|_| Code::Malformed.because("the request was cut off"))?;
+        self.stream.take_if(|_| chunk.is_none());
         self.received += chunk.as_ref().map_or(0, Bytes::len);
         self.check_size(self.received as u64)?;
         Ok(chunk)
@@ -75,9 +78,17 @@ impl BodyReader {
         }
         Ok(())
     }
+}
 
-    /// A client that is cut off while it sends sees a broken connection, not the refusal.
-    pub async fn discard(mut self) {
-        while let Ok(Some(_)) = self.next().await {}
+/// Closing a connection while the client still sends would hide the refusal from it, so the rest of
+/// a refused body is read and dropped for a while. The refusal itself does not wait.
+impl Drop for BodyReader {
+    fn drop(&mut self) {
+        if let Some(mut rest) = self.stream.take() {
+            tokio::spawn(timeout(
+                STALL,
+                async move { while let Some(Ok(_)) = rest.next().await {} },
+            ));
+        }
     }
 }

@@ -83,16 +83,8 @@ pub async fn upload(State(app): State<Arc<App>>, target: Target, body: Body) -> 
     let (id, coordinator) = (cohort_id(&target)?, target.coordinator.clone());
     let parameters = coordinator.rounds().head().encoding.layout().values;
     let widest = Encoding::first(parameters as u32).layout().bytes();
-    let mut reader = BodyReader::new(body, widest + UPLOAD_OVERHEAD)?;
-    let (bytes, _reserved) = match receive_upload(&app, &target, id, &mut reader).await {
-        Ok(received) => received,
-        Err(refusal) => {
-            if !matches!(refusal.code, Code::TooLarge | Code::Timeout) {
-                reader.discard().await;
-            }
-            return Err(refusal.into());
-        }
-    };
+    let reader = BodyReader::new(body, widest + UPLOAD_OVERHEAD)?;
+    let (bytes, _reserved) = receive_upload(&app, &target, id, reader).await?;
     let add = tokio::task::spawn_blocking(move || match Request::decode(&bytes)? {
         (ticket, Request::Upload(masked)) => {
             let upload = Upload::new(masked);
@@ -111,7 +103,7 @@ async fn receive_upload<'a>(
     app: &'a App,
     target: &Target,
     id: CohortId,
-    reader: &mut BodyReader,
+    mut reader: BodyReader,
 ) -> Result<(Vec<u8>, SemaphorePermit<'a>), Refusal> {
     let mut bytes = Vec::new();
     reader.fill(&mut bytes, Ticket::LEN).await?;

@@ -77,6 +77,7 @@ async fn bad_requests_get_typed_errors_and_change_nothing() {
         ("check-in", b"{\"json\": \"is not what clients send here\"}".to_vec(), "malformed"),
         ("check-in", check_in(Some("v7"))[..50].to_vec(), "malformed"),
         ("check-in", vec![0; 270_000], "too-large"),
+        ("check-in", vec![0; 20_000_000], "too-large"),
         ("check-in", check_in(None), "schema-mismatch"),
         ("check-in", check_in(Some("v6")), "schema-mismatch"),
         ("advertise", check_in(Some("v7")), "malformed"),
