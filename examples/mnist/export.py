@@ -2,6 +2,9 @@
 
 python export.py        writes 2nn.onnx beside this script
 python export.py cnn    writes cnn.onnx
+
+cnn.skeleton is the CNN without its weights, for benchmarks that have no PyTorch.
+engine/examples/skeleton.rs makes it from cnn.onnx.
 """
 
 import argparse

@@ -254,6 +254,10 @@ fn check_constants(graph: &proto::Graph, listed: &Listed, warnings: &mut Warning
     // It also merges a constant of ones or zeros with a parameter that starts out the same.
     let fresh = floats.filter(|tensor| listed.is_parameter(&tensor.name) && is_uniform(tensor));
     let fresh: HashSet<&str> = fresh.map(|tensor| &tensor.name[..]).collect();
+    let mut read = HashSet::new();
+    let reads = graph.node.iter().flat_map(|node| &node.input).map(String::as_str);
+    let fresh: HashSet<&str> =
+        reads.filter(|&name| fresh.contains(name) && !read.insert(name)).collect();
     for node in graph.node.iter().filter(|node| Call::of(node).is_some()) {
         let used = listed.used_by(node);
         let mut inputs = node.input.iter().map(String::as_str);

@@ -120,6 +120,7 @@ fn restore(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles> {
             continue;
         }
         let module = notes::module(&node);
+        ties.extend(tie(&node, &module, &tables));
         let mut layer = 0;
         if recurrent_names(&node, 1, 0).is_some() {
             layer = *layers.entry(module.clone()).and_modify(|layer| *layer += 1).or_default();
@@ -169,6 +170,17 @@ fn restore(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles> {
         ),
     );
     Ok(ties)
+}
+
+/// Where nothing is folded, a module that reads another's embedding as its own weight is tied to
+/// it. A module's later calls have a number after its name.
+fn tie(node: &proto::Node, module: &str, tables: &[String]) -> Option<(String, Role)> {
+    let table = node.input.iter().find(|name| tables.contains(name))?;
+    let (owner, path) = (table.strip_suffix(".weight")?, module.strip_suffix('.')?);
+    let is_recall = path.rsplit_once('_').is_some_and(|(_, count)| count.parse::<u32>().is_ok());
+    let is_own = is_recall || path == owner || owner.starts_with(module);
+    let is_weight = matches!(&node.op_type[..], "Gather" | "Gemm" | "Transpose");
+    (is_weight && !is_own).then(|| (format!("{module}weight"), Role::Tied(table.clone())))
 }
 
 /// The embedding of which `folded` is the transpose, as a language model's head often is.

@@ -8,6 +8,7 @@ mod restore;
 use std::collections::{HashMap, HashSet};
 
 use crate::error::{Error, Result, ensure, invalid};
+use crate::limits;
 use crate::onnx::roles::{self, Role, Roles};
 use crate::onnx::tensor::{self, Known};
 use crate::onnx::{EXPORT_LINE, proto};
@@ -71,7 +72,10 @@ fn check_statistics(graph: &proto::Graph, roles: &Roles) -> Result<()> {
 
 /// Whether all of a tensor's values are the same, as they are in a fresh normalization layer.
 fn is_uniform(tensor: &proto::Tensor) -> bool {
-    Known::read(tensor).is_ok_and(|known| known.uniform().is_some())
+    let is_small = tensor.raw_data.len() / 4 + tensor.float_data.len() <= limits::FOLDED_AT_ONCE;
+    tensor.data_type == proto::FLOAT
+        && is_small
+        && Known::read(tensor).is_ok_and(|known| known.uniform().is_some())
 }
 
 /// Where a file does not say, every float tensor is a parameter, unless it is a running

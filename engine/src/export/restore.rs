@@ -133,7 +133,7 @@ impl Restorer {
                 self.reshape(name, dims)
             }
             (Origin::Stacked(names), _) => self.unstack(&node.op_type, names, dims, &values)?,
-            _ => return Ok(()),
+            _ => return Err(super::changed("changed the shape of", &old)),
         };
         self.replaced.insert(old);
         Ok(())

@@ -110,9 +110,19 @@ fn transpose(node: &mut Node) -> Result<Outputs> {
 }
 
 fn expand(node: &mut Node) -> Result<Outputs> {
-    let resolve = |input: &[usize], target: &[i64]| ir::broadcast(input, &limits::shape(target)?);
+    // A recurrent layer's zeros have the baked batch size, and are expanded to the real one.
+    let filler = node.mode.baked.and(node.uniform(&node.value(0)?));
+    let resolve = |input: &[usize], target: &[i64]| {
+        let target = limits::shape(target)?;
+        ir::broadcast(input, &target).or_else(|error| filler.map(|_| target).ok_or(error))
+    };
     let shape = node.adapt(node.list(1)?, &resolve)?;
-    broadcast(node, shape)
+    match filler {
+        Some(filler) if ir::broadcast(&node.shape(0)?, &shape).ok().as_ref() != Some(&shape) => {
+            rearrange(node, &|tape, _| tape.filled(filler, &shape))
+        }
+        _ => broadcast(node, shape),
+    }
 }
 
 /// Repeats the first input. Only a short list is written out: on the tape it takes no memory.

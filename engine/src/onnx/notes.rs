@@ -7,6 +7,8 @@ pub const PADDING: &str = "covey.padding_idx";
 /// On an `Identity` through which no gradient passes.
 pub const DETACH: &str = "covey.detach";
 
+const LONGEST_PATH: usize = 256;
+
 pub fn get<'a>(node: &'a Node, key: &str) -> Option<&'a str> {
     node.metadata_props.iter().find(|note| note.key == key).map(|note| note.value.as_str())
 }
@@ -52,5 +54,6 @@ pub fn module(node: &Node) -> String {
             path.push_str(if repeats { number } else { scope });
         }
     }
-    if path.is_empty() { path } else { path + "." }
+    // The path is copied for each tensor that the node's call names.
+    if path.is_empty() || path.len() > LONGEST_PATH { String::new() } else { path + "." }
 }

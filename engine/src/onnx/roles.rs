@@ -36,7 +36,8 @@ pub fn write(graph: &mut proto::Graph, roles: Roles) {
         node.metadata_props.retain(|note| note.key.starts_with("covey."));
     }
     graph.metadata_props = vec![Entry { key: MARK.into(), value: "1".into() }];
-    for (name, role) in roles {
+    let mut written = HashSet::new();
+    for (name, role) in roles.into_iter().filter(|(name, _)| written.insert(name.clone())) {
         let value = match role {
             Role::Parameter => "parameter".into(),
             Role::Statistic => "statistic".into(),

@@ -1,7 +1,7 @@
 //! Each kernel against plain loops, on shapes that fit no tile.
 
 use super::machine::Bench;
-use crate::ir::{Func, Op, Reduction, Update, Window};
+use crate::ir::{Func, Op, Reduction, RowFunc, Update, Window};
 
 /// Batch, m, n and k. They cross every tile edge and block size, and reach all three shaders.
 const PRODUCTS: [[usize; 4]; 14] = [
@@ -86,8 +86,11 @@ fn products_update_weights_in_either_layout() {
 #[test]
 fn functions_on_awkward_values() {
     let values = [-90.0, -3.0, -1.0, -0.3, 0.0, 1e-4, 0.5, 2.0, 30.0, f32::NAN];
+    fn gelu(x: f64) -> f64 {
+        x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)) / 2.0
+    }
     type Plain = fn(f64, f64) -> f64;
-    let plain: [(Func, Plain); 17] = [
+    let plain: [(Func, Plain); 32] = [
         (Func::Copy, |a, _| a),
         (Func::Neg, |a, _| -a),
         (Func::Abs, |a, _| a.abs()),
@@ -105,6 +108,21 @@ fn functions_on_awkward_values() {
         (Func::Div, |a, b| a / b),
         (Func::Pow, f64::powf),
         (Func::Gate, |a, b| if b <= 0.0 { 0.0 } else { a }),
+        (Func::Unless, |a, b| if b <= 0.0 { a } else { 0.0 }),
+        (Func::Less, |a, b| f64::from(a < b)),
+        (Func::AtMost, |a, b| f64::from(a <= b)),
+        (Func::Equal, |a, b| f64::from(a == b)),
+        (Func::Max, |a, b| (a + b + (a - b).abs()) / 2.0),
+        (Func::Min, |a, b| (a + b - (a - b).abs()) / 2.0),
+        (Func::Floor, |a, _| a.floor()),
+        (Func::Round, |a, _| a.round_ties_even()),
+        (Func::Sin, |a, _| a.sin()),
+        (Func::Cos, |a, _| a.cos()),
+        (Func::Softplus, |a, _| a.exp().ln_1p()),
+        (Func::Gelu, |a, _| gelu(a)),
+        (Func::GeluSlope, |a, b| a * (gelu(b + 1e-6) - gelu(b - 1e-6)) / 2e-6),
+        (Func::SigmoidSlope, |a, b| a * b * (1.0 - b)),
+        (Func::TanhSlope, |a, b| a * (1.0 - b) * (1.0 + b)),
     ];
     let others = [-2.0, -0.5, 1.0, 2.0, 3.0];
     let mut bench = Bench::new();
@@ -240,4 +258,71 @@ fn cross_entropy_of_extreme_logits() {
         (scores, vec![0.0, 1.0, 2000.0, 0.0, std::f32::consts::LN_2, 0.0]),
     ];
     bench.check(&expected, 1e-6);
+}
+
+#[test]
+fn the_series_are_close_everywhere() {
+    for x in (-8500..8800).map(|step| step as f32 / 100.0).chain([1e-9, 1e-3, -0.099, 0.199]) {
+        let wide = f64::from(x);
+        let cases =
+            [(Func::Exp, wide.exp()), (Func::Tanh, wide.tanh()), (Func::Erf, libm::erf(wide))];
+        for (func, exact) in cases {
+            let error = f64::from(func.apply(x, 0.0)) / exact - 1.0;
+            assert!(error.abs() < 4e-6 || x == 0.0, "{func:?}({x}) is off by {error}");
+        }
+    }
+    let ends = [f32::NEG_INFINITY, -200.0, 89.0, f32::INFINITY].map(|x| Func::Exp.apply(x, 0.0));
+    assert_eq!(ends, [0.0, 0.0, f32::INFINITY, f32::INFINITY]);
+}
+
+/// Lavapipe would cut each of these short if one thread did it in one dispatch.
+#[test]
+fn long_loops_reach_their_end() {
+    let mut bench = Bench::new();
+    let (x, values) = bench.random(&[5_000_011]);
+    let mut results = vec![(bench.tape.sum(x, &[0]).unwrap(), vec![values.iter().sum()])];
+
+    let classes = 70_001;
+    let mut logits = vec![0.0; classes];
+    logits[classes - 1] = (classes as f32 - 1.0).ln();
+    let (logits, label) =
+        (bench.given(&[1, classes], logits), bench.given(&[1, 1], vec![70_000.0]));
+    let share = bench.given(&[1, 1], vec![1.0]);
+    let gradient =
+        bench.tape.push(Op::CrossEntropy, &[logits, label, share], vec![1, classes]).unwrap();
+    let mut expected = vec![0.5 / 70_000.0; classes];
+    expected[classes - 1] = -0.5;
+    let scores = bench.tape.push(Op::Second, &[gradient], vec![1, 2]).unwrap();
+    results.extend([(gradient, expected.clone()), (scores, vec![std::f32::consts::LN_2, 1.0])]);
+    expected[classes - 1] = 0.5;
+    results.push((bench.tape.softmax(logits, 1).unwrap(), expected));
+
+    let (ones, indexes) = (vec![1.0; 90_000], (0..90_000u32).map(|at| (at % 3) as f32).collect());
+    let args = [bench.given(&[1, 90_000, 1], ones), bench.given(&[1, 90_000, 1], indexes)];
+    let counts = bench.tape.push(Op::Scatter, &args, vec![1, 4, 1]).unwrap();
+    results.push((counts, vec![30_000.0, 30_000.0, 30_000.0, 0.0]));
+    bench.check(&results, 2e-4);
+}
+
+#[test]
+fn lookups_wrap_once_and_give_nan_out_of_range() {
+    let mut bench = Bench::new();
+    let table = bench.given(&[3, 2], vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let indexes = bench.given(&[6], vec![2.0, -3.0, 3.0, -4.0, f32::NAN, 2.0]);
+    let y = bench.tape.gather(table, 0, indexes).unwrap();
+    let g = bench.given(&[6, 2], (1..=12u8).map(f32::from).collect());
+    let sums = bench.tape.gradients(y, g, &[table]).unwrap()[0].unwrap();
+    let rows = [&[5.0, 6.0, 1.0, 2.0][..], &[f32::NAN; 6], &[5.0, 6.0]].concat();
+    bench.check(&[(y, rows), (sums, vec![3.0, 4.0, 0.0, 0.0, 12.0, 14.0])], 0.0);
+}
+
+#[test]
+fn a_softmax_that_is_all_masked_and_then_dropped_has_no_gradient() {
+    let mut bench = Bench::new();
+    let x =
+        bench.given(&[2, 2], vec![f32::NEG_INFINITY, f32::NEG_INFINITY, f32::NEG_INFINITY, 7.0]);
+    let y = bench.tape.push(Op::Rows(RowFunc::Softmax), &[x], vec![2, 2]).unwrap();
+    let g = bench.given(&[2, 2], vec![0.0, 0.0, 1.0, 2.0]);
+    let slopes = bench.tape.gradients(y, g, &[x]).unwrap()[0].unwrap();
+    bench.check(&[(y, vec![f32::NAN, f32::NAN, 0.0, 1.0]), (slopes, vec![0.0; 4])], 1e-6);
 }

@@ -112,7 +112,7 @@ pub fn gpu(lens: &[usize]) -> Box<crate::gpu::Device> {
     Box::new(block_on(crate::gpu::Device::new(context, lens)).unwrap())
 }
 
-fn machines(lens: &[usize]) -> Vec<(String, Device)> {
+pub fn machines(lens: &[usize]) -> Vec<(String, Device)> {
     let mut machines = Vec::new();
     for isa in cpu::Isa::available() {
         let mut device = cpu::Device::new(lens).unwrap();

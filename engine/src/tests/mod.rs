@@ -3,4 +3,5 @@
 mod absurd;
 mod kernels;
 mod machine;
+mod operators;
 mod plans;

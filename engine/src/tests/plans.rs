@@ -19,6 +19,16 @@ fn a_dense_step_stores_no_gradient_of_a_weight_or_of_the_input() {
 }
 
 #[test]
+fn frozen_layers_cost_no_backward_product() {
+    let graph = Graph::from_onnx(include_bytes!("../../../examples/mnist/2nn.onnx")).unwrap();
+    let head = graph.freeze(&["0".into(), "2".into()]).unwrap();
+    let recipe = Recipe::new(&head, &FitOptions::default(), false).unwrap();
+    let plan = step::plan(&head, &Job::Train(recipe), 10).unwrap();
+    let products = plan.calls.iter().filter(|call| matches!(call.kernel, Kernel::MatMul(_)));
+    assert_eq!(products.count(), 4);
+}
+
+#[test]
 fn updates_see_the_values_from_before_any_of_them() {
     let mut bench = Bench::new();
     let a = bench.given(&[1, 1, 1], vec![2.0]);
@@ -41,7 +51,7 @@ mod gpu {
     use crate::Error;
     use crate::data::Column;
     use crate::device::{Device, Key};
-    use crate::ir::{Op, Tape};
+    use crate::ir::{Op, Tape, Window};
     use crate::plan::{self, Local, Plan};
 
     /// Gives back the rows that it is fed.
@@ -78,6 +88,50 @@ mod gpu {
         );
         device.write(0, &[1.0, 2.0]).unwrap();
         assert_eq!(block_on(device.read(0..1)), Ok(vec![1.0, 2.0]));
+    }
+
+    #[test]
+    fn a_tensor_past_128_mib_is_computed_or_refused() {
+        let len = (1 << 25) + 1;
+        let mut tape = Tape::default();
+        let ones = tape.filled(1.0, &[len]).unwrap();
+        let stored = tape.push(Op::Pack, &[ones], vec![len]).unwrap();
+        let last = tape.slice(stored, 0, len - 1, 1).unwrap();
+        let plan = plan::compile(&tape, &[last], &[], &[]).unwrap();
+        let mut device = gpu(&[]);
+        let fits = len <= device.context.largest_buffer;
+        match device.start(&[KEY], &|_| Ok(plan.clone()), &[]) {
+            Ok(mut run) => {
+                block_on(run.step(&[0])).unwrap();
+                assert_eq!(block_on(run.result(1, 1)), Ok(vec![1.0]));
+            }
+            Err(error) => {
+                assert!(!fits && matches!(error, Error::BackendUnavailable(_)), "{error}")
+            }
+        }
+    }
+
+    #[test]
+    fn a_loop_that_the_adapter_would_cut_short_is_refused() {
+        let (side, one) = ([300, 300], [1, 1]);
+        let window = Window {
+            channels: 1,
+            images: 1,
+            input: side,
+            output: one,
+            kernel: side,
+            stride: one,
+            dilation: one,
+            pad: [0, 0],
+        };
+        let mut tape = Tape::default();
+        let x = tape.filled(1.0, &[1, 1, 300, 300]).unwrap();
+        let y = tape.push(Op::MaxPool(window), &[x], window.output_shape()).unwrap();
+        let plan = plan::compile(&tape, &[y], &[], &[]).unwrap();
+        let mut device = gpu(&[]);
+        device.context.cuts_loops = true;
+        let error = device.start(&[KEY], &|_| Ok(plan.clone()), &[]).err().unwrap();
+        assert!(error.to_string().contains("cut the loops"), "{error}");
     }
 
     #[test]

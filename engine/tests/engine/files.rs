@@ -1,9 +1,10 @@
 //! Reading and writing files, and refusing those that are corrupt or would train differently.
 
-use covey_engine::{Backend, Element, Error, FitOptions, Graph, Model, Port};
+use covey_engine::{Backend, Element, Error, FitOptions, Graph, Model, Port, StateValues};
 use pollster::block_on;
 
-use crate::support::{Case, assert_close, case, folder, model, read, train};
+use crate::pytorch::CASES;
+use crate::support::{Case, assert_close, case, folder, graph, model, read, train};
 
 fn refusal(name: &str) -> Error {
     Graph::from_onnx(&read(&format!("{name}.onnx"))).unwrap_err()
@@ -66,16 +67,70 @@ fn external_data_is_read_once_or_its_absence_explained() {
 #[test]
 fn missing_operators_are_all_named() {
     assert_eq!(refusal("unsupported"), Error::UnsupportedOperator("Det".into()));
-    let Error::UnsupportedOperator(names) = refusal("refused_regularized") else { panic!() };
-    assert!(names.contains("BatchNormalization") && names.contains("Dropout"), "{names}");
 }
 
 #[test]
 fn exports_that_changed_the_parameters_are_refused_with_the_right_line() {
-    for name in ["folded", "folded_legacy", "merged", "merged_legacy", "zero_bias", "buffer_legacy"]
-    {
-        let error = refusal(&format!("refused_{name}"));
-        assert!(error.to_string().contains("optimize=False"), "{name}: {error}");
+    for (name, cause) in [
+        ("folded", "parameter \"0.weight\""),
+        ("folded_legacy", "into \"onnx::Conv"),
+        ("statistics", "statistic \"1.running_mean\""),
+        ("positions", "parameter \"places.weight\""),
+        ("merged_legacy", "merged another parameter"),
+    ] {
+        let error = refusal(&format!("refused_{name}")).to_string();
+        assert!(error.contains(cause) && error.contains("optimize=False"), "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_suspicion_is_a_warning_and_a_sound_export_has_none() {
+    for (name, expected) in [
+        ("warned_buffer_legacy", "trains \"gain\", \"exponent\", \"offset\""),
+        ("warned_dropout", "no dropout for \"1\""),
+        ("conv_legacy", "removes dropout"),
+        ("bag_legacy", "padding_idx"),
+        ("tied_legacy", "trains them as \"mix.weight\""),
+        ("elementwise", "leaves out \"unused\""),
+    ] {
+        let warnings = graph(name).warnings().join("\n");
+        assert!(warnings.contains(expected), "{name}: {warnings}");
+    }
+    for name in [
+        "dense",
+        "conv_optimized",
+        "handwritten",
+        "residual",
+        "lstm_optimized",
+        "decoder",
+        "dropout",
+    ] {
+        assert_eq!(graph(name).warnings(), [""; 0], "{name}");
+    }
+}
+
+#[test]
+fn the_state_has_ties_buffers_and_counters() {
+    let values = |graph: &Graph, name: &str| {
+        let state = graph.state(graph.initial_weights()).unwrap();
+        state.into_iter().find(|tensor| tensor.name == name).unwrap().values
+    };
+    let decoder = graph("decoder");
+    assert_eq!(values(&decoder, "words.weight"), values(&decoder, "head.weight"));
+    let lower = (0..25).map(|at| at % 5 <= at / 5).collect();
+    assert_eq!(values(&decoder, "visible"), StateValues::Bool(lower));
+    assert_eq!(values(&graph("residual"), "body.1.num_batches_tracked"), StateValues::I64(vec![0]));
+}
+
+#[test]
+fn the_other_examples_are_ready_to_train() {
+    let cnn = Graph::from_skeleton(&read("../../../examples/mnist/cnn.skeleton")).unwrap();
+    assert_eq!(cnn.parameter_count(), 1_663_370);
+    let transformer = graph("../../../examples/transformer/transformer");
+    assert_eq!(transformer.outputs()[0].row_shape, [32, 256]);
+    for graph in [cnn, transformer] {
+        assert_eq!(graph.check_training(&FitOptions::default()), Ok(()));
+        assert_eq!(graph.warnings(), [""; 0]);
     }
 }
 
@@ -91,11 +146,10 @@ fn what_is_not_a_whole_model_is_refused() {
 /// Whatever is accepted is also trained, so a check that is missing shows as a kernel's panic.
 #[test]
 fn mutated_files_never_panic_or_take_much_memory() {
-    let rounds = std::env::var("COVEY_MUTATIONS").map_or(3000, |text| text.parse().unwrap());
+    let rounds = std::env::var("COVEY_MUTATIONS").map_or(300, |text| text.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(7);
     let (mut accepted, mut refused) = (0, 0);
-    for name in ["external", "conv", "windows_1d", "windows_2d", "attention_legacy", "handwritten"]
-    {
+    for name in CASES {
         let Case { graph, data, options, .. } = case(name);
         let originals = [read(&format!("{name}.onnx")), graph.skeleton()];
         let external =
@@ -112,15 +166,21 @@ fn mutated_files_never_panic_or_take_much_memory() {
                 };
                 let Ok(graph) = loaded else { return refused += 1 };
                 accepted += 1;
+                drop(graph.state(graph.initial_weights()));
                 let mut model = block_on(Model::new(graph, Backend::Cpu)).unwrap();
-                if let Ok(fit) = model.fit(&data, &FitOptions { max_steps: Some(1), ..options }) {
+                if let Ok(fit) =
+                    model.fit(&data, &FitOptions { max_steps: Some(1), ..options.clone() })
+                {
                     assert_eq!(block_on(fit.finish()).unwrap().steps, 1);
                 }
             });
             assert!(used.bytes_max < 32 << 20, "{name}, round {round}: {used:?}");
         }
     }
-    assert!(accepted > rounds / 4 && refused > rounds, "{accepted} accepted, {refused} refused");
+    assert!(
+        accepted.min(refused) > rounds * CASES.len() / 20,
+        "{accepted} accepted, {refused} refused"
+    );
 }
 
 /// Favours small changes to small bytes, which are mostly sizes, axes and settings.

@@ -1,6 +1,9 @@
 //! The engine through its public interface. `fixtures/generate.py` writes the expected values.
 
 mod files;
+mod freezing;
+mod layers;
+mod memory;
 mod pytorch;
 mod support;
 mod training;

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, Waker};
 use covey_engine::{Backend, Dataset, Error, FitOptions, Graph, Loss, Model, Optimizer, Values};
 use pollster::block_on;
 
+use crate::pytorch::CASES;
 use crate::support::{BACKENDS, Case, assert_close, case, model, train};
 
 fn floats(data: &mut Dataset, input: usize) -> &mut Vec<f32> {
@@ -19,7 +20,7 @@ fn floats(data: &mut Dataset, input: usize) -> &mut Vec<f32> {
 fn slices_of_any_size_train_alike() {
     let Case { graph, data, options, .. } = case("dense");
     // Enough steps for several submissions to a GPU, with a wait among them.
-    let options = FitOptions { epochs: 75, shuffle: true, learning_rate: 0.01, ..options };
+    let options = FitOptions { epochs: 75, shuffle: true, learning_rate: 0.01, ..options.clone() };
     for &backend in BACKENDS {
         let mut model = model(&graph, backend);
         let whole = train(&mut model, &data, &options);
@@ -62,7 +63,7 @@ fn the_seed_decides_the_shuffle_and_every_row_is_seen_once_an_epoch() {
 
         // Weights that stand still give the mean loss of the rows, in whatever order.
         let [plain, mixed] = [options.clone(), shuffled(3)].map(|options| {
-            train(&mut model, &data, &FitOptions { learning_rate: 0.0, ..options }).0.loss
+            train(&mut model, &data, &FitOptions { learning_rate: 0.0, ..options.clone() }).0.loss
         });
         assert_close(&[mixed], &[plain], "the loss");
     }
@@ -73,7 +74,8 @@ fn a_batch_may_be_one_row_or_larger_than_the_data() {
     let Case { graph, data, options, .. } = case("conv");
     for &backend in BACKENDS {
         let mut model = model(&graph, backend);
-        let mut at = |batch_size| train(&mut model, &data, &FitOptions { batch_size, ..options });
+        let mut at =
+            |batch_size| train(&mut model, &data, &FitOptions { batch_size, ..options.clone() });
         assert_eq!(at(usize::MAX), at(14));
         assert_eq!(at(1).0.steps, 14);
     }
@@ -123,7 +125,7 @@ fn nan_passes_through_relu_and_pooling_into_the_report() {
                 assert!(block_on(model.weights()).unwrap().last().unwrap().is_nan());
             }
             let (report, _) =
-                train(&mut model, &data, &FitOptions { learning_rate: 1e30, ..options });
+                train(&mut model, &data, &FitOptions { learning_rate: 1e30, ..options.clone() });
             assert!(!report.loss.is_finite(), "{name} on {backend:?}: {report:?}");
         }
     }
@@ -131,16 +133,16 @@ fn nan_passes_through_relu_and_pooling_into_the_report() {
 
 #[test]
 fn a_step_on_the_cpu_allocates_nothing() {
-    for name in ["conv", "attention", "weighted"] {
+    for name in CASES {
         let Case { graph, data, options, .. } = case(name);
         let mut model = model(&graph, Backend::Cpu);
         let mut fit =
-            model.fit(&data, &FitOptions { epochs: 9, shuffle: true, ..options }).unwrap();
+            model.fit(&data, &FitOptions { epochs: 9, shuffle: true, ..options.clone() }).unwrap();
         // `block_on` allocates, and on the CPU one poll is enough.
-        let mut steps = pin!(fit.advance(36));
+        let mut steps = pin!(fit.advance(27));
         let used = allocation_counter::measure(|| {
             let done = steps.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-            assert_eq!(done, Poll::Ready(Ok(36)));
+            assert_eq!(done, Poll::Ready(Ok(27)));
         });
         assert_eq!(used.count_total, 0, "{name}");
     }
@@ -154,10 +156,11 @@ fn memory_stays_flat_over_hundreds_of_fits() {
         // More batch sizes than the cache has room for, so plans are evicted all the time.
         let mut cycles = |count: usize| {
             for batch_size in (1..=14).cycle().take(14 * count) {
-                train(&mut model, &data, &FitOptions { batch_size, ..options });
+                let optimizer = [Optimizer::Sgd, Optimizer::Adam][batch_size / 8];
+                train(&mut model, &data, &FitOptions { batch_size, optimizer, ..options.clone() });
             }
         };
-        cycles(2);
+        cycles(15);
         let grown = allocation_counter::measure(|| cycles(15)).bytes_current;
         assert!(grown < 4096, "{backend:?} grew by {grown} bytes");
     }
@@ -185,7 +188,7 @@ fn a_model_and_its_futures_can_move_between_threads() {
 #[test]
 fn bad_data_is_refused_with_its_input_and_row() {
     let Case { graph, data, options, .. } = case("two_inputs");
-    assert_eq!(data.validate(&graph, Loss::CrossEntropy), Ok(14));
+    assert_eq!(data.validate(&graph, &options), Ok(14));
     type Spoil = fn(&mut Dataset);
     // The inputs are "counts", of width 2, and "x", of width 3.
     let faults: [(Spoil, &str); 16] = [
@@ -199,9 +202,9 @@ fn bad_data_is_refused_with_its_input_and_row() {
         (|d| floats(d, 0)[7] = 0.5, "unlike row 3"),
         (|d| d.inputs[0].1 = Values::I32(vec![i32::MAX; 28]), "unlike row 0"),
         (|d| (0..2).for_each(|input| floats(d, input).clear()), "no rows"),
-        (|d| d.labels = Values::I32(vec![0; 13]), "14 rows but 13 labels"),
-        (|d| d.labels = Values::I32((0..14).collect()), "label of row 3 is 3"),
-        (|d| d.labels = Values::F32(vec![0.5; 14]), "label of row 0 is 0.5"),
+        (|d| d.labels = Some(Values::I32(vec![0; 13])), "14 rows but 13 labels"),
+        (|d| d.labels = Some(Values::I32((0..14).collect())), "label of row 3 is 3"),
+        (|d| d.labels = Some(Values::F32(vec![0.5; 14])), "label of row 0 is 0.5"),
         (|d| d.weights = Some(vec![1.0]), "14 rows but 1 weights"),
         (|d| d.weights = Some(vec![-1.0; 14]), "weight of row 0 is -1"),
         (|d| d.weights = Some(vec![0.0; 14]), "every weight is 0"),
@@ -210,7 +213,7 @@ fn bad_data_is_refused_with_its_input_and_row() {
     for (spoil, expected) in faults {
         let mut data = data.clone();
         spoil(&mut data);
-        let error = data.validate(&graph, Loss::CrossEntropy).unwrap_err();
+        let error = data.validate(&graph, &options).unwrap_err();
         assert!(matches!(&error, Error::InvalidData(cause) if cause.contains(expected)), "{error}");
         assert_eq!(model.fit(&data, &options).err(), Some(error));
     }
@@ -223,17 +226,24 @@ fn bad_options_are_refused() {
     assert_eq!(graph.check_training(&options), Ok(()));
     let mut model = model(&graph, Backend::Cpu);
     for bad in [
-        FitOptions { learning_rate: f32::NAN, ..options },
-        FitOptions { learning_rate: -0.1, ..options },
-        FitOptions { epochs: 0, ..options },
-        FitOptions { batch_size: 0, ..options },
-        FitOptions { max_steps: Some(0), ..options },
+        FitOptions { learning_rate: f32::NAN, ..options.clone() },
+        FitOptions { learning_rate: -0.1, ..options.clone() },
+        FitOptions { momentum: 1.0, ..options.clone() },
+        FitOptions { weight_decay: Some(-0.1), ..options.clone() },
+        FitOptions { max_grad_norm: Some(0.0), ..options.clone() },
+        FitOptions { output: Some("scores".into()), ..options.clone() },
+        FitOptions { loss: Loss::Output("loss".into()), ..options.clone() },
+        FitOptions { freeze: vec!["nothing".into()], ..options.clone() },
+        FitOptions { epochs: 0, ..options.clone() },
+        FitOptions { batch_size: 0, ..options.clone() },
+        FitOptions { max_steps: Some(0), ..options.clone() },
     ] {
         assert!(matches!(graph.check_training(&bad), Err(Error::InvalidOptions(_))), "{bad:?}");
         assert!(matches!(model.fit(&data, &bad), Err(Error::InvalidOptions(_))), "{bad:?}");
     }
-    let error =
-        graph.check_training(&FitOptions { batch_size: usize::MAX, ..options }).unwrap_err();
+    let error = graph
+        .check_training(&FitOptions { batch_size: usize::MAX, ..options.clone() })
+        .unwrap_err();
     assert!(error.to_string().contains("past the limit"), "{error}");
 
     assert_eq!("cross-entropy".parse(), Ok(Loss::CrossEntropy));

@@ -1,0 +1,79 @@
+//! Freezing tensors in a graph, so that clients neither train nor upload them.
+
+use covey_engine::{Error, FitOptions, Graph};
+use pollster::block_on;
+
+use crate::support::{BACKENDS, Case, assert_close, case, graph, model, train};
+
+fn freeze(graph: &Graph, patterns: &[&str]) -> Result<Graph, Error> {
+    graph.freeze(&patterns.iter().map(|&pattern| pattern.into()).collect::<Vec<_>>())
+}
+
+#[test]
+fn a_frozen_skeleton_trains_as_pytorch_does() {
+    for name in ["residual_frozen", "adamw_frozen"] {
+        let Case { graph: whole, data, options, expected } = case(name);
+        let frozen = whole.freeze(&options.freeze).unwrap();
+        let bare = Graph::from_skeleton(&frozen.skeleton()).unwrap();
+        assert_eq!((bare.skeleton(), bare.frozen()), (frozen.skeleton(), frozen.frozen()));
+        let held: usize =
+            bare.frozen().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
+        assert!(held > 0 && held + bare.parameter_count() == whole.parameter_count());
+        assert_eq!(bare.state(frozen.initial_weights()), whole.state(whole.initial_weights()));
+
+        let options = FitOptions { freeze: Vec::new(), ..options };
+        for &backend in BACKENDS {
+            let mut model = model(&bare, backend);
+            model.set_weights(frozen.initial_weights()).unwrap();
+            block_on(model.fit(&data, &options).unwrap().finish()).unwrap();
+            let weights = block_on(model.weights()).unwrap();
+            for one in bare.parameters() {
+                assert_close(
+                    &weights[one.range.clone()],
+                    &expected.weights_after[&one.name],
+                    &one.name,
+                );
+            }
+            let saved = Graph::from_onnx(&bare.to_onnx(&weights).unwrap()).unwrap();
+            assert_eq!(saved.skeleton(), whole.skeleton());
+        }
+    }
+}
+
+#[test]
+fn patterns_match_names_modules_and_tied_names() {
+    let names = |graph: &Graph, patterns: &[&str]| -> Vec<String> {
+        freeze(graph, patterns).unwrap().frozen().into_iter().map(|(name, _)| name).collect()
+    };
+    let residual = graph("residual");
+    assert_eq!(names(&residual, &["head.2"]), ["head.2.weight", "head.2.bias"]);
+    assert_eq!(names(&residual, &["b*.0.w*t"]), ["body.0.weight", "block.0.weight"]);
+    assert_eq!(names(&residual, &["*y.0", "body.0"]), ["body.0.weight"]);
+    assert_eq!(names(&graph("decoder"), &["words"]), ["head.weight"]);
+
+    for (patterns, cause) in [
+        (&["hea"][..], "\"hea\" to freeze matches no parameter"),
+        (&["head", "tail*"], "\"tail*\""),
+        (&["*"], "nothing to train"),
+        (&["*.weight", "*.bias"], "nothing to train"),
+    ] {
+        let error = freeze(&residual, patterns).unwrap_err();
+        assert!(matches!(&error, Error::InvalidOptions(why) if why.contains(cause)), "{error}");
+    }
+    let once = freeze(&residual, &["body"]).unwrap();
+    assert_eq!(freeze(&once, &["body"]).unwrap().skeleton(), once.skeleton());
+}
+
+#[test]
+fn freezing_in_the_options_lasts_for_one_fit() {
+    let Case { graph, data, options, .. } = case("adamw_frozen");
+    let first = graph.parameters()[0].range.clone();
+    for &backend in BACKENDS {
+        let mut model = model(&graph, backend);
+        let (_, weights) = train(&mut model, &data, &options);
+        assert_eq!(weights[first.clone()], graph.initial_weights()[first.clone()]);
+        let (_, weights) =
+            train(&mut model, &data, &FitOptions { freeze: Vec::new(), ..options.clone() });
+        assert_ne!(weights[first.clone()], graph.initial_weights()[first.clone()]);
+    }
+}
