@@ -7,7 +7,7 @@ import { after, test } from "node:test";
 import * as covey from "@covey/sdk";
 
 import { startBrowser } from "./support/browser.mjs";
-import { DENSE, examples, fixture } from "./support/updates.mjs";
+import { DENSE, assertClose, examples, fixture } from "./support/updates.mjs";
 
 const browser = await startBrowser();
 after(() => browser.close());
@@ -46,12 +46,6 @@ async function exercise({ onnx, backend, expected: { x, y, learningRate, batchSi
     weightsAfter,
     loss,
   };
-}
-
-function assertClose(actual, expected, what) {
-  assert.equal(actual.length, expected.length, what);
-  const worst = Math.max(...expected.map((value, i) => Math.abs(value - actual[i])));
-  assert.ok(worst < 1e-5, `${what} is off by ${worst}`);
 }
 
 for (const name of ["dense", "conv"]) {

@@ -1,7 +1,10 @@
 /** `npm run bench`: sets up what is missing, builds, and measures Covey beside its peers. */
 
+import { mkdirSync } from "node:fs";
+import { join } from "node:path";
+
 import { build } from "./build.mjs";
-import { Stop, main, output, run } from "./run.mjs";
+import { Stop, main, output, root, run } from "./run.mjs";
 import { ensureChromium } from "./setup.mjs";
 
 await main(import.meta.url, () => {
@@ -10,6 +13,16 @@ await main(import.meta.url, () => {
   ensureChromium();
   build();
   run("cargo", ["bench", "--locked", "-p", "covey-aggregator", "--bench", "unmask", "--no-run"]);
-  console.log("Measuring, which takes about two minutes. Keep the machine idle.");
+  mkdirSync(join(root, "target", "bench"), { recursive: true });
+  const example = ["-p", "covey-aggregator", "--example", "fill_skeleton"];
+  run("cargo", [
+    "run",
+    "--locked",
+    "--release",
+    ...example,
+    "examples/mnist/cnn.skeleton",
+    "target/bench/cnn.onnx",
+  ]);
+  console.log("Measuring, which takes about five minutes. Keep the machine idle.");
   run(process.execPath, ["tests/bench/run.mjs"]);
 });

@@ -8,30 +8,60 @@ import { startBrowser } from "../support/browser.mjs";
 
 const capture = (command, args) =>
   execFileSync(command, args, { cwd: root, encoding: "utf8", stdio: ["ignore", "pipe", "pipe"] });
+const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+
+/**
+ * FLOP to train on one example, counting products only: a multiply-add is 2, forward and for each
+ * of two gradients, except that the data needs no gradient.
+ */
+const FLOP = {
+  "2NN": 4 * 784 * 200 + 6 * (200 * 200 + 200 * 10),
+  CNN: 4 * 784 * 25 * 32 + 6 * (196 * 25 * 32 * 64 + 3136 * 512 + 512 * 10),
+  transformer: 6 * 32 * (2 * (12 * 64 * 64 + 2 * 32 * 64) + 64 * 256),
+};
+
+/** Model, back end, batch, steps in an epoch, and the same for each back end of the peer. */
+const TRAINING = [
+  ["2NN", "cpu", 10, 60, { wasm: 60 }],
+  ["2NN", "cpu", 64, 10, { wasm: 10 }],
+  // Its wasm back end cannot train a convolution, and the others take seconds for one step.
+  ["CNN", "cpu", 10, 10, { webgl: 1, cpu: 1 }],
+  ["CNN", "cpu", 64, 2, { webgl: 1 }],
+  ["transformer", "cpu", 10, 10, { wasm: 10 }],
+  ["transformer", "cpu", 64, 2, { wasm: 2 }],
+  ["2NN", "webgpu", 10, 10, { webgpu: 10 }],
+  ["CNN", "webgpu", 10, 1, { webgpu: 1 }],
+  ["transformer", "webgpu", 10, 1, { webgpu: 1 }],
+];
 
 async function training(browser) {
-  const measure = async (...args) => {
+  const inTab = async (action, argument) => {
     const tab = await browser.tab();
-    const rate = await tab.evaluate(
-      async ([who, ...rest]) => (await import("/tests/bench/training.mjs"))[who](...rest),
-      args,
-    );
-    await tab.close();
-    return rate;
+    return tab.evaluate(action, argument).finally(() => tab.close());
   };
-  const tab = await browser.tab();
-  const adapter = await tab.evaluate(async () => (await navigator.gpu.requestAdapter()).info.architecture);
+  const measure = (...args) =>
+    inTab(async ([name, setting]) => (await import("/tests/bench/training.mjs"))[name](setting), args);
+  const adapter = await inTab(async () => (await navigator.gpu.requestAdapter()).info.architecture);
+  const square = await measure("squareProduct");
+  console.log(`WebGPU adapter: ${adapter}. Square product in wasm SIMD: ${figure(square / 1e9)} GFLOP/s.`);
+
   const rows = [];
-  // A software adapter is too slow for a client's usual 600 examples.
-  for (const [name, ours, theirs, examples] of [
-    ["CPU", "cpu", "wasm", 600],
-    [`WebGPU (${adapter})`, "webgpu", "webgpu", 100],
-  ]) {
-    const [covey, peer] = [
-      await measure("covey", ours, examples),
-      await measure("tensorflow", theirs, examples),
-    ];
-    rows.push([`Training the 2NN, ${name}`, "examples/s", covey, `TensorFlow.js ${theirs}`, peer]);
+  for (const [model, backend, batchSize, steps, peers] of TRAINING) {
+    const train = (who, backend, steps) =>
+      measure(who, { model, backend, batchSize, rows: batchSize * steps });
+    const ours = await train("covey", backend, steps);
+    const share = backend === "cpu" ? `${Math.round((100 * ours * FLOP[model]) / square)}%` : "";
+    for (const [peer, steps] of Object.entries(peers)) {
+      const theirs = await train("tensorflow", peer, steps);
+      rows.push([
+        `${model}, ${backend}, batch ${batchSize}`,
+        "examples/s",
+        ours,
+        `TensorFlow.js ${peer}`,
+        theirs,
+        share,
+      ]);
+    }
   }
   return rows;
 }
@@ -53,28 +83,29 @@ function unmasking() {
   const openssl = Number(/^\+F:.*:([\d.]+)$/m.exec(speed)[1]);
   return lines.map(JSON.parse).map(({ kernels, keystream_bytes, seconds }, i) => {
     const work = `Unmasking, ${kernels}${i === 0 ? " (in use)" : ""}`;
-    return [work, "GB/s", keystream_bytes / seconds / 1e9, "OpenSSL AES-128-CTR", openssl / 1e9];
+    return [work, "GB/s", keystream_bytes / seconds / 1e9, "OpenSSL AES-128-CTR", openssl / 1e9, ""];
   });
 }
 
 const browser = await startBrowser();
+console.log(
+  `\n${cpus()[0].model}, Chromium ${browser.version}, ${capture("openssl", ["version"]).split(" ", 2).join(" ")}`,
+);
 const rows = [...(await training(browser).finally(() => browser.close())), ...unmasking()];
 
-const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 const table = [
-  ["Work", "Covey", "Peer", "Peer's figure", "Ratio"],
-  ...rows.map(([work, unit, ours, peer, theirs]) => [
+  ["Work", "Covey", "Peer", "Peer's figure", "Ratio", "Of the square product"],
+  ...rows.map(([work, unit, ours, peer, theirs, share]) => [
     work,
     `${figure(ours)} ${unit}`,
     peer,
-    `${figure(theirs)} ${unit}`,
+    figure(theirs),
     `${figure(ours / theirs)}×`,
+    share,
   ]),
 ];
 const widths = table[0].map((_, column) => Math.max(...table.map((row) => row[column].length)));
-console.log(
-  `\n${cpus()[0].model}, Chromium ${browser.version}, ${capture("openssl", ["version"]).split(" ", 2).join(" ")}\n`,
-);
+console.log();
 for (const row of table)
   console.log(
     row

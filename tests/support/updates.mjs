@@ -61,3 +61,9 @@ export async function assertMean(url, version, datasets) {
   const error = Math.hypot(...mean.map((value, i) => committed[i] - old[i] - value)) / Math.hypot(...mean);
   assert.ok(error <= 1e-3, `version ${version} is off by ${error}`);
 }
+
+export function assertClose(actual, expected, what, tolerance = 1e-5) {
+  assert.equal(actual?.length, expected.length, what);
+  const worst = Math.max(...expected.map((value, i) => Math.abs(value - actual[i])));
+  assert.ok(worst < tolerance, `${what} is off by ${worst}`);
+}
