@@ -56,6 +56,7 @@ impl Operand<'_> {
     }
 }
 
+#[inline(never)]
 pub fn map(func: Func, axes: &[Axis], a: &[f32], b: &[f32], out: &mut [f32]) {
     let mut a = Operand { values: a, spare: [0.0; BLOCK], spread: None };
     let mut b = Operand { values: b, spare: [0.0; BLOCK], spread: None };
@@ -129,6 +130,7 @@ fn apply(func: Func, a: &[f32], b: &[f32], out: &mut [f32]) {
 }
 
 /// With a `scale`, adds the scaled sums to what `out` holds.
+#[inline(never)]
 pub fn reduce(reduction: Reduction, axes: &[Axis], a: &[f32], scale: Option<f32>, out: &mut [f32]) {
     let kept = axes.iter().filter(|axis| axis.strides[1] != 0);
     let out = &mut out[..kept.map(|axis| axis.len).product()];

@@ -22,6 +22,8 @@ const STREAMED_DEPTH: usize = 16;
 const THIN: usize = 16;
 /// The stretch of `k` that `dots` covers at once.
 const DOT_DEPTH: usize = 1024;
+/// From this length on, `dots` is the faster even where packing would pay.
+const LONG_DOT: usize = 512;
 /// Vectors across a tile of `panels`.
 const WIDE: usize = 2;
 const MOST_LANES: usize = 8;
@@ -193,10 +195,12 @@ pub unsafe fn solve<V: Vector, const TALL: usize, const ROWS: usize, const COLUM
     problem: &Problem,
     packed: *mut f32,
 ) {
-    let &Problem { m, k, a, b, .. } = problem;
+    let &Problem { m, n, k, a, b, .. } = problem;
+    // A dot product ends in a sum across its vector, which a short one does not repay.
+    let shortest_dot = if m.min(n) > THIN { LONG_DOT } else { 8 * V::LANES };
     // SAFETY: the parts cover the problem's own extents.
     unsafe {
-        if a.column == 1 && b.row == 1 && k >= 8 * V::LANES {
+        if a.column == 1 && b.row == 1 && k >= shortest_dot {
             for start in (0..k).step_by(DOT_DEPTH) {
                 dots::<V, ROWS, COLUMNS>(&problem.part(start, DOT_DEPTH));
             }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::restore::{Origin, Restorer, recurrent_names};
 use super::{Warnings, changed, is_uniform, statistics};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::onnx::notes::{self, Call};
 use crate::onnx::roles::{Role, Roles};
 use crate::onnx::{EXPORT_LINE, proto};
@@ -129,13 +129,16 @@ pub fn roles(graph: &mut proto::Graph, signature: &str, warnings: &mut Warnings)
     Ok(roles)
 }
 
+/// Makes an origin from a parameter's name.
+type Change = fn(String) -> Origin;
+
 /// The last part of the name that an input of a node has in the module that it came from, and how
 /// the exporter's optimizer may have changed it.
 fn expected(
     node: &proto::Node,
     function: &str,
     input: usize,
-) -> Option<(&'static str, fn(String) -> Origin)> {
+) -> Option<(&'static str, Change)> {
     let leaf = *["weight", "bias", "running_mean", "running_var"].get(input.checked_sub(1)?)?;
     Some(match (node.op_type.as_str(), function, input) {
         ("MatMul", "linear", 1) => ("weight", Origin::Transposed),
@@ -156,9 +159,15 @@ fn restore(graph: &mut proto::Graph, listed: &Listed) -> Result<()> {
     let mut layers: HashMap<String, usize> = HashMap::new();
     for mut node in std::mem::take(&mut graph.node) {
         let used = listed.used_by(&node);
-        let find =
-            |leaf: &str| used.iter().find(|name| name.ends_with(leaf)).map(|&name| name.to_owned());
+        let find = |leaf: &str| {
+            used.iter().rfind(|name| name.ends_with(leaf)).map(|&name| name.to_owned())
+        };
         let function = Call::of(&node).map_or("", |call| call.function).to_owned();
+        if function == "instance_norm" && find("running_mean").is_some() {
+            return Err(Error::UnsupportedOperator(
+                "InstanceNormalization (with track_running_stats)".into(),
+            ));
+        }
         let mut layer = 0;
         if recurrent_names(&node, 1, 0).is_some() {
             let call = notes::get(&node, "pkg.torch.onnx.fx_node").unwrap_or_default();
@@ -167,7 +176,7 @@ fn restore(graph: &mut proto::Graph, listed: &Listed) -> Result<()> {
         // The optimizer takes a bias of zeros out.
         if let ("Gemm" | "Conv", [_, weight], Some(bias)) =
             (&node.op_type[..], &node.input[..], find("bias"))
-            && used.contains(&weight.as_str())
+            && listed.is_parameter(weight)
             && let Some(&len) = restorer.stored(weight).and_then(|weight| weight.dims.first())
             && (1..=crate::limits::FOLDED as i64).contains(&len)
         {
@@ -176,9 +185,9 @@ fn restore(graph: &mut proto::Graph, listed: &Listed) -> Result<()> {
         }
         for input in 1..node.input.len().min(5) {
             let name = node.input[input].as_str();
-            let Some(stored) = restorer.stored(name).filter(|_| !used.contains(&name)) else {
-                continue;
-            };
+            // A fresh normalization layer's zeros are also merged with each other.
+            let is_own = used.contains(&name) && node.op_type != "BatchNormalization";
+            let Some(stored) = restorer.stored(name).filter(|_| !is_own) else { continue };
             let origin = match recurrent_names(&node, input, layer) {
                 Some(leaves) => {
                     leaves.iter().map(|leaf| find(leaf)).collect::<Option<_>>().map(Origin::Stacked)

@@ -123,6 +123,7 @@ impl Restorer {
         let (dims, values) = (stored.dims.clone(), tensor::floats(stored)?);
         node.input[input] = match (origin, &dims[..]) {
             _ if values.is_empty() => return Ok(()),
+            (Origin::Same(name), _) if name == old => return Ok(()),
             (Origin::Same(name), _) => self.store(&name, &dims, &values).map(|()| name)?,
             (Origin::Transposed(name), &[rows, columns]) => {
                 self.store(&name, &[columns, rows], &transposed(&values, columns as usize))?;

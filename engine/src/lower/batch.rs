@@ -36,6 +36,9 @@ pub struct Baked {
 /// Where a tensor has the batch: on which axis, and how many entries of it are one row apart.
 type Position = (usize, usize);
 
+/// Gives an output shape from an input shape and a target.
+type Resolver<'a> = &'a dyn Fn(&[usize], &[i64]) -> Result<Vec<usize>>;
+
 /// What one lowering has seen of the batch.
 #[derive(Default)]
 pub struct Batch {
@@ -113,7 +116,7 @@ impl Node<'_> {
     pub fn adapt(
         &mut self,
         target: Vec<i64>,
-        resolve: &dyn Fn(&[usize], &[i64]) -> Result<Vec<usize>>,
+        resolve: Resolver,
     ) -> Result<Vec<usize>> {
         let input = self.shape(0)?;
         let recorded = self.mode.baked.and_then(|baked| {

@@ -89,7 +89,7 @@ cases! {
     dense external weighted two_inputs elementwise handwritten
     conv conv_optimized conv_legacy windows_1d windows_2d windows_2d_legacy
     attention attention_dynamic attention_legacy
-    residual residual_eval residual_legacy residual_unfolded residual_frozen
+    residual residual_eval residual_legacy residual_unfolded residual_frozen normalized_optimized
     norms norms_23 norms_legacy norms_optimized bag bag_legacy
     lstm lstm_legacy lstm_optimized gru gru_legacy characters characters_legacy
     encoder encoder_23 encoder_legacy stack stack_optimized
