@@ -23,6 +23,7 @@ pub const WORK: u64 = 1 << 38;
 pub const WHOLE: usize = 1 << 24;
 
 /// The number of values in a tensor of this shape, if the shape is within the limits.
+#[inline(never)]
 pub fn values(shape: &[usize]) -> Result<usize> {
     let rank = shape.len();
     ensure!(rank <= RANK, "a tensor has {rank} axes, and the limit is {RANK}");

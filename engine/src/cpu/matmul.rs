@@ -6,6 +6,7 @@ use super::simd::{Isa, Kind};
 use super::tile::{self, Finish, Matrix, Problem};
 use crate::plan::{A, B, C, GATE, Product, SCALE};
 
+/// Inlined among the other kernels, it runs a third slower in V8.
 #[inline(never)]
 pub fn multiply(
     isa: Isa,

@@ -134,11 +134,7 @@ type Change = fn(String) -> Origin;
 
 /// The last part of the name that an input of a node has in the module that it came from, and how
 /// the exporter's optimizer may have changed it.
-fn expected(
-    node: &proto::Node,
-    function: &str,
-    input: usize,
-) -> Option<(&'static str, Change)> {
+fn expected(node: &proto::Node, function: &str, input: usize) -> Option<(&'static str, Change)> {
     let leaf = *["weight", "bias", "running_mean", "running_var"].get(input.checked_sub(1)?)?;
     Some(match (node.op_type.as_str(), function, input) {
         ("MatMul", "linear", 1) => ("weight", Origin::Transposed),

@@ -55,6 +55,7 @@ impl Restorer {
     }
 
     /// The float initializer of this name.
+    #[inline(never)]
     pub fn stored(&self, name: &str) -> Option<&proto::Tensor> {
         let tensor = &self.tensors[*self.by_name.get(name)?];
         (tensor.data_type == proto::FLOAT).then_some(tensor)

@@ -2,6 +2,9 @@
 //!
 //! Every tensor is `f32` with a fixed shape. A node comes after its arguments, and is never
 //! changed: differentiation only appends. Shapes are checked here, so nothing later has to.
+//!
+//! Planning calls the small helpers here, in `lower/node.rs` and in `plan` from hundreds of places.
+//! They are `inline(never)` because their copies would add 14 kB to the gzipped wasm.
 
 mod composite;
 pub mod func;
@@ -45,10 +48,12 @@ impl Tape {
         Ok(Id(self.nodes.len() - 1))
     }
 
+    #[inline(never)]
     pub fn shape(&self, x: Id) -> Vec<usize> {
         self.nodes[x.0].shape.clone()
     }
 
+    #[inline(never)]
     pub fn len(&self, x: Id) -> usize {
         self.nodes[x.0].shape.iter().product()
     }
@@ -63,6 +68,7 @@ impl Tape {
         Ok(id)
     }
 
+    #[inline(never)]
     pub fn filled(&mut self, value: f32, shape: &[usize]) -> Result<Id> {
         let value = self.scalar(value)?;
         self.broadcast(value, shape)
@@ -98,6 +104,7 @@ impl Tape {
     }
 
     /// Transposes each matrix of a `[batch, m, n]` tensor.
+    #[inline(never)]
     pub fn transpose(&mut self, x: Id) -> Result<Id> {
         self.permute(x, &[0, 2, 1])
     }
@@ -134,6 +141,7 @@ impl Tape {
         if let [only] = parts { Ok(*only) } else { self.push(Op::Concat { axis }, parts, shape) }
     }
 
+    #[inline(never)]
     pub fn detach(&mut self, x: Id) -> Result<Id> {
         self.push(Op::Detach, &[x], self.shape(x))
     }
@@ -162,16 +170,19 @@ impl Tape {
         self.broadcast(y, &whole)
     }
 
+    #[inline(never)]
     pub fn with_scalar(&mut self, func: Func, a: Id, b: f32) -> Result<Id> {
         let b = self.scalar(b)?;
         self.binary(func, a, b)
     }
 
+    #[inline(never)]
     pub fn scalar_with(&mut self, func: Func, a: f32, b: Id) -> Result<Id> {
         let a = self.scalar(a)?;
         self.binary(func, a, b)
     }
 
+    #[inline(never)]
     pub fn scale(&mut self, x: Id, factor: f32) -> Result<Id> {
         if factor == 1.0 { Ok(x) } else { self.with_scalar(Func::Mul, x, factor) }
     }
@@ -213,11 +224,13 @@ pub fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     Ok(shape)
 }
 
+#[inline(never)]
 pub fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
     [&vec![1; rank - shape.len()], shape].concat()
 }
 
 /// The values before, along and after an axis.
+#[inline(never)]
 pub fn around(shape: &[usize], axis: usize) -> [usize; 3] {
     [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
 }

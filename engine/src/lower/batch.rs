@@ -113,11 +113,7 @@ impl Batch {
 impl Node<'_> {
     /// The output shape of a `Reshape` or an `Expand`. `resolve` gives it where the target can be
     /// taken as it is: the input has no batch axis, or the graph computed the target from it.
-    pub fn adapt(
-        &mut self,
-        target: Vec<i64>,
-        resolve: Resolver,
-    ) -> Result<Vec<usize>> {
+    pub fn adapt(&mut self, target: Vec<i64>, resolve: Resolver) -> Result<Vec<usize>> {
         let input = self.shape(0)?;
         let recorded = self.mode.baked.and_then(|baked| {
             Some((baked, baked.records.get(&self.index).filter(|record| record.target == target)?))

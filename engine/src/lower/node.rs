@@ -98,16 +98,19 @@ impl<'a> Node<'a> {
         matches!(self.inputs.get(input), Some(Some(_)))
     }
 
+    #[inline(never)]
     pub fn value(&self, input: usize) -> Result<Value> {
         let value = self.inputs.get(input).cloned().flatten();
         value.ok_or_else(|| invalid!("input {input} is missing"))
     }
 
     /// Whether the node names this output.
+    #[inline(never)]
     pub fn gives(&self, output: usize) -> bool {
         self.proto.output.get(output).is_some_and(|name| !name.is_empty())
     }
 
+    #[inline(never)]
     pub fn shape(&self, input: usize) -> Result<Vec<usize>> {
         match self.value(input)? {
             Value::Known(known) => Ok(known.shape),
@@ -117,11 +120,13 @@ impl<'a> Node<'a> {
     }
 
     /// An input as a tensor on the tape, whatever its element type.
+    #[inline(never)]
     pub fn any(&mut self, input: usize) -> Result<Id> {
         self.value(input)?.on(self.tape, self.notes)
     }
 
     /// An input as a float tensor on the tape.
+    #[inline(never)]
     pub fn tensor(&mut self, input: usize) -> Result<Id> {
         if self.value(input)?.is_float() {
             self.any(input)
@@ -130,11 +135,13 @@ impl<'a> Node<'a> {
         }
     }
 
+    #[inline(never)]
     pub fn optional(&mut self, input: usize) -> Result<Option<Id>> {
         self.has(input).then(|| self.any(input)).transpose()
     }
 
     /// A result with the element type of an input.
+    #[inline(never)]
     pub fn like(&self, input: usize, id: Id) -> Result<Value> {
         Ok(Value::of_kind(self.value(input)?.is_float(), id))
     }
@@ -158,6 +165,7 @@ impl<'a> Node<'a> {
     }
 
     /// An input that must be known when the model is planned.
+    #[inline(never)]
     pub fn known(&self, input: usize) -> Result<Known> {
         match self.value(input)? {
             Value::Known(known) => Ok(known),
@@ -174,6 +182,7 @@ impl<'a> Node<'a> {
     }
 
     /// An input that gives a shape, or at most one integer for each axis.
+    #[inline(never)]
     pub fn list(&self, input: usize) -> Result<Vec<i64>> {
         self.integers(input, limits::RANK)
     }
@@ -188,6 +197,7 @@ impl<'a> Node<'a> {
     }
 
     /// The `axis` attribute, as an axis of the first input.
+    #[inline(never)]
     pub fn axis(&self, default: i64) -> Result<usize> {
         axis(self.int("axis", default), self.shape(0)?.len())
     }
@@ -208,22 +218,27 @@ impl<'a> Node<'a> {
         Ok(axes)
     }
 
+    #[inline(never)]
     pub fn attribute(&self, name: &str) -> Option<&'a proto::Attribute> {
         self.proto.attribute.iter().find(|attribute| attribute.name == name)
     }
 
+    #[inline(never)]
     pub fn int(&self, name: &str, default: i64) -> i64 {
         self.attribute(name).map_or(default, |attribute| attribute.i())
     }
 
+    #[inline(never)]
     pub fn float(&self, name: &str, default: f32) -> f32 {
         self.attribute(name).map_or(default, |attribute| attribute.f())
     }
 
+    #[inline(never)]
     pub fn ints(&self, name: &str) -> Option<&'a [i64]> {
         self.attribute(name).map(|attribute| &attribute.ints[..])
     }
 
+    #[inline(never)]
     pub fn text(&self, name: &str) -> Option<&'a [u8]> {
         self.attribute(name).map(|attribute| attribute.s())
     }
@@ -234,6 +249,7 @@ impl<'a> Node<'a> {
     }
 
     /// Refuses a form of the operator that has no lowering.
+    #[inline(never)]
     pub fn unsupported(&self, form: &str) -> Error {
         Error::UnsupportedOperator(format!("{} ({form})", self.proto.op_type))
     }

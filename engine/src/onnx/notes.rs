@@ -9,10 +9,12 @@ pub const DETACH: &str = "covey.detach";
 
 const LONGEST_PATH: usize = 256;
 
+#[inline(never)]
 pub fn get<'a>(node: &'a Node, key: &str) -> Option<&'a str> {
     node.metadata_props.iter().find(|note| note.key == key).map(|note| note.value.as_str())
 }
 
+#[inline(never)]
 pub fn set(node: &mut Node, key: &str, value: String) {
     node.metadata_props.push(Entry { key: key.into(), value });
 }

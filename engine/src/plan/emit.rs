@@ -77,6 +77,7 @@ impl Emitter<'_> {
         self.tensors[id.0].as_ref().expect("the arguments of a needed node are needed")
     }
 
+    #[inline(never)]
     pub fn view(&self, id: Id) -> View {
         self.tensor(id).view.clone()
     }
@@ -86,17 +87,20 @@ impl Emitter<'_> {
         self.tensor(id).maker.filter(|_| self.uses[id.0] == 1)
     }
 
+    #[inline(never)]
     fn local(&mut self, local: Local) -> Slot {
         self.plan.locals.push(local);
         Slot::Local(self.plan.locals.len() - 1)
     }
 
     /// A new row-major tensor, with room after it for a second result of `extra` values.
+    #[inline(never)]
     fn scratch(&mut self, shape: &[usize], extra: usize) -> View {
         let slot = self.local(Local::Scratch(shape.iter().product::<usize>() + extra));
         View::whole(slot, shape)
     }
 
+    #[inline(never)]
     fn call(&mut self, kernel: Kernel, places: &[Place], view: View) -> Tensor {
         let inputs = std::array::from_fn(|index| places.get(index).copied());
         self.calls.push(Some(Call { kernel, inputs, out: view.place }));
@@ -209,6 +213,7 @@ impl Emitter<'_> {
     }
 
     /// A row-major copy.
+    #[inline(never)]
     pub fn copy(&mut self, view: &View) -> View {
         self.map(Func::Copy, view, view, &Vec::from_iter(0..view.shape.len())).view
     }

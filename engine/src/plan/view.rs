@@ -12,6 +12,7 @@ pub struct View {
 
 impl View {
     /// A row-major tensor at the start of `slot`.
+    #[inline(never)]
     pub fn whole(slot: Slot, shape: &[usize]) -> Self {
         Self::in_order(slot, shape, &Vec::from_iter(0..shape.len()))
     }
@@ -36,6 +37,7 @@ impl View {
     }
 
     /// The axes as they lie in memory, outermost first.
+    #[inline(never)]
     pub fn order(&self) -> Vec<usize> {
         let mut order: Vec<usize> = Vec::new();
         for (axis, &stride) in self.strides.iter().enumerate() {
@@ -49,6 +51,7 @@ impl View {
         Self { place: self.place, shape: pick(&self.shape), strides: pick(&self.strides) }
     }
 
+    #[inline(never)]
     pub fn slice(&self, axis: usize, start: usize, len: usize) -> Self {
         let mut slice = self.clone();
         slice.place.offset += start * self.strides[axis];
@@ -81,6 +84,7 @@ impl View {
 
     /// The strides of a batch of matrices. An axis of length 1 may claim any stride, and claims
     /// 1, which opens the fast kernels to it.
+    #[inline(never)]
     pub fn matrix_strides(&self) -> [usize; 3] {
         [0, 1, 2].map(|axis| if self.shape[axis] == 1 { 1 } else { self.strides[axis] })
     }
