@@ -45,6 +45,8 @@ fn geometry(node: &Node, weights: Option<&[usize]>) -> Result<Geometry> {
     if !matches!(shape.len(), 3 | 4) {
         return Err(node.unsupported("other than in one or two dimensions"));
     }
+    let is_empty = shape.contains(&0) || weights.is_some_and(|weights| weights.contains(&0));
+    ensure!(!is_empty, "the input or the weights are empty");
     let kernel = match weights {
         Some(weights) => {
             ensure!(weights.len() == shape.len(), "weights {weights:?} do not fit input {shape:?}");

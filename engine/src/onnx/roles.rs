@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::proto::{self, Entry};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, invalid};
 use crate::{Parameter, limits};
 
 const MARK: &str = "covey.roles";
@@ -88,5 +88,10 @@ pub fn parameters(
         let statistic = *role == Role::Statistic;
         list.push(Parameter { name: name.clone(), shape, range: start..start + len, statistic });
     }
-    Ok(lists)
+    // Another tool may have renamed or folded tensors since the roles were written.
+    let is_lost = |(name, role): &(&str, Role)| *role == Role::Parameter && !stored.contains(name);
+    match read(graph).find(is_lost) {
+        Some((name, _)) => Err(invalid!("it lists parameter \"{name}\" but does not hold it")),
+        None => Ok(lists),
+    }
 }

@@ -5,7 +5,7 @@ use prost::Message;
 use super::operators::{cases, with_buffers, with_constants};
 use crate::lower::{self, Mode, Source, Training};
 use crate::onnx::proto::{self, Attribute, Entry, Model, Node};
-use crate::{FitOptions, Graph, Loss, cpu, limits, plan};
+use crate::{FitOptions, Graph, Loss, Values, cpu, limits, plan};
 
 fn fixture(bytes: &[u8]) -> Model {
     Model::decode(bytes).unwrap()
@@ -99,6 +99,32 @@ fn an_output_of_many_values_a_row_is_not_a_loss() {
         FitOptions { loss: Loss::Output(graph.outputs()[0].name.clone()), ..FitOptions::default() };
     let error = graph.check_training(&options).unwrap_err();
     assert!(error.to_string().contains("has shape [3, 8, 8]"), "{error}");
+}
+
+#[test]
+fn a_saved_model_whose_parameter_was_renamed_is_refused() {
+    let graph = Graph::from_onnx(include_bytes!("../../tests/fixtures/dense.onnx")).unwrap();
+    let mut model = fixture(&graph.to_onnx(graph.initial_weights()).unwrap());
+    model.graph.initializer[0].name = "renamed".into();
+    node(&mut model, "Gemm").input[1] = "renamed".into();
+    let error = Graph::from_onnx(&model.encode_to_vec()).unwrap_err().to_string();
+    assert!(error.contains("lists parameter \"0.weight\""), "{error}");
+}
+
+#[test]
+fn a_boolean_input_takes_only_0_and_1() {
+    let mut model = fixture(include_bytes!("../../tests/fixtures/two_inputs.onnx"));
+    let kind = model.graph.input[1].kind.as_mut().unwrap();
+    kind.tensor_type.as_mut().unwrap().elem_type = proto::BOOL;
+    let graph = Graph::from_onnx(&model.encode_to_vec()).unwrap();
+    let rows = [1, 2].map(|flag| {
+        let inputs = [
+            ("x".into(), Values::F32(vec![0.0; 3])),
+            ("counts".into(), Values::I32(vec![0, flag])),
+        ];
+        crate::data::inputs(&inputs, &graph).map(|table| table.rows).ok()
+    });
+    assert_eq!(rows, [Some(1), None]);
 }
 
 #[test]

@@ -65,6 +65,21 @@ fn every_model_gives_the_same_rows_in_a_batch_of_any_size() {
 }
 
 #[test]
+fn the_back_ends_give_the_example_transformer_the_same_gradients() {
+    let graph = graph("../../../examples/transformer/transformer");
+    let mut random = fastrand::Rng::with_seed(2);
+    let [x, y] = [0; 2].map(|_| Values::I32((0..320).map(|_| random.i32(0..256)).collect()));
+    let data = Dataset { inputs: vec![("x".into(), x)], labels: Some(y), weights: None };
+    // At this rate a step moves each weight by a hundred times its gradient.
+    let options = FitOptions { learning_rate: 100.0, ..FitOptions::default() };
+    let (_, first) = train(&mut model(&graph, Backend::Cpu), &data, &options);
+    assert_ne!(first, graph.initial_weights());
+    for &backend in BACKENDS {
+        assert_close(&train(&mut model(&graph, backend), &data, &options).1, &first, "weights");
+    }
+}
+
+#[test]
 fn batch_norm_on_one_value_a_channel_keeps_its_running_statistics() {
     let Case { graph, data, options, .. } = case("residual");
     let options = FitOptions { batch_size: 1, ..options };

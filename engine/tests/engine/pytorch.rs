@@ -91,7 +91,7 @@ cases! {
     attention attention_dynamic attention_legacy
     residual residual_eval residual_legacy residual_unfolded residual_frozen normalized_optimized
     norms norms_23 norms_legacy norms_optimized bag bag_legacy
-    lstm lstm_legacy lstm_optimized gru gru_legacy characters characters_legacy
+    lstm lstm_legacy lstm_optimized gru gru_legacy characters characters_legacy characters_flat
     encoder encoder_23 encoder_legacy stack stack_optimized
     decoder decoder_23 decoder_legacy tied_legacy tied_optimized
     activations activations_legacy layout layout_legacy
