@@ -55,6 +55,7 @@ impl Restorer {
     }
 
     /// The float initializer of this name.
+    #[inline(never)]
     pub fn stored(&self, name: &str) -> Option<&proto::Tensor> {
         let tensor = &self.tensors[*self.by_name.get(name)?];
         (tensor.data_type == proto::FLOAT).then_some(tensor)
@@ -123,6 +124,7 @@ impl Restorer {
         let (dims, values) = (stored.dims.clone(), tensor::floats(stored)?);
         node.input[input] = match (origin, &dims[..]) {
             _ if values.is_empty() => return Ok(()),
+            (Origin::Same(name), _) if name == old => return Ok(()),
             (Origin::Same(name), _) => self.store(&name, &dims, &values).map(|()| name)?,
             (Origin::Transposed(name), &[rows, columns]) => {
                 self.store(&name, &[columns, rows], &transposed(&values, columns as usize))?;
