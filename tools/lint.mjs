@@ -1,7 +1,7 @@
 /** `npm run lint`: formatters, linters and type checkers, with warnings as errors. */
 
 import { existsSync } from "node:fs";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 
 import { buildPackage } from "./build.mjs";
 import { Stop, main, output, run, runPackage } from "./run.mjs";
@@ -35,13 +35,14 @@ function lintPython() {
   if (!files) throw new Stop("The Python files are listed with git, which failed.");
   run(tool("ruff"), ["check", ...files]);
   run(tool("ruff"), ["format", "--check", ...files]);
-  // The scripts import PyTorch, which is too large to install for a type check.
-  run(tool("mypy"), [
-    "--ignore-missing-imports",
-    "--disallow-untyped-defs",
-    "--scripts-are-modules",
-    ...files,
-  ]);
+  // Folders are checked apart because their scripts share names. PyTorch is too large to install for this.
+  for (const folder of new Set(files.map(dirname))) {
+    run(tool("mypy"), [
+      "--ignore-missing-imports",
+      "--disallow-untyped-defs",
+      ...files.filter((file) => dirname(file) === folder),
+    ]);
+  }
 }
 
 await main(import.meta.url, () => {
