@@ -23,6 +23,6 @@ await main(import.meta.url, () => {
     "examples/mnist/cnn.skeleton",
     "target/bench/cnn.onnx",
   ]);
-  console.log("Measuring, which takes about five minutes. Keep the machine idle.");
+  console.log("Measuring, which takes about six minutes. Keep the machine idle.");
   run(process.execPath, ["tests/bench/run.mjs"]);
 });

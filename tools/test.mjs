@@ -1,6 +1,7 @@
 /** `npm test`: sets up what is missing, builds, and runs every test. */
 
 import { readdirSync } from "node:fs";
+import { tmpdir } from "node:os";
 import { join } from "node:path";
 
 import { build } from "./build.mjs";
@@ -11,6 +12,8 @@ await main(import.meta.url, () => {
   ensureChromium();
   ensureVulkan();
   build();
+  // Without it, Mesa prints an error for each device that the GPU tests open.
+  process.env.XDG_RUNTIME_DIR ??= tmpdir();
   // Apart, so that the engine's GPU feature stays out of the binary under test.
   run("cargo", ["test", "--locked", "--release", "-p", "covey-shared", "-p", "covey-aggregator"]);
   run("cargo", ["test", "--locked", "--release", "-p", "covey-engine"]);

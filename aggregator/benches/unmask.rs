@@ -15,27 +15,31 @@ const CLIENTS: usize = 100;
 const SURVIVORS: usize = 90;
 const LAYOUT: Layout = Layout { width: Width::Bits32, values: 1_000_000, totals: 1 };
 
+/// Bytes of keystream a second.
+fn unmask(kernels: Kernels) -> f64 {
+    let mut cohort = Harness::with_layout(CLIENTS, LAYOUT, 1);
+    cohort.step(Step::Share, 0..CLIENTS);
+    cohort.step(Step::Upload, 0..SURVIVORS);
+    cohort.step(Step::Unmask, 0..SURVIVORS);
+    let recovery = cohort.ending.take().and_then(Result::ok).expect("enough clients survive");
+
+    let mut bytes = 0;
+    let began = Instant::now();
+    let sum = recovery.unmask(|vector, masks| {
+        bytes = masks.len() * LAYOUT.bytes();
+        kernels.apply_masks(vector, masks);
+    });
+    let seconds = began.elapsed().as_secs_f64();
+    let plain = (0..LAYOUT.values).map(|lane| if lane < SURVIVORS { -7 } else { 0 });
+    assert!(sum.expect("the masks cancel").values().eq(plain), "the sum is exact");
+    bytes as f64 / seconds
+}
+
 fn main() {
     rayon::ThreadPoolBuilder::new().num_threads(1).build_global().expect("nothing has used rayon");
     for kernels in Kernels::available() {
-        let mut cohort = Harness::with_layout(CLIENTS, LAYOUT, 1);
-        cohort.step(Step::Share, 0..CLIENTS);
-        cohort.step(Step::Upload, 0..SURVIVORS);
-        cohort.step(Step::Unmask, 0..SURVIVORS);
-        let recovery = cohort.ending.take().and_then(Result::ok).expect("enough clients survive");
-
-        let mut bytes = 0;
-        let began = Instant::now();
-        let sum = recovery.unmask(|vector, masks| {
-            bytes = masks.len() * LAYOUT.bytes();
-            kernels.apply_masks(vector, masks);
-        });
-        let seconds = began.elapsed().as_secs_f64();
-        let plain = (0..LAYOUT.values).map(|lane| if lane < SURVIVORS { -7 } else { 0 });
-        assert!(sum.expect("the masks cancel").values().eq(plain), "the sum is exact");
-        println!(
-            "{}",
-            serde_json::json!({ "kernels": kernels.name, "keystream_bytes": bytes, "seconds": seconds })
-        );
+        let mut rates = [kernels; 3].map(unmask);
+        rates.sort_by(f64::total_cmp);
+        println!("{}", serde_json::json!({ "kernels": kernels.name, "median_rate": rates[1] }));
     }
 }

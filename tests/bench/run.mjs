@@ -81,9 +81,9 @@ function unmasking() {
     "aes-128-ctr",
   ]);
   const openssl = Number(/^\+F:.*:([\d.]+)$/m.exec(speed)[1]);
-  return lines.map(JSON.parse).map(({ kernels, keystream_bytes, seconds }, i) => {
+  return lines.map(JSON.parse).map(({ kernels, median_rate }, i) => {
     const work = `Unmasking, ${kernels}${i === 0 ? " (in use)" : ""}`;
-    return [work, "GB/s", keystream_bytes / seconds / 1e9, "OpenSSL AES-128-CTR", openssl / 1e9, ""];
+    return [work, "GB/s", median_rate / 1e9, "OpenSSL AES-128-CTR", openssl / 1e9, ""];
   });
 }
 

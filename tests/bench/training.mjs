@@ -28,11 +28,11 @@ async function dataset(model, rows) {
   };
 }
 
-/** `work` a second: the median of up to 9 runs, after one that warms up. A slow one gets 3. */
+/** `work` a second: the median run of five seconds, or of 3 if they are slow, after one that warms up. */
 async function measure(work, run) {
   const rates = [];
   const start = performance.now();
-  while (rates.length < 4 || (rates.length < 10 && performance.now() - start < 5000)) {
+  while (rates.length < 4 || performance.now() - start < 5000) {
     const began = performance.now();
     if (!Number.isFinite(await run())) throw new Error("the result is not finite");
     rates.push((work * 1000) / (performance.now() - began));
