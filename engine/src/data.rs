@@ -74,7 +74,14 @@ impl Dataset {
             if values.len() != rows.saturating_mul(width) {
                 let each =
                     if width > 1 { format!(", and a row takes {width}") } else { String::new() };
-                refuse!("there are {rows} rows but {} labels{each}", values.len());
+                let hint = match objective.labels {
+                    Labels::Classes(_) if width > 1 => {
+                        "; classes are on the output's last axis, so if the model has them on \
+                         axis 1, return logits.movedim(1, -1)"
+                    }
+                    _ => "",
+                };
+                refuse!("there are {rows} rows but {} labels{each}{hint}", values.len());
             }
             counted = prepare_labels(&mut values, &objective, options.ignore_label)?;
             table.columns.push(Column { values, width });

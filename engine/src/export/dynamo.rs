@@ -69,6 +69,7 @@ pub fn roles(graph: &mut proto::Graph, signature: &str, warnings: &mut Warnings)
     let listed = Listed::new(signature);
     restore(graph, &listed)?;
     mark(graph, warnings);
+    check_gradients(graph, &listed, warnings);
     let constants = check_constants(graph, &listed, warnings)?;
 
     let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| &tensor.name[..]).collect();
@@ -236,6 +237,40 @@ fn mark(graph: &mut proto::Graph, warnings: &mut Warnings) {
         &undropped,
         "The file has no dropout for {}. If there should be some, call model.train() before the \
          export, use an opset below 23 for attention, and put nn.Dropout between recurrent layers.",
+    );
+}
+
+/// Warns where the module may have stopped a gradient that the file lets through.
+fn check_gradients(graph: &proto::Graph, listed: &Listed, warnings: &mut Warnings) {
+    let calls = graph.node.iter().filter_map(|node| Some((node, Call::of(node)?)));
+    let mut seen: HashSet<&str> = calls.clone().map(|(_, call)| call.result).collect();
+    seen.extend(graph.input.iter().map(|port| port.name.as_str()));
+    let (mut unrecorded, mut removed, mut named) = (Vec::new(), Vec::new(), HashSet::new());
+    for (node, call) in calls {
+        // Such a block is traced as a function of its own, whose source is generated. So is one
+        // under `autocast` or `enable_grad`, which is why this cannot simply stop the gradient.
+        let trace = notes::get(node, "pkg.torch.onnx.stack_trace").unwrap_or_default();
+        if trace.starts_with("File \"<eval_with_key>") {
+            let mut names = listed.used_by(node);
+            names.extend(names.is_empty().then_some(call.result));
+            unrecorded.extend(names.into_iter().filter(|&name| named.insert(name)));
+        }
+        // Of `detach().clone()`, only the second name is left.
+        let is_copy = |name: &&str| matches!(name.split('_').next(), Some("detach" | "clone"));
+        removed.extend(call.arguments().filter(is_copy).filter(|&name| seen.insert(name)));
+    }
+    warnings.about(
+        &unrecorded,
+        "The module seems to use {} under torch.no_grad(), which the file does not record, so \
+         Covey passes gradients through. Replace the block with .detach() on its results, or \
+         freeze its parameters.",
+    );
+    warnings.about(
+        &removed,
+        &format!(
+            "The exporter's optimizer removed {{}}. If the module calls detach(), Covey passes \
+             gradients through it; export with {EXPORT_LINE}."
+        ),
     );
 }
 

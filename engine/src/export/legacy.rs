@@ -61,12 +61,12 @@ pub fn roles(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles>
         &fixed,
         &format!("{doubt} takes {{}} for buffers, and does not train them. {advice}"),
     );
-    if !graph.node.iter().any(|node| node.op_type == "Dropout") {
-        warnings.0.push(format!(
-            "With dynamo=False the exporter removes dropout and detach(). If the module has any, \
-             export with {EXPORT_LINE}."
-        ));
-    }
+    let has_dropout = graph.node.iter().any(|node| node.op_type == "Dropout");
+    let dropout = if has_dropout { "" } else { "dropout, " };
+    warnings.0.push(format!(
+        "With dynamo=False the exporter removes {dropout}detach() and torch.no_grad(). If the \
+         module has any, export with {EXPORT_LINE}."
+    ));
     Ok(roles)
 }
 

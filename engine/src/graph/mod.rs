@@ -1,5 +1,6 @@
 //! A validated model: what it takes, gives and trains, and its way to and from ONNX files.
 
+mod doubts;
 mod freeze;
 mod ports;
 mod state;
@@ -121,13 +122,12 @@ impl Graph {
                 ports.bounds[input] = vec![2];
             }
         }
-        let pooled = "The batch size is baked in, and an output has no rows. If the model divides \
-                      by the batch size, export it with dynamic_shapes.";
-        if baked_rows.is_some()
-            && ports.has_rows.contains(&false)
-            && !warnings.iter().any(|w| w == pooled)
-        {
-            warnings.push(pooled.into());
+        let doubts = [doubts::baked_batch(&ports), doubts::class_axis(&source.model.graph, &ports)];
+        for doubt in doubts.into_iter().flatten() {
+            // Freezing makes a graph anew, with the warnings that it had.
+            if !warnings.contains(&doubt) {
+                warnings.push(doubt);
+            }
         }
         let count = source.parameters.last().map_or(0, |last| last.range.end);
         let weights = taken.unwrap_or_else(|| vec![0.0; count]);

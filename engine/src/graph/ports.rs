@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result, ensure, invalid};
 use crate::lower::{self, Baked, Forward, Mode, Source};
+use crate::onnx::{DYNAMIC_ADVICE, EXPORT_LINE};
 use crate::{Port, plan};
 
 /// Roughly what one row adds to a forward pass.
@@ -22,6 +23,8 @@ pub struct Ports {
     pub bounds: Vec<Vec<usize>>,
     pub row_cost: Cost,
     pub baked: Option<Baked>,
+    /// Whether some value depends on several rows, even in prediction.
+    pub joins_rows: bool,
 }
 
 impl Ports {
@@ -33,8 +36,8 @@ impl Ports {
         attempt(false).or_else(|error| attempt(true).map_err(|_| error)).map_err(
             |error| match error {
                 Error::InvalidModel(cause) => invalid!(
-                    "it works only for batches of {rows} ({cause}); export it with \
-                 dynamic_shapes=({{0: torch.export.Dim(\"batch\")}},) and an example of two rows"
+                    "it works only for batches of {rows} ({cause}); export it with {EXPORT_LINE}, \
+                     {DYNAMIC_ADVICE}"
                 ),
                 error => error,
             },
@@ -83,7 +86,12 @@ impl Ports {
             outputs.push(Port { name: name.clone(), element, row_shape });
             has_rows.push(leads);
         }
-        ensure!(baked.is_none() || !first.notes.batch.mixes_rows, "it mixes the rows of a batch");
+        let seen = &first.notes.batch;
+        ensure!(baked.is_none() || !seen.mixes_rows, "it mixes the rows of a batch");
+        ensure!(
+            !seen.crosses_rows || baked.as_ref().is_none_or(|baked| baked.rows > 1),
+            "it indexes the rows of a batch, or multiplies them with each other"
+        );
 
         let results: Vec<_> = first.outputs.iter().map(|&(id, _)| id).collect();
         let plan = plan::compile(&first.tape, &results, &[], &[])?;
@@ -95,6 +103,7 @@ impl Ports {
             bounds: lower::bounds(&first, &source.inputs),
             row_cost,
             baked,
+            joins_rows: seen.crosses_rows || seen.pools_rows,
         })
     }
 

@@ -47,6 +47,11 @@ pub struct Batch {
     positions: Vec<Option<Position>>,
     /// Whether some function paired values of different rows.
     pub mixes_rows: bool,
+    /// Whether rows were chosen by their index, or multiplied with each other. In an example of
+    /// one row, the `arange` or `eye` that goes with that looks like a number to broadcast.
+    pub crosses_rows: bool,
+    /// Whether rows were reduced, after which a model often divides by their number.
+    pub pools_rows: bool,
 }
 
 impl Baked {
@@ -88,8 +93,14 @@ impl Batch {
                 Op::Permute(ref order) => of(0).and_then(|(axis, apart)| {
                     Some((order.iter().position(|&from| from == axis)?, apart))
                 }),
-                Op::MatMul => of(0).filter(|at| at.0 != 2).or(of(1).filter(|at| at.0 != 1)),
-                Op::Take => of(1).or(of(0).filter(|at| at.0 != 1)),
+                Op::MatMul => {
+                    self.crosses_rows |= of(0).zip(of(1)).is_some_and(|(a, b)| a.0 + b.0 > 0);
+                    of(0).filter(|at| at.0 != 2).or(of(1).filter(|at| at.0 != 1))
+                }
+                Op::Take => {
+                    self.crosses_rows |= of(0).is_some_and(|at| at.0 == 1);
+                    of(1).or(of(0).filter(|at| at.0 != 1))
+                }
                 Op::Unfold(_) => of(0).map(|(_, apart)| (3, apart)),
                 Op::Fold(_) => of(0).map(|(_, apart)| (1, apart)),
                 Op::Map(_) => {
@@ -104,7 +115,12 @@ impl Batch {
                     .get(axis)
                     .is_some_and(|len| len.is_multiple_of(apart.saturating_mul(rows)))
             };
-            self.positions.push(position.filter(has_rows));
+            let kept = position.filter(has_rows);
+            if kept.is_none() && of(0).is_some() {
+                self.crosses_rows |= matches!(node.op, Op::Slice { .. });
+                self.pools_rows |= matches!(node.op, Op::Reduce(_) | Op::MatMul);
+            }
+            self.positions.push(kept);
         }
         self.positions[x.0]
     }

@@ -53,6 +53,15 @@ fn find(tables: &[Table], node: &proto::Node) -> Option<Lowering> {
     onnx::is_standard(&node.domain).then_some(*lowering)
 }
 
+/// Whether each axis of the node's output means what it did in the inputs.
+pub fn keeps_axes(node: &proto::Node) -> bool {
+    let others = ["Identity", "Dropout", "Softmax", "LogSoftmax", "BatchNormalization"];
+    others.contains(&node.op_type.as_str())
+        || node.op_type.ends_with("Pool")
+        || matches!(node.op_type.as_str(), "GroupNormalization" | "InstanceNormalization")
+        || find(&[activation::OPERATORS, arithmetic::OPERATORS], node).is_some()
+}
+
 #[cfg(test)]
 pub fn operators() -> impl Iterator<Item = &'static str> {
     TABLES.iter().copied().flatten().map(|&(name, _)| name)

@@ -14,9 +14,15 @@ use prost::encoding::{self, DecodeContext, WireType};
 use crate::error::{Result, ensure, invalid};
 use crate::{Element, Port, limits};
 
-/// The export that keeps every parameter as it is in PyTorch, for error messages.
-pub const EXPORT_LINE: &str =
-    r#"torch.onnx.export(model, (x,), "model.onnx", optimize=False, external_data=False)"#;
+/// The export that keeps every parameter as it is in PyTorch and bakes in no batch size, for
+/// error messages.
+pub const EXPORT_LINE: &str = concat!(
+    r#"torch.onnx.export(model, (x,), "model.onnx", optimize=False, external_data=False, "#,
+    r#"dynamic_shapes=({0: "N"},))"#
+);
+/// Follows [`EXPORT_LINE`] where the batch size is the trouble.
+pub const DYNAMIC_ADVICE: &str =
+    "from an example of two rows and with one entry in dynamic_shapes for each input";
 
 pub fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")

@@ -22,6 +22,8 @@ pub fn set(node: &mut Node, key: &str, value: String) {
 /// The call that a node came from, such as
 /// `%y = call_function[target=torch.ops.aten.linear.default](args = (%x, %p_fc_weight), kwargs = {})`.
 pub struct Call<'a> {
+    /// `y`, in the example.
+    pub result: &'a str,
     /// `linear`, in the example.
     pub function: &'a str,
     arguments: &'a str,
@@ -29,10 +31,11 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn of(node: &'a Node) -> Option<Self> {
-        let (_, target) = get(node, "pkg.torch.onnx.fx_node")?.split_once("target=")?;
+        let (head, target) = get(node, "pkg.torch.onnx.fx_node")?.split_once("target=")?;
+        let result = head.split(' ').next()?.trim_start_matches('%');
         let (target, arguments) = target.split_once("](args = (")?;
         let function = target.rsplit('.').nth(1).unwrap_or(target);
-        Some(Self { function, arguments: arguments.split("), kwargs").next()? })
+        Some(Self { result, function, arguments: arguments.split("), kwargs").next()? })
     }
 
     /// With any lists flattened, and names without their `%`.

@@ -96,15 +96,9 @@ fn a_suspicion_is_a_warning_and_a_sound_export_has_none() {
         let warnings = graph(name).warnings().join("\n");
         assert!(warnings.contains(expected), "{name}: {warnings}");
     }
-    for name in [
-        "dense",
-        "conv_optimized",
-        "handwritten",
-        "residual",
-        "lstm_optimized",
-        "decoder",
-        "dropout",
-    ] {
+    for name in
+        ["mse", "conv_optimized", "handwritten", "residual", "lstm_optimized", "decoder", "dropout"]
+    {
         assert_eq!(graph(name).warnings(), [""; 0], "{name}");
     }
 }

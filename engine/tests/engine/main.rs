@@ -1,5 +1,6 @@
 //! The engine through its public interface. `fixtures/generate.py` writes the expected values.
 
+mod exports;
 mod files;
 mod freezing;
 mod layers;

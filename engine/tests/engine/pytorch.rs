@@ -94,7 +94,7 @@ cases! {
     lstm lstm_legacy lstm_optimized gru gru_legacy characters characters_legacy characters_flat
     encoder encoder_23 encoder_legacy stack stack_optimized
     decoder decoder_23 decoder_legacy tied_legacy tied_optimized
-    activations activations_legacy layout layout_legacy
+    activations activations_legacy layout layout_legacy last_token classes_last
     binary_cross_entropy mse mae hinge hinge_zero_one multi_margin
     ranking ranking_scalar second_output
     sgd_decay sgd_clipped momentum momentum_tuned adam adam_decay adamw adamw_frozen

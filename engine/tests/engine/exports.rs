@@ -1,0 +1,59 @@
+//! Exports that would train differently from their modules, with nothing wrong in their weights.
+
+use covey_engine::{Dataset, FitOptions, Graph, Values};
+
+use crate::support::{graph, read};
+
+const LINE: &str = r#"torch.onnx.export(model, (x,), "model.onnx", optimize=False, external_data=False, dynamic_shapes=({0: "N"},))"#;
+
+#[track_caller]
+fn assert_warns(name: &str, parts: &[&str]) {
+    let graph = graph(name);
+    let has_all = |warning: &String| parts.iter().all(|part| warning.contains(part));
+    assert!(graph.warnings().iter().any(has_all), "{name}: {:?}", graph.warnings());
+}
+
+#[test]
+fn the_manual_gives_the_line_that_messages_give() {
+    assert!(include_str!("../../../docs/engine.md").contains(LINE));
+}
+
+#[test]
+fn an_example_of_one_row_is_refused_if_rows_are_indexed_or_paired() {
+    for name in ["row_index", "row_index_legacy", "row_pairs"] {
+        let file = read(&format!("refused_{name}.onnx"));
+        let error = Graph::from_onnx(&file).unwrap_err().to_string();
+        assert!(error.contains("indexes the rows") && error.contains(LINE), "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_baked_batch_size_that_may_be_used_as_a_number_is_a_warning() {
+    assert_warns("dense", &["batch size of 1 is baked in", LINE]);
+    assert_warns("warned_batch_size", &["batch size of 2", "combines the rows", LINE]);
+    assert_eq!(graph("last_token").warnings(), [""; 0]);
+
+    let dense = graph("dense");
+    let frozen = dense.freeze(&[dense.parameters()[0].name.clone()]).unwrap();
+    assert_eq!(frozen.warnings(), dense.warnings());
+}
+
+#[test]
+fn a_gradient_that_the_file_does_not_stop_is_a_warning() {
+    assert_warns("warned_no_grad", &["\"backbone.weight\", \"backbone.bias\" under", ".detach()"]);
+    assert_warns("warned_detach", &["removed \"detach\", \"clone\"", LINE]);
+    assert_warns("dropout_legacy", &["removes detach() and torch.no_grad()", LINE]);
+    assert!(graph("ranking").warnings().iter().all(|warning| !warning.contains("detach")));
+}
+
+#[test]
+fn classes_before_the_last_axis_are_pointed_out() {
+    assert_warns("warned_channels", &["movedim(1, -1)"]);
+    assert_warns("warned_transposed", &["movedim(1, -1)"]);
+    assert_eq!(graph("classes_last").warnings(), [""; 0]);
+
+    let inputs = vec![("x".to_owned(), Values::F32(vec![0.0; 10]))];
+    let data = Dataset { inputs, labels: Some(Values::I32(vec![0; 5])), weights: None };
+    let error = data.validate(&graph("warned_channels"), &FitOptions::default()).unwrap_err();
+    assert!(error.to_string().contains("movedim(1, -1)"), "{error}");
+}
