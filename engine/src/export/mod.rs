@@ -1,11 +1,14 @@
 //! Judges a file by who wrote it: finds its parameters, undoes what an exporter did to them where
 //! that is certain, and refuses or warns about the rest.
 
+mod channels;
 mod dynamo;
 mod legacy;
 mod restore;
 
 use std::collections::{HashMap, HashSet};
+
+pub use channels::restore_channel_dropout;
 
 use crate::error::{Error, Result, ensure, invalid};
 use crate::limits;

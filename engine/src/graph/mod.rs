@@ -246,6 +246,7 @@ impl fmt::Debug for Graph {
 
 fn decode(bytes: &[u8]) -> Result<proto::Model, Error> {
     let mut model = onnx::decode(bytes)?;
+    export::restore_channel_dropout(&mut model.graph);
     tidy::tidy(&mut model.graph);
     lower::check_operators(&model.graph)?;
     Ok(model)

@@ -2,7 +2,7 @@
 
 use super::{Node, Outputs, Table, Value};
 use crate::error::{Result, ensure, invalid};
-use crate::ir::{self, Func, Id, Tape};
+use crate::ir::{self, Func, Id, Op, Tape};
 use crate::onnx::tensor::{Data, Known};
 
 pub const OPERATORS: Table = &[
@@ -14,7 +14,7 @@ pub const OPERATORS: Table = &[
     ("Erf", |node| unary(node, Func::Erf)),
     ("Exp", |node| unary(node, Func::Exp)),
     ("Floor", |node| unary(node, Func::Floor)),
-    ("Log", |node| unary(node, Func::Log)),
+    ("Log", log),
     ("Max", |node| combine(node, Func::Max)),
     ("Mean", mean),
     ("Min", |node| combine(node, Func::Min)),
@@ -133,6 +133,18 @@ fn combine(node: &mut Node, func: Func) -> Result<Outputs> {
 fn mean(node: &mut Node) -> Result<Outputs> {
     let sum = reduce_inputs(node, Func::Add)?;
     Ok(node.tape.scale(sum, 1.0 / node.inputs.len() as f32)?.into())
+}
+
+/// Exporters write `logsigmoid` as two nodes, and the sigmoid between them underflows to 0.
+fn log(node: &mut Node) -> Result<Outputs> {
+    let x = node.tensor(0)?;
+    let source = &node.tape.nodes[x.0];
+    let (Op::Map(Func::Sigmoid), &[logit]) = (&source.op, &source.args[..]) else {
+        return unary(node, Func::Log);
+    };
+    let negated = node.tape.unary(Func::Neg, logit)?;
+    let soft = node.tape.unary(Func::Softplus, negated)?;
+    Ok(node.tape.unary(Func::Neg, soft)?.into())
 }
 
 fn ceil(node: &mut Node) -> Result<Outputs> {

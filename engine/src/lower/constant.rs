@@ -12,6 +12,7 @@ pub const OPERATORS: Table = &[
     ("CastLike", cast_like),
     ("Constant", constant),
     ("ConstantOfShape", constant_of_shape),
+    ("EyeLike", eye_like),
     ("Range", range),
     ("Shape", shape),
     ("Size", |node| {
@@ -46,6 +47,18 @@ fn constant_of_shape(node: &mut Node) -> Result<Outputs> {
     ensure!(value.len() == 1, "the value is not a single number");
     node.inputs = vec![Some(Value::Known(Known { shape: Vec::new(), ..value }))];
     super::shape::broadcast(node, shape)
+}
+
+fn eye_like(node: &mut Node) -> Result<Outputs> {
+    let [height, width] = node.shape(0)?[..] else {
+        return Err(invalid!("the input is not a matrix"));
+    };
+    let (rows, columns) = (node.tape.iota(height, 0, 2)?, node.tape.iota(width, 1, 2)?);
+    let diagonal = node.tape.with_scalar(Func::Add, rows, node.int("k", 0) as f32)?;
+    let eye = node.tape.binary(Func::Equal, diagonal, columns)?;
+    let own = if node.value(0)?.is_float() { proto::FLOAT } else { proto::INT64 };
+    node.inputs[0] = Some(Value::Whole(eye));
+    convert(node, i32::try_from(node.int("dtype", own.into())).unwrap_or(0))
 }
 
 fn range(node: &mut Node) -> Result<Outputs> {

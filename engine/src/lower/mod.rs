@@ -12,6 +12,7 @@ mod forward;
 mod index;
 mod linear;
 mod logic;
+mod loss;
 mod node;
 mod normalize;
 mod parts;
@@ -39,6 +40,7 @@ const TABLES: &[Table] = &[
     index::OPERATORS,
     linear::OPERATORS,
     logic::OPERATORS,
+    loss::OPERATORS,
     normalize::OPERATORS,
     parts::OPERATORS,
     recurrent::OPERATORS,

@@ -176,8 +176,12 @@ fn softmax(node: &mut Node) -> Result<Outputs> {
 
 fn log_softmax(node: &mut Node) -> Result<Outputs> {
     let (x, axis) = (node.tensor(0)?, node.axis(-1)?);
-    let shifted = node.tape.shifted(x, axis)?;
-    let powers = node.tape.unary(Func::Exp, shifted)?;
-    let log = log_sum(node.tape, powers, &[axis])?;
-    Ok(node.tape.binary(Func::Sub, shifted, log)?.into())
+    Ok(log_probabilities(node.tape, x, axis)?.into())
+}
+
+pub fn log_probabilities(tape: &mut Tape, logits: Id, axis: usize) -> Result<Id> {
+    let shifted = tape.shifted(logits, axis)?;
+    let powers = tape.unary(Func::Exp, shifted)?;
+    let log = log_sum(tape, powers, &[axis])?;
+    tape.binary(Func::Sub, shifted, log)
 }

@@ -16,6 +16,7 @@ pub const DOUBLE: i32 = 11;
 pub const INTEGERS: [i32; 5] = [UINT8, INT8, INT16, INT32, INT64];
 
 /// Kinds of attribute.
+pub const ONE_FLOAT: i32 = 1;
 pub const INT: i32 = 2;
 pub const INTS: i32 = 7;
 

@@ -1,8 +1,9 @@
 //! Exports that would train differently from their modules, with nothing wrong in their weights.
 
-use covey_engine::{Dataset, FitOptions, Graph, Values};
+use covey_engine::{Dataset, FitOptions, Graph, Loss, Values};
+use pollster::block_on;
 
-use crate::support::{graph, read};
+use crate::support::{BACKENDS, assert_close, graph, model, read, train};
 
 const LINE: &str = r#"torch.onnx.export(model, (x,), "model.onnx", optimize=False, external_data=False, dynamic_shapes=({0: "N"},))"#;
 
@@ -44,6 +45,35 @@ fn a_gradient_that_the_file_does_not_stop_is_a_warning() {
     assert_warns("warned_detach", &["removed \"detach\", \"clone\"", LINE]);
     assert_warns("dropout_legacy", &["removes detach() and torch.no_grad()", LINE]);
     assert!(graph("ranking").warnings().iter().all(|warning| !warning.contains("detach")));
+}
+
+#[test]
+fn channel_dropout_drops_whole_channels_of_each_row_and_only_in_training() {
+    let inputs = vec![("x".to_owned(), Values::F32(vec![0.0; 2 * 10]))];
+    let data = Dataset { inputs, labels: Some(Values::F32(vec![9.0; 2 * 128])), weights: None };
+    // With this rate, each value that is kept adds 1 to its channel's bias.
+    let options =
+        FitOptions { loss: Loss::Mae, learning_rate: 256.0 * 0.75, ..FitOptions::default() };
+    for name in ["channel_dropout", "channel_dropout_baked"] {
+        let original = graph(name);
+        let initial = original.initial_weights();
+        let saved = Graph::from_onnx(&original.to_onnx(initial).unwrap()).unwrap();
+        let bias = saved.parameters().iter().find(|one| one.name == "0.bias").unwrap();
+        let before = &initial[bias.range.clone()];
+        for &backend in BACKENDS {
+            let mut model = model(&saved, backend);
+            let whole: Vec<f32> = before.iter().flat_map(|&bias| [bias; 2]).collect();
+            let output = block_on(model.predict(&data.inputs, None)).unwrap();
+            assert_close(&output, &whole.repeat(2), name);
+
+            let (_, after) = train(&mut model, &data, &options);
+            let moves = after[bias.range.clone()].iter().zip(before).map(|(now, then)| now - then);
+            let count = |kept: f32| moves.clone().filter(|by| (by - kept).abs() < 1e-4).count();
+            let [neither, one, both] = [0.0, 2.0, 4.0].map(count);
+            assert_eq!(neither + one + both, 64, "{name}");
+            assert!(one > 10 && both > 20, "{name}: {neither}, {one}, {both}");
+        }
+    }
 }
 
 #[test]

@@ -96,7 +96,7 @@ cases! {
     decoder decoder_23 decoder_legacy tied_legacy tied_optimized
     activations activations_legacy layout layout_legacy last_token classes_last
     binary_cross_entropy mse mae hinge hinge_zero_one multi_margin
-    ranking ranking_scalar second_output
+    ranking ranking_scalar contrastive saturated second_output
     sgd_decay sgd_clipped momentum momentum_tuned adam adam_decay adamw adamw_frozen
 }
 

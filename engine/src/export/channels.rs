@@ -1,0 +1,79 @@
+//! Turns what the default exporter makes of `Dropout1d` and `Dropout2d` back into a `Dropout`.
+//!
+//! It writes `x * (x.new_empty([N, C, 1…]).bernoulli(keep) / keep)`, which would go on dropping
+//! channels in prediction. The mask becomes a `Dropout` of ones, whose shape is taken from `x`
+//! because N may be baked in.
+
+use std::collections::HashMap;
+
+use crate::limits;
+use crate::onnx::notes::Call;
+use crate::onnx::proto::{self, Attribute, Node};
+
+/// The nodes of the old masks are left for `tidy` to drop.
+pub fn restore_channel_dropout(graph: &mut proto::Graph) {
+    let calls = graph.node.iter().filter_map(Call::of);
+    let calls: HashMap<&str, Call> = calls.map(|call| (call.result, call)).collect();
+    let masks: Vec<_> = graph.node.iter().map(|node| mask(node, &calls)).collect();
+    for (mut node, mask) in std::mem::take(&mut graph.node).into_iter().zip(masks) {
+        if let Some((ratio, spread)) = mask {
+            node.input[1] = write_mask(graph, &node, ratio, spread);
+        }
+        graph.node.push(node);
+    }
+}
+
+/// If the node applies such a mask: the share that is dropped, and the axes after the channels.
+fn mask(node: &Node, calls: &HashMap<&str, Call>) -> Option<(f32, usize)> {
+    let is_product = node.op_type == "Mul" && node.input.len() == 2 && node.output.len() == 1;
+    let product = Call::of(node).filter(|call| is_product && call.function == "mul")?;
+    let arguments = |name: Option<&str>, function: &str| {
+        let call = calls.get(name?).filter(|call| call.function == function)?;
+        Some(call.arguments().take(limits::RANK + 2).collect::<Vec<_>>())
+    };
+    let [drawn, keep] = arguments(product.arguments().nth(1), "div")?[..] else { return None };
+    let [empty, chance] = arguments(Some(drawn), "bernoulli")?[..] else { return None };
+    let [x, _, _, ref spread @ ..] = arguments(Some(empty), "new_empty")?[..] else { return None };
+    let fits = chance == keep
+        && product.arguments().next() == Some(x)
+        && !spread.is_empty()
+        && spread.iter().all(|&len| len == "1");
+    fits.then_some((1.0 - decimal(keep)?, spread.len()))
+}
+
+/// Reads `0.25` and the like. The standard parser would add its tables to the wasm.
+fn decimal(text: &str) -> Option<f32> {
+    let mut digits = text.strip_prefix("0.")?.chars().rev();
+    let value =
+        digits.try_fold(0.0, |rest, digit| Some((rest + f64::from(digit.to_digit(10)?)) / 10.0));
+    value.map(|value| value as f32)
+}
+
+/// Gives the name of the new mask.
+fn write_mask(graph: &mut proto::Graph, product: &Node, ratio: f32, spread: usize) -> String {
+    let mut add = |operator: &str, role: &str, input: &[&str], attribute: Option<Attribute>| {
+        let name = format!("{}.{role}", product.output[0]);
+        graph.node.push(Node {
+            input: input.iter().map(|&name| name.into()).collect(),
+            output: vec![name.clone()],
+            name: name.clone(),
+            op_type: operator.into(),
+            attribute: attribute.into_iter().collect(),
+            ..Node::default()
+        });
+        name
+    };
+    let named = |name: &str, kind| Attribute { name: name.into(), kind, ..Attribute::default() };
+    let int = |name, value| Some(Attribute { i: Some(value), ..named(name, proto::INT) });
+    let float =
+        |value| Some(Attribute { f: Some(value), ..named("value_float", proto::ONE_FLOAT) });
+    let ones = Attribute { ints: vec![1; spread], ..named("value_ints", proto::INTS) };
+
+    let channels = add("Shape", "channels", &[&product.input[0]], int("end", 2));
+    let spread = add("Constant", "spread", &[], Some(ones));
+    let shape = add("Concat", "shape", &[&channels, &spread], int("axis", 0));
+    let one = add("Constant", "one", &[], float(1.0));
+    let ones = add("Expand", "ones", &[&one, &shape], None);
+    let ratio = add("Constant", "ratio", &[], float(ratio));
+    add("Dropout", "mask", &[&ones, &ratio], None)
+}
