@@ -12,6 +12,7 @@ mod forward;
 mod index;
 mod linear;
 mod logic;
+mod loss;
 mod node;
 mod normalize;
 mod parts;
@@ -39,6 +40,7 @@ const TABLES: &[Table] = &[
     index::OPERATORS,
     linear::OPERATORS,
     logic::OPERATORS,
+    loss::OPERATORS,
     normalize::OPERATORS,
     parts::OPERATORS,
     recurrent::OPERATORS,
@@ -51,6 +53,15 @@ fn find(tables: &[Table], node: &proto::Node) -> Option<Lowering> {
     let mut operators = tables.iter().copied().flatten();
     let (_, lowering) = operators.find(|(name, _)| *name == node.op_type)?;
     onnx::is_standard(&node.domain).then_some(*lowering)
+}
+
+/// Whether each axis of the node's output means what it did in the inputs.
+pub fn keeps_axes(node: &proto::Node) -> bool {
+    let others = ["Identity", "Dropout", "Softmax", "LogSoftmax", "BatchNormalization"];
+    others.contains(&node.op_type.as_str())
+        || node.op_type.ends_with("Pool")
+        || matches!(node.op_type.as_str(), "GroupNormalization" | "InstanceNormalization")
+        || find(&[activation::OPERATORS, arithmetic::OPERATORS], node).is_some()
 }
 
 #[cfg(test)]
