@@ -13,6 +13,7 @@ fn main() -> Result<()> {
         .out_name("covey")
         .web(true)?
         .typescript(true)
+        .remove_name_section(true)
         .omit_default_module_path(true)
         .generate(folder)
 }
