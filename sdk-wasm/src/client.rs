@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use covey_engine::{Backend, Dataset, Graph};
+use covey_shared::data::Data;
 use covey_shared::secagg::client::Policy;
 use covey_shared::wire::Reply;
-use covey_shared::{CohortId, Digest, Ticket, weights};
+use covey_shared::{CohortId, Digest, Ticket};
 use futures_util::future::{AbortRegistration, try_join};
 
 use crate::train::{self, TrainOptions, TrainResult};
@@ -74,8 +75,10 @@ impl Client {
         };
         let (mut model, bytes) =
             try_join(self.load_graph(endpoint, info.graph), endpoint.blob(info.weights)).await?;
-        model.set_weights(&weights::from_bytes(&bytes)).await?;
-        Ok(SharedModel { model, version: info.version, classes: info.classes })
+        model.set_weights(&info.read_weights(&bytes)).await?;
+        let data = Data::from_json(&endpoint.blob(info.data).await?)
+            .map_err(|error| Error::Protocol(format!("its `[data]` cannot be read: {error}")))?;
+        Ok(SharedModel { model, version: info.version, classes: data.classes.unwrap_or_default() })
     }
 
     pub(crate) async fn load_graph(

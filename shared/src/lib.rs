@@ -1,6 +1,7 @@
 //! What clients and the aggregator must agree on: messages, the task definition, the encoding of
 //! updates and both sides of secure aggregation. Nothing here does I/O or reads a clock.
 
+pub mod data;
 pub mod encoding;
 mod ids;
 mod refusal;

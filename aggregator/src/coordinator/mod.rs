@@ -33,6 +33,7 @@ pub struct Coordinator {
     revision: watch::Sender<u64>,
     /// Every admitted client downloads these, so they are served from memory.
     graph_bytes: Bytes,
+    data: (Digest, Bytes),
     latest_weights: Mutex<(Digest, Bytes)>,
 }
 
@@ -47,10 +48,12 @@ impl Coordinator {
         let model = Graph::from_skeleton(&graph_bytes)
             .map_err(|error| StoreError::Damaged(error.to_string()))?;
         let statistics = model.parameters().iter().filter(|parameter| parameter.statistic);
+        let data = Bytes::from(task.data.to_json());
         let task = Arc::new(task);
         Ok(Self {
             graph,
             graph_bytes,
+            data: (Digest::of(&data), data),
             statistics: statistics.map(|parameter| parameter.range.clone()).collect(),
             latest_weights: Mutex::new((head.weights, store.blob(&task.name, head.weights).await?)),
             rounds: Mutex::new(Rounds::new(task.clone(), graph, head)),
@@ -156,7 +159,11 @@ impl Coordinator {
 
     /// A blob, if it is one of those that are kept in memory.
     pub fn cached_blob(&self, digest: Digest) -> Option<Bytes> {
-        let blobs = [(self.graph, self.graph_bytes.clone()), self.latest_weights().clone()];
+        let blobs = [
+            (self.graph, self.graph_bytes.clone()),
+            self.data.clone(),
+            self.latest_weights().clone(),
+        ];
         blobs.into_iter().find_map(|(name, bytes)| (name == digest).then_some(bytes))
     }
 

@@ -45,8 +45,8 @@ pub struct Head {
 }
 
 pub fn model_info(task: &Task, graph: Digest, head: Head) -> ModelInfo {
-    let classes = task.data.classes.clone().unwrap_or_default();
-    ModelInfo { version: head.version, graph, weights: head.weights, classes }
+    let data = Digest::of(&task.data.to_json());
+    ModelInfo { version: head.version, graph, weights: head.weights, data }
 }
 
 /// A cohort whose sum is ready to unmask.

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use covey_engine::{Dataset, Values};
 use covey_sdk::LocalModel;
-use covey_shared::task::PerFeature;
+use covey_shared::data::PerFeature;
 
 use super::idx::Examples;
 use crate::task_file::TaskFile;

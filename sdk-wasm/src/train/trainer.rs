@@ -7,7 +7,7 @@ use covey_shared::encoding::{Contribution, Encoding};
 use covey_shared::secagg::Terms;
 use covey_shared::vector::Vector;
 use covey_shared::wire::Plan;
-use covey_shared::{CohortId, Digest, weights};
+use covey_shared::{CohortId, Digest};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
@@ -64,7 +64,7 @@ impl<'a, D: Future<Output = Result<Dataset, Error>>> Trainer<'a, D> {
             empty => empty.insert(self.source.as_mut().await?),
         };
         bind_inputs(model.graph(), &mut data.inputs)?;
-        let old = weights::from_bytes(&self.endpoint.blob(plan.model.weights).await?);
+        let old = plan.model.read_weights(&self.endpoint.blob(plan.model.weights).await?);
         model.set_weights(&old).await?;
 
         let result = model.fit(data, &options, on_progress).await?;
@@ -91,7 +91,7 @@ impl<'a, D: Future<Output = Result<Dataset, Error>>> Trainer<'a, D> {
         let (Plan { model, .. }, contribution) =
             self.trained.take().expect("a client trains before it joins");
         let layout = encoding.layout();
-        if layout.values != contribution.parameters() {
+        if encoding.parameters() != contribution.parameters() {
             return Err(Error::Protocol("its encoding does not have the model's length".into()));
         }
         let subject =

@@ -131,6 +131,10 @@ impl Encoding {
         self.exponent
     }
 
+    pub fn parameters(self) -> usize {
+        self.length as usize
+    }
+
     pub fn layout(self) -> Layout {
         Layout { width: self.width, values: self.length as usize, totals: TOTALS }
     }

@@ -1,5 +1,6 @@
 //! The task definition, with its defaults. docs/task-file.md describes each key.
 
+mod data;
 mod duration;
 mod parse;
 mod validate;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::Data;
 use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
 use crate::training::Training;
 
@@ -50,40 +52,6 @@ impl Task {
     pub fn sizing(&self, clients: u32) -> Option<Sizing> {
         let Secure { max_dropout, max_collusion } = self.secure;
         Sizing::plan(clients, Fraction::new(max_dropout)?, Fraction::new(max_collusion)?)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Data {
-    pub features: Option<Vec<String>>,
-    pub label: Option<String>,
-    pub classes: Option<Vec<String>>,
-    pub scale: PerFeature,
-    pub offset: PerFeature,
-    pub schema: Option<String>,
-}
-
-impl Default for Data {
-    fn default() -> Self {
-        let (scale, offset) = (PerFeature::All(1.0), PerFeature::All(0.0));
-        Self { features: None, label: None, classes: None, scale, offset, schema: None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = "expected a number or a list of numbers")]
-pub enum PerFeature {
-    All(f64),
-    Each(Vec<f64>),
-}
-
-impl PerFeature {
-    pub fn as_slice(&self) -> &[f64] {
-        match self {
-            Self::All(value) => std::slice::from_ref(value),
-            Self::Each(values) => values,
-        }
     }
 }
 

@@ -1,17 +1,15 @@
 //! The rules on a task's values.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use super::{Task, TaskError};
 use crate::secagg::{Fraction, MAX_CLIENTS, MIN_CLIENTS};
 
 const MAX_NAME: usize = 64;
-const MAX_SCHEMA: usize = 256;
 const TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
 
-fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<(), TaskError> {
+pub(super) fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<(), TaskError> {
     holds.then_some(()).ok_or_else(|| TaskError::value(key, problem))
 }
 
@@ -68,31 +66,6 @@ impl Task {
         require(clips, "train.max_grad_norm", "must be a positive number")?;
         self.validate_data()?;
         self.validate_cohorts()
-    }
-
-    fn validate_data(&self) -> Result<(), TaskError> {
-        let data = &self.data;
-        for (key, numbers) in
-            [("data.scale", data.scale.as_slice()), ("data.offset", data.offset.as_slice())]
-        {
-            require(
-                !numbers.is_empty() && numbers.iter().all(|&x| (x as f32).is_finite()),
-                key,
-                "must hold finite numbers",
-            )?;
-        }
-        for (key, names) in [("data.features", &data.features), ("data.classes", &data.classes)] {
-            let mut seen = HashSet::new();
-            if let Some(name) = names.iter().flatten().find(|name| !seen.insert(*name)) {
-                return Err(TaskError::value(key, format!("lists {name:?} twice")));
-            }
-        }
-        let schema = data.schema.as_deref().unwrap_or_default();
-        require(
-            schema.len() <= MAX_SCHEMA,
-            "data.schema",
-            format!("must be at most {MAX_SCHEMA} bytes"),
-        )
     }
 
     fn validate_cohorts(&self) -> Result<(), TaskError> {

@@ -1691,7 +1691,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_GRAPH: ::flatbuffers::VOffsetT = 6;
   pub const VT_WEIGHTS: ::flatbuffers::VOffsetT = 8;
-  pub const VT_CLASSES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1703,7 +1703,7 @@ impl<'a> ModelInfo<'a> {
     args: &'args ModelInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
-    if let Some(x) = args.classes { builder.add_classes(x); }
+    if let Some(x) = args.data { builder.add_data(x); }
     if let Some(x) = args.weights { builder.add_weights(x); }
     if let Some(x) = args.graph { builder.add_graph(x); }
     builder.add_version(args.version);
@@ -1733,11 +1733,11 @@ impl<'a> ModelInfo<'a> {
     unsafe { self._tab.get::<Digest>(ModelInfo::VT_WEIGHTS, None).unwrap()}
   }
   #[inline]
-  pub fn classes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+  pub fn data(&self) -> &'a Digest {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ModelInfo::VT_CLASSES, None)}
+    unsafe { self._tab.get::<Digest>(ModelInfo::VT_DATA, None).unwrap()}
   }
 }
 
@@ -1750,7 +1750,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
      .visit_field::<Digest>("graph", Self::VT_GRAPH, true)?
      .visit_field::<Digest>("weights", Self::VT_WEIGHTS, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("classes", Self::VT_CLASSES, false)?
+     .visit_field::<Digest>("data", Self::VT_DATA, true)?
      .finish();
     Ok(())
   }
@@ -1759,7 +1759,7 @@ pub struct ModelInfoArgs<'a> {
     pub version: u32,
     pub graph: Option<&'a Digest>,
     pub weights: Option<&'a Digest>,
-    pub classes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub data: Option<&'a Digest>,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -1768,7 +1768,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       version: 0,
       graph: None, // required field
       weights: None, // required field
-      classes: None,
+      data: None, // required field
     }
   }
 }
@@ -1791,8 +1791,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Digest>(ModelInfo::VT_WEIGHTS, weights);
   }
   #[inline]
-  pub fn add_classes(&mut self, classes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_CLASSES, classes);
+  pub fn add_data(&mut self, data: &Digest) {
+    self.fbb_.push_slot_always::<&Digest>(ModelInfo::VT_DATA, data);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
@@ -1807,6 +1807,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, ModelInfo::VT_GRAPH,"graph");
     self.fbb_.required(o, ModelInfo::VT_WEIGHTS,"weights");
+    self.fbb_.required(o, ModelInfo::VT_DATA,"data");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -1817,7 +1818,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("version", &self.version());
       ds.field("graph", &self.graph());
       ds.field("weights", &self.weights());
-      ds.field("classes", &self.classes());
+      ds.field("data", &self.data());
       ds.finish()
   }
 }

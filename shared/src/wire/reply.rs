@@ -8,7 +8,7 @@ use super::{Body, body, fb, finish, verify};
 use crate::encoding::Encoding;
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::training::{Loss, Training};
-use crate::{Code, CohortId, Digest, Refusal};
+use crate::{Code, CohortId, Digest, Refusal, weights};
 
 /// Where to find one version of a task's model.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +16,15 @@ pub struct ModelInfo {
     pub version: u32,
     pub graph: Digest,
     pub weights: Digest,
-    pub classes: Vec<String>,
+    /// The task's [`Data`](crate::data::Data), as JSON.
+    pub data: Digest,
+}
+
+impl ModelInfo {
+    /// Reads the blob that `weights` names.
+    pub fn read_weights(&self, blob: &[u8]) -> Vec<f32> {
+        weights::from_bytes(blob)
+    }
 }
 
 /// What an admitted client is to train, and how.
@@ -166,12 +174,11 @@ fn write_model<'b>(
     b: &mut FlatBufferBuilder<'b>,
     model: &ModelInfo,
 ) -> WIPOffset<fb::ModelInfo<'b>> {
-    let classes: Vec<_> = model.classes.iter().map(|class| b.create_string(class)).collect();
     let args = fb::ModelInfoArgs {
         version: model.version,
         graph: Some(&model.graph.into()),
         weights: Some(&model.weights.into()),
-        classes: Some(b.create_vector(&classes)),
+        data: Some(&model.data.into()),
     };
     fb::ModelInfo::create(b, &args)
 }
@@ -181,7 +188,7 @@ fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {
         version: model.version(),
         graph: model.graph().into(),
         weights: model.weights().into(),
-        classes: model.classes().iter().flatten().map(String::from).collect(),
+        data: model.data().into(),
     }
 }
 

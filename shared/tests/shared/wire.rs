@@ -37,7 +37,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         version: 4,
         graph: Digest::of(b"g"),
         weights: Digest::of(b"w"),
-        classes: vec!["é".into(), "b".into()],
+        data: Digest::of(b"data"),
     };
     let plan = Plan {
         model: model.clone(),
