@@ -5,6 +5,8 @@
 mod host;
 #[cfg(target_arch = "wasm32")]
 mod poll_slot;
+#[cfg(target_arch = "wasm32")]
+mod web_crypto;
 
 use std::pin::pin;
 use std::time::Duration;
