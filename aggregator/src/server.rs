@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use crate::coordinator::Coordinator;
-use crate::http::{Access, router};
+use crate::http::{Access, Capacity, Limits, round_clients, router, serve};
 use crate::store::Store;
 
 /// Raises the limit on open files, which is often 256 or 1,024, and checks that it is enough for
@@ -26,6 +25,7 @@ pub fn reserve_connections(connections: u64) -> Result<()> {
 
 pub struct Server {
     tasks: HashMap<String, Arc<Coordinator>>,
+    limits: Limits,
 }
 
 impl Server {
@@ -37,21 +37,25 @@ impl Server {
                 Arc::new(Coordinator::load(store.clone(), stored).await?),
             );
         }
-        // One connection for each client with a place, and as many for those that wait for one.
-        let clients: u64 = tasks.values().map(|task| u64::from(task.task.round.clients)).sum();
-        if let Err(error) = reserve_connections(3 * clients) {
-            tracing::warn!("{error}");
-        }
-        Ok(Self { tasks })
+        Ok(Self { tasks, limits: Limits::default() })
+    }
+
+    pub fn task(&self, name: &str) -> Option<&Arc<Coordinator>> {
+        self.tasks.get(name)
+    }
+
+    pub fn limit(self, limits: Limits) -> Self {
+        Self { limits, ..self }
     }
 
     /// Returns only on a failure. Whatever was committed is in the store by then.
     pub async fn run(self, listener: TcpListener, access: Access) -> Result<()> {
-        let mut drivers: JoinSet<()> = self.tasks.values().map(|task| task.clone().run()).collect();
-        // Replies are small and each one is awaited, so they must not wait to fill a packet.
-        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        let Self { tasks, limits } = self;
+        let capacity = Capacity::claim(&limits, round_clients(&tasks))?;
+        let mut drivers: JoinSet<()> = tasks.values().map(|task| task.clone().run()).collect();
+        let router = router(tasks, access, limits);
         tokio::select! {
-            served = axum::serve(listener, router(self.tasks, access)) => Ok(served?),
+            served = serve(listener, router, capacity, limits.request_timeout) => Ok(served?),
             Some(Err(error)) = drivers.join_next() => bail!("a task stopped: {error}"),
         }
     }

@@ -18,6 +18,7 @@ pub enum Code {
     Unauthorized,
     ForbiddenOrigin,
     Timeout,
+    RateLimited,
     Unavailable,
 }
 
@@ -39,6 +40,7 @@ impl Code {
             Self::Unauthorized => "unauthorized",
             Self::ForbiddenOrigin => "forbidden-origin",
             Self::Timeout => "timeout",
+            Self::RateLimited => "rate-limited",
             Self::Unavailable => "unavailable",
         }
     }

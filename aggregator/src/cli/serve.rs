@@ -14,7 +14,7 @@ use reqwest::Url;
 use tokio::net::TcpListener;
 
 use super::{Output, TOKEN_VARIABLE};
-use crate::http::Access;
+use crate::http::{Access, Limits};
 use crate::kernels::Kernels;
 use crate::server::Server;
 use crate::store::Store;
@@ -34,6 +34,8 @@ pub struct Args {
     /// An origin whose pages may call the server, such as https://app.example.com; repeat for more
     #[arg(long, value_name = "ORIGIN", value_parser = parse_origin, value_delimiter = ',')]
     allow_origin: Vec<HeaderValue>,
+    #[command(flatten)]
+    limits: Limits,
 }
 
 /// Browsers send an origin in one exact form, so a trailing slash or a capital must not matter.
@@ -65,7 +67,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         store.register(&file).await?;
     }
     let access = Access { admin_token: admin_token(folder)?, origins: args.allow_origin };
-    let server = Server::load(&store).await?;
+    let server = Server::load(&store).await?.limit(args.limits);
 
     tracing::info!(kernels = Kernels::best().name, "ready");
     let url = format!("http://{}", listener.local_addr()?);

@@ -16,16 +16,18 @@ use crate::export::Format;
 use crate::record::TaskStatus;
 use crate::store::StoreError;
 
+pub fn has_token(app: &App, request: &Request) -> bool {
+    let header = request.headers().get(AUTHORIZATION);
+    let token = header.and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+    token.map(Digest::of) == Some(app.access.admin_token)
+}
+
 pub async fn authorize(
     State(app): State<Arc<App>>,
     request: Request,
     next: Next,
 ) -> Result<Response, HttpError> {
-    let token = request
-        .headers()
-        .get(AUTHORIZATION)
-        .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-    if token.map(Digest::of) != Some(app.access.admin_token) {
+    if !has_token(&app, &request) {
         return Err(Code::Unauthorized.because("the admin token is missing or wrong").into());
     }
     Ok(next.run(request).await)

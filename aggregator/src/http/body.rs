@@ -80,15 +80,16 @@ impl BodyReader {
     }
 }
 
-/// Closing a connection while the client still sends would hide the refusal from it, so the rest of
-/// a refused body is read and dropped for a while. The refusal itself does not wait.
 impl Drop for BodyReader {
     fn drop(&mut self) {
-        if let Some(mut rest) = self.stream.take() {
-            tokio::spawn(timeout(
-                STALL,
-                async move { while let Some(Ok(_)) = rest.next().await {} },
-            ));
+        if let Some(rest) = self.stream.take() {
+            discard(rest);
         }
     }
+}
+
+/// Closing a connection while the client still sends would hide the refusal from it, so the rest of
+/// a refused body is read and dropped for a while. The refusal itself does not wait.
+pub fn discard(mut rest: BodyDataStream) {
+    tokio::spawn(timeout(STALL, async move { while let Some(Ok(_)) = rest.next().await {} }));
 }

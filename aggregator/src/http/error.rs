@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use covey_shared::{Code, Refusal};
 
@@ -28,9 +29,11 @@ impl IntoResponse for HttpError {
             }
             Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Code::Timeout => StatusCode::REQUEST_TIMEOUT,
+            Code::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
-        (status, Json(serde_json::json!({ "code": code.as_str(), "message": message })))
-            .into_response()
+        let passing = matches!(code, Code::RateLimited | Code::Unavailable);
+        let json = Json(serde_json::json!({ "code": code.as_str(), "message": message }));
+        (status, passing.then_some([(RETRY_AFTER, "1")]), json).into_response()
     }
 }

@@ -2,13 +2,17 @@
 
 mod admin;
 mod body;
+mod connections;
 mod downloads;
 mod error;
+mod limits;
 mod messages;
 mod origins;
+mod rate;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{FromRequestParts, Path, Query};
@@ -20,7 +24,10 @@ use covey_shared::{Code, Digest};
 use serde::Deserialize;
 
 use self::body::UploadBudget;
+pub use self::connections::{Capacity, serve};
 use self::error::HttpError;
+pub use self::limits::Limits;
+use self::rate::RateLimit;
 use crate::coordinator::Coordinator;
 use crate::rounds::Head;
 
@@ -35,10 +42,20 @@ struct App {
     tasks: HashMap<String, Arc<Coordinator>>,
     access: Access,
     uploads: UploadBudget,
+    rate: RateLimit,
+    request_timeout: Duration,
 }
 
-pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access) -> Router {
-    let app = Arc::new(App { tasks, access, uploads: UploadBudget::new() });
+/// How many clients the tasks' rounds take together.
+pub fn round_clients(tasks: &HashMap<String, Arc<Coordinator>>) -> u32 {
+    tasks.values().map(|coordinator| coordinator.task.round.clients).sum()
+}
+
+pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access, limits: Limits) -> Router {
+    let rate = RateLimit::new(limits.request_rate(round_clients(&tasks)));
+    let (uploads, request_timeout) = (UploadBudget::new(), limits.request_timeout);
+    let app = Arc::new(App { tasks, access, uploads, rate, request_timeout });
+    let limit = from_fn_with_state(app.clone(), limits::enforce);
     let no_route =
         async || HttpError::from(Code::NotFound.because("the aggregator has no such route"));
     let clients = Router::new()
@@ -48,14 +65,17 @@ pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access) -> Route
         .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(messages::upload))
         .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::to_cohort))
         .method_not_allowed_fallback(no_route)
+        .fallback(no_route)
         .layer(from_fn_with_state(app.clone(), origins::guard))
+        .layer(limit.clone())
         .layer(origins::cors(&app.access.origins));
     let admin = Router::new()
         .route("/v1/admin/tasks/{task}", get(admin::show))
         .route("/v1/admin/tasks/{task}/model/{format}", get(admin::pull))
         .method_not_allowed_fallback(no_route)
-        .route_layer(from_fn_with_state(app.clone(), admin::authorize));
-    clients.merge(admin).fallback(no_route).with_state(app)
+        .route_layer(from_fn_with_state(app.clone(), admin::authorize))
+        .route_layer(limit);
+    clients.merge(admin).with_state(app)
 }
 
 #[derive(Deserialize)]

@@ -1,0 +1,134 @@
+//! The server's limits, and the checks that every request passes before its route sees it.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::CONNECTION;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use covey_shared::wire::MAX_MESSAGE_BYTES;
+use covey_shared::{Code, Refusal};
+use tokio::time::timeout;
+
+use super::body::{BodyReader, discard};
+use super::connections::Connection;
+use super::error::HttpError;
+use super::{App, Target, admin};
+
+/// No message is near this size but a member's shares and its upload.
+const MAX_CROWD_BYTES: usize = 8 * 1024;
+const DEFAULT_TIMEOUT: &str = "30s";
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// The most open connections, besides those kept for cohorts and the operator [default: 10000,
+    /// or 3 for each of `round.clients` if that is more]
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroU32>,
+    /// The most requests a second from one address [default: 5000, or 10 for each of
+    /// `round.clients` if that is more]
+    #[arg(long, value_name = "N")]
+    max_request_rate: Option<NonZeroU32>,
+    /// How long a connection may be idle, or take to send a request that is not an upload
+    #[arg(long, value_name = "TIME", default_value = DEFAULT_TIMEOUT, value_parser = parse_timeout)]
+    pub request_timeout: Duration,
+}
+
+fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
+    let time = humantime::parse_duration(text)?;
+    ensure!(
+        !time.is_zero() && time <= Duration::from_hours(24),
+        "it must be above 0 and within 24h"
+    );
+    Ok(time)
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let request_timeout = parse_timeout(DEFAULT_TIMEOUT).expect("the default is valid");
+        Self { max_connections: None, max_request_rate: None, request_timeout }
+    }
+}
+
+impl Limits {
+    pub(super) fn chosen_connections(&self) -> Option<u64> {
+        self.max_connections.map(|count| count.get().into())
+    }
+
+    /// All of a round's clients may be behind one proxy.
+    pub(super) fn request_rate(&self, clients: u32) -> u32 {
+        self.max_request_rate.map_or(clients.saturating_mul(10).max(5_000), NonZeroU32::get)
+    }
+}
+
+/// Each kind has its own connections and its own rate, so that a crowd cannot starve the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Caller {
+    Crowd,
+    /// It names a cohort that the server is running, whose id only those that joined were told.
+    Member,
+    Operator,
+}
+
+pub async fn enforce(
+    State(app): State<Arc<App>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    target: Result<Target, HttpError>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let cohort = target.ok().and_then(|target| look_up_cohort(&target));
+    let caller = match cohort {
+        Some(Ok(())) => Caller::Member,
+        _ if admin::has_token(&app, &request) => Caller::Operator,
+        _ => Caller::Crowd,
+    };
+    if !connection.take_seat(caller) {
+        discard(request.into_body().into_data_stream());
+        return hang_up(Code::Unavailable.because("the aggregator has too many open connections"));
+    }
+    if !app.rate.allows(connection.address, caller, Instant::now()) {
+        discard(request.into_body().into_data_stream());
+        let message = format!("an address may send {} requests a second", app.rate.per_second);
+        return HttpError::from(Code::RateLimited.because(message)).into_response();
+    }
+    // An upload is paced by the memory budget, and timed by its cohort.
+    if caller == Caller::Member && request.uri().path().ends_with("/upload") {
+        return next.run(request).await;
+    }
+    let (parts, body) = request.into_parts();
+    let limit = if caller == Caller::Member { MAX_MESSAGE_BYTES } else { MAX_CROWD_BYTES };
+    match timeout(app.request_timeout, read(body, limit)).await {
+        Ok(Ok(body)) => next.run(Request::from_parts(parts, body)).await,
+        // A client whose cohort was lost must hear that, and not that its shares are too large.
+        Ok(Err(refusal)) => {
+            HttpError::from(cohort.and_then(Result::err).unwrap_or(refusal)).into_response()
+        }
+        Err(_) => hang_up(Code::Timeout.because("the request took too long to arrive")),
+    }
+}
+
+/// Whether the server is running the cohort that the URL names, if it names one.
+fn look_up_cohort(target: &Target) -> Option<Result<(), Refusal>> {
+    let id = target.parameter("cohort").parse().ok()?;
+    Some(match target.coordinator.rounds().cohort(id) {
+        Err(refusal) if refusal.code == Code::UnknownCohort => Err(refusal),
+        _ => Ok(()),
+    })
+}
+
+async fn read(body: Body, limit: usize) -> Result<Body, Refusal> {
+    let mut bytes = Vec::new();
+    BodyReader::new(body, limit)?.fill(&mut bytes, usize::MAX).await?;
+    Ok(bytes.into())
+}
+
+fn hang_up(refusal: Refusal) -> Response {
+    ([(CONNECTION, "close")], HttpError::from(refusal)).into_response()
+}
