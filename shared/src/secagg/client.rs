@@ -176,10 +176,17 @@ pub struct Masking {
 
 impl Masking {
     /// Masks with the portable AES.
-    pub fn finish(mut self) -> (Uploaded, Masked) {
-        for mut segment in self.input.segments(1 << 16) {
-            self.masks.iter().for_each(|mask| mask.apply(&mut segment));
-        }
+    pub fn finish(self) -> (Uploaded, Masked) {
+        self.finish_by(|input, masks| {
+            for mut segment in input.segments(1 << 16) {
+                masks.iter().for_each(|mask| mask.apply(&mut segment));
+            }
+        })
+    }
+
+    /// Masks with a faster kernel. `apply` must apply every mask to the vector.
+    pub fn finish_by(mut self, apply: impl FnOnce(&mut Vector, &[Mask])) -> (Uploaded, Masked) {
+        apply(&mut self.input, &self.masks);
         (self.next, Masked(self.input.into_bytes()))
     }
 
