@@ -159,7 +159,7 @@ test("memory stays flat over hundreds of rounds in one tab", async (t) => {
       await tab.evaluate((rounds) => globalThis.client.train("t", globalThis.data, { rounds }), rounds);
     }
     const inWorker = await worker.evaluate(async () => {
-      const { memory } = await (await import("/dist/wasm/covey.js")).default();
+      const { memory } = await (await import(location.href)).loaded;
       return { wasm: memory.buffer.byteLength, gpu: globalThis.gpu.peak };
     });
     return { ...inWorker, heap: await browser.workerHeap() };

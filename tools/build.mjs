@@ -1,6 +1,6 @@
-/** `npm run build`: the `covey` binary in target/release, and the npm package in dist. */
+/** `npm run build`: the `covey` binary in target/release, and the npm package in dist, or with `--package` only that. */
 
-import { copyFileSync, mkdirSync, rmSync } from "node:fs";
+import { rmSync } from "node:fs";
 import { join, resolve } from "node:path";
 
 import { main, root, run, runPackage } from "./run.mjs";
@@ -10,8 +10,8 @@ export const target = resolve(root, process.env.CARGO_TARGET_DIR ?? "target");
 export const covey = join(target, "release", "covey");
 
 export function buildPackage() {
-  ensurePackages();
   ensureRust();
+  ensurePackages();
   run("cargo", ["build", "--locked", "-p", "covey-sdk", "--profile", "wasm", "--target", WASM_TARGET]);
   const glue = join(root, "sdk-wasm", "js", "wasm");
   run("cargo", [
@@ -23,12 +23,10 @@ export function buildPackage() {
     glue,
   ]);
 
-  const dist = join(root, "dist");
-  rmSync(dist, { recursive: true, force: true });
+  rmSync(join(root, "dist"), { recursive: true, force: true });
   runPackage("tsc", ["-p", "sdk-wasm/js"]);
-  mkdirSync(join(dist, "wasm"));
-  // The module does not go through wasm-opt, whose -O2 made the CNN train a quarter slower.
-  for (const file of ["covey.js", "covey_bg.wasm"]) copyFileSync(join(glue, file), join(dist, "wasm", file));
+  // In a process of its own, since the bundler may have been installed only now.
+  run(process.execPath, ["tools/bundle.mjs"]);
 }
 
 export function build() {
@@ -36,4 +34,4 @@ export function build() {
   run("cargo", ["build", "--locked", "--release", "-p", "covey-aggregator"]);
 }
 
-await main(import.meta.url, build);
+await main(import.meta.url, process.argv.includes("--package") ? buildPackage : build);

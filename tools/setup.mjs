@@ -1,6 +1,6 @@
 /** Finds or installs what the build and the tests need, or says exactly what to install. */
 
-import { existsSync, readdirSync, statSync } from "node:fs";
+import { existsSync, readFileSync, readdirSync } from "node:fs";
 import { homedir } from "node:os";
 import { delimiter, join } from "node:path";
 
@@ -52,11 +52,21 @@ function tryApt(packages) {
   run("env", ["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "-qq", ...packages]);
 }
 
-export function ensurePackages() {
-  const installed = statSync(join(root, "node_modules", ".package-lock.json"), { throwIfNoEntry: false });
-  if (!installed || installed.mtimeMs < statSync(join(root, "package-lock.json")).mtimeMs) {
-    run("npm", ["ci", "--include=dev", "--ignore-scripts"]);
-  }
+/**
+ * @param {string} path
+ * @returns {Record<string, { version?: string, optional?: boolean }>}
+ */
+function lockedPackages(path) {
+  return existsSync(path) ? JSON.parse(readFileSync(path, "utf8")).packages : {};
+}
+
+/** Installs what a folder's lock file lists, unless it is all there. */
+export function ensurePackages(folder = root) {
+  const installed = lockedPackages(join(folder, "node_modules", ".package-lock.json"));
+  const missing = Object.entries(lockedPackages(join(folder, "package-lock.json"))).some(
+    ([path, { version, optional }]) => path && !optional && installed[path]?.version !== version,
+  );
+  if (missing) run("npm", ["ci", "--prefix", folder, "--include=dev", "--ignore-scripts"]);
 }
 
 function rustIsRecent() {

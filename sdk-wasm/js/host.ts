@@ -39,7 +39,7 @@ export class Host {
     try {
       this.#connection = spawn(
         (message) => this.#receive(message),
-        (cause) => this.#crash(cause),
+        (cause, code) => this.#crash(cause, code),
       );
     } catch (cause) {
       throw new CoveyError("load", `cannot start Covey's worker: ${describe(cause)}`, { cause });
@@ -128,8 +128,8 @@ export class Host {
     }
   }
 
-  #crash(cause: string): void {
-    this.#crashed = new CoveyError("internal", `Covey's worker failed: ${cause}`);
+  #crash(cause: string, code = "internal"): void {
+    this.#crashed = new CoveyError(code, `Covey's worker failed: ${cause}`);
     for (const call of this.#pending.values()) call.reject(this.#crashed);
     this.#connection.close();
   }

@@ -57,4 +57,7 @@ export interface Connection {
 }
 
 /** Starts a service: in a worker in browsers, and on the caller's thread in Node. */
-export type Spawn = (receive: (message: FromService) => void, crash: (cause: string) => void) => Connection;
+export type Spawn = (
+  receive: (message: FromService) => void,
+  crash: (cause: string, code?: string) => void,
+) => Connection;

@@ -1,7 +1,5 @@
 /** The entry point for Node. The work runs on the caller's thread, in short slices. */
 
-import { readFile } from "node:fs/promises";
-
 import { connectWith } from "./client.js";
 import type * as browser from "./index.js";
 import type { Spawn } from "./messages.js";
@@ -11,12 +9,13 @@ import init from "./wasm/covey.js";
 
 export { CoveyError } from "./error.js";
 
+/** The build fills it in. A file would be lost when a server's code is bundled, as Next.js does. */
+declare const WASM_BASE64: string;
+
 let loaded: Promise<unknown> | undefined;
 
 const spawn: Spawn = (receive) => {
-  loaded ??= readFile(new URL("./wasm/covey_bg.wasm", import.meta.url)).then((bytes) =>
-    init({ module_or_path: bytes }),
-  );
+  loaded ??= init({ module_or_path: Buffer.from(WASM_BASE64, "base64") });
   // As with a worker, the app's callbacks never run inside a call into the wasm module.
   const post = serve(loaded, (message) => queueMicrotask(() => receive(message)));
   return { post, close: () => undefined };

@@ -5,8 +5,20 @@ import type { ToService } from "./messages.js";
 import { serve } from "./service.js";
 import init from "./wasm/covey.js";
 
-const loaded = init({ module_or_path: new URL("./wasm/covey_bg.wasm", import.meta.url) });
+/** The compiled module, or why there is none. Calls may arrive before it. */
+export interface Loaded {
+  type: "loaded";
+  module: WebAssembly.Module | string;
+}
+
+let hand: (module: Loaded["module"]) => void;
+/** Exported so that a test can watch the module's memory. */
+export const loaded = new Promise<Loaded["module"]>((resolve) => (hand = resolve)).then((module) => {
+  if (typeof module === "string") throw new Error(module);
+  return init({ module_or_path: module });
+});
 const receive = serve(loaded, (message) => postMessage(message, { transfer: buffersOf(message) }));
-onmessage = (event: MessageEvent<ToService>) => receive(event.data);
+onmessage = ({ data }: MessageEvent<ToService | Loaded>) =>
+  data.type === "loaded" ? hand(data.module) : receive(data);
 // A trap inside a future rejects no call, so it must reach the page as the worker's error.
 onunhandledrejection = (event) => reportError(event.reason);
