@@ -6,11 +6,12 @@ import { join } from "node:path";
 
 import { build } from "./build.mjs";
 import { main, root, run } from "./run.mjs";
-import { ensureChromium, ensureVulkan } from "./setup.mjs";
+import { ensureChromium, ensurePackages, ensureVulkan } from "./setup.mjs";
 
 await main(import.meta.url, () => {
   ensureChromium();
   ensureVulkan();
+  ensurePackages(join(root, "tests", "packaging"));
   build();
   // Without it, Mesa prints an error for each device that the GPU tests open.
   process.env.XDG_RUNTIME_DIR ??= tmpdir();

@@ -17,7 +17,8 @@ const PAGE = `<!doctype html><link rel="icon" href="data:,">
 /** Without a GPU, `webgpu` gives a software adapter. Without either there is none. */
 export function launch({ webgpu = true } = {}) {
   const args = webgpu ? ["--enable-unsafe-webgpu"] : ["--disable-gpu"];
-  return chromium.launch({ executablePath: findChromium(), args: [...args, "--disable-quic"] });
+  const loopbackOnly = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost";
+  return chromium.launch({ executablePath: findChromium(), args: [...args, "--disable-quic", loopbackOnly] });
 }
 
 /** Serves the checkout on loopback, and opens tabs on it. */
