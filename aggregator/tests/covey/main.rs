@@ -1,7 +1,9 @@
 //! Tests of the real binary, linked as one.
 
 mod cli;
+mod faults;
 mod limits;
 mod rounds;
 mod routes;
 mod support;
+mod tampering;

@@ -111,15 +111,6 @@ fn a_revealed_share_that_fails_its_hash_is_dropped() {
 }
 
 #[test]
-fn shares_of_a_secret_that_was_not_advertised_abort() {
-    let mut cohort = Harness::with_adverts(5, 1, |adverts| adverts[0].1.commitment.0[0] ^= 1);
-    for step in [Step::Share, Step::Upload, Step::Unmask] {
-        cohort.step(step, 0..5);
-    }
-    assert_eq!(cohort.counted(), Err(Abort::FalseShares));
-}
-
-#[test]
 fn an_upload_of_random_bytes_aborts() {
     let mut cohort = Harness::new(5, 1);
     cohort.step(Step::Share, 0..5);
@@ -128,17 +119,6 @@ fn an_upload_of_random_bytes_aborts() {
     cohort.step(Step::Upload, 1..5);
     cohort.step(Step::Unmask, 1..5);
     assert_eq!(cohort.counted(), Err(Abort::CorruptSum));
-}
-
-#[test]
-fn a_client_that_trained_another_model_cannot_be_summed() {
-    let mut cohort = Harness::new(5, 1);
-    cohort.send(Step::Share, 1..5);
-    cohort.terms.subject.0[0] ^= 1;
-    cohort.step(Step::Share, [0]);
-    cohort.step(Step::Upload, 0..5);
-    cohort.step(Step::Unmask, 0..5);
-    assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
 }
 
 #[test]

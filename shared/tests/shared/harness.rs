@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_shared::secagg::client::{Advertised, Policy, Shared, Uploaded};
+use covey_shared::secagg::client::{Advertised, Objection, Policy, Shared, Uploaded};
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts, Upload};
 use covey_shared::secagg::{
     Abort, Advert, Delivery, Fraction, Masked, Recovery, Reveal, Roster, Shares, Sizing, Step,
@@ -18,6 +18,19 @@ pub const LONGEST_STEP: Duration = Duration::from_secs(60);
 
 pub fn sizing(clients: u32, dropout: u8, collusion: u8) -> Option<Sizing> {
     Sizing::plan(clients, Fraction::percent(dropout), Fraction::percent(collusion))
+}
+
+/// Far smaller than any ring that is planned, and private only if nobody colludes.
+pub fn small_ring() -> Sizing {
+    Sizing::new(8, 4, 2, 1).unwrap()
+}
+
+fn usual_sizing(count: usize) -> Sizing {
+    sizing(count as u32, 30, 5).unwrap()
+}
+
+fn one_hot_layout(count: usize) -> Layout {
+    Layout { width: Width::Bits32, values: count, totals: 1 }
 }
 
 pub struct Client {
@@ -43,15 +56,19 @@ impl Harness {
 
     /// `alter` changes what the server receives.
     pub fn with_adverts(count: usize, seed: u64, alter: impl Fn(&mut [(Ticket, Advert)])) -> Self {
-        Self::seal(count, Layout { width: Width::Bits32, values: count, totals: 1 }, seed, alter)
+        Self::seal(usual_sizing(count), one_hot_layout(count), seed, alter)
+    }
+
+    pub fn with_sizing(sizing: Sizing) -> Self {
+        Self::seal(sizing, one_hot_layout(sizing.clients() as usize), 1, |_| ())
     }
 
     pub fn with_layout(count: usize, layout: Layout, seed: u64) -> Self {
-        Self::seal(count, layout, seed, |_| ())
+        Self::seal(usual_sizing(count), layout, seed, |_| ())
     }
 
     fn seal(
-        count: usize,
+        sizing: Sizing,
         layout: Layout,
         seed: u64,
         alter: impl Fn(&mut [(Ticket, Advert)]),
@@ -59,7 +76,7 @@ impl Harness {
         let mut rng = StdRng::seed_from_u64(seed);
         let terms =
             Terms { cohort: CohortId::random(&mut rng), subject: Digest::of(b"a model"), layout };
-        let (clients, mut adverts): (_, Vec<_>) = (0..count)
+        let (clients, mut adverts): (_, Vec<_>) = (0..sizing.clients())
             .map(|_| {
                 let (ticket, (secrets, advert)) =
                     (Ticket::random(&mut rng), Advertised::new(&mut rng));
@@ -71,7 +88,6 @@ impl Harness {
             .unzip();
         alter(&mut adverts);
         let timeouts = Timeouts { silence: SILENCE, step: LONGEST_STEP };
-        let sizing = sizing(count as u32, 30, 5).unwrap();
         let server = Cohort::seal(&terms, sizing, adverts, timeouts, Duration::ZERO, &mut rng);
         Self { server, terms, clients, now: Duration::ZERO, rng, ending: None }
     }
@@ -101,11 +117,24 @@ impl Harness {
     }
 
     pub fn make_shares(&mut self, i: usize) -> Shares {
-        let (roster, secrets) = (self.roster(i), self.clients[i].advertised.take().unwrap());
-        let (shared, shares) =
-            secrets.share(&self.terms, &roster, &Policy::default(), &mut self.rng).unwrap();
+        let (terms, roster) = (self.terms, self.roster(i));
+        // The least wary policy, so that any valid cohort can be tried.
+        let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
+        self.deal(i, &terms, &roster, &policy).unwrap()
+    }
+
+    /// As `make_shares`, for a client that was told these terms and this roster.
+    pub fn deal(
+        &mut self,
+        i: usize,
+        terms: &Terms,
+        roster: &Roster,
+        policy: &Policy,
+    ) -> Result<Shares, Objection> {
+        let secrets = self.clients[i].advertised.take().unwrap();
+        let (shared, shares) = secrets.share(terms, roster, policy, &mut self.rng)?;
         self.clients[i].shared = Some(shared);
-        shares
+        Ok(shares)
     }
 
     pub fn make_upload(&mut self, i: usize, input: Vector) -> Masked {

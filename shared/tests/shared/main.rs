@@ -3,6 +3,7 @@
 mod cohort;
 mod encoding;
 mod harness;
+mod objections;
 mod refusals;
 mod sizing;
 mod task;

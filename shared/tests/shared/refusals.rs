@@ -1,11 +1,11 @@
-//! Each side, given one wrong message.
+//! The aggregator's side of a cohort, given one wrong message.
 
-use covey_shared::secagg::client::{Objection, Policy};
-use covey_shared::secagg::{Delivery, Fraction, Roster, Sizing, Step};
-use covey_shared::vector::{Layout, Vector};
+use covey_shared::secagg::client::Policy;
+use covey_shared::secagg::server::Answer;
+use covey_shared::secagg::{Abort, RevealedShare, Roster, Shares, Sizing, Step, Terms};
 use covey_shared::{Code, Refusal, Ticket};
 
-use crate::harness::Harness;
+use crate::harness::{Harness, sizing, small_ring};
 
 fn code<T>(result: Result<T, Refusal>) -> Option<Code> {
     result.err().map(|refusal| refusal.code)
@@ -62,83 +62,162 @@ fn the_server_refuses_wrong_messages_accepts_repeats_and_still_sums() {
     assert_eq!(cohort.inbox(0), inbox);
 }
 
-fn object_to_roster(
-    count: usize,
-    policy: Policy,
-    alter: impl Fn(&mut Roster),
-) -> Option<Objection> {
-    let mut cohort = Harness::new(count, 1);
-    let mut roster = cohort.roster(0);
-    alter(&mut roster);
-    cohort.clients[0]
-        .advertised
-        .take()
-        .unwrap()
-        .share(&cohort.terms, &roster, &policy, &mut cohort.rng)
-        .err()
+#[test]
+fn a_ticket_from_another_cohort_is_unknown_at_every_step() {
+    let (mut cohort, replayed) = (Harness::new(3, 1), Harness::new(3, 2).ticket(0));
+    let shares = cohort.make_shares(0);
+    let codes = [
+        code(cohort.server.answer(&replayed, Step::Advertise)),
+        code(cohort.server.share(&replayed, shares)),
+        code(cohort.server.expect_upload(&replayed)),
+        code(cohort.server.unmask(&replayed, &Vec::new())),
+    ];
+    assert_eq!(codes, [Some(Code::UnknownTicket); 4]);
 }
 
 #[test]
-fn a_client_checks_its_roster() {
-    let usual = Policy::default();
-    let object = |alter: fn(&mut Roster)| object_to_roster(10, usual, alter);
-    assert_eq!(object(|_| ()), None);
-    assert_eq!(
-        object(|roster| roster.sizing = Sizing::new(10, 9, 5, 3).unwrap()),
-        Some(Objection::WeakThreshold)
-    );
-    assert_eq!(object(|roster| roster.peers.truncate(8)), Some(Objection::WrongNeighbours));
-    assert_eq!(
-        object(|roster| roster.peers[1].id = roster.peers[0].id),
-        Some(Objection::WrongNeighbours)
-    );
-    assert_eq!(object(|roster| roster.id = u32::MAX), Some(Objection::WrongNeighbours));
-    assert_eq!(
-        object(|roster| roster.peers[1].keys = roster.peers[0].keys),
-        Some(Objection::RepeatedKey)
-    );
-
-    let weaker_ring = |roster: &mut Roster| roster.sizing = Sizing::new(100, 28, 5, 30).unwrap();
-    assert_eq!(object_to_roster(100, usual, weaker_ring), Some(Objection::WeakThreshold));
-    let wary = Policy { min_collusion: Fraction::percent(40), ..usual };
-    assert_eq!(object_to_roster(10, wary, |_| ()), Some(Objection::WeakThreshold));
-    let sociable = Policy { min_clients: 8, ..usual };
-    assert_eq!(
-        object_to_roster(10, sociable, |_| ()),
-        Some(Objection::SmallCohort { clients: 7, wanted: 8 })
-    );
-}
-
-#[test]
-fn a_client_checks_its_inbox() {
+fn too_few_dealers_abort_before_any_upload_is_asked_for() {
     let mut cohort = Harness::new(10, 1);
-    cohort.step(Step::Share, 0..10);
-    let mut object = |i: usize, values, alter: fn(&mut Vec<Delivery>)| {
-        let mut inbox = cohort.inbox(i);
-        alter(&mut inbox);
-        let input = Vector::zeros(Layout { values, ..cohort.terms.layout });
-        cohort.clients[i].shared.take().unwrap().mask(&inbox, input).err()
-    };
-    assert_eq!(object(0, 10, |inbox| inbox.truncate(6)), None);
-    assert_eq!(object(1, 10, |inbox| inbox.truncate(5)), Some(Objection::TooFewNeighbours));
-    assert_eq!(object(2, 10, |inbox| inbox[8].sender = 10), Some(Objection::UnknownSender));
-    assert_eq!(object(3, 10, |inbox| inbox[1] = inbox[0].clone()), Some(Objection::UnknownSender));
-    assert_eq!(object(4, 11, |_| ()), Some(Objection::WrongLength));
+    cohort.step(Step::Share, 0..6);
+    assert_eq!(
+        cohort.counted(),
+        Err(Abort::TooFewClients { step: Step::Share, clients: 6, needed: 7 })
+    );
+    assert_eq!(cohort.server.answer(&cohort.ticket(0), Step::Share), Ok(Answer::Pending));
+    assert_eq!(code(cohort.server.expect_upload(&cohort.ticket(0))), Some(Code::Late));
 }
 
 #[test]
-fn a_client_checks_its_dropout_list() {
-    let mut cohort = Harness::new(10, 1);
-    cohort.step(Step::Share, 0..10);
-    cohort.step(Step::Upload, 0..10);
-    let mut object = |i: usize, list: fn(u32, &[u32]) -> Vec<u32>| {
-        let roster = cohort.roster(i);
-        let others: Vec<u32> = roster.peers.iter().map(|peer| peer.id).collect();
-        cohort.clients[i].uploaded.take().unwrap().unmask(&list(roster.id, &others)).err()
-    };
-    assert_eq!(object(0, |_, others| others[..3].to_vec()), None);
-    assert_eq!(object(1, |_, others| others[..4].to_vec()), Some(Objection::TooFewNeighbours));
-    assert_eq!(object(2, |me, _| vec![me]), Some(Objection::UnknownDropout));
-    assert_eq!(object(3, |_, _| vec![10]), Some(Objection::UnknownDropout));
-    assert_eq!(object(4, |_, others| vec![others[0]; 2]), Some(Objection::UnknownDropout));
+fn two_uploads_are_never_unmasked_whatever_dropout_is_allowed() {
+    let mut cohort = Harness::with_sizing(sizing(3, 34, 0).unwrap());
+    assert_eq!(cohort.server.sizing().threshold(), 2);
+    cohort.step(Step::Share, 0..3);
+    cohort.step(Step::Upload, 0..2);
+    assert_eq!(
+        cohort.counted(),
+        Err(Abort::TooFewClients { step: Step::Upload, clients: 2, needed: 3 })
+    );
+    assert_eq!(code(cohort.server.unmask(&cohort.ticket(0), &Vec::new())), Some(Code::Late));
+}
+
+/// Three clients, so that every share is needed. Client 0 deals these shares.
+fn with_dealt(alter: fn(&mut Shares)) -> Result<Vec<usize>, Abort> {
+    let mut cohort = Harness::new(3, 1);
+    let mut shares = cohort.make_shares(0);
+    alter(&mut shares);
+    cohort.server.share(&cohort.ticket(0), shares).unwrap();
+    cohort.step(Step::Share, 1..3);
+    cohort.step(Step::Upload, 0..3);
+    cohort.step(Step::Unmask, 0..3);
+    cohort.counted()
+}
+
+#[test]
+fn a_badly_dealt_share_is_never_used() {
+    assert_eq!(with_dealt(|_| ()), Ok(vec![0, 1, 2]));
+    let faults: [fn(&mut Shares); 5] = [
+        |shares| shares.sealed[0].ciphertext[0] ^= 1,
+        |shares| shares.sealed[0].ciphertext[79] ^= 1,
+        |shares| shares.sealed[0].seed_hash.0[0] ^= 1,
+        |shares| shares.own_seed_hash.0[0] ^= 1,
+        |shares| shares.sealed.swap(0, 1),
+    ];
+    assert_eq!(faults.map(with_dealt), [const { Err(Abort::TooFewShares) }; 5]);
+}
+
+#[test]
+fn a_badly_revealed_share_is_never_used() {
+    let faults: [fn(&mut [RevealedShare]); 3] = [
+        |reveal| reveal[1].value[31] ^= 1,
+        |reveal| reveal[1].value = reveal[2].value,
+        // It is past the group's order.
+        |reveal| reveal[1].value = [0xff; 32],
+    ];
+    for alter in faults {
+        let mut cohort = Harness::new(3, 1);
+        cohort.step(Step::Share, 0..3);
+        cohort.step(Step::Upload, 0..3);
+        let mut reveal = cohort.make_reveal(0);
+        alter(&mut reveal);
+        cohort.server.unmask(&cohort.ticket(0), &reveal).unwrap();
+        cohort.step(Step::Unmask, 1..3);
+        assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
+    }
+}
+
+#[test]
+fn the_key_share_of_a_client_that_uploaded_is_not_taken() {
+    let mut cohort = Harness::new(5, 1);
+    cohort.step(Step::Share, 0..5);
+    cohort.step(Step::Upload, 0..5);
+    let live = cohort.roster(4).id;
+    for i in 0..4 {
+        let reveal = cohort.clients[i].uploaded.take().unwrap().unmask(&[live]).unwrap();
+        cohort.server.unmask(&cohort.ticket(i), &reveal).unwrap();
+    }
+    cohort.step(Step::Unmask, [4]);
+    assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
+}
+
+#[test]
+fn on_the_ring_only_a_neighbour_holds_a_share() {
+    let mut cohort = Harness::with_sizing(small_ring());
+    let (count, me) = (cohort.clients.len(), cohort.roster(0).id);
+    cohort.step(Step::Share, 0..count);
+    cohort.step(Step::Upload, 0..count);
+    for owner in [me, (me + count as u32 / 2) % count as u32] {
+        let reveal = vec![RevealedShare { owner, value: [1; 32] }];
+        assert_eq!(code(cohort.server.unmask(&cohort.ticket(0), &reveal)), Some(Code::Malformed));
+    }
+    let peers = cohort.roster(0).peers;
+    let reveal = cohort.make_reveal(0);
+    assert!(reveal.iter().map(|share| share.owner).eq(peers.iter().map(|peer| peer.id)));
+}
+
+#[test]
+fn a_false_seed_aborts_and_the_other_secret_is_not_asked_for() {
+    let mut cohort = Harness::with_adverts(5, 1, |adverts| adverts[0].1.commitment.0[0] ^= 1);
+    for step in [Step::Share, Step::Upload, Step::Unmask] {
+        cohort.step(step, 0..5);
+    }
+    assert_eq!(cohort.counted(), Err(Abort::FalseShares));
+    let list = cohort.server.answer(&cohort.ticket(1), Step::Upload);
+    assert_eq!((list, cohort.server.deadline()), (Ok(Answer::Dropouts(Vec::new())), None));
+}
+
+#[test]
+fn a_change_to_any_closing_bit_aborts() {
+    // The harness has one total, so the last 8 bytes close the vector.
+    for from_end in [1, 8] {
+        let mut cohort = Harness::new(3, 1);
+        cohort.step(Step::Share, 0..3);
+        let mut upload = cohort.make_upload(0, cohort.one_hot(0)).as_bytes().to_vec();
+        let place = upload.len() - from_end;
+        upload[place] ^= 0x80;
+        cohort.upload(0, &upload).unwrap();
+        cohort.step(Step::Upload, 1..3);
+        cohort.step(Step::Unmask, 0..3);
+        assert_eq!(cohort.counted(), Err(Abort::CorruptSum));
+    }
+}
+
+#[test]
+fn a_client_that_was_told_other_terms_cannot_be_summed() {
+    let faults: [fn(&mut Terms, &mut Roster); 4] = [
+        |terms, _| terms.subject.0[0] ^= 1,
+        |terms, _| terms.cohort.0[0] ^= 1,
+        |_, roster| roster.sizing = Sizing::new(5, 4, 5, 1).unwrap(),
+        |_, roster| roster.sizing = Sizing::new(5, 4, 4, 0).unwrap(),
+    ];
+    for alter in faults {
+        let mut cohort = Harness::new(5, 1);
+        let (mut terms, mut roster) = (cohort.terms, cohort.roster(0));
+        alter(&mut terms, &mut roster);
+        let shares = cohort.deal(0, &terms, &roster, &Policy::default()).unwrap();
+        cohort.server.share(&cohort.ticket(0), shares).unwrap();
+        cohort.step(Step::Share, 1..5);
+        cohort.step(Step::Upload, 0..5);
+        cohort.step(Step::Unmask, 0..5);
+        assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
+    }
 }
