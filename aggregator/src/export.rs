@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use covey_engine::{Graph, StateValues};
+use covey_shared::data::Data;
 use covey_shared::weights;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -22,10 +23,13 @@ impl Format {
         }
     }
 
-    pub fn write(self, skeleton: &[u8], blob: &[u8]) -> Result<Vec<u8>> {
+    /// An ONNX file also carries `data` and `version`.
+    pub fn write(self, skeleton: &[u8], blob: &[u8], data: &Data, version: u32) -> Result<Vec<u8>> {
         let (graph, weights) = (Graph::from_skeleton(skeleton)?, weights::from_bytes(blob));
         match self {
-            Self::Onnx => Ok(graph.to_onnx(&weights)?),
+            Self::Onnx => {
+                Ok(covey_sdk::data::to_onnx(&graph, &weights, &data.to_json(), Some(version))?)
+            }
             Self::Safetensors => {
                 let state = graph.state(&weights)?;
                 let data: Vec<_> = state.iter().map(|tensor| to_bytes(&tensor.values)).collect();

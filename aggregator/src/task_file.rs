@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use covey_engine::{FitOptions, Graph, Loss, Optimizer, Port};
+use covey_engine::{FitOptions, Graph, Loss, Optimizer};
 use covey_shared::encoding::MAX_PARAMETERS;
 use covey_shared::secagg::client::Policy;
 use covey_shared::task::{Task, TaskError};
@@ -61,6 +61,13 @@ impl TaskFile {
                 "with this `secure.max_collusion`, clients refuse a cohort of {clients} unless the app lowers their `policy`"
             ));
         }
+        let data = &self.task.data;
+        if data.label.is_some() && data.features.is_none() && data.inputs.is_empty() {
+            warnings.push(
+                "without `data.features`, columns are read in the order of each client's file"
+                    .into(),
+            );
+        }
         warnings
     }
 
@@ -86,28 +93,7 @@ impl TaskFile {
             .check_training(&options)
             .context("`model` cannot train with these `[train]` settings")?;
 
-        for (key, numbers) in [("data.scale", &task.data.scale), ("data.offset", &task.data.offset)]
-        {
-            let count = numbers.as_slice().len();
-            let fits =
-                |input: &Port| count == input.row_len() || input.row_shape.first() == Some(&count);
-            ensure!(
-                count == 1 || graph.inputs().iter().all(fits),
-                "`{key}` has {count} numbers, and must have one, or one for each value or channel of the model's input"
-            );
-        }
-        if let (Some(classes), Loss::CrossEntropy) = (&task.data.classes, &options.loss) {
-            let is_scored =
-                |output: &&Port| options.output.as_ref().is_none_or(|name| *name == output.name);
-            let output = graph.outputs().iter().find(is_scored);
-            let scored = output.and_then(|output| output.row_shape.last().copied()).unwrap_or(1);
-            let listed = classes.len();
-            ensure!(
-                listed == scored,
-                "`data.classes` lists {listed} classes, and the model scores {scored}"
-            );
-        }
-        Ok(())
+        covey_sdk::data::check(&task.data, graph, &options).map_err(anyhow::Error::msg)
     }
 }
 

@@ -112,20 +112,9 @@ fn prepare_labels(
 ) -> Result<Option<Vec<f32>>> {
     let kind = objective.labels;
     let ignored = ignored.filter(|_| kind != Labels::Numbers).map(|label| label as f32);
-    let is_valid = |label: f32| match kind {
-        Labels::Classes(classes) => label.fract() == 0.0 && (0.0..classes as f32).contains(&label),
-        Labels::Probabilities => (0.0..=1.0).contains(&label),
-        Labels::Signs => [-1.0, 0.0, 1.0].contains(&label),
-        Labels::Numbers | Labels::Unused => label.is_finite(),
-    };
-    if let Some(at) = labels.iter().position(|&label| !is_valid(label) && Some(label) != ignored) {
-        let wanted = match kind {
-            Labels::Classes(classes) => format!("a whole number from 0 to {}", classes - 1),
-            Labels::Probabilities => "from 0 to 1".into(),
-            Labels::Signs => "-1, 0 or 1".into(),
-            Labels::Numbers | Labels::Unused => "finite".into(),
-        };
-        let (row, label) = (at / objective.per_row, labels[at]);
+    if let Some(at) = labels.iter().position(|&label| !kind.allow(label) && Some(label) != ignored)
+    {
+        let (row, label, wanted) = (at / objective.per_row, labels[at], kind.rule());
         refuse!("the label of row {row} is {label}, and must be {wanted}");
     }
     let counts = |label: f32| Some(label) != ignored;

@@ -32,3 +32,4 @@ pub use fit::{Fit, FitReport};
 pub use graph::{Element, Graph, Parameter, Port, StateTensor, StateValues};
 pub use model::Model;
 pub use options::{Backend, FitOptions, Loss, Optimizer};
+pub use step::Labels;

@@ -28,6 +28,13 @@ pub enum Loss {
     Output(String),
 }
 
+impl Loss {
+    /// Whether a guess is right or wrong, so that training has an accuracy.
+    pub fn has_classes(&self) -> bool {
+        matches!(self, Self::CrossEntropy | Self::BinaryCrossEntropy | Self::Hinge)
+    }
+}
+
 /// As in PyTorch, with its defaults. Each fit starts without moments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Optimizer {

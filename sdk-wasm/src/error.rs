@@ -23,6 +23,9 @@ pub enum Error {
     Protocol(String),
     #[error("{0}")]
     InvalidOptions(String),
+    /// A file, rows or images cannot be read as the task's `[data]` says.
+    #[error("{0}")]
+    Data(String),
     /// The app's `data` or `token` function failed.
     #[error("{message}")]
     Callback { code: String, message: String },
@@ -38,6 +41,7 @@ impl Error {
             Self::Engine(EngineError::InvalidModel(_)) => "invalid-model",
             Self::Engine(EngineError::UnsupportedOperator(_)) => "unsupported-operator",
             Self::Engine(EngineError::InvalidData(_))
+            | Self::Data(_)
             | Self::Contribution(ContributionError::NoExamples) => "invalid-data",
             Self::Engine(EngineError::InvalidOptions(_)) | Self::InvalidOptions(_) => {
                 "invalid-options"

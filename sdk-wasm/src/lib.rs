@@ -4,6 +4,7 @@
 #[cfg(target_arch = "wasm32")]
 mod bindings;
 mod client;
+pub mod data;
 mod error;
 mod model;
 mod platform;

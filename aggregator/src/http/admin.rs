@@ -44,7 +44,10 @@ pub async fn pull(target: Target) -> Result<Vec<u8>, HttpError> {
     let head = target.head().await?;
     let (skeleton, weights) =
         (store.blob(&task.name, *graph).await?, store.blob(&task.name, head.weights).await?);
-    let file = tokio::task::spawn_blocking(move || format.write(&skeleton, &weights));
+    let task = task.clone();
+    let file = tokio::task::spawn_blocking(move || {
+        format.write(&skeleton, &weights, &task.data, head.version)
+    });
     Ok(file
         .await
         .expect("exporting does not panic")

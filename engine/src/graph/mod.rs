@@ -16,7 +16,7 @@ use self::ports::{Cost, Ports};
 use crate::error::{Error, ensure};
 use crate::lower::{self, Forward, Mode, Source, Training};
 use crate::onnx::{self, EXPORT_LINE, external, proto, roles, tensor, tidy, weights};
-use crate::step::{self, Job, Recipe};
+use crate::step::{self, Job, Labels, Objective, Recipe};
 use crate::{FitOptions, export};
 
 /// A boolean input is `I32`, and takes 0 and 1.
@@ -143,10 +143,30 @@ impl Graph {
 
     /// One self-contained ONNX file with these weights. Nothing in it is frozen.
     pub fn to_onnx(&self, weights: &[f32]) -> Result<Vec<u8>, Error> {
+        self.to_onnx_with(weights, &[])
+    }
+
+    /// The same, with these keys of the file's `metadata_props` set, or removed by `None`.
+    pub fn to_onnx_with(
+        &self,
+        weights: &[f32],
+        metadata: &[(&str, Option<&str>)],
+    ) -> Result<Vec<u8>, Error> {
         self.check_weights(weights)?;
         let mut model = self.0.source.model.clone();
+        for &(key, value) in metadata {
+            model.metadata_props.retain(|entry| entry.key != key);
+            let entry = value.map(|value| proto::Entry { key: key.into(), value: value.into() });
+            model.metadata_props.extend(entry);
+        }
         weights::put(&mut model.graph, self.parameters(), weights);
         Ok(model.encode_to_vec())
+    }
+
+    /// A value in the file's `metadata_props`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        let mut entries = self.0.source.model.metadata_props.iter();
+        entries.find(|entry| entry.key == key).map(|entry| entry.value.as_str())
     }
 
     pub fn inputs(&self) -> &[Port] {
@@ -182,6 +202,11 @@ impl Graph {
         step::plan(self, &job, options.batch_size).map(drop)
     }
 
+    /// What labels the loss takes, and how many of them a row has.
+    pub fn labels(&self, options: &FitOptions) -> Result<(Labels, usize), Error> {
+        Objective::new(self, options).map(|objective| (objective.labels, objective.per_row))
+    }
+
     pub(crate) fn check_weights(&self, weights: &[f32]) -> Result<(), Error> {
         let (given, count) = (weights.len(), self.parameter_count());
         if given == count {
@@ -205,7 +230,8 @@ impl Graph {
     }
 
     /// What the values of an input must be below, over and over, where they are indexes.
-    pub(crate) fn bounds(&self, input: usize) -> &[usize] {
+    /// `usize::MAX` marks a value that is not one.
+    pub fn bounds(&self, input: usize) -> &[usize] {
         &self.0.ports.bounds[input]
     }
 

@@ -5,7 +5,7 @@ use crate::ir::{Func, Id, Op, Tape};
 use crate::{Element, FitOptions, Graph, Loss, limits};
 
 /// What a label may be.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Labels {
     /// An index below this, for as many values of the output.
     Classes(usize),
@@ -15,6 +15,27 @@ pub enum Labels {
     Signs,
     Numbers,
     Unused,
+}
+
+impl Labels {
+    pub fn allow(self, label: f32) -> bool {
+        match self {
+            Self::Classes(count) => label.fract() == 0.0 && (0.0..count as f32).contains(&label),
+            Self::Probabilities => (0.0..=1.0).contains(&label),
+            Self::Signs => [-1.0, 0.0, 1.0].contains(&label),
+            Self::Numbers | Self::Unused => label.is_finite(),
+        }
+    }
+
+    /// Completes "a label must be".
+    pub fn rule(self) -> String {
+        match self {
+            Self::Classes(count) => format!("a whole number from 0 to {}", count - 1),
+            Self::Probabilities => "from 0 to 1".into(),
+            Self::Signs => "-1, 0 or 1".into(),
+            Self::Numbers | Self::Unused => "finite".into(),
+        }
+    }
 }
 
 /// A loss, fitted to the output that it scores.
@@ -82,7 +103,7 @@ impl Objective {
     }
 
     pub fn has_accuracy(&self) -> bool {
-        !matches!(self.labels, Labels::Numbers | Labels::Unused)
+        self.loss.has_classes()
     }
 
     /// The labels, if they are used, and then any weights are the columns from `column` on.

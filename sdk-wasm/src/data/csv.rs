@@ -1,0 +1,187 @@
+//! Reads a CSV file as spreadsheets save it: finds its delimiter, header and decimal mark.
+
+use covey_shared::data::DELIMITERS;
+
+use super::cell::{Cell, Flaw};
+use super::layout::Layout;
+use super::number::{self, Decimal};
+use super::records::{Records, line_at};
+use super::table::{Columns, Fault, position};
+use super::tensors::Tensors;
+use super::words::{Found, Words};
+use crate::Error;
+
+/// A few milliseconds of work.
+const SLICE_BYTES: usize = 1 << 20;
+/// The header is among this many rows at the top, not counting empty ones.
+const HEADER_ROWS: usize = 50;
+
+/// How a file is written. What is left out is worked out from the file.
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
+pub struct Dialect {
+    pub delimiter: Option<char>,
+    pub decimal: Option<char>,
+}
+
+/// A file that is being read into a [`Reader`](super::Reader).
+pub struct CsvFile<'a> {
+    tensors: &'a mut Tensors,
+    header: Header,
+    columns: Columns,
+    decimal: Decimal,
+    records: Records<'a>,
+}
+
+impl<'a> CsvFile<'a> {
+    pub(super) fn open(
+        bytes: &'a [u8],
+        dialect: Dialect,
+        layout: &Layout,
+        tensors: &'a mut Tensors,
+    ) -> Result<Self, String> {
+        let delimiter = dialect.delimiter.or(layout.data.delimiter);
+        let decimal = dialect.decimal.or(layout.data.decimal);
+        if delimiter.is_some_and(|mark| !DELIMITERS.contains(&mark)) {
+            return Err(r#"`delimiter` must be ",", ";", "\t" or "|""#.into());
+        }
+        if !matches!(decimal, None | Some('.' | ',')) {
+            return Err(r#"`decimal` must be "." or ",""#.into());
+        }
+        let text = str::from_utf8(bytes).map_err(|error| {
+            let line = line_at(bytes, error.valid_up_to());
+            format!("row {line} is not UTF-8 text; save the file as \"CSV UTF-8\"")
+        })?;
+        let text = text.trim_start_matches('\u{feff}');
+
+        let header = Header::find(text, delimiter, layout)?;
+        let columns = Columns::find(layout, &header.names)?;
+        let has_commas = header.delimiter == ',';
+        let shown = || {
+            // A file of whole numbers would otherwise be cut up twice.
+            let body = &text[header.end..];
+            let has_marks = body.contains('.') || body.contains(if has_commas { '"' } else { ',' });
+            let mut records = Records::new(text, header.end, header.delimiter);
+            while has_marks && records.advance().ok()? {
+                if let Some(mark) = columns.decimal_mark(&|at| Cell::Text(records.cell(at).into()))
+                {
+                    return Some(mark);
+                }
+            }
+            None
+        };
+        let decimal = Decimal::choose(decimal, shown, has_commas);
+        let records = Records::new(text, header.end, header.delimiter);
+        Ok(Self { tensors, header, columns, decimal, records })
+    }
+
+    /// Reads the next slice of the file, and returns whether there is more.
+    pub fn advance(&mut self) -> Result<bool, Error> {
+        let until = self.records.end + SLICE_BYTES;
+        while self.records.end < until {
+            if !self.next_row()? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Reads the rest, and gives the text in this column of each row that was kept.
+    pub fn read_keyed(mut self, column: &str) -> Result<Vec<String>, Error> {
+        let at = position(&Words::new(&self.header.names), column).map_err(Error::Data)?;
+        let (mut keys, before) = (Vec::new(), self.tensors.kept);
+        while self.next_row()? {
+            if self.tensors.kept > before + keys.len() {
+                keys.push(self.records.cell(at).trim().into());
+            }
+        }
+        Ok(keys)
+    }
+
+    fn next_row(&mut self) -> Result<bool, Error> {
+        let read = match self.records.advance() {
+            Ok(true) => self.read_row().map(|()| true),
+            other => other.map_err(Fault::from),
+        };
+        read.map_err(|fault| Error::Data(self.records.locate(fault)))
+    }
+
+    fn read_row(&mut self) -> Result<(), Fault> {
+        let Self { tensors, header, columns, decimal, records } = self;
+        let (count, named) = (records.count, header.names.len());
+        let ragged = || format!("the row has {count} cells, and the header has {named}");
+        if records.filled() > named {
+            Err(ragged().into())
+        } else if header.is_repeated_by(records) {
+            Ok(())
+        } else if let Some(at) = columns.first_from(count) {
+            // Its cells may have shifted, so no fill can mend it.
+            let column = Some(header.names[at].clone());
+            tensors.skip(&Flaw::Missing(""), ragged).map_err(|problem| Fault { column, problem })
+        } else {
+            columns.read(&|at| Cell::Text(records.cell(at).into()), *decimal, tensors)
+        }
+    }
+}
+
+struct Header {
+    names: Vec<String>,
+    delimiter: char,
+    /// Where the rows begin.
+    end: usize,
+}
+
+impl Header {
+    /// The row, and the delimiter, that give most of the task's columns. Of equally good ones it
+    /// is the widest, which a title is not, and then the first.
+    fn find(text: &str, delimiter: Option<char>, layout: &Layout) -> Result<Self, String> {
+        let wanted = Columns::wanted(layout)?;
+        let (mut best, mut failure) = (None::<(_, Self)>, None);
+        // The comma is last, so that `1,5` stays whole in a file with one column.
+        let marks = DELIMITERS.into_iter().rev();
+        for mark in marks.filter(|&mark| delimiter.is_none_or(|stated| stated == mark)) {
+            let mut records = Records::new(text, 0, mark);
+            for _ in 0..HEADER_ROWS {
+                match records.advance() {
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(problem) => {
+                        failure = Some(records.locate(problem.into()));
+                        break;
+                    }
+                }
+                let names: Vec<String> =
+                    (0..records.count).map(|at| records.cell(at).trim().into()).collect();
+                let words = Words::new(&names);
+                let found = wanted.iter().filter(|name| words.find(name) != Found::Nowhere).count();
+                let merit = (found, names.iter().filter(|name| !name.is_empty()).count());
+                if best.as_ref().is_none_or(|(most, _)| merit > *most) {
+                    best = Some((merit, Self { names, delimiter: mark, end: records.end }));
+                }
+                // Rows below the header must not compete with it.
+                if found > 0 && found == wanted.len() && merit.1 > 1 {
+                    break;
+                }
+            }
+        }
+        match (best, failure) {
+            (Some(((0, _), _)) | None, Some(failure)) => Err(failure),
+            (None, None) => Err("the CSV file is empty".into()),
+            (Some(((0, _), header)), _) if header.has_numbers() => {
+                Err("the CSV file needs a header, which is a row with the columns' names".into())
+            }
+            (Some((_, header)), _) => Ok(header),
+        }
+    }
+
+    fn has_numbers(&self) -> bool {
+        self.names
+            .iter()
+            .any(|name| number::parse(name, '.').or(number::parse(name, ',')).is_some())
+    }
+
+    /// As it is in files that were joined end to end.
+    fn is_repeated_by(&self, records: &Records) -> bool {
+        let cell = |at| records.cell(at).trim_start_matches('\u{feff}').trim();
+        self.names.iter().enumerate().all(|(at, name)| cell(at) == name)
+    }
+}

@@ -1,0 +1,148 @@
+//! Turns CSV files, rows and images into a model's tensors, as a task's `[data]` says.
+//!
+//! `layout` fits `[data]` to the model, which gives a `field` for each column in use. `table` finds
+//! those columns in a header and reads the rows, which `csv` gets from a file. Inside the module an
+//! error is a sentence, which the [`Reader`] makes into an [`Error`].
+
+mod cell;
+mod csv;
+mod field;
+mod image;
+mod layout;
+mod number;
+mod records;
+mod table;
+mod tensors;
+mod words;
+
+use covey_engine::{Dataset, FitOptions, Graph};
+use covey_shared::data::Data;
+
+pub use self::cell::Cell;
+pub use self::csv::{CsvFile, Dialect};
+use self::image::Frame;
+pub use self::image::Image;
+use self::layout::Layout;
+use self::number::Decimal;
+use self::table::{Columns, Place};
+use self::tensors::Tensors;
+use crate::Error;
+
+pub const MAX_CSV_BYTES: usize = 256 << 20;
+
+const DATA_KEY: &str = "covey.data";
+const VERSION_KEY: &str = "covey.version";
+
+/// Refuses a file by its size, before anything is read.
+pub fn check_csv_size(bytes: u64) -> Result<(), Error> {
+    if bytes <= MAX_CSV_BYTES as u64 {
+        return Ok(());
+    }
+    let (size, limit) = (bytes.div_ceil(1 << 20), MAX_CSV_BYTES >> 20);
+    Err(Error::Data(format!("the CSV file has {size} MiB, and the limit is {limit} MiB")))
+}
+
+/// Reads a `[data]` that was downloaded, or that came in a model file.
+pub fn parse(json: &[u8]) -> Result<Data, Error> {
+    Data::from_json(json).map_err(|error| {
+        Error::Data(format!("the task's `[data]` needs a newer version of this client: {error}"))
+    })
+}
+
+/// Checks what `data` states against the model. What it leaves out may never be needed, because
+/// clients can bring arrays.
+pub fn check(data: &Data, graph: &Graph, options: &FitOptions) -> Result<(), String> {
+    Layout::new(data, graph, Some(options))?.check()
+}
+
+/// An ONNX file that carries the task's `[data]`, as JSON, and the model's version.
+pub fn to_onnx(
+    graph: &Graph,
+    weights: &[f32],
+    data_json: &[u8],
+    version: Option<u32>,
+) -> Result<Vec<u8>, Error> {
+    let (data, version) = (String::from_utf8_lossy(data_json), version.map(|n| n.to_string()));
+    Ok(graph
+        .to_onnx_with(weights, &[(DATA_KEY, Some(&data)), (VERSION_KEY, version.as_deref())])?)
+}
+
+/// What [`to_onnx`] wrote. Any other file has the default `[data]`, and no version.
+pub fn from_onnx(graph: &Graph) -> (&[u8], Option<u32>) {
+    let version = graph.metadata(VERSION_KEY).and_then(|version| version.parse().ok());
+    (graph.metadata(DATA_KEY).unwrap_or("{}").as_bytes(), version)
+}
+
+/// Collects examples. After an error, what it holds is of no use.
+pub struct Reader {
+    layout: Layout,
+    tensors: Tensors,
+    /// Worked out for the first image.
+    frame: Option<Frame>,
+}
+
+impl Reader {
+    /// Without `training` it reads for prediction: no labels, and no row may be skipped.
+    pub fn new(data: &Data, graph: &Graph, training: Option<&FitOptions>) -> Result<Self, Error> {
+        let layout = Layout::new(data, graph, training).map_err(Error::Data)?;
+        Ok(Self { tensors: Tensors::new(&layout), layout, frame: None })
+    }
+
+    /// What `dialect` sets overrides the task's keys.
+    pub fn csv(&mut self, bytes: &[u8], dialect: Dialect) -> Result<(), Error> {
+        let mut file = self.open_csv(bytes, dialect)?;
+        while file.advance()? {}
+        Ok(())
+    }
+
+    /// Like [`Self::csv`], for a caller who has other things to do between slices of the file.
+    pub fn open_csv<'a>(
+        &'a mut self,
+        bytes: &'a [u8],
+        dialect: Dialect,
+    ) -> Result<CsvFile<'a>, Error> {
+        check_csv_size(bytes.len() as u64)?;
+        CsvFile::open(bytes, dialect, &self.layout, &mut self.tensors).map_err(Error::Data)
+    }
+
+    /// `cell` takes a row and an index into `names`, and is asked only for the columns in use.
+    /// Errors count rows on from earlier calls.
+    pub fn rows(
+        &mut self,
+        names: &[String],
+        count: usize,
+        cell: &dyn Fn(usize, usize) -> Cell<'static>,
+    ) -> Result<(), Error> {
+        if count == 0 {
+            return Ok(());
+        }
+        let columns = Columns::find(&self.layout, names).map_err(Error::Data)?;
+        let shown = || (0..count).find_map(|row| columns.decimal_mark(&|at| cell(row, at)));
+        let decimal = Decimal::choose(self.layout.data.decimal, shown, true);
+        for row in 0..count {
+            let place = Place::Item("rows", self.tensors.kept + self.tensors.skipped);
+            let read = columns.read(&|at| cell(row, at), decimal, &mut self.tensors);
+            read.map_err(|fault| Error::Data(fault.at(place)))?;
+        }
+        Ok(())
+    }
+
+    /// The label is a class's name or a number. Prediction ignores it.
+    pub fn image(&mut self, image: Image, label: Cell) -> Result<(), Error> {
+        let frame = match &mut self.frame {
+            Some(frame) => frame,
+            empty => empty.insert(Frame::new(&self.layout).map_err(Error::Data)?),
+        };
+        let place = Place::Item("images", self.tensors.kept + self.tensors.skipped);
+        frame.read(image, &label, &mut self.tensors).map_err(|fault| Error::Data(fault.at(place)))
+    }
+
+    /// How many rows were left out, as `missing` and `unlisted` allow.
+    pub fn skipped(&self) -> usize {
+        self.tensors.skipped
+    }
+
+    pub fn finish(self) -> Result<Dataset, Error> {
+        self.tensors.finish(&self.layout).map_err(Error::Data)
+    }
+}
