@@ -12,7 +12,14 @@ import { after, afterEach, test } from "node:test";
 import { pathToFileURL } from "node:url";
 
 import { root } from "../tools/run.mjs";
-import { assertTrains, installTarball, run, serveFolder, temporaryFolder } from "./support/app.mjs";
+import {
+  assertTrains,
+  installTarball,
+  pathWithout,
+  run,
+  serveFolder,
+  temporaryFolder,
+} from "./support/app.mjs";
 import { launch } from "./support/browser.mjs";
 
 const app = temporaryFolder(after);
@@ -178,3 +185,8 @@ for (const [name, options] of [
     assert.equal(await run(app, join(root, "node_modules/.bin/tsc"), [...args, "types/consumer.ts"]), "");
   });
 }
+
+test("building the package with no Rust says what to install", async () => {
+  const env = { PATH: pathWithout(app, /^(rust.*|cargo|micromamba)$/), XDG_CACHE_HOME: join(app, "cache") };
+  await assert.rejects(run(root, "npm", ["run", "prepare"], env), /Covey needs Rust .* https:\/\/rustup\.rs/);
+});

@@ -1,6 +1,6 @@
 /** Runs programs for the scripts in this folder, which may need nothing but Node until set-up is done. */
 
-import { spawnSync } from "node:child_process";
+import { spawn, spawnSync } from "node:child_process";
 import { realpathSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
@@ -17,6 +17,19 @@ export class Stop extends Error {}
 export function run(command, args) {
   const { status, error } = spawnSync(command, args, { cwd: root, stdio: "inherit" });
   if (status !== 0) throw new Stop(`\`${[command, ...args].join(" ")}\` failed. ${error?.message ?? ""}`);
+}
+
+/**
+ * Starts one of this folder's scripts, which goes on while `run` blocks. Gives the function that waits for it.
+ * @param {string} script
+ * @returns {() => Promise<void>}
+ */
+export function startScript(script) {
+  const child = spawn(process.execPath, [join("tools", script)], { cwd: root, stdio: "inherit" });
+  const status = new Promise((resolve) => child.on("close", resolve));
+  return async () => {
+    if ((await status) !== 0) throw new Stop(`tools/${script} failed. Its message is above.`);
+  };
 }
 
 /**

@@ -3,11 +3,11 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
-import { cpSync, mkdtempSync, rmSync } from "node:fs";
+import { cpSync, existsSync, mkdtempSync, readdirSync, rmSync, symlinkSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { createServer } from "node:http";
 import { tmpdir } from "node:os";
-import { extname, join } from "node:path";
+import { delimiter, extname, join } from "node:path";
 import { promisify } from "node:util";
 
 import { connect } from "@covey/sdk";
@@ -32,6 +32,19 @@ export function temporaryFolder(after) {
   const folder = mkdtempSync(join(tmpdir(), "covey-app-"));
   after(() => rmSync(folder, { recursive: true, force: true, maxRetries: 3 }));
   return folder;
+}
+
+/** A PATH, made inside `folder`, with every program of the real one but those that match. */
+export function pathWithout(folder, unwanted) {
+  const copies = process.env.PATH.split(delimiter)
+    .filter(existsSync)
+    .map((original) => {
+      const copy = mkdtempSync(join(folder, "path-"));
+      for (const name of readdirSync(original))
+        if (!unwanted.test(name)) symlinkSync(join(original, name), join(copy, name));
+      return copy;
+    });
+  return copies.join(delimiter);
 }
 
 /** Copies tests/packaging, bundlers and all, and installs the tarball of the last build there. */
