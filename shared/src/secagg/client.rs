@@ -11,7 +11,7 @@ use super::{
     Advert, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal, RevealedShare,
     Roster, SealedShare, Shares, Sizing, Terms,
 };
-use crate::vector::{Layout, Segment, Vector, combine};
+use crate::vector::{Layout, Vector};
 
 /// The weakest cohort that a client will join, whatever the aggregator asks.
 #[derive(Clone, Copy, Debug)]
@@ -190,21 +190,12 @@ impl Masking {
         (self.next, Masked(self.input.into_bytes()))
     }
 
-    /// Masks with the platform's AES, such as WebCrypto. `keystream(key, offset, buffer)` must fill
-    /// the buffer, of at most `chunk` bytes, with that key's keystream from that offset.
+    /// As [`Self::finish_by`], for a kernel that must be awaited and may fail, such as WebCrypto.
     pub async fn finish_with<E>(
         mut self,
-        chunk: usize,
-        mut keystream: impl AsyncFnMut(&[u8; 16], usize, &mut [u8]) -> Result<(), E>,
+        apply: impl AsyncFnOnce(&mut Vector, &[Mask]) -> Result<(), E>,
     ) -> Result<(Uploaded, Masked), E> {
-        let mut buffer = zeroize::Zeroizing::new(vec![0; chunk]);
-        for mask in &self.masks {
-            for Segment { offset, width, bytes } in self.input.segments(chunk) {
-                let buffer = &mut buffer[..bytes.len()];
-                keystream(&mask.key, offset, buffer).await?;
-                combine(bytes, buffer, width, mask.sign);
-            }
-        }
+        apply(&mut self.input, &self.masks).await?;
         Ok((self.next, Masked(self.input.into_bytes())))
     }
 }
