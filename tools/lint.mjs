@@ -1,12 +1,11 @@
 /** `npm run lint`: formatters, linters and type checkers, with warnings as errors. */
 
-import { existsSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { dirname } from "node:path";
 
 import { buildPackage } from "./build.mjs";
 import { Stop, main, output, run, runPackage } from "./run.mjs";
 import { checkSchemas } from "./schemas.mjs";
-import { WASM_TARGET, cache } from "./setup.mjs";
+import { WASM_TARGET, usePython } from "./setup.mjs";
 
 const PYTHON_TOOLS = ["ruff==0.17.8", "mypy==2.5.0"];
 
@@ -25,12 +24,7 @@ function lintJavaScript() {
 }
 
 function lintPython() {
-  const environment = join(cache, PYTHON_TOOLS.join("-").replaceAll("=", ""));
-  const tool = (/** @type {string} */ name) => join(environment, "bin", name);
-  if (!existsSync(tool("mypy"))) {
-    run("python3", ["-m", "venv", environment]);
-    run(tool("pip"), ["install", "--quiet", ...PYTHON_TOOLS]);
-  }
+  const tool = usePython(PYTHON_TOOLS);
   const files = output("git", ["ls-files", "*.py"])?.split("\n");
   if (!files) throw new Stop("The Python files are listed with git, which failed.");
   run(tool("ruff"), ["check", ...files]);

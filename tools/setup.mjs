@@ -1,6 +1,6 @@
 /** Finds or installs what the build and the tests need, or says exactly what to install. */
 
-import { existsSync, readFileSync, readdirSync } from "node:fs";
+import { existsSync, readFileSync, readdirSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { delimiter, join } from "node:path";
 
@@ -39,6 +39,23 @@ export function useConda(name, packages) {
     ]);
   }
   putOnPath(join(prefix, "bin"));
+}
+
+/**
+ * Installs Python packages in an environment of their own. Gives the path of a program in it.
+ * @param {string[]} packages
+ * @returns {(program: string) => string}
+ */
+export function usePython(packages) {
+  const environment = join(cache, packages.join("-").replaceAll("=", ""));
+  const path = (/** @type {string} */ program) => join(environment, "bin", program);
+  const done = join(environment, "installed");
+  if (!existsSync(done)) {
+    run("python3", ["-m", "venv", environment]);
+    run(path("pip"), ["install", "--quiet", ...packages]);
+    writeFileSync(done, "");
+  }
+  return path;
 }
 
 /**
