@@ -7,7 +7,7 @@ import { after, test } from "node:test";
 import { root } from "../tools/run.mjs";
 import { startBrowser } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
-import { DENSE, TRAIN, assertMean, examples, localUpdate, openFile } from "./support/updates.mjs";
+import { DENSE, TRAIN, assertClose, assertMean, examples, localUpdate, openFile } from "./support/updates.mjs";
 
 const browser = await startBrowser();
 after(() => browser.close());
@@ -15,16 +15,16 @@ const tabs = await Promise.all([0, 1, 2, 3, 4].map(() => browser.tab()));
 const datasets = [30, 1, 200, 75, 2000].map((rows, seed) => examples(rows, seed + 1));
 const FIVE = `${TRAIN}[round]\nclients = 5\nstep_timeout = "4s"`;
 
-function train(tab, url, { x, y }, { backend = "cpu", rounds = 1 } = {}) {
-  const visit = async ({ url, x, y, backend, rounds }) => {
-    const client = await globalThis.covey.connect(url, { backend });
+function train(tab, url, { x, y }, { backend = "cpu", rounds = 1, preview } = {}) {
+  const visit = async ({ url, x, y, backend, rounds, preview }) => {
+    const client = await globalThis.covey.connect(url, { backend, exclusive: false });
     const events = [];
     const data = { x: Float32Array.from(x), y: Int32Array.from(y) };
-    const result = await client.train("t", data, { rounds, onProgress: (event) => events.push(event) });
+    const result = await client.train("t", data, { rounds, preview, onProgress: (event) => events.push(event) });
     client.close();
     return { ...result, events };
   };
-  return tab.evaluate(visit, { url, x: [...x], y: [...y], backend, rounds });
+  return tab.evaluate(visit, { url, x: [...x], y: [...y], backend, rounds, preview });
 }
 
 test("five tabs finish rounds on WebGPU and the CPU, in workers", async (t) => {
@@ -53,6 +53,9 @@ test("five tabs finish rounds on WebGPU and the CPU, in workers", async (t) => {
       "committed",
     ];
     assert.deepEqual([...new Set(events.map(({ phase }) => phase))], phases);
+    const trained = events.findLast(({ phase }) => phase === "training");
+    assert.ok(trained.examples === datasets[i].y.length && trained.examplesPerSecond > 0);
+    assert.deepEqual(events.find(({ phase }) => phase === "uploading"), { phase: "uploading" });
   });
   for (const version of [1, 2, 3]) await assertMean(server.url, version, datasets);
 });
@@ -144,13 +147,19 @@ test("the bytes that a tab uploads are uniform and unrelated to its update", asy
   const uploads = [];
   const url = await startProxy(t, server.url, ({ route, body }) => route === "upload" && uploads.push(body));
   const data = examples(20, 1, 784);
-  await Promise.all(tabs.slice(0, 3).map((tab) => train(tab, url, data)));
+  const results = await Promise.all(tabs.slice(0, 3).map((tab) => train(tab, url, data, { preview: 500 })));
 
   // The first round has a 64-bit lane for each value and six more, and they end the message.
   const update = await localUpdate(openFile(model), data);
   const vectors = uploads.map((body) => body.subarray(-8 * (update.length + 6)));
   assert.equal(vectors.length, 3);
   assert.ok(uploads[0].length - vectors[0].length < 100);
+  for (const { events } of results) {
+    const { preview } = events.find(({ phase }) => phase === "uploading");
+    assertClose(preview.update, update.slice(0, 500), "the preview's update", 1e-7);
+    const shown = Buffer.from(Uint32Array.from(preview.masked).buffer);
+    assert.equal(vectors.filter((bytes) => bytes.subarray(0, 2000).equals(shown)).length, 1);
+  }
   // All three had one update, so a mask that was used twice would show in a difference.
   for (const bytes of [...vectors, Buffer.from(vectors[0].map((byte, i) => byte ^ vectors[1][i]))]) {
     const counts = new Array(256).fill(0);

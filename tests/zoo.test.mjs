@@ -99,8 +99,8 @@ test("frozen weights travel once, and running statistics are averaged at any ser
     if (route.length === 64) downloads.set(route, (downloads.get(route) ?? 0) + 1);
   });
   const weightsOf = await runRounds(url, expected, 2);
-  // Each client fetched the graph, and the weights of two versions.
-  assert.deepEqual([...downloads.values()], [3, 3, 3]);
+  // Each client fetched the graph, `[data]`, and the weights of two versions.
+  assert.deepEqual([...downloads.values()], [3, 3, 3, 3]);
 
   const [before, after] = [await weightsOf(0), await weightsOf(1)];
   let uploaded = 0;

@@ -1,11 +1,13 @@
 /** A client of one aggregator. */
 
-import { packData } from "./data.js";
+import { feedExamples, type Feed } from "./data.js";
+import { databaseName, erase } from "./database.js";
 import { CoveyError } from "./error.js";
+import { savesData } from "./gate.js";
 import { Host } from "./host.js";
 import type { Spawn } from "./messages.js";
-import { wrapModel } from "./model.js";
-import { checkOptions, checkTask } from "./options.js";
+import { partsOf, wrapModel } from "./model.js";
+import { checkName, checkOptions, checkTask, serverAddress } from "./options.js";
 import type { Client, ConnectOptions } from "./types.js";
 
 function tokenSource(token: ConnectOptions["token"]): (() => Promise<string>) | undefined {
@@ -18,61 +20,98 @@ function tokenSource(token: ConnectOptions["token"]): (() => Promise<string>) | 
   };
 }
 
-export async function connectWith(
-  spawn: Spawn,
-  server: string | URL,
-  options: ConnectOptions,
-): Promise<Client> {
+function feedOf(data: unknown): Feed {
+  if (typeof data !== "function") return feedExamples(data);
+  let feed: Feed | undefined;
+  return async () => (feed ??= feedExamples(await data()))();
+}
+
+export async function connectWith(spawn: Spawn, url: string | URL, options: ConnectOptions): Promise<Client> {
   checkOptions("connect", options);
-  const { token, backend, policy = {} } = options;
+  const { token, backend, policy = {}, account, exclusive = true } = options;
   checkOptions("policy", policy);
+  const server = serverAddress(url);
+  const database = databaseName(server, account);
   const host = new Host(spawn, tokenSource(token));
   try {
-    await host.call("connect", [String(server), { backend, ...policy }, token !== undefined]);
+    const hasToken = token !== undefined;
+    await host.call("connect", [server, { backend, ...policy, database, exclusive, hasToken }]);
   } catch (error) {
     host.release();
     throw error;
   }
 
-  const training = new Set<string>();
-  const calls = new Set<Promise<unknown>>();
+  /** By task, the signal of the call that trains it. */
+  const training = new Map<string, { signal: AbortSignal | undefined }>();
+  let storage: Promise<unknown> = Promise.resolve();
   let closed: CoveyError | undefined;
 
-  /** The client is freed only once the calls that borrow it have ended. */
-  async function track<T>(start: () => Promise<T>): Promise<T> {
+  function checkOpen(): void {
     if (closed) throw closed;
-    const call = start();
-    calls.add(call);
-    return call.finally(() => calls.delete(call));
+  }
+
+  /** Calls on the storage take effect in the order in which they were made. */
+  function inOrder<T>(call: () => Promise<T>): Promise<T> {
+    const result = storage.then(call);
+    storage = result.catch(() => undefined);
+    return result;
   }
 
   return {
     async train(task, data, options = {}) {
       checkTask(task);
       checkOptions("train", options);
-      const { rounds = 1, maxWait, schema, signal, onProgress } = options;
-      const settings = { rounds: rounds === "all" ? undefined : rounds, maxWait, schema };
-      const packed = typeof data === "function" ? undefined : packData(data);
-      const load = async () => (typeof data === "function" ? packData(await data()) : packed);
-      // Two calls would put one client into a cohort twice.
-      if (training.has(task)) throw new CoveyError("busy", `this client is already training ${task}`);
-      training.add(task);
+      checkOpen();
+      const { rounds = 1, ignoreSaveData = false, signal, onProgress, mayTrain, ...rest } = options;
+      // Two calls would put one client into a cohort twice. One that is stopping is waited for.
+      if (training.has(task) && !training.get(task)?.signal?.aborted)
+        throw new CoveyError("busy", `this client is already training ${task}`);
+      const hooks = { signal, onProgress, mayTrain, data: feedOf(data) };
+      if (!ignoreSaveData && savesData() && !signal?.aborted)
+        return { rounds: 0, reason: "save-data", version: 0 };
+
+      const settings = { ...rest, rounds: rounds === "all" ? undefined : rounds, ignoreSaveData };
+      const entry = { signal };
+      training.set(task, entry);
       try {
-        return await track(() => host.call("train", [task, settings], { signal, onProgress, data: load }));
+        return await host.call("train", [task, { ...settings, hasHook: mayTrain !== undefined }], hooks);
       } finally {
-        training.delete(task);
+        if (training.get(task) === entry) training.delete(task);
       }
     },
     async model(task, options = {}) {
       checkTask(task);
       checkOptions("model", options);
-      return track(async () => wrapModel(host, await host.call("model", [task, options.version])));
+      checkOpen();
+      return host.holding(async () => wrapModel(host, await host.call("model", [task, options.version])));
     },
+    async keep(name, model) {
+      checkName(name);
+      checkOpen();
+      // Asked for now, so that the model is kept as it is after the calls made so far.
+      const parts = partsOf(model);
+      parts.catch(() => undefined);
+      return inOrder(async () => host.call("keep", [name, await parts]));
+    },
+    async kept(name) {
+      checkName(name);
+      checkOpen();
+      return inOrder(async () => {
+        const found = await host.call("kept", [name]);
+        return found && wrapModel(host, found);
+      });
+    },
+    async discard(name) {
+      checkName(name);
+      checkOpen();
+      return inOrder(() => host.call("discard", [name]));
+    },
+    forget: () => inOrder(() => erase(database)),
     close() {
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");
       host.stopTraining(closed);
-      void Promise.allSettled(calls)
+      void storage
         .then(() => host.call("disconnect", []))
         // A service that has crashed has nothing left to free.
         .catch(() => undefined)

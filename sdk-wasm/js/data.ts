@@ -1,63 +1,173 @@
-/** Checks the caller's arrays, and copies them into the two kinds that the engine takes. */
+/**
+ * Hands the caller's data to the service without a long task on the caller's thread: a heading
+ * first, and then pieces, as the service asks for them.
+ */
 
-import { CoveyError } from "./error.js";
+import { asBytes, isList, kindOf, packTensors, type Tensors } from "./arrays.js";
+import { describe, invalidData } from "./error.js";
+import type { Pixels } from "./types.js";
 
-type Tensor = Float32Array<ArrayBuffer> | Int32Array<ArrayBuffer>;
+/** The reader's limit, known here so that a larger file is refused before any request. */
+const MOST_CSV_BYTES = 256 * 2 ** 20;
+/** What one piece holds at most. An image counts as `1 / 32` of one however small it is. */
+const PIECE = { bytes: 2 ** 19, cells: 2 ** 13, pixels: 2 ** 19, images: 32 };
 
-/** The name is empty for a model's only input. */
-export type PackedInputs = { name: string; values: Tensor }[];
+export type Cell = number | string | undefined;
 
-export interface PackedData {
-  inputs: PackedInputs;
-  labels: Tensor | undefined;
-  weights: Float32Array<ArrayBuffer> | undefined;
+export type Heading =
+  Tensors | { kind: "csv"; size: number; delimiter?: string; decimal?: string } | { kind: "rows" | "images" };
+
+export type CsvPiece = Blob | Uint8Array;
+/** `names` has the columns that first appear in these rows. */
+export type RowsPiece = { names: string[]; rows: Cell[][] };
+export type ImagesPiece = { image: Blob | ImageBitmap | Pixels; label: Cell }[];
+
+/** Gives the heading, then each piece, then undefined. */
+export type Feed = () => Promise<unknown>;
+
+/** Takes the first piece now, so that small data may change as soon as the call returns. */
+function feed(heading: Heading | Promise<Heading>, pieces: Iterator<unknown, void> = [].values()): Feed {
+  const ready = [heading, pieces.next().value].map((each) => Promise.resolve(each));
+  // A failure is heard when the service asks, if it ever does.
+  void Promise.allSettled(ready);
+  return async () => ready.shift() ?? pieces.next().value;
 }
 
-function invalid(message: string): CoveyError {
-  return new CoveyError("invalid-data", message);
+function isBlob(value: unknown): value is Blob {
+  return ["Blob", "File"].includes(kindOf(value));
 }
 
-function isList(value: unknown): value is ArrayLike<unknown> {
-  return Array.isArray(value) || (ArrayBuffer.isView(value) && "length" in value);
+function* csvPieces(csv: string | Uint8Array): Generator<CsvPiece, void> {
+  for (let start = 0, end; start < csv.length; start = end) {
+    end = start + PIECE.bytes;
+    if (typeof csv !== "string") yield csv.slice(start, end);
+    else {
+      // The two halves of a surrogate pair stay together.
+      if ((csv.codePointAt(end - 1) ?? 0) > 0xffff) end++;
+      yield new TextEncoder().encode(csv.slice(start, end));
+    }
+  }
 }
 
-function pack(name: string, values: unknown): Tensor {
-  if (!isList(values)) throw invalid(`\`${name}\` must be a flat typed array`);
-  // The tag also identifies an array that was made in another frame.
-  const kind = Object.prototype.toString.call(values).slice("[object ".length, -1);
-  if (kind.startsWith("Float")) return new Float32Array(values as ArrayLike<number>);
-  if (/^(Int|Uint8|Uint16)/.test(kind)) return new Int32Array(values as ArrayLike<number>);
-
-  const numbers = Float64Array.from(values, (value, index) => {
-    if (typeof value === "number" || typeof value === "bigint") return Number(value);
-    throw invalid(`\`${name}\` must be a flat array of numbers, and item ${index} is not a number`);
-  });
-  const unfit = numbers.findIndex((value) => (value | 0) !== value);
-  if (unfit < 0) return new Int32Array(numbers);
-  if (kind === "Array") return new Float32Array(numbers);
-  throw invalid(`item ${unfit} of \`${name}\` does not fit a 32-bit integer`);
+function csvFeed({ csv, delimiter, decimal }: Record<string, unknown>): Feed {
+  const source = isBlob(csv) || typeof csv === "string" ? csv : asBytes(csv);
+  if (source === undefined) throw invalidData("`csv` must be a File, a Blob, bytes or text");
+  const size = isBlob(source) ? source.size : source.length;
+  if (size > MOST_CSV_BYTES)
+    throw invalidData(`the CSV file has ${size} bytes, past the limit of ${MOST_CSV_BYTES / 2 ** 20} MiB`);
+  const character = (name: string, value: unknown) => {
+    if (value === undefined || (typeof value === "string" && value.length === 1)) return value;
+    throw invalidData(`\`${name}\` must be one character`);
+  };
+  const dialect = { delimiter: character("delimiter", delimiter), decimal: character("decimal", decimal) };
+  return feed({ kind: "csv", size, ...dialect }, isBlob(source) ? [source].values() : csvPieces(source));
 }
 
-export function packInputs(x: unknown): PackedInputs {
-  if (isList(x) || typeof x !== "object" || x === null) return [{ name: "", values: pack("x", x) }];
-  return Object.entries(x).map(([name, values]) => ({ name, values: pack(`x.${name}`, values) }));
+function cell(value: unknown): Cell {
+  if (value === null || value === undefined) return undefined;
+  if (typeof value === "string") return value;
+  // The reader refuses this text if its column is in use.
+  if (!["number", "bigint", "boolean"].includes(typeof value)) return `[${kindOf(value)}]`;
+  return Number(value);
 }
 
-export function packData(data: unknown): PackedData {
-  if (typeof data !== "object" || data === null) throw invalid("the data must be an object with `x` and `y`");
-  const { x, y, weight, ...rest } = data as Record<string, unknown>;
-  const [extra] = Object.keys(rest);
+function* rowsPieces(rows: unknown): Generator<RowsPiece, void> {
+  if (!Array.isArray(rows)) throw invalidData("`rows` must be an array of objects");
+  const columns = new Map<string, number>();
+  for (let index = 0; index < rows.length;) {
+    const piece: RowsPiece = { names: [], rows: [] };
+    for (let count = 0; index < rows.length && count < PIECE.cells; index++, count += columns.size + 1) {
+      const row: unknown = rows[index];
+      if (typeof row !== "object" || row === null || isList(row))
+        throw invalidData(`\`rows[${index}]\` must be an object with a key for each column`);
+      const cells: Cell[] = [];
+      for (const [name, value] of Object.entries(row)) {
+        if (!columns.has(name)) piece.names.push(name);
+        const column = columns.get(name) ?? columns.size;
+        columns.set(name, column);
+        cells[column] = cell(value);
+      }
+      piece.rows.push(cells);
+    }
+    yield piece;
+  }
+}
+
+async function snapshot(image: unknown): Promise<Blob | ImageBitmap | Pixels> {
+  if (isBlob(image)) return image;
+  const { width, height, data } = Object(image) as Partial<ImageData>;
+  if (/^Uint8/.test(kindOf(data)) && typeof width === "number" && typeof height === "number")
+    return { width, height, data: new Uint8Array(data as Uint8ClampedArray) };
+  if (!/^(HTML(Image|Canvas|Video)Element|OffscreenCanvas|ImageBitmap)$/.test(kindOf(image)))
+    throw new Error("it must be a File, a Blob, a canvas, an img, an ImageBitmap or an ImageData of bytes");
+  // It may still be loading.
+  if (kindOf(image) === "HTMLImageElement") await (image as HTMLImageElement).decode();
+  return createImageBitmap(image as ImageBitmapSource);
+}
+
+function* imagesPieces(images: unknown, labels: unknown): Generator<Promise<ImagesPiece>, void> {
+  // A FileList is no array.
+  if (isList(images) ? !Array.isArray(images) : typeof images !== "object" || !("length" in Object(images)))
+    throw invalidData("`images` must be a list of images");
+  const list = Array.from(images as ArrayLike<unknown>);
+  if (labels !== undefined && (!isList(labels) || labels.length !== list.length))
+    throw invalidData(`\`y\` must be a list with a label for each of the ${list.length} images`);
+  const entry = async (index: number) => {
+    const label = cell(labels?.[index]);
+    const image = await snapshot(list[index]).catch((error: unknown) => {
+      throw invalidData(`\`images[${index}]\` cannot be read: ${describe(error)}`);
+    });
+    return { image, label };
+  };
+  for (let index = 0; index < list.length;) {
+    const piece = [];
+    for (let pixels = 0; index < list.length && pixels < PIECE.pixels; index++) {
+      const { width, height } = Object(list[index]) as ImageData;
+      pixels += Math.max(width * height || 0, PIECE.pixels / PIECE.images);
+      piece.push(entry(index));
+    }
+    yield Promise.all(piece);
+  }
+}
+
+const KEYS = {
+  csv: ["csv", "delimiter", "decimal"],
+  rows: ["rows"],
+  images: ["images", "y"],
+  x: ["x", "y", "weight"],
+};
+
+function feedOf(kind: keyof typeof KEYS, data: Record<string, unknown>, training: boolean): Feed {
+  const keys = KEYS[kind];
+  const extra = Object.keys(data).find((key) => data[key] !== undefined && !keys.includes(key));
   if (extra !== undefined)
-    throw invalid(`the data has \`${extra}\`, and may have only \`x\`, \`y\` and \`weight\``);
-  const inputs = packInputs(x);
-  if (inputs.every(({ values }) => values.length === 0)) throw invalid("there are no examples to train on");
-  const labels = y === undefined ? undefined : pack("y", y);
-  const weights = weight === undefined ? undefined : new Float32Array(pack("weight", weight));
-  return { inputs, labels, weights };
+    throw invalidData(`the data has \`${extra}\`, and with \`${kind}\` it may have only ${keys.join(", ")}`);
+  if (kind === "x") return feed(packTensors(data, training));
+  if (kind === "csv") return csvFeed(data);
+  return feed({ kind }, kind === "rows" ? rowsPieces(data.rows) : imagesPieces(data.images, data.y));
+}
+
+function kindIn(data: unknown): keyof typeof KEYS | undefined {
+  return (Object.keys(KEYS) as (keyof typeof KEYS)[]).find((key) => key in Object(data));
+}
+
+export function feedExamples(data: unknown): Feed {
+  const kind = kindIn(data);
+  if (!kind) throw invalidData("the data must be an object with `x` and `y`, `csv`, `rows` or `images`");
+  return feedOf(kind, data as Record<string, unknown>, true);
+}
+
+/** A model may have an input named `images`, `rows` or `csv`, which numbers are then meant for. */
+export function feedInputs(x: unknown, inputs: readonly { name: string }[]): Feed {
+  const [kind, object] = [kindIn(x), x as Record<string, unknown>];
+  const value = kind && object[kind];
+  const isInput = inputs.some(({ name }) => name === kind) && isList(value) && typeof value[0] !== "object";
+  return !kind || kind === "x" || isInput ? feedOf("x", { x }, false) : feedOf(kind, object, false);
 }
 
 /** What can be moved between threads instead of copied. */
-export function buffersOf(value: unknown): ArrayBuffer[] {
+export function buffersOf(value: unknown): Transferable[] {
+  if (typeof value !== "object" || value === null) return [];
   if (ArrayBuffer.isView(value)) return [value.buffer as ArrayBuffer];
-  return typeof value === "object" && value !== null ? Object.values(value).flatMap(buffersOf) : [];
+  return kindOf(value) === "ImageBitmap" ? [value] : Object.values(value).flatMap(buffersOf);
 }

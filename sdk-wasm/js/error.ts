@@ -1,15 +1,56 @@
-/** Every failure of the SDK. docs/javascript.md lists the codes. */
-export class CoveyError extends Error {
-  override readonly name = "CoveyError";
+/** The SDK's one kind of error. */
 
-  constructor(
-    /** Stable between releases, which may add more. */
-    readonly code: string,
-    message: string,
-    options?: { cause?: unknown },
-  ) {
+/** Why a call failed. docs/errors.md has each code's cause and cure. Later releases may add codes. */
+export type ErrorCode =
+  | "invalid-options"
+  | "invalid-data"
+  | "invalid-model"
+  | "unsupported-operator"
+  | "backend-unavailable"
+  | "device-lost"
+  | "diverged"
+  | "callback"
+  | "aborted"
+  | "closed"
+  | "busy"
+  | "policy"
+  | "network"
+  | "protocol"
+  | "storage"
+  | "storage-full"
+  | "storage-format"
+  | "load"
+  | "crypto"
+  | "internal"
+  | "unknown-task"
+  | "unknown-version"
+  | "schema-mismatch"
+  | "unauthorized"
+  | "forbidden-origin"
+  | "unsupported-protocol"
+  | "malformed"
+  | "too-large"
+  | "not-found"
+  | "conflict"
+  | "out-of-order"
+  | (string & {});
+
+/** Every failure of the SDK. Its `message` names the cause. */
+export class CoveyError extends Error {
+  /** Tells it from other errors where `instanceof` cannot. */
+  override readonly name = "CoveyError";
+  /** Stable between releases. */
+  readonly code: ErrorCode;
+
+  /** A `data`, `token` or `mayTrain` function may throw one, which then is the call's error. */
+  constructor(code: ErrorCode, message: string, options?: { cause?: unknown }) {
     super(message, options);
+    this.code = code;
   }
+}
+
+export function invalidData(message: string): CoveyError {
+  return new CoveyError("invalid-data", message);
 }
 
 export function describe(error: unknown): string {

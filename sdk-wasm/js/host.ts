@@ -1,20 +1,27 @@
 /** Makes calls on a service from the caller's thread, where the app's callbacks live. */
 
-import { CoveyError, describe } from "./error.js";
-import type { Connection, FromService, Methods, Spawn } from "./messages.js";
+import type { Feed } from "./data.js";
+import { CoveyError, describe, invalidData } from "./error.js";
+import type { Connection, FromService, Methods, Question, Spawn } from "./messages.js";
 import type { Progress } from "./types.js";
+
+/** How long a stopped call may take to free its place before its caller stops waiting for it. */
+const GRACE = 300;
 
 export interface Hooks {
   signal?: AbortSignal;
   onProgress?: (progress: Progress) => void;
-  data?: () => unknown;
+  data?: Feed;
+  mayTrain?: () => unknown;
 }
 
 interface Pending extends Hooks {
+  method: keyof Methods;
   resolve: (value: unknown) => void;
   reject: (error: CoveyError) => void;
   /** Why the call was told to stop. */
   stopped?: CoveyError;
+  grace?: ReturnType<typeof setTimeout>;
 }
 
 function callbackError(name: string, cause: unknown): CoveyError {
@@ -54,6 +61,11 @@ export class Host {
     if (--this.#holders === 0) this.#connection.close();
   }
 
+  async holding<T>(work: () => Promise<T>): Promise<T> {
+    this.hold();
+    return work().finally(() => this.release());
+  }
+
   /** The arrays among `args` are moved to the service. */
   async call<M extends keyof Methods>(
     method: M,
@@ -69,36 +81,39 @@ export class Host {
     const id = this.#serial++;
     const onAbort = () => this.#stop(id, aborted());
     signal?.addEventListener("abort", onAbort);
+    // Until the result, which may come after a stopped call has been rejected.
     this.hold();
     try {
       return (await new Promise<unknown>((resolve, reject) => {
-        this.#pending.set(id, { ...hooks, resolve, reject });
+        this.#pending.set(id, { ...hooks, method, resolve, reject });
         this.#connection.post({ type: "call", id, method, args });
       })) as ReturnType<Methods[M]>;
     } finally {
       signal?.removeEventListener("abort", onAbort);
-      this.#pending.delete(id);
-      this.release();
     }
   }
 
   /** Stops every call that trains in a round. */
   stopTraining(error: CoveyError): void {
-    for (const [id, call] of this.#pending) if (call.data) this.#stop(id, error);
+    for (const [id, call] of this.#pending) if (call.method === "train") this.#stop(id, error);
   }
 
   #stop(id: number, error: CoveyError): void {
     const call = this.#pending.get(id);
     if (!call || call.stopped) return;
     call.stopped = error;
+    call.grace = setTimeout(() => call.reject(error), GRACE);
     this.#connection.post({ type: "stop", id });
   }
 
   #receive(message: FromService): void {
-    if (message.type === "ask") return void this.#answer(message.question, message.id);
+    if (message.type === "ask") return void this.#answer(message);
     const call = this.#pending.get(message.id);
     if (!call) return;
     if (message.type === "result") {
+      this.#pending.delete(message.id);
+      clearTimeout(call.grace);
+      this.release();
       const { failure } = message;
       if (!failure) return call.resolve(message.value);
       const original = failure.message === this.#tokenError?.message ? this.#tokenError : undefined;
@@ -112,12 +127,19 @@ export class Host {
     }
   }
 
-  async #answer(question: number, id: number | undefined): Promise<void> {
+  async #answer({ question, about, id }: Question): Promise<void> {
     try {
-      const value = await (id === undefined ? this.#token : this.#pending.get(id)?.data)?.();
-      this.#connection.post({ type: "answer", question, value });
+      const call = id === undefined ? undefined : this.#pending.get(id);
+      // A call that has been stopped waits for no answer, and its hooks are the app's no longer.
+      if (about !== "token" && (!call || call.stopped)) throw new CoveyError("aborted", "it has ended");
+      const value = await (about === "token" ? this.#token : call?.[about])?.();
+      try {
+        this.#connection.post({ type: "answer", question, value: about === "mayTrain" ? !!value : value });
+      } catch (cause) {
+        throw invalidData(`an image cannot be read, as when it is from another origin: ${describe(cause)}`);
+      }
     } catch (cause) {
-      const error = callbackError(id === undefined ? "token" : "data", cause);
+      const error = callbackError(about, cause);
       if (id === undefined) this.#tokenError = error;
       else this.#stop(id, error);
       this.#connection.post({
@@ -131,6 +153,7 @@ export class Host {
   #crash(cause: string, code = "internal"): void {
     this.#crashed = new CoveyError(code, `Covey's worker failed: ${cause}`);
     for (const call of this.#pending.values()) call.reject(this.#crashed);
+    this.#pending.clear();
     this.#connection.close();
   }
 }

@@ -1,6 +1,5 @@
 /** What passes between the caller's thread (`host.ts`) and the one with the wasm (`service.ts`). */
 
-import type { PackedData, PackedInputs } from "./data.js";
 import type { Backend, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
 
 export type ModelDescription = Pick<Model, "inputs" | "outputs" | "version" | "classes">;
@@ -17,22 +16,56 @@ export interface Served<T> {
   backend: Backend;
 }
 
-/** A service has at most one client, and any number of models. */
+/** A model as it is kept on the device. */
+export interface ModelParts {
+  /** The ONNX file without the values that are trained. */
+  graph: Uint8Array;
+  /** Those values, as little-endian 32-bit floats. */
+  weights: Uint8Array;
+  /** The task's `[data]`, as JSON. */
+  data: Uint8Array;
+  version: number | undefined;
+}
+
+export interface ClientSettings extends LoadOptions, Policy {
+  database: string;
+  exclusive: boolean;
+  hasToken: boolean;
+}
+
+export interface TrainSettings {
+  rounds?: number;
+  maxWait?: number;
+  schema?: string;
+  preview?: number;
+  ignoreSaveData: boolean;
+  hasHook: boolean;
+}
+
+/** A service has at most one client, and any number of models. It asks for a call's data. */
 export interface Methods {
-  connect(server: string, settings: LoadOptions & Policy, hasToken: boolean): void;
-  train(task: string, settings: { rounds?: number; maxWait?: number; schema?: string }): TrainResult;
+  connect(server: string, settings: ClientSettings): void;
+  train(task: string, settings: TrainSettings): TrainResult;
   model(task: string, version: number | undefined): LoadedModel;
+  keep(name: string, parts: ModelParts): void;
+  kept(name: string): LoadedModel | undefined;
+  discard(name: string): void;
   disconnect(): void;
   load(onnx: Uint8Array, backend: string | undefined): LoadedModel;
-  fit(
-    handle: number,
-    data: PackedData,
-    settings: Record<string, unknown>,
-    seed: number | undefined,
-  ): Served<FitResult>;
-  predict(handle: number, inputs: PackedInputs, output: string | undefined): Served<Float32Array>;
+  fit(handle: number, trainTable: string, seed: number | undefined): Served<FitResult>;
+  predict(handle: number, output: string | undefined): Served<Float32Array>;
   weights(handle: number): Served<[string, Float32Array][]>;
+  export(handle: number): Served<Uint8Array<ArrayBuffer>>;
+  parts(handle: number): Served<ModelParts>;
   dispose(handle: number): void;
+}
+
+/** For the client's token, or for a hook of the call with that id. */
+export interface Question {
+  type: "ask";
+  question: number;
+  about: "token" | "data" | "mayTrain";
+  id?: number;
 }
 
 export interface Failure {
@@ -48,8 +81,7 @@ export type ToService =
 export type FromService =
   | { type: "result"; id: number; value?: unknown; failure?: Failure }
   | { type: "progress"; id: number; progress: Progress }
-  /** For the data of the call with that id, or else for the client's token. */
-  | { type: "ask"; question: number; id?: number };
+  | Question;
 
 export interface Connection {
   post(message: ToService): void;

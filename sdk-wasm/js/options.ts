@@ -22,6 +22,7 @@ function ofType(...types: string[]): Rule {
 }
 
 const text = ofType("string");
+const flag = ofType("boolean");
 const backend: Rule = [
   '"auto", "webgpu" or "cpu"',
   (value) => value === "auto" || value === "webgpu" || value === "cpu",
@@ -33,13 +34,22 @@ const signal: Rule = [
 const watched = { signal, onProgress: ofType("function") };
 
 const RULES = {
-  connect: { token: ofType("string", "function"), backend, policy: ["an object", () => true], account: text },
+  connect: {
+    token: ofType("string", "function"),
+    backend,
+    policy: ["an object", () => true],
+    account: text,
+    exclusive: flag,
+  },
   policy: { minClients: count(3), minCollusion: number("at least 0 and below 1", (n) => n >= 0 && n < 1) },
   loadModel: { backend },
   train: {
     rounds: ['a whole number from 1, or "all"', (value) => value === "all" || count(1)[1](value)],
     maxWait: number("a number of milliseconds", (n) => n >= 0),
     schema: text,
+    mayTrain: ofType("function"),
+    ignoreSaveData: flag,
+    preview: number("a whole number from 1 to 65536", (n) => Number.isInteger(n) && n >= 1 && n <= 65_536),
     ...watched,
   },
   model: { version: count(0) },
@@ -62,7 +72,7 @@ const RULES = {
     learningRate: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
     epochs: count(1),
     batchSize: count(1),
-    shuffle: ofType("boolean"),
+    shuffle: flag,
     maxSteps: count(1),
     seed: count(0),
     ...watched,
@@ -83,6 +93,22 @@ export function checkOptions(call: keyof typeof RULES, options: unknown): void {
     if (!rule) throw invalid(`\`${call}\` has no option \`${key}\`; it has ${[...rules.keys()].join(", ")}`);
     if (value !== undefined && !rule[1](value)) throw invalid(`\`${key}\` must be ${rule[0]}`);
   }
+}
+
+/** One spelling of a server's address, which names its storage and its locks. */
+export function serverAddress(server: string | URL): string {
+  try {
+    const url = new URL(server);
+    if (/^https?:$/.test(url.protocol) && !url.username && !url.password)
+      return url.origin + url.pathname.replace(/\/$/, "");
+  } catch {
+    // The message below fits this too.
+  }
+  throw invalid("the server's URL must begin with http:// or https://, and hold no user name or password");
+}
+
+export function checkName(name: unknown): void {
+  if (typeof name !== "string") throw invalid("a kept model goes by a name, which must be a string");
 }
 
 export function checkTask(task: unknown): void {

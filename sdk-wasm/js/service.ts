@@ -1,22 +1,35 @@
 /** Runs calls on the wasm module. */
 
+import { VersionCache } from "./cache.js";
+import { insist, result, transact } from "./database.js";
 import { describe } from "./error.js";
+import { receive } from "./examples.js";
+import { Gate } from "./gate.js";
 import type {
+  ClientSettings,
   Failure,
   FromService,
   LoadedModel,
   Methods,
   ModelDescription,
+  ModelParts,
+  Question,
   Served,
   ToService,
 } from "./messages.js";
-import type { Backend, FitResult, Progress, TrainResult } from "./types.js";
+import type { Backend, Progress, TrainResult } from "./types.js";
 import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
 
 interface Call {
-  id: number;
   stopper: Stopper;
   report: (progress: Progress) => void;
+  ask: (about: "data" | "mayTrain") => Promise<unknown>;
+}
+
+interface Connected {
+  client: WasmClient;
+  cache: VersionCache;
+  settings: ClientSettings;
 }
 
 type Handlers = {
@@ -45,20 +58,24 @@ export function serve(
   const models = new Map<number, WasmModel>();
   const stoppers = new Map<number, AbortController>();
   const questions = new Map<number, (value: unknown, failure?: Failure) => void>();
-  let client: WasmClient | undefined;
+  /** By model or task, the end of its last call. */
+  const turns = new Map<number | string, Promise<unknown>>();
+  /** The calls that borrow the client. */
+  const borrowers = new Set<Promise<unknown>>();
+  let connected: Connected | undefined;
   let serial = 0;
 
-  function ask(id?: number): Promise<unknown> {
+  function ask(about: Question["about"], id?: number): Promise<unknown> {
     const question = serial++;
     return new Promise((resolve, reject) => {
       questions.set(question, (value, failure) =>
         failure ? reject(Object.assign(new Error(), failure)) : resolve(value),
       );
-      post({ type: "ask", question, id });
+      post({ type: "ask", question, about, id });
     });
   }
 
-  function keep(model: WasmModel): LoadedModel {
+  function adopt(model: WasmModel): LoadedModel {
     models.set(++serial, model);
     return {
       handle: serial,
@@ -72,31 +89,102 @@ export function serve(
     return object;
   }
 
-  async function onModel<T>(handle: number, use: (model: WasmModel) => Promise<T>): Promise<Served<T>> {
-    const model = live(models.get(handle));
-    return { value: await use(model), backend: model.backend() as Backend };
+  /** The host may stop waiting for a call before it has ended, so the order is kept here. */
+  function inTurn<T>(key: number | string, work: () => T | Promise<T>): Promise<T> {
+    const result = Promise.resolve(turns.get(key)).then(work);
+    const ended: Promise<unknown> = Promise.allSettled([result]).then(() => turns.get(key) === ended && turns.delete(key));
+    turns.set(key, ended);
+    return result;
+  }
+
+  function onModel<T>(handle: number, use: (model: WasmModel) => Promise<unknown>): Promise<Served<T>> {
+    return inTurn(handle, async () => {
+      const model = live(models.get(handle));
+      return { value: (await use(model)) as T, backend: model.backend() as Backend };
+    });
+  }
+
+  function onClient<T>(use: (connected: Connected) => Promise<T>): Promise<T> {
+    const { cache } = live(connected);
+    // What a call downloaded is in the cache by the time that it resolves.
+    const call = use(live(connected)).then((value) => cache.settled().then(() => value));
+    borrowers.add(call);
+    return call.finally(() => borrowers.delete(call));
+  }
+
+  async function onKept<T>(
+    action: string,
+    mode: "readonly" | "readwrite",
+    request: (kept: IDBObjectStore) => IDBRequest<T>,
+  ): Promise<T | undefined> {
+    const { database } = live(connected).settings;
+    return insist(action, () => transact(database, mode, ({ kept }) => result(request(kept))));
   }
 
   const handlers: Handlers = {
-    connect(_, server, settings, hasToken) {
-      client = new WasmClient(server, settings, hasToken ? () => ask() : undefined);
+    connect(_, server, settings) {
+      const cache = new VersionCache(settings.database);
+      const token = settings.hasToken ? () => ask("token") : undefined;
+      connected = { client: new WasmClient(server, settings, token, cache), cache, settings };
     },
-    train: ({ id, stopper, report }, task, settings) =>
-      live(client).train(task, () => ask(id), settings, stopper.take(), report) as Promise<TrainResult>,
-    model: async (_, task, version) => keep(await live(client).model(task, version)),
-    disconnect: () => live(client).free(),
-    load: async (_, onnx, backend) => keep(await WasmModel.load(onnx, backend)),
-    fit: ({ stopper, report }, handle, data, settings, seed) =>
-      onModel(
-        handle,
-        (model) => model.fit(data, settings, seed, stopper.take(), report) as Promise<FitResult>,
+    train: ({ stopper, report, ask }, task, options) =>
+      onClient(({ client, settings }) =>
+        inTurn(task, async () => {
+          // Node has Web Locks too, but there each client is one of its own.
+          const exclusive = settings.exclusive && "WorkerGlobalScope" in globalThis;
+          const gate = new Gate({
+            lock: exclusive ? `${settings.database} trains ${task}` : undefined,
+            ignoreSaveData: options.ignoreSaveData,
+            mayTrain: options.hasHook ? () => ask("mayTrain") : undefined,
+          });
+          const data = receive(() => ask("data"));
+          const training = client.train(task, data, options, gate, stopper.take(), report);
+          return (await training.finally(() => gate.close())) as TrainResult;
+        }),
       ),
-    predict: (_, handle, inputs, output) => onModel(handle, (model) => model.predict(inputs, output)),
-    weights: (_, handle) => onModel(handle, (model) => model.weights() as Promise<[string, Float32Array][]>),
-    dispose(_, handle) {
-      live(models.get(handle)).free();
-      models.delete(handle);
+    model: (_, task, version) => onClient(async ({ client }) => adopt(await client.model(task, version))),
+    async keep(_, name, parts) {
+      await onKept(`keep "${name}"`, "readwrite", (kept) => kept.put(parts, name));
     },
+    async kept(_, name) {
+      const parts = await onKept(`read "${name}"`, "readonly", (kept) => kept.get(name));
+      if (parts === undefined) return undefined;
+      return adopt(await WasmModel.assemble(parts as ModelParts, live(connected).settings.backend));
+    },
+    async discard(_, name) {
+      if (typeof indexedDB === "undefined") return;
+      await onKept(`discard "${name}"`, "readwrite", (kept) => kept.delete(name));
+    },
+    async disconnect() {
+      await Promise.allSettled(borrowers);
+      live(connected).client.free();
+    },
+    load: async (_, onnx, backend) => adopt(await WasmModel.load(onnx, backend)),
+    fit: ({ stopper, report, ask }, handle, trainTable, seed) =>
+      onModel(handle, (model) =>
+        model.fit(
+          receive(() => ask("data")),
+          trainTable,
+          seed,
+          stopper.take(),
+          report,
+        ),
+      ),
+    predict: ({ ask }, handle, output) =>
+      onModel(handle, (model) =>
+        model.predict(
+          receive(() => ask("data")),
+          output,
+        ),
+      ),
+    weights: (_, handle) => onModel(handle, (model) => model.weights()),
+    export: (_, handle) => onModel(handle, (model) => model.export()),
+    parts: (_, handle) => onModel(handle, (model) => model.parts()),
+    dispose: (_, handle) =>
+      inTurn(handle, () => {
+        live(models.get(handle)).free();
+        models.delete(handle);
+      }),
   };
 
   async function run(id: number, method: keyof Methods, args: unknown[]): Promise<unknown> {
@@ -106,7 +194,11 @@ export function serve(
     if (signal.aborted) stopper.stop();
     signal.onabort = () => stopper.stop();
     try {
-      const call: Call = { id, stopper, report: (progress) => post({ type: "progress", id, progress }) };
+      const call: Call = {
+        stopper,
+        report: (progress) => post({ type: "progress", id, progress }),
+        ask: (about) => ask(about, id),
+      };
       return await (handlers[method] as (call: Call, ...args: unknown[]) => unknown)(call, ...args);
     } finally {
       signal.onabort = null;

@@ -1,92 +1,138 @@
-/** The types of the public API. */
+/** The types of a client. */
 
-export type Backend = "webgpu" | "cpu";
+import type { Backend, Data, LoadOptions, Model, TrainingProgress } from "./model-types.js";
 
-/** A flat, row-major array. The SDK copies it, and never changes it. */
-export type Values =
-  | Float32Array
-  | Float64Array
-  | Int8Array
-  | Int16Array
-  | Int32Array
-  | Uint8Array
-  | Uint8ClampedArray
-  | Uint16Array
-  | Uint32Array
-  | BigInt64Array
-  | readonly number[];
-
-/** One array for a model with one input, or an array for each input by its ONNX name. */
-export type Inputs = Values | Readonly<Record<string, Values>>;
-
-/** Training examples. The number of rows follows from the shape of the model's input. */
-export interface Data {
-  x: Inputs;
-  /** Class indexes, one a row or a token, or targets. A loss that the graph computes needs none. */
-  y?: Values;
-  /** Each row's weight in its batch's loss. Default: 1. */
-  weight?: Values;
-}
+export type * from "./model-types.js";
 
 /** The weakest cohort that a client will join, whatever the server asks. */
 export interface Policy {
   /** The fewest clients in a sum with this one's update, after dropouts. Default and least: 3. */
-  minClients?: number;
+  minClients?: number | undefined;
   /** The share of a cohort that may collude with the server, to no avail. Default: 0.05. */
-  minCollusion?: number;
+  minCollusion?: number | undefined;
 }
 
-export interface LoadOptions {
-  /** A back end that is asked for by name is used, or the call fails. Default: `"auto"`. */
-  backend?: Backend | "auto";
-}
-
+/** The options of `connect`. */
 export interface ConnectOptions extends LoadOptions {
   /** Sent as a bearer token. A function is called at first use, and again after a 401. */
-  token?: string | (() => string | Promise<string>);
-  policy?: Policy;
-  /** Keeps the stored data of an app's users apart. This release stores nothing. */
-  account?: string;
+  token?: string | (() => string | Promise<string>) | undefined;
+  /** The weakest cohort to join, which the client checks itself. */
+  policy?: Policy | undefined;
+  /** Keeps apart what an app's users store and train in one browser. It is never sent. */
+  account?: string | undefined;
+  /**
+   * Whether, of a browser profile's clients with this server and account, only one at a time
+   * trains a task. Default: true. In Node each client is one of its own.
+   */
+  exclusive?: boolean | undefined;
 }
 
-export interface TrainingProgress {
-  phase: "training";
-  step: number;
-  steps: number;
-  backend: Backend;
+/** The start of a client's update, and of what the server receives in its place. */
+export interface Preview {
+  /** The new weights minus the old. It reveals the user's data: show it, and never log it. */
+  update: number[];
+  /** As many unsigned 32-bit words from the start of the masked vector that is sent. */
+  masked: number[];
 }
 
 /** Where a client is in a round. Later releases may add phases. */
 export type Progress =
-  | { phase: "queued" }
-  | { phase: "downloading"; version: number }
+  | {
+      /** Waiting for leave to go on. */
+      phase: "held";
+      /** `mayTrain` said no, another client of this profile trains the task, or the server is busy. */
+      cause: "app" | "other-tab" | "server" | (string & {});
+    }
+  | {
+      /** Requests fail and are being retried. The former phase is reported again afterwards. */
+      phase: "offline";
+      /** Why, as a sentence. */
+      cause: string;
+    }
+  | {
+      /** Asking for a place in a round. */
+      phase: "queued";
+    }
+  | {
+      /** Getting the model, and the first time reading the data. */
+      phase: "downloading";
+      /** The version to train. */
+      version: number;
+    }
   | TrainingProgress
-  | { phase: "waiting"; joined: number; needed: number }
-  | { phase: "sharing" | "uploading" | "unmasking" }
-  | { phase: "committed"; version: number; rounds: number }
-  | { phase: "missed"; cause: string };
+  | {
+      /** Trained, and waiting for the cohort to fill. */
+      phase: "waiting";
+      /** The clients that are in the cohort. */
+      joined: number;
+      /** How many seal it. */
+      needed: number;
+    }
+  | {
+      /** In secure aggregation: exchanging secret shares and masking, or helping to unmask the sum. */
+      phase: "sharing" | "unmasking";
+    }
+  | {
+      /** Sending the masked update. */
+      phase: "uploading";
+      /** Present only with the `preview` option. */
+      preview?: Preview;
+    }
+  | {
+      /** This client's update has counted. */
+      phase: "committed";
+      /** The version that holds it. */
+      version: number;
+      /** The committed rounds of this call so far. */
+      rounds: number;
+    }
+  | {
+      /** The round went on without this client, which now tries the next. */
+      phase: "missed";
+      /** Why, as a sentence. */
+      cause: string;
+    };
 
+/** The options of `client.train`. */
 export interface TrainOptions {
   /** How many committed rounds to contribute to. Default: 1. */
-  rounds?: number | "all";
-  /** The longest wait in milliseconds, per contribution, for a place, for others or for the server. */
-  maxWait?: number;
+  rounds?: number | "all" | undefined;
+  /** The longest wait in milliseconds, per contribution, for leave, a place, others or the server. */
+  maxWait?: number | undefined;
   /** Must be the task's `data.schema`, if it has one. */
-  schema?: string;
+  schema?: string | undefined;
   /** Stops the call, which rejects with the code `aborted`. */
-  signal?: AbortSignal;
-  onProgress?: (progress: Progress) => void;
+  signal?: AbortSignal | undefined;
+  /** Hears each phase. If it throws, the call stops and rejects with the code `callback`. */
+  onProgress?: ((progress: Progress) => void) | undefined;
+  /**
+   * May the client train now? Asked before each round, and twice a second until its cohort is sealed.
+   * While the answer is no, the client gives up its place and waits in the phase `held`.
+   */
+  mayTrain?: (() => boolean | Promise<boolean>) | undefined;
+  /** Trains even if the user has turned on the browser's Save-Data. Default: false. */
+  ignoreSaveData?: boolean | undefined;
+  /** How many values, up to 65,536, the `uploading` phase shows of the update and the masked vector. */
+  preview?: number | undefined;
 }
 
+/** How a call of `client.train` ended. */
 export interface TrainResult {
   /** The committed rounds that hold an update from this call. */
   rounds: number;
-  /** An open set. */
-  reason: "done" | "task-ended" | "max-wait" | "unconfirmed" | (string & {});
-  /** The newest version of the model that the client heard of. */
+  /** Why it ended. Later releases may add reasons. */
+  reason: "done" | "task-ended" | "max-wait" | "unconfirmed" | "save-data" | (string & {});
+  /** The newest version of the model that the call heard of, or 0 if it heard of none. */
   version: number;
 }
 
+/** The options of `client.model`. */
+export interface ModelOptions {
+  /** Default: the latest. */
+  version?: number | undefined;
+}
+
+/** A client of one aggregator. */
 export interface Client {
   /**
    * Trains the task's model on `data` and contributes the masked update, round after round.
@@ -97,76 +143,16 @@ export interface Client {
     data: Data | (() => Data | Promise<Data>),
     options?: TrainOptions,
   ): Promise<TrainResult>;
-  /** Downloads a version of the task's model. Default: the latest. */
-  model(task: string, options?: { version?: number }): Promise<Model>;
+  /** Gives a version of the task's model. A browser caches it, and falls back on that offline. */
+  model(task: string, options?: ModelOptions): Promise<Model>;
+  /** Stores a model in the browser as it is now, such as after `fit`, in place of any of that name. */
+  keep(name: string, model: Model): Promise<void>;
+  /** Loads the model that was kept under that name, if there is one. It needs no network. */
+  kept(name: string): Promise<Model | undefined>;
+  /** Removes the model that was kept under that name, if there is one. */
+  discard(name: string): Promise<void>;
+  /** Erases the cached and the kept models of this server and account. It also works after `close`. */
+  forget(): Promise<void>;
   /** Stops all training, which rejects with the code `closed`. Models stay usable. */
   close(): void;
-}
-
-export interface FitOptions {
-  /** On logits, or an output that the graph computes as the loss. Default: `"cross-entropy"`. */
-  loss?: "cross-entropy" | "binary-cross-entropy" | "mse" | "mae" | "hinge" | { output: string };
-  /** The output that a named loss scores. Default: the first. */
-  output?: string;
-  /** A label that cross-entropy skips, such as padding. Default: -100. */
-  ignoreLabel?: number;
-  /** Its state starts afresh in each call. Default: `"sgd"`. */
-  optimizer?: "sgd" | "momentum" | "adam" | "adamw";
-  /** For the `"momentum"` optimizer. Default: 0.9. */
-  momentum?: number;
-  /** Default: 0.01 for `"adamw"`, and else 0. */
-  weightDecay?: number;
-  /** Scales each step's gradients down to this L2 norm. */
-  maxGradNorm?: number;
-  /** Parameters to leave as they are: names, prefixes up to a dot, or patterns with `*`. */
-  freeze?: readonly string[];
-  /** Default: 0.01. */
-  learningRate?: number;
-  /** Default: 1. */
-  epochs?: number;
-  /** Default: 32. The last batch may be short. */
-  batchSize?: number;
-  /** Default: true. */
-  shuffle?: boolean;
-  maxSteps?: number;
-  /** Fixes the shuffled order and the dropout. */
-  seed?: number;
-  /** Stops the call, which rejects with the code `aborted`. The steps so far stay applied. */
-  signal?: AbortSignal;
-  onProgress?: (progress: TrainingProgress) => void;
-}
-
-export interface FitResult {
-  steps: number;
-  examples: number;
-  /** Means over the rows of all steps. */
-  loss: number;
-  /** Undefined if the loss has no classes. */
-  accuracy: number | undefined;
-}
-
-/** An input or output of a model. */
-export interface Port {
-  name: string;
-  /** Of one row, so without the batch axis. */
-  shape: number[];
-}
-
-/** A model on this device. Its calls run one after another. */
-export interface Model {
-  /** Becomes `"cpu"` if the GPU is lost. */
-  readonly backend: Backend;
-  readonly inputs: readonly Port[];
-  readonly outputs: readonly Port[];
-  /** The task's version and `data.classes`, for a model that came from a server. */
-  readonly version: number | undefined;
-  readonly classes: readonly string[] | undefined;
-  /** Trains on this device alone. Nothing is sent. */
-  fit(data: Data, options?: FitOptions): Promise<FitResult>;
-  /** Row-major, as the graph gives it. Default: the first output. */
-  predict(x: Inputs, options?: { output?: string }): Promise<Float32Array>;
-  /** The parameters, by ONNX name. */
-  weights(): Promise<Record<string, Float32Array>>;
-  /** Frees the model's memory, once the calls made so far have finished. */
-  dispose(): void;
 }

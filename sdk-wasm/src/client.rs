@@ -1,18 +1,19 @@
 //! A client of one aggregator.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use covey_engine::{Backend, Dataset, Graph};
-use covey_shared::data::Data;
+use covey_engine::Backend;
 use covey_shared::secagg::client::Policy;
-use covey_shared::wire::Reply;
-use covey_shared::{CohortId, Digest, Ticket};
-use futures_util::future::{AbortRegistration, try_join};
+use covey_shared::{CohortId, Ticket};
+use futures_util::future::AbortRegistration;
 
-use crate::train::{self, TrainOptions, TrainResult};
-use crate::transport::{Endpoint, FIRST_PATIENCE, Transport};
-use crate::{Error, LocalModel, Progress, TokenSource};
+use crate::download::Loaded;
+use crate::platform::Cache;
+use crate::progress::Reporter;
+use crate::train::{self, Source, TrainOptions, TrainResult};
+use crate::transport::{Transport, lock};
+use crate::{Error, Progress, TokenSource};
 
 pub struct ClientOptions {
     pub token: Option<TokenSource>,
@@ -26,67 +27,46 @@ impl Default for ClientOptions {
     }
 }
 
-/// One version of a task's model, ready to predict.
-pub struct SharedModel {
-    pub model: LocalModel,
-    pub version: u32,
-    pub classes: Vec<String>,
+/// What a client remembers of a task from one visit to the next.
+#[derive(Default)]
+pub(crate) struct Memory {
+    /// A cohort that may have counted this client while the server was out of reach.
+    pub unconfirmed: Option<(CohortId, Ticket)>,
+    pub loaded: Option<Loaded>,
 }
 
 pub struct Client {
     pub(crate) transport: Transport,
     pub(crate) backend: Backend,
     pub(crate) policy: Policy,
-    /// By task, a cohort that may have counted this client while the server was out of reach.
-    pub(crate) unconfirmed: Mutex<HashMap<String, (CohortId, Ticket)>>,
+    pub(crate) cache: Option<Cache>,
+    memory: Mutex<BTreeMap<String, Memory>>,
 }
 
 impl Client {
     /// Makes no request.
     pub fn connect(server: &str, options: ClientOptions) -> Result<Self, Error> {
         let ClientOptions { token, backend, policy } = options;
-        Ok(Self {
-            transport: Transport::new(server, token)?,
-            backend,
-            policy,
-            unconfirmed: Mutex::default(),
-        })
+        let transport = Transport::new(server, token)?;
+        Ok(Self { transport, backend, policy, cache: None, memory: Mutex::default() })
     }
 
     /// Contributes to rounds of `task` until the options are met or the task takes no more.
-    /// `data` is first polled once the client is admitted.
+    /// `source` is called once the client is admitted.
     pub async fn train(
         &self,
         task: &str,
-        data: impl Future<Output = Result<Dataset, Error>>,
+        source: impl Source,
         options: &TrainOptions,
         stop: AbortRegistration,
-        on_progress: impl FnMut(Progress),
+        on_progress: impl FnMut(Progress) + Send,
     ) -> Result<TrainResult, Error> {
-        train::run(self, task, data, options, stop, on_progress).await
+        let on_progress = Mutex::new(on_progress);
+        let callback = |progress| lock(&on_progress)(progress);
+        train::run(self, task, source, options, None, stop, &Reporter::new(&callback)).await
     }
 
-    /// Downloads that version, or the latest.
-    pub async fn model(&self, task: &str, version: Option<u32>) -> Result<SharedModel, Error> {
-        let endpoint =
-            Endpoint { transport: &self.transport, task, patience: Some(FIRST_PATIENCE) };
-        let Reply::Model(info) = endpoint.model(version).await? else {
-            return Err(Error::unexpected_reply("a request for a model"));
-        };
-        let (mut model, bytes) =
-            try_join(self.load_graph(endpoint, info.graph), endpoint.blob(info.weights)).await?;
-        model.set_weights(&info.read_weights(&bytes)).await?;
-        let data = Data::from_json(&endpoint.blob(info.data).await?)
-            .map_err(|error| Error::Protocol(format!("its `[data]` cannot be read: {error}")))?;
-        Ok(SharedModel { model, version: info.version, classes: data.classes.unwrap_or_default() })
-    }
-
-    pub(crate) async fn load_graph(
-        &self,
-        endpoint: Endpoint<'_>,
-        graph: Digest,
-    ) -> Result<LocalModel, Error> {
-        let graph = Graph::from_skeleton(&endpoint.blob(graph).await?)?;
-        LocalModel::new(graph, self.backend).await
+    pub(crate) fn remember<T>(&self, task: &str, edit: impl FnOnce(&mut Memory) -> T) -> T {
+        edit(lock(&self.memory).entry(task.into()).or_default())
     }
 }

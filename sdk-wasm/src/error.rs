@@ -31,6 +31,8 @@ pub enum Error {
     Callback { code: String, message: String },
     #[error("this platform's cryptography failed: {0}")]
     Crypto(String),
+    #[error("the kept model is damaged: {0}")]
+    Damaged(String),
     #[error("stopped by the caller")]
     Aborted,
 }
@@ -54,6 +56,7 @@ impl Error {
             Self::Refused { code, .. } | Self::Callback { code, .. } => code,
             Self::Network { .. } => "network",
             Self::Crypto(_) => "crypto",
+            Self::Damaged(_) => "storage",
             Self::Aborted => "aborted",
         }
     }

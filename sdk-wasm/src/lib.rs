@@ -5,6 +5,7 @@
 mod bindings;
 mod client;
 pub mod data;
+mod download;
 mod error;
 mod model;
 mod platform;
@@ -12,11 +13,12 @@ mod progress;
 mod train;
 mod transport;
 
-pub use client::{Client, ClientOptions, SharedModel};
+pub use client::{Client, ClientOptions};
+pub use download::SharedModel;
 pub use error::Error;
 pub use futures_util::future::{AbortHandle, AbortRegistration};
 pub use model::{LocalModel, fit_options};
 pub use platform::{TokenSource, http_client};
-pub use progress::Progress;
-pub use train::{TrainOptions, TrainResult};
+pub use progress::{Preview, Progress};
+pub use train::{Source, TrainOptions, TrainResult, Wanted};
 pub use transport::Transport;

@@ -8,7 +8,7 @@ use covey_shared::encoding::ContributionError;
 use covey_shared::training::{Loss, Training};
 use web_time::Instant;
 
-use crate::progress::{backend_name, report};
+use crate::progress::{Reporter, backend_name};
 use crate::{Error, Progress};
 
 type EngineResult<T> = Result<T, covey_engine::Error>;
@@ -121,14 +121,14 @@ impl LocalModel {
         }
     }
 
-    pub async fn fit(
+    pub(crate) async fn fit(
         &mut self,
         data: &Dataset,
         options: &FitOptions,
-        on_progress: &mut impl FnMut(Progress),
+        reporter: &Reporter<'_>,
     ) -> Result<FitReport, Error> {
         loop {
-            match self.fit_in_slices(data, options, on_progress).await {
+            match self.fit_in_slices(data, options, reporter).await {
                 Ok(result) if result.loss.is_finite() => return Ok(result),
                 Ok(_) => return Err(ContributionError::NotFinite.into()),
                 Err(error) => self.recover(error).await?,
@@ -136,18 +136,39 @@ impl LocalModel {
         }
     }
 
+    /// Right for data that the engine accepts.
+    fn rows(&self, data: &Dataset) -> u64 {
+        let rows = |(name, values): &(String, Values)| {
+            let port = self.graph().inputs().iter().find(|port| port.name == *name)?;
+            let len = match values {
+                Values::F32(values) => values.len(),
+                Values::I32(values) => values.len(),
+            };
+            len.checked_div(port.row_len())
+        };
+        data.inputs.first().and_then(rows).unwrap_or(1) as u64
+    }
+
     async fn fit_in_slices(
         &mut self,
         data: &Dataset,
         options: &FitOptions,
-        on_progress: &mut impl FnMut(Progress),
+        reporter: &Reporter<'_>,
     ) -> EngineResult<FitReport> {
         self.save_checkpoint().await?;
         let backend = backend_name(self.backend());
+        let rows = self.rows(data);
         let mut run = self.model.fit(data, options)?;
         self.ahead = true;
         let (mut step, steps, mut slice) = (0, run.total_steps(), 1u64);
-        report(on_progress, Progress::Training { step, steps, backend }).await;
+        let (started, batch) = (Instant::now(), options.batch_size as u64);
+        let progress = |step| {
+            let per_epoch = rows.div_ceil(batch);
+            let examples = step / per_epoch * rows + step % per_epoch * batch;
+            let examples_per_second = examples as f64 / started.elapsed().as_secs_f64().max(1e-4);
+            Progress::Training { step, steps, backend, examples, examples_per_second }
+        };
+        reporter.report(progress(step)).await;
         let mut reported = Instant::now();
         while step < steps {
             let began = Instant::now();
@@ -155,7 +176,7 @@ impl LocalModel {
             let growth = SLICE.as_secs_f64() / began.elapsed().as_secs_f64().max(1e-6);
             slice = ((slice as f64 * growth.min(8.0)) as u64).max(1);
             if step == steps || reported.elapsed() >= SLICE / 2 {
-                report(on_progress, Progress::Training { step, steps, backend }).await;
+                reporter.report(progress(step)).await;
                 reported = Instant::now();
             }
         }

@@ -1,17 +1,23 @@
 //! What a client reports to its app while it trains. None of it goes to the aggregator.
 
+use std::sync::Mutex;
+
 use covey_engine::Backend;
 
 use crate::platform;
+use crate::transport::lock;
 
 #[derive(Clone, Debug, PartialEq)]
-#[cfg_attr(
-    target_arch = "wasm32",
-    derive(serde::Serialize),
-    serde(tag = "phase", rename_all = "kebab-case")
-)]
 #[non_exhaustive]
 pub enum Progress {
+    /// Waiting for leave to go on, from the `app`, an `other-tab` or a busy `server`.
+    Held {
+        cause: String,
+    },
+    /// Requests fail, and are being retried.
+    Offline {
+        cause: String,
+    },
     /// Asking for a place in a round.
     Queued,
     Downloading {
@@ -21,6 +27,9 @@ pub enum Progress {
         step: u64,
         steps: u64,
         backend: &'static str,
+        /// Rows in the steps so far, over all epochs.
+        examples: u64,
+        examples_per_second: f64,
     },
     /// Trained, and waiting for the cohort to fill.
     Waiting {
@@ -28,7 +37,9 @@ pub enum Progress {
         needed: u32,
     },
     Sharing,
-    Uploading,
+    Uploading {
+        preview: Option<Preview>,
+    },
     Unmasking,
     /// This client's update is in `version`. `rounds` counts such updates in this call.
     Committed {
@@ -41,6 +52,21 @@ pub enum Progress {
     },
 }
 
+/// The start of a client's update, and of the bytes that it sends in its place.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Preview {
+    pub update: Vec<f32>,
+    /// Little-endian words.
+    pub masked: Vec<u32>,
+}
+
+impl Preview {
+    pub(crate) fn new(update: Vec<f32>, sent: &[u8]) -> Self {
+        let words = sent.as_chunks().0.iter().take(update.len());
+        Self { masked: words.map(|&word| u32::from_le_bytes(word)).collect(), update }
+    }
+}
+
 pub(crate) fn backend_name(backend: Backend) -> &'static str {
     match backend {
         Backend::Auto => "auto",
@@ -49,8 +75,35 @@ pub(crate) fn backend_name(backend: Backend) -> &'static str {
     }
 }
 
-/// Reports, then yields, so that a stop asked for in the callback comes before the next request.
-pub(crate) async fn report(on_progress: &mut impl FnMut(Progress), progress: Progress) {
-    on_progress(progress);
-    platform::yield_now().await;
+/// The way to the app's callback, which a call's training and its requests share.
+pub(crate) struct Reporter<'a> {
+    callback: &'a (dyn Fn(Progress) + Sync),
+    /// The phase to return to after an interruption.
+    phase: Mutex<Option<Progress>>,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(callback: &'a (dyn Fn(Progress) + Sync)) -> Self {
+        Self { callback, phase: Mutex::new(None) }
+    }
+
+    pub fn tell(&self, progress: Progress) {
+        *lock(&self.phase) = Some(progress.clone());
+        (self.callback)(progress);
+    }
+
+    /// Also yields, so that a stop asked for in the callback comes before the next request.
+    pub async fn report(&self, progress: Progress) {
+        self.tell(progress);
+        platform::yield_now().await;
+    }
+
+    pub fn interrupt(&self, progress: Progress) {
+        (self.callback)(progress);
+    }
+
+    pub fn resume(&self) {
+        let phase = lock(&self.phase).clone();
+        phase.into_iter().for_each(self.callback);
+    }
 }

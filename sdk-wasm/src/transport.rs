@@ -4,20 +4,24 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_shared::wire::{Reply, Request};
+use covey_shared::wire::{ModelInfo, Reply, Request};
 use covey_shared::{CohortId, Digest, Ticket};
 use rand::RngExt;
+use reqwest::header::RETRY_AFTER;
 use reqwest::{StatusCode, Url};
+use serde::Deserialize;
 use web_time::Instant;
 
-use crate::Error;
 use crate::platform::{self, PollSlot, TokenSource};
+use crate::progress::Reporter;
+use crate::{Error, Progress};
 
 /// A server that has never answered is more likely misnamed than down.
 pub(crate) const FIRST_PATIENCE: Duration = Duration::from_secs(8);
 /// Well above the longest poll.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(45);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const LONGEST_RETRY_AFTER: u64 = 60 * 60;
 
 /// Between polls that the server may not hold.
 const BRIEF_PAUSE: Duration = Duration::from_millis(150);
@@ -45,6 +49,13 @@ enum Contact {
     /// Every request so far has failed, the last with this cause.
     Failing(String),
     Made,
+}
+
+/// A request's failure that may pass.
+struct Setback {
+    cause: String,
+    /// A busy server's `Retry-After`.
+    retry_after: Option<Duration>,
 }
 
 /// The connection to one aggregator.
@@ -89,13 +100,17 @@ impl Transport {
 
     /// Retries for up to `patience`, or without end if that is `None`.
     pub async fn get(&self, url: Url, patience: Option<Duration>) -> Result<Bytes, Error> {
-        self.exchange(url, None, TRANSFER_TIMEOUT, patience).await
+        self.exchange(url, None, TRANSFER_TIMEOUT, patience, None).await
     }
 
     /// The error to give if the server has failed every request, which points to a misconfiguration.
     pub(crate) fn never_reached(&self) -> Option<Error> {
         let Contact::Failing(cause) = &*lock(&self.contact) else { return None };
-        Some(Error::Network { url: self.server.to_string(), cause: cause.clone() })
+        Some(self.unreachable(cause.clone()))
+    }
+
+    pub(crate) fn unreachable(&self, cause: String) -> Error {
+        Error::Network { url: self.server.to_string(), cause }
     }
 
     async fn exchange(
@@ -104,46 +119,103 @@ impl Transport {
         body: Option<Bytes>,
         timeout: Duration,
         patience: Option<Duration>,
+        reporter: Option<&Reporter<'_>>,
     ) -> Result<Bytes, Error> {
         let (began, mut backoff) = (Instant::now(), Backoff::new());
-        let mut token_renewed = false;
+        let (mut online_since, mut failed_before, mut reported) = (began, false, None);
         loop {
-            let token = self.token().await?;
-            let cause = match self.send(&url, body.clone(), timeout, token).await {
-                Err(error) if error.is_builder() => {
-                    return Err(Error::InvalidOptions(
-                        "the token cannot be sent in an HTTP header".into(),
-                    ));
+            let Setback { cause, retry_after } = match self.attempt(&url, &body, timeout).await? {
+                Ok(bytes) => {
+                    reported.and(reporter).inspect(|reporter| reporter.resume());
+                    return Ok(bytes);
                 }
-                Err(error) => innermost(&error),
-                Ok((status, bytes)) if is_passing(status) => refusal(status, &bytes).to_string(),
-                Ok((StatusCode::UNAUTHORIZED, _))
-                    if self.token_source.is_some() && !token_renewed =>
-                {
-                    *lock(&self.token) = None;
-                    token_renewed = true;
-                    continue;
-                }
-                Ok((status, bytes)) => {
-                    *lock(&self.contact) = Contact::Made;
-                    return if status.is_success() {
-                        Ok(bytes)
-                    } else {
-                        Err(refusal(status, &bytes))
-                    };
-                }
+                Err(setback) => setback,
             };
-            if let contact @ (Contact::Untried | Contact::Failing(_)) = &mut *lock(&self.contact) {
-                *contact = Contact::Failing(cause.clone());
+            if platform::is_offline() {
+                online_since = Instant::now();
             }
-            let waited = began.elapsed();
-            if patience.is_some_and(|limit| waited >= limit)
-                || (waited >= FIRST_PATIENCE && self.never_reached().is_some())
+            let left = match patience {
+                Some(limit) => Some(limit.saturating_sub(began.elapsed())),
+                None => self
+                    .never_reached()
+                    .map(|_| FIRST_PATIENCE.saturating_sub(online_since.elapsed())),
+            };
+            if left.is_some_and(|left| left <= retry_after.unwrap_or_default()) {
+                return Err(self.unreachable(cause));
+            }
+
+            // One lost request is not worth the app's notice.
+            let news = match retry_after {
+                Some(_) => Some(Progress::Held { cause: "server".into() }),
+                None => failed_before.then_some(Progress::Offline { cause }),
+            };
+            if let (Some(reporter), Some(news)) = (reporter, news)
+                && reported.as_ref() != Some(&news)
             {
-                return Err(Error::Network { url: self.server.to_string(), cause });
+                reporter.interrupt(reported.insert(news).clone());
+            }
+            failed_before = true;
+            if let Some(pause) = retry_after {
+                platform::sleep(pause).await;
             }
             backoff.pause().await?;
         }
+    }
+
+    /// The outer error is one that another attempt would meet again.
+    async fn attempt(
+        &self,
+        url: &Url,
+        body: &Option<Bytes>,
+        timeout: Duration,
+    ) -> Result<Result<Bytes, Setback>, Error> {
+        let mut token_renewed = false;
+        loop {
+            let token = match self.token().await {
+                // The app's function most likely needs the network too.
+                Err(error) if platform::is_offline() => {
+                    return Ok(Err(self.failed(error.to_string())));
+                }
+                token => token?,
+            };
+            let (status, retry_after, bytes) =
+                match self.send(url, body.clone(), timeout, token).await {
+                    Ok(response) => response,
+                    Err(error) if error.is_builder() => {
+                        return Err(Error::InvalidOptions(
+                            "the token cannot be sent in an HTTP header".into(),
+                        ));
+                    }
+                    Err(error) => return Ok(Err(self.failed(innermost(&error)))),
+                };
+            if status == StatusCode::UNAUTHORIZED && self.token_source.is_some() && !token_renewed {
+                *lock(&self.token) = None;
+                token_renewed = true;
+                continue;
+            }
+            let busy = status == StatusCode::TOO_MANY_REQUESTS || retry_after.is_some();
+            if is_passing(status) && !busy {
+                return Ok(Err(self.failed(refusal(status, &bytes).to_string())));
+            }
+            *lock(&self.contact) = Contact::Made;
+            return match status {
+                _ if status.is_success() => Ok(Ok(bytes)),
+                _ if is_passing(status) => {
+                    Ok(Err(Setback { cause: refusal(status, &bytes).to_string(), retry_after }))
+                }
+                _ => Err(refusal(status, &bytes)),
+            };
+        }
+    }
+
+    /// Notes a failure, which says nothing of the server if the device has no network.
+    fn failed(&self, cause: String) -> Setback {
+        let offline = platform::is_offline();
+        if let contact @ (Contact::Untried | Contact::Failing(_)) = &mut *lock(&self.contact) {
+            *contact = if offline { Contact::Untried } else { Contact::Failing(cause.clone()) };
+        }
+        let cause = if offline { "this device is offline".into() } else { cause };
+        Setback { cause, retry_after: None }
     }
 
     async fn send(
@@ -152,7 +224,7 @@ impl Transport {
         body: Option<Bytes>,
         timeout: Duration,
         token: Option<String>,
-    ) -> reqwest::Result<(StatusCode, Bytes)> {
+    ) -> reqwest::Result<(StatusCode, Option<Duration>, Bytes)> {
         // No content type is set, which spares a browser the preflight of a cross-origin request.
         let mut request = match body {
             Some(body) => self.http.post(url.clone()).body(body),
@@ -162,7 +234,11 @@ impl Transport {
             request = request.bearer_auth(token);
         }
         let response = request.timeout(timeout).send().await?;
-        Ok((response.status(), response.bytes().await?))
+        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+        let retry_after = seconds
+            .and_then(|seconds| seconds.parse().ok())
+            .map(|seconds| Duration::from_secs(LONGEST_RETRY_AFTER.min(seconds)));
+        Ok((response.status(), retry_after, response.bytes().await?))
     }
 
     async fn token(&self) -> Result<Option<String>, Error> {
@@ -183,11 +259,13 @@ fn is_passing(status: StatusCode) -> bool {
 }
 
 fn refusal(status: StatusCode, body: &[u8]) -> Error {
-    let json: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
-    match (json["code"].as_str(), json["message"].as_str()) {
-        (Some(code), Some(message)) => {
-            Error::Refused { code: code.into(), message: message.into() }
-        }
+    #[derive(Deserialize)]
+    struct Body {
+        code: String,
+        message: String,
+    }
+    match serde_json::from_slice(body) {
+        Ok(Body { code, message }) => Error::Refused { code, message },
         _ => Error::Protocol(format!("it answered with HTTP status {status}")),
     }
 }
@@ -206,6 +284,8 @@ pub(crate) struct Endpoint<'a> {
     pub transport: &'a Transport,
     pub task: &'a str,
     pub patience: Option<Duration>,
+    /// Hears when requests fail, and when they get through again.
+    pub reporter: Option<&'a Reporter<'a>>,
 }
 
 impl Endpoint<'_> {
@@ -233,27 +313,39 @@ impl Endpoint<'_> {
             if may_be_held { PollSlot::take(self.transport.server.as_str()).await } else { None };
         let brief = may_be_held && slot.is_none();
         url.set_query(brief.then_some("brief=true"));
-        let reply = decode(&self.transport.exchange(url, body, timeout, self.patience).await?)?;
+        let reply = decode(&self.exchange(url, body, timeout).await?)?;
         if brief && matches!(reply, Reply::Pending { .. } | Reply::ComeBack(_)) {
             platform::sleep(BRIEF_PAUSE).await;
         }
         Ok(reply)
     }
 
-    pub async fn model(self, version: Option<u32>) -> Result<Reply, Error> {
+    pub async fn model(self, version: Option<u32>) -> Result<ModelInfo, Error> {
         let mut url = self.transport.url(&["tasks", self.task, "model"]);
         url.set_query(version.map(|version| format!("version={version}")).as_deref());
-        decode(&self.transport.get(url, self.patience).await?)
+        match decode(&self.exchange(url, None, MESSAGE_TIMEOUT).await?)? {
+            Reply::Model(info) => Ok(info),
+            _ => Err(Error::unexpected_reply("a request for a model")),
+        }
     }
 
     /// Checks the hash, so that the keys of a cohort bind the model that was really trained.
     pub async fn blob(self, digest: Digest) -> Result<Bytes, Error> {
         let url = self.transport.url(&["tasks", self.task, "blobs", &digest.to_string()]);
-        let bytes = self.transport.get(url, self.patience).await?;
+        let bytes = self.exchange(url, None, TRANSFER_TIMEOUT).await?;
         let intact = Digest::of(&bytes) == digest;
         intact
             .then_some(bytes)
             .ok_or_else(|| Error::Protocol("a download does not match its hash".into()))
+    }
+
+    async fn exchange(
+        self,
+        url: Url,
+        body: Option<Bytes>,
+        timeout: Duration,
+    ) -> Result<Bytes, Error> {
+        self.transport.exchange(url, body, timeout, self.patience, self.reporter).await
     }
 }
 

@@ -165,11 +165,11 @@ impl Simulation {
             let (client, population, name) =
                 (self.client.clone(), self.population.clone(), task.name.clone());
             visits.spawn(async move {
-                let data = async { Ok(population.client_data(drawn)) };
+                let data = |_| async { Ok(population.client_data(drawn)) };
                 let (stop, registration) = AbortHandle::new_pair();
                 let mut missed = None;
                 let on_progress = |progress| match progress {
-                    Progress::Uploading if place < leavers => stop.abort(),
+                    Progress::Uploading { .. } if place < leavers => stop.abort(),
                     // Those who left are not coming back, so a second attempt could never fill.
                     Progress::Missed { cause } => {
                         missed = Some(cause);

@@ -77,7 +77,7 @@ impl Round {
         let client = Client::connect(&proxy, ClientOptions::default()).unwrap();
         let options = TrainOptions::default();
         let result =
-            client.train("t", async { Ok(examples()) }, &options, registration, on_progress);
+            client.train("t", |_| async { Ok(examples()) }, &options, registration, on_progress);
         let error = result.await.expect_err("the client did not notice");
         let sent = sent.lock().unwrap().clone();
         Visit { error, sent, missed }

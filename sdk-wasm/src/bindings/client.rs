@@ -5,28 +5,13 @@ use std::time::Duration;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
 use js_sys::Function;
-use serde::Deserialize;
 use wasm_bindgen::prelude::*;
 
 use super::model::WasmModel;
-use super::{Stop, convert};
-use crate::{Client, ClientOptions, Error, TokenSource, TrainOptions};
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ConnectSettings {
-    backend: Option<String>,
-    min_clients: Option<u32>,
-    min_collusion: Option<f64>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct TrainSettings {
-    rounds: Option<u32>,
-    max_wait: Option<f64>,
-    schema: Option<String>,
-}
+use super::{Stop, convert, examples};
+use crate::platform::{Cache, Gate};
+use crate::progress::Reporter;
+use crate::{Client, ClientOptions, Error, TokenSource, TrainOptions, Wanted, train};
 
 #[wasm_bindgen]
 pub struct WasmClient(Client);
@@ -34,13 +19,18 @@ pub struct WasmClient(Client);
 #[wasm_bindgen]
 impl WasmClient {
     #[wasm_bindgen(constructor)]
-    pub fn new(server: &str, settings: JsValue, token: Option<Function>) -> Result<Self, Error> {
-        let settings: ConnectSettings = convert::options(settings)?;
+    pub fn new(
+        server: &str,
+        settings: JsValue,
+        token: Option<Function>,
+        cache: Cache,
+    ) -> Result<Self, Error> {
+        let setting = |name| convert::field(&settings, name);
         let default = Policy::default();
         let policy = Policy {
-            min_clients: settings.min_clients.unwrap_or(default.min_clients),
-            min_collusion: settings
-                .min_collusion
+            min_clients: setting("minClients").as_f64().map_or(default.min_clients, |n| n as u32),
+            min_collusion: setting("minCollusion")
+                .as_f64()
                 .and_then(Fraction::new)
                 .unwrap_or(default.min_collusion),
         };
@@ -52,8 +42,10 @@ impl WasmClient {
                 })
             })
         });
-        let backend = convert::backend(settings.backend.as_deref())?;
-        Client::connect(server, ClientOptions { token, backend, policy }).map(Self)
+        let backend = convert::backend(setting("backend").as_string().as_deref())?;
+        let mut client = Client::connect(server, ClientOptions { token, backend, policy })?;
+        client.cache = Some(cache);
+        Ok(Self(client))
     }
 
     pub async fn train(
@@ -61,18 +53,30 @@ impl WasmClient {
         task: String,
         data: Function,
         settings: JsValue,
+        gate: Gate,
         stop: Stop,
         on_progress: Function,
     ) -> Result<JsValue, Error> {
-        let TrainSettings { rounds, max_wait, schema } = convert::options(settings)?;
-        let max_wait = max_wait.and_then(|millis| Duration::try_from_secs_f64(millis / 1e3).ok());
-        let options = TrainOptions { rounds, max_wait, schema, ..TrainOptions::default() };
-        let data = async { Ok(convert::dataset(&convert::call(&data).await?)) };
-        let result = self
-            .0
-            .train(&task, data, &options, stop.0, convert::progress_callback(&on_progress))
-            .await?;
-        Ok(convert::to_js(&result))
+        let number = |name| convert::field(&settings, name).as_f64();
+        let options = TrainOptions {
+            rounds: number("rounds").map(|rounds| rounds as u32),
+            max_wait: number("maxWait").map(|millis| Duration::from_micros((millis * 1e3) as u64)),
+            schema: convert::field(&settings, "schema").as_string(),
+            preview: number("preview").map(|count| count as usize),
+            ..TrainOptions::default()
+        };
+        let source = |wanted: Wanted| async move {
+            examples::read(&data, &wanted.graph, &wanted.data, Some(&wanted.options)).await
+        };
+        let callback = convert::progress_callback(&on_progress);
+        let reporter = Reporter::new(&callback);
+        let result =
+            train::run(&self.0, &task, source, &options, Some(&gate), stop.0, &reporter).await?;
+        Ok(convert::object(&[
+            ("rounds", result.rounds.into()),
+            ("reason", result.reason.into()),
+            ("version", result.version.into()),
+        ]))
     }
 
     pub async fn model(&self, task: String, version: Option<u32>) -> Result<WasmModel, Error> {

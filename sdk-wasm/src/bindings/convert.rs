@@ -1,14 +1,12 @@
 //! Values and errors on their way between JavaScript and Rust.
 
-use covey_engine::{Backend, Dataset, Values};
-use js_sys::{Array, Float32Array, Function, Int32Array, Promise, Reflect};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use covey_engine::Backend;
+use js_sys::{Array, Function, Object, Promise, Reflect};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
 use crate::progress::backend_name;
-use crate::{Error, Progress};
+use crate::{Error, Preview, Progress};
 
 impl From<Error> for JsValue {
     fn from(error: Error) -> Self {
@@ -19,16 +17,25 @@ impl From<Error> for JsValue {
     }
 }
 
-fn field(object: &JsValue, name: &str) -> JsValue {
+pub fn field(object: &JsValue, name: &str) -> JsValue {
     Reflect::get(object, &name.into()).unwrap_or_default()
 }
 
-pub fn options<T: DeserializeOwned>(value: JsValue) -> Result<T, Error> {
-    serde_wasm_bindgen::from_value(value).map_err(|error| Error::InvalidOptions(error.to_string()))
+pub fn object(fields: &[(&str, JsValue)]) -> JsValue {
+    let object = Object::new();
+    for (name, value) in fields {
+        let _ = Reflect::set(&object, &(*name).into(), value);
+    }
+    object.into()
 }
 
-pub fn to_js(value: &impl Serialize) -> JsValue {
-    serde_wasm_bindgen::to_value(value).expect("reports are plain data")
+pub fn list<T: Into<JsValue>>(items: impl IntoIterator<Item = T>) -> JsValue {
+    items.into_iter().map(Into::into).collect::<Array>().into()
+}
+
+/// A count as a number, where a `u64` would become a BigInt.
+pub fn count(count: u64) -> JsValue {
+    (count as f64).into()
 }
 
 pub fn backend(name: Option<&str>) -> Result<Backend, Error> {
@@ -41,30 +48,6 @@ pub fn backend(name: Option<&str>) -> Result<Backend, Error> {
     })
 }
 
-fn values(array: JsValue) -> Values {
-    match array.dyn_into::<Int32Array>() {
-        Ok(integers) => Values::I32(integers.to_vec()),
-        Err(floats) => Values::F32(floats.unchecked_into::<Float32Array>().to_vec()),
-    }
-}
-
-/// From `[{ name, values }]`.
-pub fn inputs(list: &JsValue) -> Vec<(String, Values)> {
-    let input = |each| {
-        (field(&each, "name").as_string().unwrap_or_default(), values(field(&each, "values")))
-    };
-    Array::from(list).into_iter().map(input).collect()
-}
-
-/// From `{ inputs, labels, weights }`.
-pub fn dataset(data: &JsValue) -> Dataset {
-    Dataset {
-        inputs: inputs(&field(data, "inputs")),
-        labels: Some(field(data, "labels")).filter(JsValue::is_object).map(values),
-        weights: field(data, "weights").dyn_ref().map(Float32Array::to_vec),
-    }
-}
-
 /// Calls an async function of the TypeScript layer, which rejects with a code and a message.
 pub async fn call(function: &Function) -> Result<JsValue, Error> {
     let result = async { JsFuture::from(Promise::resolve(&function.call0(&JsValue::NULL)?)).await };
@@ -74,7 +57,41 @@ pub async fn call(function: &Function) -> Result<JsValue, Error> {
     })
 }
 
-pub fn progress_callback(function: &Function) -> impl FnMut(Progress) {
+pub fn progress_callback(function: &Function) -> impl Fn(Progress) {
     // The function only posts a message, so there is no failure to act on.
-    move |progress| drop(function.call1(&JsValue::NULL, &to_js(&progress)))
+    move |event| drop(function.call1(&JsValue::NULL, &progress(event)))
+}
+
+fn progress(progress: Progress) -> JsValue {
+    let event = |phase: &str, fields: &[_]| object(&[&[("phase", phase.into())], fields].concat());
+    match progress {
+        Progress::Held { cause } => event("held", &[("cause", cause.into())]),
+        Progress::Offline { cause } => event("offline", &[("cause", cause.into())]),
+        Progress::Queued => event("queued", &[]),
+        Progress::Downloading { version } => event("downloading", &[("version", version.into())]),
+        Progress::Training { step, steps, backend, examples, examples_per_second } => event(
+            "training",
+            &[
+                ("step", count(step)),
+                ("steps", count(steps)),
+                ("backend", backend.into()),
+                ("examples", count(examples)),
+                ("examplesPerSecond", examples_per_second.into()),
+            ],
+        ),
+        Progress::Waiting { joined, needed } => {
+            event("waiting", &[("joined", joined.into()), ("needed", needed.into())])
+        }
+        Progress::Sharing => event("sharing", &[]),
+        Progress::Uploading { preview: None } => event("uploading", &[]),
+        Progress::Uploading { preview: Some(Preview { update, masked }) } => {
+            let preview = object(&[("update", list(update)), ("masked", list(masked))]);
+            event("uploading", &[("preview", preview)])
+        }
+        Progress::Unmasking => event("unmasking", &[]),
+        Progress::Committed { version, rounds } => {
+            event("committed", &[("version", version.into()), ("rounds", rounds.into())])
+        }
+        Progress::Missed { cause } => event("missed", &[("cause", cause.into())]),
+    }
 }

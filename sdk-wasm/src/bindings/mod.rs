@@ -3,6 +3,7 @@
 
 mod client;
 mod convert;
+mod examples;
 mod model;
 
 use futures_util::future::{AbortHandle, AbortRegistration};

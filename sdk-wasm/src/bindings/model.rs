@@ -1,53 +1,36 @@
 //! [`LocalModel`] for JavaScript.
 
+use bytes::Bytes;
 use covey_engine::{Graph, Port, StateValues};
+use covey_shared::weights;
 use futures_util::future::Abortable;
-use js_sys::{Array, Float32Array, Function};
+use js_sys::{Array, Float32Array, Function, Uint8Array};
 use rand::RngExt;
-use serde::Serialize;
 use wasm_bindgen::prelude::*;
 
-use super::{Stop, convert};
+use super::{Stop, convert, examples};
 use crate::model::{LocalModel, bind_inputs, fit_options};
-use crate::progress::backend_name;
-use crate::{Error, SharedModel, platform};
+use crate::progress::{Reporter, backend_name};
+use crate::{Error, SharedModel, data, platform};
 
-#[derive(Serialize)]
-struct FitSummary {
-    steps: u64,
-    examples: u64,
-    loss: f32,
-    accuracy: Option<f32>,
-}
-
-#[derive(Serialize)]
-struct Description<'a> {
-    inputs: Vec<PortDescription<'a>>,
-    outputs: Vec<PortDescription<'a>>,
-    version: Option<u32>,
-    classes: Option<&'a [String]>,
-}
-
-#[derive(Serialize)]
-struct PortDescription<'a> {
-    name: &'a str,
-    shape: &'a [usize],
-}
-
-fn describe_ports(ports: &[Port]) -> Vec<PortDescription<'_>> {
-    ports.iter().map(|port| PortDescription { name: &port.name, shape: &port.row_shape }).collect()
+fn describe_ports(ports: &[Port]) -> JsValue {
+    convert::list(ports.iter().map(|port| {
+        let shape = convert::list(port.row_shape.iter().copied());
+        convert::object(&[("name", port.name.as_str().into()), ("shape", shape)])
+    }))
 }
 
 #[wasm_bindgen]
 pub struct WasmModel {
     model: LocalModel,
     version: Option<u32>,
-    classes: Vec<String>,
+    /// The task's `[data]`, as JSON.
+    data: Bytes,
 }
 
 impl From<SharedModel> for WasmModel {
     fn from(shared: SharedModel) -> Self {
-        Self { model: shared.model, version: Some(shared.version), classes: shared.classes }
+        Self { model: shared.model, version: Some(shared.version), data: shared.data }
     }
 }
 
@@ -57,7 +40,42 @@ impl WasmModel {
         let model =
             LocalModel::new(Graph::from_onnx(&onnx)?, convert::backend(backend.as_deref())?)
                 .await?;
-        Ok(Self { model, version: None, classes: Vec::new() })
+        let (table, version) = data::from_onnx(model.graph());
+        Ok(Self { data: Bytes::copy_from_slice(table), version, model })
+    }
+
+    /// Reads what [`Self::parts`] gave, and the browser has stored since.
+    pub async fn assemble(parts: JsValue, backend: Option<String>) -> Result<WasmModel, Error> {
+        let damaged = |cause: &dyn std::fmt::Display| Error::Damaged(cause.to_string());
+        let part = |name| {
+            let bytes = convert::field(&parts, name).dyn_ref().map(Uint8Array::to_vec);
+            bytes.ok_or_else(|| damaged(&format_args!("it lacks its {name}")))
+        };
+        let graph = Graph::from_skeleton(&part("graph")?).map_err(|error| damaged(&error))?;
+        let weights = weights::from_bytes(&part("weights")?);
+        if weights.len() != graph.parameter_count() {
+            return Err(damaged(&"its weights do not fit its graph"));
+        }
+        let mut model = LocalModel::new(graph, convert::backend(backend.as_deref())?).await?;
+        model.set_weights(&weights).await?;
+        let version = convert::field(&parts, "version").as_f64().map(|version| version as u32);
+        Ok(Self { model, version, data: part("data")?.into() })
+    }
+
+    /// Unlike an ONNX file, they tell which tensors are frozen.
+    pub async fn parts(&mut self) -> Result<JsValue, Error> {
+        let bytes = |bytes: &[u8]| Uint8Array::from(bytes).into();
+        Ok(convert::object(&[
+            ("weights", bytes(&weights::to_bytes(&self.model.weights().await?))),
+            ("graph", bytes(&self.model.graph().skeleton())),
+            ("data", bytes(&self.data)),
+            ("version", self.version.into()),
+        ]))
+    }
+
+    pub async fn export(&mut self) -> Result<Vec<u8>, Error> {
+        let weights = self.model.weights().await?;
+        data::to_onnx(self.model.graph(), &weights, &self.data, self.version)
     }
 
     pub fn backend(&self) -> String {
@@ -66,44 +84,50 @@ impl WasmModel {
 
     pub fn describe(&self) -> JsValue {
         let graph = self.model.graph();
-        convert::to_js(&Description {
-            inputs: describe_ports(graph.inputs()),
-            outputs: describe_ports(graph.outputs()),
-            version: self.version,
-            classes: Some(self.classes.as_slice()).filter(|classes| !classes.is_empty()),
-        })
+        let classes = data::parse(&self.data).ok().and_then(|data| data.classes).map(convert::list);
+        convert::object(&[
+            ("inputs", describe_ports(graph.inputs())),
+            ("outputs", describe_ports(graph.outputs())),
+            ("version", self.version.into()),
+            ("classes", classes.into()),
+        ])
     }
 
     pub async fn fit(
         &mut self,
-        data: JsValue,
-        settings: JsValue,
+        feed: Function,
+        settings: String,
         seed: Option<u32>,
         stop: Stop,
         on_progress: Function,
     ) -> Result<JsValue, Error> {
         let seed = seed.map_or(platform::fast_rng()?.random(), u64::from);
-        let options = fit_options(&convert::options(settings)?, seed)?;
-        let mut data = convert::dataset(&data);
-        bind_inputs(self.model.graph(), &mut data.inputs)?;
-        let on_progress = &mut convert::progress_callback(&on_progress);
-        let run = Abortable::new(self.model.fit(&data, &options, on_progress), stop.0);
-        let done = run.await.map_err(|_| Error::Aborted)??;
-        let summary = FitSummary {
-            steps: done.steps,
-            examples: done.examples,
-            loss: done.loss,
-            accuracy: done.accuracy,
+        let training = serde_json::from_slice(settings.as_bytes())
+            .map_err(|error| Error::InvalidOptions(error.to_string()))?;
+        let options = fit_options(&training, seed)?;
+        let callback = convert::progress_callback(&on_progress);
+        let reporter = Reporter::new(&callback);
+        let run = async {
+            let mut data =
+                examples::read(&feed, self.model.graph(), &self.data, Some(&options)).await?;
+            bind_inputs(self.model.graph(), &mut data.inputs)?;
+            self.model.fit(&data, &options, &reporter).await
         };
-        Ok(convert::to_js(&summary))
+        let done = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
+        Ok(convert::object(&[
+            ("steps", convert::count(done.steps)),
+            ("examples", convert::count(done.examples)),
+            ("loss", done.loss.into()),
+            ("accuracy", done.accuracy.into()),
+        ]))
     }
 
     pub async fn predict(
         &mut self,
-        inputs: JsValue,
+        feed: Function,
         output: Option<String>,
     ) -> Result<Vec<f32>, Error> {
-        let mut inputs = convert::inputs(&inputs);
+        let mut inputs = examples::read(&feed, self.model.graph(), &self.data, None).await?.inputs;
         bind_inputs(self.model.graph(), &mut inputs)?;
         self.model.predict(&inputs, output.as_deref()).await
     }

@@ -1,8 +1,10 @@
-//! What differs between a native program and a JavaScript host: timers, HTTP set-up and AES.
+//! What differs between a native program and a JavaScript host: timers, HTTP set-up, AES, the page.
 
 #[cfg_attr(target_arch = "wasm32", path = "web.rs")]
 #[cfg_attr(not(target_arch = "wasm32"), path = "native.rs")]
 mod host;
+#[cfg_attr(not(target_arch = "wasm32"), path = "no_page.rs")]
+mod page;
 #[cfg(target_arch = "wasm32")]
 mod poll_slot;
 #[cfg(target_arch = "wasm32")]
@@ -14,6 +16,7 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 pub(crate) use host::{PollSlot, apply_masks, sleep, yield_now};
 pub use host::{TokenSource, http_client};
+pub(crate) use page::{Cache, Gate, is_offline};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 

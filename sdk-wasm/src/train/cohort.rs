@@ -1,17 +1,17 @@
 //! Carries the steps of secure aggregation between the client's state machine and the aggregator.
 
 use covey_shared::secagg::client::{Advertised, Policy};
-use covey_shared::secagg::{Roster, Step, Terms};
-use covey_shared::vector::Vector;
+use covey_shared::secagg::{Roster, Step};
 use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{CohortId, Ticket};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
+use super::trainer::Input;
 use crate::platform::apply_masks;
-use crate::progress::report;
+use crate::progress::Reporter;
 use crate::transport::Endpoint;
-use crate::{Error, Progress};
+use crate::{Error, Preview, Progress};
 
 /// A client's seat in one cohort.
 pub(super) struct Seat<'a> {
@@ -26,24 +26,24 @@ impl Seat<'_> {
     pub async fn aggregate(
         &self,
         secrets: Advertised,
-        terms: &Terms,
         roster: &Roster,
         policy: &Policy,
-        input: Vector,
-        on_progress: &mut impl FnMut(Progress),
+        Input { terms, vector, preview }: Input,
+        reporter: &Reporter<'_>,
     ) -> Result<Outcome, Error> {
         let steps = async {
-            report(on_progress, Progress::Sharing).await;
-            let (shared, shares) = secrets.share(terms, roster, policy, &mut UnwrapErr(SysRng))?;
+            reporter.report(Progress::Sharing).await;
+            let (shared, shares) = secrets.share(&terms, roster, policy, &mut UnwrapErr(SysRng))?;
             let reply = self.exchange(Step::Share, &Request::Share(shares)).await?;
             let Reply::Inbox(inbox) = reply else { return Ok(reply) };
 
-            report(on_progress, Progress::Uploading).await;
-            let (uploaded, masked) = apply_masks(shared.mask(&inbox, input)?).await?;
+            let (uploaded, masked) = apply_masks(shared.mask(&inbox, vector)?).await?;
+            let preview = preview.map(|update| Preview::new(update, masked.as_bytes()));
+            reporter.report(Progress::Uploading { preview }).await;
             let reply = self.exchange(Step::Upload, &Request::Upload(masked.as_bytes())).await?;
             let Reply::Dropouts(dropped) = reply else { return Ok(reply) };
 
-            report(on_progress, Progress::Unmasking).await;
+            reporter.report(Progress::Unmasking).await;
             self.exchange(Step::Unmask, &Request::Unmask(uploaded.unmask(&dropped)?)).await
         };
         let steps: Result<Reply, Error> = steps.await;

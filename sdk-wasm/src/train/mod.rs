@@ -6,11 +6,11 @@ mod trainer;
 use std::pin::pin;
 use std::time::Duration;
 
-use covey_engine::Dataset;
-use covey_shared::Ticket;
-use covey_shared::secagg::Step;
+use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::Advertised;
+use covey_shared::secagg::{Roster, Step};
 use covey_shared::wire::{Outcome, Plan, Reply, Request};
+use covey_shared::{CohortId, Ticket};
 use futures_util::future::{AbortRegistration, Abortable, Either, select};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
@@ -18,12 +18,16 @@ use web_time::Instant;
 
 use self::cohort::Seat;
 use self::trainer::Trainer;
-use crate::platform::{self, sleep, within};
-use crate::progress::report;
-use crate::transport::{Backoff, Endpoint, lock};
+pub use self::trainer::{Source, Wanted};
+use crate::platform::{self, Gate, sleep, within};
+use crate::progress::Reporter;
+use crate::transport::{Backoff, Endpoint};
 use crate::{Client, Error, Progress};
 
 const FASTEST_HEARTBEAT: Duration = Duration::from_millis(25);
+/// How often the gate is asked while it holds the client back, and while it does not.
+const WHILE_HELD: Duration = Duration::from_millis(250);
+const WHILE_TRAINING: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug)]
 pub struct TrainOptions {
@@ -36,6 +40,8 @@ pub struct TrainOptions {
     pub shuffle_seed: Option<u64>,
     /// How long a client that stops early may spend on telling the aggregator so.
     pub leave_timeout: Duration,
+    /// How many values of the update to report with [`Progress::Uploading`].
+    pub preview: Option<usize>,
 }
 
 impl Default for TrainOptions {
@@ -46,12 +52,12 @@ impl Default for TrainOptions {
             schema: None,
             shuffle_seed: None,
             leave_timeout: Duration::from_millis(250),
+            preview: None,
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "wasm32", derive(serde::Serialize))]
 pub struct TrainResult {
     pub rounds: u32,
     /// An open set: `done`, `task-ended`, `max-wait`, …
@@ -76,20 +82,28 @@ impl From<Error> for Exit {
 pub(crate) async fn run(
     client: &Client,
     task: &str,
-    data: impl Future<Output = Result<Dataset, Error>>,
+    source: impl Source,
     options: &TrainOptions,
+    gate: Option<&Gate>,
     stop: AbortRegistration,
-    on_progress: impl FnMut(Progress),
+    reporter: &Reporter<'_>,
 ) -> Result<TrainResult, Error> {
     // This also shows that the system's generator works, before anything unwraps it.
     let rng = platform::fast_rng()?;
-    let endpoint = Endpoint { transport: &client.transport, task, patience: options.max_wait };
+    let endpoint = Endpoint {
+        transport: &client.transport,
+        task,
+        patience: options.max_wait,
+        reporter: Some(reporter),
+    };
     let mut visit = Visit {
         client,
         endpoint,
         options,
-        trainer: Trainer::new(client, endpoint, data, options.shuffle_seed, rng),
-        on_progress,
+        trainer: Trainer::new(client, endpoint, source, options, rng),
+        gate,
+        reporter,
+        checked_in: false,
         ticket: new_ticket(),
         wait_left: options.max_wait,
         rounds: 0,
@@ -98,8 +112,7 @@ pub(crate) async fn run(
     let ending =
         Abortable::new(visit.contribute(), stop).await.unwrap_or(Err(Error::Aborted.into()));
     if ending.is_err() {
-        let once = Endpoint { patience: Some(Duration::ZERO), ..endpoint };
-        within(Some(options.leave_timeout), once.post(None, &visit.ticket, &Request::Leave)).await;
+        visit.leave().await;
     }
     let reason = match ending {
         Ok(()) => "done".into(),
@@ -108,7 +121,7 @@ pub(crate) async fn run(
         Err(Exit::Failed(Error::Network { .. })) => "max-wait".into(),
         Err(Exit::Failed(error)) => return Err(error),
     };
-    if let Some(error) = client.transport.never_reached() {
+    if let Some(error) = client.transport.never_reached().filter(|_| visit.checked_in) {
         return Err(error);
     }
     Ok(TrainResult { rounds: visit.rounds, reason, version: visit.version })
@@ -118,12 +131,15 @@ fn new_ticket() -> Ticket {
     Ticket::random(&mut UnwrapErr(SysRng))
 }
 
-struct Visit<'a, D, P> {
+struct Visit<'a, S: Source> {
     client: &'a Client,
     endpoint: Endpoint<'a>,
     options: &'a TrainOptions,
-    trainer: Trainer<'a, D>,
-    on_progress: P,
+    trainer: Trainer<'a, S>,
+    gate: Option<&'a Gate>,
+    reporter: &'a Reporter<'a>,
+    /// Whether the aggregator may know the ticket.
+    checked_in: bool,
     /// Kept until a cohort seats it, so that a client who was too late keeps its turn.
     ticket: Ticket,
     wait_left: Option<Duration>,
@@ -131,7 +147,7 @@ struct Visit<'a, D, P> {
     version: u32,
 }
 
-impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D, P> {
+impl<S: Source> Visit<'_, S> {
     async fn contribute(&mut self) -> Result<(), Exit> {
         let mut backoff = Backoff::new();
         while self.options.rounds.is_none_or(|wanted| self.rounds < wanted) {
@@ -139,11 +155,9 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
                 Ok(Outcome::Committed { version, counted: true }) => {
                     (self.rounds, self.version) = (self.rounds + 1, version);
                     (self.wait_left, backoff) = (self.options.max_wait, Backoff::new());
-                    report(
-                        &mut self.on_progress,
-                        Progress::Committed { version, rounds: self.rounds },
-                    )
-                    .await;
+                    self.reporter
+                        .report(Progress::Committed { version, rounds: self.rounds })
+                        .await;
                     continue;
                 }
                 Ok(Outcome::Committed { .. }) => {
@@ -153,20 +167,61 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
                 Err(Exit::Failed(error)) if error.is_miss() => error.to_string(),
                 Err(exit) => return Err(exit),
             };
-            report(&mut self.on_progress, Progress::Missed { cause }).await;
+            self.reporter.report(Progress::Missed { cause }).await;
             backoff.pause().await?;
         }
         Ok(())
     }
 
     async fn attempt(&mut self) -> Result<Outcome, Exit> {
-        let unconfirmed = lock(&self.client.unconfirmed).remove(self.endpoint.task);
-        if let Some((cohort, ticket)) = unconfirmed {
+        let task = self.endpoint.task;
+        if let Some((cohort, ticket)) = self.client.remember(task, |known| known.unconfirmed.take())
+        {
             let seat = Seat { endpoint: self.endpoint, cohort, ticket };
             return self.confirm(&seat, seat.outcome().await);
         }
-        let plan = self.train().await?;
+        // The gate has no say once the cohort is sealed: leaving then would cost the others.
+        let (cohort, secrets, roster, encoding) = loop {
+            self.pass_gate().await?;
+            let objection = objection(self.gate);
+            if let Either::Left((joined, _)) = select(pin!(self.join()), pin!(objection)).await {
+                break joined?;
+            }
+            self.leave().await;
+            (self.ticket, self.checked_in) = (new_ticket(), false);
+        };
 
+        let seat = Seat { endpoint: self.endpoint, cohort, ticket: self.ticket };
+        let input = self.trainer.encode(cohort, encoding, roster.sizing.clients())?;
+        let outcome =
+            seat.aggregate(secrets, &roster, &self.client.policy, input, self.reporter).await;
+        let outcome = self.confirm(&seat, outcome)?;
+        self.ticket = new_ticket();
+        Ok(outcome)
+    }
+
+    async fn pass_gate(&mut self) -> Result<(), Exit> {
+        let (Some(gate), reporter) = (self.gate, self.reporter) else { return Ok(()) };
+        let wait = async {
+            let mut reported = String::new();
+            while let Some(cause) = gate.hold(true).await {
+                if cause == "save-data" {
+                    return Err(Exit::Over(cause));
+                }
+                if cause != reported {
+                    reported.clone_from(&cause);
+                    reporter.tell(Progress::Held { cause });
+                }
+                sleep(WHILE_HELD).await;
+            }
+            Ok(())
+        };
+        limit_wait(&mut self.wait_left, wait).await
+    }
+
+    /// Trains, and waits until a cohort is sealed with this client in it.
+    async fn join(&mut self) -> Result<(CohortId, Advertised, Roster, Encoding), Exit> {
+        let plan = self.train().await?;
         let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
         let request = Request::Advertise { version: plan.model.version, advert: Box::new(advert) };
         let Reply::Joined { cohort, joined, needed } =
@@ -174,34 +229,29 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
         else {
             return Err(Error::unexpected_reply("advertise").into());
         };
-        report(&mut self.on_progress, Progress::Waiting { joined, needed }).await;
+        self.reporter.report(Progress::Waiting { joined, needed }).await;
         let seat = Seat { endpoint: self.endpoint, cohort, ticket: self.ticket };
-        let waiting = |joined, needed| (self.on_progress)(Progress::Waiting { joined, needed });
-        let reply = limit_wait(&mut self.wait_left, seat.poll(Step::Advertise, waiting)).await?;
-        let Reply::Roster(roster, encoding) = reply else {
-            return Err(Error::unexpected_reply("advertise").into());
-        };
+        let waiting = |joined, needed| self.reporter.tell(Progress::Waiting { joined, needed });
+        match limit_wait(&mut self.wait_left, seat.poll(Step::Advertise, waiting)).await? {
+            Reply::Roster(roster, encoding) => Ok((cohort, secrets, roster, encoding)),
+            _ => Err(Error::unexpected_reply("advertise").into()),
+        }
+    }
 
-        let (terms, input) = self.trainer.encode(cohort, encoding, roster.sizing.clients())?;
-        let steps = seat.aggregate(
-            secrets,
-            &terms,
-            &roster,
-            &self.client.policy,
-            input,
-            &mut self.on_progress,
-        );
-        let outcome = steps.await;
-        let outcome = self.confirm(&seat, outcome)?;
-        self.ticket = new_ticket();
-        Ok(outcome)
+    /// Frees this client's place, if the aggregator can be told quickly.
+    async fn leave(&mut self) {
+        if self.checked_in {
+            let once = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..self.endpoint };
+            let request = once.post(None, &self.ticket, &Request::Leave);
+            within(Some(self.options.leave_timeout), request).await;
+        }
     }
 
     /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
     fn confirm(&self, seat: &Seat<'_>, outcome: Result<Outcome, Error>) -> Result<Outcome, Exit> {
         let Err(Error::Network { .. }) = outcome else { return Ok(outcome?) };
-        lock(&self.client.unconfirmed)
-            .insert(self.endpoint.task.into(), (seat.cohort, seat.ticket));
+        let unconfirmed = Some((seat.cohort, seat.ticket));
+        self.client.remember(self.endpoint.task, |known| known.unconfirmed = unconfirmed);
         Err(Exit::Over("unconfirmed".into()))
     }
 
@@ -209,7 +259,8 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
     async fn train(&mut self) -> Result<Plan, Exit> {
         let (endpoint, ticket) = (self.endpoint, self.ticket);
         let check_in = Request::CheckIn { schema: self.options.schema.as_deref() };
-        report(&mut self.on_progress, Progress::Queued).await;
+        self.reporter.report(Progress::Queued).await;
+        self.checked_in = true;
         let mut reply =
             limit_wait(&mut self.wait_left, admission(endpoint, &ticket, &check_in)).await?;
         loop {
@@ -222,7 +273,7 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
                 _ => return Err(Error::unexpected_reply("check-in").into()),
             };
             self.version = plan.model.version;
-            let training = self.trainer.train(&plan, &mut self.on_progress);
+            let training = self.trainer.train(&plan, self.reporter);
             let news =
                 match select(pin!(training), pin!(heartbeat(endpoint, &ticket, &check_in, &plan)))
                     .await
@@ -234,6 +285,17 @@ impl<D: Future<Output = Result<Dataset, Error>>, P: FnMut(Progress)> Visit<'_, D
                 Some(news) => reply = news,
                 None => return Ok(plan),
             }
+        }
+    }
+}
+
+/// Returns once the gate no longer lets the client train.
+async fn objection(gate: Option<&Gate>) {
+    let Some(gate) = gate else { return std::future::pending().await };
+    loop {
+        sleep(WHILE_TRAINING).await;
+        if gate.hold(false).await.is_some() {
+            return;
         }
     }
 }
@@ -269,10 +331,13 @@ async fn heartbeat(
 }
 
 /// Waits for as long as is `left`, and deducts the time taken.
-async fn limit_wait(
+async fn limit_wait<T, E>(
     left: &mut Option<Duration>,
-    wait: impl Future<Output = Result<Reply, Error>>,
-) -> Result<Reply, Exit> {
+    wait: impl Future<Output = Result<T, E>>,
+) -> Result<T, Exit>
+where
+    Exit: From<E>,
+{
     let began = Instant::now();
     let reply = within(*left, wait).await;
     *left = left.map(|left| left.saturating_sub(began.elapsed()));

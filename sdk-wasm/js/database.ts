@@ -1,0 +1,93 @@
+/** The IndexedDB database in which one account keeps what it has from one server. */
+
+import { CoveyError, describe } from "./error.js";
+
+/** The database's version. A release that changes the layout raises it, and migrates in `open`. */
+const FORMAT = 1;
+
+export interface Stores {
+  /** `VersionRecord`s, by task and version. */
+  versions: IDBObjectStore;
+  /** Downloads, by their SHA-256 in hexadecimal. */
+  blobs: IDBObjectStore;
+  /** `ModelParts`, by the app's name for them. */
+  kept: IDBObjectStore;
+}
+
+export function databaseName(server: string, account: string | undefined): string {
+  return `covey ${JSON.stringify([server, account ?? null])}`;
+}
+
+export function result<T>(request: IDBRequest<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+}
+
+/** IndexedDB can hang without an error, such as behind a frozen tab. */
+export function within<T>(millis: number, work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(() => reject(new Error("the browser's storage does not answer")), millis);
+    work.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
+
+/** A reader gets no database where there is none, and leaves none behind. */
+async function open(name: string, create: boolean): Promise<IDBDatabase | undefined> {
+  if (typeof indexedDB === "undefined") throw new Error("there is no IndexedDB here");
+  const request = indexedDB.open(name, FORMAT);
+  let missing = false;
+  request.onupgradeneeded = () => {
+    missing = !create;
+    if (missing) return request.transaction?.abort();
+    request.result.createObjectStore("versions", { keyPath: ["task", "version"] });
+    request.result.createObjectStore("blobs");
+    request.result.createObjectStore("kept");
+  };
+  return result(request).catch((error: unknown) => (missing ? undefined : Promise.reject(error)));
+}
+
+/**
+ * Runs `work`, which may await nothing but its requests, as one transaction. No connection stays
+ * open, so none blocks another tab's `forget` or a later release's upgrade.
+ */
+export async function transact<T>(
+  name: string,
+  mode: "readonly" | "readwrite",
+  work: (stores: Stores) => Promise<T>,
+): Promise<T | undefined> {
+  const database = await open(name, mode === "readwrite");
+  if (!database) return undefined;
+  try {
+    const transaction = database.transaction(["versions", "blobs", "kept"], mode);
+    const ended = new Promise((resolve, reject) => {
+      transaction.oncomplete = resolve;
+      transaction.onabort = () => reject(transaction.error);
+    });
+    const store = (name: keyof Stores) => transaction.objectStore(name);
+    const stores = { versions: store("versions"), blobs: store("blobs"), kept: store("kept") };
+    return (await Promise.all([work(stores), ended]))[0];
+  } finally {
+    database.close();
+  }
+}
+
+/** For what the app asked for itself, where a failure must be heard. `action` completes "cannot". */
+export async function insist<T>(action: string, work: () => Promise<T>): Promise<T> {
+  try {
+    return await within(30_000, work());
+  } catch (error) {
+    const name = (error as Error | null)?.name;
+    if (name === "VersionError")
+      throw new CoveyError("storage-format", `cannot ${action}: a later release of Covey wrote the storage`);
+    if (name === "QuotaExceededError")
+      throw new CoveyError("storage-full", `cannot ${action}: this site's storage is full`);
+    throw new CoveyError("storage", `cannot ${action}: ${describe(error)}`);
+  }
+}
+
+export async function erase(name: string): Promise<void> {
+  if (typeof indexedDB === "undefined") return;
+  await insist("erase what is stored", async () => result(indexedDB.deleteDatabase(name)));
+}

@@ -1,0 +1,78 @@
+/** Receives what `data.ts` sends, beside the wasm module: reads files and decodes images for it. */
+
+import type { Cell, CsvPiece, Feed, Heading, ImagesPiece, RowsPiece } from "./data.js";
+import { describe, invalidData } from "./error.js";
+import type { Pixels } from "./types.js";
+
+const MOST_PIXELS = 2 ** 26;
+const FILE_SLICE = 2 ** 22;
+
+async function* pieces<T>(feed: Feed): AsyncGenerator<T, void> {
+  for (let piece; (piece = await feed()) !== undefined;) yield piece as T;
+}
+
+async function* csvBytes(feed: Feed): AsyncGenerator<Uint8Array, void> {
+  for await (const piece of pieces<CsvPiece>(feed)) {
+    if (ArrayBuffer.isView(piece)) yield piece;
+    else
+      for (let start = 0; start < piece.size; start += FILE_SLICE) {
+        const read = piece.slice(start, start + FILE_SLICE).arrayBuffer();
+        yield new Uint8Array(
+          await read.catch((error: unknown) => {
+            throw invalidData(`the CSV file cannot be read: ${describe(error)}`);
+          }),
+        );
+      }
+  }
+}
+
+async function decode(image: Blob | ImageBitmap | Pixels): Promise<Pixels> {
+  if ("data" in image) return image;
+  if (typeof OffscreenCanvas === "undefined")
+    throw new Error("there is no image decoder here, so give its pixels as { data, width, height }");
+  const bitmap = image instanceof Blob ? await createImageBitmap(image) : image;
+  try {
+    const { width, height } = bitmap;
+    if (width * height > MOST_PIXELS) throw new Error(`it is past the limit of ${MOST_PIXELS} pixels`);
+    const context = new OffscreenCanvas(width, height).getContext("2d", { willReadFrequently: true });
+    if (!context) throw new Error("there is no memory for it");
+    context.drawImage(bitmap, 0, 0);
+    return { width, height, data: new Uint8Array(context.getImageData(0, 0, width, height).data.buffer) };
+  } finally {
+    bitmap.close();
+  }
+}
+
+async function* images(feed: Feed): AsyncGenerator<Pixels & { label: Cell }, void> {
+  let index = 0;
+  for await (const piece of pieces<ImagesPiece>(feed)) {
+    for (const { image, label } of piece) {
+      const pixels = await decode(image).catch((error: unknown) => {
+        const name = "name" in image ? ` (${String(image.name)})` : "";
+        throw invalidData(`\`images[${index}]\`${name} cannot be read: ${describe(error)}`);
+      });
+      yield { ...pixels, label };
+      index++;
+    }
+  }
+}
+
+async function* rows(feed: Feed): AsyncGenerator<RowsPiece, void> {
+  const table: RowsPiece = { names: [], rows: [] };
+  for await (const piece of pieces<RowsPiece>(feed)) {
+    for (const name of piece.names) table.names.push(name);
+    for (const row of piece.rows) table.rows.push(row);
+  }
+  yield table;
+}
+
+/** The feed that `bindings/examples.rs` reads: the heading, then bytes, one table, or images. */
+export function receive(feed: Feed): Feed {
+  async function* items(): AsyncGenerator<unknown, void> {
+    const heading = (await feed()) as Heading;
+    yield heading;
+    if (heading.kind !== "tensors") yield* { csv: csvBytes, rows, images }[heading.kind](feed);
+  }
+  const all = items();
+  return async () => (await all.next()).value;
+}

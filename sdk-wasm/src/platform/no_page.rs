@@ -1,0 +1,33 @@
+//! A native client has no page around it: nothing holds it back, and it caches nothing.
+
+use bytes::Bytes;
+use covey_shared::Digest;
+use covey_shared::wire::ModelInfo;
+
+pub(crate) enum Gate {}
+
+impl Gate {
+    pub async fn hold(&self, _idle: bool) -> Option<String> {
+        match *self {}
+    }
+}
+
+pub(crate) enum Cache {}
+
+impl Cache {
+    pub async fn blob(&self, _: Digest) -> Option<Bytes> {
+        match *self {}
+    }
+
+    pub async fn version(&self, _task: &str, _: Option<u32>) -> Option<ModelInfo> {
+        match *self {}
+    }
+
+    pub fn save(&self, _task: &str, _: &ModelInfo, _fresh: &[(Digest, Bytes)], _how: &str) {
+        match *self {}
+    }
+}
+
+pub(crate) fn is_offline() -> bool {
+    false
+}

@@ -1,0 +1,69 @@
+//! What the TypeScript layer lends the client: leave to train, and a cache of model versions.
+
+use bytes::Bytes;
+use covey_shared::Digest;
+use covey_shared::wire::{ModelInfo, Reply};
+use js_sys::{Array, Reflect, Uint8Array};
+use wasm_bindgen::prelude::*;
+
+#[wasm_bindgen]
+extern "C" {
+    /// `Gate` in `js/gate.ts`.
+    #[wasm_bindgen(typescript_type = "object")]
+    pub type Gate;
+    #[wasm_bindgen(method, js_name = hold)]
+    async fn js_hold(this: &Gate, idle: bool) -> JsValue;
+
+    /// `VersionCache` in `js/cache.ts`, whose methods never reject.
+    #[wasm_bindgen(typescript_type = "object")]
+    pub type Cache;
+    #[wasm_bindgen(method, js_name = blob)]
+    async fn js_blob(this: &Cache, digest: String) -> JsValue;
+    #[wasm_bindgen(method, js_name = version)]
+    async fn js_version(this: &Cache, task: &str, version: Option<u32>) -> JsValue;
+    #[wasm_bindgen(method, js_name = save)]
+    fn js_save(this: &Cache, task: &str, version: u32, info: Vec<u8>, blobs: Array, how: &str);
+}
+
+impl Gate {
+    /// Why the client may not train now. `idle` says that it has no place in a round.
+    pub(crate) async fn hold(&self, idle: bool) -> Option<String> {
+        self.js_hold(idle).await.as_string()
+    }
+}
+
+fn bytes(value: JsValue) -> Option<Vec<u8>> {
+    value.dyn_ref().map(Uint8Array::to_vec)
+}
+
+impl Cache {
+    pub(crate) async fn blob(&self, digest: Digest) -> Option<Bytes> {
+        bytes(self.js_blob(digest.to_string()).await).map(Bytes::from)
+    }
+
+    /// That version, or else the one that the server last gave as its current one.
+    pub(crate) async fn version(&self, task: &str, version: Option<u32>) -> Option<ModelInfo> {
+        match Reply::decode(&bytes(self.js_version(task, version).await)?) {
+            Ok(Reply::Model(info)) => Some(info),
+            _ => None,
+        }
+    }
+
+    /// `fresh` has the blobs that came from the network. The write goes on in the background.
+    pub(crate) fn save(&self, task: &str, info: &ModelInfo, fresh: &[(Digest, Bytes)], how: &str) {
+        let blobs = [info.graph, info.weights, info.data].into_iter().map(|digest| {
+            let found = fresh.iter().find(|(each, _)| *each == digest);
+            let bytes = found.map(|(_, bytes)| Uint8Array::from(&bytes[..]));
+            Array::of2(&digest.to_string().into(), &bytes.into())
+        });
+        let encoded = Reply::Model(info.clone()).encode();
+        self.js_save(task, info.version, encoded, blobs.collect(), how);
+    }
+}
+
+/// Whether the device knows that it has no network.
+pub(crate) fn is_offline() -> bool {
+    Reflect::get(&js_sys::global(), &"navigator".into())
+        .and_then(|navigator| Reflect::get(&navigator, &"onLine".into()))
+        .is_ok_and(|online| online == false)
+}
