@@ -8,15 +8,9 @@ import { connect } from "@covey/sdk";
 
 import { root } from "../tools/run.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
-import { DENSE, TRAIN, assertMean, examples } from "./support/updates.mjs";
+import { DENSE, THREE, TRAIN, assertMean, examples, train } from "./support/updates.mjs";
 
-const THREE = `${TRAIN}[round]\nclients = 3`;
 const datasets = [40, 7, 120].map((rows, seed) => examples(rows, seed + 1));
-
-async function train(url, data, options, connectOptions) {
-  const client = await connect(url, connectOptions);
-  return client.train("t", data, options).finally(() => client.close());
-}
 
 test("clients with 1 to 60,000 examples commit the weighted mean", async (t) => {
   const server = await serveTask(t, DENSE, `rounds = 3\n${TRAIN}[round]\nclients = 4`);

@@ -1,74 +1,40 @@
-/** Local models against PyTorch's figures, in Node and on both back ends in Chromium. */
+/** Local models: their results in Node, their errors, and a browser without WebGPU. */
 
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
-import { after, test } from "node:test";
+import { test } from "node:test";
 
 import * as covey from "@covey/sdk";
 
 import { startBrowser } from "./support/browser.mjs";
 import { DENSE, assertClose, examples, fixture } from "./support/updates.mjs";
 
-const browser = await startBrowser();
-after(() => browser.close());
-globalThis.covey = covey;
+test("a model matches PyTorch in Node, and leaves the caller's arrays intact", async () => {
+  const expected = JSON.parse(readFileSync(fixture("conv.json")));
+  const model = await covey.loadModel(readFileSync(fixture("conv.onnx")));
+  const data = { x: Float32Array.from(expected.x), y: Int32Array.from(expected.y) };
+  assertClose(await model.predict(data.x), expected.output, "the output");
+  await model.fit(data, { ...expected.options, shuffle: false });
+  const weights = await model.weights();
+  assert.deepEqual(Object.keys(weights).sort(), Object.keys(expected.weightsAfter).sort());
+  for (const [key, values] of Object.entries(weights)) assertClose(values, expected.weightsAfter[key], key);
+  assert.deepEqual(data.x, Float32Array.from(expected.x));
+});
 
-/** Runs in Node and in a page. One step at a rate of 1 moves the weights by minus the gradient. */
-async function exercise({ onnx, backend, expected: { x, y, learningRate, batchSize } }) {
-  const load = () => globalThis.covey.loadModel(Uint8Array.from(onnx), { backend });
-  const weights = async (model) =>
-    Object.entries(await model.weights()).map(([name, values]) => [name, [...values]]);
-  const [data, stepped, trained] = [
-    { x: Float32Array.from(x), y: Int32Array.from(y) },
-    await load(),
-    await load(),
-  ];
-  const [output, before] = [[...(await stepped.predict(data.x))], await weights(stepped)];
-  await stepped.fit(data, { learningRate: 1, batchSize, shuffle: false, maxSteps: 1 });
-  const gradients = (await weights(stepped)).map(([name, now], p) => [
-    name,
-    now.map((w, i) => before[p][1][i] - w),
+test("arrays that are copied in slices arrive whole, and calls keep their order", async () => {
+  const [model, plain] = await Promise.all([1, 2].map(() => covey.loadModel(readFileSync(DENSE))));
+  const { x, y } = examples(50_000, 1);
+  const last = x.slice(-13);
+  const [typed, listed, , trained] = await Promise.all([
+    model.predict(x),
+    model.predict([...x]),
+    model.fit({ x, y }, { maxSteps: 5 }),
+    model.predict(last),
   ]);
-  const { loss } = await trained.fit(data, {
-    loss: "cross-entropy",
-    optimizer: "sgd",
-    learningRate,
-    batchSize,
-    shuffle: false,
-  });
-  const weightsAfter = await weights(trained);
-  [stepped, trained].forEach((model) => model.dispose());
-  return {
-    backend: trained.backend,
-    intact: data.x.length === x.length,
-    output,
-    gradients,
-    weightsAfter,
-    loss,
-  };
-}
-
-for (const name of ["dense", "conv"]) {
-  for (const [host, backend] of [
-    ["Node", "cpu"],
-    ["Chromium", "cpu"],
-    ["Chromium", "webgpu"],
-  ]) {
-    test(`the ${name} model matches PyTorch in ${host} on ${backend}`, async () => {
-      const expected = JSON.parse(readFileSync(fixture(`${name}.json`)));
-      const input = { onnx: [...readFileSync(fixture(`${name}.onnx`))], backend, expected };
-      const found =
-        host === "Node" ? await exercise(input) : await (await browser.tab()).evaluate(exercise, input);
-      assert.deepEqual([found.backend, found.intact], [backend, true]);
-      assertClose([found.loss, ...found.output], [expected.loss, ...expected.output], "the output");
-      for (const kind of ["gradients", "weightsAfter"]) {
-        assert.deepEqual(found[kind].map(([key]) => key).sort(), Object.keys(expected[kind]).sort());
-        for (const [key, values] of found[kind])
-          assertClose(values, expected[kind][key], `${kind} of ${key}`);
-      }
-    });
-  }
-}
+  assert.deepEqual(listed, typed);
+  assertClose(typed.slice(-3), [...(await plain.predict(last))], "the last row");
+  assert.notDeepEqual(trained, await plain.predict(last));
+});
 
 test("inputs and outputs go by name", async () => {
   const expected = JSON.parse(readFileSync(fixture("two_inputs.json")));

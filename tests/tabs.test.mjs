@@ -7,7 +7,15 @@ import { after, test } from "node:test";
 import { root } from "../tools/run.mjs";
 import { startBrowser } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
-import { DENSE, TRAIN, assertClose, assertMean, examples, localUpdate, openFile } from "./support/updates.mjs";
+import {
+  DENSE,
+  TRAIN,
+  assertClose,
+  assertMean,
+  examples,
+  localUpdate,
+  openFile,
+} from "./support/updates.mjs";
 
 const browser = await startBrowser();
 after(() => browser.close());
@@ -20,7 +28,11 @@ function train(tab, url, { x, y }, { backend = "cpu", rounds = 1, preview } = {}
     const client = await globalThis.covey.connect(url, { backend, exclusive: false });
     const events = [];
     const data = { x: Float32Array.from(x), y: Int32Array.from(y) };
-    const result = await client.train("t", data, { rounds, preview, onProgress: (event) => events.push(event) });
+    const result = await client.train("t", data, {
+      rounds,
+      preview,
+      onProgress: (event) => events.push(event),
+    });
     client.close();
     return { ...result, events };
   };
@@ -55,7 +67,10 @@ test("five tabs finish rounds on WebGPU and the CPU, in workers", async (t) => {
     assert.deepEqual([...new Set(events.map(({ phase }) => phase))], phases);
     const trained = events.findLast(({ phase }) => phase === "training");
     assert.ok(trained.examples === datasets[i].y.length && trained.examplesPerSecond > 0);
-    assert.deepEqual(events.find(({ phase }) => phase === "uploading"), { phase: "uploading" });
+    assert.deepEqual(
+      events.find(({ phase }) => phase === "uploading"),
+      { phase: "uploading" },
+    );
   });
   for (const version of [1, 2, 3]) await assertMean(server.url, version, datasets);
 });

@@ -1,6 +1,6 @@
 /** Model versions on this device. The wasm module checks what it reads, and nothing here rejects. */
 
-import { result, transact, within, type Stores } from "./database.js";
+import { result, transact, within, type Mode, type Stores } from "./database.js";
 
 const VERSIONS_PER_TASK = 3;
 const MOST_BYTES = 512 * 2 ** 20;
@@ -56,12 +56,12 @@ export class VersionCache {
   }
 
   blob(digest: string): Promise<unknown> {
-    return this.#try("readonly", ({ blobs }) => result(blobs.get(digest)));
+    return this.#try("read", ({ blobs }) => result(blobs.get(digest)));
   }
 
   /** The `info` of that version, or else of the current one, or else of the last used. */
   version(task: string, version: number | undefined): Promise<unknown> {
-    return this.#try("readonly", async (stores) => {
+    return this.#try("read", async (stores) => {
       const own = (await records(stores)).filter((each) => each.task === task);
       if (version !== undefined) return own.find((each) => each.version === version)?.info;
       return (own.find(({ current }) => current) ?? own.sort((a, b) => b.used - a.used)[0])?.info;
@@ -76,7 +76,7 @@ export class VersionCache {
     blobs: [digest: string, bytes: Uint8Array | undefined][],
     purpose: "training" | "latest" | "numbered",
   ): void {
-    this.#saving = this.#try("readwrite", async (stores) => {
+    this.#saving = this.#try("create", async (stores) => {
       const all = await records(stores);
       const known = blobsOf(all);
       const sizes = blobs.map(([digest, bytes]) => [digest, bytes?.length ?? known[digest]] as const);
@@ -109,10 +109,7 @@ export class VersionCache {
     await this.#saving;
   }
 
-  async #try<T>(
-    mode: "readonly" | "readwrite",
-    work: (stores: Stores) => Promise<T>,
-  ): Promise<T | undefined> {
+  async #try<T>(mode: Mode, work: (stores: Stores) => Promise<T>): Promise<T | undefined> {
     if (this.#stalled > 0) return undefined;
     const attempt = transact(this.#name, mode, work).catch(() => undefined);
     return within(PATIENCE, attempt).catch(() => {

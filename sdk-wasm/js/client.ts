@@ -70,11 +70,17 @@ export async function connectWith(spawn: Spawn, url: string | URL, options: Conn
       if (!ignoreSaveData && savesData() && !signal?.aborted)
         return { rounds: 0, reason: "save-data", version: 0 };
 
-      const settings = { ...rest, rounds: rounds === "all" ? undefined : rounds, ignoreSaveData };
+      const settings = {
+        ...rest,
+        rounds: rounds === "all" ? undefined : rounds,
+        ignoreSaveData,
+        hasHook: mayTrain !== undefined,
+        isWatched: onProgress !== undefined,
+      };
       const entry = { signal };
       training.set(task, entry);
       try {
-        return await host.call("train", [task, { ...settings, hasHook: mayTrain !== undefined }], hooks);
+        return await host.call("train", [task, settings], hooks);
       } finally {
         if (training.get(task) === entry) training.delete(task);
       }

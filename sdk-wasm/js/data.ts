@@ -3,13 +3,13 @@
  * first, and then pieces, as the service asks for them.
  */
 
-import { asBytes, isList, kindOf, packTensors, type Tensors } from "./arrays.js";
+import { asBytes, copyBytes, isList, kindOf, packTensors, type Tensors } from "./arrays.js";
 import { describe, invalidData } from "./error.js";
 import type { Pixels } from "./types.js";
 
 /** The reader's limit, known here so that a larger file is refused before any request. */
 const MOST_CSV_BYTES = 256 * 2 ** 20;
-/** What one piece holds at most. An image counts as `1 / 32` of one however small it is. */
+/** What one piece holds at most. */
 const PIECE = { bytes: 2 ** 19, cells: 2 ** 13, pixels: 2 ** 19, images: 32 };
 
 export type Cell = number | string | undefined;
@@ -97,7 +97,7 @@ async function snapshot(image: unknown): Promise<Blob | ImageBitmap | Pixels> {
   if (isBlob(image)) return image;
   const { width, height, data } = Object(image) as Partial<ImageData>;
   if (/^Uint8/.test(kindOf(data)) && typeof width === "number" && typeof height === "number")
-    return { width, height, data: new Uint8Array(data as Uint8ClampedArray) };
+    return { width, height, data: await copyBytes(data as Uint8ClampedArray) };
   if (!/^(HTML(Image|Canvas|Video)Element|OffscreenCanvas|ImageBitmap)$/.test(kindOf(image)))
     throw new Error("it must be a File, a Blob, a canvas, an img, an ImageBitmap or an ImageData of bytes");
   // It may still be loading.

@@ -14,6 +14,9 @@ export interface Stores {
   kept: IDBObjectStore;
 }
 
+/** Where there is no database, only "create" makes one. The others do nothing. */
+export type Mode = "read" | "change" | "create";
+
 export function databaseName(server: string, account: string | undefined): string {
   return `covey ${JSON.stringify([server, account ?? null])}`;
 }
@@ -33,9 +36,11 @@ export function within<T>(millis: number, work: Promise<T>): Promise<T> {
   });
 }
 
-/** A reader gets no database where there is none, and leaves none behind. */
 async function open(name: string, create: boolean): Promise<IDBDatabase | undefined> {
-  if (typeof indexedDB === "undefined") throw new Error("there is no IndexedDB here");
+  if (typeof indexedDB === "undefined") {
+    if (create) throw new Error("there is no IndexedDB here, so store what `model.export()` gives");
+    return undefined;
+  }
   const request = indexedDB.open(name, FORMAT);
   let missing = false;
   request.onupgradeneeded = () => {
@@ -54,13 +59,16 @@ async function open(name: string, create: boolean): Promise<IDBDatabase | undefi
  */
 export async function transact<T>(
   name: string,
-  mode: "readonly" | "readwrite",
+  mode: Mode,
   work: (stores: Stores) => Promise<T>,
 ): Promise<T | undefined> {
-  const database = await open(name, mode === "readwrite");
+  const database = await open(name, mode === "create");
   if (!database) return undefined;
   try {
-    const transaction = database.transaction(["versions", "blobs", "kept"], mode);
+    const transaction = database.transaction(
+      ["versions", "blobs", "kept"],
+      mode === "read" ? "readonly" : "readwrite",
+    );
     const ended = new Promise((resolve, reject) => {
       transaction.oncomplete = resolve;
       transaction.onabort = () => reject(transaction.error);

@@ -11,6 +11,8 @@ export interface GateRules {
   lock: string | undefined;
   ignoreSaveData: boolean;
   mayTrain: (() => Promise<unknown>) | undefined;
+  /** A round trip to the app, if it watches the progress. */
+  echo: (() => Promise<unknown>) | undefined;
 }
 
 /** Serves one `train` call. */
@@ -34,6 +36,11 @@ export class Gate {
       return "app";
     }
     return lock === undefined || this.#release || (await this.#tryLock(lock)) ? undefined : "other-tab";
+  }
+
+  /** A stop that the app made on hearing the last report arrives before this settles. */
+  async heard(): Promise<void> {
+    await this.#rules.echo?.().catch(() => undefined);
   }
 
   close(): void {

@@ -132,7 +132,8 @@ export class Host {
       const call = id === undefined ? undefined : this.#pending.get(id);
       // A call that has been stopped waits for no answer, and its hooks are the app's no longer.
       if (about !== "token" && (!call || call.stopped)) throw new CoveyError("aborted", "it has ended");
-      const value = await (about === "token" ? this.#token : call?.[about])?.();
+      const hooks = { token: this.#token, data: call?.data, mayTrain: call?.mayTrain, echo: undefined };
+      const value = await hooks[about]?.();
       try {
         this.#connection.post({ type: "answer", question, value: about === "mayTrain" ? !!value : value });
       } catch (cause) {

@@ -40,6 +40,7 @@ export interface TrainSettings {
   preview?: number;
   ignoreSaveData: boolean;
   hasHook: boolean;
+  isWatched: boolean;
 }
 
 /** A service has at most one client, and any number of models. It asks for a call's data. */
@@ -60,11 +61,11 @@ export interface Methods {
   dispose(handle: number): void;
 }
 
-/** For the client's token, or for a hook of the call with that id. */
+/** For the client's token, or for a hook of the call with that id. An echo needs no value. */
 export interface Question {
   type: "ask";
   question: number;
-  about: "token" | "data" | "mayTrain";
+  about: "token" | "data" | "mayTrain" | "echo";
   id?: number;
 }
 

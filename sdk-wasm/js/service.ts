@@ -1,7 +1,7 @@
 /** Runs calls on the wasm module. */
 
 import { VersionCache } from "./cache.js";
-import { insist, result, transact } from "./database.js";
+import { insist, result, transact, type Mode } from "./database.js";
 import { describe } from "./error.js";
 import { receive } from "./examples.js";
 import { Gate } from "./gate.js";
@@ -23,7 +23,7 @@ import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
 interface Call {
   stopper: Stopper;
   report: (progress: Progress) => void;
-  ask: (about: "data" | "mayTrain") => Promise<unknown>;
+  ask: (about: Exclude<Question["about"], "token">) => Promise<unknown>;
 }
 
 interface Connected {
@@ -92,7 +92,9 @@ export function serve(
   /** The host may stop waiting for a call before it has ended, so the order is kept here. */
   function inTurn<T>(key: number | string, work: () => T | Promise<T>): Promise<T> {
     const result = Promise.resolve(turns.get(key)).then(work);
-    const ended: Promise<unknown> = Promise.allSettled([result]).then(() => turns.get(key) === ended && turns.delete(key));
+    const ended: Promise<unknown> = Promise.allSettled([result]).then(
+      () => turns.get(key) === ended && turns.delete(key),
+    );
     turns.set(key, ended);
     return result;
   }
@@ -114,7 +116,7 @@ export function serve(
 
   async function onKept<T>(
     action: string,
-    mode: "readonly" | "readwrite",
+    mode: Mode,
     request: (kept: IDBObjectStore) => IDBRequest<T>,
   ): Promise<T | undefined> {
     const { database } = live(connected).settings;
@@ -136,6 +138,7 @@ export function serve(
             lock: exclusive ? `${settings.database} trains ${task}` : undefined,
             ignoreSaveData: options.ignoreSaveData,
             mayTrain: options.hasHook ? () => ask("mayTrain") : undefined,
+            echo: options.isWatched ? () => ask("echo") : undefined,
           });
           const data = receive(() => ask("data"));
           const training = client.train(task, data, options, gate, stopper.take(), report);
@@ -144,16 +147,15 @@ export function serve(
       ),
     model: (_, task, version) => onClient(async ({ client }) => adopt(await client.model(task, version))),
     async keep(_, name, parts) {
-      await onKept(`keep "${name}"`, "readwrite", (kept) => kept.put(parts, name));
+      await onKept(`keep "${name}"`, "create", (kept) => kept.put(parts, name));
     },
     async kept(_, name) {
-      const parts = await onKept(`read "${name}"`, "readonly", (kept) => kept.get(name));
+      const parts = await onKept(`read "${name}"`, "read", (kept) => kept.get(name));
       if (parts === undefined) return undefined;
       return adopt(await WasmModel.assemble(parts as ModelParts, live(connected).settings.backend));
     },
     async discard(_, name) {
-      if (typeof indexedDB === "undefined") return;
-      await onKept(`discard "${name}"`, "readwrite", (kept) => kept.delete(name));
+      await onKept(`discard "${name}"`, "change", (kept) => kept.delete(name));
     },
     async disconnect() {
       await Promise.allSettled(borrowers);

@@ -2,6 +2,7 @@
 
 import type { Backend, Data, LoadOptions, Model, TrainingProgress } from "./model-types.js";
 
+export type { ErrorCode } from "./error.js";
 export type * from "./model-types.js";
 
 /** The weakest cohort that a client will join, whatever the server asks. */

@@ -36,6 +36,7 @@ export async function startBrowser(options) {
   const context = await browser.newContext();
   return {
     origin,
+    setOffline: (offline) => context.setOffline(offline),
     version: browser.version(),
     async tab() {
       const page = await context.newPage();

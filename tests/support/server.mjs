@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
-import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createServer, request as forward } from "node:http";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -28,6 +28,7 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
     );
   let running = await start("127.0.0.1:0");
   const { url } = running;
+  const admin = (...args) => promisify(execFile)(covey, [...args, "--server", url], { env });
   t.after(async () => {
     await running.kill();
     rmSync(folder, { recursive: true });
@@ -36,16 +37,17 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
     url,
     kill: () => running.kill(),
     restart: async () => void (running = await start(new URL(url).host)),
-    async status() {
-      const args = ["task", "show", "t", "--json", "--server", url];
-      return JSON.parse((await promisify(execFile)(covey, args, { env })).stdout);
+    status: async () => JSON.parse((await admin("task", "show", "t", "--json")).stdout),
+    async pull() {
+      await admin("model", "pull", "t", "-o", join(folder, "pulled.onnx"));
+      return readFileSync(join(folder, "pulled.onnx"));
     },
   };
 }
 
 /**
- * `decide({ route, body, headers, closed })` may answer "stall", to keep the request from the server, or
- * "lose-reply". Anything else lets it through.
+ * `decide({ route, body, headers, closed })` may answer "stall", to keep the request from the server,
+ * "lose-reply", or `{ status, headers }` to reply in its place. Anything else lets it through.
  */
 export async function startProxy(t, target, decide) {
   const proxy = createServer(async (request, response) => {
@@ -54,6 +56,7 @@ export async function startProxy(t, target, decide) {
     const { method, headers, url } = request;
     const verdict = body ? await decide({ route: url.split("/").pop(), body, headers, closed }) : "stall";
     if (verdict === "stall") return;
+    if (verdict?.status) return response.writeHead(verdict.status, verdict.headers).end();
     const upstream = forward(target + url, { method, headers, agent: false }, (reply) => {
       if (verdict === "lose-reply") response.destroy();
       else

@@ -13,6 +13,7 @@ export const DENSE = fixture("dense.onnx");
 
 /** Unshuffled, so that a client's update can be computed again. */
 export const TRAIN = "[train]\nlearning_rate = 0.05\nbatch_size = 50\nshuffle = false\n";
+export const THREE = `${TRAIN}[round]\nclients = 3`;
 const FIT = { learningRate: 0.05, batchSize: 50, shuffle: false };
 
 export function random(seed) {
@@ -26,6 +27,12 @@ export function examples(rows, seed, width = 13) {
     x,
     y: Int32Array.from({ length: rows }, (_, row) => (x[row * width] > 0) + (x[row * width + 1] > 0)),
   };
+}
+
+/** One visit to the task `t`, by a client of its own. */
+export async function train(url, data, options, connectOptions) {
+  const client = await connect(url, connectOptions);
+  return client.train("t", data, options).finally(() => client.close());
 }
 
 export async function flatWeights(model) {

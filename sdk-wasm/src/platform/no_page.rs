@@ -10,6 +10,10 @@ impl Gate {
     pub async fn hold(&self, _idle: bool) -> Option<String> {
         match *self {}
     }
+
+    pub async fn heard(&self) {
+        match *self {}
+    }
 }
 
 pub(crate) enum Cache {}

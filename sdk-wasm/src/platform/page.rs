@@ -13,6 +13,8 @@ extern "C" {
     pub type Gate;
     #[wasm_bindgen(method, js_name = hold)]
     async fn js_hold(this: &Gate, idle: bool) -> JsValue;
+    #[wasm_bindgen(method, js_name = heard)]
+    async fn js_heard(this: &Gate);
 
     /// `VersionCache` in `js/cache.ts`, whose methods never reject.
     #[wasm_bindgen(typescript_type = "object")]
@@ -29,6 +31,11 @@ impl Gate {
     /// Why the client may not train now. `idle` says that it has no place in a round.
     pub(crate) async fn hold(&self, idle: bool) -> Option<String> {
         self.js_hold(idle).await.as_string()
+    }
+
+    /// Returns once the app has heard the reports so far, and any stop that it made is in effect.
+    pub(crate) async fn heard(&self) {
+        self.js_heard().await;
     }
 }
 

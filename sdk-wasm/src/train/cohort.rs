@@ -8,7 +8,7 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
 use super::trainer::Input;
-use crate::platform::apply_masks;
+use crate::platform::{Gate, apply_masks};
 use crate::progress::Reporter;
 use crate::transport::Endpoint;
 use crate::{Error, Preview, Progress};
@@ -30,6 +30,7 @@ impl Seat<'_> {
         policy: &Policy,
         Input { terms, vector, preview }: Input,
         reporter: &Reporter<'_>,
+        gate: Option<&Gate>,
     ) -> Result<Outcome, Error> {
         let steps = async {
             reporter.report(Progress::Sharing).await;
@@ -40,6 +41,9 @@ impl Seat<'_> {
             let (uploaded, masked) = apply_masks(shared.mask(&inbox, vector)?).await?;
             let preview = preview.map(|update| Preview::new(update, masked.as_bytes()));
             reporter.report(Progress::Uploading { preview }).await;
+            if let Some(gate) = gate {
+                gate.heard().await;
+            }
             let reply = self.exchange(Step::Upload, &Request::Upload(masked.as_bytes())).await?;
             let Reply::Dropouts(dropped) = reply else { return Ok(reply) };
 

@@ -193,8 +193,9 @@ impl<S: Source> Visit<'_, S> {
 
         let seat = Seat { endpoint: self.endpoint, cohort, ticket: self.ticket };
         let input = self.trainer.encode(cohort, encoding, roster.sizing.clients())?;
-        let outcome =
-            seat.aggregate(secrets, &roster, &self.client.policy, input, self.reporter).await;
+        let outcome = seat
+            .aggregate(secrets, &roster, &self.client.policy, input, self.reporter, self.gate)
+            .await;
         let outcome = self.confirm(&seat, outcome)?;
         self.ticket = new_ticket();
         Ok(outcome)

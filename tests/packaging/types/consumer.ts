@@ -1,6 +1,6 @@
 /** A strict app's use of the package. It is compiled and never run. */
 
-import { CoveyError, connect, loadModel, type Model, type Progress } from "@covey/sdk";
+import { CoveyError, connect, loadModel, type ErrorCode, type Model, type Progress } from "@covey/sdk";
 
 type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends <T>() => T extends B ? 1 : 2 ? true : false;
 declare function exactly<Expected>(): <Actual>(
@@ -31,7 +31,7 @@ await model.fit(data, { loss: { output: "loss" }, optimizer: "adam", learningRat
 exactly<Float32Array>()(await model.predict(data.x));
 exactly<Record<string, Float32Array>>()(await model.weights());
 exactly<"webgpu" | "cpu">()(model.backend);
-exactly<string>()(new CoveyError("code", "message").code);
+exactly<ErrorCode>()(new CoveyError("code", "message").code);
 
 // @ts-expect-error: no such back end
 await connect("https://fl.example.com", { backend: "webgl" });

@@ -1,0 +1,200 @@
+/** CSV files, rows and images through the JavaScript API, against the same numbers given as arrays. */
+
+import assert from "node:assert/strict";
+import { after, test } from "node:test";
+
+import { connect, loadModel } from "@covey/sdk";
+
+import { startBrowser } from "./support/browser.mjs";
+import { serveTask, startProxy } from "./support/server.mjs";
+import {
+  DENSE,
+  THREE,
+  assertClose,
+  assertMean,
+  examples,
+  fixture,
+  random,
+  train,
+} from "./support/updates.mjs";
+
+const browser = await startBrowser({ webgpu: false });
+after(() => browser.close());
+const tab = await browser.tab();
+
+const CLASSES = ["ant", "bée", "🐈"];
+const FEATURES = Array.from({ length: 13 }, (_, i) => `f${i}`);
+const TABLE = `${THREE}
+[data]
+features = ${JSON.stringify(FEATURES)}
+label = "kind"
+classes = ${JSON.stringify(CLASSES)}
+scale = 0.25`;
+
+/** The rows that `TABLE` turns into these arrays, with their columns in another order. */
+function rowsOf({ x, y }) {
+  return Array.from(y, (label, row) => ({
+    kind: CLASSES[label],
+    ...Object.fromEntries(FEATURES.map((name, i) => [name, 4 * x[13 * row + i]]).reverse()),
+  }));
+}
+
+const csvOf = (rows) => [Object.keys(rows[0]), ...rows.map(Object.values)].join("\n");
+
+async function sharedModel(t, url) {
+  const client = await connect(url);
+  t.after(() => client.close());
+  return client.model("t");
+}
+
+test("a File in a tab, and text and rows in Node, make the round that arrays would", async (t) => {
+  const server = await serveTask(t, DENSE, TABLE, browser.origin);
+  // Each is sent in several pieces.
+  const datasets = [100, 5000, 5000].map((rows, seed) => examples(rows, seed + 1));
+  const [file, text, rows] = datasets.map(rowsOf);
+  const inTab = async ([url, text]) => {
+    const client = await globalThis.covey.connect(url);
+    return client.train("t", async () => ({ csv: new File([text], "mine.csv") }));
+  };
+  await Promise.all([
+    tab.evaluate(inTab, [server.url, csvOf(file)]),
+    train(server.url, { csv: csvOf(text) }),
+    train(server.url, { rows }),
+  ]);
+  await assertMean(server.url, 1, datasets);
+});
+
+test("predict and fit read every form of a table, also with a pulled model", async (t) => {
+  const server = await serveTask(t, DENSE, TABLE);
+  const onnx = await server.pull();
+  const data = examples(30, 1);
+  const [rows, options] = [rowsOf(data), { shuffle: false }];
+  const reference = await sharedModel(t, server.url);
+  const [output, fitted] = [await reference.predict(data.x), await reference.fit(data, options)];
+  const bytes = new TextEncoder().encode(csvOf(rows));
+  for (const form of [
+    { rows },
+    { csv: Buffer.from(bytes) },
+    { csv: bytes.buffer },
+    { csv: new Blob([bytes]) },
+    { csv: csvOf(rows).replaceAll(",", ";").replaceAll(".", ","), delimiter: ";", decimal: "," },
+  ]) {
+    const model = await loadModel(onnx);
+    assert.deepEqual([model.version, model.classes], [0, CLASSES]);
+    assert.deepEqual([await model.predict(form), await model.fit(form, options)], [output, fitted]);
+  }
+  assert.equal(new TextDecoder().decode(bytes), csvOf(rows));
+});
+
+test("a character that straddles two pieces of text stays whole", async (t) => {
+  const model = await sharedModel(t, (await serveTask(t, DENSE, TABLE)).url);
+  const [header, row] = [`note,kind,${FEATURES}\n`, `,🐈${",1".repeat(13)}`];
+  const csv = header + "x".repeat(2 ** 19 - header.length - 2) + row;
+  assert.equal((await model.fit({ csv })).examples, 1);
+});
+
+test("bad data is named by row and column, and its client joins no cohort", async (t) => {
+  const server = await serveTask(t, DENSE, TABLE);
+  const routes = new Set();
+  const url = await startProxy(t, server.url, ({ route }) => void routes.add(route));
+  const rows = rowsOf(examples(5000, 1));
+  const spoil = (row, change) => rows.with(row, { ...rows[row], ...change });
+
+  const unread = { size: 2 ** 28 + 1, [Symbol.toStringTag]: "File" };
+  await assert.rejects(train(url, { csv: unread }), { code: "invalid-data", message: /256 MiB/ });
+  assert.equal(routes.size, 0);
+  for (const [data, message] of [
+    [{ csv: csvOf(spoil(2, { f7: "12 kg" })) }, /row 4.*f7.*12 kg/i],
+    [{ csv: csvOf(spoil(2, { kind: "dog" })) }, /row 4.*kind.*dog/i],
+    [{ rows: spoil(4500, { f3: null }) }, /rows\[4500\].*f3/],
+    [{ rows: spoil(1, { f3: [1] }) }, /rows\[1\].*f3/],
+    [{ rows: rows.with(4500, null) }, /rows\[4500\]/],
+    [{ rows: [] }, /no (rows|examples)/],
+    [{ csv: 7 }, /`csv` must be/],
+    [{ csv: "a", rows }, /`rows`/],
+    [{ images: [new Blob()], y: [0] }, /images\[0\].*decoder/],
+    [{ images: [], y: [0] }, /`y` must be/],
+  ]) {
+    await assert.rejects(train(url, data), { code: "invalid-data", message });
+  }
+  assert.deepEqual([routes.has("advertise"), (await server.status()).admitted], [false, 0]);
+});
+
+test("a signal stops the reading of a file", async (t) => {
+  const model = await sharedModel(t, (await serveTask(t, DENSE, TABLE)).url);
+  // Were it read to its end, the last row would be the error.
+  const csv = new Blob([`kind,${FEATURES}\n`, `ant${",1.5".repeat(13)}\n`.repeat(500_000), "dog"]);
+  const stop = new AbortController();
+  const slice = csv.slice.bind(csv);
+  csv.slice = (start, end) => (end >= csv.size && setTimeout(() => stop.abort(), 20), slice(start, end));
+  await assert.rejects(model.fit({ csv }, { signal: stop.signal }), { code: "aborted" });
+});
+
+const PICTURES = `${THREE}\n[data]\nclasses = ${JSON.stringify(CLASSES)}\nscale = 0.0078125\noffset = -1`;
+
+/** Grey pictures for the convolutional model's 8 × 8 input, and the arrays that `PICTURES` makes of them. */
+function pictures(count, seed) {
+  const next = random(seed);
+  const greys = Array.from({ length: count }, () =>
+    Array.from({ length: 64 }, () => Math.floor(256 * next())),
+  );
+  const y = greys.map((_, i) => i % 3);
+  return { greys, x: Float32Array.from(greys.flat(), (grey) => grey / 128 - 1), y };
+}
+
+/** Runs in a page: draws each picture three times as large, as each kind of image in turn. */
+async function drawAll(greys) {
+  const draw = (canvas, grey) => {
+    const context = Object.assign(canvas, { width: 24, height: 24 }).getContext("2d");
+    grey.forEach((value, i) => {
+      context.fillStyle = `rgb(${value} ${value} ${value})`;
+      context.fillRect(3 * (i % 8), 3 * (i >> 3), 3, 3);
+    });
+    return canvas;
+  };
+  const [onPage, offscreen] = [
+    (grey) => draw(document.createElement("canvas"), grey),
+    (grey) => draw(new OffscreenCanvas(1, 1), grey),
+  ];
+  const kinds = [
+    onPage,
+    offscreen,
+    (grey) => offscreen(grey).convertToBlob(),
+    async (grey) => new File([await offscreen(grey).convertToBlob()], "picture.png"),
+    (grey) => offscreen(grey).getContext("2d").getImageData(0, 0, 24, 24),
+    (grey) => createImageBitmap(offscreen(grey)),
+    (grey) => Object.assign(new Image(), { src: onPage(grey).toDataURL() }),
+  ];
+  globalThis.images = await Promise.all(greys.map((grey, i) => kinds[i % kinds.length](grey)));
+}
+
+test("images of every kind predict and train as their pixels do", async (t) => {
+  const server = await serveTask(t, fixture("conv.onnx"), PICTURES, browser.origin);
+  const datasets = [70, 5, 40].map((count, seed) => pictures(count, seed + 1));
+  await tab.evaluate(drawAll, datasets[0].greys);
+  const inTab = async ([url, y]) => {
+    const { covey, images } = globalThis;
+    const client = await covey.connect(url);
+    const model = await client.model("t", { version: 0 });
+    const output = [...(await model.predict({ images }))];
+    const broken = new File(["no picture"], "notes.png");
+    const { message } = await model.predict({ images: [...images, broken] }).catch((error) => error);
+    await client.train("t", { images, y });
+    return { output, message };
+  };
+  const decoded = ({ greys }) => greys.map((grey) => ({ width: 8, height: 8, data: Uint8Array.from(grey) }));
+  const expected = await (await sharedModel(t, server.url)).predict(datasets[0].x);
+  const [{ output, message }] = await Promise.all([
+    tab.evaluate(inTab, [server.url, datasets[0].y.map((label) => CLASSES[label])]),
+    ...datasets
+      .slice(1)
+      .map((data) => train(server.url, { images: decoded(data), y: Uint8Array.from(data.y) })),
+  ]);
+  assertClose(output, [...expected], "the output");
+  assert.match(message, /images\[70\].*notes\.png/);
+  await assertMean(
+    server.url,
+    1,
+    datasets.map(({ x, y }) => ({ x, y })),
+  );
+});
