@@ -3,7 +3,8 @@
 CREATE TABLE tasks (
     name TEXT PRIMARY KEY,
     definition TEXT NOT NULL, -- JSON, with its defaults filled in
-    graph TEXT NOT NULL
+    graph TEXT NOT NULL,
+    shape TEXT NOT NULL -- JSON: where each tensor lies among the weights
 );
 
 -- The key is the compare-and-swap: of two commits to one round, the second inserts nothing.
@@ -11,20 +12,19 @@ CREATE TABLE versions (
     task TEXT NOT NULL REFERENCES tasks (name) ON DELETE CASCADE,
     version BIGINT NOT NULL,
     weights TEXT NOT NULL,
-    -- The encoding of the round that trains on this version.
-    bits BIGINT NOT NULL,
-    exponent BIGINT NOT NULL,
-    parameters BIGINT NOT NULL,
+    scale TEXT NOT NULL, -- JSON: what is expected of the updates to this version
     record TEXT, -- JSON; null for the model that the task began with
     PRIMARY KEY (task, version)
 );
 
--- Only cohorts whose sums were committed.
+-- Only cohorts whose sums were unmasked.
 CREATE TABLE cohorts (
     id TEXT PRIMARY KEY,
     task TEXT NOT NULL REFERENCES tasks (name) ON DELETE CASCADE,
-    version BIGINT NOT NULL
+    version BIGINT NOT NULL,
+    sum TEXT -- JSON, while its round is open; null once the version holds it
 );
+CREATE INDEX summed_cohorts ON cohorts (task) WHERE sum IS NOT NULL;
 
 -- Lets a client that lost its last reply learn whether it counted.
 CREATE TABLE receipts (

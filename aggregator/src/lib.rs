@@ -1,12 +1,13 @@
 //! Covey's aggregator and the `covey` command line. The binary is the interface; this library
-//! exists for its tests and benchmarks.
+//! exists for its tests.
 
+mod bench;
 pub mod cli;
 mod coordinator;
 mod export;
 mod fedavg;
 mod http;
-pub mod kernels;
+mod kernels;
 mod record;
 mod rounds;
 mod server;

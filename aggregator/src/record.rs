@@ -4,10 +4,11 @@ use covey_shared::encoding::Precision;
 use covey_shared::task::Task;
 use serde::{Deserialize, Serialize};
 
-/// A committed round. Every figure is a total or a mean over the cohort.
+/// A committed round. Every figure is a total or a mean over its cohorts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RoundRecord {
     pub round: u32,
+    pub cohorts: u32,
     /// Those whose updates are in the sum.
     pub clients: u32,
     pub dropped: u32,
@@ -19,6 +20,8 @@ pub struct RoundRecord {
     pub precision: Precision,
     pub saturated_clients: u32,
     pub bits: u8,
+    /// Of one client's masked update.
+    pub upload_bytes: usize,
     pub time: String,
 }
 
@@ -37,7 +40,7 @@ pub struct TaskStatus {
     pub state: String,
     /// Rounds committed, which is also the latest version.
     pub round: u32,
-    /// Clients that wait for a place, that have one, and that have trained and joined the cohort.
+    /// Clients that wait for a place, that have one, and that have trained and joined the round.
     pub queued: usize,
     pub admitted: usize,
     pub joined: u32,

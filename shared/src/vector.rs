@@ -1,7 +1,11 @@
 //! The vectors of wrapping integers that a cohort sums.
 //!
-//! A vector is its wire bytes: the values, padded to a whole AES block, then the 64-bit totals,
-//! then at least 64 zero bits up to the end of a block. All lanes are little-endian.
+//! A vector holds the values, padded to a whole AES block, then the 64-bit totals, then at least 64
+//! zero bits up to the end of a block. All lanes are little-endian. Those are also its wire bytes,
+//! except that a narrow ring's values are bit-packed.
+
+use std::borrow::Cow;
+use std::ops::RangeInclusive;
 
 use zeroize::Zeroizing;
 
@@ -11,24 +15,37 @@ pub const BLOCK: usize = 16;
 /// The width of a lane. Sums wrap at this many bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Width {
+    /// Lanes of 16 bits, of which only this many low ones count and are sent.
+    Narrow(u8),
     Bits32,
     Bits64,
 }
 
 impl Width {
+    pub const NARROW: RangeInclusive<u8> = 4..=16;
+
     pub fn from_bits(bits: u8) -> Option<Self> {
-        [Self::Bits32, Self::Bits64].into_iter().find(|width| width.bits() == bits)
+        match bits {
+            32 => Some(Self::Bits32),
+            64 => Some(Self::Bits64),
+            _ => Self::NARROW.contains(&bits).then_some(Self::Narrow(bits)),
+        }
     }
 
     pub fn bits(self) -> u8 {
         match self {
+            Self::Narrow(bits) => bits,
             Self::Bits32 => 32,
             Self::Bits64 => 64,
         }
     }
 
+    pub fn is_narrow(self) -> bool {
+        matches!(self, Self::Narrow(_))
+    }
+
     fn bytes(self) -> usize {
-        usize::from(self.bits() / 8)
+        usize::from(self.bits().max(16) / 8)
     }
 
     /// The largest magnitude that each of `clients` may put in a lane without overflowing the sum.
@@ -64,6 +81,8 @@ pub fn combine(target: &mut [u8], source: &[u8], width: Width, sign: Sign) {
         };
     }
     match (width, sign) {
+        (Width::Narrow(_), Sign::Plus) => lanes!(u16, wrapping_add),
+        (Width::Narrow(_), Sign::Minus) => lanes!(u16, wrapping_sub),
         (Width::Bits32, Sign::Plus) => lanes!(u32, wrapping_add),
         (Width::Bits32, Sign::Minus) => lanes!(u32, wrapping_sub),
         (Width::Bits64, Sign::Plus) => lanes!(u64, wrapping_add),
@@ -85,8 +104,37 @@ impl Layout {
         (self.values * self.width.bytes()).next_multiple_of(BLOCK)
     }
 
+    fn tail_bytes(self) -> usize {
+        ((self.totals + 1) * 8).next_multiple_of(BLOCK)
+    }
+
+    /// In memory, which is also how much keystream a mask takes.
     pub fn bytes(self) -> usize {
-        self.value_bytes() + ((self.totals + 1) * 8).next_multiple_of(BLOCK)
+        self.value_bytes() + self.tail_bytes()
+    }
+
+    pub fn upload_bytes(self) -> usize {
+        match self.width {
+            Width::Narrow(bits) => {
+                (self.values * usize::from(bits)).div_ceil(8) + self.tail_bytes()
+            }
+            _ => self.bytes(),
+        }
+    }
+
+    /// The lanes of an upload, which must have [`Self::upload_bytes`].
+    pub fn unpack(self, upload: &[u8]) -> Cow<'_, [u8]> {
+        let Width::Narrow(bits) = self.width else { return upload.into() };
+        let (packed, tail) = upload.split_at(upload.len() - self.tail_bytes());
+        let mut bytes = vec![0; self.value_bytes()];
+        for (lanes, run) in bytes.chunks_mut(BLOCK).zip(packed.chunks(bits.into())) {
+            let mut word = [0; BLOCK];
+            word[..run.len()].copy_from_slice(run);
+            let word = u128::from_le_bytes(word);
+            fill(lanes, (0..8).map(|i| ((word >> (i * bits)) as u16).to_le_bytes()));
+        }
+        bytes.extend(tail);
+        bytes.into()
     }
 }
 
@@ -115,6 +163,7 @@ impl Vector {
         let (head, tail) = vector.bytes.split_at_mut(layout.value_bytes());
         let values = values.into_iter().take(layout.values);
         match layout.width {
+            Width::Narrow(_) => fill(head, values.map(|value| (value as i16).to_le_bytes())),
             Width::Bits32 => fill(head, values.map(|value| (value as i32).to_le_bytes())),
             Width::Bits64 => fill(head, values.map(i64::to_le_bytes)),
         }
@@ -155,8 +204,20 @@ impl Vector {
         )
     }
 
+    /// As it is sent. Eight narrow lanes pack into as many bytes as each has bits, lowest first.
     pub(crate) fn into_bytes(mut self) -> Vec<u8> {
-        std::mem::take(&mut self.bytes)
+        let Width::Narrow(bits) = self.layout.width else { return std::mem::take(&mut self.bytes) };
+        let (head, tail) = self.bytes.split_at(self.layout.value_bytes());
+        let mut packed = Vec::with_capacity(self.layout.upload_bytes() + BLOCK);
+        for lanes in head.chunks(BLOCK) {
+            let low = |lane: &[u8; 2]| u128::from(u16::from_le_bytes(*lane)) & ((1 << bits) - 1);
+            let word =
+                lanes.as_chunks().0.iter().rev().fold(0, |word, lane| word << bits | low(lane));
+            packed.extend(&word.to_le_bytes()[..bits.into()]);
+        }
+        packed.truncate(self.layout.upload_bytes() - tail.len());
+        packed.extend(tail);
+        packed
     }
 }
 
@@ -167,7 +228,8 @@ fn fill<const N: usize>(bytes: &mut [u8], words: impl Iterator<Item = [u8; N]>) 
 }
 
 fn read(bytes: &[u8], width: Width) -> impl Iterator<Item = i64> {
-    bytes.chunks_exact(width.bytes()).map(|lane| match *lane {
+    bytes.chunks_exact(width.bytes()).map(move |lane| match *lane {
+        [a, b] => (i16::from_le_bytes([a, b]) << (16 - width.bits()) >> (16 - width.bits())).into(),
         [a, b, c, d] => i32::from_le_bytes([a, b, c, d]).into(),
         _ => i64::from_le_bytes(lane.try_into().expect("a lane has 4 or 8 bytes")),
     })

@@ -87,7 +87,7 @@ fn status_text(status: &TaskStatus) -> String {
 fn record_text(record: &RoundRecord) -> String {
     let RoundRecord { round, clients, dropped, examples, loss, .. } = record;
     let note = match record.precision {
-        Precision::Ok => String::new(),
+        Precision::Ok | Precision::Compressed => String::new(),
         Precision::Saturated => {
             format!("  saturated: {} clients lowered their weights", record.saturated_clients)
         }

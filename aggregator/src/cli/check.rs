@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use covey_shared::encoding::Encoding;
+use covey_shared::CohortId;
+use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
-use covey_shared::vector::{Layout, Width};
 use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
 use super::Output;
+use crate::store::shape_of;
 use crate::task_file::TaskFile;
 
 #[derive(clap::Args)]
@@ -27,6 +28,7 @@ struct Report<'a> {
     statistics: Vec<Tensor<'a>>,
     frozen: Vec<Tensor<'a>>,
     warnings: Vec<String>,
+    cohorts: u32,
     clients: u32,
     neighbours: u32,
     threshold: u32,
@@ -46,8 +48,14 @@ struct Tensor<'a> {
 
 pub fn run(args: &Args, output: Output) -> Result<()> {
     let file @ TaskFile { task, graph } = &TaskFile::read(&args.task)?;
-    let sizing = task.sizing(task.round.clients).expect("a valid task has a graph for each size");
-    let wide = Encoding::first(graph.parameter_count() as u32).layout();
+    let sizing =
+        task.sizing(task.round.largest_cohort()).expect("a valid task has a graph for each size");
+    let shape = shape_of(graph);
+    let upload_bytes = |scale: Scale| {
+        let encoding =
+            scale.encoding(&shape, task.compression, CohortId([0; 16]), sizing.clients());
+        encoding.layout().upload_bytes()
+    };
     let listed = |statistic| {
         let parameters = graph.parameters().iter().filter(|each| each.statistic == statistic);
         parameters.map(|each| Tensor { name: &each.name, shape: &each.shape }).collect()
@@ -60,13 +68,17 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
         statistics: listed(true),
         frozen: frozen.iter().map(|(name, shape)| Tensor { name, shape }).collect(),
         warnings: file.warnings(),
+        cohorts: task.round.clients.div_ceil(sizing.clients()),
         clients: sizing.clients(),
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),
         min_survivors: sizing.min_survivors(),
-        upload_bytes: Layout { width: Width::Bits32, ..wide }.bytes(),
-        wide_upload_bytes: wide.bytes(),
-        download_bytes: size_of_val(graph.initial_weights()),
+        upload_bytes: upload_bytes(Scale::SETTLED),
+        wide_upload_bytes: upload_bytes(Scale::FIRST),
+        download_bytes: match task.compression.download_bits {
+            32 => size_of_val(graph.initial_weights()),
+            bits => shape.quantize(graph.initial_weights(), bits).len(),
+        },
         graph_bytes: graph.skeleton().len(),
         task,
     };
@@ -90,8 +102,8 @@ impl Report<'_> {
         }
         lines.extend([
             format!(
-                "Cohort      {} clients, of which {} must finish",
-                self.clients, self.min_survivors
+                "Cohort      {} clients, of which {} must finish; {} a round",
+                self.clients, self.min_survivors, self.cohorts
             ),
             format!(
                 "Masking     {} neighbours each, threshold {}",

@@ -11,7 +11,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
-use crate::simulate;
+use crate::{bench, simulate};
 
 const TOKEN_VARIABLE: &str = "COVEY_ADMIN_TOKEN";
 
@@ -40,6 +40,10 @@ enum Command {
     Model(admin::ModelCommand),
     /// Train a task with a real server and many clients on this machine
     Simulate(simulate::Args),
+    /// Measure secure aggregation: one real round over loopback
+    Bench(bench::Args),
+    #[command(hide = true)]
+    BenchServer(bench::server::Args),
 }
 
 /// Prints a command's result in the form that was asked for.
@@ -86,5 +90,7 @@ async fn run(command: Command, output: Output) -> Result<()> {
         Command::Task(command) => command.run(output).await,
         Command::Model(command) => command.run(output).await,
         Command::Simulate(args) => simulate::run(args).await,
+        Command::Bench(args) => bench::run(args, output).await,
+        Command::BenchServer(args) => bench::server::run(args).await,
     }
 }

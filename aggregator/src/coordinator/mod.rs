@@ -1,94 +1,121 @@
 //! Runs one task: gives its state machine the clock, and holds long polls until they have an answer.
 
 mod commit;
+mod version;
 
-use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_engine::Graph;
 use covey_shared::secagg::Step;
 use covey_shared::task::Task;
-use covey_shared::wire::{Outcome, Reply};
+use covey_shared::weights::Shape;
+use covey_shared::wire::{ModelInfo, Outcome, Reply};
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
-use tokio::sync::{Notify, watch};
+use rand::SeedableRng;
+use rand::rand_core::UnwrapErr;
+use rand::rngs::{StdRng, SysRng};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, timeout_at};
 
+use self::commit::{Committer, Tally};
+pub use self::commit::{Unmasking, Watcher};
+use self::version::{Blob, Version};
 use crate::record::TaskStatus;
-use crate::rounds::{Event, Response, Rounds, hold_time};
-use crate::store::{Store, StoreError, StoredTask};
+use crate::rounds::{Event, Lobby, Response, Rounds, Topic, hold_time};
+use crate::store::{Head, Standing, Store, StoreError, StoredTask};
 
 pub struct Coordinator {
     pub task: Arc<Task>,
-    pub graph: Digest,
     pub store: Store,
-    /// Where the running statistics lie among the weights.
-    statistics: Vec<Range<usize>>,
+    pub shape: Arc<Shape>,
+    /// Every admitted client downloads these three, so they are served from memory.
+    pub graph: Blob,
+    pub data: Blob,
+    latest: Mutex<Version>,
     rounds: Mutex<Rounds>,
+    /// What a restart found of the open round, until [`Self::run`] takes it.
+    resumed: Mutex<Tally>,
     epoch: Instant,
     /// Wakes [`Self::run`] after a request.
     nudge: Notify,
-    /// Wakes held requests.
-    revision: watch::Sender<u64>,
-    /// Every admitted client downloads these, so they are served from memory.
-    graph_bytes: Bytes,
-    data: (Digest, Bytes),
-    latest_weights: Mutex<(Digest, Bytes)>,
+    /// Dropping a sender wakes the requests that are held for its topic.
+    listeners: Mutex<HashMap<Topic, watch::Sender<()>>>,
+    /// Sees each cohort's sum, for `covey bench`.
+    pub watcher: OnceLock<Watcher>,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds a lock")
 }
 
 impl Coordinator {
-    /// Resumes the task from its last committed version.
-    pub async fn load(
-        store: Store,
-        StoredTask { task, graph }: StoredTask,
-    ) -> Result<Self, StoreError> {
-        let head = store.head(&task.name).await?;
-        let graph_bytes = store.blob(&task.name, graph).await?;
-        let model = Graph::from_skeleton(&graph_bytes)
-            .map_err(|error| StoreError::Damaged(error.to_string()))?;
-        let statistics = model.parameters().iter().filter(|parameter| parameter.statistic);
-        let data = Bytes::from(task.data.to_json());
-        let task = Arc::new(task);
+    /// Resumes the task from its last committed version, and the sums stored since.
+    pub async fn load(store: Store, stored: StoredTask) -> Result<Self, StoreError> {
+        let (task, shape) = (Arc::new(stored.task), Arc::new(stored.shape));
+        let graph =
+            Blob { digest: stored.graph, bytes: store.blob(&task.name, stored.graph).await? };
+        let data = Blob::new(task.data.to_json());
+        let latest = Version::load(&store, &task, &shape).await?;
+        let resumed = Tally::load(&store, &task.name, latest.head.version + 1).await?;
+        let (basis, rng) = (latest.basis(&graph, &data), StdRng::from_rng(&mut UnwrapErr(SysRng)));
         Ok(Self {
-            graph,
-            graph_bytes,
-            data: (Digest::of(&data), data),
-            statistics: statistics.map(|parameter| parameter.range.clone()).collect(),
-            latest_weights: Mutex::new((head.weights, store.blob(&task.name, head.weights).await?)),
-            rounds: Mutex::new(Rounds::new(task.clone(), graph, head)),
-            epoch: Instant::now(),
-            nudge: Notify::new(),
-            revision: watch::Sender::new(0),
+            rounds: Mutex::new(Rounds::new(
+                task.clone(),
+                shape.clone(),
+                basis,
+                resumed.seated(),
+                rng,
+            )),
             task,
             store,
+            shape,
+            graph,
+            data,
+            latest: Mutex::new(latest),
+            resumed: Mutex::new(resumed),
+            epoch: Instant::now(),
+            nudge: Notify::new(),
+            listeners: Mutex::default(),
+            watcher: OnceLock::new(),
         })
     }
 
-    /// Drives the rounds for as long as it is polled.
+    /// Drives the rounds for as long as it is polled. Events are handled beside the clock, so other
+    /// cohorts go on while one is unmasked.
     pub async fn run(self: Arc<Self>) {
+        let (events, mut queue) = mpsc::unbounded_channel();
+        let mut committer = Committer::new(self.clone(), std::mem::take(&mut lock(&self.resumed)));
+        let handle = async {
+            while let Some(event) = queue.recv().await {
+                committer.handle(event).await;
+            }
+        };
+        tokio::join!(self.keep_time(events), handle);
+    }
+
+    async fn keep_time(&self, events: mpsc::UnboundedSender<Event>) {
         loop {
-            let (event, deadline) = {
+            let deadline = {
                 let mut rounds = self.rounds();
-                let event = rounds.advance(self.epoch.elapsed());
-                self.revision.send_if_modified(|seen| {
-                    std::mem::replace(seen, rounds.revision()) != rounds.revision()
-                });
-                (event, rounds.deadline())
-            };
-            match (event, deadline) {
-                (Some(Event::Overdue { cause }), _) => self.record_failure(&cause).await,
-                (Some(Event::Ended(summed)), _) => self.conclude(summed).await,
-                (None, Some(deadline)) => {
-                    drop(timeout_at(self.epoch + deadline, self.nudge.notified()).await)
+                while let Some(event) = rounds.advance(self.epoch.elapsed()) {
+                    events.send(event).expect("the queue lives as long as this loop");
                 }
-                (None, None) => self.nudge.notified().await,
+                for topic in rounds.take_news() {
+                    lock(&self.listeners).remove(&topic);
+                }
+                rounds.deadline()
+            };
+            match deadline {
+                Some(time) => drop(timeout_at(self.epoch + time, self.nudge.notified()).await),
+                None => self.nudge.notified().await,
             }
         }
     }
 
     pub fn rounds(&self) -> MutexGuard<'_, Rounds> {
-        self.rounds.lock().expect("the state machine does not panic")
+        lock(&self.rounds)
     }
 
     /// Applies a request to the state machine, with the time.
@@ -104,7 +131,7 @@ impl Coordinator {
         schema: Option<&str>,
         brief: bool,
     ) -> Result<Reply, Refusal> {
-        self.hold(brief, |rounds, now| rounds.check_in(ticket, schema, now)).await
+        self.hold(Topic::Places, brief, |rounds, now| rounds.check_in(ticket, schema, now)).await
     }
 
     pub async fn poll(
@@ -115,66 +142,93 @@ impl Coordinator {
         brief: bool,
     ) -> Result<Reply, Refusal> {
         let mut presence = Presence::new(self, cohort, ticket);
-        let reply = self.hold(brief, |rounds, now| rounds.poll(cohort, ticket, step, now)).await;
+        let ask = |rounds: &mut Rounds, now| rounds.poll(cohort, ticket, step, now);
+        let reply = self.hold(Topic::Cohort(cohort), brief, ask).await;
         presence.answered = true;
         match reply {
             Err(refusal) if refusal.code == Code::UnknownCohort && step == Step::Unmask => {
-                let stored = self.store.outcome(&self.task.name, cohort, ticket.receipt()).await?;
-                Ok(Reply::Outcome(stored.unwrap_or(Outcome::Aborted { cause: refusal.message })))
+                self.stored_outcome(cohort, ticket, brief, refusal.message).await
             }
             reply => reply,
         }
     }
 
-    /// Notes that a member's upload is under way. Returns its size, or why it is of no use.
-    pub fn hear_upload(&self, cohort: CohortId, ticket: &Ticket) -> Result<usize, Refusal> {
-        let mut rounds = self.rounds();
-        let cohort = rounds.cohort(cohort)?;
-        let size = cohort.expect_upload(ticket)?;
-        cohort.heard(ticket, self.epoch.elapsed());
-        Ok(size)
+    /// For a cohort that is no longer in memory.
+    async fn stored_outcome(
+        &self,
+        cohort: CohortId,
+        ticket: &Ticket,
+        brief: bool,
+        cause: String,
+    ) -> Result<Reply, Refusal> {
+        let mut next_round = self.listen(Topic::NextRound);
+        Ok(match self.store.standing(&self.task.name, cohort, ticket.receipt()).await? {
+            Standing::Unknown => Reply::Outcome(Outcome::Aborted { cause }),
+            Standing::Committed { version, counted } => {
+                Reply::Outcome(Outcome::Committed { version, counted })
+            }
+            Standing::Summed { clients } => {
+                if !brief {
+                    let _ = timeout_at(self.hold_until(), next_round.changed()).await;
+                }
+                Reply::Pending { joined: clients, needed: clients }
+            }
+        })
+    }
+
+    fn hold_until(&self) -> Instant {
+        Instant::now() + hold_time(&self.task.round)
+    }
+
+    fn listen(&self, topic: Topic) -> watch::Receiver<()> {
+        lock(&self.listeners).entry(topic).or_insert_with(|| watch::Sender::new(())).subscribe()
     }
 
     /// Asks until there is an answer or news, or the request has been held for long enough.
     async fn hold(
         &self,
+        topic: Topic,
         brief: bool,
         ask: impl Fn(&mut Rounds, Duration) -> Result<Response, Refusal>,
     ) -> Result<Reply, Refusal> {
-        let until = Instant::now() + hold_time(&self.task.round);
-        let mut revision = self.revision.subscribe();
-        let first = match self.apply(&ask)? {
-            Response::Hold(reply) if !brief => reply,
-            Response::Hold(reply) | Response::Now(reply) => return Ok(reply),
-        };
+        let (until, mut first, mut expired) = (self.hold_until(), None, brief);
         loop {
-            let expired = timeout_at(until, revision.changed()).await.is_err();
-            let response = ask(&mut self.rounds(), self.epoch.elapsed())?;
-            match response {
-                Response::Hold(reply) if reply == first && !expired => {}
-                Response::Hold(reply) | Response::Now(reply) => return Ok(reply),
-            }
+            // It listens under the state machine's lock, so no news comes in between.
+            let mut news = {
+                let mut rounds = self.rounds();
+                if first.is_none() && topic == Topic::Places {
+                    self.nudge.notify_one();
+                }
+                match ask(&mut rounds, self.epoch.elapsed())? {
+                    Response::Hold(reply)
+                        if !expired && *first.get_or_insert_with(|| reply.clone()) == reply =>
+                    {
+                        self.listen(topic)
+                    }
+                    Response::Hold(reply) | Response::Now(reply) => return Ok(reply),
+                }
+            };
+            expired = timeout_at(until, news.changed()).await.is_err();
         }
+    }
+
+    /// Where to find a version in full precision.
+    pub fn model_info(&self, head: Head) -> ModelInfo {
+        head.model_info(self.graph.digest, self.data.digest)
     }
 
     /// A blob, if it is one of those that are kept in memory.
     pub fn cached_blob(&self, digest: Digest) -> Option<Bytes> {
-        let blobs = [
-            (self.graph, self.graph_bytes.clone()),
-            self.data.clone(),
-            self.latest_weights().clone(),
-        ];
-        blobs.into_iter().find_map(|(name, bytes)| (name == digest).then_some(bytes))
-    }
-
-    fn latest_weights(&self) -> MutexGuard<'_, (Digest, Bytes)> {
-        self.latest_weights.lock().expect("nothing panics while it holds the weights")
+        let latest = lock(&self.latest);
+        let blobs = [&self.graph, &self.data].into_iter().chain(&latest.quantized);
+        let found = blobs.into_iter().find(|blob| blob.digest == digest).map(|blob| &blob.bytes);
+        found.or((digest == latest.head.weights).then_some(&latest.weights)).cloned()
     }
 
     pub async fn status(&self) -> Result<TaskStatus, StoreError> {
         let name = self.task.name.clone();
         let (history, failures) =
-            (self.store.history(&name).await?, self.store.failures(&name).await?);
+            (self.store.history(&name, 1).await?, self.store.failures(&name).await?);
         let round = history.last().map_or(0, |record| record.round);
         let state = if self.task.has_ended(round) { "ended" } else { "running" }.into();
         let (queued, admitted, joined) = self.rounds().crowd();
@@ -203,19 +257,21 @@ struct Presence<'a> {
 
 impl<'a> Presence<'a> {
     fn new(coordinator: &'a Coordinator, cohort: CohortId, ticket: &'a Ticket) -> Self {
-        if let Some(lobby) = coordinator.rounds().open_lobby(cohort) {
-            lobby.poll_opened(ticket);
+        let presence = Self { coordinator, cohort, ticket, answered: false };
+        presence.tell(|lobby, _| lobby.poll_opened(ticket));
+        presence
+    }
+
+    fn tell(&self, note: impl FnOnce(&mut Lobby, Duration)) {
+        if let Some(lobby) = self.coordinator.rounds().open_lobby(self.cohort) {
+            note(lobby, self.coordinator.epoch.elapsed());
+            self.coordinator.nudge.notify_one();
         }
-        Self { coordinator, cohort, ticket, answered: false }
     }
 }
 
 impl Drop for Presence<'_> {
     fn drop(&mut self) {
-        self.coordinator.apply(|rounds, now| {
-            if let Some(lobby) = rounds.open_lobby(self.cohort) {
-                lobby.poll_closed(self.ticket, self.answered, now);
-            }
-        });
+        self.tell(|lobby, now| lobby.poll_closed(self.ticket, self.answered, now));
     }
 }

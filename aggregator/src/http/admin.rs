@@ -43,7 +43,7 @@ pub async fn pull(target: Target) -> Result<Vec<u8>, HttpError> {
     let Coordinator { store, task, graph, .. } = &*target.coordinator;
     let head = target.head().await?;
     let (skeleton, weights) =
-        (store.blob(&task.name, *graph).await?, store.blob(&task.name, head.weights).await?);
+        (store.blob(&task.name, graph.digest).await?, store.blob(&task.name, head.weights).await?);
     let task = task.clone();
     let file = tokio::task::spawn_blocking(move || {
         format.write(&skeleton, &weights, &task.data, head.version)

@@ -1,4 +1,4 @@
-//! Reads request bodies within limits of size, time and memory.
+//! Reads request bodies within limits of size and time.
 
 use std::time::Duration;
 
@@ -6,27 +6,10 @@ use axum::body::{Body, BodyDataStream, HttpBody};
 use bytes::Bytes;
 use covey_shared::{Code, Refusal};
 use futures_util::StreamExt;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 /// The longest that a body may pause.
 const STALL: Duration = Duration::from_secs(30);
-/// The memory that uploads may fill while they are being read.
-const UPLOAD_BUDGET: u32 = 256 << 20;
-
-pub struct UploadBudget(Semaphore);
-
-impl UploadBudget {
-    pub fn new() -> Self {
-        Self(Semaphore::new(UPLOAD_BUDGET as usize))
-    }
-
-    /// An upload that is larger than the whole budget waits until it is alone.
-    pub async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
-        let bytes = bytes.min(UPLOAD_BUDGET as usize) as u32;
-        self.0.acquire_many(bytes).await.expect("the semaphore is never closed")
-    }
-}
 
 pub struct BodyReader {
     /// `None` once the body has ended.

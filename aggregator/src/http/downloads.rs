@@ -8,10 +8,9 @@ use covey_shared::wire::Reply;
 
 use super::Target;
 use super::error::HttpError;
-use crate::rounds::model_info;
 
 pub async fn model(target: Target) -> Result<impl IntoResponse, HttpError> {
-    let info = model_info(&target.coordinator.task, target.coordinator.graph, target.head().await?);
+    let info = target.coordinator.model_info(target.head().await?);
     Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(info).encode()))
 }
 

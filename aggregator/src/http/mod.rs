@@ -9,6 +9,7 @@ mod limits;
 mod messages;
 mod origins;
 mod rate;
+mod uploads;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,13 +24,13 @@ use axum::routing::{get, post};
 use covey_shared::{Code, Digest};
 use serde::Deserialize;
 
-use self::body::UploadBudget;
 pub use self::connections::{Capacity, serve};
 use self::error::HttpError;
 pub use self::limits::Limits;
 use self::rate::RateLimit;
+use self::uploads::Uploads;
 use crate::coordinator::Coordinator;
-use crate::rounds::Head;
+use crate::store::Head;
 
 /// Who may call the server.
 pub struct Access {
@@ -41,7 +42,7 @@ pub struct Access {
 struct App {
     tasks: HashMap<String, Arc<Coordinator>>,
     access: Access,
-    uploads: UploadBudget,
+    uploads: Uploads,
     rate: RateLimit,
     request_timeout: Duration,
 }
@@ -53,7 +54,7 @@ pub fn round_clients(tasks: &HashMap<String, Arc<Coordinator>>) -> u32 {
 
 pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access, limits: Limits) -> Router {
     let rate = RateLimit::new(limits.request_rate(round_clients(&tasks)));
-    let (uploads, request_timeout) = (UploadBudget::new(), limits.request_timeout);
+    let (uploads, request_timeout) = (Uploads::new(), limits.request_timeout);
     let app = Arc::new(App { tasks, access, uploads, rate, request_timeout });
     let limit = from_fn_with_state(app.clone(), limits::enforce);
     let no_route =
@@ -62,7 +63,7 @@ pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access, limits: 
         .route("/v1/tasks/{task}/model", get(downloads::model))
         .route("/v1/tasks/{task}/blobs/{digest}", get(downloads::blob))
         .route("/v1/tasks/{task}/{route}", post(messages::to_task))
-        .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(messages::upload))
+        .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(uploads::receive))
         .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::to_cohort))
         .method_not_allowed_fallback(no_route)
         .fallback(no_route)

@@ -64,12 +64,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_kernel_matches_the_portable_one() {
+    fn every_kernel_matches_the_aes_crate() {
         let rng = &mut StdRng::seed_from_u64(7);
         for kernels in Kernels::available() {
             println!("checking {}", kernels.name);
             for blocks in (0..70).chain([257, 1000]) {
-                let width = if rng.random() { Width::Bits32 } else { Width::Bits64 };
+                let width =
+                    [Width::Narrow(16), Width::Bits32, Width::Bits64][rng.random_range(0..3)];
                 let sign = if rng.random() { Sign::Plus } else { Sign::Minus };
                 let mask = Mask { key: rng.random::<[u8; 16]>().into(), sign };
                 // The counter is about to carry into a higher byte.

@@ -10,8 +10,10 @@ use covey_shared::Ticket;
 use covey_shared::task::Round;
 
 const OVER_SELECTION_PERCENT: usize = 130;
-/// Past this many, newcomers are sent away without a turn.
-const MAX_VISITORS: usize = 100_000;
+/// Past this many in the queue, newcomers are sent away without a turn.
+const MAX_QUEUED: usize = 100_000;
+
+const SWEEP_PER_VISITOR: Duration = Duration::from_micros(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -47,6 +49,8 @@ pub enum Standing {
 
 pub struct Admission {
     places: usize,
+    /// The places that went to the round's sealed cohorts.
+    seated: usize,
     /// How long a visitor is remembered after a request, which may itself be held for a while.
     memory: Duration,
     longest_training: Duration,
@@ -62,6 +66,7 @@ impl Admission {
     pub fn new(round: &Round) -> Self {
         Self {
             places: (round.clients as usize * OVER_SELECTION_PERCENT).div_ceil(100),
+            seated: 0,
             memory: round.step_timeout + super::hold_time(round),
             longest_training: round.deadline,
             visitors: HashMap::new(),
@@ -74,6 +79,14 @@ impl Admission {
 
     pub fn placed(&self) -> usize {
         self.visitors.len() - self.queued
+    }
+
+    pub fn set_seated(&mut self, seated: u32) {
+        self.seated = seated as usize;
+    }
+
+    fn free(&self) -> usize {
+        self.places.saturating_sub(self.seated + self.placed())
     }
 
     pub fn queued(&self) -> usize {
@@ -91,10 +104,10 @@ impl Admission {
     /// `open` says whether a round is gathering.
     pub fn check_in(&mut self, ticket: Ticket, open: bool, now: Duration) -> Standing {
         if !self.knows(&ticket) {
-            if self.visitors.len() >= MAX_VISITORS {
+            if self.queued >= MAX_QUEUED {
                 return Standing::Far;
             }
-            let enters = open && self.queued == 0 && self.placed() < self.places;
+            let enters = open && self.queued == 0 && self.free() > 0;
             let state = if enters { State::Offered(now) } else { State::Queued };
             self.visitors.insert(
                 ticket,
@@ -154,7 +167,9 @@ impl Admission {
             return false;
         }
         self.visitors.retain(|_, visitor| now < visitor.expires);
-        let due = self.visitors.values_mut().map(|visitor| match visitor.state {
+        let mut visitors: Vec<_> = self.visitors.values_mut().collect();
+        visitors.sort_unstable_by_key(|visitor| visitor.turn);
+        let due = visitors.into_iter().map(|visitor| match visitor.state {
             State::Offered(since) | State::Training(since)
                 if now < since + self.longest_training =>
             {
@@ -168,7 +183,9 @@ impl Admission {
             }
             State::Queued | State::Trained => visitor.expires,
         });
-        self.next_sweep = due.min();
+        // A sweep visits everyone, so a crowd is swept in batches.
+        let soonest = now + SWEEP_PER_VISITOR * (self.queued + self.places) as u32;
+        self.next_sweep = due.min().map(|due| due.max(soonest));
         self.queued =
             self.visitors.values().filter(|visitor| visitor.state == State::Queued).count();
         true
@@ -176,7 +193,7 @@ impl Admission {
 
     /// Offers the free places to the head of the queue. Returns whether there was any taker.
     pub fn fill(&mut self, now: Duration) -> bool {
-        let admitted = self.queued.min(self.places - self.placed());
+        let admitted = self.queued.min(self.free());
         if admitted == 0 {
             return false;
         }

@@ -13,7 +13,7 @@ struct Entry {
     advert: Advert,
     /// How many were present when it joined, itself included.
     position: u32,
-    arrived: Duration,
+    arrival: u64,
     open_polls: u32,
     present_until: Duration,
 }
@@ -27,18 +27,25 @@ impl Entry {
 pub struct Lobby {
     pub id: CohortId,
     pub version: u32,
+    /// The size at which it seals.
+    pub needed: u32,
+    arrivals: u64,
     entries: HashMap<Ticket, Entry>,
     /// Neighbours abort on a repeated key, so a client that copied one could end the cohort.
     keys: HashSet<[u8; 65]>,
 }
 
 impl Lobby {
-    pub fn new(id: CohortId, version: u32) -> Self {
-        Self { id, version, entries: HashMap::new(), keys: HashSet::new() }
+    pub fn new(id: CohortId, version: u32, needed: u32) -> Self {
+        Self { id, version, needed, arrivals: 0, entries: HashMap::new(), keys: HashSet::new() }
     }
 
     pub fn contains(&self, ticket: &Ticket) -> bool {
         self.entries.contains_key(ticket)
+    }
+
+    pub fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.entries.keys()
     }
 
     /// The position of a client that has joined before. `None` for a newcomer.
@@ -65,11 +72,12 @@ impl Lobby {
         let entry = Entry {
             advert,
             position,
-            arrived: now,
+            arrival: self.arrivals,
             open_polls: 0,
             present_until: now + BETWEEN_POLLS,
         };
         self.entries.insert(ticket, entry);
+        self.arrivals += 1;
         Ok(position)
     }
 
@@ -95,7 +103,7 @@ impl Lobby {
     pub fn present(&self, now: Duration) -> Vec<(Ticket, Advert)> {
         let mut present: Vec<_> =
             self.entries.iter().filter(|(_, entry)| entry.is_present(now)).collect();
-        present.sort_by_key(|(_, entry)| (entry.arrived, entry.position));
+        present.sort_by_key(|(_, entry)| entry.arrival);
         present.into_iter().map(|(ticket, entry)| (*ticket, entry.advert)).collect()
     }
 

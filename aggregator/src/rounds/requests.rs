@@ -9,7 +9,7 @@ use covey_shared::{Code, CohortId, Refusal, Ticket};
 
 use super::admission::Standing;
 use super::lobby::Lobby;
-use super::{Rounds, model_info};
+use super::{Phase, Rounds};
 
 #[derive(Debug, PartialEq)]
 pub enum Response {
@@ -19,7 +19,8 @@ pub enum Response {
 }
 
 fn unknown_cohort() -> Refusal {
-    Code::UnknownCohort.because("the cohort ended a while ago, or was lost in a restart")
+    Code::UnknownCohort
+        .because("the cohort did not fill, ended a while ago, or was lost in a restart")
 }
 
 impl Rounds {
@@ -36,19 +37,19 @@ impl Rounds {
                 format!("the task needs data of schema {wanted:?}, which this client did not name");
             return Err(Code::SchemaMismatch.because(message));
         }
-        if self.has_ended() {
+        if matches!(self.phase, Phase::TaskEnded) {
             return Ok(Response::Now(Reply::Closed {
                 reason: "task-ended".into(),
-                version: self.head.version,
+                version: self.basis.model.version,
             }));
         }
-        if self.sealed.iter().any(|sealed| sealed.lobby.contains(ticket)) {
+        if self.cohorts.of(ticket).is_some() {
             return Err(Code::Conflict
                 .because("this ticket has had its cohort; each one needs a new ticket"));
         }
-        Ok(match self.admission.check_in(*ticket, self.gathering.is_some(), now) {
+        Ok(match self.admission.check_in(*ticket, self.gathering().is_some(), now) {
             Standing::Placed => Response::Now(Reply::Plan(Box::new(Plan {
-                model: model_info(&self.task, self.graph, self.head),
+                model: self.basis.model,
                 training: self.task.train.clone(),
                 max_weight: self.task.round.max_weight,
                 heartbeat: self.task.round.step_timeout / 3,
@@ -69,10 +70,18 @@ impl Rounds {
         advert: &Advert,
         now: Duration,
     ) -> Result<Reply, Refusal> {
-        let needed = self.task.round.clients;
-        let reply = |lobby: &Lobby, joined| Reply::Joined { cohort: lobby.id, joined, needed };
-        let sealed = self.sealed.iter().map(|sealed| &sealed.lobby);
-        for lobby in sealed.chain(self.gathering.as_ref().map(|gathering| &gathering.lobby)) {
+        let reply = |lobby: &Lobby, joined| Reply::Joined {
+            cohort: lobby.id,
+            joined,
+            needed: lobby.needed,
+        };
+        let open = if let Phase::Gathering(gathering) = &mut self.phase {
+            Some(&mut gathering.lobby)
+        } else {
+            None
+        };
+        let sealed = self.cohorts.of(ticket).map(|sealed| &sealed.lobby);
+        for lobby in sealed.into_iter().chain(open.as_deref()) {
             if let Some(position) = lobby.rejoin(ticket, version, advert) {
                 return Ok(reply(lobby, position?));
             }
@@ -82,16 +91,22 @@ impl Rounds {
                 Code::UnknownTicket.because("this ticket has not checked in, or its place expired")
             );
         }
-        let open = self.gathering.as_mut().filter(|gathering| gathering.lobby.version == version);
-        let Some(gathering) = open.filter(|_| self.admission.has_place(ticket)) else {
+        let Some(lobby) =
+            open.filter(|lobby| lobby.version == version && self.admission.has_place(ticket))
+        else {
             return Err(
                 Code::Late.because(format!("no round on version {version} is open to this client"))
             );
         };
-        let position = gathering.lobby.join(*ticket, *advert, now)?;
+        let position = lobby.join(*ticket, *advert, now)?;
         self.admission.trained(ticket);
         self.admission.heard(ticket, now);
-        Ok(reply(&gathering.lobby, position))
+        let joined = reply(lobby, position);
+        // The next client may come before `advance`, and must find the next lobby.
+        if position >= lobby.needed && self.seated + lobby.needed < self.task.round.clients {
+            self.seal(now);
+        }
+        Ok(joined)
     }
 
     /// The sealed cohort to which a Share, Upload or Unmask message goes.
@@ -99,8 +114,7 @@ impl Rounds {
         if self.open_lobby(id).is_some() {
             return Err(Code::OutOfOrder.because("the cohort has not sealed yet"));
         }
-        let sealed = self.sealed.iter_mut().find(|sealed| sealed.lobby.id == id);
-        sealed.map(|sealed| &mut sealed.cohort).ok_or_else(unknown_cohort)
+        self.cohorts.get_mut(id).map(|sealed| &mut sealed.cohort).ok_or_else(unknown_cohort)
     }
 
     pub fn poll(
@@ -111,8 +125,8 @@ impl Rounds {
         now: Duration,
     ) -> Result<Response, Refusal> {
         let left_out = || Code::Late.because("the cohort goes on without this client");
-        if let Some(gathering) =
-            self.gathering.as_ref().filter(|gathering| gathering.lobby.id == id)
+        if let Phase::Gathering(gathering) = &self.phase
+            && gathering.lobby.id == id
         {
             if step != Step::Advertise {
                 return Err(Code::OutOfOrder.because("the cohort has not sealed yet"));
@@ -123,12 +137,11 @@ impl Rounds {
             self.admission.heard(ticket, now);
             return Ok(Response::Hold(Reply::Pending {
                 joined: gathering.present,
-                needed: self.task.round.clients,
+                needed: gathering.lobby.needed,
             }));
         }
 
-        let sealed =
-            self.sealed.iter().find(|sealed| sealed.lobby.id == id).ok_or_else(unknown_cohort)?;
+        let sealed = self.cohorts.get_mut(id).ok_or_else(unknown_cohort)?;
         if !sealed.lobby.contains(ticket) {
             return Err(left_out());
         }
@@ -137,7 +150,7 @@ impl Rounds {
             (Answer::Inbox(inbox), _) => Reply::Inbox(inbox),
             (Answer::Dropouts(ids), _) => Reply::Dropouts(ids),
             (Answer::Pending, Some(Ok(version))) => {
-                let counted = sealed.cohort.survivors().any(|survivor| survivor == ticket);
+                let counted = sealed.cohort.has_survived(ticket);
                 Reply::Outcome(Outcome::Committed { version: *version, counted })
             }
             (Answer::Pending, Some(Err(cause))) => {
@@ -153,17 +166,20 @@ impl Rounds {
     pub fn leave(&mut self, ticket: &Ticket) {
         self.admission.remove(ticket);
         self.drop_placeless();
-        self.sealed.iter_mut().for_each(|sealed| sealed.cohort.leave(ticket));
+        if let Some(sealed) = self.cohorts.of(ticket) {
+            sealed.cohort.leave(ticket);
+        }
     }
 
     /// The lobby of that cohort, if it has not sealed.
     pub fn open_lobby(&mut self, id: CohortId) -> Option<&mut Lobby> {
-        self.gathering.as_mut().map(|gathering| &mut gathering.lobby).filter(|lobby| lobby.id == id)
+        let Phase::Gathering(gathering) = &mut self.phase else { return None };
+        Some(&mut gathering.lobby).filter(|lobby| lobby.id == id)
     }
 
-    /// How many clients are in the queue, have a place, and have joined the open cohort.
+    /// How many clients are in the queue, have a place, and have joined the round.
     pub fn crowd(&self) -> (usize, usize, u32) {
-        let joined = self.gathering.as_ref().map_or(0, |gathering| gathering.present);
+        let joined = self.seated + self.gathering().map_or(0, |gathering| gathering.present);
         (self.admission.queued(), self.admission.placed(), joined)
     }
 }

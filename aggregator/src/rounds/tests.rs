@@ -2,8 +2,11 @@
 
 use covey_shared::secagg::Step;
 use covey_shared::secagg::client::Advertised;
-use covey_shared::wire::Reply;
-use covey_shared::{Code, Refusal};
+use covey_shared::wire::{Outcome, Reply};
+use covey_shared::{Code, Digest, Refusal};
+use rand::SeedableRng;
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
 
 use super::*;
 
@@ -11,6 +14,7 @@ struct Test {
     rounds: Rounds,
     now: Duration,
     overdue: Vec<String>,
+    closed: bool,
 }
 
 fn ticket(client: u8) -> Ticket {
@@ -24,9 +28,13 @@ fn code<T>(result: Result<T, Refusal>) -> Option<Code> {
 impl Test {
     fn new(settings: &str) -> Self {
         let task = Task::from_toml(&format!("name = \"t\"\nmodel = \"m\"\n{settings}")).unwrap();
-        let head = Head { version: 0, weights: Digest::of(b"w"), encoding: Encoding::first(4) };
+        let blob = Digest::of(b"blob");
+        let model =
+            ModelInfo { version: 0, graph: blob, weights: blob, data: blob, quantized: false };
+        let (basis, rng) = (Basis { model, scale: Scale::FIRST }, StdRng::seed_from_u64(1));
         Self {
-            rounds: Rounds::new(Arc::new(task), Digest::of(b"g"), head),
+            rounds: Rounds::new(Arc::new(task), Arc::new(Shape::flat(4)), basis, 0, rng),
+            closed: false,
             now: Duration::ZERO,
             overdue: Vec::new(),
         }
@@ -36,8 +44,12 @@ impl Test {
     fn wait(&mut self, seconds: u64) {
         let until = self.now + Duration::from_secs(seconds);
         for _ in 0..1000 {
-            if let Some(Event::Overdue { cause }) = self.rounds.advance(self.now) {
-                self.overdue.push(cause);
+            while let Some(event) = self.rounds.advance(self.now) {
+                match event {
+                    Event::Overdue { cause } => self.overdue.push(cause),
+                    Event::Closed => self.closed = true,
+                    Event::Ended(..) => {}
+                }
             }
             match self.rounds.deadline().filter(|&deadline| deadline <= until) {
                 Some(deadline) => self.now = self.now.max(deadline),
@@ -66,7 +78,9 @@ impl Test {
         else {
             panic!("not a reply to advertise");
         };
-        self.rounds.open_lobby(cohort).unwrap().poll_opened(&ticket(client));
+        if let Some(lobby) = self.rounds.open_lobby(cohort) {
+            lobby.poll_opened(&ticket(client));
+        }
         self.wait(0);
         Ok(cohort)
     }
@@ -97,9 +111,26 @@ impl Test {
     }
 
     fn commit(&mut self) {
-        let head = self.rounds.head();
-        self.rounds.finish(Ok(()), Head { version: head.version + 1, ..head });
+        for id in self.rounds.cohorts.unsettled().to_vec() {
+            self.settle(id, Ok(()));
+        }
+        assert!(std::mem::take(&mut self.closed));
+        let mut basis = self.rounds.basis();
+        basis.model.version += 1;
+        self.rounds.finish(Ok(()), basis);
         self.wait(0);
+    }
+
+    fn settle(&mut self, cohort: CohortId, result: Result<(), String>) {
+        self.rounds.settle(cohort, result);
+        self.wait(0);
+    }
+
+    fn outcome(&mut self, cohort: CohortId, client: u8) -> Option<Outcome> {
+        match self.rounds.poll(cohort, &ticket(client), Step::Unmask, self.now).unwrap() {
+            Response::Now(Reply::Outcome(outcome)) => Some(outcome),
+            _ => None,
+        }
     }
 }
 
@@ -223,4 +254,50 @@ fn advertising_is_idempotent_and_checked() {
     test.commit();
     assert_eq!(send(&mut test, 0), Ok(reply));
     assert_eq!(code(test.rounds.check_in(&ticket(0), None, test.now)), Some(Code::Conflict));
+}
+
+#[test]
+fn a_round_is_split_evenly_and_outlives_a_failed_cohort() {
+    let mut test = Test::new("[round]\nclients = 10\ncohort_size = 4");
+    let ids: Vec<CohortId> = (0..10).map(|client| test.join(client)).collect();
+    let seats = [0, 4, 7].map(|client| test.seated(ids[client]));
+    assert_eq!(seats, [vec![0, 1, 2, 3], vec![4, 5, 6], vec![7, 8, 9]]);
+    assert_eq!(test.check_in(10), None);
+
+    test.settle(ids[0], Ok(()));
+    test.settle(ids[4], Err("cause".into()));
+    assert_eq!(test.outcome(ids[4], 4), Some(Outcome::Aborted { cause: "cause".into() }));
+    assert!(test.outcome(ids[0], 0).is_none() && !test.closed && test.rounds.awaits_only(ids[7]));
+    test.commit();
+    assert!(matches!(test.outcome(ids[0], 0), Some(Outcome::Committed { version: 1, .. })));
+    assert_eq!(test.check_in(10), Some(1));
+}
+
+#[test]
+fn seats_in_earlier_cohorts_count_among_the_places() {
+    let mut test = Test::new("[round]\nclients = 10\ncohort_size = 5");
+    (0..5).for_each(|client| _ = test.join(client));
+    assert_eq!((5..20).filter(|&client| test.check_in(client).is_some()).count(), 8);
+}
+
+#[test]
+fn at_the_deadline_a_round_closes_with_the_sums_it_has() {
+    let mut test = Test::new("[round]\nclients = 9\ncohort_size = 3\ndeadline = \"20s\"");
+    let ids: Vec<CohortId> = (0..5).map(|client| test.join(client)).collect();
+    test.settle(ids[0], Ok(()));
+    test.poll_for(19, ids[3], &[3, 4]);
+    assert!(!test.closed);
+    test.poll_for(1, ids[3], &[3, 4]);
+    assert!(test.closed && test.overdue.is_empty());
+    let left_out = test.rounds.poll(ids[3], &ticket(3), Step::Advertise, test.now);
+    assert_eq!(code(left_out), Some(Code::UnknownCohort));
+}
+
+#[test]
+fn a_round_whose_cohorts_all_fail_starts_again() {
+    let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
+    let ids: Vec<CohortId> = (0..6).map(|client| test.join(client)).collect();
+    [0, 3].into_iter().for_each(|client| test.settle(ids[client], Err("cause".into())));
+    assert!(!test.closed);
+    assert_eq!(test.check_in(6), Some(0));
 }

@@ -133,8 +133,12 @@ impl Simulation {
         let test = self.population.test_data();
         for round in 1..=rounds.unwrap_or(u32::MAX) {
             self.round().await.with_context(|| format!("round {round}"))?;
-            let record =
-                self.store.history(&name).await?.pop().context("the round left no record")?;
+            let record = self
+                .store
+                .history(&name, round)
+                .await?
+                .pop()
+                .context("the round left no record")?;
             let mut model = self.client.model(&name, Some(round)).await?.model;
             let test_accuracy = self.population.test_accuracy(&mut model, &test).await?;
             bar.suspend(|| Output::JSON.print(&Line { record, test_accuracy }, String::new))?;

@@ -7,13 +7,17 @@ use object_store::{GetResult, ObjectStoreExt};
 
 use super::{Store, StoreError, damaged};
 
-fn path(task: &str, digest: Digest) -> Path {
+pub(super) fn folder(task: &str) -> Path {
     // A task's name need not be a valid file name everywhere, but its hash is.
-    Path::from_iter([Digest::of(task.as_bytes()).to_string(), digest.to_string()])
+    Digest::of(task.as_bytes()).to_string().into()
+}
+
+fn path(task: &str, digest: Digest) -> Path {
+    folder(task).join(digest.to_string())
 }
 
 impl Store {
-    pub(super) async fn put_blob(
+    pub async fn put_blob(
         &self,
         task: &str,
         digest: Digest,
@@ -25,7 +29,11 @@ impl Store {
 
     /// A blob that a row names, checked against its hash.
     pub async fn blob(&self, task: &str, digest: Digest) -> Result<Bytes, StoreError> {
-        let bytes = self.blobs.get(&path(task, digest)).await?.bytes().await?;
+        self.read(&path(task, digest), digest).await
+    }
+
+    pub(super) async fn read(&self, path: &Path, digest: Digest) -> Result<Bytes, StoreError> {
+        let bytes = self.blobs.get(path).await?.bytes().await?;
         let intact = Digest::of(&bytes) == digest;
         intact
             .then_some(bytes)

@@ -2,20 +2,22 @@
 //! A blob is always written before the row that names it.
 
 mod blobs;
+mod cohorts;
 mod tasks;
 mod versions;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use cohorts::{Counted, Standing};
 use covey_shared::{Code, Refusal};
 use object_store::ObjectStore;
 use object_store::local::LocalFileSystem;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions};
 use sqlx::{SqlSafeStr, SqlitePool};
-pub use tasks::StoredTask;
-pub use versions::Commit;
+pub use tasks::{StoredTask, shape_of};
+pub use versions::{Commit, Head};
 
 /// In order. The number of each is its place in the list, from 1.
 const MIGRATIONS: [(&str, &str); 1] =

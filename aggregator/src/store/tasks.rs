@@ -2,14 +2,15 @@
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use covey_shared::encoding::Encoding;
+use covey_engine::Graph;
+use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
+use covey_shared::weights::{Shape, Tensor};
 use covey_shared::{Digest, weights};
 
 use super::versions::insert_version;
-use super::{Store, StoreError, damaged};
+use super::{Head, Store, StoreError, damaged};
 use crate::record::Failure;
-use crate::rounds::Head;
 use crate::task_file::TaskFile;
 
 const KEPT_FAILURES: i64 = 100;
@@ -17,6 +18,16 @@ const KEPT_FAILURES: i64 = 100;
 pub struct StoredTask {
     pub task: Task,
     pub graph: Digest,
+    pub shape: Shape,
+}
+
+pub fn shape_of(graph: &Graph) -> Shape {
+    let tensors = graph.parameters().iter();
+    Shape(
+        tensors
+            .map(|each| Tensor { range: each.range.clone(), statistic: each.statistic })
+            .collect(),
+    )
 }
 
 impl Store {
@@ -26,10 +37,6 @@ impl Store {
         let name = &task.name;
         let skeleton = Bytes::from(graph.skeleton());
         let weights = Bytes::from(weights::to_bytes(graph.initial_weights()));
-        let encoding = Encoding::first(graph.parameter_count() as u32);
-        let (digest, head) =
-            (Digest::of(&skeleton), Head { version: 0, weights: Digest::of(&weights), encoding });
-        let definition = serde_json::to_string(task)?;
 
         if let Some(stored) =
             self.tasks().await?.into_iter().find(|stored| stored.task.name == *name)
@@ -38,23 +45,36 @@ impl Store {
                 self.version(name, 0).await?.context("the stored task has no first version")?;
             // Weights tell models apart. A later release may write the same graph in other bytes.
             ensure!(
-                first.weights == head.weights && self.has_graph(&stored, &skeleton).await?,
+                first.weights == Digest::of(&weights) && self.has_graph(&stored, &skeleton).await?,
                 "the data folder has a task named {name:?} that began with another model or `train.freeze`; \
                  to start afresh, change `name` or --data-dir"
             );
             let update = sqlx::query("UPDATE tasks SET definition = $1 WHERE name = $2");
-            update.bind(definition).bind(name).execute(&self.database).await?;
+            update.bind(serde_json::to_string(task)?).bind(name).execute(&self.database).await?;
             return Ok(());
         }
 
-        self.put_blob(name, digest, skeleton).await?;
+        self.create(task, skeleton, &shape_of(graph), weights, Scale::FIRST).await
+    }
+
+    pub async fn create(
+        &self,
+        task: &Task,
+        graph: Bytes,
+        shape: &Shape,
+        weights: Bytes,
+        scale: Scale,
+    ) -> anyhow::Result<()> {
+        let (name, digest) = (&task.name, Digest::of(&graph));
+        let head = Head { version: 0, weights: Digest::of(&weights), scale };
+        self.put_blob(name, digest, graph).await?;
         self.put_blob(name, head.weights, weights).await?;
         let mut transaction = self.database.begin().await?;
-        let insert = sqlx::query("INSERT INTO tasks (name, definition, graph) VALUES ($1, $2, $3)");
-        insert
+        sqlx::query("INSERT INTO tasks (name, definition, graph, shape) VALUES ($1, $2, $3, $4)")
             .bind(name)
-            .bind(definition)
+            .bind(serde_json::to_string(task)?)
             .bind(digest.to_string())
+            .bind(serde_json::to_string(shape)?)
             .execute(&mut *transaction)
             .await?;
         insert_version(&mut transaction, name, head, None).await?;
@@ -63,18 +83,19 @@ impl Store {
 
     async fn has_graph(&self, stored: &StoredTask, skeleton: &[u8]) -> anyhow::Result<bool> {
         let bytes = self.blob(&stored.task.name, stored.graph).await?;
-        Ok(covey_engine::Graph::from_skeleton(&bytes)?.skeleton() == skeleton)
+        Ok(bytes == skeleton || Graph::from_skeleton(&bytes)?.skeleton() == skeleton)
     }
 
     pub async fn tasks(&self) -> Result<Vec<StoredTask>, StoreError> {
-        let rows: Vec<(String, String)> =
-            sqlx::query_as("SELECT definition, graph FROM tasks ORDER BY name")
+        let rows: Vec<(String, String, String)> =
+            sqlx::query_as("SELECT definition, graph, shape FROM tasks ORDER BY name")
                 .fetch_all(&self.database)
                 .await?;
-        let parse = |(definition, graph): (String, String)| {
+        let parse = |(definition, graph, shape): (String, String, String)| {
             Ok(StoredTask {
                 task: serde_json::from_str(&definition).map_err(damaged)?,
                 graph: graph.parse().map_err(damaged)?,
+                shape: serde_json::from_str(&shape).map_err(damaged)?,
             })
         };
         rows.into_iter().map(parse).collect()

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::support::{Member, Server, task_folder};
 
-fn updates(length: usize, counts: &[u64], scale: f32) -> Vec<(Vec<f32>, u64)> {
+pub fn updates(length: usize, counts: &[u64], scale: f32) -> Vec<(Vec<f32>, u64)> {
     let rng = &mut StdRng::seed_from_u64(counts[0]);
     counts
         .iter()
@@ -21,7 +21,7 @@ fn updates(length: usize, counts: &[u64], scale: f32) -> Vec<(Vec<f32>, u64)> {
 }
 
 /// The relative L2 error of the change from `old` to `new`, against `rate` times the weighted mean.
-fn error(old: &[f32], new: &[f32], clients: &[(Vec<f32>, u64)], rate: f64) -> f64 {
+pub fn error(old: &[f32], new: &[f32], clients: &[(Vec<f32>, u64)], rate: f64) -> f64 {
     let total: u64 = clients.iter().map(|(_, count)| count).sum();
     let (mut error, mut norm) = (0.0, 0.0);
     for i in 0..old.len() {

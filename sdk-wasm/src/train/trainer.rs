@@ -125,6 +125,9 @@ impl<'a, S: Source> Trainer<'a, S> {
             result.loss,
             result.accuracy.unwrap_or(0.0),
         )?;
+        let statistics = model.graph().parameters().iter().filter(|each| each.statistic);
+        let contribution =
+            contribution.with_statistics(statistics.map(|each| each.range.clone()).collect());
         self.trained = Some((plan.clone(), contribution, preview));
         Ok(())
     }
@@ -139,7 +142,7 @@ impl<'a, S: Source> Trainer<'a, S> {
         let (Plan { model, .. }, contribution, preview) =
             self.trained.take().expect("a client trains before it joins");
         let layout = encoding.layout();
-        if encoding.parameters() != contribution.parameters() {
+        if !encoding.suits(&contribution) {
             return Err(Error::Protocol("its encoding does not have the model's length".into()));
         }
         let subject =

@@ -1,265 +1,200 @@
-//! Model updates in fixed point, with a range that follows the training.
-//!
-//! A client sends weight × (new − old). The first round uses 64-bit lanes, which hold almost any
-//! scale. Each sum then tells the next round's range, and whether 32 bits are enough for it.
+//! Model updates in fixed point. A client sends weight × (new − old), rounded at random.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use rand::{Rng, RngExt};
-use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use super::sketch::{checksum, span, trained_places};
+use super::{Contribution, Sketch};
 use crate::Digest;
 use crate::vector::{Layout, Vector, Width};
 
 /// The most trained parameters that a task may have.
 pub const MAX_PARAMETERS: u32 = 50_000_000;
 
-/// The relative L2 error of a sum above which it is [`Precision::Coarse`].
-const TOLERANCE: f64 = 1e-3;
-/// 32 bits are used only if the next sum may be this much smaller and still be within tolerance.
-const NARROW_MARGIN: f64 = 8.0;
-/// The range over the mean contribution's largest value, in 32-bit and in 64-bit lanes.
-const NARROW_HEADROOM: f64 = (1 << 8) as f64;
-const WIDE_HEADROOM: f64 = (1 << 20) as f64;
-const FIRST_EXPONENT: i16 = 24;
 /// Covers every finite `f32` times any weight, and ends the search when updates are truly zero.
-const EXPONENTS: RangeInclusive<i16> = -40..=160;
+pub(super) const RANGES: RangeInclusive<f64> = power(-40)..=power(160);
+/// In a compressed update, running statistics have 64-bit lanes with this range.
+pub(super) const STATISTICS_RANGE: f64 = power(36);
+/// A narrow ring's range over the largest deviation of a lane that one client may bring.
+const CLIENT_HEADROOM: f64 = 8.0;
 
-/// With these, a count or weight stays under 2⁴⁸ and fits its lane in the largest cohort.
-const MAX_EXAMPLES: u64 = 1 << 24;
-const WEIGHT_UNIT: f64 = (1 << 24) as f64;
-const METRIC_UNIT: f64 = (1 << 20) as f64;
+pub(super) const WEIGHT_UNIT: f64 = power(24);
+pub(super) const METRIC_UNIT: f64 = power(20);
 /// Weight, examples, loss, accuracy, and whether the client had to lower its weight.
-const TOTALS: usize = 5;
+pub(super) const TOTALS: usize = 5;
 
-/// One client's result of training, known to be finite.
-pub struct Contribution {
-    update: Zeroizing<Vec<f32>>,
-    peak: f64,
-    examples: u64,
-    weight: u64,
-    loss: f32,
-    accuracy: f32,
+pub(super) const fn power(exponent: i64) -> f64 {
+    f64::from_bits(((1023 + exponent) as u64) << 52)
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ContributionError {
-    #[error("there are no examples to train on")]
-    NoExamples,
-    #[error("training reached NaN or infinity; scale the inputs or lower the learning rate")]
-    NotFinite,
-}
-
-impl Contribution {
-    /// `update` is the new parameters minus the old. Checks what nobody can once it is masked.
-    pub fn new(
-        update: Vec<f32>,
-        examples: u64,
-        max_weight: Option<u32>,
-        loss: f32,
-        accuracy: f32,
-    ) -> Result<Self, ContributionError> {
-        if examples == 0 {
-            return Err(ContributionError::NoExamples);
-        }
-        if !update.iter().chain([&loss, &accuracy]).all(|value| value.is_finite()) {
-            return Err(ContributionError::NotFinite);
-        }
-        let peak = update.iter().fold(0.0, |peak, value| value.abs().max(peak)).into();
-        let examples = examples.min(MAX_EXAMPLES);
-        let weight = examples.min(max_weight.map_or(u64::MAX, u64::from));
-        Ok(Self { update: update.into(), peak, examples, weight, loss, accuracy })
-    }
-
-    pub fn parameters(&self) -> usize {
-        self.update.len()
-    }
-}
-
-/// How well a round's encoding suited its updates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Precision {
-    /// The weighted mean, to a relative L2 error of 10⁻³.
-    Ok,
-    /// Some clients did not fit the range, and lowered their weights.
-    Saturated,
-    /// The sum was so small that rounding may have cost more than 10⁻³ of it.
-    Coarse,
-}
-
-/// What a cohort's sum says. It is all that the aggregator learns of the clients' data.
-#[derive(Debug)]
-pub struct Aggregate {
-    /// The sum of weight × update.
-    pub sum: Vec<f64>,
-    pub weight: f64,
-    pub examples: u64,
-    pub loss: f64,
-    pub accuracy: f64,
-    pub saturated_clients: u32,
-    pub precision: Precision,
-    /// The encoding that suits the next round.
-    pub next: Encoding,
-}
-
-/// Maps `length` reals in ±2^`exponent` onto lanes of one width.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Maps `length` reals in ±`range` onto lanes of one width.
+///
+/// In 32 and 64 bits the range is each client's, and no honest sum overflows. A narrow ring has no
+/// bits to spare for that, so its range is the sum's, and a checksum shows whether the sum fitted.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Encoding {
-    width: Width,
-    exponent: i16,
-    length: u32,
+    pub(super) width: Width,
+    pub(super) range: f64,
+    pub(super) length: u32,
+    pub(super) sketch: Option<Sketch>,
 }
 
 impl Encoding {
-    /// For a task whose scale is not known yet.
-    pub fn first(length: u32) -> Self {
-        Self { width: Width::Bits64, exponent: FIRST_EXPONENT, length }
-    }
-
-    pub fn new(bits: u8, exponent: i16, length: u32) -> Option<Self> {
+    /// A narrow ring needs a sketch.
+    pub fn new(bits: u8, range: f64, length: u32, sketch: Option<Sketch>) -> Option<Self> {
         let width = Width::from_bits(bits)?;
-        (EXPONENTS.contains(&exponent) && length <= MAX_PARAMETERS).then_some(Self {
-            width,
-            exponent,
-            length,
-        })
+        let sketch_fits =
+            sketch.map_or(!width.is_narrow(), |Sketch { kept, statistics, .. }| {
+                (1..=length.saturating_sub(statistics)).contains(&kept)
+            });
+        let valid = RANGES.contains(&range) && length <= MAX_PARAMETERS && sketch_fits;
+        valid.then_some(Self { width, range, length, sketch })
     }
 
-    pub fn exponent(self) -> i16 {
-        self.exponent
+    pub fn range(self) -> f64 {
+        self.range
+    }
+
+    pub fn sketch(self) -> Option<Sketch> {
+        self.sketch
     }
 
     pub fn parameters(self) -> usize {
         self.length as usize
     }
 
+    /// A sketch's checksum and running statistics follow the totals.
     pub fn layout(self) -> Layout {
-        Layout { width: self.width, values: self.length as usize, totals: TOTALS }
+        let (values, extra) =
+            self.sketch.map_or((self.length, 0), |sketch| (sketch.kept, 1 + sketch.statistics));
+        Layout { width: self.width, values: values as usize, totals: TOTALS + extra as usize }
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
     pub fn subject(self, task: &str, version: u32, graph: Digest, weights: Digest) -> Digest {
-        let (version, exponent) = (version.to_le_bytes(), self.exponent.to_le_bytes());
+        let (version, range) = (version.to_le_bytes(), self.range.to_le_bytes());
+        let seed = self.sketch.as_ref().map_or(&[][..], |sketch| &sketch.seed);
         Digest::of_parts(
             "covey update",
-            &[task.as_bytes(), &version, &graph.0, &weights.0, &exponent],
+            &[task.as_bytes(), &version, &graph.0, &weights.0, &range, seed],
         )
     }
 
-    fn range(self) -> f64 {
-        2f64.powi(self.exponent.into())
+    /// The real value of one unit of a lane.
+    pub(super) fn step(self, clients: u32) -> f64 {
+        self.range / self.width.bound(if self.width.is_narrow() { 1 } else { clients }) as f64
     }
 
-    fn step(self, clients: u32) -> f64 {
-        self.range() / self.width.bound(clients) as f64
+    /// Whether it is for a model of the contribution's shape, as [`Self::encode`] requires.
+    pub fn suits(self, contribution: &Contribution) -> bool {
+        let statistics: usize = contribution.statistics.iter().map(|range| range.len()).sum();
+        self.parameters() == contribution.update.len()
+            && self.sketch.is_none_or(|sketch| sketch.statistics as usize == statistics)
     }
 
     /// A client's input to a cohort of `clients`.
     pub fn encode(self, contribution: &Contribution, clients: u32, rng: &mut impl Rng) -> Vector {
-        let wanted = contribution.weight as f64;
-        let fitting = self.range() / contribution.peak;
-        // The values are scaled by the weight as it is sent, so that the mean stays a true one.
-        let weight_units = (wanted.min(fitting) * WEIGHT_UNIT).floor();
-        let scale = weight_units / WEIGHT_UNIT / self.step(clients);
+        let Contribution { update, statistics, .. } = contribution;
+        let Some(sketch) = self.sketch else {
+            let weight = Weight::new(contribution, self.range / peak(update));
+            let totals = totals(contribution, weight, clients);
+            return Vector::new(self.layout(), self.lanes(update, weight, clients, rng), &totals);
+        };
 
-        let bound = self.width.bound(clients);
-        let values = contribution.update.iter().map(|&value| {
-            let exact = f64::from(value) * scale;
-            let below = exact.floor();
-            let up = f64::from(rng.random::<u32>()) < (exact - below) * (1u64 << 32) as f64;
-            (below as i64).saturating_add(up.into()).clamp(-bound, bound)
+        let pick = |place| update[place];
+        let exact = Zeroizing::new(Vec::from_iter(statistics.iter().cloned().flatten().map(pick)));
+        let trained =
+            Zeroizing::new(Vec::from_iter(trained_places(update.len(), statistics).map(pick)));
+        let kept = sketch.picks(trained.len()).map(|(place, _)| trained[place]);
+        let mut kept = Zeroizing::new(Vec::from_iter(kept));
+
+        let size = if self.width.is_narrow() {
+            CLIENT_HEADROOM * norm(&kept) / (span(kept.len()) as f64).sqrt()
+        } else {
+            peak(&kept)
+        };
+        let weight =
+            Weight::new(contribution, (self.range / size).min(STATISTICS_RANGE / peak(&exact)));
+        let lanes: Zeroizing<Vec<i64>> = Zeroizing::new(if self.width.is_narrow() {
+            // Scaled first, so that the rotation cannot overflow a float.
+            let scale = weight.value() / self.step(clients);
+            kept.iter_mut().for_each(|value| *value = (f64::from(*value) * scale) as f32);
+            sketch.rotate(&mut kept);
+            kept.iter().map(|&value| round(value.into(), rng)).collect()
+        } else {
+            self.lanes(&kept, weight, clients, rng).collect()
         });
 
-        let limit = Width::Bits64.bound(clients);
-        let metric = |mean: f32| {
-            let total = f64::from(mean) * contribution.examples as f64 * METRIC_UNIT;
-            (total.round() as i64).clamp(-limit, limit)
-        };
-        let totals: [i64; TOTALS] = [
-            weight_units as i64,
-            contribution.examples as i64,
-            metric(contribution.loss),
-            metric(contribution.accuracy),
-            (fitting < wanted).into(),
-        ];
-        Vector::new(self.layout(), values, &totals)
+        let mut totals = totals(contribution, weight, clients);
+        totals.push(checksum(lanes.iter().copied()));
+        totals.extend(self.of_statistics().lanes(&exact, weight, clients, rng));
+        Vector::new(self.layout(), lanes.iter().copied(), &totals)
     }
 
-    /// Reads the sum of `survivors` inputs to a cohort of `clients`. Running statistics can dwarf
-    /// the trained values, so the precision is judged without the `statistics`.
-    pub fn decode(
+    pub(super) fn of_statistics(self) -> Self {
+        Self { width: Width::Bits64, range: STATISTICS_RANGE, ..self }
+    }
+
+    fn lanes(
         self,
-        vector: &Vector,
+        values: &[f32],
+        weight: Weight,
         clients: u32,
-        survivors: u32,
-        statistics: &[Range<usize>],
-    ) -> Aggregate {
-        let step = self.step(clients);
-        let sum: Vec<f64> = vector.values().map(|value| value as f64 * step).collect();
-        let mut totals = vector.totals();
-        let [weight, examples, loss, accuracy, saturated] =
-            [(); TOTALS].map(|()| totals.next().unwrap_or(0));
-        let mean = |total: i64| total as f64 / METRIC_UNIT / examples.max(1) as f64;
+        rng: &mut impl Rng,
+    ) -> impl Iterator<Item = i64> {
+        let (scale, bound) = (weight.value() / self.step(clients), self.width.bound(clients));
+        values.iter().map(move |&value| round(f64::from(value) * scale, rng).clamp(-bound, bound))
+    }
+}
 
-        let mut squares: Vec<f64> = sum.iter().map(|value| value * value).collect();
-        statistics.iter().for_each(|range| squares[range.clone()].fill(0.0));
-        let norm = squares.into_iter().sum::<f64>().sqrt();
-        let peak =
-            sum.iter().fold(step, |peak, value| value.abs().max(peak)) / f64::from(survivors);
-        let precision = if saturated > 0 {
-            Precision::Saturated
-        } else if self.rounding_error(clients, survivors) > TOLERANCE * norm {
-            Precision::Coarse
-        } else {
-            Precision::Ok
-        };
+/// A client's weight as it is sent. The values are scaled by this, so the mean stays a true one.
+#[derive(Clone, Copy)]
+struct Weight {
+    units: i64,
+    lowered: bool,
+}
 
-        let wide = |range: f64| self.with_range(Width::Bits64, range);
-        let next = match (precision, self.width) {
-            (Precision::Ok, _) => {
-                // In a large cohort, one client may hold nearly the whole sum.
-                let headroom = NARROW_HEADROOM.max(2.0 * f64::from(clients));
-                let narrow = self.with_range(Width::Bits32, peak * headroom);
-                let error = narrow.rounding_error(clients, survivors);
-                if error * NARROW_MARGIN <= TOLERANCE * norm {
-                    narrow
-                } else {
-                    wide(peak * WIDE_HEADROOM)
-                }
-            }
-            (Precision::Saturated, _) => {
-                // The share of their weight that clients kept tells how far the range fell short.
-                let shortfall = examples as f64 * WEIGHT_UNIT / weight.max(1) as f64;
-                let lowered_peak = if weight > 0 { peak } else { self.range() };
-                wide(self.range().max(lowered_peak * shortfall) * WIDE_HEADROOM)
-            }
-            // The same range in wider lanes also suits a return to the former scale.
-            (Precision::Coarse, Width::Bits32) => wide(self.range().max(peak * WIDE_HEADROOM)),
-            (Precision::Coarse, Width::Bits64) => wide(peak * WIDE_HEADROOM),
-        };
-        Aggregate {
-            sum,
-            weight: weight as f64 / WEIGHT_UNIT,
-            examples: examples.max(0) as u64,
-            loss: mean(loss),
-            accuracy: mean(accuracy),
-            saturated_clients: saturated.clamp(0, survivors.into()) as u32,
-            precision,
-            next,
-        }
+impl Weight {
+    /// With a weight above `fitting`, the update would not fit its range.
+    fn new(contribution: &Contribution, fitting: f64) -> Self {
+        let wanted = contribution.weight as f64;
+        Self { units: (wanted.min(fitting) * WEIGHT_UNIT) as i64, lowered: fitting < wanted }
     }
 
-    /// A bound on the L2 norm of a sum's rounding error. Each lane's error has a deviation of at
-    /// most √survivors ⁄ 2 steps, and the 4 covers chance in a short vector.
-    fn rounding_error(self, clients: u32, survivors: u32) -> f64 {
-        let deviation = self.step(clients) * f64::from(survivors).sqrt() / 2.0;
-        deviation * (f64::from(self.length).sqrt() + 4.0)
+    fn value(self) -> f64 {
+        self.units as f64 / WEIGHT_UNIT
     }
+}
 
-    fn with_range(self, width: Width, range: f64) -> Self {
-        let exponent = (range.log2().ceil() as i16).clamp(*EXPONENTS.start(), *EXPONENTS.end());
-        Self { width, exponent, ..self }
-    }
+fn totals(contribution: &Contribution, weight: Weight, clients: u32) -> Zeroizing<Vec<i64>> {
+    let limit = Width::Bits64.bound(clients);
+    let metric = |mean: f32| {
+        let total = f64::from(mean) * contribution.examples as f64 * METRIC_UNIT;
+        (total.round() as i64).clamp(-limit, limit)
+    };
+    let totals: [i64; TOTALS] = [
+        weight.units,
+        contribution.examples as i64,
+        metric(contribution.loss),
+        metric(contribution.accuracy),
+        weight.lowered.into(),
+    ];
+    Zeroizing::new(totals.into())
+}
+
+fn peak(values: &[f32]) -> f64 {
+    values.iter().fold(0.0, |peak, value| value.abs().max(peak)).into()
+}
+
+fn norm(values: &[f32]) -> f64 {
+    values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}
+
+/// Up or down, with no bias.
+fn round(exact: f64, rng: &mut impl Rng) -> i64 {
+    let below = exact.floor();
+    let up = f64::from(rng.random::<u32>()) < (exact - below) * power(32);
+    (below as i64).saturating_add(up.into())
 }

@@ -13,7 +13,7 @@ use super::keys::{Context, Kind};
 use super::recovery::{Abort, Owner, Recovery};
 use super::shamir::Secret;
 use super::{Advert, Delivery, Peer, Reveal, RevealedShare, Roster, Shares, Sizing, Step, Terms};
-use crate::vector::{Vector, Width};
+use crate::vector::{Layout, Vector, Width};
 use crate::{Code, Digest, Refusal, Ticket};
 
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +94,7 @@ impl Member {
 pub struct Cohort {
     context: Context,
     sizing: Sizing,
-    upload_bytes: usize,
+    layout: Layout,
     timeouts: Timeouts,
     members: Vec<Member>,
     ids: HashMap<Ticket, u32>,
@@ -130,7 +130,7 @@ impl Cohort {
         Self {
             context: Context::new(terms, sizing),
             sizing,
-            upload_bytes: terms.layout.bytes(),
+            layout: terms.layout,
             timeouts,
             members: (0..).zip(&clients).map(member).collect(),
             ids: clients.iter().map(|(ticket, _)| *ticket).zip(0..).collect(),
@@ -151,6 +151,10 @@ impl Cohort {
     /// The members whose inputs are in the sum.
     pub fn survivors(&self) -> impl Iterator<Item = &Ticket> {
         self.members.iter().filter(|member| member.upload.is_some()).map(|member| &member.ticket)
+    }
+
+    pub fn has_survived(&self, ticket: &Ticket) -> bool {
+        self.member(ticket).is_ok_and(|(_, member)| member.upload.is_some())
     }
 
     pub fn share(&mut self, ticket: &Ticket, shares: Shares) -> Result<(), Refusal> {
@@ -175,7 +179,7 @@ impl Cohort {
         if member.upload.is_none() {
             self.check_open(member, Step::Upload)?;
         }
-        Ok(self.upload_bytes)
+        Ok(self.layout.upload_bytes())
     }
 
     /// Adds the upload to the sum with `add(target, source, width)`, and keeps only its hash.
@@ -195,8 +199,9 @@ impl Cohort {
                 Code::Malformed.because(format!("the upload has {sent} bytes, not {wanted}"))
             );
         }
-        for segment in self.sum.iter_mut().flat_map(|sum| sum.segments(wanted)) {
-            let source = &upload.masked[segment.offset..][..segment.bytes.len()];
+        let lanes = self.layout.unpack(upload.masked);
+        for segment in self.sum.iter_mut().flat_map(|sum| sum.segments(lanes.len())) {
+            let source = &lanes[segment.offset..][..segment.bytes.len()];
             add(segment.bytes, source, segment.width);
         }
         self.members[id as usize].upload = Some(upload.digest);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::data::Data;
+use crate::encoding::Compression;
 use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
 use crate::training::Training;
 
@@ -40,6 +41,7 @@ pub struct Task {
     pub train: Training,
     pub round: Round,
     pub secure: Secure,
+    pub compression: Compression,
     pub server: Server,
 }
 
@@ -59,6 +61,8 @@ impl Task {
 #[serde(default)]
 pub struct Round {
     pub clients: u32,
+    /// `None`: a round is one cohort.
+    pub cohort_size: Option<u32>,
     pub min_clients: u32,
     #[serde(with = "duration")]
     pub deadline: Duration,
@@ -67,10 +71,24 @@ pub struct Round {
     pub max_weight: Option<u32>,
 }
 
+impl Round {
+    /// The size at which a cohort seals, once the round has `seated` clients in earlier ones. The
+    /// rest are split evenly, so that no cohort is left much smaller than the others.
+    pub fn next_cohort(&self, seated: u32) -> u32 {
+        let left = self.clients.saturating_sub(seated).max(1);
+        left.div_ceil(left.div_ceil(self.cohort_size.unwrap_or(left))).max(self.min_clients)
+    }
+
+    pub fn largest_cohort(&self) -> u32 {
+        self.next_cohort(0)
+    }
+}
+
 impl Default for Round {
     fn default() -> Self {
         Self {
             clients: 10,
+            cohort_size: None,
             min_clients: MIN_CLIENTS,
             deadline: Duration::from_secs(120),
             step_timeout: Duration::from_secs(10),

@@ -3,8 +3,12 @@
 use std::time::Duration;
 
 use super::{Task, TaskError};
+use crate::encoding::Compression;
 use crate::secagg::{Fraction, MAX_CLIENTS, MIN_CLIENTS};
+use crate::vector::Width;
 
+/// Every client of a round holds a connection until it commits.
+const MAX_ROUND: u32 = 100_000;
 const MAX_NAME: usize = 64;
 const TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
@@ -65,20 +69,51 @@ impl Task {
         let clips = train.max_grad_norm.is_none_or(|norm| usable(norm) && norm > 0.0);
         require(clips, "train.max_grad_norm", "must be a positive number")?;
         self.validate_data()?;
-        self.validate_cohorts()
+        self.validate_cohorts()?;
+        self.validate_compression()
+    }
+
+    fn validate_compression(&self) -> Result<(), TaskError> {
+        let Compression { bits, keep, download_bits } = self.compression;
+        require(keep > 0.0 && keep <= 1.0, "compression.keep", "must be above 0 and at most 1")?;
+        let known = [8, 16, 32].contains(&download_bits);
+        require(known, "compression.download_bits", "must be 8, 16 or 32")?;
+        let (clients, most) = (self.round.largest_cohort(), *Width::NARROW.end());
+        let least = Compression::least_bits(clients);
+        require(
+            bits.is_none_or(|bits| (least..=most).contains(&bits)),
+            "compression.bits",
+            format!(
+                "must be between {least} and {most}; with fewer, rounding would drown the sum of a cohort of {clients}"
+            ),
+        )
     }
 
     fn validate_cohorts(&self) -> Result<(), TaskError> {
-        let (least, most) = (self.round.min_clients, self.round.clients);
-        let between =
-            |limit: &dyn std::fmt::Display| format!("must be between {MIN_CLIENTS} and {limit}");
-        require(
-            (MIN_CLIENTS..=MAX_CLIENTS).contains(&most),
-            "round.clients",
-            between(&MAX_CLIENTS),
-        )?;
-        let limit = format!("`round.clients`, which is {most}");
-        require((MIN_CLIENTS..=most).contains(&least), "round.min_clients", between(&limit))?;
+        let round = &self.round;
+        let between = |key, count: u32, most: u32, limit: String| {
+            let problem = format!("must be between {MIN_CLIENTS} and {limit}");
+            require((MIN_CLIENTS..=most).contains(&count), key, problem)
+        };
+        let (size_key, size) = match round.cohort_size {
+            Some(size) => {
+                between("round.cohort_size", size, MAX_CLIENTS, MAX_CLIENTS.to_string())?;
+                between("round.clients", round.clients, MAX_ROUND, MAX_ROUND.to_string())?;
+                if size < round.clients {
+                    ("cohort_size", size)
+                } else {
+                    ("clients", round.clients)
+                }
+            }
+            None => {
+                let limit = format!("{MAX_CLIENTS}, or with `round.cohort_size`, {MAX_ROUND}");
+                between("round.clients", round.clients, MAX_CLIENTS, limit)?;
+                ("clients", round.clients)
+            }
+        };
+        let limit = format!("`round.{size_key}`, which is {size}");
+        between("round.min_clients", round.min_clients, size, limit)?;
+        let (least, most) = (round.min_clients, round.largest_cohort());
 
         let (dropout, collusion) = (self.secure.max_dropout, self.secure.max_collusion);
         for (key, share) in [("secure.max_dropout", dropout), ("secure.max_collusion", collusion)] {
@@ -89,7 +124,7 @@ impl Task {
                 "secure.max_dropout",
                 format!(
                     "of {dropout} with `secure.max_collusion` of {collusion} leaves no safe threshold for a cohort \
-                     of {clients}; lower one of them, or change `round.min_clients` and `round.clients`"
+                     of {clients}; lower one of them, or change `round.min_clients` and `round.{size_key}`"
                 ),
             )),
             None => Ok(()),

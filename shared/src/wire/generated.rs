@@ -961,6 +961,151 @@ impl<'a> RevealedShare {
 
 }
 
+// struct Sketch, aligned to 4
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sketch(pub [u8; 24]);
+impl Default for Sketch { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Sketch {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Sketch")
+      .field("seed", &self.seed())
+      .field("kept", &self.kept())
+      .field("statistics", &self.statistics())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Sketch {}
+impl<'a> ::flatbuffers::Follow<'a> for Sketch {
+  type Inner = &'a Sketch;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Sketch>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Sketch {
+  type Inner = &'a Sketch;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Sketch>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Sketch {
+    type Output = Sketch;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Sketch as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(4)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Sketch {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Sketch {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    seed: &[u8; 16],
+    kept: u32,
+    statistics: u32,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_seed(seed);
+    s.set_kept(kept);
+    s.set_statistics(statistics);
+    s
+  }
+
+  pub fn seed(&'a self) -> ::flatbuffers::Array<'a, u8, 16> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_seed(&mut self, items: &[u8; 16]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+  pub fn kept(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_kept(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn statistics(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[20..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_statistics(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[20..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum CheckInOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1692,6 +1837,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_GRAPH: ::flatbuffers::VOffsetT = 6;
   pub const VT_WEIGHTS: ::flatbuffers::VOffsetT = 8;
   pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
+  pub const VT_QUANTIZED: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1707,6 +1853,7 @@ impl<'a> ModelInfo<'a> {
     if let Some(x) = args.weights { builder.add_weights(x); }
     if let Some(x) = args.graph { builder.add_graph(x); }
     builder.add_version(args.version);
+    builder.add_quantized(args.quantized);
     builder.finish()
   }
 
@@ -1739,6 +1886,13 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Digest>(ModelInfo::VT_DATA, None).unwrap()}
   }
+  #[inline]
+  pub fn quantized(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ModelInfo::VT_QUANTIZED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -1751,6 +1905,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<Digest>("graph", Self::VT_GRAPH, true)?
      .visit_field::<Digest>("weights", Self::VT_WEIGHTS, true)?
      .visit_field::<Digest>("data", Self::VT_DATA, true)?
+     .visit_field::<bool>("quantized", Self::VT_QUANTIZED, false)?
      .finish();
     Ok(())
   }
@@ -1760,6 +1915,7 @@ pub struct ModelInfoArgs<'a> {
     pub graph: Option<&'a Digest>,
     pub weights: Option<&'a Digest>,
     pub data: Option<&'a Digest>,
+    pub quantized: bool,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -1769,6 +1925,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       graph: None, // required field
       weights: None, // required field
       data: None, // required field
+      quantized: false,
     }
   }
 }
@@ -1795,6 +1952,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Digest>(ModelInfo::VT_DATA, data);
   }
   #[inline]
+  pub fn add_quantized(&mut self, quantized: bool) {
+    self.fbb_.push_slot::<bool>(ModelInfo::VT_QUANTIZED, quantized, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -1819,6 +1980,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("graph", &self.graph());
       ds.field("weights", &self.weights());
       ds.field("data", &self.data());
+      ds.field("quantized", &self.quantized());
       ds.finish()
   }
 }
@@ -2822,8 +2984,9 @@ impl<'a> ::flatbuffers::Follow<'a> for Encoding<'a> {
 
 impl<'a> Encoding<'a> {
   pub const VT_BITS: ::flatbuffers::VOffsetT = 4;
-  pub const VT_EXPONENT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RANGE: ::flatbuffers::VOffsetT = 6;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SKETCH: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2832,11 +2995,12 @@ impl<'a> Encoding<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args EncodingArgs
+    args: &'args EncodingArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Encoding<'bldr>> {
     let mut builder = EncodingBuilder::new(_fbb);
+    builder.add_range(args.range);
+    if let Some(x) = args.sketch { builder.add_sketch(x); }
     builder.add_length(args.length);
-    builder.add_exponent(args.exponent);
     builder.add_bits(args.bits);
     builder.finish()
   }
@@ -2850,11 +3014,11 @@ impl<'a> Encoding<'a> {
     unsafe { self._tab.get::<u8>(Encoding::VT_BITS, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn exponent(&self) -> i16 {
+  pub fn range(&self) -> f64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i16>(Encoding::VT_EXPONENT, Some(0)).unwrap()}
+    unsafe { self._tab.get::<f64>(Encoding::VT_RANGE, Some(0.0)).unwrap()}
   }
   #[inline]
   pub fn length(&self) -> u32 {
@@ -2862,6 +3026,13 @@ impl<'a> Encoding<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Encoding::VT_LENGTH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn sketch(&self) -> Option<&'a Sketch> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Sketch>(Encoding::VT_SKETCH, None)}
   }
 }
 
@@ -2872,24 +3043,27 @@ impl ::flatbuffers::Verifiable for Encoding<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u8>("bits", Self::VT_BITS, false)?
-     .visit_field::<i16>("exponent", Self::VT_EXPONENT, false)?
+     .visit_field::<f64>("range", Self::VT_RANGE, false)?
      .visit_field::<u32>("length", Self::VT_LENGTH, false)?
+     .visit_field::<Sketch>("sketch", Self::VT_SKETCH, false)?
      .finish();
     Ok(())
   }
 }
-pub struct EncodingArgs {
+pub struct EncodingArgs<'a> {
     pub bits: u8,
-    pub exponent: i16,
+    pub range: f64,
     pub length: u32,
+    pub sketch: Option<&'a Sketch>,
 }
-impl<'a> Default for EncodingArgs {
+impl<'a> Default for EncodingArgs<'a> {
   #[inline]
   fn default() -> Self {
     EncodingArgs {
       bits: 0,
-      exponent: 0,
+      range: 0.0,
       length: 0,
+      sketch: None,
     }
   }
 }
@@ -2904,12 +3078,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EncodingBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u8>(Encoding::VT_BITS, bits, 0);
   }
   #[inline]
-  pub fn add_exponent(&mut self, exponent: i16) {
-    self.fbb_.push_slot::<i16>(Encoding::VT_EXPONENT, exponent, 0);
+  pub fn add_range(&mut self, range: f64) {
+    self.fbb_.push_slot::<f64>(Encoding::VT_RANGE, range, 0.0);
   }
   #[inline]
   pub fn add_length(&mut self, length: u32) {
     self.fbb_.push_slot::<u32>(Encoding::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn add_sketch(&mut self, sketch: &Sketch) {
+    self.fbb_.push_slot_always::<&Sketch>(Encoding::VT_SKETCH, sketch);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EncodingBuilder<'a, 'b, A> {
@@ -2930,8 +3108,9 @@ impl ::core::fmt::Debug for Encoding<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Encoding");
       ds.field("bits", &self.bits());
-      ds.field("exponent", &self.exponent());
+      ds.field("range", &self.range());
       ds.field("length", &self.length());
+      ds.field("sketch", &self.sketch());
       ds.finish()
   }
 }

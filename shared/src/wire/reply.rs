@@ -5,25 +5,27 @@ use std::time::Duration;
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
 use super::{Body, body, fb, finish, verify};
-use crate::encoding::Encoding;
+use crate::encoding::{Encoding, Sketch};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::training::{Loss, Training};
 use crate::{Code, CohortId, Digest, Refusal, weights};
 
 /// Where to find one version of a task's model.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ModelInfo {
     pub version: u32,
     pub graph: Digest,
     pub weights: Digest,
     /// The task's [`Data`](crate::data::Data), as JSON.
     pub data: Digest,
+    /// Whether the weights are rounded to `compression.download_bits`.
+    pub quantized: bool,
 }
 
 impl ModelInfo {
     /// Reads the blob that `weights` names.
     pub fn read_weights(&self, blob: &[u8]) -> Vec<f32> {
-        weights::from_bytes(blob)
+        if self.quantized { weights::from_blocks(blob) } else { weights::from_bytes(blob) }
     }
 }
 
@@ -179,6 +181,7 @@ fn write_model<'b>(
         graph: Some(&model.graph.into()),
         weights: Some(&model.weights.into()),
         data: Some(&model.data.into()),
+        quantized: model.quantized,
     };
     fb::ModelInfo::create(b, &args)
 }
@@ -189,6 +192,7 @@ fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {
         graph: model.graph().into(),
         weights: model.weights().into(),
         data: model.data().into(),
+        quantized: model.quantized(),
     }
 }
 
@@ -250,11 +254,12 @@ fn read_plan(plan: fb::Plan<'_>) -> Plan {
 }
 
 fn write_roster(b: &mut FlatBufferBuilder<'_>, roster: &Roster, encoding: Encoding) -> Body {
-    let layout = encoding.layout();
+    let sketch = encoding.sketch().map(|s| fb::Sketch::new(&s.seed, s.kept, s.statistics));
     let encoding = fb::EncodingArgs {
-        bits: layout.width.bits(),
-        exponent: encoding.exponent(),
-        length: layout.values as u32,
+        bits: encoding.layout().width.bits(),
+        range: encoding.range(),
+        length: encoding.parameters() as u32,
+        sketch: sketch.as_ref(),
     };
     let peers = roster.peers.iter().map(|peer| fb::Peer::new(peer.id, &peer.keys.into()));
     let args = fb::RosterArgs {
@@ -274,7 +279,12 @@ fn read_roster(roster: fb::Roster<'_>) -> Result<Reply, Refusal> {
         Sizing::new(roster.clients(), roster.neighbours(), roster.threshold(), roster.dropouts())
             .ok_or_else(|| Code::Malformed.because("the roster's sizes describe no graph"))?;
     let encoding = roster.encoding();
-    let encoding = Encoding::new(encoding.bits(), encoding.exponent(), encoding.length())
+    let sketch = (encoding.sketch()).map(|s| Sketch {
+        seed: s.seed().into(),
+        kept: s.kept(),
+        statistics: s.statistics(),
+    });
+    let encoding = Encoding::new(encoding.bits(), encoding.range(), encoding.length(), sketch)
         .ok_or_else(|| Code::Malformed.because("the roster's encoding is not a known one"))?;
     let peer = |peer: &fb::Peer| Ok(Peer { id: peer.id(), keys: peer.keys().try_into()? });
     let peers = roster.peers().iter().map(peer).collect::<Result<_, Refusal>>()?;

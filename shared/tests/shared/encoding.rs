@@ -1,46 +1,72 @@
 //! The encoded sum against the plain weighted mean.
 
-use covey_shared::encoding::{Aggregate, Contribution, ContributionError, Encoding, Precision};
+use covey_shared::CohortId;
+use covey_shared::encoding::{
+    Aggregate, Compression, Contribution, ContributionError, Encoding, Overflow, Precision, Scale,
+};
 use covey_shared::vector::{Sign, Vector, Width, combine};
+use covey_shared::weights::Shape;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-const LENGTH: usize = 500;
+pub const LENGTH: usize = 500;
 
-/// Carries the encoding from round to round, as the aggregator does.
-struct Rounds {
-    encoding: Encoding,
-    rng: StdRng,
+/// Carries the scale from round to round, as the aggregator does.
+pub struct Rounds {
+    pub scale: Scale,
+    pub shape: Shape,
+    pub compression: Compression,
+    pub rng: StdRng,
 }
 
 impl Rounds {
-    fn new(seed: u64) -> Self {
-        Self { encoding: Encoding::first(LENGTH as u32), rng: StdRng::seed_from_u64(seed) }
+    pub fn new(seed: u64) -> Self {
+        let (shape, rng) = (Shape::flat(LENGTH), StdRng::seed_from_u64(seed));
+        Self { scale: Scale::FIRST, shape, compression: Compression::default(), rng }
     }
 
-    fn sum(&mut self, contributions: &[Contribution]) -> Aggregate {
+    pub fn encoding(&mut self, clients: usize) -> Encoding {
+        self.scale.encoding(
+            &self.shape,
+            self.compression,
+            CohortId(self.rng.random()),
+            clients as u32,
+        )
+    }
+
+    pub fn sum(&mut self, contributions: &[Contribution]) -> Aggregate {
+        let encoding = self.encoding(contributions.len());
+        self.sum_in(encoding, contributions).unwrap()
+    }
+
+    pub fn sum_in(
+        &mut self,
+        encoding: Encoding,
+        contributions: &[Contribution],
+    ) -> Result<Aggregate, Overflow> {
         let clients = contributions.len() as u32;
-        let mut sum = Vector::zeros(self.encoding.layout());
+        let mut sum = Vector::zeros(encoding.layout());
         for contribution in contributions {
-            let mut input = self.encoding.encode(contribution, clients, &mut self.rng);
+            let mut input = encoding.encode(contribution, clients, &mut self.rng);
             for (target, source) in sum.segments(1 << 20).zip(input.segments(1 << 20)) {
                 combine(target.bytes, source.bytes, target.width, Sign::Plus);
             }
         }
         assert!(sum.ends_with_zeros());
-        let aggregate = self.encoding.decode(&sum, clients, clients, &[]);
-        self.encoding = aggregate.next;
-        aggregate
+        let aggregate = encoding.decode(&sum, clients, clients, &self.shape.statistics())?;
+        self.scale = aggregate.next;
+        Ok(aggregate)
     }
 
     /// The precision that the round reports, and its true relative L2 error.
-    fn round(&mut self, counts: &[u64], scale: f32) -> (Precision, f64) {
+    pub fn round(&mut self, counts: &[u64], scale: f32) -> (Precision, f64) {
         let total = counts.iter().sum::<u64>() as f64;
-        let mut mean = vec![0.0; LENGTH];
+        let mut mean = vec![0.0; self.shape.len()];
         let mut contribute = |&count: &u64| {
             // Cubing makes most values far smaller than the largest, as in a real update.
-            let update: Vec<f32> =
-                (0..LENGTH).map(|_| self.rng.random_range(-1f32..1.0).powi(3) * scale).collect();
+            let update: Vec<f32> = (0..mean.len())
+                .map(|_| self.rng.random_range(-1f32..1.0).powi(3) * scale)
+                .collect();
             mean.iter_mut()
                 .zip(&update)
                 .for_each(|(mean, &value)| *mean += f64::from(value) * count as f64 / total);
@@ -90,7 +116,7 @@ fn steady_rounds_use_32_bits() {
     let mut rounds = Rounds::new(1);
     for _ in 0..3 {
         rounds.assert_right(&[600; 10], 0.01);
-        assert_eq!(rounds.encoding.layout().width, Width::Bits32);
+        assert_eq!(rounds.encoding(10).layout().width, Width::Bits32);
     }
 }
 
@@ -145,11 +171,11 @@ fn a_round_that_reports_nothing_is_right() {
 #[test]
 fn a_thousand_clients_at_the_edge_of_the_range_do_not_overflow() {
     for bits in [32, 64] {
-        let mut rounds = Rounds { encoding: Encoding::new(bits, 0, 2).unwrap(), ..Rounds::new(5) };
+        let encoding = Encoding::new(bits, 1.0, 2, None).unwrap();
         let contributions: Vec<_> = (0..1000)
             .map(|_| Contribution::new(vec![4.0, -4.0], 60_000, None, 0.0, 0.0).unwrap())
             .collect();
-        let aggregate = rounds.sum(&contributions);
+        let aggregate = Rounds::new(5).sum_in(encoding, &contributions).unwrap();
         assert_eq!((aggregate.saturated_clients, aggregate.weight), (1000, 250.0));
         assert!(
             (aggregate.sum[0] - 1000.0).abs() < 1e-6 && (aggregate.sum[1] + 1000.0).abs() < 1e-6
@@ -176,11 +202,14 @@ fn large_running_statistics_do_not_drown_the_trained_values() {
     let mut update = vec![1e-4; LENGTH];
     update[0] = 1e4;
     let contribution = Contribution::new(update, 1, None, 0.0, 0.0).unwrap();
-    let first = Encoding::first(LENGTH as u32);
+    let first = Rounds::new(1).encoding(3);
     let sum = first.encode(&contribution, 3, &mut StdRng::seed_from_u64(1));
     let statistics = std::slice::from_ref(&(0..1));
-    assert_eq!(first.decode(&sum, 3, 1, &[]).next.layout().width, Width::Bits32);
-    assert_eq!(first.decode(&sum, 3, 1, statistics).next.layout().width, Width::Bits64);
+    let next_width = |statistics| {
+        let scale = first.decode(&sum, 3, 1, statistics).unwrap().next;
+        Rounds { scale, ..Rounds::new(1) }.encoding(3).layout().width
+    };
+    assert_eq!((next_width(&[]), next_width(statistics)), (Width::Bits32, Width::Bits64));
 }
 
 #[test]

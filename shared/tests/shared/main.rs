@@ -1,6 +1,7 @@
 //! The crate's tests, linked as one binary.
 
 mod cohort;
+mod compression;
 mod encoding;
 mod harness;
 mod objections;

@@ -38,9 +38,10 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         graph: Digest::of(b"g"),
         weights: Digest::of(b"w"),
         data: Digest::of(b"data"),
+        quantized: true,
     };
     let plan = Plan {
-        model: model.clone(),
+        model,
         training: Training {
             loss: Loss::Output { output: "ranking".into() },
             output: Some("scores".into()),
@@ -60,7 +61,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Reply::Joined { cohort: CohortId([3; 16]), joined: 1, needed: 3 },
         Reply::Accepted,
         Reply::Pending { joined: 2, needed: 3 },
-        Reply::Roster(cohort.roster(0), Encoding::new(32, -3, 77).unwrap()),
+        Reply::Roster(cohort.roster(0), Encoding::new(32, 0.125, 77, None).unwrap()),
         Reply::Inbox(cohort.inbox(0)),
         Reply::Dropouts(vec![1, 5]),
         Reply::Outcome(Outcome::Committed { version: 5, counted: true }),

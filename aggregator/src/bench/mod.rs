@@ -1,0 +1,176 @@
+//! `covey bench`: one real round over loopback, against a server in a process of its own.
+
+mod client;
+pub mod server;
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use covey_shared::Digest;
+use covey_shared::encoding::MAX_PARAMETERS;
+use covey_shared::secagg::{Fraction, MIN_CLIENTS};
+use covey_shared::task::Task;
+use indicatif::{DecimalBytes, HumanCount};
+use reqwest::Url;
+use serde::Serialize;
+use tokio::task::JoinSet;
+
+use self::client::Crowd;
+use self::server::{Costs, Process};
+use crate::cli::Output;
+use crate::server::reserve_connections;
+
+const TASK: &str = "bench";
+const BETWEEN_PROBES: Duration = Duration::from_millis(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    clients: u32,
+    /// How many 32-bit values each client sends
+    #[arg(long, value_name = "D", default_value_t = 1_000_000,
+          value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_PARAMETERS)))]
+    length: u32,
+    /// The share of each cohort that leaves just before the upload, and for which it is sized
+    #[arg(long, value_name = "F", default_value_t = 0.0)]
+    dropout: f64,
+    /// Split the round into cohorts of at most this many [default: one cohort]
+    #[arg(long, value_name = "C")]
+    cohort_size: Option<u32>,
+    /// How many threads the server unmasks with [default: one for each core]
+    #[arg(long, value_name = "T", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// Whether every client that stayed was counted, and the server's sum is their plain sum.
+    exact: bool,
+    clients: u32,
+    survivors: u32,
+    length: u32,
+    /// These two are those of the largest cohort.
+    neighbours: u32,
+    threshold: u32,
+    upload_bytes: usize,
+    #[serde(flatten)]
+    costs: Costs,
+    /// From the first check-in to the last outcome, the clients' own work included.
+    seconds: f64,
+    /// The slowest answer to another request, once the first cohort is being unmasked.
+    slowest_probe_seconds: f64,
+}
+
+impl Args {
+    fn task(&self) -> Result<Task> {
+        let Self { clients, dropout, .. } = *self;
+        ensure!(Fraction::new(dropout).is_some(), "--dropout must be at least 0 and below 1");
+        let size = self.cohort_size.unwrap_or(clients).max(1);
+        let smallest = clients / clients.div_ceil(size).max(1);
+        ensure!(smallest >= MIN_CLIENTS, "every cohort needs at least {MIN_CLIENTS} clients");
+        let split =
+            self.cohort_size.map(|size| format!("cohort_size = {size}")).unwrap_or_default();
+        // The clients share a few cores and always answer in the end, so nothing should time out.
+        let text = format!(
+            "name = '{TASK}'\nmodel = 'none'\nrounds = 1\n[secure]\nmax_dropout = {dropout:?}\n\
+             [round]\nclients = {clients}\nmin_clients = {smallest}\n{split}\n\
+             deadline = '1day'\nstep_timeout = '1day'"
+        );
+        Task::from_toml(&text).context("these options make no valid task")
+    }
+}
+
+pub async fn run(args: Args, output: Output) -> Result<()> {
+    let task = args.task()?;
+    let sizing = task.sizing(task.round.largest_cohort()).expect("a valid task has its graphs");
+    reserve_connections(args.clients.into())?;
+    let mut command = std::process::Command::new(std::env::current_exe()?);
+    command.args(["bench-server", &serde_json::to_string(&task)?, &args.length.to_string()]);
+    command.envs(args.threads.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));
+    let mut server = Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
+
+    let crowd = Arc::new(Crowd::new(server.url.clone(), args.clients, args.length as usize));
+    let began = Instant::now();
+    let mut visits: JoinSet<_> = (0..args.clients).map(|_| crowd.clone().visit()).collect();
+    let (mut survivors, mut counted, mut slowest) = (0, 0, Duration::ZERO);
+    let round = async {
+        while let Some(visit) = visits.join_next().await {
+            let was_counted = visit??;
+            survivors += u32::from(was_counted.is_some());
+            counted += u32::from(was_counted == Some(true));
+        }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        result = round => result?,
+        result = probe(&server.url, &crowd, &mut slowest) => result?,
+    }
+    let seconds = began.elapsed().as_secs_f64();
+
+    let (sum, costs) = server.finish()?;
+    let report = Report {
+        exact: counted == survivors && sum == crowd.plain_sum(),
+        clients: args.clients,
+        survivors,
+        length: args.length,
+        neighbours: sizing.neighbours(),
+        threshold: sizing.threshold(),
+        upload_bytes: crowd.upload_bytes(),
+        costs,
+        seconds,
+        slowest_probe_seconds: slowest.as_secs_f64(),
+    };
+    output.print(&report, || report.to_text())?;
+    ensure!(report.exact, "the server's sum is not the clients' plain sum");
+    Ok(())
+}
+
+/// Returns only on a failure.
+async fn probe(server: &Url, crowd: &Crowd, slowest: &mut Duration) -> Result<()> {
+    let (http, url) =
+        (covey_sdk::http_client(server)?, server.join(&format!("v1/tasks/{TASK}/model"))?);
+    crowd.unmasking.notified().await;
+    loop {
+        let began = Instant::now();
+        http.get(url.clone()).send().await?.error_for_status()?.bytes().await?;
+        *slowest = began.elapsed().max(*slowest);
+        tokio::time::sleep(BETWEEN_PROBES).await;
+    }
+}
+
+/// Adds without wrapping, so the totals of many cohorts stay exact.
+fn accumulate(total: &mut [i64], values: impl Iterator<Item = i64>) {
+    total.iter_mut().zip(values).for_each(|(total, value)| *total += value);
+}
+
+fn fingerprint(total: &[i64]) -> String {
+    Digest::of(&Vec::from_iter(total.iter().flat_map(|value| value.to_le_bytes()))).to_string()
+}
+
+impl Report {
+    fn to_text(&self) -> String {
+        let Self { clients, survivors, neighbours, threshold, costs, seconds, .. } = self;
+        let Costs {
+            cohorts, kernels, unmask_cpu_seconds, unmask_seconds, server_cpu_seconds, ..
+        } = costs;
+        let peak =
+            costs.server_peak_bytes.map_or("unknown".into(), |b| DecimalBytes(b).to_string());
+        [
+            format!("Sum         {}", if self.exact { "exact" } else { "WRONG" }),
+            format!(
+                "Round       {survivors} of {clients} clients × {} values, in {seconds:.2} s",
+                HumanCount(self.length.into())
+            ),
+            format!(
+                "Cohorts     {cohorts}, with {neighbours} neighbours each and threshold {threshold}"
+            ),
+            format!("Keystream   {} with {kernels}", DecimalBytes(costs.keystream_bytes)),
+            format!("Unmasking   {unmask_seconds:.2} s, and {unmask_cpu_seconds:.2} s of CPU"),
+            format!("Server      {server_cpu_seconds:.2} s of CPU in all; peak memory {peak}"),
+            format!("Other requests waited at most {:.0} ms", self.slowest_probe_seconds * 1e3),
+        ]
+        .join("\n")
+    }
+}

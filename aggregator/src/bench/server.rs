@@ -1,0 +1,129 @@
+//! The aggregator under `covey bench`: the real one, on a task whose model is only a length.
+//!
+//! It prints its URL, serves until its standard input closes, and then prints what the round cost.
+
+use std::io::{BufRead, BufReader, Lines};
+use std::process::{Child, ChildStdout, Command};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use covey_shared::Digest;
+use covey_shared::encoding::Scale;
+use covey_shared::task::Task;
+use covey_shared::weights::Shape;
+use cpu_time::{ProcessTime, ThreadTime};
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpListener;
+
+use super::{accumulate, fingerprint};
+use crate::cli::Output;
+use crate::coordinator::{Unmasking, lock};
+use crate::http::{Access, Limits};
+use crate::kernels::Kernels;
+use crate::server::Server;
+use crate::store::Store;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// As JSON
+    task: String,
+    length: usize,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Costs {
+    pub cohorts: u32,
+    pub kernels: String,
+    pub keystream_bytes: u64,
+    /// Rebuilding secrets, key agreement and removing masks, over all threads.
+    pub unmask_cpu_seconds: f64,
+    pub unmask_seconds: f64,
+    pub server_cpu_seconds: f64,
+    /// `None` except on Linux.
+    pub server_peak_bytes: Option<u64>,
+}
+
+pub async fn run(Args { task, length }: Args) -> Result<()> {
+    let task: Task = serde_json::from_str(&task)?;
+    let folder = tempfile::tempdir()?;
+    let store = Store::open(folder.path()).await?;
+    let weights = vec![0; length * size_of::<f32>()].into();
+    store.create(&task, Bytes::new(), &Shape::flat(length), weights, Scale::SETTLED).await?;
+    let mut limits = Limits::default();
+    limits.request_timeout = task.round.step_timeout;
+    let server = Server::load(&store).await?.limit(limits);
+
+    let seen = Arc::new(Mutex::new((vec![0; length], Costs::default())));
+    let noted = seen.clone();
+    let watcher = move |Unmasking { sum, keystream_bytes, time }: Unmasking<'_>| {
+        let (total, costs) = &mut *lock(&noted);
+        accumulate(total, sum.values());
+        costs.cohorts += 1;
+        costs.keystream_bytes += keystream_bytes as u64;
+        costs.unmask_seconds += time.as_secs_f64();
+    };
+    server
+        .task(&task.name)
+        .context("the task was not stored")?
+        .watcher
+        .get_or_init(|| Box::new(watcher));
+
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    Output::JSON.print(&format!("http://{}", listener.local_addr()?), String::new)?;
+    // Nobody knows a token with this hash, so the admin routes are shut.
+    let access = Access { admin_token: Digest([0; 32]), origins: Vec::new() };
+    let (closed, closing) = tokio::sync::oneshot::channel();
+    std::thread::spawn(|| closed.send(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())));
+    tokio::select! {
+        result = server.run(listener, access) => result?,
+        // Ctrl-C reaches this process too, which then still removes its folder.
+        _ = tokio::signal::ctrl_c() => return Ok(()),
+        _ = closing => {}
+    }
+
+    let (total, costs) = std::mem::take(&mut *lock(&seen));
+    let costs = Costs {
+        kernels: Kernels::best().name.into(),
+        // Rayon's threads do all of the unmasking, and nothing else.
+        unmask_cpu_seconds: rayon::broadcast(|_| ThreadTime::now().as_duration().as_secs_f64())
+            .iter()
+            .sum(),
+        server_cpu_seconds: ProcessTime::now().as_duration().as_secs_f64(),
+        server_peak_bytes: peak_memory(),
+        ..costs
+    };
+    Output::JSON.print(&(fingerprint(&total), costs), String::new)
+}
+
+fn peak_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kilobytes = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some(1024 * kilobytes.parse::<u64>().ok()?)
+}
+
+/// The server as its parent sees it. It ends when this is dropped, which closes its input.
+pub struct Process {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    pub url: Url,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let mut child = command.spawn().context("cannot start the server")?;
+        let mut lines = BufReader::new(child.stdout.take().context("it has no output")?).lines();
+        let url: String =
+            serde_json::from_str(&lines.next().context("the server did not start")??)?;
+        Ok(Self { child, lines, url: url.parse()? })
+    }
+
+    /// The fingerprint of the total of the cohorts' sums, and what they cost.
+    pub fn finish(&mut self) -> Result<(String, Costs)> {
+        self.child.stdin = None;
+        let line = self.lines.next().context("the server stopped early")??;
+        self.child.wait()?;
+        Ok(serde_json::from_str(&line)?)
+    }
+}

@@ -1,0 +1,134 @@
+//! Reads a cohort's sum, and adds those of a round's cohorts.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::scale::Seen;
+use super::sketch::{checksum, trained_places};
+use super::update::{METRIC_UNIT, TOTALS, WEIGHT_UNIT};
+use super::{Encoding, Precision, Scale};
+use crate::vector::Vector;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "the sum did not fit the ring of `compression.bits`, so the next cohort finds its scale anew"
+)]
+pub struct Overflow;
+
+/// What one or more sums say. It is all that the aggregator learns of the clients' data.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Aggregate {
+    /// The sum of weight × update; with compression, an estimate of it without bias.
+    #[serde(skip)]
+    pub sum: Vec<f64>,
+    pub weight: f64,
+    pub cohorts: u32,
+    pub clients: u32,
+    pub dropped: u32,
+    pub examples: u64,
+    pub loss: f64,
+    pub accuracy: f64,
+    pub saturated_clients: u32,
+    /// These three are the worst of any cohort.
+    pub precision: Precision,
+    pub bits: u8,
+    pub upload_bytes: usize,
+    /// What suits the next round.
+    pub next: Scale,
+}
+
+impl Aggregate {
+    pub fn merge(mut self, other: Self) -> Self {
+        self.sum.iter_mut().zip(&other.sum).for_each(|(sum, value)| *sum += value);
+        let examples = self.examples.saturating_add(other.examples);
+        let share = other.examples as f64 / examples.max(1) as f64;
+        Self {
+            sum: self.sum,
+            weight: self.weight + other.weight,
+            cohorts: self.cohorts + other.cohorts,
+            clients: self.clients + other.clients,
+            dropped: self.dropped + other.dropped,
+            examples,
+            loss: self.loss + share * (other.loss - self.loss),
+            accuracy: self.accuracy + share * (other.accuracy - self.accuracy),
+            saturated_clients: self.saturated_clients + other.saturated_clients,
+            precision: self.precision.max(other.precision),
+            bits: self.bits.max(other.bits),
+            upload_bytes: self.upload_bytes.max(other.upload_bytes),
+            next: self.next.cover(other.next),
+        }
+    }
+}
+
+impl Encoding {
+    /// Reads the sum of `survivors` inputs to a cohort of `clients`. Running statistics can dwarf
+    /// the trained values, so the precision is judged without the `statistics`.
+    pub fn decode(
+        self,
+        vector: &Vector,
+        clients: u32,
+        survivors: u32,
+        statistics: &[Range<usize>],
+    ) -> Result<Aggregate, Overflow> {
+        let mut totals = vector.totals();
+        let [weight, examples, loss, accuracy, saturated] =
+            [(); TOTALS].map(|()| totals.next().unwrap_or(0));
+        let step = self.step(clients);
+        let mut values: Vec<f64> = vector.values().map(|value| value as f64 * step).collect();
+        let peak = values.iter().fold(step, |peak, value| value.abs().max(peak));
+        let places = || trained_places(self.parameters(), statistics);
+
+        let (squares, sum) = if let Some(sketch) = self.sketch {
+            if totals.next() != Some(checksum(vector.values())) {
+                return Err(Overflow);
+            }
+            if self.width.is_narrow() {
+                let mut lanes: Vec<f32> = vector.values().map(|value| value as f32).collect();
+                sketch.rotate_back(&mut lanes);
+                values = lanes.into_iter().map(|lane| f64::from(lane) * step).collect();
+            }
+            let mut trained = vec![0.0; self.parameters() - sketch.statistics as usize];
+            for ((place, run), value) in sketch.picks(trained.len()).zip(&values) {
+                trained[place] = value * run as f64;
+            }
+            let mut sum = vec![0.0; self.parameters()];
+            places().zip(trained).for_each(|(place, value)| sum[place] = value);
+            let step = self.of_statistics().step(clients);
+            for (place, lane) in statistics.iter().cloned().flatten().zip(totals) {
+                sum[place] = lane as f64 * step;
+            }
+            (values.iter().map(|value| value * value).sum::<f64>(), sum)
+        } else {
+            (places().map(|place| values[place].powi(2)).sum(), values)
+        };
+
+        let saturated_clients = saturated.clamp(0, survivors.into()) as u32;
+        let (weight, examples) = (weight as f64 / WEIGHT_UNIT, examples.max(0) as u64);
+        let (precision, next) = self.judge(&Seen {
+            clients,
+            survivors,
+            norm: squares.sqrt(),
+            peak,
+            weight,
+            examples,
+            saturated: saturated_clients > 0,
+        });
+        let mean = |total: i64| total as f64 / METRIC_UNIT / examples.max(1) as f64;
+        Ok(Aggregate {
+            sum,
+            weight,
+            cohorts: 1,
+            clients: survivors,
+            dropped: clients - survivors,
+            examples,
+            loss: mean(loss),
+            accuracy: mean(accuracy),
+            saturated_clients,
+            precision,
+            bits: self.width.bits(),
+            upload_bytes: self.layout().upload_bytes(),
+            next,
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! What a client has to add to a round, before it is encoded.
+
+use std::ops::Range;
+
+use zeroize::Zeroizing;
+
+/// With this, a count or weight stays under 2⁴⁸ and fits its lane in the largest cohort.
+const MAX_EXAMPLES: u64 = 1 << 24;
+
+/// One client's result of training, known to be finite.
+pub struct Contribution {
+    pub(super) update: Zeroizing<Vec<f32>>,
+    pub(super) statistics: Vec<Range<usize>>,
+    pub(super) examples: u64,
+    pub(super) weight: u64,
+    pub(super) loss: f32,
+    pub(super) accuracy: f32,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ContributionError {
+    #[error("there are no examples to train on")]
+    NoExamples,
+    #[error("training reached NaN or infinity; scale the inputs or lower the learning rate")]
+    NotFinite,
+}
+
+impl Contribution {
+    /// `update` is the new parameters minus the old. Checks what nobody can once it is masked.
+    pub fn new(
+        update: Vec<f32>,
+        examples: u64,
+        max_weight: Option<u32>,
+        loss: f32,
+        accuracy: f32,
+    ) -> Result<Self, ContributionError> {
+        if examples == 0 {
+            return Err(ContributionError::NoExamples);
+        }
+        if !update.iter().chain([&loss, &accuracy]).all(|value| value.is_finite()) {
+            return Err(ContributionError::NotFinite);
+        }
+        let examples = examples.min(MAX_EXAMPLES);
+        let weight = examples.min(max_weight.map_or(u64::MAX, u64::from));
+        Ok(Self { update: update.into(), statistics: Vec::new(), examples, weight, loss, accuracy })
+    }
+
+    /// Marks where the running statistics lie, in ascending order. They are never compressed.
+    pub fn with_statistics(self, statistics: Vec<Range<usize>>) -> Self {
+        Self { statistics, ..self }
+    }
+}
