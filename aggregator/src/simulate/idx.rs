@@ -12,34 +12,58 @@ const MAX_BYTES: u64 = 4 << 30;
 const MAGIC: [u8; 3] = [0, 0, 8];
 
 pub struct Examples {
+    /// With the channels last.
     pub pixels: Vec<u8>,
-    pub row_len: usize,
+    pub height: usize,
+    pub width: usize,
+    pub channels: usize,
     pub labels: Vec<u8>,
 }
 
-/// The training set and the test set.
-pub fn read_folder(folder: &Path) -> Result<(Examples, Examples)> {
-    let entries = std::fs::read_dir(folder)
-        .with_context(|| format!("--data {} must be a folder of IDX files", folder.display()))?;
+#[derive(Clone, Copy)]
+pub enum Set {
+    Training,
+    Test,
+}
+
+pub fn read_set(folder: &Path, set: Set) -> Result<Examples> {
+    let entries = std::fs::read_dir(folder).with_context(|| folder.display().to_string())?;
     let mut files: Vec<PathBuf> = entries.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
     files.retain(|path| path.is_file());
     files.sort();
-    Ok((read_examples(&files, &["train"])?, read_examples(&files, &["t10k", "test"])?))
-}
-
-fn read_examples(files: &[PathBuf], sets: &[&str]) -> Result<Examples> {
+    let sets: &[&str] = match set {
+        Set::Training => &["train"],
+        Set::Test => &["t10k", "test"],
+    };
     let read = |kind| {
-        let path = find(files, sets, kind)?;
+        let path = find(&files, sets, kind)?;
         read_file(path).with_context(|| path.display().to_string())
     };
-    let ((rows, pixels), (labelled, labels)) = (read("images")?, read("labels")?);
+    let ((shape, mut pixels), (labelled, labels)) = (read("images")?, read("labels")?);
+    let (rows, set) = (shape[0], sets[0]);
     ensure!(
-        rows == labelled && rows == labels.len(),
-        "the {} set has {rows} images and {} labels",
-        sets[0],
+        rows == labelled[0] && rows == labels.len(),
+        "the {set} set has {rows} images and {} labels",
         labels.len()
     );
-    Ok(Examples { row_len: pixels.len() / rows, pixels, labels })
+    let (height, width, channels) = match shape[1..] {
+        [len] if len.isqrt().pow(2) == len => (len.isqrt(), len.isqrt(), 1),
+        [len] => (1, len, 1),
+        [height, width] => (height, width, 1),
+        [channels @ (1 | 3), height, width] => {
+            let plane = height * width;
+            for image in pixels.chunks_mut(channels * plane) {
+                let planes = image.to_vec();
+                for (at, value) in image.iter_mut().enumerate() {
+                    *value = planes[at % channels * plane + at / channels];
+                }
+            }
+            (height, width, channels)
+        }
+        [height, width, channels @ (1 | 3)] => (height, width, channels),
+        _ => bail!("the {set} set has the shape {shape:?}, which is not of grey or RGB images"),
+    };
+    Ok(Examples { pixels, height, width, channels, labels })
 }
 
 /// Mirrors spell the names in several ways, and a file often lies beside its own `.gz`.
@@ -62,12 +86,14 @@ fn find<'a>(files: &'a [PathBuf], sets: &[&str], kind: &str) -> Result<&'a Path>
     Ok(first)
 }
 
-/// The number of rows, and all their values.
-fn read_file(path: &Path) -> Result<(usize, Vec<u8>)> {
+fn read_file(path: &Path) -> Result<(Vec<usize>, Vec<u8>)> {
     let file = File::open(path)?;
     let gzipped = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz"));
-    let mut reader: Box<dyn Read> =
-        if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    if gzipped { parse(MultiGzDecoder::new(file)) } else { parse(file) }
+}
+
+/// The shape, which has at least one axis, and all the values.
+pub fn parse(mut reader: impl Read) -> Result<(Vec<usize>, Vec<u8>)> {
     let mut word = || -> Result<[u8; 4]> {
         let mut word = [0; 4];
         reader.read_exact(&mut word).context("cannot read its header")?;
@@ -86,5 +112,5 @@ fn read_file(path: &Path) -> Result<(usize, Vec<u8>)> {
     let mut values = Vec::new();
     reader.take(size + 1).read_to_end(&mut values)?;
     ensure!(values.len() as u64 == size, "its length does not match its shape {shape:?}");
-    Ok((shape[0] as usize, values))
+    Ok((shape.iter().map(|&axis| axis as usize).collect(), values))
 }

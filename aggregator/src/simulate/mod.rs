@@ -1,8 +1,9 @@
 //! `covey simulate`: the real server and real clients over loopback, one drawn cohort a round.
 
-mod idx;
+pub mod idx;
 mod partition;
 mod population;
+pub mod source;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,8 +23,7 @@ use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use self::partition::Partition;
-use self::population::Population;
+use self::population::{Population, Score};
 use crate::cli::Output;
 use crate::http::Access;
 use crate::record::RoundRecord;
@@ -38,15 +38,8 @@ const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
 pub struct Args {
     #[arg(value_name = "TASK.toml")]
     task: PathBuf,
-    /// A folder with a training and a test set as IDX files, gzipped or not
-    #[arg(long, value_name = "PATH")]
-    data: PathBuf,
-    /// How many clients share the training set. Each round draws `round.clients` of them
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
-    clients: u32,
-    /// How the data is split: iid, shards:N or dirichlet:A
-    #[arg(long, value_name = "P", default_value = "iid")]
-    partition: Partition,
+    #[command(flatten)]
+    population: population::Args,
     /// The share of each cohort that leaves just before the upload
     #[arg(long, value_name = "F", default_value_t = 0.0)]
     dropout: f64,
@@ -62,7 +55,8 @@ pub struct Args {
 struct Line {
     #[serde(flatten)]
     record: RoundRecord,
-    test_accuracy: f64,
+    #[serde(flatten)]
+    score: Score,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -85,13 +79,11 @@ pub async fn run(args: Args) -> Result<()> {
     reserve_connections(4 * u64::from(cohort))?;
 
     let mut rng = StdRng::seed_from_u64(args.seed);
-    let (training, test) = idx::read_folder(&args.data)?;
-    let dealt = args.partition.deal(&training.labels, args.clients as usize, &mut rng)?;
-    let population = Arc::new(Population::new(&file, training, test, dealt)?);
+    let population = Arc::new(Population::read(&args.population, &file, &mut rng)?);
     let with_data = population.len();
     ensure!(
         with_data >= cohort as usize,
-        "`round.clients` is {cohort}, and only {with_data} of the --clients have data"
+        "`round.clients` is {cohort}, and the split leaves only {with_data} clients with data"
     );
 
     let folder = tempfile::tempdir()?;
@@ -130,7 +122,6 @@ impl Simulation {
             if rounds.is_some() { "{bar:30} round {pos}/{len} {msg}" } else { "round {pos} {msg}" };
         let bar = ProgressBar::new(rounds.unwrap_or(0).into())
             .with_style(ProgressStyle::with_template(template)?);
-        let test = self.population.test_data();
         for round in 1..=rounds.unwrap_or(u32::MAX) {
             self.round().await.with_context(|| format!("round {round}"))?;
             let record = self
@@ -140,9 +131,11 @@ impl Simulation {
                 .pop()
                 .context("the round left no record")?;
             let mut model = self.client.model(&name, Some(round)).await?.model;
-            let test_accuracy = self.population.test_accuracy(&mut model, &test).await?;
-            bar.suspend(|| Output::JSON.print(&Line { record, test_accuracy }, String::new))?;
-            bar.set_message(format!("test accuracy {:.2}%", test_accuracy * 100.0));
+            let score = self.population.score(&mut model).await?;
+            if let Some(accuracy) = score.test_accuracy {
+                bar.set_message(format!("test accuracy {:.2}%", accuracy * 100.0));
+            }
+            bar.suspend(|| Output::JSON.print(&Line { record, score }, String::new))?;
             bar.inc(1);
         }
         bar.finish();
@@ -169,7 +162,8 @@ impl Simulation {
             let (client, population, name) =
                 (self.client.clone(), self.population.clone(), task.name.clone());
             visits.spawn(async move {
-                let data = |_| async { Ok(population.client_data(drawn)) };
+                let dataset = population.client_data(drawn)?;
+                let data = |_| async { Ok(dataset) };
                 let (stop, registration) = AbortHandle::new_pair();
                 let mut missed = None;
                 let on_progress = |progress| match progress {

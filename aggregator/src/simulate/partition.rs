@@ -1,5 +1,6 @@
 //! Deals a data set's rows out to simulated clients.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
@@ -7,13 +8,15 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 use rand_distr::{Distribution, Gamma};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Partition {
     Iid,
     /// Rows sorted by label and cut into this many shards a client (McMahan et al. 2017).
     Shards(usize),
     /// Each label's rows are split in proportions drawn from a Dirichlet with this concentration.
     Dirichlet(f64),
+    /// Rows with the same text in this column stay together.
+    Column(String),
 }
 
 impl FromStr for Partition {
@@ -26,32 +29,39 @@ impl FromStr for Partition {
             Some(("dirichlet", alpha)) if let Ok(alpha @ 1e-3..1e6) = alpha.parse() => {
                 Self::Dirichlet(alpha)
             }
-            _ => bail!("use iid, shards:N with N from 1, or dirichlet:A with A from 0.001"),
+            Some(("column", name)) if !name.is_empty() => Self::Column(name.into()),
+            _ => bail!(
+                "use iid, shards:N with N from 1, dirichlet:A with A from 0.001, or column:NAME"
+            ),
         })
     }
 }
 
 impl Partition {
-    /// Each client's row numbers. A Dirichlet split can leave a client with none.
+    pub fn column(&self) -> Option<&str> {
+        if let Self::Column(name) = self { Some(name) } else { None }
+    }
+
+    /// Each client's share of `rows`, which index `labels`. A Dirichlet split can leave one none.
     pub fn deal(
-        self,
-        labels: &[u8],
+        &self,
+        mut rows: Vec<usize>,
+        labels: &[f32],
         clients: usize,
         rng: &mut impl Rng,
     ) -> Result<Vec<Vec<usize>>> {
-        let each = if let Self::Shards(each) = self { each } else { 1 };
+        let each = if let &Self::Shards(each) = self { each } else { 1 };
         let parts = clients.saturating_mul(each);
         ensure!(
-            parts <= labels.len(),
+            parts <= rows.len(),
             "{} examples cannot be cut into {parts} parts; lower --clients",
-            labels.len()
+            rows.len()
         );
-        let mut rows: Vec<usize> = (0..labels.len()).collect();
         rows.shuffle(rng);
         if !matches!(self, Self::Iid) {
-            rows.sort_by_key(|&row| labels[row]);
+            rows.sort_by(|&a, &b| labels[a].total_cmp(&labels[b]));
         }
-        let Self::Dirichlet(alpha) = self else {
+        let &Self::Dirichlet(alpha) = self else {
             let cut = |part: usize| part * rows.len() / parts;
             let mut shards: Vec<&[usize]> =
                 (0..parts).map(|part| &rows[cut(part)..cut(part + 1)]).collect();
@@ -76,6 +86,18 @@ impl Partition {
     }
 }
 
+/// A client for each key. If there must be fewer, each holds several keys whole.
+pub fn by_key(rows: &[usize], keys: &[String], most: Option<usize>) -> Vec<Vec<usize>> {
+    let mut groups = BTreeMap::<&str, Vec<usize>>::new();
+    rows.iter().for_each(|&row| groups.entry(&keys[row]).or_default().push(row));
+    let count = groups.len().min(most.unwrap_or(usize::MAX));
+    let mut dealt = vec![Vec::new(); count];
+    for (index, group) in groups.into_values().enumerate() {
+        dealt[index % count].extend(group);
+    }
+    dealt
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
@@ -87,18 +109,18 @@ mod tests {
 
     /// The number of distinct labels that each of 20 clients gets.
     fn variety(partition: &str) -> Vec<usize> {
-        let labels: Vec<u8> = (0..4000).map(|row| (row % 10) as u8).collect();
+        let labels: Vec<f32> = (0..4000).map(|row| (row % 10) as f32).collect();
         let dealt = partition
             .parse::<Partition>()
             .unwrap()
-            .deal(&labels, 20, &mut StdRng::seed_from_u64(1))
+            .deal((0..4000).collect(), &labels, 20, &mut StdRng::seed_from_u64(1))
             .unwrap();
         let mut rows = dealt.concat();
         rows.sort_unstable();
         assert!(rows.into_iter().eq(0..4000), "{partition} deals each row once");
         dealt
             .iter()
-            .map(|rows| rows.iter().map(|&row| labels[row]).collect::<HashSet<_>>().len())
+            .map(|rows| rows.iter().map(|&row| row % 10).collect::<HashSet<_>>().len())
             .collect()
     }
 
@@ -108,5 +130,12 @@ mod tests {
         assert!(variety("shards:2").iter().all(|&labels| labels <= 2));
         assert_eq!(variety("dirichlet:1000"), [10; 20]);
         assert!(variety("dirichlet:0.05").iter().sum::<usize>() < 100);
+    }
+
+    #[test]
+    fn rows_with_one_key_stay_together() {
+        let keys = ["b", "a", "c", "a", "b"].map(String::from);
+        assert_eq!(by_key(&[0, 1, 2, 3], &keys, None), [vec![1, 3], vec![0], vec![2]]);
+        assert_eq!(by_key(&[0, 1, 2, 3, 4], &keys, Some(2)), [vec![1, 3, 2], vec![0, 4]]);
     }
 }

@@ -3,7 +3,9 @@
 mod cli;
 mod cohorts;
 mod faults;
+mod images;
 mod limits;
+mod reader;
 mod rounds;
 mod routes;
 mod support;
