@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use clap::Subcommand;
-use covey_sdk::{TokenSource, Transport};
+use covey_sdk::Transport;
 use covey_shared::encoding::Precision;
 
-use super::{Output, TOKEN_VARIABLE};
+use super::{Output, TOKEN_VARIABLE, fixed_token};
 use crate::export::Format;
 use crate::record::{RoundRecord, TaskStatus};
 
@@ -28,9 +28,7 @@ impl Remote {
         let token = std::env::var(TOKEN_VARIABLE).ok().with_context(|| {
             format!("set {TOKEN_VARIABLE} to the server's admin token, which `covey serve` says where to find")
         })?;
-        let source: TokenSource =
-            Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))));
-        let transport = Transport::new(&self.server, Some(source))?;
+        let transport = Transport::new(&self.server, Some(fixed_token(token)))?;
         let mut url = transport.url(&[&["admin"], path].concat());
         url.set_query(query.as_deref());
         Ok(transport.get(url, Some(Duration::ZERO)).await?)

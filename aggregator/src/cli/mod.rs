@@ -2,6 +2,8 @@
 
 mod admin;
 mod check;
+mod init;
+mod join;
 mod serve;
 
 use std::io::Write;
@@ -9,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use covey_sdk::TokenSource;
 use serde::Serialize;
 
 use crate::{bench, simulate};
@@ -28,6 +31,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a starter: a task file, a model with its export script, and a page
+    Init(init::Args),
     /// Run the aggregator
     Serve(serve::Args),
     /// Validate a task file and its model, and show what follows from them
@@ -38,6 +43,8 @@ enum Command {
     /// Get a model from a running server
     #[command(subcommand)]
     Model(admin::ModelCommand),
+    /// Take part in a task with the data in a file
+    Join(join::Args),
     /// Train a task with a real server and many clients on this machine
     Simulate(simulate::Args),
     /// Measure secure aggregation: one real round over loopback
@@ -59,6 +66,10 @@ impl Output {
         let line = if self.json { serde_json::to_string(value)? } else { text() };
         Ok(writeln!(std::io::stdout(), "{line}")?)
     }
+}
+
+fn fixed_token(token: String) -> TokenSource {
+    Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
 }
 
 pub fn main() -> ExitCode {
@@ -85,10 +96,12 @@ async fn run(command: Command, output: Output) -> Result<()> {
     let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     logs.with_max_level(level).log_internal_errors(false).init();
     match command {
+        Command::Init(args) => init::run(&args, output),
         Command::Serve(args) => serve::run(args, output).await,
         Command::Check(args) => check::run(&args, output),
         Command::Task(command) => command.run(output).await,
         Command::Model(command) => command.run(output).await,
+        Command::Join(args) => join::run(args, output).await,
         Command::Simulate(args) => simulate::run(args).await,
         Command::Bench(args) => bench::run(args, output).await,
         Command::BenchServer(args) => bench::server::run(args).await,

@@ -12,13 +12,13 @@ use tempfile::TempDir;
 
 use crate::support::{Server, covey, fixture, task_folder};
 
-fn succeeds(command: &mut Command) -> String {
+pub fn succeeds(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn fails(command: &mut Command, expected: &str) {
+pub fn fails(command: &mut Command, expected: &str) {
     let output = command.output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(

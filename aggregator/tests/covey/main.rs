@@ -3,6 +3,7 @@
 mod cli;
 mod cohorts;
 mod faults;
+mod files;
 mod images;
 mod limits;
 mod reader;

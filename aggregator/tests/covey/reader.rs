@@ -231,6 +231,7 @@ fn prediction_needs_no_labels_and_drops_no_row() {
     refused(predict(&format!("{KEYS}missing = 'skip'"), 2, "mass,bill_length\n1,2\n3,"), "row 3");
     assert_eq!(predict("features = ['a']", 1, "a\n1,5\n2").unwrap().0, [1.5, 2.0]);
     assert_eq!(predict("", 2, "Title\na,label,b\n1,0,2").unwrap().0, [1.0, 2.0]);
+    assert_eq!(predict("", 2, ",a,b\n0,1,2").unwrap().0, [1.0, 2.0]);
     refused(predict("", 2, "1,2\n3,4"), "needs a header");
 }
 

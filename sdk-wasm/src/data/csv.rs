@@ -153,7 +153,7 @@ impl Header {
                     (0..records.count).map(|at| records.cell(at).trim().into()).collect();
                 let words = Words::new(&names);
                 let found = wanted.iter().filter(|name| words.find(name) != Found::Nowhere).count();
-                let merit = (found, names.iter().filter(|name| !name.is_empty()).count());
+                let merit = (found, records.filled());
                 if best.as_ref().is_none_or(|(most, _)| merit > *most) {
                     best = Some((merit, Self { names, delimiter: mark, end: records.end }));
                 }

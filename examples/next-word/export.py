@@ -1,0 +1,28 @@
+"""Writes model.onnx: scores for the next word, from the ids of the three before it."""
+
+import tomllib
+from pathlib import Path
+
+import torch
+from torch import nn
+
+CONTEXT = 3
+
+if __name__ == "__main__":
+    task = tomllib.loads(Path(__file__).with_name("task.toml").read_text())
+    words = len(task["data"]["classes"])
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Embedding(words, 12),
+        nn.Flatten(),
+        nn.Linear(CONTEXT * 12, 32),
+        nn.Tanh(),
+        nn.Linear(32, words),
+    )
+    ids = torch.zeros(2, CONTEXT, dtype=torch.int64)
+    program = torch.onnx.export(
+        model, (ids,), optimize=False, dynamic_shapes=({0: "N"},)
+    )
+    for node in program.model.graph:
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # has local paths
+    program.save(Path(__file__).with_name("model.onnx"))

@@ -1,0 +1,87 @@
+/** A visit: suggests words with the shared model, and trains it on the visitor's messages. */
+
+import { connect } from "@covey/sdk";
+
+import "../page.css";
+
+const SERVER = (import.meta.env.VITE_COVEY_URL as string | undefined) ?? "http://127.0.0.1:8470";
+const TASK = "next-word";
+const CONTEXT = 3;
+const SAMPLES = [
+  "see you tomorrow morning",
+  "have a nice day",
+  "i am on my way home",
+  "sorry i am running late",
+  "can we meet for lunch today",
+  "i will call you later",
+  "let me know how you are",
+  "happy birthday to you",
+  "let us meet at eight",
+];
+
+const messages = document.querySelector("textarea")!;
+const beginning = document.querySelector("input")!;
+const button = document.querySelector("button")!;
+const status = document.querySelector("#status")!;
+
+// Each visitor has written other things.
+messages.value = ["thanks for your help", ...SAMPLES.filter(() => Math.random() < 0.7)].join("\n");
+
+// `exclusive: false` makes each tab a visitor. Leave it out on a real site.
+const client = await connect(SERVER, { exclusive: false });
+let model = await client.model(TASK);
+const ids = new Map(model.classes.map((word, id) => [word, id]));
+
+/** The id of each word, after enough padding to give the first one a context. */
+function encode(text: string): number[] {
+  const words = text.toLowerCase().match(/\p{L}+/gu) ?? [];
+  return [...Array<number>(CONTEXT).fill(0), ...words.map((word) => ids.get(word) ?? 0)];
+}
+
+function examples(text: string): { x: Int32Array; y: Int32Array } {
+  const windows = text
+    .split("\n")
+    .map(encode)
+    .flatMap((line) =>
+      line.slice(CONTEXT).map((next, at) => ({ before: line.slice(at, at + CONTEXT), next })),
+    );
+  return {
+    x: Int32Array.from(windows.flatMap(({ before }) => before)),
+    y: Int32Array.from(windows, ({ next }) => next),
+  };
+}
+
+async function suggest(): Promise<void> {
+  const scores = await model.predict(Int32Array.from(encode(beginning.value).slice(-CONTEXT)));
+  const known = model.classes.map((word, id) => ({ word, score: scores[id] ?? 0 })).slice(1);
+  const best = known.sort((a, b) => b.score - a.score).slice(0, 3);
+  document.querySelector("#words")!.textContent = best.map(({ word }) => word).join(", ");
+}
+
+async function train(): Promise<string> {
+  const { rounds, reason } = await client.train(TASK, examples(messages.value), {
+    rounds: 3,
+    // Nobody stays to wait for company.
+    maxWait: 45_000,
+    schema: "vocab-1",
+    onProgress: ({ phase }) => (status.textContent = `${phase}…`),
+  });
+  const old = model;
+  model = await client.model(TASK);
+  old.dispose();
+  await suggest();
+  return `Took part in ${rounds} rounds (${reason}). The model is at version ${model.version}.`;
+}
+
+beginning.addEventListener("input", () => void suggest());
+button.addEventListener("click", () => {
+  button.disabled = true;
+  void train()
+    .catch(String)
+    .then((outcome) => {
+      status.textContent = outcome;
+      button.disabled = false;
+    });
+});
+await suggest();
+button.disabled = false;
