@@ -22,7 +22,7 @@ use crate::coordinator::{Coordinator, lock};
 use crate::kernels::Kernels;
 
 /// The memory that uploads may fill while they are being read.
-const BUDGET: u32 = 256 << 20;
+const BUDGET: u32 = 192 << 20;
 
 pub struct Uploads {
     budget: Semaphore,
