@@ -1,4 +1,4 @@
-/** `npm run bench`: sets up what is missing, builds, and measures Covey beside its peers. */
+/** `npm run bench -- [NAME…] [--quick]`: sets up what is missing, builds, and measures Covey beside its peers. */
 
 import { mkdirSync } from "node:fs";
 import { join } from "node:path";
@@ -12,17 +12,6 @@ await main(import.meta.url, () => {
     throw new Stop("This needs OpenSSL. Run `sudo apt-get install openssl`.");
   ensureChromium();
   build();
-  run("cargo", ["bench", "--locked", "-p", "covey-aggregator", "--bench", "unmask", "--no-run"]);
   mkdirSync(join(root, "target", "bench"), { recursive: true });
-  const example = ["-p", "covey-aggregator", "--example", "fill_skeleton"];
-  run("cargo", [
-    "run",
-    "--locked",
-    "--release",
-    ...example,
-    "examples/mnist/cnn.skeleton",
-    "target/bench/cnn.onnx",
-  ]);
-  console.log("Measuring, which takes about six minutes. Keep the machine idle.");
-  run(process.execPath, ["tests/bench/run.mjs"]);
+  run(process.execPath, ["tests/bench/run.mjs", ...process.argv.slice(2)]);
 });

@@ -1,115 +1,32 @@
-/** Measures Covey and its peers one after the other, and prints a table. */
+/** Runs the named benchmarks, or all, and prints a table for each. */
 
-import { execFileSync } from "node:child_process";
 import { cpus } from "node:os";
 
-import { root } from "../../tools/run.mjs";
+import { Stop, main, output } from "../../tools/run.mjs";
 import { startBrowser } from "../support/browser.mjs";
+import { client, cohorts, large, server } from "./aggregation.mjs";
+import { training } from "./engine.mjs";
+import { printTable } from "./table.mjs";
 
-const capture = (command, args) =>
-  execFileSync(command, args, { cwd: root, encoding: "utf8", stdio: ["ignore", "pipe", "pipe"] });
-const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+const BENCHMARKS = { training, client, server, cohorts, large };
 
-/**
- * FLOP to train on one example, counting products only: a multiply-add is 2, forward and for each
- * of two gradients, except that the data needs no gradient.
- */
-const FLOP = {
-  "2NN": 4 * 784 * 200 + 6 * (200 * 200 + 200 * 10),
-  CNN: 4 * 784 * 25 * 32 + 6 * (196 * 25 * 32 * 64 + 3136 * 512 + 512 * 10),
-  transformer: 6 * 32 * (2 * (12 * 64 * 64 + 2 * 32 * 64) + 64 * 256),
-};
+await main(import.meta.url, async () => {
+  const words = process.argv.slice(2);
+  const [quick, names] = [words.includes("--quick"), words.filter((word) => word !== "--quick")];
+  const all = Object.keys(BENCHMARKS);
+  const unknown = names.find((name) => !all.includes(name));
+  if (unknown) throw new Stop(`There is no benchmark ${unknown}. There are: ${all.join(", ")}.`);
 
-/** Model, back end, batch, steps in an epoch, and the same for each back end of the peer. */
-const TRAINING = [
-  ["2NN", "cpu", 10, 60, { wasm: 60 }],
-  ["2NN", "cpu", 64, 10, { wasm: 10 }],
-  // Its wasm back end cannot train a convolution, and the others take seconds for one step.
-  ["CNN", "cpu", 10, 10, { webgl: 1, cpu: 1 }],
-  ["CNN", "cpu", 64, 2, { webgl: 1 }],
-  ["transformer", "cpu", 10, 10, { wasm: 10 }],
-  ["transformer", "cpu", 64, 2, { wasm: 2 }],
-  ["2NN", "webgpu", 10, 10, { webgpu: 10 }],
-  ["CNN", "webgpu", 10, 1, { webgpu: 1 }],
-  ["transformer", "webgpu", 10, 1, { webgpu: 1 }],
-];
-
-async function training(browser) {
-  const inTab = async (action, argument) => {
-    const tab = await browser.tab();
-    return tab.evaluate(action, argument).finally(() => tab.close());
-  };
-  const measure = (...args) =>
-    inTab(async ([name, setting]) => (await import("/tests/bench/training.mjs"))[name](setting), args);
-  const adapter = await inTab(async () => (await navigator.gpu.requestAdapter()).info.architecture);
-  const square = await measure("squareProduct");
-  console.log(`WebGPU adapter: ${adapter}. Square product in wasm SIMD: ${figure(square / 1e9)} GFLOP/s.`);
-
-  const rows = [];
-  for (const [model, backend, batchSize, steps, peers] of TRAINING) {
-    const train = (who, backend, steps) =>
-      measure(who, { model, backend, batchSize, rows: batchSize * steps });
-    const ours = await train("covey", backend, steps);
-    const share = backend === "cpu" ? `${Math.round((100 * ours * FLOP[model]) / square)}%` : "";
-    for (const [peer, steps] of Object.entries(peers)) {
-      const theirs = await train("tensorflow", peer, steps);
-      rows.push([
-        `${model}, ${backend}, batch ${batchSize}`,
-        "examples/s",
-        ours,
-        `TensorFlow.js ${peer}`,
-        theirs,
-        share,
-      ]);
+  const browser = await startBrowser();
+  try {
+    const openssl = output("openssl", ["version"]).split(" ", 2).join(" ");
+    console.log(`\n${cpus().length} × ${cpus()[0].model}, Chromium ${browser.version}, ${openssl}`);
+    console.log(quick ? "Small sizes, to which the targets do not apply." : "Keep the machine idle.");
+    for (const name of names.length > 0 ? names : all) {
+      console.log(`\n# ${name}`);
+      printTable(await BENCHMARKS[name]({ browser, quick }));
     }
+  } finally {
+    await browser.close();
   }
-  return rows;
-}
-
-function unmasking() {
-  const lines = capture("cargo", ["bench", "--locked", "-p", "covey-aggregator", "--bench", "unmask"])
-    .trim()
-    .split("\n");
-  const speed = capture("openssl", [
-    "speed",
-    "-mr",
-    "-seconds",
-    "2",
-    "-bytes",
-    "16384",
-    "-evp",
-    "aes-128-ctr",
-  ]);
-  const openssl = Number(/^\+F:.*:([\d.]+)$/m.exec(speed)[1]);
-  return lines.map(JSON.parse).map(({ kernels, median_rate }, i) => {
-    const work = `Unmasking, ${kernels}${i === 0 ? " (in use)" : ""}`;
-    return [work, "GB/s", median_rate / 1e9, "OpenSSL AES-128-CTR", openssl / 1e9, ""];
-  });
-}
-
-const browser = await startBrowser();
-console.log(
-  `\n${cpus()[0].model}, Chromium ${browser.version}, ${capture("openssl", ["version"]).split(" ", 2).join(" ")}`,
-);
-const rows = [...(await training(browser).finally(() => browser.close())), ...unmasking()];
-
-const table = [
-  ["Work", "Covey", "Peer", "Peer's figure", "Ratio", "Of the square product"],
-  ...rows.map(([work, unit, ours, peer, theirs, share]) => [
-    work,
-    `${figure(ours)} ${unit}`,
-    peer,
-    figure(theirs),
-    `${figure(ours / theirs)}×`,
-    share,
-  ]),
-];
-const widths = table[0].map((_, column) => Math.max(...table.map((row) => row[column].length)));
-console.log();
-for (const row of table)
-  console.log(
-    row
-      .map((cell, column) => cell.padEnd(widths[column]))
-      .join("   ")
-      .trimEnd(),
-  );
+});

@@ -14,11 +14,15 @@ const TYPES = { ".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "a
 const PAGE = `<!doctype html><link rel="icon" href="data:,">
 <script type="module">globalThis.covey = await import("/dist/index.js");</script>`;
 
+export const LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost";
+
 /** Without a GPU, `webgpu` gives a software adapter. Without either there is none. */
 export function launch({ webgpu = true } = {}) {
   const args = webgpu ? ["--enable-unsafe-webgpu"] : ["--disable-gpu"];
-  const loopbackOnly = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost";
-  return chromium.launch({ executablePath: findChromium(), args: [...args, "--disable-quic", loopbackOnly] });
+  return chromium.launch({
+    executablePath: findChromium(),
+    args: [...args, "--disable-quic", LOOPBACK_ONLY],
+  });
 }
 
 /** Serves the checkout on loopback, and opens tabs on it. */

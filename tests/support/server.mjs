@@ -46,15 +46,17 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
 }
 
 /**
- * `decide({ route, body, headers, closed })` may answer "stall", to keep the request from the server,
+ * `decide({ route, body, headers, arrived, closed })` may answer "stall", to keep the request from the server,
  * "lose-reply", or `{ status, headers }` to reply in its place. Anything else lets it through.
  */
 export async function startProxy(t, target, decide) {
   const proxy = createServer(async (request, response) => {
-    const closed = once(response, "close");
+    const [arrived, closed] = [performance.now(), once(response, "close")];
     const body = await buffer(request).catch(() => undefined);
     const { method, headers, url } = request;
-    const verdict = body ? await decide({ route: url.split("/").pop(), body, headers, closed }) : "stall";
+    const verdict = body
+      ? await decide({ route: url.split("/").pop(), body, headers, arrived, closed })
+      : "stall";
     if (verdict === "stall") return;
     if (verdict?.status) return response.writeHead(verdict.status, verdict.headers).end();
     const upstream = forward(target + url, { method, headers, agent: false }, (reply) => {
