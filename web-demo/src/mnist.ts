@@ -1,32 +1,64 @@
 /** Fetches parts of MNIST, and hands each client a slice that no other tab has. */
 
+import { download, make, paint } from "./dom.js";
+
 export const SIDE = 28;
 export const PIXELS = SIDE * SIDE;
-export const SLICE_LOCK = "mnist slice ";
+const SLICES = 100;
+const SLICE_LOCK = "mnist slice ";
 
-export interface Digits {
-  x: Float32Array;
-  y: Uint8Array;
+export interface Digit {
+  /** From 0 for the background to 1 for ink. */
+  pixels: Float32Array;
+  label: number;
 }
 
 /** A file holds its images and then its labels, a byte each. */
-export async function fetchDigits(name: number | "test"): Promise<Digits> {
-  const response = await fetch(`mnist/${name}.bin`);
-  if (!response.ok) throw new Error(`cannot fetch the digits: HTTP status ${response.status}`);
-  const bytes = new Uint8Array(await response.arrayBuffer());
+export async function fetchDigits(name: number | "test" | "examples"): Promise<Digit[]> {
+  const bytes = new Uint8Array(await (await download(`mnist/${name}.bin`)).arrayBuffer());
   const split = (bytes.length / (PIXELS + 1)) * PIXELS;
-  return {
-    x: new Float32Array(bytes.subarray(0, split)).map((pixel) => pixel / 255),
-    y: bytes.subarray(split),
-  };
+  const ink = new Float32Array(bytes.subarray(0, split)).map((pixel) => pixel / 255);
+  return [...bytes.subarray(split)].map((label, i) => ({
+    pixels: ink.subarray(i * PIXELS, (i + 1) * PIXELS),
+    label,
+  }));
+}
+
+export function toArrays(digits: Digit[]): { x: Float32Array; y: Uint8Array } {
+  const x = new Float32Array(digits.length * PIXELS);
+  digits.forEach(({ pixels }, i) => x.set(pixels, i * PIXELS));
+  return { x, y: Uint8Array.from(digits, ({ label }) => label) };
+}
+
+/** Moves an image right and down. */
+export function shift(pixels: Float32Array, right: number, down: number): Float32Array {
+  return pixels.map((_, i) => {
+    const x = (i % SIDE) - right;
+    return x >= 0 && x < SIDE ? (pixels[i - right - down * SIDE] ?? 0) : 0;
+  });
+}
+
+/** The digits side by side, white on black. */
+export function picture(digits: Digit[], title: string): HTMLCanvasElement {
+  const canvas = make("canvas", { className: "digits", role: "img", title, ariaLabel: title });
+  return paint(canvas, [SIDE * digits.length, SIDE], (x, y) => {
+    const grey = 255 * (digits[Math.floor(x / SIDE)]?.pixels[y * SIDE + (x % SIDE)] ?? 0);
+    return [grey, grey, grey];
+  });
+}
+
+/** In all of this profile's tabs. */
+export async function slicesTaken(): Promise<number> {
+  const { held = [] } = await navigator.locks.query();
+  return held.filter(({ name }) => name?.startsWith(SLICE_LOCK)).length;
 }
 
 /** The slice is held by a Web Lock until `signal` fires or the tab closes. */
-export async function claimSlice(slices: number, signal: AbortSignal): Promise<number> {
+export async function claimSlice(signal: AbortSignal): Promise<number> {
   const released = new Promise((resolve) => signal.addEventListener("abort", resolve));
-  const start = Math.floor(Math.random() * slices);
-  for (let i = 0; i < slices; i++) {
-    const slice = (start + i) % slices;
+  const start = Math.floor(Math.random() * SLICES);
+  for (let i = 0; i < SLICES; i++) {
+    const slice = (start + i) % SLICES;
     const claimed = await new Promise<boolean>((resolve) => {
       void navigator.locks.request(SLICE_LOCK + slice, { ifAvailable: true }, (lock) => {
         resolve(lock !== null);
@@ -35,5 +67,5 @@ export async function claimSlice(slices: number, signal: AbortSignal): Promise<n
     });
     if (claimed) return slice;
   }
-  throw new Error(`all ${slices} slices of the data are taken`);
+  throw new Error(`all ${SLICES} slices of the data are taken`);
 }

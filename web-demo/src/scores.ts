@@ -1,55 +1,106 @@
-/** Scores versions of the shared model on the test set, and draws the curve. */
+/** Scores versions of the shared model as they come, and draws the curve. */
 
-import type { Client } from "@covey/sdk";
-import { Chart, LineController, LineElement, LinearScale, PointElement, Tooltip } from "chart.js";
+import { connect, type Client } from "@covey/sdk";
+import { Chart, Filler, LineController, LineElement, LinearScale, PointElement, Tooltip } from "chart.js";
 
-import type { Digits } from "./mnist.js";
+import { element, fail, say } from "./dom.js";
+import type { Setting, Task } from "./task.js";
 
-Chart.register(LineController, LineElement, LinearScale, PointElement, Tooltip);
-Chart.defaults.color = "#7b8797";
-Chart.defaults.borderColor = "#7b879733";
+// These colours read on both the light and the dark page.
+const CURVE = "#3580e8";
+const DROPOUT = "#e8772e";
+Chart.register(Filler, LineController, LineElement, LinearScale, PointElement, Tooltip);
+Chart.defaults.color = "#788496";
+Chart.defaults.borderColor = "#7884962e";
+Chart.defaults.font.family = "system-ui, sans-serif";
 
-/** The percentage of the test set that this version gets right. */
-export async function score(client: Client, task: string, version: number, test: Digits): Promise<number> {
-  const model = await client.model(task, { version });
-  try {
-    const logits = await model.predict(test.x);
-    const classes = logits.length / test.y.length;
-    const right = test.y.filter((label, row) => {
-      const scores = logits.subarray(row * classes, (row + 1) * classes);
-      return scores[label] === Math.max(...scores);
-    });
-    return (100 * right.length) / test.y.length;
-  } finally {
-    model.dispose();
-  }
+interface Score {
+  x: number;
+  y: number;
 }
 
-/** Returns the function that adds a point. */
-export function drawCurve(canvas: HTMLCanvasElement): (round: number, accuracy: number) => void {
-  const points: { x: number; y: number }[] = [];
-  const chart = new Chart(canvas, {
-    type: "line",
-    data: {
-      datasets: [{ data: points, borderColor: "#2f7de1", backgroundColor: "#2f7de1", pointRadius: 2 }],
-    },
-    options: {
-      animation: false,
-      maintainAspectRatio: false,
-      scales: {
-        x: {
-          type: "linear",
-          min: 0,
-          suggestedMax: 10,
-          ticks: { precision: 0 },
-          title: { display: true, text: "Round" },
-        },
-        y: { min: 0, max: 100, title: { display: true, text: "Test accuracy (%)" } },
+export class Scores {
+  readonly #points: Score[] = [];
+  readonly #dropouts = new Set<number>();
+  readonly #chart = this.#drawCurve();
+  #client: Promise<Client> | undefined;
+  #latest = 0;
+  #work = Promise.resolve();
+  #closed = false;
+
+  constructor(
+    private readonly setting: Setting,
+    private readonly task: Task | undefined,
+  ) {
+    say("accuracy", "–");
+    say("scored", "");
+    this.heardOf(0);
+  }
+
+  heardOf(version: number): void {
+    this.#latest = Math.max(this.#latest, version);
+    this.#work = this.#work.then(() => this.#catchUp()).catch(fail);
+  }
+
+  markDropout(round: number): void {
+    this.#dropouts.add(round);
+  }
+
+  close(): void {
+    this.#closed = true;
+    this.#chart.destroy();
+    void this.#work.then(async () => (await this.#client)?.close());
+  }
+
+  async #catchUp(): Promise<void> {
+    const { task } = this;
+    for (let next; task && !this.#closed && (next = (this.#points.at(-1)?.x ?? -1) + 1) <= this.#latest;) {
+      // Rounds can come faster than their scores, and a tab can open late. It then skips some.
+      const version = next + Math.floor(Math.min(next, this.#latest - next) / 4);
+      const client = await (this.#client ??= connect(this.setting.server, { backend: "cpu" }));
+      const accuracy = 100 * (await task.score(await client.model(task.name, { version })));
+      if (this.#closed) return;
+      this.#points.push({ x: version, y: accuracy });
+      this.#chart.update();
+      say("accuracy", `${accuracy.toFixed(1)}%`);
+      say("scored", `of ${task.testSet} right after round ${version}`);
+    }
+  }
+
+  #drawCurve(): Chart<"line", Score[]> {
+    const dropped = ({ raw }: { raw: unknown }) => this.#dropouts.has((raw as Score | undefined)?.x ?? -1);
+    return new Chart(element<HTMLCanvasElement>("chart"), {
+      type: "line",
+      data: {
+        datasets: [
+          {
+            data: this.#points,
+            fill: true,
+            clip: 8,
+            borderColor: CURVE,
+            borderWidth: 2.5,
+            backgroundColor: `${CURVE}1f`,
+            pointBorderWidth: 0,
+            pointBackgroundColor: (point) => (dropped(point) ? DROPOUT : CURVE),
+            pointRadius: (point) => (dropped(point) ? 6 : 2),
+          },
+        ],
       },
-    },
-  });
-  return (x, y) => {
-    points.push({ x, y });
-    chart.update();
-  };
+      options: {
+        animation: false,
+        maintainAspectRatio: false,
+        interaction: { mode: "index", intersect: false },
+        scales: {
+          x: {
+            type: "linear",
+            min: 0,
+            suggestedMax: 10,
+            ticks: { precision: 0 },
+            title: { display: true, text: "Round (orange: it survived a dropout)" },
+          },
+          y: { min: 0, max: 100, ticks: { stepSize: 25, callback: (value) => `${value}%` } },
+        },
+      },
+    });
+  }
 }
