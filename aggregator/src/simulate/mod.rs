@@ -1,4 +1,4 @@
-//! `covey simulate`: the real server and real clients over loopback, one drawn cohort a round.
+//! `covey simulate`: the real server and real clients over loopback, drawn anew for each round.
 
 pub mod idx;
 mod partition;
@@ -64,26 +64,30 @@ pub async fn run(args: Args) -> Result<()> {
     let task = &mut file.task;
     task.rounds = args.rounds.or(task.rounds);
     (task.round.deadline, task.round.step_timeout) = (PATIENCE, PATIENCE);
-    let cohort = task.round.clients;
     let dropout =
         Fraction::new(args.dropout).context("--dropout must be at least 0 and below 1")?;
-    let spare = cohort
-        - task.sizing(cohort).expect("a valid task has a graph for each size").min_survivors();
-    ensure!(
-        dropout.ceil_of(cohort) <= spare,
-        "--dropout {} is too high: with its `secure.max_dropout`, the task's cohort of {cohort} can lose {spare}",
-        args.dropout
-    );
+    let mut seats = 0;
+    while seats < task.round.clients {
+        let cohort = task.round.next_cohort(seats);
+        let sizing = task.sizing(cohort).expect("a valid task has a graph for each size");
+        let spare = cohort - sizing.min_survivors();
+        ensure!(
+            dropout.ceil_of(cohort) <= spare,
+            "--dropout {} is too high: with its `secure.max_dropout`, the task's cohort of {cohort} can lose {spare}",
+            args.dropout
+        );
+        seats += cohort;
+    }
 
     // Both ends of each connection are in this process, and the pool keeps spares.
-    reserve_connections(4 * u64::from(cohort))?;
+    reserve_connections(4 * u64::from(seats))?;
 
     let mut rng = StdRng::seed_from_u64(args.seed);
     let population = Arc::new(Population::read(&args.population, &file, &mut rng)?);
     let with_data = population.len();
     ensure!(
-        with_data >= cohort as usize,
-        "`round.clients` is {cohort}, and the split leaves only {with_data} clients with data"
+        with_data >= seats as usize,
+        "`round.clients` takes {seats} a round, and the split leaves only {with_data} clients with data"
     );
 
     let folder = tempfile::tempdir()?;
@@ -98,7 +102,7 @@ pub async fn run(args: Args) -> Result<()> {
     let access = Access { admin_token: Digest([0; 32]), origins: Vec::new() };
     let server = Server::load(&store).await?.run(listener, access);
 
-    let mut simulation = Simulation { file, store, client, population, dropout, rng };
+    let mut simulation = Simulation { file, store, client, population, seats, dropout, rng };
     tokio::select! {
         result = simulation.run() => result,
         result = server => result,
@@ -111,6 +115,8 @@ struct Simulation {
     store: Store,
     client: Arc<Client>,
     population: Arc<Population>,
+    /// How many clients fill the cohorts of a round.
+    seats: u32,
     dropout: Fraction,
     rng: StdRng,
 }
@@ -144,13 +150,13 @@ impl Simulation {
 
     async fn round(&mut self) -> Result<()> {
         let task = &self.file.task;
-        let cohort = task.round.clients;
+        let (seats, dropout) = (self.seats, self.dropout);
         // Rounded at random, so that the share is right on average.
-        let leavers =
-            (self.dropout.floor_of(cohort * 1000) + self.rng.random_range(0..1000)) / 1000;
+        let jitter = self.rng.random_range(0..1000);
+        let leavers = move |cohort: u32| (dropout.floor_of(cohort * 1000) + jitter) / 1000;
         let mut visits = JoinSet::new();
         for (place, drawn) in
-            (0..).zip(index::sample(&mut self.rng, self.population.len(), cohort as usize))
+            (1..).zip(index::sample(&mut self.rng, self.population.len(), seats as usize))
         {
             let schema = task.data.schema.clone();
             let options = TrainOptions {
@@ -165,9 +171,14 @@ impl Simulation {
                 let dataset = population.client_data(drawn)?;
                 let data = |_| async { Ok(dataset) };
                 let (stop, registration) = AbortHandle::new_pair();
-                let mut missed = None;
+                let (mut leaves, mut missed) = (None, None);
                 let on_progress = |progress| match progress {
-                    Progress::Uploading { .. } if place < leavers => stop.abort(),
+                    Progress::Waiting { joined, needed } if leaves.is_none() => {
+                        // The seed cannot say who meets whom in a round of several cohorts.
+                        let place = if needed == seats { place } else { joined };
+                        leaves = Some(place <= leavers(needed));
+                    }
+                    Progress::Uploading { .. } if leaves == Some(true) => stop.abort(),
                     // Those who left are not coming back, so a second attempt could never fill.
                     Progress::Missed { cause } => {
                         missed = Some(cause);

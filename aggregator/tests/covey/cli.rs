@@ -162,7 +162,7 @@ fn simulate_reads_gzipped_files_and_names_what_is_wrong() {
     write_stripes(&folder, 1);
     fails(&mut simulate(&[]), "does not match its shape");
     write_stripes(&folder, 0);
-    fails(&mut simulate(&["--clients", "4"]), "`round.clients` is 5");
+    fails(&mut simulate(&["--clients", "4"]), "`round.clients` takes 5");
     fails(&mut simulate(&["--dropout", "0.4"]), "`secure.max_dropout`");
     fails(&mut simulate(&["--partition", "shards:0"]), "shards:N");
 

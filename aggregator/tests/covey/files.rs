@@ -95,6 +95,18 @@ fn simulate_splits_a_csv_file_and_holds_a_share_back() {
 }
 
 #[test]
+fn simulate_drops_the_same_share_of_each_cohort() {
+    let folder = starter();
+    edit(&folder, "task.toml", "task.toml", |task| {
+        task.replace("clients = 3", "clients = 15\ncohort_size = 5")
+    });
+    let args =
+        ["simulate", "task.toml", "--data", "page/sample.csv", "--dropout", "0.2", "--rounds", "4"];
+    let rounds = lines(&succeeds(&mut covey(folder.path(), &args)));
+    assert!(rounds.len() == 4 && rounds.iter().all(|line| line["clients"] == 12), "{rounds:?}");
+}
+
+#[test]
 fn simulate_scores_a_regression_by_its_error() {
     let settings = "rounds = 8\n[train]\nloss = 'mse'\nlearning_rate = 0.1\nbatch_size = 4\n[round]\nclients = 3";
     let folder = task_folder("../../../examples/organizations/model.onnx", settings);
@@ -119,8 +131,15 @@ fn join_trains_on_each_form_of_a_file_and_the_pulled_model_knows_its_data() {
     assert_eq!(alone, [json!({ "rounds": 0, "reason": "max-wait", "version": 0 })]);
 
     let clients =
-        [&["german.csv"][..], &["page/sample.csv"], &["page/sample.csv", "--rounds", "2"]]
-            .map(|args| join(&folder, &server, args).stdout(Stdio::piped()).spawn().unwrap());
+        [&["german.csv"][..], &["page/sample.csv"], &["page/sample.csv", "--rounds", "2"]].map(
+            |args| {
+                join(&folder, &server, args)
+                    .stdout(Stdio::piped())
+                    .stderr(Stdio::null())
+                    .spawn()
+                    .unwrap()
+            },
+        );
     for (client, reason) in clients.into_iter().zip(["task-ended", "task-ended", "done"]) {
         let printed = lines(str::from_utf8(&client.wait_with_output().unwrap().stdout).unwrap());
         assert_eq!(printed[0], json!({ "phase": "committed", "version": 1, "rounds": 1 }));

@@ -115,6 +115,7 @@ fn a_file_as_people_save_it_gives_the_tensors_of_the_clean_one() {
         clean.replace(',', " , "),
         clean.replace('\n', ",,\n"),
         clean.to_uppercase(),
+        clean.replace('É', "E\u{301}"),
         clean.replace("bill_length", "Bill Length").replace("Gentoo", " \"Gentoo\""),
         clean.replace("Gentoo\n", &format!("Gentoo\n\u{feff}{HEADER}")),
         clean.replace("3750", "\"3,750\"").replace('-', "−").replace("1200", "1.2E+03"),
@@ -141,8 +142,8 @@ fn a_bad_cell_is_named_by_its_line_and_column() {
         ("1,2,Emu", "row 6, column \"species\": \"Emu\" is not among the task's classes"),
         ("1,2,1", "\"1\" is not among the task's classes"),
         ("1,2,", "row 6, column \"species\": an empty cell"),
-        ("1,2", "row 6, column \"species\": the row has 2 cells"),
-        ("1,2,5,Adelie,x", "row 6: the row has 5 cells, and the header has 4"),
+        ("1,2", "row 6, column \"species\": the header has 4 cells, and the row has 2"),
+        ("1,2,5,Adelie,x", "row 6: the header has 4 cells, and the row has 5"),
         ("1,2,Adelie,\"open\n1,2,Adelie,", "row 6: it has a quote that is never closed"),
         ("1,2,Adelie,\"open\n1,2,Adelie,\"again", "row 6: it has a quote that is never closed"),
     ];
@@ -205,7 +206,7 @@ fn a_number_that_could_be_either_is_never_guessed() {
 
 #[test]
 fn missing_cells_are_skipped_or_filled_where_the_task_says() {
-    let file = format!("{HEADER}1,NA,Adelie\nlost,2,Gentoo\n3,4,Gentoo\n");
+    let file = format!("{HEADER}1,NA,Adelie\n#DIV/0!,2,Gentoo\n3,4,Gentoo\n");
     assert_eq!(penguins("missing = 'skip'", &file), Ok((vec![3.0, 4.0], vec![1.0])));
     assert_eq!(penguins("fill = 7\nscale = 2", &file).unwrap().0, [2.0, 14.0, 14.0, 4.0, 6.0, 8.0]);
     assert_eq!(
@@ -296,6 +297,9 @@ fn labels_take_the_form_that_the_loss_needs() {
     assert_eq!(y(3, "classes = ['a', 'b', 'c']", binary, "1,c,"), Ok(vec![0.0, 0.0, 1.0]));
     assert_eq!(y(3, "classes = [3, 1, 2]", "cross-entropy", "1,1,\n1,3.0,"), Ok(vec![1.0, 0.0]));
     assert_eq!(y(3, "", "cross-entropy", "1,-100,"), Ok(vec![-100.0]));
+    let totalled = "id,x,label\nsum,1,2\nb,3,4\nTotal,4,6\n,,\n";
+    let regression = "features = ['x']\n[train]\nloss = 'mse'";
+    refused(read(&dense(FLOAT, &[1], 1), regression, totalled), "row 4: it holds totals");
     refused(y(1, "", binary, "1,2,"), "must be from 0 to 1");
     refused(y(2, "", "mse", "1,2,3"), "takes 2 labels a row");
 

@@ -108,7 +108,7 @@ impl<'a> CsvFile<'a> {
     fn read_row(&mut self) -> Result<(), Fault> {
         let Self { tensors, header, columns, decimal, records } = self;
         let (count, named) = (records.count, header.names.len());
-        let ragged = || format!("the row has {count} cells, and the header has {named}");
+        let ragged = || format!("the header has {named} cells, and the row has {count}");
         if records.filled() > named {
             Err(ragged().into())
         } else if header.is_repeated_by(records) {
@@ -117,10 +117,19 @@ impl<'a> CsvFile<'a> {
             // Its cells may have shifted, so no fill can mend it.
             let column = Some(header.names[at].clone());
             tensors.skip(&Flaw::Missing(""), ragged).map_err(|problem| Fault { column, problem })
+        } else if is_total(records) && !columns.uses(0) {
+            Err("it holds totals, which are not an example; remove it".to_string().into())
         } else {
             columns.read(&|at| Cell::Text(records.cell(at).into()), *decimal, tensors)
         }
     }
+}
+
+/// Spreadsheets end a table so, and its numbers could pass for an example's.
+fn is_total(records: &Records) -> bool {
+    let title = records.cell(0).trim().trim_end_matches(':');
+    let titles = ["total", "totals", "grand total", "sum", "average"];
+    titles.iter().any(|word| word.eq_ignore_ascii_case(title)) && records.is_last()
 }
 
 struct Header {

@@ -43,7 +43,7 @@ impl Decimal {
 
     fn flaw(self, text: &str) -> Flaw {
         // "12 kg" or "5%" holds a value, which a fill must not replace in silence.
-        if !text.contains(char::is_numeric) {
+        if !text.contains(char::is_numeric) || text == "#DIV/0!" {
             return Flaw::Missing("a number");
         }
         Flaw::Wrong(match (self, parse(text, '.'), parse(text, ',')) {

@@ -91,6 +91,10 @@ impl<'a> Records<'a> {
         (0..self.count).rfind(|&at| !is_empty(at)).map_or(0, |at| at + 1)
     }
 
+    pub fn is_last(&self) -> bool {
+        !self.text[self.end..].contains(char::is_alphanumeric)
+    }
+
     pub fn locate(&self, fault: Fault) -> String {
         let row = self.text[self.start..].trim_start_matches(['\r', '\n']);
         fault.at(Place::Line(line_at(self.text.as_bytes(), self.text.len() - row.len())))

@@ -77,6 +77,10 @@ impl Columns {
         placed.collect::<Result<_, _>>().map(Self)
     }
 
+    pub fn uses(&self, column: usize) -> bool {
+        self.0.iter().any(|&(_, at)| at == column)
+    }
+
     /// The first column in use that a row with this many cells does not reach.
     pub fn first_from(&self, count: usize) -> Option<usize> {
         self.0.iter().map(|&(_, at)| at).filter(|&at| at >= count).min()

@@ -37,14 +37,15 @@ impl Words {
     }
 }
 
-/// Takes away what spreadsheets and typists change: letter case, spaces for underscores, spaces
-/// around a word, and the `.0` after a whole number.
+/// Takes away what spreadsheets and typists change: letter case, how accents are encoded, spaces
+/// for underscores, spaces around a word, and the `.0` after a whole number.
 fn loosen(word: &str) -> String {
     let word = word.trim();
     let whole = word.strip_suffix(".0").or_else(|| word.strip_suffix(",0"));
     let word = whole.filter(|whole| whole.parse::<i64>().is_ok()).unwrap_or(word);
     let mut loose = String::with_capacity(word.len());
-    for c in word.chars() {
+    let composed = (!word.is_ascii()).then(|| compose(word));
+    for c in composed.as_deref().unwrap_or(word).chars() {
         if !c.is_whitespace() && c != '_' {
             loose.extend(c.to_lowercase());
         } else if !loose.ends_with('_') {
@@ -52,4 +53,15 @@ fn loosen(word: &str) -> String {
         }
     }
     loose
+}
+
+/// JavaScript has Unicode's tables already, so the module need not carry them.
+#[cfg(target_arch = "wasm32")]
+fn compose(word: &str) -> String {
+    js_sys::JsString::from(word).normalize("NFC").into()
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+fn compose(word: &str) -> String {
+    icu_normalizer::ComposingNormalizerBorrowed::new_nfc().normalize(word).into()
 }
