@@ -20,7 +20,7 @@ function lintRust() {
 function lintJavaScript() {
   runPackage("prettier", ["--check", "**/*.{js,jsx,mjs,ts,css,html}"]);
   runPackage("eslint", ["--max-warnings", "0", "."]);
-  for (const project of ["tools", "web-demo"]) runPackage("tsc", ["-p", project]);
+  for (const project of ["tools", "web-demo", "examples"]) runPackage("tsc", ["-p", project]);
 }
 
 function lintPython() {

@@ -2,6 +2,7 @@
 
 import { join } from "node:path";
 
+import { ensurePython } from "./python.mjs";
 import { main, root } from "./run.mjs";
 import { ensureChromium, ensurePackages, ensureVulkan } from "./setup.mjs";
 
@@ -9,4 +10,5 @@ await main(import.meta.url, () => {
   ensureChromium();
   ensureVulkan();
   ensurePackages(join(root, "tests", "packaging"));
+  ensurePython();
 });

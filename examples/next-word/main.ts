@@ -27,10 +27,14 @@ const status = document.querySelector("#status")!;
 // Each visitor has written other things.
 messages.value = ["thanks for your help", ...SAMPLES.filter(() => Math.random() < 0.7)].join("\n");
 
+// Such as that the aggregator is not running.
+addEventListener("error", ({ message }) => (status.textContent = message));
+
 // `exclusive: false` makes each tab a visitor. Leave it out on a real site.
 const client = await connect(SERVER, { exclusive: false });
 let model = await client.model(TASK);
-const ids = new Map(model.classes.map((word, id) => [word, id]));
+const vocabulary = model.classes ?? [];
+const ids = new Map(vocabulary.map((word, id) => [word, id]));
 
 /** The id of each word, after enough padding to give the first one a context. */
 function encode(text: string): number[] {
@@ -53,7 +57,7 @@ function examples(text: string): { x: Int32Array; y: Int32Array } {
 
 async function suggest(): Promise<void> {
   const scores = await model.predict(Int32Array.from(encode(beginning.value).slice(-CONTEXT)));
-  const known = model.classes.map((word, id) => ({ word, score: scores[id] ?? 0 })).slice(1);
+  const known = vocabulary.map((word, id) => ({ word, score: scores[id] ?? 0 })).slice(1);
   const best = known.sort((a, b) => b.score - a.score).slice(0, 3);
   document.querySelector("#words")!.textContent = best.map(({ word }) => word).join(", ");
 }
