@@ -279,9 +279,12 @@ impl Cohort {
         })
     }
 
-    /// Notes that a member's upload is still arriving, or is being held back.
+    /// Notes that a member's upload is still arriving, or is being held back. A repeat of it does
+    /// not prolong a later step.
     pub fn heard(&mut self, ticket: &Ticket, now: Duration) {
-        if let Some(&id) = self.ids.get(ticket) {
+        if self.step == Step::Upload
+            && let Some(&id) = self.ids.get(ticket)
+        {
             self.members[id as usize].heard = now;
         }
     }

@@ -84,6 +84,10 @@ fn a_slow_upload_is_awaited_only_until_the_step_limit() {
     assert_eq!(cohort.server.deadline(), Some(SILENCE * 3 / 2));
     cohort.server.heard(&cohort.ticket(3), LONGEST_STEP - SILENCE / 2);
     assert_eq!(cohort.server.deadline(), Some(LONGEST_STEP));
+
+    cohort.step(Step::Upload, []);
+    cohort.server.heard(&cohort.ticket(0), LONGEST_STEP + SILENCE / 2);
+    assert_eq!(cohort.server.deadline(), Some(LONGEST_STEP + SILENCE));
 }
 
 #[test]
