@@ -9,6 +9,8 @@ mod cohorts;
 mod lobby;
 mod requests;
 #[cfg(test)]
+mod simulation;
+#[cfg(test)]
 mod tests;
 
 use std::collections::HashSet;
