@@ -11,9 +11,10 @@ const PYTHON_TOOLS = ["ruff==0.17.8", "mypy==2.5.0"];
 
 function lintRust() {
   run("cargo", ["fmt", "--all", "--check"]);
+  run("cargo", ["fmt", "--manifest-path", "fuzz/Cargo.toml", "--check"]);
   run("cargo", ["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]);
-  const wasm = ["-p", "covey-sdk", "-p", "covey-engine", "-p", "covey-shared", "--target", WASM_TARGET];
-  run("cargo", ["clippy", "--locked", ...wasm, "--", "-D", "warnings"]);
+  const wasm = ["sdk", "engine", "shared", "vectors"].flatMap((name) => ["-p", `covey-${name}`]);
+  run("cargo", ["clippy", "--locked", ...wasm, "--target", WASM_TARGET, "--", "-D", "warnings"]);
   checkSchemas();
 }
 

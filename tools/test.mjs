@@ -29,7 +29,8 @@ async function testAll() {
   // Without it, Mesa prints an error for each device that the GPU tests open.
   process.env.XDG_RUNTIME_DIR ??= tmpdir();
   // Apart, so that the engine's GPU feature stays out of the binary under test.
-  run("cargo", ["test", "--locked", "--release", "-p", "covey-shared", "-p", "covey-aggregator"]);
+  const packages = ["shared", "aggregator", "vectors", "decoders"].flatMap((name) => ["-p", `covey-${name}`]);
+  run("cargo", ["test", "--locked", "--release", ...packages]);
   run("cargo", ["test", "--locked", "--release", "-p", "covey-engine"]);
   const files = readdirSync(join(root, "tests")).filter((name) => name.endsWith(".test.mjs"));
   testInNode(files, 10);

@@ -1,0 +1,5 @@
+#![no_main]
+
+use covey_decoders::COHORT;
+
+libfuzzer_sys::fuzz_target!(init: COHORT.sow(), |input: &[u8]| _ = (COHORT.run)(input));

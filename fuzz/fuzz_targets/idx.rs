@@ -1,0 +1,5 @@
+#![no_main]
+
+use covey_decoders::IDX;
+
+libfuzzer_sys::fuzz_target!(init: IDX.sow(), |input: &[u8]| _ = (IDX.run)(input));

@@ -1,0 +1,5 @@
+#![no_main]
+
+use covey_decoders::REPLY;
+
+libfuzzer_sys::fuzz_target!(init: REPLY.sow(), |input: &[u8]| _ = (REPLY.run)(input));

@@ -1,0 +1,5 @@
+#![no_main]
+
+use covey_decoders::WEIGHTS;
+
+libfuzzer_sys::fuzz_target!(init: WEIGHTS.sow(), |input: &[u8]| _ = (WEIGHTS.run)(input));

@@ -1,0 +1,35 @@
+//! The checks as a wasm module, for tests/vectors.test.mjs.
+
+#[path = "../../../sdk-wasm/src/platform/web_crypto.rs"]
+mod web_crypto;
+
+use wasm_bindgen::prelude::*;
+
+/// Stands in for the SDK's, so that the module holds no more of the SDK than its masking.
+pub enum Error {
+    Crypto(String),
+}
+
+#[wasm_bindgen(start)]
+fn report_panics() {
+    std::panic::set_hook(Box::new(|panic| wasm_bindgen::throw_str(&panic.to_string())));
+}
+
+#[wasm_bindgen(js_name = checkInRust)]
+pub async fn check_in_rust() {
+    crate::check_masks();
+    crate::check_updates();
+    crate::check_weights();
+    crate::check_messages();
+    crate::check_refusals();
+    crate::check_clients(async |masking| masking.finish()).await;
+}
+
+#[wasm_bindgen(js_name = checkThroughWebCrypto)]
+pub async fn check_through_web_crypto() {
+    let apply_masks = async |masking| {
+        let masked = web_crypto::apply_masks(masking).await;
+        masked.unwrap_or_else(|Error::Crypto(cause)| panic!("{cause}"))
+    };
+    crate::check_clients(apply_masks).await;
+}
