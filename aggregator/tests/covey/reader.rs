@@ -174,6 +174,10 @@ fn a_file_that_cannot_be_the_tasks_is_refused() {
         penguins("", &format!("{HEADER}{}1", ",".repeat(1 << 18))),
         "row 2: it is past the limit",
     );
+    refused(
+        read(&dense(FLOAT, &[2], 3), "features = ['t', 'T']", "t,label\n1,0"),
+        "could be either",
+    );
     let latin = [HEADER.as_bytes(), b"1,2,\xc9mpereur"].concat();
     refused(dataset(reader(&dense(FLOAT, &[2], 3), KEYS, true), &latin), "row 2 is not UTF-8");
     assert!(data::check_csv_size(256 << 20).is_ok());

@@ -72,9 +72,19 @@ impl Columns {
         }
         fields.extend(layout.labels(layout.label_names())?);
         fields.extend(layout.weight());
-        let placed =
-            fields.into_iter().map(|field| position(&header, &field.name).map(|at| (field, at)));
-        placed.collect::<Result<_, _>>().map(Self)
+        let mut users = vec![None; names.len()];
+        let mut placed = Vec::new();
+        for field in fields {
+            let at = position(&header, &field.name)?;
+            if let Some(other) =
+                users[at].replace(field.name.clone()).filter(|other| *other != field.name)
+            {
+                let (column, either) = (quote(&names[at]), list(&[other, field.name]));
+                return Err(format!("column {column} could be either of the task's {either}"));
+            }
+            placed.push((field, at));
+        }
+        Ok(Self(placed))
     }
 
     pub fn uses(&self, column: usize) -> bool {
