@@ -13,7 +13,10 @@ interface Dropout {
   survivors: number;
 }
 
-function tell(text: string, state = ""): void {
+function tell(
+  text = "A round of six can lose one client, even in the middle of the protocol.",
+  state = "",
+): void {
   say("dropout", text);
   element("dropout").className = state;
 }
@@ -21,6 +24,8 @@ function tell(text: string, state = ""): void {
 export class Federation {
   readonly #clients: Participant[] = [];
   readonly #scores: Scores;
+  /** The clients that are in a sealed cohort. When one of them misses a round, the cohort has failed. */
+  readonly #seated = new Set<Participant>();
   #dropout: Dropout | undefined;
 
   /** With no task, as before a file is picked, the cards are empty. */
@@ -31,7 +36,7 @@ export class Federation {
   ) {
     this.#scores = new Scores(setting, task);
     clearPreview();
-    tell(task ? "" : "Use the sample or pick a file, and the clients start.");
+    tell(task ? undefined : "Use the sample or pick a file, and the clients start.");
     for (let i = 0; task && i < Math.min(task.clients, task.mostClients); i++) this.add();
   }
 
@@ -45,13 +50,13 @@ export class Federation {
   }
 
   remove(): void {
-    if (this.#clients.at(-1)?.willDropOut) tell("");
+    if (this.#clients.at(-1)?.willDropOut) tell();
     this.#clients.pop()?.remove();
   }
 
   setRunning(running: boolean): void {
     this.running = running;
-    if (this.#clients.some(({ willDropOut }) => willDropOut)) tell("");
+    if (this.#clients.some(({ willDropOut }) => willDropOut)) tell();
     for (const client of this.#clients) client[running ? "start" : "stop"]();
   }
 
@@ -70,6 +75,8 @@ export class Federation {
   }
 
   readonly #listen: Listener = (from, event) => {
+    if (event.phase === "sharing") this.#seated.add(from);
+    if (event.phase === "queued") this.#seated.delete(from);
     if ("version" in event) this.#scores.heardOf(event.version);
     if (event.phase === "ended")
       say("notice", `The task has ended after ${event.version} rounds. Run npm start to begin afresh.`);
@@ -82,7 +89,7 @@ export class Federation {
     }
     const dropout = this.#dropout;
     if (!dropout || dropout.leaver.willDropOut) return;
-    if (event.phase === "missed" && dropout.survivors === 0) {
+    if (event.phase === "missed" && this.#seated.has(from) && dropout.survivors === 0) {
       this.#dropout = undefined;
       tell(`Round ${dropout.round} starts again: ${event.cause}`, "leaving");
     } else if (event.phase === "committed" && event.version === dropout.round && from !== dropout.leaver) {

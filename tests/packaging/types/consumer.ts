@@ -24,6 +24,10 @@ const client = await connect("https://fl.example.com", {
 const result = await client.train("t", data, { rounds: "all", signal: AbortSignal.abort(), onProgress });
 exactly<number>()(result.rounds);
 await client.train("t", () => Promise.resolve({ x: { ids: new BigInt64Array(1) }, y: [1] }));
+await client.train("t", { csv: new Blob([]) }, { mayTrain: () => true, preview: 10 });
+await client.train("t", { rows: [{ age: 30, island: "Dream" }] });
+await client.train("t", { images: [new Blob([])], y: ["cat"] });
+exactly<Model | undefined>()(await client.kept("mine"));
 exactly<Model>()(await client.model("t", { version: 1 }));
 
 const model = await loadModel(new Uint8Array(), { backend: "cpu" });
@@ -41,6 +45,8 @@ await client.train("t", data, { round: 1 });
 await client.train("t", { y: data.y });
 // @ts-expect-error: arrays are flat
 await client.train("t", { x: [[1, 2]], y: [0] });
+// @ts-expect-error: an image's pixels, and not its address
+await client.train("t", { images: ["cat.png"], y: ["cat"] });
 // @ts-expect-error: no such optimizer
 await model.fit(data, { optimizer: "lbfgs" });
 // @ts-expect-error: the bytes, and not a path
