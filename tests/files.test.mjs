@@ -144,11 +144,11 @@ function pictures(count, seed) {
 
 /** Runs in a page: draws each picture three times as large, as each kind of image in turn. */
 async function drawAll(greys) {
-  const draw = (canvas, grey) => {
-    const context = Object.assign(canvas, { width: 24, height: 24 }).getContext("2d");
+  const draw = (canvas, grey, side = 3) => {
+    const context = Object.assign(canvas, { width: 8 * side, height: 8 * side }).getContext("2d");
     grey.forEach((value, i) => {
       context.fillStyle = `rgb(${value} ${value} ${value})`;
-      context.fillRect(3 * (i % 8), 3 * (i >> 3), 3, 3);
+      context.fillRect(side * (i % 8), side * (i >> 3), side, side);
     });
     return canvas;
   };
@@ -156,6 +156,7 @@ async function drawAll(greys) {
     (grey) => draw(document.createElement("canvas"), grey),
     (grey) => draw(new OffscreenCanvas(1, 1), grey),
   ];
+  const img = (canvas) => Object.assign(new Image(), { src: canvas.toDataURL() });
   const kinds = [
     onPage,
     offscreen,
@@ -163,9 +164,11 @@ async function drawAll(greys) {
     async (grey) => new File([await offscreen(grey).convertToBlob()], "picture.png"),
     (grey) => offscreen(grey).getContext("2d").getImageData(0, 0, 24, 24),
     (grey) => createImageBitmap(offscreen(grey)),
-    (grey) => Object.assign(new Image(), { src: onPage(grey).toDataURL() }),
+    (grey) => img(onPage(grey)),
   ];
-  globalThis.images = await Promise.all(greys.map((grey, i) => kinds[i % kinds.length](grey)));
+  // A large one takes another way to the worker.
+  const large = (grey) => img(draw(document.createElement("canvas"), grey, 100));
+  globalThis.images = await Promise.all(greys.map((grey, i) => (i ? kinds[i % kinds.length] : large)(grey)));
 }
 
 test("images of every kind predict and train as their pixels do", async (t) => {

@@ -82,11 +82,13 @@ export class VersionCache {
       const sizes = blobs.map(([digest, bytes]) => [digest, bytes?.length ?? known[digest]] as const);
       if (sizes.some(([, size]) => size === undefined)) return;
       const old = all.find((each) => each.task === task && each.version === version);
+      // Training may get rounded weights, which must not replace the exact ones.
+      const exact = purpose === "training" && old?.asked ? old : undefined;
       const saved: VersionRecord = {
         task,
         version,
-        info,
-        blobs: Object.fromEntries(sizes) as Record<string, number>,
+        info: exact?.info ?? info,
+        blobs: exact?.blobs ?? (Object.fromEntries(sizes) as Record<string, number>),
         current: purpose !== "numbered" || old?.current === true,
         asked: purpose !== "training" || old?.asked === true,
         used: Date.now(),
@@ -100,7 +102,7 @@ export class VersionCache {
         if (!(String(digest) in needed)) stores.blobs.delete(digest);
       stores.versions.clear();
       for (const record of kept) stores.versions.put(record);
-      for (const [digest, bytes] of blobs) if (bytes) stores.blobs.put(bytes, digest);
+      for (const [digest, bytes] of blobs) if (bytes && digest in needed) stores.blobs.put(bytes, digest);
     });
   }
 

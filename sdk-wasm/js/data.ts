@@ -93,6 +93,20 @@ function* rowsPieces(rows: unknown): Generator<RowsPiece, void> {
   }
 }
 
+/**
+ * A bitmap of an `img` is decoded on this thread, so a large one goes as its file, if the browser has
+ * that at hand. Waits for the image to load.
+ */
+async function largeFile(image: HTMLImageElement): Promise<Blob | undefined> {
+  await image.decode();
+  if (image.naturalWidth * image.naturalHeight <= PIECE.pixels) return undefined;
+  const file = await fetch(image.currentSrc, { mode: "same-origin", cache: "only-if-cached" })
+    .then((response) => response.blob())
+    .catch(() => undefined);
+  // Only a page can draw SVG.
+  return file && /^image\/(?!svg)/.test(file.type) ? file : undefined;
+}
+
 async function snapshot(image: unknown): Promise<Blob | ImageBitmap | Pixels> {
   if (isBlob(image)) return image;
   const { width, height, data } = Object(image) as Partial<ImageData>;
@@ -100,9 +114,8 @@ async function snapshot(image: unknown): Promise<Blob | ImageBitmap | Pixels> {
     return { width, height, data: await copyBytes(data as Uint8ClampedArray) };
   if (!/^(HTML(Image|Canvas|Video)Element|OffscreenCanvas|ImageBitmap)$/.test(kindOf(image)))
     throw new Error("it must be a File, a Blob, a canvas, an img, an ImageBitmap or an ImageData of bytes");
-  // It may still be loading.
-  if (kindOf(image) === "HTMLImageElement") await (image as HTMLImageElement).decode();
-  return createImageBitmap(image as ImageBitmapSource);
+  const file = kindOf(image) === "HTMLImageElement" ? await largeFile(image as HTMLImageElement) : undefined;
+  return file ?? createImageBitmap(image as ImageBitmapSource);
 }
 
 function* imagesPieces(images: unknown, labels: unknown): Generator<Promise<ImagesPiece>, void> {

@@ -4,8 +4,8 @@ import { startBrowser } from "../support/browser.mjs";
 import { serveTask } from "../support/server.mjs";
 import { DENSE, fixture } from "../support/updates.mjs";
 
-/** Runs in a page. The data is made before the watch begins. */
-async function measure({ url, name }) {
+/** Runs in a page: makes the data of that name, or without one lists the names. */
+async function prepare(name) {
   const features = Array.from({ length: 13 }, (_, i) => `f${i}`);
   const line = () => `${features.map(() => Math.random().toFixed(5))},1\n`;
   const lines = Array.from({ length: 1000 }, line).join("");
@@ -25,7 +25,7 @@ async function measure({ url, name }) {
     return drawn;
   };
   const photo = () => new Promise((resolve) => canvas(4000, 3000).toBlob(resolve, "image/jpeg"));
-  const data = await {
+  const cases = {
     "File of 25 MB": () => ({ csv: new File(parts(25), "a.csv") }),
     "File of 100 MB": () => ({ csv: new File(parts(100), "a.csv") }),
     "text of 100 MB": () => ({ csv: parts(100).join("") }),
@@ -42,45 +42,53 @@ async function measure({ url, name }) {
     "images: 5 files of 12 megapixels": async () => labelled(Array(5).fill(await photo())),
     "images: an img of 12 megapixels": async () =>
       labelled([Object.assign(new Image(), { src: URL.createObjectURL(await photo()) })]),
-  }[name]();
-  const pause = () => new Promise((resolve) => setTimeout(resolve, 300));
-  await pause();
-
-  const tasks = [];
-  new PerformanceObserver((list) => tasks.push(...list.getEntries())).observe({ type: "longtask" });
-  const model = await (await globalThis.covey.connect(url, { backend: "cpu" })).model("t");
-  const began = performance.now();
-  await model.fit(data, { maxSteps: 1 });
-  const seconds = (performance.now() - began) / 1000;
-  await pause();
-  // Shows that the observer hears a long task.
-  const heard = tasks.length;
-  for (const start = performance.now(); performance.now() - start < 60;);
-  await pause();
-  if (tasks.length === heard) throw new Error("long tasks are not reported");
-  return { seconds, long: tasks.slice(0, heard).map(({ duration }) => duration) };
+  };
+  if (name === undefined) return Object.keys(cases);
+  globalThis.data = await cases[name]();
 }
 
-const CASES = [...measure.toString().matchAll(/^ {4}"(.+)": /gm)].map(([, name]) => name);
+/** Runs in a page: reads the data and trains one step on it. */
+async function read(url) {
+  const long = [];
+  new PerformanceObserver((list) => long.push(...list.getEntries())).observe({ type: "longtask" });
+  const pause = () => new Promise((resolve) => setTimeout(resolve, 200));
+  await pause();
+  const model = await (await globalThis.covey.connect(url, { backend: "cpu" })).model("t");
+  const began = performance.mark("reading").startTime;
+  await model.fit(globalThis.data, { maxSteps: 1 });
+  const seconds = (performance.now() - began) / 1000;
+  await pause();
+  return { seconds, long: long.map(({ duration }) => duration) };
+}
+
+/** The most CPU time in one task of the page's thread, which a busy machine does not inflate. */
+function longestTask(trace) {
+  const { traceEvents } = JSON.parse(trace);
+  const page = traceEvents.find(({ name }) => name === "reading");
+  const own = traceEvents.filter(({ pid, tid }) => pid === page.pid && tid === page.tid);
+  return own.reduce((most, { tdur = 0 }) => Math.max(most, tdur), 0) / 1000;
+}
+
+const wasmMemory = async () => (await (await import(location.href)).loaded).memory.buffer.byteLength;
 
 const browser = await startBrowser({ webgpu: false });
 const cleanUps = [() => browser.close()];
 try {
   const serve = (model) => serveTask({ after: (step) => cleanUps.push(step) }, model, "", browser.origin);
   const [tables, images] = [await serve(DENSE), await serve(fixture("conv.onnx"))];
-  console.log(
-    "| Data | Seconds to read | Wasm memory, MB | Tasks over 50 ms on the page |\n|---|---|---|---|",
-  );
-  for (const name of CASES.filter((each) => each.includes(process.argv[2] ?? ""))) {
+  const names = await (await browser.tab()).evaluate(prepare);
+  console.log("| Data | Seconds | Wasm memory, MB | Longest task, CPU ms | Long tasks, ms |");
+  console.log("|---|---|---|---|---|");
+  for (const name of names.filter((each) => each.includes(process.argv[2] ?? ""))) {
     const tab = await browser.tab();
-    const { url } = name.startsWith("images") ? images : tables;
-    const { seconds, long } = await tab.evaluate(measure, { url, name });
-    const memory = await tab
-      .workers()[0]
-      .evaluate(async () => (await (await import(location.href)).loaded).memory.buffer.byteLength);
-    console.log(
-      `| ${name} | ${seconds.toFixed(2)} | ${Math.round(memory / 1e6)} | ${long.join(", ") || "none"} |`,
-    );
+    await tab.evaluate(prepare, name);
+    const chromium = tab.context().browser();
+    await chromium.startTracing(tab, { categories: ["toplevel", "blink.user_timing"] });
+    const { seconds, long } = await tab.evaluate(read, (name.startsWith("images") ? images : tables).url);
+    const longest = longestTask(await chromium.stopTracing());
+    const memory = (await tab.workers()[0].evaluate(wasmMemory)) / 1e6;
+    const cells = [name, seconds.toFixed(2), memory.toFixed(), longest.toFixed(1), long.join(", ") || "none"];
+    console.log(`| ${cells.join(" | ")} |`);
     await tab.close();
   }
 } finally {

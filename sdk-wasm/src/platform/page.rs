@@ -63,7 +63,7 @@ impl Cache {
             let bytes = found.map(|(_, bytes)| Uint8Array::from(&bytes[..]));
             Array::of2(&digest.to_string().into(), &bytes.into())
         });
-        let encoded = Reply::Model(info.clone()).encode();
+        let encoded = Reply::Model(*info).encode();
         self.js_save(task, info.version, encoded, blobs.collect(), how);
     }
 }

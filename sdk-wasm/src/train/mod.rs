@@ -10,7 +10,7 @@ use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{Roster, Step};
 use covey_shared::wire::{Outcome, Plan, Reply, Request};
-use covey_shared::{CohortId, Ticket};
+use covey_shared::{Code, CohortId, Ticket};
 use futures_util::future::{AbortRegistration, Abortable, Either, select};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
@@ -184,11 +184,19 @@ impl<S: Source> Visit<'_, S> {
         let (cohort, secrets, roster, encoding) = loop {
             self.pass_gate().await?;
             let objection = objection(self.gate);
-            if let Either::Left((joined, _)) = select(pin!(self.join()), pin!(objection)).await {
-                break joined?;
+            let joined = match select(pin!(self.join()), pin!(objection)).await {
+                Either::Left((joined, _)) => Some(joined),
+                Either::Right(_) => None,
+            };
+            match joined {
+                None => self.start_afresh().await,
+                // A late copy of an earlier request took the seat, from which nothing was shared.
+                Some(Err(Exit::Failed(error))) if error.code() == Code::Conflict.as_str() => {
+                    self.start_afresh().await;
+                    return Ok(Outcome::Aborted { cause: error.to_string() });
+                }
+                Some(joined) => break joined?,
             }
-            self.leave().await;
-            (self.ticket, self.checked_in) = (new_ticket(), false);
         };
 
         let seat = Seat { endpoint: self.endpoint, cohort, ticket: self.ticket };
@@ -246,6 +254,11 @@ impl<S: Source> Visit<'_, S> {
             let request = once.post(None, &self.ticket, &Request::Leave);
             within(Some(self.options.leave_timeout), request).await;
         }
+    }
+
+    async fn start_afresh(&mut self) {
+        self.leave().await;
+        (self.ticket, self.checked_in) = (new_ticket(), false);
     }
 
     /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
