@@ -20,6 +20,7 @@ const errors = [];
 context.on("weberror", (event) => errors.push(event.error()));
 const page = await context.newPage();
 await page.goto(demo.url);
+const sample = await (await fetch(new URL("penguins.csv", demo.url))).text();
 
 const button = (name) => page.getByRole("button", { name, exact: true });
 const shows = (selector, hasText, tab = page) => tab.locator(selector, { hasText }).first().waitFor();
@@ -143,8 +144,6 @@ test("Stop stops every client, and Start resumes", async () => {
   await until("a round commits", async () => (await status("mnist")).round > round);
 });
 
-const sample = await (await fetch(new URL("penguins.csv", demo.url))).text();
-
 test("a bad CSV file is refused with its row and column, as text", async () => {
   await page.getByRole("radio", { name: "Digits" }).press("ArrowRight");
   await pickFile("<b>mine.csv", sample.replace("Adelie,Torgersen,40.3", "Adelie,Torgersen,<img src=x>"));
@@ -160,7 +159,7 @@ test("the sample trains, and so does a spreadsheet's version of it", async () =>
   await checkLooks("csv");
 
   const saved = `\ufeffPenguins;;;;;\n${sample.replaceAll(",", ";").replaceAll(".", ",")}`;
-  await pickFile("saved.csv", saved.replaceAll("\n", "\r\n"));
+  await pickFile("saved.csv", saved.replaceAll("\n", "\r\n").replaceAll("_", " "));
   await shows("#file-status", "saved.csv has 342 rows");
   await shows("#clients .rounds", /[2-9]/);
   await accuracyPasses(85);

@@ -18,7 +18,7 @@ async function evaluate(model: Model, csv: string): Promise<{ examples: number; 
 /** Cuts a file into smaller ones, each under the same header. */
 function deal(csv: string): Pick<Task, "hold" | "testSet" | "score"> {
   const lines = csv.match(/(?:"[^"]*"|[^\r\n])+/g) ?? [];
-  const header = lines.splice(0, 1 + lines.findIndex((line) => /flipper_length_mm/i.test(line)));
+  const header = lines.splice(0, 1 + lines.findIndex((line) => /flipper.length.mm/i.test(line)));
   const rows = lines.filter((line) => /\w/.test(line));
   const test = rows.filter((_, i) => i % TEST_EVERY === 0);
   const training = rows.filter((_, i) => i % TEST_EVERY !== 0);
