@@ -1,6 +1,6 @@
 //! The limits on connections, request rate, size and time, set low.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -133,12 +133,27 @@ fn slow_and_idle_connections_are_closed() {
     assert!(last_words(idle).starts_with("HTTP/1.1 200"));
 }
 
+#[test]
+fn a_client_that_reads_no_replies_is_cut_off() {
+    let (server, _folder) = start(&["--request-timeout", "1s"]);
+    let mut socket = connect(&server, "");
+    socket.set_write_timeout(Some(Duration::from_secs(20))).unwrap();
+    // Each refusal repeats the name, so the replies soon fill the buffers between the two.
+    let request = format!("GET /v1/tasks/{}/model HTTP/1.1\r\n\r\n", "n".repeat(10_000));
+    let error = (0..100_000).find_map(|_| socket.write_all(request.as_bytes()).err()).unwrap();
+    assert!(matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe), "{error}");
+}
+
 #[tokio::test]
 async fn large_headers_and_bodies_are_refused_before_they_end() {
     let (server, _folder) = start(&[]);
     let head = |bytes| format!("GET /v1/tasks/t/model HTTP/1.1\r\ncookie: {}", "c".repeat(bytes));
     assert_eq!(status_of(&mut connect(&server, &(head(15_000) + "\r\n\r\n"))), "200");
     assert_eq!(status_of(&mut connect(&server, &head(17_000))), "431");
+    assert_eq!(
+        status_of(&mut connect(&server, &(head(1) + &"\r\na: b".repeat(101) + "\r\n"))),
+        "431"
+    );
 
     let (member, _) = Member::join(&server).await;
     let post = |route: &str, rest: &str| {
