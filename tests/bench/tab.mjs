@@ -26,7 +26,9 @@ function openTab(scope, url) {
   const flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"];
   const browser = spawn(findChromium(), [...flags, LOOPBACK_ONLY, profile, url], { stdio: "ignore" });
   const exited = once(browser, "exit");
-  scope.after(() => (browser.kill(), exited));
+  const close = () => (browser.kill(), exited);
+  process.once("exit", close);
+  scope.after(close);
 }
 
 /**
