@@ -2,4 +2,6 @@
 
 use covey_decoders::COHORT;
 
-libfuzzer_sys::fuzz_target!(init: COHORT.sow(), |input: &[u8]| _ = (COHORT.run)(input));
+libfuzzer_sys::fuzz_target!(init: COHORT.sow(), |input: &[u8]| {
+    (COHORT.run)(input);
+});

@@ -2,4 +2,6 @@
 
 use covey_decoders::CSV;
 
-libfuzzer_sys::fuzz_target!(init: CSV.sow(), |input: &[u8]| _ = (CSV.run)(input));
+libfuzzer_sys::fuzz_target!(init: CSV.sow(), |input: &[u8]| {
+    (CSV.run)(input);
+});

@@ -2,4 +2,6 @@
 
 use covey_decoders::IDX;
 
-libfuzzer_sys::fuzz_target!(init: IDX.sow(), |input: &[u8]| _ = (IDX.run)(input));
+libfuzzer_sys::fuzz_target!(init: IDX.sow(), |input: &[u8]| {
+    (IDX.run)(input);
+});

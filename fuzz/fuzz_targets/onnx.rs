@@ -2,4 +2,6 @@
 
 use covey_decoders::ONNX;
 
-libfuzzer_sys::fuzz_target!(init: ONNX.sow(), |input: &[u8]| _ = (ONNX.run)(input));
+libfuzzer_sys::fuzz_target!(init: ONNX.sow(), |input: &[u8]| {
+    (ONNX.run)(input);
+});

@@ -2,4 +2,6 @@
 
 use covey_decoders::REPLY;
 
-libfuzzer_sys::fuzz_target!(init: REPLY.sow(), |input: &[u8]| _ = (REPLY.run)(input));
+libfuzzer_sys::fuzz_target!(init: REPLY.sow(), |input: &[u8]| {
+    (REPLY.run)(input);
+});

@@ -2,4 +2,6 @@
 
 use covey_decoders::REQUEST;
 
-libfuzzer_sys::fuzz_target!(init: REQUEST.sow(), |input: &[u8]| _ = (REQUEST.run)(input));
+libfuzzer_sys::fuzz_target!(init: REQUEST.sow(), |input: &[u8]| {
+    (REQUEST.run)(input);
+});

@@ -2,4 +2,6 @@
 
 use covey_decoders::TASK;
 
-libfuzzer_sys::fuzz_target!(init: TASK.sow(), |input: &[u8]| _ = (TASK.run)(input));
+libfuzzer_sys::fuzz_target!(init: TASK.sow(), |input: &[u8]| {
+    (TASK.run)(input);
+});

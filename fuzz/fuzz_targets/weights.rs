@@ -2,4 +2,6 @@
 
 use covey_decoders::WEIGHTS;
 
-libfuzzer_sys::fuzz_target!(init: WEIGHTS.sow(), |input: &[u8]| _ = (WEIGHTS.run)(input));
+libfuzzer_sys::fuzz_target!(init: WEIGHTS.sow(), |input: &[u8]| {
+    (WEIGHTS.run)(input);
+});
