@@ -1,20 +1,13 @@
-//! The routes to which clients post the protocol's messages.
+//! The routes to which clients post the protocol's messages, which `limits` has read and bounded.
 
-use axum::body::Body;
-use covey_shared::wire::{MAX_MESSAGE_BYTES, Reply, Request};
+use bytes::Bytes;
+use covey_shared::wire::{Reply, Request};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
 use super::Target;
-use super::body::BodyReader;
 use super::error::HttpError;
 
 type Answer = Result<Vec<u8>, HttpError>;
-
-async fn read_message(body: Body) -> Result<Vec<u8>, Refusal> {
-    let mut bytes = Vec::new();
-    BodyReader::new(body, MAX_MESSAGE_BYTES)?.fill(&mut bytes, usize::MAX).await?;
-    Ok(bytes)
-}
 
 pub fn misrouted(request: &Request<'_>) -> Refusal {
     Code::Malformed.because(format!("a {} message does not belong on this route", request.route()))
@@ -32,8 +25,8 @@ pub fn cohort_id(target: &Target) -> Result<CohortId, Refusal> {
         .map_err(|_| Code::Malformed.because("a cohort's id is 32 hex digits"))
 }
 
-pub async fn to_task(target: Target, body: Body) -> Answer {
-    let (bytes, coordinator) = (read_message(body).await?, &target.coordinator);
+pub async fn to_task(target: Target, bytes: Bytes) -> Answer {
+    let coordinator = &target.coordinator;
     let (ticket, request) = decode(&bytes, target.parameter("route"))?;
     let reply = match request {
         Request::CheckIn { schema } => {
@@ -51,8 +44,8 @@ pub async fn to_task(target: Target, body: Body) -> Answer {
     Ok(reply.encode())
 }
 
-pub async fn to_cohort(target: Target, body: Body) -> Answer {
-    let (bytes, coordinator) = (read_message(body).await?, &target.coordinator);
+pub async fn to_cohort(target: Target, bytes: Bytes) -> Answer {
+    let coordinator = &target.coordinator;
     let (id, (ticket, request)) = (cohort_id(&target)?, decode(&bytes, target.parameter("route"))?);
     match request {
         Request::Poll(step) => {
