@@ -16,11 +16,11 @@ const vectors = (name) => JSON.parse(readFileSync(join(root, "tests/vectors/data
 /** The crate in tests/vectors, as base64. Building it with the SDK reuses the SDK's dependencies. */
 function buildChecks() {
   ensureRust();
-  const packages = ["-p", "covey-sdk", "-p", "covey-vectors"];
+  const packages = ["-p", "covey-wasm", "-p", "covey-vectors", "--example", "vectors"];
   run("cargo", ["build", "--locked", "--quiet", ...packages, "--profile", "wasm", "--target", WASM_TARGET]);
   const folder = mkdtempSync(join(tmpdir(), "covey-vectors-"));
   try {
-    const module = join(target, WASM_TARGET, "wasm", "covey_vectors.wasm");
+    const module = join(target, WASM_TARGET, "wasm", "examples", "vectors.wasm");
     run("cargo", ["run", "--locked", "--quiet", "-p", "covey-bindgen", module, folder]);
     const [glue, wasm] = ["covey.js", "covey_bg.wasm"].map((name) =>
       readFileSync(join(folder, name), "base64"),

@@ -12,14 +12,14 @@ export const covey = join(target, "release", "covey");
 export function buildPackage() {
   ensureRust();
   ensurePackages();
-  run("cargo", ["build", "--locked", "-p", "covey-sdk", "--profile", "wasm", "--target", WASM_TARGET]);
+  run("cargo", ["build", "--locked", "-p", "covey-wasm", "--profile", "wasm", "--target", WASM_TARGET]);
   const glue = join(root, "sdk-wasm", "js", "wasm");
   run("cargo", [
     "run",
     "--locked",
     "-p",
     "covey-bindgen",
-    join(target, WASM_TARGET, "wasm", "covey_sdk.wasm"),
+    join(target, WASM_TARGET, "wasm", "covey_wasm.wasm"),
     glue,
   ]);
 

@@ -17,7 +17,12 @@ const dist = join(root, "dist");
  */
 async function bundle(entry, minify) {
   const input = join(source, entry);
-  const { output } = await build({ input, external: /^node:/, write: false, output: { minify } });
+  const { output } = await build({
+    input,
+    external: /^node:/,
+    write: false,
+    output: { minify, comments: false },
+  });
   if (output.length !== 1) throw new Error(`${entry} must come out as one file`);
   return output[0].code;
 }

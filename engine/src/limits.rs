@@ -10,7 +10,7 @@ pub const NODES: usize = 20_000;
 /// Primitives in one step, with recurrent layers unrolled and the gradients included.
 pub const PRIMITIVES: usize = 1 << 18;
 pub const PARAMETERS: usize = 1 << 26;
-pub const RANK: usize = 8;
+pub const RANK: usize = covey_kernels::RANK;
 /// Values in one tensor, and in all the buffers of one plan.
 pub const VALUES: usize = 1 << 28;
 /// Values that constant folding may produce for one plan.

@@ -1,22 +1,14 @@
 //! The CPU back end: runs a plan's calls, one after another, on one thread.
 
-mod elementwise;
-mod lookup;
-mod matmul;
-mod optimizer;
-mod rows;
-mod simd;
-mod tile;
-mod window;
-
 use std::ops::{Deref, DerefMut};
 
-pub use simd::Isa;
+pub use covey_kernels::Isa;
+use covey_kernels::{PACKED, execute};
 
 use crate::data::Column;
 use crate::device::{self, Cache, Key, Planner};
 use crate::error::{Error, Result};
-use crate::plan::{A, B, C, Call, Kernel, Local, Plan, SCALE, Slot};
+use crate::plan::{Local, Plan, Slot};
 
 /// Values that start on a cache line, so that few vector loads straddle two.
 #[derive(Default)]
@@ -80,7 +72,7 @@ impl Device {
         Ok(Self {
             shared: shared.iter().map(|&len| Buffer::zeros(len)).collect::<Result<_>>()?,
             isa: Isa::best(),
-            packed: Buffer::zeros(tile::PACKED)?,
+            packed: Buffer::zeros(PACKED)?,
             programs: Cache::new(),
         })
     }
@@ -134,7 +126,7 @@ impl Program {
             // With the output's buffer taken out, the inputs can be borrowed from the rest.
             let mut out = std::mem::take(memory.get_mut(call.out.slot));
             let inputs = call.inputs.map(|input| Some(&memory.get(input?.slot)[input?.offset..]));
-            execute(call, inputs, &mut out[call.out.offset..], isa, packed);
+            execute(&call.kernel, inputs, &mut out[call.out.offset..], isa, packed);
             *memory.get_mut(call.out.slot) = out;
         }
     }
@@ -143,7 +135,7 @@ impl Program {
 /// Runs a plan that reads only constants, and gives its results, which have these lengths.
 pub fn evaluate(plan: Plan, lens: &[usize]) -> Result<Vec<Vec<f32>>> {
     let mut program = Program::new(plan)?;
-    program.run(&mut [], Isa::best(), &mut Buffer::zeros(tile::PACKED)?);
+    program.run(&mut [], Isa::best(), &mut Buffer::zeros(PACKED)?);
     let results = program.plan.results.iter().zip(lens);
     Ok(results.map(|(&local, &len)| program.locals[local][..len].to_vec()).collect())
 }
@@ -185,36 +177,5 @@ impl Memory<'_> {
             Slot::Shared(index) => &mut self.shared[index],
             Slot::Local(index) => &mut self.locals[index],
         }
-    }
-}
-
-/// The slices may run on past their tensors.
-fn execute(
-    call: &Call,
-    inputs: [Option<&[f32]>; 5],
-    out: &mut [f32],
-    isa: Isa,
-    packed: &mut [f32],
-) {
-    let [a, b, c] = [A, B, C].map(|input| inputs[input].unwrap_or_default());
-    let scale = inputs[SCALE].map(|scale| scale[0]);
-    match &call.kernel {
-        Kernel::Map(func, axes) => elementwise::map(*func, axes, a, b, out),
-        Kernel::Reduce(reduction, axes) => elementwise::reduce(*reduction, axes, a, scale, out),
-        Kernel::Copy(axes) => elementwise::copy(axes, a, out),
-        Kernel::Noise { stream, len } => elementwise::noise(*stream, a, &mut out[..*len]),
-        Kernel::Rows { func, rows, len } => rows::apply(*func, *len, [&a[..rows * len], b, c], out),
-        Kernel::MatMul(product) => matmul::multiply(isa, product, inputs, out, packed),
-        Kernel::Take(lookup) => lookup::take(lookup, a, b, out),
-        Kernel::Scatter(lookup) => lookup::scatter(lookup, a, b, scale, out),
-        Kernel::Unfold(window) => window::unfold(window, a, out),
-        Kernel::Fold(window) => window::fold(window, a, out),
-        Kernel::MaxPool(window) => window::max_pool(window, a, out),
-        Kernel::Unpool(window) => window::unpool(window, a, b, out),
-        Kernel::CrossEntropy { rows, classes } => {
-            rows::cross_entropy(*classes, a, &b[..*rows], c, out);
-        }
-        Kernel::Moments(rule, len) => optimizer::moments(*rule, &a[..*len], b, c, out),
-        Kernel::Descend(rule, len) => optimizer::descend(*rule, a, c, &mut out[..*len]),
     }
 }

@@ -7,16 +7,13 @@
 //! They are `inline(never)` because their copies would add 14 kB to the gzipped wasm.
 
 mod composite;
-pub mod func;
 mod gradient;
 mod op;
 
 use std::collections::HashMap;
 
-pub use func::Func;
-pub use op::{
-    ADAM_EPSILON, ADAM_RATES, Descent, Op, Reduction, RowFunc, Rule, Setting, Update, Window,
-};
+pub use covey_kernels::{ADAM_RATES, Func, Reduction, RowFunc, Rule, Setting, Window};
+pub use op::{Descent, Op, Update};
 
 use crate::error::{Result, ensure};
 use crate::limits;

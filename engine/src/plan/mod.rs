@@ -7,9 +7,8 @@ mod view;
 
 use std::sync::Arc;
 
+pub use covey_kernels::{A, Axis, B, C, GATE, Kernel, Lookup, Product, SCALE};
 pub use emit::compile;
-
-use crate::ir::{Func, Reduction, RowFunc, Rule, Window};
 
 /// A buffer of `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,87 +24,6 @@ pub struct Place {
     pub slot: Slot,
     pub offset: usize,
 }
-
-/// One loop over two tensors.
-#[derive(Clone, Copy, Debug)]
-pub struct Axis {
-    pub len: usize,
-    pub strides: [usize; 2],
-}
-
-/// `out = finish(a × b + c)`, where `finish` applies Relu if asked and then zeroes whatever
-/// the gate, if any, has at or below 0. With a scale it is `out += scale * (a × b)` instead.
-/// Strides are by batch, row and column.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Product {
-    pub batch: usize,
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    pub a: [usize; 3],
-    pub b: [usize; 3],
-    pub c: [usize; 3],
-    pub gate: [usize; 3],
-    pub out: [usize; 3],
-    pub relu: bool,
-}
-
-/// Indexes `[outer, count, inner]` into the middle axis of a table `[outer, len, inner]`.
-#[derive(Clone, Copy, Debug)]
-pub struct Lookup {
-    pub outer: usize,
-    pub len: usize,
-    pub inner: usize,
-    pub count: usize,
-    /// Those of the indexes, which are `b`.
-    pub strides: [usize; 3],
-}
-
-/// Tensors are row-major unless strides are given. A second result follows the first in `out`.
-#[derive(Clone, Debug)]
-pub enum Kernel {
-    /// The strides are those of `a` and `b`.
-    Map(Func, Vec<Axis>),
-    /// The strides are those of `a` and `out`, where 0 marks a reduced axis. With a scale, a sum
-    /// is `out += scale * sum`.
-    Reduce(Reduction, Vec<Axis>),
-    /// The strides are those of `a` and `out`, the rest of which is left as it is.
-    Copy(Vec<Axis>),
-    Rows {
-        func: RowFunc,
-        rows: usize,
-        len: usize,
-    },
-    MatMul(Product),
-    Take(Lookup),
-    /// With a scale it is `out += scale * sums`, which touches only the entries that are named.
-    Scatter(Lookup),
-    Noise {
-        stream: u32,
-        len: usize,
-    },
-    /// Updates the moments of `len` weights from the gradient `a`, the weights `b` and the
-    /// settings `c`.
-    Moments(Rule, usize),
-    /// Moves that many weights by the moments `a` and the settings `c`.
-    Descend(Rule, usize),
-    Unfold(Window),
-    Fold(Window),
-    MaxPool(Window),
-    Unpool(Window),
-    /// `a` is the logits, `b` the labels and `c` the rows' shares.
-    CrossEntropy {
-        rows: usize,
-        classes: usize,
-    },
-}
-
-/// Positions in [`Call::inputs`].
-pub const A: usize = 0;
-pub const B: usize = 1;
-pub const C: usize = 2;
-pub const GATE: usize = 3;
-pub const SCALE: usize = 4;
 
 /// No input is in the buffer that the call writes.
 #[derive(Clone, Debug)]

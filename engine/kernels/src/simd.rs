@@ -86,7 +86,7 @@ macro_rules! vector {
 mod portable {
     use std::array::from_fn;
 
-    use crate::ir::Func;
+    use crate::Func;
 
     vector! {
         [f32; 4], 4,

@@ -1,7 +1,7 @@
 //! The kernels of the optimizers that keep moments or shrink the weights.
 
-use crate::ir::func::pick;
-use crate::ir::{ADAM_EPSILON, ADAM_RATES, Rule, Setting};
+use crate::func::pick;
+use crate::{ADAM_EPSILON, ADAM_RATES, Rule, Setting};
 
 /// The moments of a weight with no gradient decay for ever. They stop short of being subnormal,
 /// which many processors compute a hundred times slower.

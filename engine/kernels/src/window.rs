@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::ir::Window;
+use crate::Window;
 
 /// Where one tap of the window lands along one axis.
 struct Reach {

@@ -1,8 +1,8 @@
 //! The kernels that work along rows: softmax, normalization and cross-entropy.
 
-use super::elementwise::sum;
-use crate::ir::RowFunc;
-use crate::ir::func::{exp, pick};
+use crate::RowFunc;
+use crate::elementwise::sum;
+use crate::func::{exp, pick};
 
 /// Smaller probabilities become 0. They cannot move a weight, and their products would be
 /// subnormal, which many processors compute a hundred times slower.

@@ -9,8 +9,8 @@
 
 #![allow(unsafe_code, clippy::needless_range_loop)]
 
-use super::simd::Vector;
-use crate::ir::Func;
+use crate::Func;
+use crate::simd::Vector;
 
 /// The values in a packed block of `b`, which should stay in the first-level cache.
 pub const PACKED: usize = 8192;

@@ -1,7 +1,7 @@
 //! The kernels that read and write a table by index.
 
-use super::elementwise::copy_run;
-use crate::plan::Lookup;
+use crate::Lookup;
+use crate::elementwise::copy_run;
 
 /// Calls `visit` for each run of values that share an index, with the run's length, its start
 /// among the values, and its start in the table unless the index is out of range.

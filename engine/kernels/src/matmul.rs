@@ -2,9 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use super::simd::{Isa, Kind};
-use super::tile::{self, Finish, Matrix, Problem};
-use crate::plan::{A, B, C, GATE, Product, SCALE};
+use crate::simd::{Isa, Kind};
+use crate::tile::{self, Finish, Matrix, Problem};
+use crate::{A, B, C, GATE, Product, SCALE};
 
 /// Inlined among the other kernels, it runs a third slower in V8.
 #[inline(never)]

@@ -1,8 +1,6 @@
 //! Elementwise functions and reductions over strided tensors, in loops that the compiler vectorizes.
 
-use crate::ir::{Func, Reduction};
-use crate::limits;
-use crate::plan::Axis;
+use crate::{Axis, Func, RANK, Reduction};
 
 /// How many values of a strided or broadcast argument are gathered at a time.
 const BLOCK: usize = 256;
@@ -10,7 +8,7 @@ const BLOCK: usize = 256;
 /// Calls `visit` with the offsets at which each run of the innermost axis starts.
 fn for_each_run(axes: &[Axis], mut visit: impl FnMut(Axis, [usize; 2])) {
     let (&inner, outer) = axes.split_last().expect("a kernel has at least one axis");
-    let mut counters = [0; limits::RANK];
+    let mut counters = [0; RANK];
     let mut offsets = [0; 2];
     'runs: loop {
         visit(inner, offsets);
