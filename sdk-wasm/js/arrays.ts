@@ -51,7 +51,10 @@ export function asBytes(value: unknown): Uint8Array | undefined {
   return kindOf(value) === "ArrayBuffer" ? new Uint8Array(value as ArrayBuffer) : undefined;
 }
 
-function* copy<T extends Tensor | Uint8Array>(source: Tensor | Uint8Array | Uint8ClampedArray, target: T): Sliced<T> {
+function* copy<T extends Tensor | Uint8Array>(
+  source: Tensor | Uint8Array | Uint8ClampedArray,
+  target: T,
+): Sliced<T> {
   for (let start = 0; start < source.length; start += COPIED) {
     if (start > 0) yield;
     target.set(source.subarray(start, start + COPIED), start);

@@ -99,7 +99,7 @@ export class VersionCache {
       );
       const needed = blobsOf(kept);
       for (const digest of await result(stores.blobs.getAllKeys()))
-        if (!(String(digest) in needed)) stores.blobs.delete(digest);
+        if (!((digest as string) in needed)) stores.blobs.delete(digest);
       stores.versions.clear();
       for (const record of kept) stores.versions.put(record);
       for (const [digest, bytes] of blobs) if (bytes && digest in needed) stores.blobs.put(bytes, digest);

@@ -20,7 +20,7 @@ function tokenSource(token: ConnectOptions["token"]): (() => Promise<string>) | 
   };
 }
 
-function feedOf(data: unknown): Feed {
+function feedOf(data: Parameters<Client["train"]>[1]): Feed {
   if (typeof data !== "function") return feedExamples(data);
   let feed: Feed | undefined;
   return async () => (feed ??= feedExamples(await data()))();

@@ -30,7 +30,7 @@ function feed(heading: Heading | Promise<Heading>, pieces: Iterator<unknown, voi
   const ready = [heading, pieces.next().value].map((each) => Promise.resolve(each));
   // A failure is heard when the service asks, if it ever does.
   void Promise.allSettled(ready);
-  return async () => ready.shift() ?? pieces.next().value;
+  return () => ready.shift() ?? Promise.resolve(pieces.next().value);
 }
 
 function isBlob(value: unknown): value is Blob {

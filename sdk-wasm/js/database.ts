@@ -24,7 +24,7 @@ export function databaseName(server: string, account: string | undefined): strin
 export function result<T>(request: IDBRequest<T>): Promise<T> {
   return new Promise((resolve, reject) => {
     request.onsuccess = () => resolve(request.result);
-    request.onerror = () => reject(request.error);
+    request.onerror = () => reject(request.error ?? new Error("a request failed"));
   });
 }
 
@@ -50,7 +50,7 @@ async function open(name: string, create: boolean): Promise<IDBDatabase | undefi
     request.result.createObjectStore("blobs");
     request.result.createObjectStore("kept");
   };
-  return result(request).catch((error: unknown) => (missing ? undefined : Promise.reject(error)));
+  return result(request).catch((error: Error) => (missing ? undefined : Promise.reject(error)));
 }
 
 /**
@@ -71,7 +71,7 @@ export async function transact<T>(
     );
     const ended = new Promise((resolve, reject) => {
       transaction.oncomplete = resolve;
-      transaction.onabort = () => reject(transaction.error);
+      transaction.onabort = () => reject(transaction.error ?? new Error("the browser gave up"));
     });
     const store = (name: keyof Stores) => transaction.objectStore(name);
     const stores = { versions: store("versions"), blobs: store("blobs"), kept: store("kept") };

@@ -12,7 +12,7 @@ const partsSources = new WeakMap<Model, () => Promise<ModelParts>>();
 
 /** The JSON of the options that are given, spelled as in the task file's `[train]`. */
 function trainTable(settings: object): string {
-  const entries = Object.entries(settings).map(([key, value]) => [
+  const entries = Object.entries(settings).map(([key, value]): [string, unknown] => [
     key.replace(/[A-Z]/g, "_$&").toLowerCase(),
     value,
   ]);

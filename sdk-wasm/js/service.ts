@@ -150,7 +150,7 @@ export function serve(
       await onKept(`keep "${name}"`, "create", (kept) => kept.put(parts, name));
     },
     async kept(_, name) {
-      const parts = await onKept(`read "${name}"`, "read", (kept) => kept.get(name));
+      const parts: unknown = await onKept(`read "${name}"`, "read", (kept) => kept.get(name));
       if (parts === undefined) return undefined;
       return adopt(await WasmModel.assemble(parts as ModelParts, live(connected).settings.backend));
     },

@@ -1,6 +1,6 @@
 /** The types of a client. */
 
-import type { Backend, Data, LoadOptions, Model, TrainingProgress } from "./model-types.js";
+import type { Data, LoadOptions, Model, TrainingProgress } from "./model-types.js";
 
 export type { ErrorCode } from "./error.js";
 export type * from "./model-types.js";
