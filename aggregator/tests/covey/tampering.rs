@@ -1,5 +1,6 @@
 //! The SDK's client, behind a proxy that alters one of the aggregator's replies.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use axum::http::{Method, StatusCode, Uri};
@@ -11,6 +12,7 @@ use covey_shared::secagg::Sizing;
 use covey_shared::wire::{Outcome, Reply};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
+use tokio::sync::Notify;
 
 use crate::support::{Server, fixture, task_folder};
 
@@ -22,7 +24,7 @@ struct Round {
 
 /// How the SDK's client fared.
 struct Visit {
-    error: Error,
+    error: Option<Error>,
     /// The routes of its posts that carry a secret.
     sent: Vec<String>,
     /// Why each round that it missed went on without it.
@@ -41,9 +43,11 @@ impl Round {
         self.server.round(&vec![(update, 1); 3]).await
     }
 
-    /// Trains until an error or a missed round. `alter` gets each request's path and reply.
+    /// Trains until an error, or until it has missed that many rounds. `alter` gets each request's
+    /// path and reply.
     async fn visit(
         &self,
+        misses: usize,
         alter: impl Fn(&str, Vec<u8>) -> Vec<u8> + Clone + Send + Sync + 'static,
     ) -> Visit {
         let sent = Arc::new(Mutex::new(Vec::new()));
@@ -71,14 +75,16 @@ impl Round {
         let on_progress = |progress| {
             if let Progress::Missed { cause } = progress {
                 missed.push(cause);
-                stop.abort();
+                if missed.len() == misses {
+                    stop.abort();
+                }
             }
         };
         let client = Client::connect(&proxy, ClientOptions::default()).unwrap();
         let options = TrainOptions::default();
         let result =
             client.train("t", |_| async { Ok(examples()) }, &options, registration, on_progress);
-        let error = result.await.expect_err("the client did not notice");
+        let error = result.await.err();
         let sent = sent.lock().unwrap().clone();
         Visit { error, sent, missed }
     }
@@ -102,7 +108,7 @@ async fn visit_with(alter: fn(&str, Vec<u8>) -> Vec<u8>) -> Visit {
         std::future::pending().await
     };
     tokio::select! {
-        visit = round.visit(alter) => visit,
+        visit = round.visit(1, alter) => visit,
         visit = others => visit,
     }
 }
@@ -115,8 +121,8 @@ fn edit(bytes: Vec<u8>, alter: impl FnOnce(&mut Reply)) -> Vec<u8> {
 
 #[track_caller]
 fn assert_left(visit: &Visit, code: &str, cause: &str, sent: &[&str]) {
-    assert_eq!(visit.error.code(), code, "{}", visit.error);
-    assert!(visit.error.to_string().contains(cause), "{}", visit.error);
+    let error = visit.error.as_ref().expect("the client did not notice");
+    assert!(error.code() == code && error.to_string().contains(cause), "{}: {error}", error.code());
     assert_eq!(visit.sent, sent);
 }
 
@@ -196,8 +202,38 @@ async fn a_client_that_is_given_a_different_model_cannot_be_summed() {
             }
         })
     };
-    let (visit, outcomes) = tokio::join!(round.visit(swap), round.others());
+    let (visit, outcomes) = tokio::join!(round.visit(1, swap), round.others());
     assert!(matches!(&outcomes[0], Outcome::Aborted { cause } if visit.missed == [cause.clone()]));
     assert!(visit.missed[0].contains("too few clients revealed"), "{:?}", visit.missed);
     assert_eq!(round.server.weights().await, old);
+}
+
+#[tokio::test]
+async fn a_client_whose_stray_advert_holds_its_seat_starts_again() {
+    let (round, left) = (Round::new(), Arc::new(Notify::new()));
+    let (misled, leaving) = (Arc::new(AtomicBool::new(false)), left.clone());
+    // The client polls a cohort that does not exist, and so advertises a second time.
+    let mislead = move |path: &str, bytes| {
+        if path.ends_with("/leave") {
+            leaving.notify_one();
+        }
+        edit(bytes, |reply| {
+            if let Reply::Joined { cohort, .. } = reply
+                && !misled.swap(true, Ordering::Relaxed)
+            {
+                cohort.0[0] ^= 1;
+            }
+        })
+    };
+    let others = async {
+        left.notified().await;
+        round.others().await
+    };
+    let (visit, _) = tokio::join!(round.visit(3, mislead), others);
+    assert!(
+        visit.error.is_none() && visit.missed[1].contains("another advertise"),
+        "{:?}",
+        visit.missed
+    );
+    assert_eq!(round.server.status().await["history"][0]["clients"], 4);
 }
