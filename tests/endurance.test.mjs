@@ -165,7 +165,7 @@ test("memory stays flat over hundreds of rounds in one tab", async (t) => {
     return { ...inWorker, heap: await browser.workerHeap() };
   };
   const early = await afterRounds(5, 10);
-  // Rounds of one call share a model, and each call makes a new one.
+  // A call has its own data, gate and lock to free.
   await afterRounds(20, 2);
   const late = await afterRounds(1, 210);
   await rest;

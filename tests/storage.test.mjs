@@ -126,6 +126,15 @@ test("versions are downloaded once, are few, and predict with the server gone", 
   assert.equal(await reloaded.run(({ client, code }) => code(client.model("t", { version: 0 }))), "network");
 });
 
+test("the rounded weights that training gets do not replace a cached version", async (t) => {
+  const server = await serveTask(t, DENSE, `${TASK}\n[compression]\ndownload_bits = 8`, browser.origin);
+  const page = await openTab(t, server.url);
+  const exact = await page.run(latest);
+  await round(page, server.url);
+  await server.kill();
+  assert.deepEqual(await page.run(latest), exact);
+});
+
 test("a fine-tuned model is kept for its account alone, exported, and forgotten", async (t) => {
   const server = await serveTask(t, DENSE, TASK, browser.origin);
   const [ann, bo] = [await openTab(t, server.url, "ann"), await openTab(t, server.url, "bo")];
