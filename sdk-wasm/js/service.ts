@@ -12,7 +12,6 @@ import type {
   LoadedModel,
   Methods,
   ModelDescription,
-  ModelParts,
   Question,
   Served,
   ToService,
@@ -152,7 +151,7 @@ export function serve(
     async kept(_, name) {
       const parts: unknown = await onKept(`read "${name}"`, "read", (kept) => kept.get(name));
       if (parts === undefined) return undefined;
-      return adopt(await WasmModel.assemble(parts as ModelParts, live(connected).settings.backend));
+      return adopt(await WasmModel.assemble(parts, live(connected).settings.backend));
     },
     async discard(_, name) {
       await onKept(`discard "${name}"`, "change", (kept) => kept.delete(name));
