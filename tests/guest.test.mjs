@@ -8,7 +8,7 @@ import { connect } from "@covey/sdk";
 
 import { startBrowser } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
-import { DENSE, THREE, assertMean, examples, train } from "./support/updates.mjs";
+import { DENSE, THREE, TRAIN, assertMean, examples, train } from "./support/updates.mjs";
 
 const browser = await startBrowser({ webgpu: false });
 after(() => browser.close());
@@ -38,7 +38,7 @@ async function openTab(t, url, connectOptions) {
 }
 
 test("one tab of an account trains a task, and the next takes over when it closes", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
   const [first, second] = [await openTab(t, server.url), await openTab(t, `${server.url}/`)];
   const closed = assert.rejects(first.visit());
   await joined(server, 1);
@@ -56,8 +56,28 @@ test("one tab of an account trains a task, and the next takes over when it close
   assert.deepEqual(results, Array(3).fill({ rounds: 1, reason: "done", version: 1 }));
 });
 
+test("a tab that is reloaded after its upload does not join the same round again", async (t) => {
+  const server = await serveTask(t, DENSE, `${TRAIN}[round]\nclients = 6\ncohort_size = 3`, browser.origin);
+  const first = await openTab(t, server.url);
+  const [closed, early] = [assert.rejects(first.visit()), others(server.url)];
+  await first.reaches("unmasking");
+  // Its cohort cannot do without its shares, so they must have arrived before it closes.
+  await until("its cohort is summed", () => server.summed() === 1);
+  await first.tab.close();
+
+  const second = await openTab(t, server.url);
+  assert.equal((await second.visit({ maxWait: 700 })).reason, "max-wait");
+  assert.deepEqual(await second.events(), [{ phase: "held", cause: "last-round" }]);
+  const next = assert.rejects(second.visit());
+  await Promise.all([closed, early, ...datasets.map((data) => train(server.url, data))]);
+  await assertMean(server.url, 1, [...datasets, ...datasets]);
+  await second.reaches("waiting");
+  await second.tab.close();
+  await next;
+});
+
 test("a tab whose app says no leaves the task to another tab", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
   const [first, second] = [await openTab(t, server.url), await openTab(t, server.url)];
   const patient = first.tab.evaluate(() => globalThis.visit({ mayTrain: () => !globalThis.hidden }));
   await first.reaches("waiting");
@@ -98,7 +118,7 @@ test("mayTrain holds a client back before a round, and takes it out of one", asy
 });
 
 test("Save-Data ends a call before any request, unless the app overrides it", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
   let requests = 0;
   const { tab, visit } = await openTab(t, await startProxy(t, server.url, () => void requests++));
   const saveData = () => void Object.defineProperty(navigator.connection, "saveData", { value: true });
@@ -115,7 +135,7 @@ test("Save-Data ends a call before any request, unless the app overrides it", as
 });
 
 test("a tab that is offline from its first call waits for the network", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
   const [brief, patient] = [await openTab(t, server.url, { account: "b" }), await openTab(t, server.url)];
   await browser.setOffline(true);
   t.after(() => browser.setOffline(false));

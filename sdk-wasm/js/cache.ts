@@ -56,12 +56,12 @@ export class VersionCache {
   }
 
   blob(digest: string): Promise<unknown> {
-    return this.#try("read", ({ blobs }) => result(blobs.get(digest)));
+    return this.attempt("read", ({ blobs }) => result(blobs.get(digest)));
   }
 
   /** The `info` of that version, or else of the current one, or else of the last used. */
   version(task: string, version: number | undefined): Promise<unknown> {
-    return this.#try("read", async (stores) => {
+    return this.attempt("read", async (stores) => {
       const own = (await records(stores)).filter((each) => each.task === task);
       if (version !== undefined) return own.find((each) => each.version === version)?.info;
       return (own.find(({ current }) => current) ?? own.sort((a, b) => b.used - a.used)[0])?.info;
@@ -76,7 +76,7 @@ export class VersionCache {
     blobs: [digest: string, bytes: Uint8Array | undefined][],
     purpose: "training" | "latest" | "numbered",
   ): void {
-    this.#saving = this.#try("create", async (stores) => {
+    this.#saving = this.attempt("create", async (stores) => {
       const all = await records(stores);
       const known = blobsOf(all);
       const sizes = blobs.map(([digest, bytes]) => [digest, bytes?.length ?? known[digest]] as const);
@@ -111,7 +111,8 @@ export class VersionCache {
     await this.#saving;
   }
 
-  async #try<T>(mode: Mode, work: (stores: Stores) => Promise<T>): Promise<T | undefined> {
+  /** Gives `undefined` if the storage fails or hangs. */
+  async attempt<T>(mode: Mode, work: (stores: Stores) => Promise<T>): Promise<T | undefined> {
     if (this.#stalled > 0) return undefined;
     const attempt = transact(this.#name, mode, work).catch(() => undefined);
     return within(PATIENCE, attempt).catch(() => {

@@ -12,6 +12,8 @@ export interface Stores {
   blobs: IDBObjectStore;
   /** `ModelParts`, by the app's name for them. */
   kept: IDBObjectStore;
+  /** By task, the cohort's id and the ticket of an upload whose outcome is not known yet. */
+  uploads: IDBObjectStore;
 }
 
 /** Where there is no database, only "create" makes one. The others do nothing. */
@@ -49,6 +51,7 @@ async function open(name: string, create: boolean): Promise<IDBDatabase | undefi
     request.result.createObjectStore("versions", { keyPath: ["task", "version"] });
     request.result.createObjectStore("blobs");
     request.result.createObjectStore("kept");
+    request.result.createObjectStore("uploads");
   };
   return result(request).catch((error: Error) => (missing ? undefined : Promise.reject(error)));
 }
@@ -66,7 +69,7 @@ export async function transact<T>(
   if (!database) return undefined;
   try {
     const transaction = database.transaction(
-      ["versions", "blobs", "kept"],
+      ["versions", "blobs", "kept", "uploads"],
       mode === "read" ? "readonly" : "readwrite",
     );
     const ended = new Promise((resolve, reject) => {
@@ -74,7 +77,12 @@ export async function transact<T>(
       transaction.onabort = () => reject(transaction.error ?? new Error("the browser gave up"));
     });
     const store = (name: keyof Stores) => transaction.objectStore(name);
-    const stores = { versions: store("versions"), blobs: store("blobs"), kept: store("kept") };
+    const stores = {
+      versions: store("versions"),
+      blobs: store("blobs"),
+      kept: store("kept"),
+      uploads: store("uploads"),
+    };
     return (await Promise.all([work(stores), ended]))[0];
   } finally {
     database.close();

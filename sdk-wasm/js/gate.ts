@@ -1,5 +1,7 @@
 /** Decides whether a client may train now. It runs beside the wasm module, which asks it. */
 
+import type { LastUpload } from "./last-upload.js";
+
 /** Whether the user has asked the browser to spare data. */
 export function savesData(): boolean {
   const { navigator } = globalThis as { navigator?: { connection?: { saveData?: boolean } } };
@@ -9,6 +11,7 @@ export function savesData(): boolean {
 export interface GateRules {
   /** The Web Lock to hold while training, which all tabs of a profile share. */
   lock: string | undefined;
+  lastUpload: LastUpload;
   ignoreSaveData: boolean;
   mayTrain: (() => Promise<unknown>) | undefined;
   /** A round trip to the app, if it watches the progress. */
@@ -41,6 +44,14 @@ export class Gate {
   /** A stop that the app made on hearing the last report arrives before this settles. */
   async heard(): Promise<void> {
     await this.#rules.echo?.().catch(() => undefined);
+  }
+
+  lastUpload(): Promise<unknown> {
+    return this.#rules.lastUpload.read();
+  }
+
+  noteUpload(seat: Uint8Array | undefined): Promise<void> {
+    return this.#rules.lastUpload.write(seat);
   }
 
   close(): void {

@@ -5,6 +5,7 @@ import { insist, result, transact, type Mode } from "./database.js";
 import { describe } from "./error.js";
 import { receive } from "./examples.js";
 import { Gate } from "./gate.js";
+import { LastUpload } from "./last-upload.js";
 import type {
   ClientSettings,
   Failure,
@@ -61,6 +62,7 @@ export function serve(
   const turns = new Map<number | string, Promise<unknown>>();
   /** The calls that borrow the client. */
   const borrowers = new Set<Promise<unknown>>();
+  const lastUploads = new Map<string, LastUpload>();
   let connected: Connected | undefined;
   let serial = 0;
 
@@ -129,11 +131,15 @@ export function serve(
       connected = { client: new WasmClient(server, settings, token, cache), cache, settings };
     },
     train: ({ stopper, report, ask }, task, options) =>
-      onClient(({ client, settings }) =>
+      onClient(({ client, cache, settings }) =>
         inTurn(task, async () => {
           // Node has Web Locks too, but there each client is one of its own.
           const exclusive = settings.exclusive && "WorkerGlobalScope" in globalThis;
+          // Clients that are not exclusive share a database, but not their uploads.
+          const lastUpload = lastUploads.get(task) ?? new LastUpload(task, exclusive ? cache : undefined);
+          lastUploads.set(task, lastUpload);
           const gate = new Gate({
+            lastUpload,
             lock: exclusive ? `${settings.database} trains ${task}` : undefined,
             ignoreSaveData: options.ignoreSaveData,
             mayTrain: options.hasHook ? () => ask("mayTrain") : undefined,

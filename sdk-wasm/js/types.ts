@@ -42,7 +42,7 @@ export type Progress =
       /** Waiting for leave to go on. */
       phase: "held";
       /** `mayTrain` said no, another client of this profile trains the task, or the server is busy. */
-      cause: "app" | "other-tab" | "server" | (string & {});
+      cause: "app" | "other-tab" | "last-round" | "server" | (string & {});
     }
   | {
       /** Requests fail and are being retried. The former phase is reported again afterwards. */

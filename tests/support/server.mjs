@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createServer, request as forward } from "node:http";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -36,6 +36,9 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
   return {
     url,
     kill: () => running.kill(),
+    /** How many cohorts' sums wait for their round. */
+    summed: () =>
+      readdirSync(folder, { recursive: true }).filter((path) => /sums.[0-9a-f]{32}$/.test(path)).length,
     restart: async () => void (running = await start(new URL(url).host)),
     status: async () => JSON.parse((await admin("task", "show", "t", "--json")).stdout),
     async pull() {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use covey_shared::encoding::{Aggregate, Overflow};
-use covey_shared::secagg::Mask;
+use covey_shared::secagg::{Abort, Mask};
 use covey_shared::vector::Vector;
 use covey_shared::{CohortId, weights};
 
@@ -34,6 +34,8 @@ pub(super) struct Tally {
     stored: Vec<CohortId>,
     /// The cohort that closes the round, which is stored by the commit itself.
     last: Option<Counted>,
+    /// Whether a cohort did not fit its ring, which the sums of the others must not hide.
+    overflowed: bool,
 }
 
 impl Tally {
@@ -106,7 +108,12 @@ impl Committer {
 
     async fn add(&mut self, id: CohortId, summed: Summed) -> Result<(), String> {
         let counted = Counted { id, receipts: summed.receipts.clone() };
-        let part = self.compute(|coordinator| unmask(coordinator, summed)).await?;
+        let part = self.compute(|coordinator| unmask(coordinator, summed)).await;
+        let part = part.map_err(|abort| abort.to_string())?.map_err(|overflow| {
+            self.tally.overflowed = true;
+            self.coordinator.apply(|rounds, _| rounds.rescale(rounds.basis().scale.without_ring()));
+            overflow.to_string()
+        })?;
         let Coordinator { store, task, .. } = &*self.coordinator;
         if self.coordinator.rounds().awaits_only(id) {
             self.tally.last = Some(counted);
@@ -121,8 +128,12 @@ impl Committer {
 
     /// Gives the basis of the next round, whether or not this one made a version.
     async fn close(&mut self) -> (Result<(), String>, Basis) {
-        let Tally { aggregate, stored, last } = std::mem::take(&mut self.tally);
-        let aggregate = aggregate.expect("a round closes only with a sum");
+        let Tally { aggregate, stored, last, overflowed } = std::mem::take(&mut self.tally);
+        let mut aggregate = aggregate.expect("a round closes only with a sum");
+        // A sum that had no ring has found the scale since.
+        if overflowed && aggregate.bits < 32 {
+            aggregate.next = aggregate.next.without_ring();
+        }
         let Coordinator { store, task, shape, graph, data, .. } = &*self.coordinator;
         let (name, scale) = (&task.name, aggregate.next);
 
@@ -159,25 +170,19 @@ impl Committer {
     }
 }
 
-fn unmask(coordinator: &Coordinator, summed: Summed) -> Result<Aggregate, String> {
+fn unmask(coordinator: &Coordinator, summed: Summed) -> Result<Result<Aggregate, Overflow>, Abort> {
     let Summed { sizing, encoding, recovery, receipts } = summed;
     let (began, mut keystream_bytes) = (Instant::now(), 0);
     let apply = |vector: &mut Vector, masks: &[Mask]| {
         keystream_bytes = masks.len() * vector.layout().bytes();
         Kernels::best().apply_masks(vector, masks);
     };
-    let sum = rayon::scope(|_| recovery.unmask(apply));
-    let sum = sum.map_err(|abort| abort.to_string())?;
+    let sum = rayon::scope(|_| recovery.unmask(apply))?;
     if let Some(watcher) = coordinator.watcher.get() {
         watcher(Unmasking { sum: &sum, keystream_bytes, time: began.elapsed() });
     }
     let statistics = coordinator.shape.statistics();
-    encoding.decode(&sum, sizing.clients(), receipts.len() as u32, &statistics).map_err(
-        |Overflow| {
-            coordinator.apply(|rounds, _| rounds.rescale(rounds.basis().scale.without_ring()));
-            Overflow.to_string()
-        },
-    )
+    Ok(encoding.decode(&sum, sizing.clients(), receipts.len() as u32, &statistics))
 }
 
 fn next_version(

@@ -58,7 +58,10 @@ impl Coordinator {
             Blob { digest: stored.graph, bytes: store.blob(&task.name, stored.graph).await? };
         let data = Blob::new(task.data.to_json());
         let latest = Version::load(&store, &task, &shape).await?;
-        let resumed = Tally::load(&store, &task.name, latest.head.version + 1).await?;
+        // A task that new settings have ended has no round for stored sums to go into.
+        let version = latest.head.version;
+        let round = if task.has_ended(version) { u32::MAX } else { version + 1 };
+        let resumed = Tally::load(&store, &task.name, round).await?;
         let (basis, rng) = (latest.basis(&graph, &data), StdRng::from_rng(&mut UnwrapErr(SysRng)));
         Ok(Self {
             rounds: Mutex::new(Rounds::new(

@@ -23,6 +23,7 @@ use super::{App, Target, admin};
 /// No message is near this size but a member's shares and its upload.
 const MAX_CROWD_BYTES: usize = 8 * 1024;
 const DEFAULT_TIMEOUT: &str = "30s";
+const DEFAULT_UPLOAD_MIB: u32 = 192;
 
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Limits")]
@@ -38,6 +39,9 @@ pub struct Limits {
     /// How long a connection may be idle, or take to send a request that is not an upload
     #[arg(long, value_name = "TIME", default_value = DEFAULT_TIMEOUT, value_parser = parse_timeout)]
     pub request_timeout: Duration,
+    /// The memory that uploads may fill while they are being read
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_UPLOAD_MIB, value_parser = clap::value_parser!(u32).range(1..4096))]
+    pub max_upload_memory: u32,
 }
 
 fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
@@ -52,7 +56,12 @@ fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
 impl Default for Limits {
     fn default() -> Self {
         let request_timeout = parse_timeout(DEFAULT_TIMEOUT).expect("the default is valid");
-        Self { max_connections: None, max_request_rate: None, request_timeout }
+        Self {
+            max_connections: None,
+            max_request_rate: None,
+            request_timeout,
+            max_upload_memory: DEFAULT_UPLOAD_MIB,
+        }
     }
 }
 

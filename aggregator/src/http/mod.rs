@@ -9,6 +9,7 @@ mod limits;
 mod messages;
 mod origins;
 mod rate;
+mod spool;
 mod uploads;
 
 use std::collections::HashMap;
@@ -54,7 +55,8 @@ pub fn round_clients(tasks: &HashMap<String, Arc<Coordinator>>) -> u32 {
 
 pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access, limits: Limits) -> Router {
     let rate = RateLimit::new(limits.request_rate(round_clients(&tasks)));
-    let (uploads, request_timeout) = (Uploads::new(), limits.request_timeout);
+    let (uploads, request_timeout) =
+        (Uploads::new(limits.max_upload_memory << 20), limits.request_timeout);
     let app = Arc::new(App { tasks, access, uploads, rate, request_timeout });
     let limit = from_fn_with_state(app.clone(), limits::enforce);
     let no_route =

@@ -2,6 +2,7 @@
 //! so one that is cut off adds nothing.
 
 use std::collections::HashMap;
+use std::mem::take;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,34 +13,32 @@ use covey_shared::secagg::server::Upload;
 use covey_shared::wire::{Reply, Request, UPLOAD_OVERHEAD};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use super::body::BodyReader;
 use super::error::HttpError;
 use super::messages::{cohort_id, misrouted};
+use super::spool::Spool;
 use super::{App, Target};
 use crate::coordinator::{Coordinator, lock};
 use crate::kernels::Kernels;
 
-/// The memory that uploads may fill while they are being read.
-const BUDGET: u32 = 192 << 20;
+/// After this long, an upload makes way for those that wait, and goes on into a file.
+const SLOW: Duration = Duration::from_secs(1);
+const SPOOL_CHUNK: usize = 32 * 1024;
 
 pub struct Uploads {
+    /// A permit for each byte.
     budget: Semaphore,
+    size: u32,
     /// A member's newer upload ends its older one by dropping the sender. Otherwise one member
     /// could hold the whole budget.
     under_way: Mutex<HashMap<Ticket, oneshot::Sender<()>>>,
 }
 
 impl Uploads {
-    pub fn new() -> Self {
-        Self { budget: Semaphore::new(BUDGET as usize), under_way: Mutex::default() }
-    }
-
-    /// An upload that is larger than the whole budget waits until it is alone.
-    async fn reserve(&self, bytes: usize) -> SemaphorePermit<'_> {
-        let bytes = bytes.min(BUDGET as usize) as u32;
-        self.budget.acquire_many(bytes).await.expect("the semaphore is never closed")
+    pub fn new(size: u32) -> Self {
+        Self { budget: Semaphore::new(size as usize), size, under_way: Mutex::default() }
     }
 }
 
@@ -125,34 +124,79 @@ impl Member<'_> {
         })
     }
 
-    /// The member is heard for as long as it is held back or its bytes are arriving.
+    fn interval(&self) -> Duration {
+        self.coordinator.task.round.step_timeout / 8
+    }
+
+    /// Time for which the member is held back is not its silence.
+    async fn reserve<'a>(&self, uploads: &'a Uploads) -> Result<SemaphorePermit<'a>, Refusal> {
+        // An upload that is larger than the whole budget waits until it is alone.
+        let bytes = self.heard()?.min(uploads.size as usize) as u32;
+        let mut reservation = pin!(uploads.budget.acquire_many(bytes));
+        loop {
+            match timeout(self.interval(), &mut reservation).await {
+                Ok(reserved) => return Ok(reserved.expect("the semaphore is never closed")),
+                Err(_) => self.heard()?,
+            };
+        }
+    }
+
+    /// Appends the rest of the body to `bytes`, which the permit then covers.
     async fn read<'a>(
         &self,
         uploads: &'a Uploads,
         mut reader: BodyReader,
         bytes: &mut Vec<u8>,
     ) -> Result<SemaphorePermit<'a>, Refusal> {
-        let round = &self.coordinator.task.round;
-        let (size, interval): (usize, Duration) = (self.heard()?, round.step_timeout / 8);
-        let mut reservation = pin!(uploads.reserve(size));
-        let reserved = loop {
-            tokio::select! {
-                reserved = &mut reservation => break reserved,
-                () = sleep(interval) => self.heard()?,
-            };
-        };
+        let (round, size) = (&self.coordinator.task.round, self.heard()?);
+        let mut place = Place::Memory(self.reserve(uploads).await?);
         bytes.reserve_exact(size - bytes.len());
-        let mut heard = Instant::now();
-        let end = heard + round.deadline.max(round.step_timeout);
-        // A stalled upload gives its memory up in time for those that are held back.
-        let next_due = || end.min(Instant::now() + round.step_timeout);
-        while let Some(chunk) = timeout_at(next_due(), reader.next()).await.map_err(too_slow)?? {
-            bytes.extend_from_slice(&chunk);
-            if heard.elapsed() >= interval {
-                self.heard()?;
-                heard = Instant::now();
+        let began = Instant::now();
+        let (mut heard, mut arrived) = (began, began);
+        loop {
+            match timeout(SLOW.min(self.interval()), reader.next()).await {
+                Ok(chunk) => {
+                    let Some(chunk) = chunk? else { break };
+                    bytes.extend_from_slice(&chunk);
+                    arrived = Instant::now();
+                    if arrived - heard >= self.interval() {
+                        self.heard()?;
+                        heard = arrived;
+                    }
+                }
+                Err(pause) if arrived.elapsed() >= round.step_timeout => {
+                    return Err(too_slow(pause));
+                }
+                Err(_) => {}
+            }
+            if began.elapsed() >= round.deadline.max(round.step_timeout) {
+                return Err(too_slow(()));
+            }
+            // The semaphore gives all that is free to the first in its queue.
+            let is_in_the_way = began.elapsed() >= SLOW && uploads.budget.available_permits() == 0;
+            place = match place {
+                Place::Memory(_reserved) if is_in_the_way => {
+                    Place::Disk(Spool::new(take(bytes)).await?)
+                }
+                Place::Disk(spool) if bytes.len() >= SPOOL_CHUNK => {
+                    Place::Disk(spool.append(take(bytes)).await?)
+                }
+                place => place,
+            };
+        }
+        match place {
+            Place::Memory(reserved) => Ok(reserved),
+            Place::Disk(spool) => {
+                let spool = spool.append(take(bytes)).await?;
+                let reserved = self.reserve(uploads).await?;
+                *bytes = spool.read().await?;
+                Ok(reserved)
             }
         }
-        Ok(reserved)
     }
+}
+
+enum Place<'a> {
+    Memory(SemaphorePermit<'a>),
+    Disk(Spool),
 }

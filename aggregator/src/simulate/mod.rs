@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use covey_engine::Backend;
 use covey_sdk::{AbortHandle, Client, ClientOptions, Progress, TrainOptions};
 use covey_shared::Digest;
+use covey_shared::encoding::Overflow;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -25,6 +26,7 @@ use tokio::task::JoinSet;
 
 use self::population::{Population, Score};
 use crate::cli::Output;
+use crate::fedavg::StepError;
 use crate::http::Access;
 use crate::record::RoundRecord;
 use crate::server::{Server, reserve_connections};
@@ -33,6 +35,8 @@ use crate::task_file::TaskFile;
 
 /// Simulated clients share a few cores and always answer in the end, so nothing should time out.
 const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
+
+const ATTEMPTS: u32 = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -102,7 +106,7 @@ pub async fn run(args: Args) -> Result<()> {
     let access = Access { admin_token: Digest([0; 32]), origins: Vec::new() };
     let server = Server::load(&store).await?.run(listener, access);
 
-    let mut simulation = Simulation { file, store, client, population, seats, dropout, rng };
+    let mut simulation = Simulation { file, store, client, population, dropout, rng };
     tokio::select! {
         result = simulation.run() => result,
         result = server => result,
@@ -115,8 +119,6 @@ struct Simulation {
     store: Store,
     client: Arc<Client>,
     population: Arc<Population>,
-    /// How many clients fill the cohorts of a round.
-    seats: u32,
     dropout: Fraction,
     rng: StdRng,
 }
@@ -129,13 +131,7 @@ impl Simulation {
         let bar = ProgressBar::new(rounds.unwrap_or(0).into())
             .with_style(ProgressStyle::with_template(template)?);
         for round in 1..=rounds.unwrap_or(u32::MAX) {
-            self.round().await.with_context(|| format!("round {round}"))?;
-            let record = self
-                .store
-                .history(&name, round)
-                .await?
-                .pop()
-                .context("the round left no record")?;
+            let record = self.commit(round).await.with_context(|| format!("round {round}"))?;
             let mut model = self.client.model(&name, Some(round)).await?.model;
             let score = self.population.score(&mut model).await?;
             if let Some(accuracy) = score.test_accuracy {
@@ -148,9 +144,19 @@ impl Simulation {
         Ok(())
     }
 
-    async fn round(&mut self) -> Result<()> {
+    async fn commit(&mut self, round: u32) -> Result<RoundRecord> {
+        for _ in 0..ATTEMPTS {
+            self.attempt().await?;
+            if let Some(record) = self.store.history(&self.file.task.name, round).await?.pop() {
+                return Ok(record);
+            }
+        }
+        bail!("the updates did not fit the encoding in {ATTEMPTS} attempts")
+    }
+
+    async fn attempt(&mut self) -> Result<()> {
         let task = &self.file.task;
-        let (seats, dropout) = (self.seats, self.dropout);
+        let (seats, dropout) = (task.round.clients, self.dropout);
         // Rounded at random, so that the share is right on average.
         let jitter = self.rng.random_range(0..1000);
         let leavers = move |cohort: u32| (dropout.floor_of(cohort * 1000) + jitter) / 1000;
@@ -188,6 +194,13 @@ impl Simulation {
                 };
                 let result = client.train(&name, data, &options, registration, on_progress).await;
                 match (result, missed) {
+                    // The server has widened its range, and the round goes on or starts again.
+                    (_, Some(cause))
+                        if [Overflow.to_string(), StepError::Saturated.to_string()]
+                            .contains(&cause) =>
+                    {
+                        Ok(())
+                    }
                     (_, Some(cause)) => bail!(cause),
                     (Ok(_) | Err(covey_sdk::Error::Aborted), None) => Ok(()),
                     (Err(error), None) => Err(error).with_context(|| format!("client {drawn}")),

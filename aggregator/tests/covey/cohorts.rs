@@ -115,3 +115,51 @@ fn bench_is_exact_and_counts_its_keystream() {
     assert!(bench("--clients 2").unwrap_err().contains("at least 3"));
     assert!(bench("--dropout 1").unwrap_err().contains("--dropout"));
 }
+
+#[tokio::test]
+async fn a_cohort_that_overflows_is_not_hidden_by_one_that_fits() {
+    let folder = task_folder(
+        "dense.onnx",
+        "[round]\nclients = 20\ncohort_size = 10\n[compression]\nbits = 8",
+    );
+    let server = Server::start(&folder);
+    let length = server.weights().await.len();
+    let small = updates(length, &[10; 10], 0.05);
+    let large = vec![updates(length, &[10], 5.0).remove(0); 10];
+    server.round(&[&small[..], &small].concat()).await;
+    for _ in 0..2 {
+        let fitting = sum(&server, &small, false).await;
+        server.round(&large).await;
+        fitting[0].outcome(&server).await;
+    }
+    let history = server.status().await["history"].take();
+    assert_eq!(json!([history[1]["clients"], history[2]["clients"]]), json!([10, 20]));
+}
+
+#[tokio::test]
+async fn a_stored_sum_meets_new_settings() {
+    let folder = task_folder("dense.onnx", "[round]\nclients = 9\ncohort_size = 3");
+    let restart = |settings| {
+        let task = task_folder("dense.onnx", settings);
+        std::fs::copy(task.path().join("task.toml"), folder.path().join("task.toml")).unwrap();
+        Server::start(&folder)
+    };
+    let store_a_sum = async |server: Server| {
+        let clients = updates(server.weights().await.len(), &[1, 2, 3], 0.05);
+        let stored = sum(&server, &clients, false).await;
+        sum(&server, &clients, true).await[0].outcome(&server).await;
+        stored
+    };
+    let stored = store_a_sum(Server::start(&folder)).await;
+    // Five are left, and these settings have no graph for five.
+    let server = restart(
+        "[round]\nclients = 8\ncohort_size = 7\nmin_clients = 4\n[secure]\nmax_dropout = 0.4",
+    );
+    let clients = updates(server.weights().await.len(), &[5; 8], 0.05);
+    assert_eq!(server.round(&clients).await, vec![COUNTED; 8]);
+    assert_eq!(stored[0].outcome(&server).await, COUNTED);
+
+    drop(server);
+    let stored = store_a_sum(restart("[round]\nclients = 9\ncohort_size = 3")).await;
+    assert!(matches!(stored[0].outcome(&restart("rounds = 1")).await, Outcome::Aborted { .. }));
+}

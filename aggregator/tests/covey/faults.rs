@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use covey_shared::secagg::Step;
 use covey_shared::secagg::client::Advertised;
-use covey_shared::wire::{Outcome, Request};
+use covey_shared::wire::{Outcome, Reply, Request};
 use futures_util::future::join_all;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -27,6 +27,15 @@ async fn assert_moved_by_the_honest(server: &Server, old: &[f32]) {
     assert!(old.iter().zip(new).all(|(old, new)| (new - old - 0.25).abs() < 1e-5));
 }
 
+/// Sends the first 100 bytes, and gives the rest.
+fn begin_upload<'a>(server: &Server, member: &Member, body: &'a [u8]) -> (TcpStream, &'a [u8]) {
+    let mut socket = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+    let (path, length) = (format!("/v1/tasks/t/cohorts/{}/upload", member.cohort), body.len());
+    write!(socket, "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n").unwrap();
+    socket.write_all(&body[..100]).unwrap();
+    (socket, &body[100..])
+}
+
 /// A fourth client sends the start of its upload, and then a byte after each `pause`. Returns how
 /// long the round took from there.
 async fn round_with_slow_upload(deadline: &str, pause: Duration) -> Duration {
@@ -39,13 +48,7 @@ async fn round_with_slow_upload(deadline: &str, pause: Duration) -> Duration {
         let began = Instant::now();
         let (_, upload) = member.mask(&server, secrets, &vec![9.0; old.len()], 1).await;
         let body = Request::Upload(&upload).encode(&member.ticket);
-        let mut socket = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
-        let path = format!("/v1/tasks/t/cohorts/{}/upload", member.cohort);
-        let length = body.len();
-        write!(socket, "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n")
-            .unwrap();
-        let (start, rest) = body.split_at(100);
-        socket.write_all(start).unwrap();
+        let (mut socket, rest) = begin_upload(&server, &member, &body);
         let trickle = async {
             for byte in rest {
                 tokio::time::sleep(pause).await;
@@ -125,4 +128,35 @@ async fn a_replayed_ticket_gets_no_second_seat() {
     used.cohort = next[0].0.cohort;
     assert_eq!(used.send(&server, &Request::Upload(&upload)).await, Err("unknown-ticket".into()));
     assert_eq!(used.send(&server, &Request::Poll(Step::Advertise)).await, Err("late".into()));
+}
+
+#[tokio::test]
+async fn a_slow_upload_makes_way_for_the_others_and_still_counts() {
+    // One upload of this model is larger than all the memory for uploads.
+    let folder = task_folder(
+        "../../../examples/mnist/2nn.onnx",
+        "[round]\nclients = 3\nstep_timeout = '1m'",
+    );
+    let server = Server::spawn(Server::command(&folder).args(["--max-upload-memory", "1"]));
+    let old = server.weights().await;
+    let members = join_all([(); 3].map(async |()| {
+        let (member, secrets) = Member::join(&server).await;
+        let masked = member.mask(&server, secrets, &vec![0.25; old.len()], 1).await;
+        (member, masked)
+    }))
+    .await;
+
+    let body = Request::Upload(&members[0].1.1).encode(&members[0].0.ticket);
+    let (mut socket, rest) = begin_upload(&server, &members[0].0, &body);
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    for (member, (_, upload)) in &members[1..] {
+        assert_eq!(member.send(&server, &Request::Upload(upload)).await, Ok(Reply::Accepted));
+    }
+    socket.write_all(rest).unwrap();
+    assert_eq!(members[0].0.poll(&server, Step::Upload).await, Reply::Dropouts(Vec::new()));
+    let finish = async |(member, (uploaded, upload)): (Member, (_, Vec<u8>))| {
+        member.finish(&server, uploaded, &upload).await
+    };
+    assert_eq!(join_all(members.into_iter().map(finish)).await, [COUNTED; 3]);
+    assert_moved_by_the_honest(&server, &old).await;
 }

@@ -1,8 +1,8 @@
 //! A native client has no page around it: nothing holds it back, and it caches nothing.
 
 use bytes::Bytes;
-use covey_shared::Digest;
 use covey_shared::wire::ModelInfo;
+use covey_shared::{CohortId, Digest, Ticket};
 
 pub(crate) enum Gate {}
 
@@ -12,6 +12,14 @@ impl Gate {
     }
 
     pub async fn heard(&self) {
+        match *self {}
+    }
+
+    pub async fn last_upload(&self) -> Option<(CohortId, Ticket)> {
+        match *self {}
+    }
+
+    pub async fn note_upload(&self, _: Option<(CohortId, Ticket)>) {
         match *self {}
     }
 }

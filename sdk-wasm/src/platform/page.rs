@@ -1,8 +1,8 @@
 //! What the TypeScript layer lends the client: leave to train, and a cache of model versions.
 
 use bytes::Bytes;
-use covey_shared::Digest;
 use covey_shared::wire::{ModelInfo, Reply};
+use covey_shared::{CohortId, Digest, Ticket};
 use js_sys::{Array, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 
@@ -15,6 +15,10 @@ extern "C" {
     async fn js_hold(this: &Gate, idle: bool) -> JsValue;
     #[wasm_bindgen(method, js_name = heard)]
     async fn js_heard(this: &Gate);
+    #[wasm_bindgen(method, js_name = lastUpload)]
+    async fn js_last_upload(this: &Gate) -> JsValue;
+    #[wasm_bindgen(method, js_name = noteUpload)]
+    async fn js_note_upload(this: &Gate, seat: Option<Vec<u8>>);
 
     /// `VersionCache` in `js/cache.ts`, whose methods never reject.
     #[wasm_bindgen(typescript_type = "object")]
@@ -36,6 +40,17 @@ impl Gate {
     /// Returns once the app has heard the reports so far, and any stop that it made is in effect.
     pub(crate) async fn heard(&self) {
         self.js_heard().await;
+    }
+
+    /// The seat from which an earlier call uploaded, if it never heard the outcome.
+    pub(crate) async fn last_upload(&self) -> Option<(CohortId, Ticket)> {
+        let seat = bytes(self.js_last_upload().await)?;
+        let (cohort, ticket) = seat.split_first_chunk()?;
+        Some((CohortId(*cohort), Ticket(ticket.try_into().ok()?)))
+    }
+
+    pub(crate) async fn note_upload(&self, seat: Option<(CohortId, Ticket)>) {
+        self.js_note_upload(seat.map(|(cohort, ticket)| [&cohort.0[..], &ticket.0].concat())).await;
     }
 }
 

@@ -43,6 +43,7 @@ impl Seat<'_> {
             reporter.report(Progress::Uploading { preview }).await;
             if let Some(gate) = gate {
                 gate.heard().await;
+                gate.note_upload(Some((self.cohort, self.ticket))).await;
             }
             let reply = self.exchange(Step::Upload, &Request::Upload(masked.as_bytes())).await?;
             let Reply::Dropouts(dropped) = reply else { return Ok(reply) };

@@ -183,6 +183,7 @@ impl<S: Source> Visit<'_, S> {
         // The gate has no say once the cohort is sealed: leaving then would cost the others.
         let (cohort, secrets, roster, encoding) = loop {
             self.pass_gate().await?;
+            self.await_last_upload().await?;
             let objection = objection(self.gate);
             let joined = match select(pin!(self.join()), pin!(objection)).await {
                 Either::Left((joined, _)) => Some(joined),
@@ -205,8 +206,27 @@ impl<S: Source> Visit<'_, S> {
             .aggregate(secrets, &roster, &self.client.policy, input, self.reporter, self.gate)
             .await;
         let outcome = self.confirm(&seat, outcome)?;
+        if let Some(gate) = self.gate {
+            gate.note_upload(None).await;
+        }
         self.ticket = new_ticket();
         Ok(outcome)
+    }
+
+    /// A round of several cohorts stays open after one is summed. A client that was stopped or
+    /// reloaded since its upload must not join that round again.
+    async fn await_last_upload(&mut self) -> Result<(), Exit> {
+        let Some(gate) = self.gate else { return Ok(()) };
+        let Some((cohort, ticket)) = gate.last_upload().await else { return Ok(()) };
+        self.reporter.report(Progress::Held { cause: "last-round".into() }).await;
+        self.checked_in = true;
+        let seat = Seat { endpoint: self.endpoint, cohort, ticket };
+        match limit_wait(&mut self.wait_left, seat.outcome()).await {
+            Err(Exit::Failed(error)) if error.is_miss() => {}
+            outcome => drop(outcome?),
+        }
+        gate.note_upload(None).await;
+        Ok(())
     }
 
     async fn pass_gate(&mut self) -> Result<(), Exit> {

@@ -72,15 +72,20 @@ pub struct Round {
 }
 
 impl Round {
-    /// The size at which a cohort seals, once the round has `seated` clients in earlier ones. The
-    /// rest are split evenly, so that no cohort is left much smaller than the others.
+    /// The size at which a cohort seals, once the round has `seated` clients in earlier ones.
     pub fn next_cohort(&self, seated: u32) -> u32 {
-        let left = self.clients.saturating_sub(seated).max(1);
-        left.div_ceil(left.div_ceil(self.cohort_size.unwrap_or(left))).max(self.min_clients)
+        // After a restart with other settings, what is left may split less well than a whole round.
+        self.share_of(self.clients.saturating_sub(seated)).min(self.largest_cohort())
     }
 
     pub fn largest_cohort(&self) -> u32 {
-        self.next_cohort(0)
+        self.share_of(self.clients)
+    }
+
+    /// Splits clients evenly. Cohorts exceed `cohort_size` only to stay at `min_clients`.
+    fn share_of(&self, clients: u32) -> u32 {
+        let cohorts = clients.div_ceil(self.cohort_size.unwrap_or(self.clients));
+        clients.div_ceil(cohorts.min(clients / self.min_clients).max(1)).max(self.min_clients)
     }
 }
 

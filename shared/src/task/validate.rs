@@ -114,6 +114,8 @@ impl Task {
         let limit = format!("`round.{size_key}`, which is {size}");
         between("round.min_clients", round.min_clients, size, limit)?;
         let (least, most) = (round.min_clients, round.largest_cohort());
+        let problem = format!("would make a cohort of {most}, and the limit is {MAX_CLIENTS}");
+        require(most <= MAX_CLIENTS, "round.min_clients", problem)?;
 
         let (dropout, collusion) = (self.secure.max_dropout, self.secure.max_collusion);
         for (key, share) in [("secure.max_dropout", dropout), ("secure.max_collusion", collusion)] {

@@ -71,3 +71,23 @@ fn errors_name_the_key() {
         assert!(Task::from_toml(text).unwrap_err().to_string().contains(expected), "{text}");
     }
 }
+
+#[test]
+fn a_round_splits_into_exactly_its_clients() {
+    for (clients, size, least, expected) in [
+        (10, 4, 3, vec![4, 3, 3]),
+        (10, 3, 3, vec![4, 3, 3]),
+        (6, 5, 5, vec![6]),
+        (100, 30, 3, vec![25; 4]),
+        (5, 100, 3, vec![5]),
+    ] {
+        let round = format!("clients = {clients}\ncohort_size = {size}\nmin_clients = {least}");
+        let round =
+            Task::from_toml(&format!("name = 't'\nmodel = 'm'\n[round]\n{round}")).unwrap().round;
+        let mut sizes: Vec<u32> = Vec::new();
+        while sizes.iter().sum::<u32>() < clients {
+            sizes.push(round.next_cohort(sizes.iter().sum()));
+        }
+        assert_eq!(sizes, expected);
+    }
+}
