@@ -1,6 +1,6 @@
 //! Rounds over HTTP in which one client is faulty.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
@@ -153,7 +153,8 @@ async fn a_slow_upload_makes_way_for_the_others_and_still_counts() {
         assert_eq!(member.send(&server, &Request::Upload(upload)).await, Ok(Reply::Accepted));
     }
     socket.write_all(rest).unwrap();
-    assert_eq!(members[0].0.poll(&server, Step::Upload).await, Reply::Dropouts(Vec::new()));
+    let status = tokio::task::spawn_blocking(|| BufReader::new(socket).lines().next());
+    assert_eq!(status.await.unwrap().unwrap().unwrap(), "HTTP/1.1 200 OK");
     let finish = async |(member, (uploaded, upload)): (Member, (_, Vec<u8>))| {
         member.finish(&server, uploaded, &upload).await
     };
