@@ -86,6 +86,19 @@ test("predict and fit read every form of a table, also with a pulled model", asy
   assert.equal(new TextDecoder().decode(bytes), csvOf(rows));
 });
 
+test("skipped rows are counted for the app", async (t) => {
+  const server = await serveTask(t, DENSE, `${TABLE}\nmissing = "skip"`);
+  const rows = rowsOf(examples(5, 1)).map((row, index) => (index < 2 ? { ...row, f3: null } : row));
+  const { examples: kept, skipped } = await (await sharedModel(t, server.url)).fit({ rows });
+  assert.deepEqual([kept, skipped], [3, 2]);
+  const events = [];
+  await train(server.url, { rows }, { maxWait: 500, onProgress: (event) => events.push(event) });
+  assert.deepEqual(
+    events.filter(({ phase }) => phase === "skipped"),
+    [{ phase: "skipped", rows: 2 }],
+  );
+});
+
 test("a character that straddles two pieces of text stays whole", async (t) => {
   const model = await sharedModel(t, (await serveTask(t, DENSE, TABLE)).url);
   const [header, row] = [`note,kind,${FEATURES}\n`, `,🐈${",1".repeat(13)}`];
@@ -109,6 +122,18 @@ test("bad data is named by row and column, and its client joins no cohort", asyn
     [{ rows: spoil(4500, { f3: null }) }, /rows\[4500\].*f3/],
     [{ rows: spoil(1, { f3: [1] }) }, /rows\[1\].*f3/],
     [{ rows: rows.with(4500, null) }, /rows\[4500\]/],
+    [
+      {
+        rows: [
+          {
+            get kind() {
+              throw Object.create(null);
+            },
+          },
+        ],
+      },
+      /`rows` cannot be read/,
+    ],
     [{ rows: [] }, /no (rows|examples)/],
     [{ csv: 7 }, /`csv` must be/],
     [{ csv: "a", rows }, /`rows`/],

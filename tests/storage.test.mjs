@@ -166,6 +166,22 @@ test("a fine-tuned model is kept for its account alone, exported, and forgotten"
   );
 });
 
+test("a download that ends after close and forget leaves nothing behind", async (t) => {
+  const server = await serveTask(t, DENSE, TASK, browser.origin);
+  const page = await openTab(t, server.url);
+  const databases = await page.run(async ({ client }) => {
+    const model = client.model("t");
+    client.close();
+    await client.forget();
+    await model;
+    return (await indexedDB.databases()).map(({ name }) => name);
+  });
+  assert.deepEqual(
+    databases.filter((name) => name.includes(server.url)),
+    [],
+  );
+});
+
 // A copy of what format 1 wrote. Every later release must open it, so it is never written anew.
 const formatOne = () => JSON.parse(readFileSync(new URL("support/storage-1.json", import.meta.url)));
 

@@ -49,6 +49,7 @@ export class VersionCache {
   readonly #name: string;
   /** Operations that ran out of patience and still have not ended. */
   #stalled = 0;
+  #closed = false;
   #saving: Promise<unknown> = Promise.resolve();
 
   constructor(databaseName: string) {
@@ -111,9 +112,15 @@ export class VersionCache {
     await this.#saving;
   }
 
+  /** Once this settles, nothing more is written. */
+  close(): Promise<void> {
+    this.#closed = true;
+    return this.settled();
+  }
+
   /** Gives `undefined` if the storage fails or hangs. */
   async attempt<T>(mode: Mode, work: (stores: Stores) => Promise<T>): Promise<T | undefined> {
-    if (this.#stalled > 0) return undefined;
+    if (this.#stalled > 0 || (this.#closed && mode !== "read")) return undefined;
     const attempt = transact(this.#name, mode, work).catch(() => undefined);
     return within(PATIENCE, attempt).catch(() => {
       this.#stalled++;

@@ -117,7 +117,8 @@ export async function connectWith(spawn: Spawn, url: string | URL, options: Conn
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");
       host.stopTraining(closed);
-      void storage
+      // A download that is under way must not bring back what a `forget` then erases.
+      void inOrder(() => host.call("stopCaching", []))
         .then(() => host.call("disconnect", []))
         // A service that has crashed has nothing left to free.
         .catch(() => undefined)

@@ -4,7 +4,7 @@
  */
 
 import { asBytes, copyBytes, isList, kindOf, packTensors, type Tensors } from "./arrays.js";
-import { describe, invalidData } from "./error.js";
+import { CoveyError, describe, invalidData } from "./error.js";
 import type { Pixels } from "./types.js";
 
 /** The reader's limit, known here so that a larger file is refused before any request. */
@@ -98,6 +98,7 @@ function* rowsPieces(rows: unknown): Generator<RowsPiece, void> {
  * that at hand. Waits for the image to load.
  */
 async function largeFile(image: HTMLImageElement): Promise<Blob | undefined> {
+  if (image.loading === "lazy" && !image.complete) throw new Error("it is lazy, and has not loaded");
   await image.decode();
   if (image.naturalWidth * image.naturalHeight <= PIECE.pixels) return undefined;
   const file = await fetch(image.currentSrc, { mode: "same-origin", cache: "only-if-cached" })
@@ -155,9 +156,14 @@ function feedOf(kind: keyof typeof KEYS, data: Record<string, unknown>, training
   const extra = Object.keys(data).find((key) => data[key] !== undefined && !keys.includes(key));
   if (extra !== undefined)
     throw invalidData(`the data has \`${extra}\`, and with \`${kind}\` it may have only ${keys.join(", ")}`);
-  if (kind === "x") return feed(packTensors(data, training));
-  if (kind === "csv") return csvFeed(data);
-  return feed({ kind }, kind === "rows" ? rowsPieces(data.rows) : imagesPieces(data.images, data.y));
+  try {
+    if (kind === "x") return feed(packTensors(data, training));
+    if (kind === "csv") return csvFeed(data);
+    return feed({ kind }, kind === "rows" ? rowsPieces(data.rows) : imagesPieces(data.images, data.y));
+  } catch (error) {
+    // Such as a getter that throws, or a buffer that was transferred.
+    throw error instanceof CoveyError ? error : invalidData(`\`${kind}\` cannot be read: ${describe(error)}`);
+  }
 }
 
 function kindIn(data: unknown): keyof typeof KEYS | undefined {

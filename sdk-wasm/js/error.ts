@@ -54,5 +54,9 @@ export function invalidData(message: string): CoveyError {
 }
 
 export function describe(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
+  try {
+    return error instanceof Error ? error.message : String(error);
+  } catch {
+    return "an object that has no text";
+  }
 }

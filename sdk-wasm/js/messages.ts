@@ -51,6 +51,7 @@ export interface Methods {
   keep(name: string, parts: ModelParts): void;
   kept(name: string): LoadedModel | undefined;
   discard(name: string): void;
+  stopCaching(): void;
   disconnect(): void;
   load(onnx: Uint8Array, backend: string | undefined): LoadedModel;
   fit(handle: number, trainTable: string, seed: number | undefined): Served<FitResult>;

@@ -154,6 +154,8 @@ export interface FitResult {
   steps: number;
   /** The distinct rows that it trained on. */
   examples: number;
+  /** The rows that were left out, as the task's `[data]` says. */
+  skipped: number;
   /** The mean over the rows of all steps. */
   loss: number;
   /** The share of those rows that were classified right. Undefined if the loss has no classes. */

@@ -162,6 +162,7 @@ export function serve(
     async discard(_, name) {
       await onKept(`discard "${name}"`, "change", (kept) => kept.delete(name));
     },
+    stopCaching: () => live(connected).cache.close(),
     async disconnect() {
       await Promise.allSettled(borrowers);
       live(connected).client.free();

@@ -88,6 +88,12 @@ export type Progress =
       rounds: number;
     }
   | {
+      /** The data had rows that the task's `[data]` says to skip. */
+      phase: "skipped";
+      /** How many. */
+      rows: number;
+    }
+  | {
       /** The round went on without this client, which now tries the next. */
       phase: "missed";
       /** Why, as a sentence. */

@@ -10,7 +10,7 @@ use crate::transport::lock;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Progress {
-    /// Waiting for leave to go on, from the `app`, an `other-tab` or a busy `server`.
+    /// Waiting for leave to go on, from the `app`, an `other-tab`, its `last-round` or a busy `server`.
     Held {
         cause: String,
     },
@@ -22,6 +22,10 @@ pub enum Progress {
     Queued,
     Downloading {
         version: u32,
+    },
+    /// The data had this many rows that the task says to skip.
+    Skipped {
+        rows: usize,
     },
     Training {
         step: u64,

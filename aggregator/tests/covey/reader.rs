@@ -144,6 +144,7 @@ fn a_bad_cell_is_named_by_its_line_and_column() {
         ("1,2,", "row 6, column \"species\": an empty cell"),
         ("1,2", "row 6, column \"species\": the header has 4 cells, and the row has 2"),
         ("1,2,5,Adelie,x", "row 6: the header has 4 cells, and the row has 5"),
+        ("1,2,5,Adelie,", "row 6: the header has 4 cells, and the row has 5"),
         ("1,2,Adelie,\"open\n1,2,Adelie,", "row 6: it has a quote that is never closed"),
         ("1,2,Adelie,\"open\n1,2,Adelie,\"again", "row 6: it has a quote that is never closed"),
     ];
@@ -199,6 +200,10 @@ fn a_number_that_could_be_either_is_never_guessed() {
     assert_eq!(mass("", &format!("{HEADER}1,1.234,Adelie")), Ok(1.234));
     assert_eq!(mass("", &format!("{semicolons}0,5;1;Adelie")), Ok(1.234));
     assert_eq!(mass("", &format!("{semicolons}0.5;1;Adelie")), Ok(1234.0));
+    refused(
+        mass("", &format!("{HEADER}1,1.234,Adelie\n\"1,5\",2,Adelie")),
+        "could be 1.234 or 1234",
+    );
     assert_eq!(mass("decimal = ','", semicolons), Ok(1.234));
     refused(mass("decimal = ','", &format!("{HEADER}1,1.5,Adelie")), "where `decimal` is \",\"");
     refused(mass("missing = 'skip'\nfill = 0", semicolons), "could be");
@@ -218,6 +223,11 @@ fn missing_cells_are_skipped_or_filled_where_the_task_says() {
         [1.0, 9.0, 3.0, 4.0]
     );
     refused(penguins("fill = 0", &format!("{HEADER}1,2,NA")), "column \"species\"");
+    refused(penguins("fill = 0", &format!("{HEADER}1,[Date],Adelie")), "not a plain number");
+    refused(
+        penguins("fill = 0", &format!("{HEADER}1,2,Adelie\nTotal,2,Adelie")),
+        "it holds totals",
+    );
     refused(penguins("fill = 0", &format!("{HEADER}1,$2,Adelie")), "not a plain number");
     refused(penguins("missing = 'skip'", &format!("{HEADER}1,,Adelie")), "every row was skipped");
     refused(penguins("missing = 'skip'", &format!("{HEADER}1,2,Emu")), "\"Emu\"");

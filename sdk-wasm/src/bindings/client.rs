@@ -11,7 +11,7 @@ use super::model::WasmModel;
 use super::{Stop, convert, examples};
 use crate::platform::{Cache, Gate};
 use crate::progress::Reporter;
-use crate::{Client, ClientOptions, Error, TokenSource, TrainOptions, Wanted, train};
+use crate::{Client, ClientOptions, Error, Progress, TokenSource, TrainOptions, Wanted, train};
 
 #[wasm_bindgen]
 pub struct WasmClient(Client);
@@ -65,13 +65,18 @@ impl WasmClient {
             preview: number("preview").map(|count| count as usize),
             ..TrainOptions::default()
         };
-        let source = |wanted: Wanted| async move {
-            examples::read(&data, &wanted.graph, &wanted.data, Some(&wanted.options)).await
-        };
         let callback = convert::progress_callback(&on_progress);
-        let reporter = Reporter::new(&callback);
+        let reporter = &Reporter::new(&callback);
+        let source = |wanted: Wanted| async move {
+            let (data, rows) =
+                examples::read(&data, &wanted.graph, &wanted.data, Some(&wanted.options)).await?;
+            if rows > 0 {
+                reporter.tell(Progress::Skipped { rows });
+            }
+            Ok(data)
+        };
         let result =
-            train::run(&self.0, &task, source, &options, Some(&gate), stop.0, &reporter).await?;
+            train::run(&self.0, &task, source, &options, Some(&gate), stop.0, reporter).await?;
         Ok(convert::object(&[
             ("rounds", result.rounds.into()),
             ("reason", result.reason.into()),

@@ -67,6 +67,7 @@ fn progress(progress: Progress) -> JsValue {
     match progress {
         Progress::Held { cause } => event("held", &[("cause", cause.into())]),
         Progress::Offline { cause } => event("offline", &[("cause", cause.into())]),
+        Progress::Skipped { rows } => event("skipped", &[("rows", rows.into())]),
         Progress::Queued => event("queued", &[]),
         Progress::Downloading { version } => event("downloading", &[("version", version.into())]),
         Progress::Training { step, steps, backend, examples, examples_per_second } => event(

@@ -15,16 +15,17 @@ const SLICE: Duration = Duration::from_millis(30);
 const ROWS_AT_ONCE: u32 = 4096;
 
 /// `table` is the task's `[data]`, which arrays do not need. Prediction has no `training`.
+/// Also gives the number of rows that were skipped.
 pub async fn read(
     feed: &Function,
     graph: &Graph,
     table: &[u8],
     training: Option<&FitOptions>,
-) -> Result<Dataset, Error> {
+) -> Result<(Dataset, usize), Error> {
     let heading = call(feed).await?;
     let kind = field(&heading, "kind");
     if kind == "tensors" {
-        return Ok(tensors(&heading));
+        return Ok((tensors(&heading), 0));
     }
     let mut reader = Reader::new(&data::parse(table)?, graph, training)?;
     let mut pace = Pace(Instant::now());
@@ -35,7 +36,8 @@ pub async fn read(
     } else {
         images(feed, &mut reader, &mut pace).await?;
     }
-    reader.finish()
+    let skipped = reader.skipped();
+    Ok((reader.finish()?, skipped))
 }
 
 /// Gives heartbeats and a stop their turn during a long read.

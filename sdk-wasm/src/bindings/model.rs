@@ -108,15 +108,16 @@ impl WasmModel {
         let callback = convert::progress_callback(&on_progress);
         let reporter = Reporter::new(&callback);
         let run = async {
-            let mut data =
+            let (mut data, skipped) =
                 examples::read(&feed, self.model.graph(), &self.data, Some(&options)).await?;
             bind_inputs(self.model.graph(), &mut data.inputs)?;
-            self.model.fit(&data, &options, &reporter).await
+            Ok::<_, Error>((self.model.fit(&data, &options, &reporter).await?, skipped))
         };
-        let done = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
+        let (done, skipped) = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
         Ok(convert::object(&[
             ("steps", convert::count(done.steps)),
             ("examples", convert::count(done.examples)),
+            ("skipped", skipped.into()),
             ("loss", done.loss.into()),
             ("accuracy", done.accuracy.into()),
         ]))
@@ -127,7 +128,8 @@ impl WasmModel {
         feed: Function,
         output: Option<String>,
     ) -> Result<Vec<f32>, Error> {
-        let mut inputs = examples::read(&feed, self.model.graph(), &self.data, None).await?.inputs;
+        let mut inputs =
+            examples::read(&feed, self.model.graph(), &self.data, None).await?.0.inputs;
         bind_inputs(self.model.graph(), &mut inputs)?;
         self.model.predict(&inputs, output.as_deref()).await
     }

@@ -30,6 +30,8 @@ pub struct CsvFile<'a> {
     columns: Columns,
     decimal: Decimal,
     records: Records<'a>,
+    /// How many cells the first row has.
+    width: Option<usize>,
 }
 
 impl<'a> CsvFile<'a> {
@@ -71,7 +73,7 @@ impl<'a> CsvFile<'a> {
         };
         let decimal = Decimal::choose(decimal, shown, has_commas);
         let records = Records::new(text, header.end, header.delimiter);
-        Ok(Self { tensors, header, columns, decimal, records })
+        Ok(Self { tensors, header, columns, decimal, records, width: None })
     }
 
     /// Reads the next slice of the file, and returns whether there is more.
@@ -106,10 +108,11 @@ impl<'a> CsvFile<'a> {
     }
 
     fn read_row(&mut self) -> Result<(), Fault> {
-        let Self { tensors, header, columns, decimal, records } = self;
+        let Self { tensors, header, columns, decimal, records, width } = self;
         let (count, named) = (records.count, header.names.len());
         let ragged = || format!("the header has {named} cells, and the row has {count}");
-        if records.filled() > named {
+        // Empty cells past the header are harmless only if the first row has as many.
+        if records.filled() > named || count > named.max(*width.get_or_insert(count)) {
             Err(ragged().into())
         } else if header.is_repeated_by(records) {
             Ok(())
@@ -117,7 +120,7 @@ impl<'a> CsvFile<'a> {
             // Its cells may have shifted, so no fill can mend it.
             let column = Some(header.names[at].clone());
             tensors.skip(&Flaw::Missing(""), ragged).map_err(|problem| Fault { column, problem })
-        } else if is_total(records) && !columns.uses(0) {
+        } else if is_total(records) && !columns.has_words_in(0) {
             Err("it holds totals, which are not an example; remove it".to_string().into())
         } else {
             columns.read(&|at| Cell::Text(records.cell(at).into()), *decimal, tensors)

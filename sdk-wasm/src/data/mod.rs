@@ -79,13 +79,15 @@ pub struct Reader {
     tensors: Tensors,
     /// Worked out for the first image.
     frame: Option<Frame>,
+    /// The decimal mark, once a row has shown it.
+    shown: Option<char>,
 }
 
 impl Reader {
     /// Without `training` it reads for prediction: no labels, and no row may be skipped.
     pub fn new(data: &Data, graph: &Graph, training: Option<&FitOptions>) -> Result<Self, Error> {
         let layout = Layout::new(data, graph, training).map_err(Error::Data)?;
-        Ok(Self { tensors: Tensors::new(&layout), layout, frame: None })
+        Ok(Self { tensors: Tensors::new(&layout), layout, frame: None, shown: None })
     }
 
     /// What `dialect` sets overrides the task's keys.
@@ -118,7 +120,8 @@ impl Reader {
         }
         let columns = Columns::find(&self.layout, names).map_err(Error::Data)?;
         let shown = || (0..count).find_map(|row| columns.decimal_mark(&|at| cell(row, at)));
-        let decimal = Decimal::choose(self.layout.data.decimal, shown, true);
+        self.shown = self.shown.or_else(shown);
+        let decimal = Decimal::choose(self.layout.data.decimal, || self.shown, true);
         for row in 0..count {
             let place = Place::Item("rows", self.tensors.kept + self.tensors.skipped);
             let read = columns.read(&|at| cell(row, at), decimal, &mut self.tensors);

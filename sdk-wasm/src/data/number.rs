@@ -12,6 +12,8 @@ const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', 'â€
 pub(super) enum Decimal {
     Stated(char),
     Shown(char),
+    /// A number shows a comma, in a table where `1.234` would else be taken as it stands.
+    CommaAmongPoints,
     /// No number shows it. `1.234` is taken as it stands where programs wrote the table.
     Unknown {
         trusts_point: bool,
@@ -24,7 +26,10 @@ impl Decimal {
         shown: impl FnOnce() -> Option<char>,
         trusts_point: bool,
     ) -> Self {
-        let known = stated.map(Self::Stated).or_else(|| shown().map(Self::Shown));
+        let seen = |mark| {
+            if mark == ',' && trusts_point { Self::CommaAmongPoints } else { Self::Shown(mark) }
+        };
+        let known = stated.map(Self::Stated).or_else(|| shown().map(seen));
         known.unwrap_or(Self::Unknown { trusts_point })
     }
 
@@ -32,6 +37,9 @@ impl Decimal {
         let text = text.trim();
         let number = match self {
             Self::Stated(mark) | Self::Shown(mark) => parse(text, mark),
+            Self::CommaAmongPoints => {
+                parse(text, ',').filter(|_| text.contains(',') || !text.contains('.'))
+            }
             Self::Unknown { trusts_point } => {
                 let has_doubt = text.contains(|c| c == ',' || (c == '.' && !trusts_point));
                 parse(text, '.').filter(|_| !has_doubt)
@@ -42,8 +50,8 @@ impl Decimal {
     }
 
     fn flaw(self, text: &str) -> Flaw {
-        // "12 kg" or "5%" holds a value, which a fill must not replace in silence.
-        if !text.contains(char::is_numeric) || text == "#DIV/0!" {
+        // "12 kg", "5%" or an app's "[Array]" holds a value, which a fill must not replace in silence.
+        if !text.contains(|c: char| c.is_numeric() || c == '[') || text == "#DIV/0!" {
             return Flaw::Missing("a number");
         }
         Flaw::Wrong(match (self, parse(text, '.'), parse(text, ',')) {
@@ -52,6 +60,7 @@ impl Decimal {
             (Self::Shown(mark), ..) => {
                 format!("has another decimal mark than the \"{mark}\" of the other numbers")
             }
+            (Self::CommaAmongPoints, _, None) => return Self::Shown(',').flaw(text),
             (_, point, comma) => format!(
                 "could be {} or {}; set `decimal` to \".\" or \",\"",
                 point.unwrap_or_default(),

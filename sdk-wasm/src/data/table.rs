@@ -87,8 +87,8 @@ impl Columns {
         Ok(Self(placed))
     }
 
-    pub fn uses(&self, column: usize) -> bool {
-        self.0.iter().any(|&(_, at)| at == column)
+    pub fn has_words_in(&self, column: usize) -> bool {
+        self.0.iter().any(|(field, at)| *at == column && !field.is_number())
     }
 
     /// The first column in use that a row with this many cells does not reach.

@@ -254,7 +254,8 @@ impl<S: Source> Visit<'_, S> {
         let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
         let request = Request::Advertise { version: plan.model.version, advert: Box::new(advert) };
         let Reply::Joined { cohort, joined, needed } =
-            self.endpoint.post(None, &self.ticket, &request).await?
+            limit_wait(&mut self.wait_left, self.endpoint.post(None, &self.ticket, &request))
+                .await?
         else {
             return Err(Error::unexpected_reply("advertise").into());
         };

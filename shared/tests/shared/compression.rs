@@ -118,7 +118,7 @@ fn with_statistics() -> Shape {
 #[test]
 fn running_statistics_are_not_compressed() {
     let mut rounds = Rounds { shape: with_statistics(), ..settled(2012, Some(6), 0.5) };
-    let mut update: Vec<f32> = (0..2012).map(|_| rounds.rng.random_range(-0.001..0.001)).collect();
+    let mut update: Vec<f32> = (0..2012).map(|_| rounds.rng.random_range(-0.002..0.002)).collect();
     let statistics = [(2000, 1e5), (2003, -0.25), (2011, 1e-3)];
     statistics.iter().for_each(|&(place, value)| update[place] = value);
     let plain = || Contribution::new(update.clone(), 600, None, 0.0, 0.0).unwrap();
