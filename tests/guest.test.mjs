@@ -38,7 +38,7 @@ async function openTab(t, url, connectOptions) {
 }
 
 test("one tab of an account trains a task, and the next takes over when it closes", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, browser.origin);
   const [first, second] = [await openTab(t, server.url), await openTab(t, `${server.url}/`)];
   const closed = assert.rejects(first.visit());
   await joined(server, 1);
@@ -77,7 +77,7 @@ test("a tab that is reloaded after its upload does not join the same round again
 });
 
 test("a tab whose app says no leaves the task to another tab", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, browser.origin);
   const [first, second] = [await openTab(t, server.url), await openTab(t, server.url)];
   const patient = first.tab.evaluate(() => globalThis.visit({ mayTrain: () => !globalThis.hidden }));
   await first.reaches("waiting");
@@ -118,7 +118,7 @@ test("mayTrain holds a client back before a round, and takes it out of one", asy
 });
 
 test("Save-Data ends a call before any request, unless the app overrides it", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, browser.origin);
   let requests = 0;
   const { tab, visit } = await openTab(t, await startProxy(t, server.url, () => void requests++));
   const saveData = () => void Object.defineProperty(navigator.connection, "saveData", { value: true });
@@ -135,7 +135,7 @@ test("Save-Data ends a call before any request, unless the app overrides it", as
 });
 
 test("a tab that is offline from its first call waits for the network", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, TRAIN, browser.origin);
+  const server = await serveTask(t, DENSE, THREE, browser.origin);
   const [brief, patient] = [await openTab(t, server.url, { account: "b" }), await openTab(t, server.url)];
   await browser.setOffline(true);
   t.after(() => browser.setOffline(false));
