@@ -8,7 +8,7 @@ use covey_shared::Digest;
 use covey_shared::wire::ModelInfo;
 use futures_util::future::try_join3;
 
-use crate::platform::{is_offline, within};
+use crate::platform::{hash, is_offline, within};
 use crate::transport::{Endpoint, FIRST_PATIENCE};
 use crate::{Client, Error, LocalModel};
 
@@ -121,7 +121,7 @@ impl Client {
     async fn blob(&self, endpoint: Endpoint<'_>, digest: Digest) -> Result<(Bytes, bool), Error> {
         if let Some(cache) = &self.cache
             && let Some(bytes) = cache.blob(digest).await
-            && Digest::of(&bytes) == digest
+            && hash(&bytes).await == digest
         {
             return Ok((bytes, false));
         }

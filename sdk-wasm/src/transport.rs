@@ -333,7 +333,7 @@ impl Endpoint<'_> {
     pub async fn blob(self, digest: Digest) -> Result<Bytes, Error> {
         let url = self.transport.url(&["tasks", self.task, "blobs", &digest.to_string()]);
         let bytes = self.exchange(url, None, TRANSFER_TIMEOUT).await?;
-        let intact = Digest::of(&bytes) == digest;
+        let intact = platform::hash(&bytes).await == digest;
         intact
             .then_some(bytes)
             .ok_or_else(|| Error::Protocol("a download does not match its hash".into()))

@@ -146,6 +146,14 @@ pub struct Segment<'a> {
     pub bytes: &'a mut [u8],
 }
 
+impl Segment<'_> {
+    /// Never inlined, so that it stays vectorized under a caller that is built for size.
+    #[inline(never)]
+    pub fn combine(&mut self, source: &[u8], sign: Sign) {
+        combine(self.bytes, source, self.width, sign);
+    }
+}
+
 /// Before masking it holds a client's update, so it is wiped and has no `Debug`.
 pub struct Vector {
     layout: Layout,

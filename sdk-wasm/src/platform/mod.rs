@@ -1,4 +1,4 @@
-//! What differs between a native program and a JavaScript host: timers, HTTP set-up, AES, the page.
+//! What differs between a native program and a JavaScript host: timers, HTTP, cryptography, the page.
 
 #[cfg_attr(target_arch = "wasm32", path = "web.rs")]
 #[cfg_attr(not(target_arch = "wasm32"), path = "native.rs")]
@@ -14,7 +14,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-pub(crate) use host::{PollSlot, apply_masks, sleep, yield_now};
+pub(crate) use host::{PollSlot, agree, apply_masks, hash, sleep, yield_now};
 pub use host::{TokenSource, http_client};
 pub(crate) use page::{Cache, Gate, is_offline};
 use rand::SeedableRng;

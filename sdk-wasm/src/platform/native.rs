@@ -1,7 +1,8 @@
 //! The native host, on tokio.
 
-use covey_shared::secagg::Masked;
+use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
+use covey_shared::secagg::{Agreements, Masked, SharedSecret};
 use futures_util::future::BoxFuture;
 use reqwest::Url;
 pub(crate) use tokio::task::yield_now;
@@ -29,6 +30,15 @@ pub fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
         builder = builder.tls_certs_only([]);
     }
     builder.build()
+}
+
+pub(crate) async fn hash(bytes: &[u8]) -> Digest {
+    Digest::of(bytes)
+}
+
+/// Nothing here is faster than the protocol's own.
+pub(crate) async fn agree(_: Agreements) -> Vec<SharedSecret> {
+    Vec::new()
 }
 
 pub(crate) async fn apply_masks(masking: Masking) -> Result<(Uploaded, Masked), Error> {

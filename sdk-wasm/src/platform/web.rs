@@ -6,7 +6,7 @@ use futures_util::future::LocalBoxFuture;
 use reqwest::Url;
 
 pub(crate) use super::poll_slot::PollSlot;
-pub(crate) use super::web_crypto::apply_masks;
+pub(crate) use super::web_crypto::{agree, apply_masks, hash};
 use crate::Error;
 
 /// Gives a bearer token: before the first request, and again when the server rejects the last.

@@ -1,9 +1,10 @@
-//! Masks through WebCrypto, whose AES is many times faster than any in wasm.
+//! Masks, key agreement and hashes through WebCrypto, which is several times faster than wasm.
 
+use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
-use covey_shared::secagg::{Mask, Masked};
-use covey_shared::vector::{BLOCK, Segment, Vector, combine};
-use js_sys::{Array, Reflect, Uint8Array};
+use covey_shared::secagg::{Agreements, Mask, Masked, SharedSecret};
+use covey_shared::vector::{BLOCK, Vector};
+use js_sys::{Array, Object, Promise, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 use web_sys::{AesCtrParams, Crypto, CryptoKey, MessageChannel, MessagePort, SubtleCrypto};
@@ -23,6 +24,60 @@ pub(crate) async fn apply_masks(masking: Masking) -> Result<(Uploaded, Masked), 
         .map_err(|error| Error::Crypto(format!("{error:?}")))
 }
 
+pub(crate) async fn hash(bytes: &[u8]) -> Digest {
+    let hashed = async {
+        let call = subtle_crypto()?.digest_with_str_and_u8_array("SHA-256", bytes).ok()?;
+        Uint8Array::new(&JsFuture::from(call).await.ok()?).to_vec().try_into().ok()
+    };
+    hashed.await.map_or_else(|| Digest::of(bytes), Digest)
+}
+
+/// Gives none if WebCrypto is missing or fails, which leaves them to the wasm.
+pub(crate) async fn agree(agreements: Agreements) -> Vec<SharedSecret> {
+    let Some(subtle) = subtle_crypto() else { return Vec::new() };
+    derive(&subtle, &agreements).await.unwrap_or_default()
+}
+
+async fn derive(
+    subtle: &SubtleCrypto,
+    agreements: &Agreements,
+) -> Result<Vec<SharedSecret>, JsValue> {
+    // PKCS #8 for P-256 (RFC 5915), up to the private key and from there to the public one.
+    const HEAD: &[u8] = b"\x30\x81\x87\x02\x01\x00\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\
+                          \x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x04\x6d\x30\x6b\x02\x01\x01\x04\x20";
+    const MIDDLE: &[u8] = b"\xa1\x44\x03\x42\x00";
+    let ecdh = |key: &str, value: &JsValue| {
+        let algorithm = Object::new();
+        Reflect::set(&algorithm, &"name".into(), &"ECDH".into())?;
+        Reflect::set(&algorithm, &key.into(), value).map(|_| algorithm)
+    };
+    let curve = ecdh("namedCurve", &"P-256".into())?;
+    let import = |format, bytes: &[u8], usages: Array| {
+        let bytes = Uint8Array::from(bytes);
+        let call = subtle.import_key_with_object(format, &bytes, &curve, false, &usages);
+        bytes.fill(0, 0, bytes.length());
+        call
+    };
+    let all = async |calls: Result<Array, JsValue>| {
+        JsFuture::from(Promise::all(&calls?.into())).await.map(JsValue::unchecked_into::<Array>)
+    };
+
+    let Agreements { private, public, others } = agreements;
+    let pair = Zeroizing::new([HEAD, &**private, MIDDLE, public].concat());
+    let own = JsFuture::from(import("pkcs8", &pair, Array::of1(&"deriveBits".into()))?).await?;
+    let others =
+        all(others.iter().map(|other| import("raw", other, Array::new())).collect()).await?;
+    let derive =
+        |other| subtle.derive_bits_with_object(&ecdh("public", &other)?, own.unchecked_ref(), 256);
+    let take = |bits| {
+        let (bits, mut secret) = (Uint8Array::new(&bits), SharedSecret::default());
+        bits.copy_to(&mut *secret);
+        bits.fill(0, 0, bits.length());
+        secret
+    };
+    Ok(all(others.into_iter().map(derive).collect()).await?.into_iter().map(take).collect())
+}
+
 fn subtle_crypto() -> Option<SubtleCrypto> {
     let crypto =
         Reflect::get(&js_sys::global(), &"crypto".into()).ok().filter(JsValue::is_object)?;
@@ -37,10 +92,11 @@ async fn apply(subtle: &SubtleCrypto, vector: &mut Vector, masks: &[Mask]) -> Re
     }
     let (zeros, bin) = (Uint8Array::new_with_length(CHUNK as u32), Bin::new()?);
     let mut buffer = Zeroizing::new(vec![0; CHUNK]);
-    for Segment { offset, width, bytes } in vector.segments(CHUNK) {
+    for mut segment in vector.segments(CHUNK) {
+        let (offset, length) = (segment.offset, segment.bytes.len());
         let counter = Uint8Array::from(((offset / BLOCK) as u128).to_be_bytes().as_slice());
         let parameters = AesCtrParams::new("AES-CTR", &counter, 32);
-        let (zeros, buffer) = (zeros.subarray(0, bytes.len() as u32), &mut buffer[..bytes.len()]);
+        let (zeros, buffer) = (zeros.subarray(0, length as u32), &mut buffer[..length]);
         let encrypt = |key| subtle.encrypt_with_object_and_buffer_source(&parameters, key, &zeros);
         let mut calls =
             keys.iter().map(|key| encrypt(key).map(JsFuture::from)).zip(masks).peekable();
@@ -50,7 +106,7 @@ async fn apply(subtle: &SubtleCrypto, vector: &mut Vector, masks: &[Mask]) -> Re
             let keystream = call?.await?;
             Uint8Array::new(&keystream).copy_to(buffer);
             bin.free(&keystream);
-            combine(bytes, buffer, width, mask.sign);
+            segment.combine(buffer, mask.sign);
         }
     }
     Ok(())

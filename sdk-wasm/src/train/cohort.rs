@@ -8,7 +8,7 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
 use super::trainer::Input;
-use crate::platform::{Gate, apply_masks};
+use crate::platform::{Gate, agree, apply_masks};
 use crate::progress::Reporter;
 use crate::transport::Endpoint;
 use crate::{Error, Preview, Progress};
@@ -25,7 +25,7 @@ impl Seat<'_> {
     /// so that the client never counts twice.
     pub async fn aggregate(
         &self,
-        secrets: Advertised,
+        mut secrets: Advertised,
         roster: &Roster,
         policy: &Policy,
         Input { terms, vector, preview }: Input,
@@ -34,6 +34,7 @@ impl Seat<'_> {
     ) -> Result<Outcome, Error> {
         let steps = async {
             reporter.report(Progress::Sharing).await;
+            secrets.agree_ahead(roster, agree).await;
             let (shared, shares) = secrets.share(&terms, roster, policy, &mut UnwrapErr(SysRng))?;
             let reply = self.exchange(Step::Share, &Request::Share(shares)).await?;
             let Reply::Inbox(inbox) = reply else { return Ok(reply) };

@@ -8,8 +8,8 @@ use rand::CryptoRng;
 use super::keys::{Channel, Context, Kind, PrivateKey, SharePair, commitment};
 use super::shamir::{Dealer, Secret};
 use super::{
-    Advert, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal, RevealedShare,
-    Roster, SealedShare, Shares, Sizing, Terms,
+    Advert, Agreements, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal,
+    RevealedShare, Roster, SealedShare, SharedSecret, Shares, Sizing, Terms,
 };
 use crate::vector::{Layout, Vector};
 
@@ -65,6 +65,19 @@ impl Advertised {
         let keys = Keys { channel: channel_key.public(), mask: mask_key.public() };
         let advert = Advert { keys, commitment: commitment(&seed) };
         (Self { channel_key, mask_key, seed, keys }, advert)
+    }
+
+    /// Lets a faster platform do the key agreements of the next two steps. `agree` gives a secret
+    /// for each of the others in turn. Any that it leaves off are worked out here when needed.
+    pub async fn agree_ahead(
+        &mut self,
+        roster: &Roster,
+        agree: impl AsyncFn(Agreements) -> Vec<SharedSecret>,
+    ) {
+        let (channels, masks) =
+            roster.peers.iter().map(|peer| (peer.keys.channel, peer.keys.mask)).unzip();
+        self.channel_key.agree_ahead(&self.keys.channel, channels, &agree).await;
+        self.mask_key.agree_ahead(&self.keys.mask, masks, &agree).await;
     }
 
     pub fn share(

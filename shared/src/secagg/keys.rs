@@ -2,7 +2,7 @@
 
 use aes_gcm::{AeadInOut, Aes128Gcm, KeyInit};
 use hkdf::Hkdf;
-use p256::ecdh::{SharedSecret, diffie_hellman};
+use p256::ecdh::diffie_hellman;
 use p256::elliptic_curve::{Generate, sec1::ToSec1Point};
 use p256::{NonZeroScalar, PublicKey, SecretKey};
 use rand::CryptoRng;
@@ -15,7 +15,9 @@ use crate::vector::{Layout, Sign};
 use crate::{CohortId, Digest, PROTOCOL_VERSION};
 
 /// An uncompressed SEC1 point.
-type Point = [u8; 65];
+pub type Point = [u8; 65];
+/// The x of the point that two parties agree on.
+pub type SharedSecret = Zeroizing<[u8; 32]>;
 
 fn encode(key: &PublicKey) -> Point {
     key.to_sec1_point(false).as_bytes().try_into().expect("an uncompressed point has 65 bytes")
@@ -41,28 +43,59 @@ impl Keys {
 }
 
 /// The private half of one of [`Keys`].
-pub(super) struct PrivateKey(SecretKey);
+pub(super) struct PrivateKey {
+    key: SecretKey,
+    /// What the platform has worked out ahead.
+    agreed: Vec<(PublicKey, SharedSecret)>,
+}
+
+/// Key agreements for a platform to do.
+pub struct Agreements {
+    pub private: Zeroizing<[u8; 32]>,
+    pub public: Point,
+    pub others: Vec<Point>,
+}
 
 impl PrivateKey {
     pub fn random(rng: &mut impl CryptoRng) -> Self {
-        Self(SecretKey::generate_from_rng(rng))
+        Self::new(SecretKey::generate_from_rng(rng))
+    }
+
+    fn new(key: SecretKey) -> Self {
+        Self { key, agreed: Vec::new() }
     }
 
     #[cfg(feature = "server")]
     pub fn from_secret(secret: &Secret) -> Option<Self> {
-        NonZeroScalar::new(*secret.scalar()).into_option().map(|scalar| Self(scalar.into()))
+        NonZeroScalar::new(*secret.scalar()).into_option().map(|scalar| Self::new(scalar.into()))
     }
 
     pub fn to_secret(&self) -> Secret {
-        Secret::new(*NonZeroScalar::from(&self.0))
+        Secret::new(*NonZeroScalar::from(&self.key))
     }
 
     pub fn public(&self) -> PublicKey {
-        self.0.public_key()
+        self.key.public_key()
     }
 
     pub fn agree(&self, other: &PublicKey) -> SharedSecret {
-        diffie_hellman(self.0.to_nonzero_scalar(), other.as_affine())
+        if let Some((_, agreed)) = self.agreed.iter().find(|(known, _)| known == other) {
+            return agreed.clone();
+        }
+        let agreed = diffie_hellman(self.key.to_nonzero_scalar(), other.as_affine());
+        Zeroizing::new((*agreed.raw_secret_bytes()).into())
+    }
+
+    pub async fn agree_ahead(
+        &mut self,
+        public: &PublicKey,
+        others: Vec<PublicKey>,
+        agree: &impl AsyncFn(Agreements) -> Vec<SharedSecret>,
+    ) {
+        let (private, public) = (self.to_secret().to_bytes(), encode(public));
+        let agreed =
+            agree(Agreements { private, public, others: others.iter().map(encode).collect() });
+        self.agreed = others.into_iter().zip(agreed.await).collect();
     }
 }
 
@@ -135,11 +168,11 @@ impl Context {
             ([other, owner], Sign::Minus)
         };
         let agreed = mask_key.agree(&other.keys.mask);
-        Mask { key: self.derive(agreed.raw_secret_bytes(), "pair mask", &pair), sign }
+        Mask { key: self.derive(&*agreed, "pair mask", &pair), sign }
     }
 
     pub fn channel(&self, agreed: &SharedSecret, sender: &Peer, recipient: &Peer) -> Channel {
-        Channel(self.derive(agreed.raw_secret_bytes(), "channel", &[sender, recipient]))
+        Channel(self.derive(&**agreed, "channel", &[sender, recipient]))
     }
 
     pub fn share_hash(&self, kind: Kind, owner: u32, holder: u32, share: &Secret) -> Digest {

@@ -14,7 +14,7 @@ pub mod server;
 mod shamir;
 mod sizing;
 
-pub use keys::{Keys, Terms};
+pub use keys::{Agreements, Keys, SharedSecret, Terms};
 pub use mask::Mask;
 pub use messages::{
     Advert, Delivery, Masked, Peer, Reveal, RevealedShare, Roster, SealedShare, Shares, Step,

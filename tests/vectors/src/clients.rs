@@ -1,7 +1,7 @@
 //! Replays each client of the vectors' cohorts from its secrets, and compares all that it sends.
 
 use covey_shared::secagg::client::{Advertised, Masking, Policy, Uploaded};
-use covey_shared::secagg::{Fraction, Masked, Roster, Terms};
+use covey_shared::secagg::{Agreements, Fraction, Masked, Roster, SharedSecret, Terms};
 use covey_shared::vector::Vector;
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, Digest};
@@ -9,12 +9,15 @@ use serde_json::Value;
 
 use crate::{COHORTS, Script, array, bytes, count, integers, list, parse};
 
-/// `apply_masks` is the implementation of AES under test.
-pub async fn check_clients(apply_masks: impl AsyncFn(Masking) -> (Uploaded, Masked)) {
+/// `agree` and `apply_masks` are the implementations of ECDH and AES under test.
+pub async fn check_clients(
+    agree: impl AsyncFn(Agreements) -> Vec<SharedSecret>,
+    apply_masks: impl AsyncFn(Masking) -> (Uploaded, Masked),
+) {
     // A cohort without a sum has a dishonest client, which Covey cannot play.
     for cohort in parse(COHORTS).iter().filter(|cohort| cohort["sum"].is_object()) {
         for client in list(&cohort["clients"]) {
-            replay(cohort, client, &apply_masks).await;
+            replay(cohort, client, &agree, &apply_masks).await;
         }
     }
 }
@@ -43,6 +46,7 @@ fn secrets(client: &Value) -> impl Iterator<Item = u8> {
 async fn replay(
     cohort: &Value,
     client: &Value,
+    agree: &impl AsyncFn(Agreements) -> Vec<SharedSecret>,
     apply_masks: &impl AsyncFn(Masking) -> (Uploaded, Masked),
 ) {
     let (terms, roster) = seat(cohort, client);
@@ -52,7 +56,7 @@ async fn replay(
         assert!(Request::decode(&body).unwrap().1 == request, "the {route} of {place}");
     };
     let rng = &mut Script(secrets(client));
-    let (advertised, advert) = Advertised::new(rng);
+    let (mut advertised, advert) = Advertised::new(rng);
     compare(Request::Advertise { version: count(&cohort["version"]), advert: Box::new(advert) });
     if client.get("share").is_none() {
         return;
@@ -60,6 +64,7 @@ async fn replay(
 
     // The vectors' ring is too small to withstand any collusion.
     let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
+    advertised.agree_ahead(&roster, agree).await;
     let (shared, shares) = advertised.share(&terms, &roster, &policy, rng).unwrap();
     compare(Request::Share(shares));
     if client.get("unmask").is_none() {

@@ -104,7 +104,8 @@ mod tests {
 
     #[test]
     fn clients() {
-        let check = pin!(super::check_clients(async |masking| masking.finish()));
+        let check =
+            pin!(super::check_clients(async |_| Vec::new(), async |masking| masking.finish()));
         assert!(check.poll(&mut Context::from_waker(Waker::noop())).is_ready());
     }
 }

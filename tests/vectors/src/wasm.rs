@@ -3,9 +3,11 @@
 #[path = "../../../sdk-wasm/src/platform/web_crypto.rs"]
 mod web_crypto;
 
+use covey_shared::Digest;
+use covey_shared::secagg::Agreements;
 use wasm_bindgen::prelude::*;
 
-/// Stands in for the SDK's, so that the module holds no more of the SDK than its masking.
+/// Stands in for the SDK's, so that the module holds no more of the SDK than its cryptography.
 pub enum Error {
     Crypto(String),
 }
@@ -22,7 +24,7 @@ pub async fn check_in_rust() {
     crate::check_weights();
     crate::check_messages();
     crate::check_refusals();
-    crate::check_clients(async |masking| masking.finish()).await;
+    crate::check_clients(async |_| Vec::new(), async |masking| masking.finish()).await;
 }
 
 #[wasm_bindgen(js_name = checkThroughWebCrypto)]
@@ -31,5 +33,12 @@ pub async fn check_through_web_crypto() {
         let masked = web_crypto::apply_masks(masking).await;
         masked.unwrap_or_else(|Error::Crypto(cause)| panic!("{cause}"))
     };
-    crate::check_clients(apply_masks).await;
+    let agree = async |agreements: Agreements| {
+        let count = agreements.others.len();
+        let agreed = web_crypto::agree(agreements).await;
+        assert_eq!(agreed.len(), count, "WebCrypto left key agreements to the wasm");
+        agreed
+    };
+    crate::check_clients(agree, apply_masks).await;
+    assert_eq!(web_crypto::hash(b"abc").await, Digest::of(b"abc"));
 }
