@@ -23,7 +23,7 @@ use super::{App, Target, admin};
 /// No message is near this size but a member's shares and its upload.
 const MAX_CROWD_BYTES: usize = 8 * 1024;
 const DEFAULT_TIMEOUT: &str = "30s";
-const DEFAULT_UPLOAD_MIB: u32 = 192;
+const DEFAULT_UPLOAD_MIB: u32 = 96;
 
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Limits")]

@@ -24,7 +24,7 @@ use crate::coordinator::{Coordinator, lock};
 use crate::kernels::Kernels;
 
 /// After this long, an upload makes way for those that wait, and goes on into a file.
-const SLOW: Duration = Duration::from_secs(1);
+const SLOW: Duration = Duration::from_millis(500);
 const SPOOL_CHUNK: usize = 32 * 1024;
 
 pub struct Uploads {

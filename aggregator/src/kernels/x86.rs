@@ -1,4 +1,4 @@
-//! AVX2 kernels, with AES-NI on one block at a time or VAES on two.
+//! Kernels with AES-NI on one block at a time, or VAES on two (AVX2) or four (AVX-512).
 
 #![allow(unsafe_code)]
 
@@ -20,6 +20,14 @@ pub fn detect() -> Vec<Kernels> {
     }
     // SAFETY: AVX2 was detected above.
     let add = |target: &mut [u8], source: &[u8], width| unsafe { add(target, source, width) };
+    if is_x86_feature_detected!("vaes") && is_x86_feature_detected!("avx512bw") {
+        found.push(Kernels {
+            name: "avx512-vaes",
+            add,
+            // SAFETY: AVX-512BW, which implies AVX-512F, AES-NI and VAES were detected above.
+            mask: |mask, segment| unsafe { mask_avx512(mask, segment) },
+        });
+    }
     if is_x86_feature_detected!("vaes") {
         found.push(Kernels {
             name: "avx2-vaes",
@@ -97,5 +105,26 @@ fn mask_vaes(mask: &Mask, segment: &mut Segment<'_>) {
         state.iter_mut().for_each(|lane| *lane = _mm256_aesenclast_epi128(*lane, keys[10]));
         // SAFETY: the types have one size, and any bits are valid in both.
         unsafe { transmute::<[__m256i; LANES], [u8; 32 * LANES]>(state) }
+    });
+}
+
+/// With 32 registers, the round keys stay in them too.
+#[target_feature(enable = "avx512bw,aes,vaes")]
+fn mask_avx512(mask: &Mask, segment: &mut Segment<'_>) {
+    let keys = round_keys(mask).map(|key| _mm512_broadcast_i32x4(key));
+    let order = _mm512_broadcast_i32x4(counter_order());
+    let ahead = _mm512_set_epi64(0, 3, 0, 2, 0, 1, 0, 0);
+    fused::apply(segment, mask.sign, |block| {
+        let mut state = [_mm512_add_epi32(_mm512_set1_epi32(block as i32), ahead); LANES];
+        for (i, lane) in (0..).zip(&mut state) {
+            let counters = _mm512_add_epi32(*lane, _mm512_set1_epi32(4 * i));
+            *lane = _mm512_xor_si512(_mm512_shuffle_epi8(counters, order), keys[0]);
+        }
+        for key in &keys[1..10] {
+            state.iter_mut().for_each(|lane| *lane = _mm512_aesenc_epi128(*lane, *key));
+        }
+        state.iter_mut().for_each(|lane| *lane = _mm512_aesenclast_epi128(*lane, keys[10]));
+        // SAFETY: the types have one size, and any bits are valid in both.
+        unsafe { transmute::<[__m512i; LANES], [u8; 64 * LANES]>(state) }
     });
 }

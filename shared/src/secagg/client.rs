@@ -172,7 +172,11 @@ impl Shared {
                 .ok_or(Objection::UnknownSender)?;
             // A neighbour whose ciphertext does not open is still masked with. Otherwise one bad
             // client would remove its whole neighbourhood from the cohort.
-            masks.push(self.context.pair_mask(&self.me, &self.mask_key, &peer));
+            masks.push(self.context.pair_mask(
+                &self.me,
+                &self.mask_key.agree(&peer.keys.mask),
+                &peer,
+            ));
             next.held.push((peer.id, channel.open(&delivery.ciphertext)));
         }
         next.check_enough(inbox.len())?;

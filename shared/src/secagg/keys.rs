@@ -58,16 +58,7 @@ pub struct Agreements {
 
 impl PrivateKey {
     pub fn random(rng: &mut impl CryptoRng) -> Self {
-        Self::new(SecretKey::generate_from_rng(rng))
-    }
-
-    fn new(key: SecretKey) -> Self {
-        Self { key, agreed: Vec::new() }
-    }
-
-    #[cfg(feature = "server")]
-    pub fn from_secret(secret: &Secret) -> Option<Self> {
-        NonZeroScalar::new(*secret.scalar()).into_option().map(|scalar| Self::new(scalar.into()))
+        Self { key: SecretKey::generate_from_rng(rng), agreed: Vec::new() }
     }
 
     pub fn to_secret(&self) -> Secret {
@@ -160,15 +151,15 @@ impl Context {
         Mask { key: self.derive(&*seed.to_bytes(), "self mask", &[owner]), sign: Sign::Plus }
     }
 
-    /// The mask that `owner` applies for `other`. The lower id adds and the higher subtracts.
-    pub fn pair_mask(&self, owner: &Peer, mask_key: &PrivateKey, other: &Peer) -> Mask {
+    /// The mask that `owner` applies for `other`, from what their mask keys agree on.
+    /// The lower id adds and the higher subtracts.
+    pub fn pair_mask(&self, owner: &Peer, agreed: &SharedSecret, other: &Peer) -> Mask {
         let (pair, sign) = if owner.id < other.id {
             ([owner, other], Sign::Plus)
         } else {
             ([other, owner], Sign::Minus)
         };
-        let agreed = mask_key.agree(&other.keys.mask);
-        Mask { key: self.derive(&*agreed, "pair mask", &pair), sign }
+        Mask { key: self.derive(&**agreed, "pair mask", &pair), sign }
     }
 
     pub fn channel(&self, agreed: &SharedSecret, sender: &Peer, recipient: &Peer) -> Channel {

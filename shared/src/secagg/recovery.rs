@@ -1,8 +1,13 @@
 //! Rebuilds a cohort's secrets and takes the masks off its sum.
 
+use std::iter::successors;
+
+use p256::elliptic_curve::point::AffineCoordinates;
+use p256::elliptic_curve::{BatchNormalize, Group};
+use p256::{ProjectivePoint, PublicKey};
 use rayon::prelude::*;
 
-use super::keys::{Context, PrivateKey, commitment};
+use super::keys::{Context, SharedSecret, commitment};
 use super::shamir::{Secret, rebuild};
 use super::{Mask, Peer, Sizing, Step};
 use crate::Digest;
@@ -42,28 +47,75 @@ pub struct Recovery {
 impl Recovery {
     /// `apply` must apply every mask to the vector. This is the heavy part of a round.
     pub fn unmask(mut self, apply: impl FnOnce(&mut Vector, &[Mask])) -> Result<Vector, Abort> {
-        let dealers = self.owners.par_iter().filter(|owner| !owner.shares.is_empty());
-        let masks: Option<Vec<Vec<Mask>>> = dealers.map(|owner| self.corrections(owner)).collect();
-        let masks: Vec<Mask> = masks.ok_or(Abort::FalseShares)?.into_iter().flatten().collect();
+        let secrets: Result<Vec<_>, _> =
+            self.owners.par_iter().map(|owner| self.secret(owner)).collect();
+        let secrets = secrets?;
+        let survivors = self.owners.par_iter().zip(&secrets).filter(|(owner, _)| owner.uploaded);
+        let masks: Vec<Mask> = survivors
+            .flat_map_iter(|(owner, seed)| {
+                let own =
+                    seed.iter().map(|seed| self.context.self_mask(&owner.peer, seed).inverse());
+                own.chain(self.unsent_masks(&owner.peer, &secrets))
+            })
+            .collect();
         apply(&mut self.sum, &masks);
         self.sum.ends_with_zeros().then_some(self.sum).ok_or(Abort::CorruptSum)
     }
 
-    /// The masks that cancel what `owner` left in the sum, if its secret is the one it advertised.
-    fn corrections(&self, owner: &Owner) -> Option<Vec<Mask>> {
-        let secret = rebuild(&owner.shares[..self.sizing.threshold() as usize]);
-        if owner.uploaded {
-            let mask = self.context.self_mask(&owner.peer, &secret).inverse();
-            return (commitment(&secret) == owner.commitment).then(|| vec![mask]);
+    /// A survivor's seed or a dropout's mask key, which must be the one that it advertised.
+    fn secret(&self, owner: &Owner) -> Result<Option<Secret>, Abort> {
+        if owner.shares.is_empty() {
+            return Ok(None);
         }
-        // Applying the pair masks that the dropout never sent cancels those of its neighbours.
-        let key =
-            PrivateKey::from_secret(&secret).filter(|key| key.public() == owner.peer.keys.mask)?;
-        let neighbours = self.sizing.neighbours_of(owner.peer.id).into_iter();
-        let survivors =
-            neighbours.map(|id| &self.owners[id as usize]).filter(|other| other.uploaded);
-        Some(
-            survivors.map(|other| self.context.pair_mask(&owner.peer, &key, &other.peer)).collect(),
-        )
+        let secret = rebuild(&owner.shares[..self.sizing.threshold() as usize]);
+        let is_true = if owner.uploaded {
+            commitment(&secret) == owner.commitment
+        } else {
+            ProjectivePoint::GENERATOR * secret.scalar() == owner.peer.keys.mask.to_projective()
+        };
+        is_true.then_some(Some(secret)).ok_or(Abort::FalseShares)
     }
+
+    /// The pair masks that a survivor's dropped neighbours never sent, which cancel its own.
+    fn unsent_masks(&self, survivor: &Peer, secrets: &[Option<Secret>]) -> Vec<Mask> {
+        let dropout = |id: u32| {
+            let owner = &self.owners[id as usize];
+            secrets[id as usize].as_ref().filter(|_| !owner.uploaded).map(|key| (&owner.peer, key))
+        };
+        let (dropouts, keys): (Vec<_>, Vec<_>) =
+            self.sizing.neighbours_of(survivor.id).into_iter().filter_map(dropout).unzip();
+        let agreed = dropouts.into_iter().zip(agree_all(&keys, &survivor.keys.mask));
+        agreed.map(|(dropout, agreed)| self.context.pair_mask(dropout, &agreed, survivor)).collect()
+    }
+}
+
+/// ECDH of several private keys with one public key, which shares the doublings among them (Yao's
+/// method). Its time depends on the keys, which are dropouts' and mask no input in the sum.
+fn agree_all(keys: &[&Secret], public: &PublicKey) -> Vec<SharedSecret> {
+    if keys.is_empty() {
+        return Vec::new();
+    }
+    let times_16 = |point: &ProjectivePoint| Some(point.double().double().double().double());
+    let powers: Vec<_> = successors(Some(public.to_projective()), times_16).take(64).collect();
+    let multiply = |key: &&Secret| {
+        let bytes = key.to_bytes();
+        let digits = bytes.iter().rev().flat_map(|byte| [byte & 15, byte >> 4]);
+        let mut by_digit = [ProjectivePoint::IDENTITY; 16];
+        for (digit, power) in digits.zip(&powers).filter(|&(digit, _)| digit != 0) {
+            by_digit[usize::from(digit)] += power;
+        }
+        // The sum of the running totals counts each entry as often as its digit.
+        let mut running = ProjectivePoint::IDENTITY;
+        by_digit[1..]
+            .iter()
+            .rev()
+            .map(|entry| {
+                running += entry;
+                running
+            })
+            .sum()
+    };
+    let points: Vec<ProjectivePoint> = keys.iter().map(multiply).collect();
+    let points = <ProjectivePoint as BatchNormalize<[_]>>::batch_normalize(&points);
+    points.iter().map(|point| SharedSecret::new(point.x().into())).collect()
 }
