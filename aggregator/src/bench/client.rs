@@ -34,6 +34,7 @@ struct Late;
 struct Script {
     leavers: Vec<usize>,
     all_masked: Barrier,
+    all_revealed: Barrier,
 }
 
 impl Script {
@@ -41,7 +42,7 @@ impl Script {
         let (clients, staying) = (sizing.clients() as usize, sizing.min_survivors() as usize);
         let rng = &mut StdRng::from_rng(&mut UnwrapErr(SysRng));
         let leavers = index::sample(rng, clients, clients - staying).into_vec();
-        Self { leavers, all_masked: Barrier::new(staying) }
+        Self { leavers, all_masked: Barrier::new(staying), all_revealed: Barrier::new(staying) }
     }
 }
 
@@ -54,7 +55,7 @@ pub struct Crowd {
     cores: Semaphore,
     at_once: bool,
     held_uploads: Semaphore,
-    /// Notified when a client has revealed its shares.
+    /// Notified when all of a cohort have revealed their shares.
     pub unmasking: Notify,
 }
 
@@ -134,6 +135,7 @@ impl Crowd {
             bail!("no dropout list came")
         };
         link.post(&Request::Unmask(uploaded.unmask(&dropped)?)).await?;
+        script.all_revealed.wait().await;
         self.unmasking.notify_one();
         let outcome = link.poll(Step::Unmask).await?;
         Ok(Some(matches!(outcome, Reply::Outcome(Outcome::Committed { counted: true, .. }))))
