@@ -177,6 +177,7 @@ fn unmask(coordinator: &Coordinator, summed: Summed) -> Result<Result<Aggregate,
         keystream_bytes = masks.len() * vector.layout().bytes();
         Kernels::best().apply_masks(vector, masks);
     };
+    // All of it runs on rayon's threads, whose CPU time `covey bench` reports.
     let sum = rayon::scope(|_| recovery.unmask(apply))?;
     if let Some(watcher) = coordinator.watcher.get() {
         watcher(Unmasking { sum: &sum, keystream_bytes, time: began.elapsed() });

@@ -1,4 +1,4 @@
-//! Reads request bodies within limits of size and time.
+//! Reads request bodies within a limit of size. Each caller sets its own limit of time.
 
 use std::time::Duration;
 
@@ -8,8 +8,8 @@ use covey_shared::{Code, Refusal};
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
-/// The longest that a body may pause.
-const STALL: Duration = Duration::from_secs(30);
+/// How long the rest of a refused body is read.
+const DRAIN: Duration = Duration::from_secs(30);
 
 pub struct BodyReader {
     /// `None` once the body has ended.
@@ -41,11 +41,8 @@ impl BodyReader {
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
         let Some(stream) = &mut self.stream else { return Ok(None) };
-        let chunk = timeout(STALL, stream.next())
-            .await
-            .map_err(|_| Code::Timeout.because("the request stalled"))?;
-        let chunk =
-            chunk.transpose().map_err(|_| Code::Malformed.because("the request was cut off"))?;
+        let chunk = stream.next().await.transpose();
+        let chunk = chunk.map_err(|_| Code::Malformed.because("the request was cut off"))?;
         self.stream.take_if(|_| chunk.is_none());
         self.received += chunk.as_ref().map_or(0, Bytes::len);
         self.check_size(self.received as u64)?;
@@ -74,5 +71,5 @@ impl Drop for BodyReader {
 /// Closing a connection while the client still sends would hide the refusal from it, so the rest of
 /// a refused body is read and dropped for a while. The refusal itself does not wait.
 pub fn discard(mut rest: BodyDataStream) {
-    tokio::spawn(timeout(STALL, async move { while let Some(Ok(_)) = rest.next().await {} }));
+    tokio::spawn(timeout(DRAIN, async move { while let Some(Ok(_)) = rest.next().await {} }));
 }
