@@ -33,8 +33,12 @@ test("masks from WebCrypto cancel those from the Rust fallback", async (t) => {
   const server = await serveTask(t, join(root, "examples/mnist/2nn.onnx"), THREE);
   // The first client to mask finds no WebCrypto, as on a page without HTTPS.
   const { subtle } = crypto;
-  const encrypt = t.mock.method(subtle, "encrypt");
-  t.mock.getter(crypto, "subtle", () => subtle).mock.mockImplementationOnce(() => undefined);
+  const [encrypt, agree] = ["encrypt", "deriveBits"].map((name) => t.mock.method(subtle, name));
+  // Masking begins once three clients have agreed on two keys with each of two neighbours.
+  let maskers = 0;
+  t.mock.getter(crypto, "subtle", () =>
+    agree.mock.callCount() === 12 && maskers++ === 0 ? undefined : subtle,
+  );
   const wide = [1, 2, 3].map((seed) => examples(10, seed, 784));
   await Promise.all(wide.map((data) => train(server.url, data)));
   // Two clients, three masks each, in seven chunks of values and one of totals.
