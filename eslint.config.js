@@ -8,7 +8,7 @@ export default defineConfig(
   js.configs.recommended,
   { files: ["**/*.{js,mjs}"], languageOptions: { globals: globals.node } },
   // Tests hand functions to the browser.
-  { files: ["tests/**", "aggregator/starter/**"], languageOptions: { globals: globals.browser } },
+  { files: ["tests/**", "aggregator/{starter,dashboard}/**"], languageOptions: { globals: globals.browser } },
   {
     files: ["**/*.ts"],
     extends: [typescript.configs.recommendedTypeChecked],

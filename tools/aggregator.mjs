@@ -11,10 +11,17 @@ import { Stop } from "./run.mjs";
  * Resolves once it listens.
  * @param {string[]} args
  * @param {NodeJS.ProcessEnv} [env]
- * @returns {Promise<{ url: string, log: () => string, exited: Promise<unknown>, kill: () => Promise<unknown> }>}
+ * @param {[string, ...string[]]} [command] What runs `covey`, in the same process.
+ * @returns {Promise<{
+ *   url: string,
+ *   pid: number | undefined,
+ *   log: () => string,
+ *   exited: Promise<unknown>,
+ *   kill: () => Promise<unknown>,
+ * }>}
  */
-export async function startAggregator(args, env = {}) {
-  const child = spawn(covey, ["serve", ...args], {
+export async function startAggregator(args, env = {}, [program, ...first] = [covey]) {
+  const child = spawn(program, [...first, "serve", ...args], {
     env: { ...process.env, ...env },
     stdio: ["ignore", "pipe", "pipe"],
   });
@@ -27,7 +34,7 @@ export async function startAggregator(args, env = {}) {
 
   for await (const line of createInterface(child.stdout)) {
     const url = /^listening on (\S+)$/.exec(line)?.[1];
-    if (url) return { url, log: () => log, exited, kill };
+    if (url) return { url, pid: child.pid, log: () => log, exited, kill };
   }
   await exited;
   throw new Stop(`The aggregator did not start.\n${log}`);

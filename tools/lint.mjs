@@ -1,4 +1,4 @@
-/** `npm run lint`: formatters, linters and type checkers, with warnings as errors. */
+/** `npm run lint`: formatters, linters and type checkers, with warnings as errors. `--built` trusts dist/. */
 
 import { dirname } from "node:path";
 
@@ -12,16 +12,19 @@ const PYTHON_TOOLS = ["ruff==0.17.8", "mypy==2.5.0"];
 function lintRust() {
   run("cargo", ["fmt", "--all", "--check"]);
   run("cargo", ["fmt", "--manifest-path", "fuzz/Cargo.toml", "--check"]);
-  run("cargo", ["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]);
+  // With the release profile, clippy shares build scripts and macros with the binary.
+  const clippy = ["clippy", "--locked", "--release"];
+  run("cargo", [...clippy, "--workspace", "--all-targets", "--", "-D", "warnings"]);
   const wasm = ["sdk", "engine", "shared", "vectors"].flatMap((name) => ["-p", `covey-${name}`]);
-  run("cargo", ["clippy", "--locked", ...wasm, "--target", WASM_TARGET, "--", "-D", "warnings"]);
+  run("cargo", [...clippy, ...wasm, "--target", WASM_TARGET, "--", "-D", "warnings"]);
   checkSchemas();
 }
 
 function lintJavaScript() {
   runPackage("prettier", ["--check", "**/*.{js,jsx,mjs,ts,css,html}"]);
   runPackage("eslint", ["--max-warnings", "0", "."]);
-  for (const project of ["tools", "web-demo", "examples"]) runPackage("tsc", ["-p", project]);
+  for (const project of ["tools", "web-demo", "examples", "aggregator/dashboard"])
+    runPackage("tsc", ["-p", project]);
 }
 
 function lintPython() {
@@ -42,7 +45,7 @@ function lintPython() {
 
 await main(import.meta.url, () => {
   // This checks the SDK's types, and gives the demo its declarations.
-  buildPackage();
+  if (!process.argv.includes("--built")) buildPackage();
   lintRust();
   lintJavaScript();
   lintPython();

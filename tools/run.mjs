@@ -2,6 +2,7 @@
 
 import { spawn, spawnSync } from "node:child_process";
 import { realpathSync } from "node:fs";
+import { setPriority } from "node:os";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 
@@ -22,10 +23,13 @@ export function run(command, args) {
 /**
  * Starts one of this folder's scripts, which goes on while `run` blocks. Gives the function that waits for it.
  * @param {string} script
+ * @param {string[]} [args]
+ * @param {number} [priority] As for `os.setPriority`.
  * @returns {() => Promise<void>}
  */
-export function startScript(script) {
-  const child = spawn(process.execPath, [join("tools", script)], { cwd: root, stdio: "inherit" });
+export function startScript(script, args = [], priority) {
+  const child = spawn(process.execPath, [join("tools", script), ...args], { cwd: root, stdio: "inherit" });
+  if (priority !== undefined && child.pid) setPriority(child.pid, priority);
   const status = new Promise((resolve) => child.on("close", resolve));
   return async () => {
     if ((await status) !== 0) throw new Stop(`tools/${script} failed. Its message is above.`);

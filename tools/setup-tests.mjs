@@ -2,13 +2,23 @@
 
 import { join } from "node:path";
 
+import { useMovieLens } from "./movielens.mjs";
 import { ensurePython } from "./python.mjs";
 import { main, root } from "./run.mjs";
-import { ensureChromium, ensurePackages, ensureVulkan } from "./setup.mjs";
+import { ensureServices } from "./services.mjs";
+import { ensureChromium, ensurePackages, ensureVulkan, usePython } from "./setup.mjs";
+
+/** Gives a Python that has Prometheus's parser and a JWT library, which check Covey's own. */
+export function useOperatorPython() {
+  return usePython(["prometheus-client==0.27.0", "pyjwt==2.15.1"])("python");
+}
 
 await main(import.meta.url, () => {
   ensureChromium();
   ensureVulkan();
   ensurePackages(join(root, "tests", "packaging"));
   ensurePython();
+  useOperatorPython();
+  useMovieLens();
+  ensureServices();
 });

@@ -22,9 +22,10 @@ export function putOnPath(folder) {
  * Puts conda-forge packages on the PATH, installing them first if micromamba is there to do it.
  * @param {string} name
  * @param {string[]} packages
+ * @param {string} [folder]
  */
-export function useConda(name, packages) {
-  const prefix = join(cache, name);
+export function useConda(name, packages, folder = cache) {
+  const prefix = join(folder, name);
   if (!existsSync(join(prefix, "bin")) && output("micromamba", ["--version"])) {
     console.log(`Installing ${packages.join(" ")} into ${prefix}`);
     run("micromamba", [

@@ -1,6 +1,8 @@
 //! Writes a version of a model in the formats that other tools read.
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use covey_engine::{Graph, StateValues};
 use covey_shared::data::Data;
 use covey_shared::weights;
@@ -20,6 +22,19 @@ impl Format {
             "onnx" => Some(Self::Onnx),
             "safetensors" => Some(Self::Safetensors),
             _ => None,
+        }
+    }
+
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        Self::from_ending(&ending)
+            .with_context(|| format!("the file {path:?} must end in .onnx or .safetensors"))
+    }
+
+    pub fn ending(self) -> &'static str {
+        match self {
+            Self::Onnx => "onnx",
+            Self::Safetensors => "safetensors",
         }
     }
 

@@ -1,55 +1,156 @@
-//! What is kept of each round, and the status of a task as the admin API shows it.
+//! What is kept of each round.
 
-use covey_shared::encoding::Precision;
-use covey_shared::task::Task;
+use covey_shared::encoding::{Capacity, Precision};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// A committed round. Every figure is a total or a mean over its cohorts.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RoundRecord {
     pub round: u32,
+    pub version: u32,
+    /// Those whose sums are in the version, and those that failed.
     pub cohorts: u32,
+    pub failed_cohorts: u32,
+    /// The clients that were given a place.
+    pub admitted: u32,
     /// Those whose updates are in the sum.
     pub clients: u32,
+    /// The other members of the cohorts that were summed.
     pub dropped: u32,
-    pub examples: u64,
+    /// These three are `None` under `[privacy]`.
+    pub examples: Option<u64>,
     /// On the clients' own data, while they trained.
-    pub loss: f64,
+    pub loss: Option<f64>,
     /// `None` if the loss has no classes.
     pub accuracy: Option<f64>,
+    /// Under `[privacy]`: the most that any client had spent by now, and this round's clipping norm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epsilon: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clip_norm: Option<f64>,
+    /// By how many versions its clients were behind, on average. Only asynchronous rounds have any.
+    pub staleness: f64,
+    #[schema(value_type = String)]
     pub precision: Precision,
     pub saturated_clients: u32,
     pub bits: u8,
-    /// Of one client's masked update.
+    /// Of one client's masked update, and of the weights that it trained on.
     pub upload_bytes: usize,
+    pub download_bytes: usize,
+    /// What became of each embedding table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<TableRecord>,
+    /// Of all the round's cohorts, the failed ones too.
+    #[serde(flatten)]
+    pub report: Report,
     pub time: String,
 }
 
-/// An attempt at a round that made no version.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct TableRecord {
+    pub name: String,
+    /// The rows that some client changed, and all that are stored.
+    pub touched: usize,
+    pub rows: u64,
+    /// All of its shards, and those that were written anew.
+    pub shards: usize,
+    pub written: usize,
+}
+
+/// What became of the members of one or more cohorts, and how long that took.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Report {
+    /// The clients that had a seat in a cohort, and those that sent it an update.
+    pub seated: u32,
+    pub uploaded: u32,
+    pub dropped_by_step: Dropouts,
+    pub seconds: Seconds,
+    /// Of all masked updates.
+    pub received_bytes: u64,
+    /// Whether a sum did not fit the ring of `compression.bits`.
+    pub overflowed: bool,
+    /// Whether a sum had too many rows to peel, and then the room that the next cohort got.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stalled: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    pub next_room: Option<Capacity>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Dropouts {
+    /// They lost their places before a cohort sealed: they left, fell silent or took too long.
+    pub train: u32,
+    pub share: u32,
+    pub upload: u32,
+    /// A cohort goes on once it has enough shares, so these are known only if it did not get them.
+    pub unmask: u32,
+}
+
+/// Cohorts run side by side, so each of their phases is the longest that any of them took.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Seconds {
+    /// From the first place to the last seal, in which clients download and train.
+    pub gather: f64,
+    pub share: f64,
+    pub upload: f64,
+    pub unmask: f64,
+    /// Rebuilding secrets and removing masks.
+    pub recover: f64,
+    /// Making the next version.
+    pub commit: f64,
+}
+
+impl Report {
+    pub fn add(&mut self, other: &Self) {
+        self.seated += other.seated;
+        self.uploaded += other.uploaded;
+        self.received_bytes += other.received_bytes;
+        self.overflowed |= other.overflowed;
+        self.stalled |= other.stalled;
+        self.next_room = self.next_room.into_iter().chain(other.next_room).reduce(Capacity::cover);
+        let (dropped, more) = (&mut self.dropped_by_step, other.dropped_by_step);
+        dropped.share += more.share;
+        dropped.upload += more.upload;
+        dropped.unmask += more.unmask;
+        let (seconds, other) = (&mut self.seconds, other.seconds);
+        seconds.share = seconds.share.max(other.share);
+        seconds.upload = seconds.upload.max(other.upload);
+        seconds.unmask = seconds.unmask.max(other.unmask);
+        seconds.recover = seconds.recover.max(other.recover);
+    }
+}
+
+/// A cohort, or an attempt at a round, that added nothing to the model.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Failure {
+    /// `train`, or for a cohort that is in no round, `evaluate` or `report`.
+    pub kind: String,
     pub round: u32,
     pub cause: String,
     pub time: String,
+    /// Of a cohort that its node saw to the end.
+    pub report: Option<Report>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct TaskStatus {
-    pub name: String,
-    /// `running` or `ended`.
-    pub state: String,
-    /// Rounds committed, which is also the latest version.
-    pub round: u32,
-    /// Clients that wait for a place, that have one, and that have trained and joined the round.
+/// The clients that wait for a place, that have one, and that have trained and joined the round.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Crowd {
     pub queued: usize,
     pub admitted: usize,
     pub joined: u32,
-    pub history: Vec<RoundRecord>,
-    pub failures: Vec<Failure>,
-    pub task: Task,
 }
 
 /// The time in RFC 3339.
 pub fn timestamp() -> String {
     humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string()
+}
+
+/// To the millisecond, which is as far as a record's times mean anything.
+pub fn seconds(time: std::time::Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
 }

@@ -1,14 +1,18 @@
-//! Starts the aggregator: every stored task, behind one listener.
+//! Starts the aggregator: a node, behind one listener.
 
-use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
+use covey_shared::task::{Mode, Task};
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
-use crate::coordinator::Coordinator;
-use crate::http::{Access, Capacity, Limits, round_clients, router, serve};
+use crate::access::tls::Certificate;
+use crate::cluster::Membership;
+use crate::http::{Access, Capacity, Door, Limits, router};
+use crate::node::Node;
 use crate::store::Store;
 
 /// Raises the limit on open files, which is often 256 or 1,024, and checks that it is enough for
@@ -24,39 +28,74 @@ pub fn reserve_connections(connections: u64) -> Result<()> {
 }
 
 pub struct Server {
-    tasks: HashMap<String, Arc<Coordinator>>,
+    pub node: Arc<Node>,
     limits: Limits,
 }
 
 impl Server {
-    pub async fn load(store: &Store) -> Result<Self> {
-        let mut tasks = HashMap::new();
-        for stored in store.tasks().await? {
-            tasks.insert(
-                stored.task.name.clone(),
-                Arc::new(Coordinator::load(store.clone(), stored).await?),
-            );
-        }
-        Ok(Self { tasks, limits: Limits::default() })
+    pub async fn join(store: &Store, membership: Membership) -> Result<Self> {
+        Ok(Self { node: Node::join(store.clone(), membership).await?, limits: Limits::default() })
     }
 
-    pub fn task(&self, name: &str) -> Option<&Arc<Coordinator>> {
-        self.tasks.get(name)
+    /// For a store that no other node has.
+    pub async fn alone(store: &Store) -> Result<Self> {
+        Self::join(store, Membership { url: String::new(), lease: Duration::from_secs(60) }).await
     }
 
     pub fn limit(self, limits: Limits) -> Self {
         Self { limits, ..self }
     }
 
-    /// Returns only on a failure. Whatever was committed is in the store by then.
-    pub async fn run(self, listener: TcpListener, access: Access) -> Result<()> {
-        let Self { tasks, limits } = self;
-        let capacity = Capacity::claim(&limits, round_clients(&tasks))?;
-        let mut drivers: JoinSet<()> = tasks.values().map(|task| task.clone().run()).collect();
-        let router = router(tasks, access, limits);
+    /// Serves a command's own clients, and returns only on a failure.
+    pub async fn run(self, listener: TcpListener) -> Result<()> {
+        self.run_until(&CancellationToken::new(), listener, Access::private(), None).await
+    }
+
+    /// After `stop`, it sees the node's cohorts to their ends, and only then stops listening. On a
+    /// failure too, whatever was committed is in the store.
+    pub async fn run_until(
+        self,
+        stop: &CancellationToken,
+        listener: TcpListener,
+        access: Access,
+        certificate: Option<Certificate>,
+    ) -> Result<()> {
+        let Self { node, limits } = self;
+        let (capacity, closing) = (Capacity::claim(limits)?, CancellationToken::new());
+        let door = Door {
+            router: router(node.clone(), access, limits, capacity.clone()),
+            capacity: capacity.clone(),
+            certificate,
+            patience: limits.request_timeout,
+            closing: closing.clone(),
+        };
+        let wind_down = async {
+            stop.cancelled().await;
+            node.stop().await;
+            closing.cancel();
+            std::future::pending().await
+        };
         tokio::select! {
-            served = serve(listener, router, capacity, limits.request_timeout) => Ok(served?),
-            Some(Err(error)) = drivers.join_next() => bail!("a task stopped: {error}"),
+            // The capacity must fit the tasks before the first connection.
+            biased;
+            never = follow_tasks(&node, &capacity) => match never {},
+            failed = tokio::spawn(node.clone().run()) => match failed?? {},
+            served = door.serve(listener) => Ok(served?),
+            never = wind_down => never,
         }
+    }
+}
+
+async fn follow_tasks(node: &Node, capacity: &Capacity) -> Infallible {
+    let mut views = node.cluster.watch();
+    loop {
+        let view = views.borrow_and_update().clone();
+        let sizes = view.tasks.values().map(|stored| {
+            let Task { round, evaluate, .. } = &*stored.task;
+            let evaluators = evaluate.as_ref().map_or(0, |evaluate| *evaluate.sizes(round).end());
+            evaluators + if round.mode == Mode::Async { round.places() } else { round.clients }
+        });
+        capacity.resize(sizes.fold(0, u32::saturating_add));
+        views.changed().await.expect("the cluster outlives its server");
     }
 }

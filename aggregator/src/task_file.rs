@@ -1,33 +1,110 @@
-//! Reads a task file and its model from disk, and checks that the task can train.
+//! Reads a task file with the files that it names, and checks that the task can train.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use covey_engine::{FitOptions, Graph, Loss, Optimizer};
+use bytes::Bytes;
+use covey_engine::{FitOptions, Graph, Loss, Optimizer, Table};
 use covey_shared::encoding::MAX_PARAMETERS;
-use covey_shared::secagg::client::Policy;
+use covey_shared::privacy::Calibration;
+use covey_shared::table::MAX_DIM;
 use covey_shared::task::{Task, TaskError};
-use covey_shared::training;
+use covey_shared::weights::Shape;
+use covey_shared::{Digest, training, weights};
+use serde::{Deserialize, Serialize};
 
-const MAX_TASK_BYTES: u64 = 4 << 20;
-const MAX_MODEL_BYTES: u64 = 512 << 20;
+use crate::admin::ModelFiles;
+use crate::admin::test_set::TestSet;
+use crate::dataset::Terms;
+use crate::statistics::need_model;
+use crate::store::{Proposal, Provenance, shape_of};
+
+pub const MAX_TASK_BYTES: u64 = 4 << 20;
+pub const MAX_MODEL_BYTES: u64 = 512 << 20;
 
 pub struct TaskFile {
     pub task: Task,
-    /// With the parameters of `train.freeze` frozen.
+    /// With the parameters of `train.freeze` and `train.local`, and any tables, frozen.
     pub graph: Graph,
+    pub test: Option<TestSet>,
+    /// Of the model's file.
+    source: Digest,
+}
+
+/// Tells whether a task file, or one that it names, has changed. It holds the settings and not
+/// their hash, so that it still matches when a later release adds a key.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    task: Box<Task>,
+    model: Digest,
+    weights: Digest,
+    test: Option<Digest>,
+}
+
+impl Fingerprint {
+    pub fn without_model(written: Task) -> Self {
+        let nothing = Digest::of(&[]);
+        Self { task: Box::new(written), model: nothing, weights: nothing, test: None }
+    }
+}
+
+/// A task file of either kind that has passed its checks.
+pub enum Definition {
+    Model(Box<TaskFile>),
+    Statistics(Box<Task>),
+}
+
+impl Definition {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || match read_task(path)?.1 {
+            task if task.statistics.is_none() => {
+                Ok(Self::Model(TaskFile::beside(path, task)?.into()))
+            }
+            task => check_statistics(&task).map(|()| Self::Statistics(task.into())),
+        };
+        read().with_context(|| path.display().to_string())
+    }
+
+    /// As an argument of `covey serve`.
+    pub fn served(self) -> Proposal {
+        match self {
+            Self::Model(file) => file.served(),
+            Self::Statistics(task) => {
+                let fingerprint = Fingerprint::without_model(Task::clone(&task));
+                Proposal::without_model(&task, Provenance::Served(fingerprint))
+            }
+        }
+    }
 }
 
 impl TaskFile {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::read_unnamed(path).with_context(|| path.display().to_string())
+        let read = || {
+            let (_, task) = read_task(path)?;
+            need_model(&task)?;
+            Self::beside(path, task)
+        };
+        read().with_context(|| path.display().to_string())
     }
 
-    fn read_unnamed(path: &Path) -> Result<Self> {
-        let text = String::from_utf8(read_limited(path, MAX_TASK_BYTES)?)
-            .context("a task file must be UTF-8 text")?;
-        let task = Task::from_toml(&text)?;
+    /// Reads the files that a task names, from where its own is.
+    fn beside(path: &Path, task: Task) -> Result<Self> {
+        let model = path.with_file_name(&task.model);
+        let (files, graph) =
+            read_model(&model).with_context(|| format!("`model` {}", model.display()))?;
+        let test = task.test.data.as_ref().map(|data| TestSet::read(&path.with_file_name(data)));
+        Self::new(task, graph, Digest::of(&files.bytes), test.transpose()?)
+    }
+
+    /// Takes the graph as its file has it, with nothing frozen.
+    pub fn new(
+        task: Task,
+        mut graph: Graph,
+        source: Digest,
+        test: Option<TestSet>,
+    ) -> Result<Self> {
         let unknown = |key, error| TaskError::value(key, format!("is wrong: {error}"));
         if let training::Loss::Named(name) = &task.train.loss {
             name.parse::<Loss>().map_err(|error| unknown("train.loss", error))?;
@@ -37,50 +114,52 @@ impl TaskFile {
             .parse::<Optimizer>()
             .map_err(|error| unknown("train.optimizer", error))?;
 
-        let model = path.with_file_name(&task.model);
-        let mut graph =
-            read_model(&model).with_context(|| format!("`model` {}", model.display()))?;
         if !task.train.freeze.is_empty() {
             graph =
                 graph.freeze(&task.train.freeze).map_err(|error| unknown("train.freeze", error))?;
         }
-        let file = Self { task, graph };
+        let graph =
+            graph.set_aside(&task.train.local).map_err(|error| unknown("train.local", error))?;
+        let tables = Vec::from_iter(task.tables.keys().map(String::as_str));
+        let graph = graph.set_tables(&tables).map_err(|error| unknown("tables", error))?;
+        let file = Self { task, graph, test, source };
         file.check_training()?;
+        if let Some(test) = &file.test {
+            test.examples(&Terms::of(&file.task, file.graph.clone())?).context("`test.data`")?;
+        }
         Ok(file)
     }
 
-    /// What is allowed, but is probably not what the author meant.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = self.graph.warnings().to_vec();
-        let (round, usual) = (&self.task.round, Policy::default().min_collusion);
-        let is_weak = |clients: &u32| {
-            self.task.sizing(*clients).is_some_and(|sizing| !sizing.withstands(usual))
-        };
-        if let Some(clients) = (round.min_clients..=round.clients).find(is_weak) {
-            warnings.push(format!(
-                "with this `secure.max_collusion`, clients refuse a cohort of {clients} unless the app lowers their `policy`"
-            ));
+    pub fn served(&self) -> Proposal {
+        Proposal::new(self, Provenance::Served(self.fingerprint(&self.task)))
+    }
+
+    /// `written` is the task as its file has it.
+    pub fn fingerprint(&self, written: &Task) -> Fingerprint {
+        Fingerprint {
+            task: Box::new(written.clone()),
+            model: self.source,
+            weights: Digest::of(&weights::to_bytes(self.graph.initial_weights())),
+            test: self.test.as_ref().map(|test| test.0.digest),
         }
-        let data = &self.task.data;
-        if data.label.is_some() && data.features.is_none() && data.inputs.is_empty() {
-            warnings.push(
-                "without `data.features`, columns are read in the order of each client's file"
-                    .into(),
-            );
-        }
-        warnings
     }
 
     /// As a client has them, which is for a graph that is frozen already.
     pub fn fit_options(&self) -> Result<FitOptions> {
-        Ok(FitOptions { freeze: Vec::new(), ..covey_sdk::fit_options(&self.task.train, 0)? })
+        Ok(Terms::of(&self.task, self.graph.clone())?.options)
     }
 
     fn check_training(&self) -> Result<()> {
         let (task, graph) = (&self.task, &self.graph);
-        let parameters = graph.parameter_count();
+        let (parameters, tables) = (graph.parameter_count(), graph.tables());
+        for Table { name, dim, .. } in &tables {
+            ensure!(
+                *dim <= MAX_DIM,
+                "table {name:?} has rows of {dim} values, and the limit is {MAX_DIM}"
+            );
+        }
         ensure!(
-            (1..=MAX_PARAMETERS as usize).contains(&parameters),
+            (usize::from(tables.is_empty())..=MAX_PARAMETERS as usize).contains(&parameters),
             "`model` has {parameters} parameters to train, and must have between 1 and {MAX_PARAMETERS}"
         );
         ensure!(
@@ -88,8 +167,11 @@ impl TaskFile {
             "`model` has NaN or infinite weights"
         );
 
+        Calibration::of(task, &shape_of(graph))?;
+
         let options = self.fit_options()?;
-        graph
+        let roomy = if tables.is_empty() { graph.clone() } else { graph.with_rows(2)? };
+        (roomy.with_local()?)
             .check_training(&options)
             .context("`model` cannot train with these `[train]` settings")?;
 
@@ -97,14 +179,32 @@ impl TaskFile {
     }
 }
 
-fn read_model(path: &Path) -> Result<Graph> {
-    let mut beside = |name: &str| {
-        read_limited(&path.with_file_name(name), MAX_MODEL_BYTES).map_err(|error| error.to_string())
-    };
-    Ok(Graph::from_onnx_with(&read_limited(path, MAX_MODEL_BYTES)?, &mut beside)?)
+pub fn check_statistics(task: &Task) -> Result<()> {
+    Ok(Calibration::of(task, &Shape::NONE).map(drop)?)
 }
 
-fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
+pub fn parse_task(bytes: &[u8]) -> Result<Task> {
+    Ok(Task::from_toml(str::from_utf8(bytes).context("a task file must be UTF-8 text")?)?)
+}
+
+pub fn read_task(path: &Path) -> Result<(Vec<u8>, Task)> {
+    let bytes = read_limited(path, MAX_TASK_BYTES)?;
+    parse_task(&bytes).map(|task| (bytes, task))
+}
+
+/// An ONNX file, and the files beside it that turn out to hold its weights.
+pub fn read_model(path: &Path) -> Result<(ModelFiles, Graph)> {
+    let (bytes, mut external) = (read_limited(path, MAX_MODEL_BYTES)?, BTreeMap::new());
+    let graph = Graph::from_onnx_with(&bytes, &mut |name| {
+        let beside = read_limited(&path.with_file_name(name), MAX_MODEL_BYTES);
+        let beside = beside.map_err(|error| error.to_string())?;
+        external.insert(name.into(), Bytes::copy_from_slice(&beside));
+        Ok(beside)
+    })?;
+    Ok((ModelFiles { name: "model.onnx".into(), bytes: bytes.into(), external }, graph))
+}
+
+pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let file = std::fs::File::open(path)?;
     ensure!(file.metadata()?.len() <= limit, "the file is over the limit of {} MiB", limit >> 20);
     let mut bytes = Vec::new();

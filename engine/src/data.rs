@@ -11,6 +11,8 @@ use crate::{Element, FitOptions, Graph, Port, limits};
 pub enum Values {
     F32(Vec<f32>),
     I32(Vec<i32>),
+    /// For keys, which the caller replaces with [places](Graph::with_rows) before a model sees them.
+    I64(Vec<i64>),
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +48,7 @@ impl Values {
         match self {
             Self::F32(values) => values.into(),
             Self::I32(values) => values.iter().map(|&value| value as f32).collect(),
+            Self::I64(values) => values.iter().map(|&value| value as f32).collect(),
         }
     }
 }

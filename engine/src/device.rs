@@ -82,6 +82,21 @@ impl Device {
         }
     }
 
+    /// Copies the first shared buffer of each pair to the second, a later one of the same length.
+    pub fn copy(&mut self, pairs: &[(usize, usize)]) -> Result<()> {
+        match self {
+            Self::Cpu(device) => {
+                for &(from, to) in pairs {
+                    let (earlier, later) = device.shared.split_at_mut(to);
+                    later[0].copy_from_slice(&earlier[from]);
+                }
+            }
+            #[cfg(feature = "gpu")]
+            Self::Gpu(device) => device.copy(pairs)?,
+        }
+        Ok(())
+    }
+
     /// The first `count` shared buffers, end to end.
     pub async fn read(&mut self, count: usize) -> Result<Vec<f32>> {
         match self {

@@ -55,7 +55,8 @@ impl<'a> Fit<'a> {
         device.write(totals, &[0.0; 2])?;
         device.write(State::Settings.index(graph), &step::settings(options))?;
         device.write(State::Clock.index(graph), &[low, high, 0.0, 0.0, 0.0])?;
-        device.reset(State::first_moment(graph), &step::moment_lens(graph, &recipe))?;
+        device.reset(State::first_moment(graph), &step::buffer_lens(graph, &recipe))?;
+        device.copy(&step::anchors(graph, &recipe))?;
         Ok(Self {
             run: device.start(graph, Job::Train(recipe), table.columns, (rows, size))?,
             batches: Batches {

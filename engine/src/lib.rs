@@ -29,7 +29,7 @@ mod tests;
 pub use data::{Dataset, Values};
 pub use error::Error;
 pub use fit::{Fit, FitReport};
-pub use graph::{Element, Graph, Parameter, Port, StateTensor, StateValues};
+pub use graph::{Element, Graph, Parameter, Port, StateTensor, StateValues, Table};
 pub use model::Model;
 pub use options::{Backend, FitOptions, Loss, Optimizer};
 pub use step::Labels;

@@ -101,6 +101,9 @@ pub struct FitOptions {
     pub weight_decay: Option<f32>,
     /// Scales the gradients down to this norm, taken over all of them, as `clip_grad_norm_` does.
     pub max_grad_norm: Option<f32>,
+    /// FedProx's μ (Li et al. 2020): the gradients are those of the loss plus μ ⁄ 2 times the
+    /// squared distance from the weights with which the fit began.
+    pub proximal: f32,
     /// A label that counts for nothing, such as padding. `Mse` and `Mae` ignore none.
     pub ignore_label: Option<i32>,
     /// The output that the loss scores. `None` is the first.
@@ -123,6 +126,7 @@ impl Default for FitOptions {
             momentum: 0.9,
             weight_decay: None,
             max_grad_norm: None,
+            proximal: 0.0,
             ignore_label: Some(-100),
             output: None,
             freeze: Vec::new(),
@@ -150,6 +154,8 @@ impl FitOptions {
             "the weight decay must be a finite number, and not negative"
         } else if self.max_grad_norm.is_some_and(|norm| !norm.is_finite() || norm <= 0.0) {
             "the largest gradient norm must be a finite number above 0"
+        } else if !self.proximal.is_finite() || self.proximal < 0.0 {
+            "the proximal coefficient must be a finite number, and not negative"
         } else {
             return Ok(());
         };

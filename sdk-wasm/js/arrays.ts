@@ -1,4 +1,4 @@
-/** Checks the caller's arrays, and copies them into the two kinds that the engine takes. */
+/** Checks the caller's arrays, and copies them into the kinds that the engine takes. */
 
 import { invalidData } from "./error.js";
 
@@ -7,7 +7,7 @@ type Tensor = Float32Array<ArrayBuffer> | Int32Array<ArrayBuffer>;
 export interface Tensors {
   kind: "tensors";
   /** The name is empty for a model's only input. */
-  inputs: { name: string; values: Tensor }[];
+  inputs: { name: string; values: Tensor | BigInt64Array<ArrayBuffer> }[];
   labels?: Tensor;
   weights?: Tensor;
 }
@@ -87,11 +87,26 @@ function* tensor(name: string, values: unknown): Sliced<Tensor> {
   return whole ? integers : floats;
 }
 
+/** An input may hold keys, which need 64 bits. A number past 2⁵³ has lost some, and stays a float. */
+function* input(name: string, values: unknown): Sliced<Tensors["inputs"][number]["values"]> {
+  if (!isList(values) || !/^(Big|Uint32|Array)/.test(kindOf(values))) return yield* tensor(name, values);
+  const wide = new BigInt64Array(values.length);
+  for (let index = 0; index < values.length; index++) {
+    if (index > 0 && index % CHECKED === 0) yield;
+    const value = values[index];
+    if (typeof value !== "bigint" && !Number.isSafeInteger(value)) return yield* tensor(name, values);
+    const whole = (wide[index] = BigInt(value as bigint | number));
+    if (whole >= 2n ** 64n || whole < -(2n ** 63n))
+      throw invalidData(`item ${index} of \`${name}\` does not fit 64 bits`);
+  }
+  return wide;
+}
+
 function* tensors(x: unknown, y: unknown, weight: unknown, training: boolean): Sliced<Tensors> {
   const named = !isList(x) && typeof x === "object" && x !== null;
   const inputs = [];
   for (const [name, values] of named ? Object.entries(x) : [["", x] as const])
-    inputs.push({ name, values: yield* tensor(named ? `x.${name}` : "x", values) });
+    inputs.push({ name, values: yield* input(named ? `x.${name}` : "x", values) });
   if (training && inputs.every(({ values }) => values.length === 0))
     throw invalidData("there are no examples to train on");
   const labels = y === undefined ? undefined : yield* tensor("y", y);

@@ -4,6 +4,7 @@ import { result, transact, within, type Mode, type Stores } from "./database.js"
 
 const VERSIONS_PER_TASK = 3;
 const MOST_BYTES = 512 * 2 ** 20;
+const SHARD_BYTES = 128 * 2 ** 20;
 const PATIENCE = 5000;
 
 interface VersionRecord {
@@ -13,6 +14,8 @@ interface VersionRecord {
   info: Uint8Array;
   /** The sizes of its blobs, by digest. */
   blobs: Record<string, number>;
+  /** Likewise, those of its tables' shards that are stored. It is whole without them. */
+  shards?: Record<string, number>;
   /** Whether it is the version that the server last gave when asked for none by number. */
   current: boolean;
   /** Whether `client.model` gave it. One that was only trained on goes when the next comes. */
@@ -45,15 +48,35 @@ function blobsOf(records: VersionRecord[]): Record<string, number> {
   return Object.fromEntries(records.flatMap(({ blobs }) => Object.entries(blobs)));
 }
 
+/** Leaves the records those of their shards that fit, in order, and gives these. */
+function limitShards(records: VersionRecord[], room: number): Set<string> {
+  const kept = new Set<string>();
+  for (const record of records) {
+    const fitting = Object.entries(record.shards ?? {}).filter(([digest, size]) => {
+      if (!kept.has(digest) && size <= room) {
+        kept.add(digest);
+        room -= size;
+      }
+      return kept.has(digest);
+    });
+    record.shards = Object.fromEntries(fitting);
+  }
+  return kept;
+}
+
+type Downloads = [digest: string, bytes: Uint8Array | undefined][];
+
 export class VersionCache {
   readonly #name: string;
+  readonly #shardBytes: number;
   /** Operations that ran out of patience and still have not ended. */
   #stalled = 0;
   #closed = false;
   #saving: Promise<unknown> = Promise.resolve();
 
-  constructor(databaseName: string) {
+  constructor(databaseName: string, shardBytes = SHARD_BYTES) {
     this.#name = databaseName;
+    this.#shardBytes = shardBytes;
   }
 
   blob(digest: string): Promise<unknown> {
@@ -69,13 +92,17 @@ export class VersionCache {
     });
   }
 
-  /** `blobs` has the bytes of those that were downloaded. The others must be stored already. */
+  /**
+   * Both lists have the bytes of what was downloaded. The other `blobs` must be stored already, and
+   * the other `shards` stay if they are. A "part" adds shards, and leaves the version's standing as it is.
+   */
   save(
     task: string,
     version: number,
     info: Uint8Array,
-    blobs: [digest: string, bytes: Uint8Array | undefined][],
-    purpose: "training" | "latest" | "numbered",
+    blobs: Downloads,
+    shards: Downloads,
+    purpose: "training" | "latest" | "numbered" | "part",
   ): void {
     this.#saving = this.attempt("create", async (stores) => {
       const all = await records(stores);
@@ -83,28 +110,42 @@ export class VersionCache {
       const sizes = blobs.map(([digest, bytes]) => [digest, bytes?.length ?? known[digest]] as const);
       if (sizes.some(([, size]) => size === undefined)) return;
       const old = all.find((each) => each.task === task && each.version === version);
+      const asked = purpose === "latest" || purpose === "numbered";
       // Training may get rounded weights, which must not replace the exact ones.
-      const exact = purpose === "training" && old?.asked ? old : undefined;
+      const exact = !asked && old?.asked ? old : undefined;
+      const stored = new Map(all.flatMap((each) => Object.entries(each.shards ?? {})));
+      const own: Record<string, number> = {};
+      for (const [digest, bytes] of shards) {
+        const size = bytes?.length ?? stored.get(digest);
+        if (size !== undefined) own[digest] = size;
+      }
       const saved: VersionRecord = {
         task,
         version,
         info: exact?.info ?? info,
         blobs: exact?.blobs ?? (Object.fromEntries(sizes) as Record<string, number>),
-        current: purpose !== "numbered" || old?.current === true,
-        asked: purpose !== "training" || old?.asked === true,
+        shards: own,
+        current: purpose === "training" || purpose === "latest" || old?.current === true,
+        asked: asked || old?.asked === true,
         used: Date.now(),
       };
       const kept = survivors(
         saved,
         all.filter((each) => each !== old),
       );
-      const needed = blobsOf(kept);
+      const needed = limitShards(kept, this.#shardBytes);
+      for (const digest in blobsOf(kept)) needed.add(digest);
       for (const digest of await result(stores.blobs.getAllKeys()))
-        if (!((digest as string) in needed)) stores.blobs.delete(digest);
+        if (!needed.has(digest as string)) stores.blobs.delete(digest);
       stores.versions.clear();
       for (const record of kept) stores.versions.put(record);
-      for (const [digest, bytes] of blobs) if (bytes && digest in needed) stores.blobs.put(bytes, digest);
+      for (const [digest, bytes] of [...blobs, ...shards])
+        if (bytes && needed.has(digest)) stores.blobs.put(bytes, digest);
     });
+  }
+
+  get closed(): boolean {
+    return this.#closed;
   }
 
   /** Settles when the saves so far have ended. */

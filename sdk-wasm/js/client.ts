@@ -1,6 +1,6 @@
 /** A client of one aggregator. */
 
-import { feedExamples, type Feed } from "./data.js";
+import { feedExamples, feedRecords, type Feed } from "./data.js";
 import { databaseName, erase } from "./database.js";
 import { CoveyError } from "./error.js";
 import { savesData } from "./gate.js";
@@ -8,7 +8,9 @@ import { Host } from "./host.js";
 import type { Spawn } from "./messages.js";
 import { partsOf, wrapModel } from "./model.js";
 import { checkName, checkOptions, checkTask, serverAddress } from "./options.js";
-import type { Client, ConnectOptions } from "./types.js";
+import type { OwnRecords } from "./records.js";
+import { readStatus } from "./status.js";
+import type { Client, ConnectOptions, EvaluateOptions, TrainOptions, TrainResult } from "./types.js";
 
 function tokenSource(token: ConnectOptions["token"]): (() => Promise<string>) | undefined {
   if (token === undefined) return undefined;
@@ -20,29 +22,42 @@ function tokenSource(token: ConnectOptions["token"]): (() => Promise<string>) | 
   };
 }
 
-function feedOf(data: Parameters<Client["train"]>[1]): Feed {
-  if (typeof data !== "function") return feedExamples(data);
+const ACTIVITIES = { train: "training", evaluate: "evaluating", report: "reporting to" };
+
+function feedOf(data: unknown, open: (data: unknown) => Feed): Feed {
+  if (typeof data !== "function") return open(data);
   let feed: Feed | undefined;
-  return async () => (feed ??= feedExamples(await data()))();
+  return async () => (feed ??= open(await (data as () => unknown)()))();
 }
 
-export async function connectWith(spawn: Spawn, url: string | URL, options: ConnectOptions): Promise<Client> {
+export async function connectWith(
+  spawn: Spawn,
+  url: string | URL,
+  options: ConnectOptions,
+  openRecords?: (database: string, stateDir: string | undefined) => OwnRecords,
+): Promise<Client> {
   checkOptions("connect", options);
-  const { token, backend, policy = {}, account, exclusive = true } = options;
+  const { token, backend, policy = {}, account, exclusive = true, tableCacheBytes } = options;
   checkOptions("policy", policy);
+  if (policy.maxDelta !== undefined && policy.maxEpsilon === undefined)
+    throw new CoveyError("invalid-options", "policy.maxDelta demands nothing without policy.maxEpsilon");
   const server = serverAddress(url);
   const database = databaseName(server, account);
+  const records = openRecords?.(database, options.stateDir);
   const host = new Host(spawn, tokenSource(token));
   try {
     const hasToken = token !== undefined;
-    await host.call("connect", [server, { backend, ...policy, database, exclusive, hasToken }]);
+    await host.call("connect", [
+      server,
+      { backend, ...policy, database, exclusive, hasToken, records, tableCacheBytes },
+    ]);
   } catch (error) {
     host.release();
     throw error;
   }
 
-  /** By task, the signal of the call that trains it. */
-  const training = new Map<string, { signal: AbortSignal | undefined }>();
+  /** The signal of each call that takes part in a task. */
+  const visits = new Map<string, { signal: AbortSignal | undefined }>();
   let storage: Promise<unknown> = Promise.resolve();
   let closed: CoveyError | undefined;
 
@@ -57,33 +72,61 @@ export async function connectWith(spawn: Spawn, url: string | URL, options: Conn
     return result;
   }
 
-  return {
-    async train(task, data, options = {}) {
-      checkTask(task);
-      checkOptions("train", options);
-      checkOpen();
-      const { rounds = 1, ignoreSaveData = false, signal, onProgress, mayTrain, ...rest } = options;
-      // Two calls would put one client into a cohort twice. One that is stopping is waited for.
-      if (training.has(task) && !training.get(task)?.signal?.aborted)
-        throw new CoveyError("busy", `this client is already training ${task}`);
-      const hooks = { signal, onProgress, mayTrain, data: feedOf(data) };
-      if (!ignoreSaveData && savesData() && !signal?.aborted)
-        return { rounds: 0, reason: "save-data", version: 0 };
+  async function visit(
+    task: string,
+    data: unknown,
+    options: TrainOptions & EvaluateOptions,
+    work: keyof typeof ACTIVITIES,
+  ): Promise<TrainResult> {
+    checkTask(task);
+    checkOptions(work, options);
+    checkOpen();
+    const { rounds = 1, ignoreSaveData = false, signal, onProgress, mayTrain, ...rest } = options;
+    const activity = `${ACTIVITIES[work]} ${task}`;
+    // Two calls would put one client into a cohort twice. One that is stopping is waited for.
+    if (visits.has(activity) && !visits.get(activity)?.signal?.aborted)
+      throw new CoveyError("busy", `this client is already ${activity}`);
+    const hooks = {
+      signal,
+      onProgress,
+      mayTrain,
+      data: feedOf(data, work === "report" ? feedRecords : feedExamples),
+    };
+    if (!ignoreSaveData && savesData() && !signal?.aborted)
+      return { rounds: 0, reason: "save-data", version: 0 };
 
-      const settings = {
-        ...rest,
-        rounds: rounds === "all" ? undefined : rounds,
-        ignoreSaveData,
-        hasHook: mayTrain !== undefined,
-        isWatched: onProgress !== undefined,
-      };
-      const entry = { signal };
-      training.set(task, entry);
-      try {
-        return await host.call("train", [task, settings], hooks);
-      } finally {
-        if (training.get(task) === entry) training.delete(task);
-      }
+    const settings = {
+      ...rest,
+      work,
+      exclusive,
+      rounds: rounds === "all" ? undefined : rounds,
+      ignoreSaveData,
+      hasHook: mayTrain !== undefined,
+      isWatched: onProgress !== undefined,
+    };
+    const entry = { signal };
+    visits.set(activity, entry);
+    try {
+      return await host.call("train", [task, settings], hooks);
+    } finally {
+      if (visits.get(activity) === entry) visits.delete(activity);
+    }
+  }
+
+  return {
+    train: (task, data, options = {}) => visit(task, data, options, "train"),
+    async evaluate(task, data, options = {}) {
+      const { rounds, reason, version } = await visit(task, data, options, "evaluate");
+      return { counted: rounds > 0, reason, version };
+    },
+    async report(task, records, options = {}) {
+      const { rounds, reason, version } = await visit(task, records, options, "report");
+      return { counted: rounds > 0, reason, window: version };
+    },
+    async status(task) {
+      checkTask(task);
+      checkOpen();
+      return readStatus(await host.call("status", [task]));
     },
     async model(task, options = {}) {
       checkTask(task);
@@ -112,7 +155,7 @@ export async function connectWith(spawn: Spawn, url: string | URL, options: Conn
       checkOpen();
       return inOrder(() => host.call("discard", [name]));
     },
-    forget: () => inOrder(() => erase(database)),
+    forget: () => inOrder(() => records?.erase() ?? erase(database)),
     close() {
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");

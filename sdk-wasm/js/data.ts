@@ -19,7 +19,7 @@ export type Heading =
 
 export type CsvPiece = Blob | Uint8Array;
 /** `names` has the columns that first appear in these rows. */
-export type RowsPiece = { names: string[]; rows: Cell[][] };
+export type RowsPiece = { names: string[]; rows: unknown[][] };
 export type ImagesPiece = { image: Blob | ImageBitmap | Pixels; label: Cell }[];
 
 /** Gives the heading, then each piece, then undefined. */
@@ -68,24 +68,33 @@ function cell(value: unknown): Cell {
   if (typeof value === "string") return value;
   // The reader refuses this text if its column is in use.
   if (!["number", "bigint", "boolean"].includes(typeof value)) return `[${kindOf(value)}]`;
-  return Number(value);
+  // A key may have more digits than a number holds.
+  return typeof value === "bigint" && !Number.isSafeInteger(Number(value)) ? String(value) : Number(value);
 }
 
-function* rowsPieces(rows: unknown): Generator<RowsPiece, void> {
-  if (!Array.isArray(rows)) throw invalidData("`rows` must be an array of objects");
+/** A report keeps its lists, and its integers and booleans as they are, since they may be keys. */
+function reported(value: unknown, isItem?: unknown): unknown {
+  if (isList(value) && isItem === undefined) return Array.from(value, reported);
+  // The clerk refuses an object if its column is in use.
+  return Object(value) === value || typeof value === "symbol" ? {} : (value ?? undefined);
+}
+
+function* rowsPieces(rows: unknown, name = "rows", read: typeof reported = cell): Generator<RowsPiece, void> {
+  if (!Array.isArray(rows)) throw invalidData(`\`${name}\` must be an array of objects`);
   const columns = new Map<string, number>();
   for (let index = 0; index < rows.length;) {
     const piece: RowsPiece = { names: [], rows: [] };
     for (let count = 0; index < rows.length && count < PIECE.cells; index++, count += columns.size + 1) {
       const row: unknown = rows[index];
       if (typeof row !== "object" || row === null || isList(row))
-        throw invalidData(`\`rows[${index}]\` must be an object with a key for each column`);
-      const cells: Cell[] = [];
+        throw invalidData(`\`${name}[${index}]\` must be an object with a key for each column`);
+      const cells: unknown[] = [];
       for (const [name, value] of Object.entries(row)) {
         if (!columns.has(name)) piece.names.push(name);
         const column = columns.get(name) ?? columns.size;
         columns.set(name, column);
-        cells[column] = cell(value);
+        cells[column] = read(value);
+        if (isList(value)) count += value.length;
       }
       piece.rows.push(cells);
     }
@@ -174,6 +183,11 @@ export function feedExamples(data: unknown): Feed {
   const kind = kindIn(data);
   if (!kind) throw invalidData("the data must be an object with `x` and `y`, `csv`, `rows` or `images`");
   return feedOf(kind, data as Record<string, unknown>, true);
+}
+
+export function feedRecords(records: unknown): Feed {
+  const { rows = records } = Object(records) as { rows?: unknown };
+  return feed({ kind: "rows" }, rowsPieces(rows, "records", reported));
 }
 
 /** A model may have an input named `images`, `rows` or `csv`, which numbers are then meant for. */

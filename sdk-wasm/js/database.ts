@@ -14,6 +14,8 @@ export interface Stores {
   kept: IDBObjectStore;
   /** By task, the cohort's id and the ticket of an upload whose outcome is not known yet. */
   uploads: IDBObjectStore;
+  /** `Records`, by task and kind. */
+  records: IDBObjectStore;
 }
 
 /** Where there is no database, only "create" makes one. The others do nothing. */
@@ -52,6 +54,7 @@ async function open(name: string, create: boolean): Promise<IDBDatabase | undefi
     request.result.createObjectStore("blobs");
     request.result.createObjectStore("kept");
     request.result.createObjectStore("uploads");
+    request.result.createObjectStore("records");
   };
   return result(request).catch((error: Error) => (missing ? undefined : Promise.reject(error)));
 }
@@ -64,13 +67,15 @@ export async function transact<T>(
   name: string,
   mode: Mode,
   work: (stores: Stores) => Promise<T>,
+  durability: IDBTransactionDurability = "default",
 ): Promise<T | undefined> {
   const database = await open(name, mode === "create");
   if (!database) return undefined;
   try {
     const transaction = database.transaction(
-      ["versions", "blobs", "kept", "uploads"],
+      ["versions", "blobs", "kept", "uploads", "records"],
       mode === "read" ? "readonly" : "readwrite",
+      { durability },
     );
     const ended = new Promise((resolve, reject) => {
       transaction.oncomplete = resolve;
@@ -82,6 +87,7 @@ export async function transact<T>(
       blobs: store("blobs"),
       kept: store("kept"),
       uploads: store("uploads"),
+      records: store("records"),
     };
     return (await Promise.all([work(stores), ended]))[0];
   } finally {

@@ -11,14 +11,14 @@ export function savesData(): boolean {
 export interface GateRules {
   /** The Web Lock to hold while training, which all tabs of a profile share. */
   lock: string | undefined;
-  lastUpload: LastUpload;
+  lastUpload: LastUpload | undefined;
   ignoreSaveData: boolean;
   mayTrain: (() => Promise<unknown>) | undefined;
   /** A round trip to the app, if it watches the progress. */
   echo: (() => Promise<unknown>) | undefined;
 }
 
-/** Serves one `train` call. */
+/** Serves one `train` or `evaluate` call. */
 export class Gate {
   readonly #rules: GateRules;
   #release: (() => void) | undefined;
@@ -46,12 +46,12 @@ export class Gate {
     await this.#rules.echo?.().catch(() => undefined);
   }
 
-  lastUpload(): Promise<unknown> {
-    return this.#rules.lastUpload.read();
+  async lastUpload(): Promise<unknown> {
+    return this.#rules.lastUpload?.read();
   }
 
-  noteUpload(seat: Uint8Array | undefined): Promise<void> {
-    return this.#rules.lastUpload.write(seat);
+  async noteUpload(seat: Uint8Array | undefined): Promise<void> {
+    await this.#rules.lastUpload?.write(seat);
   }
 
   close(): void {

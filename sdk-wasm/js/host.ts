@@ -93,7 +93,7 @@ export class Host {
     }
   }
 
-  /** Stops every call that trains in a round. */
+  /** Stops every call that takes part in a cohort. */
   stopTraining(error: CoveyError): void {
     for (const [id, call] of this.#pending) if (call.method === "train") this.#stop(id, error);
   }

@@ -1,5 +1,6 @@
 /** What passes between the caller's thread (`host.ts`) and the one with the wasm (`service.ts`). */
 
+import type { Records } from "./records.js";
 import type { Backend, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
 
 export type ModelDescription = Pick<Model, "inputs" | "outputs" | "version" | "classes">;
@@ -31,9 +32,15 @@ export interface ClientSettings extends LoadOptions, Policy {
   database: string;
   exclusive: boolean;
   hasToken: boolean;
+  tableCacheBytes: number | undefined;
+  /** In Node, where the service shares the caller's thread. A worker uses the database. */
+  records: Records | undefined;
 }
 
 export interface TrainSettings {
+  work: "train" | "evaluate" | "report";
+  version?: number;
+  exclusive: boolean;
   rounds?: number;
   maxWait?: number;
   schema?: string;
@@ -47,6 +54,7 @@ export interface TrainSettings {
 export interface Methods {
   connect(server: string, settings: ClientSettings): void;
   train(task: string, settings: TrainSettings): TrainResult;
+  status(task: string): string;
   model(task: string, version: number | undefined): LoadedModel;
   keep(name: string, parts: ModelParts): void;
   kept(name: string): LoadedModel | undefined;

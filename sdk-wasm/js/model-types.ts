@@ -128,6 +128,8 @@ export interface FitOptions {
   weightDecay?: number | undefined;
   /** Scales each step's gradients down to this L2 norm. */
   maxGradNorm?: number | undefined;
+  /** Adds this ⁄ 2 × the squared distance from the weights that the call began with to the loss. Default: 0. */
+  proximal?: number | undefined;
   /** Parameters to leave as they are: names, prefixes up to a dot, or patterns with `*`. */
   freeze?: readonly string[] | undefined;
   /** Default: 0.01. */

@@ -4,6 +4,7 @@ import { connectWith } from "./client.js";
 import type * as browser from "./index.js";
 import type { Spawn } from "./messages.js";
 import { loadWith } from "./model.js";
+import { nodeRecords } from "./node-records.js";
 import { serve } from "./service.js";
 import init from "./wasm/covey.js";
 
@@ -21,5 +22,6 @@ const spawn: Spawn = (receive) => {
   return { post, close: () => undefined };
 };
 
-export const connect: typeof browser.connect = (server, options = {}) => connectWith(spawn, server, options);
+export const connect: typeof browser.connect = (server, options = {}) =>
+  connectWith(spawn, server, options, nodeRecords);
 export const loadModel: typeof browser.loadModel = (onnx, options = {}) => loadWith(spawn, onnx, options);

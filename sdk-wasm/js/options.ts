@@ -32,6 +32,13 @@ const signal: Rule = [
   (value) => typeof (value as AbortSignal | null)?.aborted === "boolean",
 ];
 const watched = { signal, onProgress: ofType("function") };
+const visit = {
+  maxWait: number("a number of milliseconds", (n) => n >= 0),
+  schema: text,
+  mayTrain: ofType("function"),
+  ignoreSaveData: flag,
+  ...watched,
+};
 
 const RULES = {
   connect: {
@@ -40,18 +47,27 @@ const RULES = {
     policy: ["an object", () => true],
     account: text,
     exclusive: flag,
+    stateDir: text,
+    tableCacheBytes: number("a number of bytes", (n) => n >= 0),
   },
-  policy: { minClients: count(3), minCollusion: number("at least 0 and below 1", (n) => n >= 0 && n < 1) },
+  policy: {
+    minClients: count(3),
+    minCollusion: number("at least 0 and below 1", (n) => n >= 0 && n < 1),
+    maxEpsilon: number("a positive number", (n) => n > 0),
+    maxDelta: number("above 0 and below 1", (n) => n > 0 && n < 1),
+    allowCentral: flag,
+    allowTables: flag,
+    allowShardFetch: flag,
+    allowStrings: flag,
+  },
   loadModel: { backend },
   train: {
     rounds: ['a whole number from 1, or "all"', (value) => value === "all" || count(1)[1](value)],
-    maxWait: number("a number of milliseconds", (n) => n >= 0),
-    schema: text,
-    mayTrain: ofType("function"),
-    ignoreSaveData: flag,
     preview: number("a whole number from 1 to 65536", (n) => Number.isInteger(n) && n >= 1 && n <= 65_536),
-    ...watched,
+    ...visit,
   },
+  evaluate: { version: count(0), ...visit },
+  report: visit,
   model: { version: count(0) },
   fit: {
     loss: [
@@ -64,6 +80,7 @@ const RULES = {
     momentum: number("at least 0 and below 1", (n) => n >= 0 && n < 1),
     weightDecay: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
     maxGradNorm: number("a positive number", (n) => n > 0),
+    proximal: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
     freeze: [
       "a list of names",
       (value) => Array.isArray(value) && value.every((name) => typeof name === "string"),

@@ -1,6 +1,7 @@
 /** Runs calls on the wasm module. */
 
 import { VersionCache } from "./cache.js";
+import { clerk } from "./clerk.js";
 import { insist, result, transact, type Mode } from "./database.js";
 import { describe } from "./error.js";
 import { receive } from "./examples.js";
@@ -17,6 +18,7 @@ import type {
   Served,
   ToService,
 } from "./messages.js";
+import { databaseRecords } from "./records.js";
 import type { Backend, Progress, TrainResult } from "./types.js";
 import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
 
@@ -126,30 +128,40 @@ export function serve(
 
   const handlers: Handlers = {
     connect(_, server, settings) {
-      const cache = new VersionCache(settings.database);
+      const cache = new VersionCache(settings.database, settings.tableCacheBytes);
       const token = settings.hasToken ? () => ask("token") : undefined;
-      connected = { client: new WasmClient(server, settings, token, cache), cache, settings };
+      const records = settings.records ?? databaseRecords(settings.database, () => cache.closed);
+      connected = { client: new WasmClient(server, settings, token, cache, records), cache, settings };
     },
     train: ({ stopper, report, ask }, task, options) =>
-      onClient(({ client, cache, settings }) =>
-        inTurn(task, async () => {
+      onClient(({ client, cache, settings }) => {
+        const activity = `${options.work}s ${task}`;
+        return inTurn(activity, async () => {
           // Node has Web Locks too, but there each client is one of its own.
           const exclusive = settings.exclusive && "WorkerGlobalScope" in globalThis;
           // Clients that are not exclusive share a database, but not their uploads.
           const lastUpload = lastUploads.get(task) ?? new LastUpload(task, exclusive ? cache : undefined);
           lastUploads.set(task, lastUpload);
           const gate = new Gate({
-            lastUpload,
-            lock: exclusive ? `${settings.database} trains ${task}` : undefined,
+            // The aggregator knows by their marks who has evaluated or reported.
+            lastUpload: options.work === "train" ? lastUpload : undefined,
+            lock: exclusive ? `${settings.database} ${activity}` : undefined,
             ignoreSaveData: options.ignoreSaveData,
             mayTrain: options.hasHook ? () => ask("mayTrain") : undefined,
             echo: options.isWatched ? () => ask("echo") : undefined,
           });
           const data = receive(() => ask("data"));
-          const training = client.train(task, data, options, gate, stopper.take(), report);
-          return (await training.finally(() => gate.close())) as TrainResult;
-        }),
-      ),
+          const asked = {
+            ...options,
+            clerk: options.work === "report" && clerk(data, settings),
+          };
+          const training = client.train(task, data, asked, gate, stopper.take(), report);
+          const ended = (await training.finally(() => gate.close())) as TrainResult;
+          if (asked.clerk && asked.clerk.fault) throw asked.clerk.fault;
+          return ended;
+        });
+      }),
+    status: (_, task) => onClient(({ client }) => client.status(task)),
     model: (_, task, version) => onClient(async ({ client }) => adopt(await client.model(task, version))),
     async keep(_, name, parts) {
       await onKept(`keep "${name}"`, "create", (kept) => kept.put(parts, name));

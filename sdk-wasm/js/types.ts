@@ -1,9 +1,13 @@
 /** The types of a client. */
 
+import type { EvaluateResult, Status } from "./evaluation-types.js";
 import type { Data, LoadOptions, Model, TrainingProgress } from "./model-types.js";
+import type { ReportRecords, ReportResult } from "./statistics-types.js";
 
 export type { ErrorCode } from "./error.js";
+export type * from "./evaluation-types.js";
 export type * from "./model-types.js";
+export type * from "./statistics-types.js";
 
 /** The weakest cohort that a client will join, whatever the server asks. */
 export interface Policy {
@@ -11,6 +15,21 @@ export interface Policy {
   minClients?: number | undefined;
   /** The share of a cohort that may collude with the server, to no avail. Default: 0.05. */
   minCollusion?: number | undefined;
+  /** Demands differential privacy, with at most this epsilon over all participations in a task. */
+  maxEpsilon?: number | undefined;
+  /** With `maxEpsilon`: epsilon is worked out at this delta, or the task's if less. Default: 1e-5. */
+  maxDelta?: number | undefined;
+  /** With `maxEpsilon`: accepts noise that the server adds, which nobody can check. Default: false. */
+  allowCentral?: boolean | undefined;
+  /** Accepts a task of frequent strings, whose server sees every string of a cohort. Default: false. */
+  allowStrings?: boolean | undefined;
+  /**
+   * Trains a task that has embedding tables. The server learns the keys that a cohort touched, and a row
+   * that only this client touched is this client's update. Default: false.
+   */
+  allowTables?: boolean | undefined;
+  /** Fetches only the shards of a table that the data needs, which the server sees. Default: false. */
+  allowShardFetch?: boolean | undefined;
 }
 
 /** The options of `connect`. */
@@ -26,6 +45,13 @@ export interface ConnectOptions extends LoadOptions {
    * trains a task. Default: true. In Node each client is one of its own.
    */
   exclusive?: boolean | undefined;
+  /**
+   * In Node, a folder for what a page keeps in IndexedDB and must not lose, such as a task's local
+   * parameters and the privacy spent. Default: memory, for the life of the client. Pages ignore it.
+   */
+  stateDir?: string | undefined;
+  /** The most that a browser stores of embedding tables, over all versions. Default: 128 MiB. */
+  tableCacheBytes?: number | undefined;
 }
 
 /** The start of a client's update, and of what the server receives in its place. */
@@ -61,6 +87,14 @@ export type Progress =
       version: number;
     }
   | TrainingProgress
+  | {
+      /** Scoring the model, in `client.evaluate`. */
+      phase: "evaluating";
+      /** The rows that are scored so far. */
+      examples: number;
+      /** All of the rows. */
+      total: number;
+    }
   | {
       /** Trained, and waiting for the cohort to fill. */
       phase: "waiting";
@@ -128,10 +162,19 @@ export interface TrainResult {
   /** The committed rounds that hold an update from this call. */
   rounds: number;
   /** Why it ended. Later releases may add reasons. */
-  reason: "done" | "task-ended" | "max-wait" | "unconfirmed" | "save-data" | (string & {});
+  reason: "done" | "task-ended" | "max-wait" | "unconfirmed" | "save-data" | "budget-spent" | (string & {});
   /** The newest version of the model that the call heard of, or 0 if it heard of none. */
   version: number;
 }
+
+/** The options of `client.evaluate`. */
+export interface EvaluateOptions extends Omit<TrainOptions, "rounds" | "preview"> {
+  /** Default: as for `client.model`, or the version that others began to score moments ago. */
+  version?: number | undefined;
+}
+
+/** The options of `client.report`. */
+export type ReportOptions = Omit<TrainOptions, "rounds" | "preview">;
 
 /** The options of `client.model`. */
 export interface ModelOptions {
@@ -150,6 +193,26 @@ export interface Client {
     data: Data | (() => Data | Promise<Data>),
     options?: TrainOptions,
   ): Promise<TrainResult>;
+  /**
+   * Scores a version of the task's model on held-out `data`, and contributes the masked counts.
+   * A client counts once for each version.
+   */
+  evaluate(
+    task: string,
+    data: Data | (() => Data | Promise<Data>),
+    options?: EvaluateOptions,
+  ): Promise<EvaluateResult>;
+  /**
+   * Contributes the masked totals of `records` to a task's statistics. A client counts once in each window.
+   * A `records` function is called once, when the client is admitted and has not counted.
+   */
+  report(
+    task: string,
+    records: ReportRecords | (() => ReportRecords | Promise<ReportRecords>),
+    options?: ReportOptions,
+  ): Promise<ReportResult>;
+  /** Gives the task's state, and its evaluations or statistics if the task makes them public. */
+  status(task: string): Promise<Status>;
   /** Gives a version of the task's model. A browser caches it, and falls back on that offline. */
   model(task: string, options?: ModelOptions): Promise<Model>;
   /** Stores a model in the browser as it is now, such as after `fit`, in place of any of that name. */
@@ -160,6 +223,6 @@ export interface Client {
   discard(name: string): Promise<void>;
   /** Erases the cached and the kept models of this server and account. It also works after `close`. */
   forget(): Promise<void>;
-  /** Stops all training, which rejects with the code `closed`. Models stay usable. */
+  /** Stops all training, evaluation and reports, which reject with the code `closed`. Models stay usable. */
   close(): void;
 }

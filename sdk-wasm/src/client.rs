@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use covey_engine::Backend;
 use covey_shared::secagg::client::Policy;
@@ -9,10 +10,10 @@ use covey_shared::{CohortId, Ticket};
 use futures_util::future::AbortRegistration;
 
 use crate::download::Loaded;
-use crate::platform::Cache;
+use crate::platform::{Cache, Records, is_offline};
 use crate::progress::Reporter;
 use crate::train::{self, Source, TrainOptions, TrainResult};
-use crate::transport::{Transport, lock};
+use crate::transport::{FIRST_PATIENCE, Transport, lock};
 use crate::{Error, Progress, TokenSource};
 
 pub struct ClientOptions {
@@ -33,6 +34,8 @@ pub(crate) struct Memory {
     /// A cohort that may have counted this client while the server was out of reach.
     pub unconfirmed: Option<(CohortId, Ticket)>,
     pub loaded: Option<Loaded>,
+    /// The secret of its marks.
+    pub secret: Option<Vec<u8>>,
 }
 
 pub struct Client {
@@ -40,6 +43,7 @@ pub struct Client {
     pub(crate) backend: Backend,
     pub(crate) policy: Policy,
     pub(crate) cache: Option<Cache>,
+    pub(crate) records: Records,
     memory: Mutex<BTreeMap<String, Memory>>,
 }
 
@@ -48,7 +52,19 @@ impl Client {
     pub fn connect(server: &str, options: ClientOptions) -> Result<Self, Error> {
         let ClientOptions { token, backend, policy } = options;
         let transport = Transport::new(server, token)?;
-        Ok(Self { transport, backend, policy, cache: None, memory: Mutex::default() })
+        Ok(Self {
+            transport,
+            backend,
+            policy,
+            cache: None,
+            records: Records::default(),
+            memory: Mutex::default(),
+        })
+    }
+
+    /// Makes this the client of the device that has these records.
+    pub fn with_records(self, records: Records) -> Self {
+        Self { records, ..self }
     }
 
     /// Contributes to rounds of `task` until the options are met or the task takes no more.
@@ -64,6 +80,13 @@ impl Client {
         let on_progress = Mutex::new(on_progress);
         let callback = |progress| lock(&on_progress)(progress);
         train::run(self, task, source, options, None, stop, &Reporter::new(&callback)).await
+    }
+
+    /// What the aggregator tells clients of a task, as JSON.
+    pub async fn status(&self, task: &str) -> Result<String, Error> {
+        let patience = Some(if is_offline() { Duration::ZERO } else { FIRST_PATIENCE });
+        let json = self.transport.get(self.transport.url(&["tasks", task, "status"]), patience);
+        Ok(String::from_utf8_lossy(&json.await?).into())
     }
 
     pub(crate) fn remember<T>(&self, task: &str, edit: impl FnOnce(&mut Memory) -> T) -> T {

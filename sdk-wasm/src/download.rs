@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_engine::Graph;
+use covey_engine::{Graph, Values};
 use covey_shared::Digest;
 use covey_shared::wire::ModelInfo;
 use futures_util::future::try_join3;
 
 use crate::platform::{hash, is_offline, within};
+use crate::tables::Tables;
 use crate::transport::{Endpoint, FIRST_PATIENCE};
 use crate::{Client, Error, LocalModel};
 
@@ -21,6 +22,22 @@ pub struct SharedModel {
     pub version: u32,
     /// The task's `[data]`, as JSON.
     pub data: Bytes,
+    /// With any, `model` has no rows, and [`Self::for_inputs`] gives one that has.
+    pub(crate) tables: Option<Tables>,
+}
+
+impl SharedModel {
+    /// The model that takes these inputs, in which this replaces any keys. Rows come through `client`.
+    pub async fn for_inputs(
+        &mut self,
+        client: &Client,
+        inputs: &mut [(String, Values)],
+    ) -> Result<&mut LocalModel, Error> {
+        match &mut self.tables {
+            Some(tables) => tables.serve(client, &mut self.model, inputs).await,
+            None => Ok(&mut self.model),
+        }
+    }
 }
 
 /// What stays the same from one version to the next.
@@ -28,6 +45,8 @@ pub(crate) struct Loaded {
     pub model: LocalModel,
     /// The task's `[data]`, as JSON.
     pub data: Bytes,
+    /// These follow the version, but keep the shards that it left alone.
+    pub tables: Option<Tables>,
     /// Of the graph and of `[data]`.
     digests: [Digest; 2],
 }
@@ -38,6 +57,20 @@ pub(crate) enum Purpose {
     Training,
     Latest,
     Numbered,
+    /// Some of its shards, which changes nothing else.
+    Part,
+}
+
+impl Purpose {
+    /// As `js/cache.ts` knows it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Training => "training",
+            Self::Latest => "latest",
+            Self::Numbered => "numbered",
+            Self::Part => "part",
+        }
+    }
 }
 
 impl Client {
@@ -72,11 +105,12 @@ impl Client {
     ) -> Result<SharedModel, Error> {
         let mut loaded = None;
         self.load(endpoint, info, purpose, &mut loaded).await?;
-        let Loaded { model, data, .. } = loaded.expect("it was just loaded");
-        Ok(SharedModel { model, version: info.version, data })
+        let Loaded { model, data, tables, .. } = loaded.expect("it was just loaded");
+        Ok(SharedModel { model, version: info.version, data, tables })
     }
 
-    /// Leaves that version in `slot`, reusing the graph that is there, and gives its weights.
+    /// Leaves that version in `slot`, reusing the graph that is there, and gives its weights,
+    /// with this device's local parameters among them.
     pub(crate) async fn load<'a>(
         &self,
         endpoint: Endpoint<'_>,
@@ -99,26 +133,38 @@ impl Client {
                     (self.blob(endpoint, info.graph), self.blob(endpoint, info.data));
                 let (graph, data, weights) = try_join3(graph, data, weights).await?;
                 let data = note(info.data, data);
-                let graph = Graph::from_skeleton(&note(info.graph, graph))?;
+                let graph = Graph::from_skeleton(&note(info.graph, graph))?.with_local()?;
                 let model = LocalModel::new(graph, self.backend).await?;
-                (empty.insert(Loaded { model, data, digests }), weights)
+                (empty.insert(Loaded { model, data, tables: None, digests }), weights)
             }
         };
         let weights = info.read_weights(&note(info.weights, weights));
-        if let Some(cache) = &self.cache {
-            let how = match purpose {
-                Purpose::Training => "training",
-                Purpose::Latest => "latest",
-                Purpose::Numbered => "numbered",
-            };
-            cache.save(endpoint.task, info, &fresh, how);
+        if let Some(digest) = info.tables {
+            let manifest = note(digest, self.blob(endpoint, digest).await?);
+            let tables = Tables::new(
+                endpoint.task,
+                info,
+                loaded.model.graph(),
+                &manifest,
+                loaded.tables.take(),
+            )?;
+            loaded.tables.insert(tables).download(self, endpoint, &fresh, purpose).await?;
+        } else if !loaded.model.graph().tables().is_empty() {
+            return Err(Error::Protocol("its graph has tables, and its version has none".into()));
+        } else if let Some(cache) = &self.cache {
+            cache.save(endpoint.task, info, &fresh, &[], purpose.name());
         }
+        let weights = self.records.add_local(endpoint.task, loaded.model.graph(), weights).await?;
         loaded.model.set_weights(&weights).await?;
         Ok((loaded, weights))
     }
 
     /// Also says whether it came from the network. A cached blob that is damaged counts as missing.
-    async fn blob(&self, endpoint: Endpoint<'_>, digest: Digest) -> Result<(Bytes, bool), Error> {
+    pub(crate) async fn blob(
+        &self,
+        endpoint: Endpoint<'_>,
+        digest: Digest,
+    ) -> Result<(Bytes, bool), Error> {
         if let Some(cache) = &self.cache
             && let Some(bytes) = cache.blob(digest).await
             && hash(&bytes).await == digest

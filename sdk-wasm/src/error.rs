@@ -3,6 +3,7 @@
 use covey_engine::Error as EngineError;
 use covey_shared::Code;
 use covey_shared::encoding::ContributionError;
+use covey_shared::evaluation::TallyError;
 use covey_shared::secagg::client::Objection;
 
 #[derive(Debug, thiserror::Error)]
@@ -12,6 +13,8 @@ pub enum Error {
     Engine(#[from] EngineError),
     #[error(transparent)]
     Contribution(#[from] ContributionError),
+    #[error(transparent)]
+    Tally(#[from] TallyError),
     #[error("left the cohort: {0}")]
     Objection(#[from] Objection),
     /// The aggregator's own error. A newer one may use codes that this client does not know.
@@ -33,6 +36,11 @@ pub enum Error {
     Crypto(String),
     #[error("the kept model is damaged: {0}")]
     Damaged(String),
+    #[error("{0}")]
+    Storage(String),
+    /// It ends a visit as its reason, and is not passed on.
+    #[error("the client has spent its privacy budget for this task")]
+    BudgetSpent,
     #[error("stopped by the caller")]
     Aborted,
 }
@@ -44,19 +52,29 @@ impl Error {
             Self::Engine(EngineError::UnsupportedOperator(_)) => "unsupported-operator",
             Self::Engine(EngineError::InvalidData(_))
             | Self::Data(_)
+            | Self::Tally(TallyError::Weight)
             | Self::Contribution(ContributionError::NoExamples) => "invalid-data",
             Self::Engine(EngineError::InvalidOptions(_)) | Self::InvalidOptions(_) => {
                 "invalid-options"
             }
             Self::Engine(EngineError::BackendUnavailable(_)) => "backend-unavailable",
             Self::Engine(EngineError::DeviceLost(_)) => "device-lost",
-            Self::Contribution(ContributionError::NotFinite) => "diverged",
-            Self::Objection(Objection::SmallCohort { .. } | Objection::WeakThreshold) => "policy",
+            Self::Contribution(ContributionError::NotFinite)
+            | Self::Tally(TallyError::NotFinite) => "diverged",
+            Self::Objection(
+                Objection::SmallCohort { .. }
+                | Objection::WeakThreshold
+                | Objection::SparseTables
+                | Objection::NoNoise
+                | Objection::CentralNoise
+                | Objection::LittleNoise { .. },
+            ) => "policy",
             Self::Objection(_) | Self::Protocol(_) => "protocol",
             Self::Refused { code, .. } | Self::Callback { code, .. } => code,
             Self::Network { .. } => "network",
             Self::Crypto(_) => "crypto",
-            Self::Damaged(_) => "storage",
+            Self::Damaged(_) | Self::Storage(_) => "storage",
+            Self::BudgetSpent => "budget-spent",
             Self::Aborted => "aborted",
         }
     }

@@ -7,9 +7,12 @@ mod client;
 pub mod data;
 mod download;
 mod error;
+mod local;
 mod model;
 mod platform;
 mod progress;
+mod score;
+mod tables;
 mod train;
 mod transport;
 
@@ -18,7 +21,10 @@ pub use download::SharedModel;
 pub use error::Error;
 pub use futures_util::future::{AbortHandle, AbortRegistration};
 pub use model::{LocalModel, fit_options};
-pub use platform::{TokenSource, http_client};
+pub use platform::{Records, TokenSource, http_client};
+#[cfg(not(target_arch = "wasm32"))]
+pub use platform::{http_builder, trust_only};
 pub use progress::{Preview, Progress};
-pub use train::{Source, TrainOptions, TrainResult, Wanted};
+pub use score::{Score, scoring};
+pub use train::{Evaluation, Source, TrainOptions, TrainResult, Wanted};
 pub use transport::Transport;

@@ -29,6 +29,7 @@ pub fn fit_options(training: &Training, seed: u64) -> EngineResult<FitOptions> {
         momentum: training.momentum as f32,
         weight_decay: training.weight_decay.map(|decay| decay as f32),
         max_grad_norm: training.max_grad_norm.map(|norm| norm as f32),
+        proximal: training.proximal as f32,
         epochs: training.epochs,
         batch_size: training.batch_size as usize,
         shuffle: training.shuffle,
@@ -143,6 +144,7 @@ impl LocalModel {
             let len = match values {
                 Values::F32(values) => values.len(),
                 Values::I32(values) => values.len(),
+                Values::I64(values) => values.len(),
             };
             len.checked_div(port.row_len())
         };

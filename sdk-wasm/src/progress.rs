@@ -35,6 +35,11 @@ pub enum Progress {
         examples: u64,
         examples_per_second: f64,
     },
+    /// So many of the `total` rows are scored.
+    Evaluating {
+        examples: usize,
+        total: usize,
+    },
     /// Trained, and waiting for the cohort to fill.
     Waiting {
         joined: u32,

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_shared::wire::{ModelInfo, Reply, Request};
+use covey_shared::wire::{ModelInfo, Reply, Request, VIA_HEADER};
 use covey_shared::{CohortId, Digest, Ticket};
 use rand::RngExt;
 use reqwest::header::RETRY_AFTER;
@@ -65,6 +65,8 @@ pub struct Transport {
     token_source: Option<TokenSource>,
     token: Mutex<Option<String>>,
     contact: Mutex<Contact>,
+    /// What leads messages through a proxy to the node of a cluster that has this client's work.
+    via: Mutex<Option<u16>>,
 }
 
 impl Transport {
@@ -84,6 +86,7 @@ impl Transport {
             token_source,
             token: Mutex::new(None),
             contact: Mutex::new(Contact::Untried),
+            via: Mutex::new(None),
         })
     }
 
@@ -210,6 +213,7 @@ impl Transport {
 
     /// Notes a failure, which says nothing of the server if the device has no network.
     fn failed(&self, cause: String) -> Setback {
+        *lock(&self.via) = None;
         let offline = platform::is_offline();
         if let contact @ (Contact::Untried | Contact::Failing(_)) = &mut *lock(&self.contact) {
             *contact = if offline { Contact::Untried } else { Contact::Failing(cause.clone()) };
@@ -227,18 +231,28 @@ impl Transport {
     ) -> reqwest::Result<(StatusCode, Option<Duration>, Bytes)> {
         // No content type is set, which spares a browser the preflight of a cross-origin request.
         let mut request = match body {
-            Some(body) => self.http.post(url.clone()).body(body),
+            Some(body) => self.http.post(self.steer(url.clone())).body(body),
             None => self.http.get(url.clone()),
         };
         if let Some(token) = token {
             request = request.bearer_auth(token);
         }
         let response = request.timeout(timeout).send().await?;
-        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-        let retry_after = seconds
-            .and_then(|seconds| seconds.parse().ok())
+        let number = |name| response.headers().get(name)?.to_str().ok()?.parse::<u64>().ok();
+        let retry_after = number(RETRY_AFTER.as_str())
             .map(|seconds| Duration::from_secs(LONGEST_RETRY_AFTER.min(seconds)));
+        if let Some(via) = number(VIA_HEADER) {
+            *lock(&self.via) = via.try_into().ok();
+        }
         Ok((response.status(), retry_after, response.bytes().await?))
+    }
+
+    fn steer(&self, mut url: Url) -> Url {
+        if let Some(via) = *lock(&self.via) {
+            let query = url.query().map_or(String::new(), |query| format!("{query}&"));
+            url.set_query(Some(&format!("{query}via={via}")));
+        }
+        url
     }
 
     async fn token(&self) -> Result<Option<String>, Error> {
@@ -308,7 +322,10 @@ impl Endpoint<'_> {
         let timeout =
             if matches!(request, Request::Upload(_)) { TRANSFER_TIMEOUT } else { MESSAGE_TIMEOUT };
         let body = Some(request.encode(ticket).into());
-        let may_be_held = matches!(request, Request::CheckIn { .. } | Request::Poll(_));
+        let may_be_held = matches!(
+            request,
+            Request::CheckIn { .. } | Request::Evaluate { .. } | Request::Poll(_)
+        );
         let slot =
             if may_be_held { PollSlot::take(self.transport.server.as_str()).await } else { None };
         let brief = may_be_held && slot.is_none();

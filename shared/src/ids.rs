@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use rand::{CryptoRng, RngExt};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest as _, Sha256};
 
 /// A SHA-256 hash.
@@ -49,6 +50,18 @@ macro_rules! written_in_hex {
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
                 hex::FromHex::from_hex(text).map(Self)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
             }
         }
     };

@@ -1,18 +1,25 @@
 //! What clients and the aggregator must agree on: messages, the task definition, the encoding of
-//! updates and both sides of secure aggregation. Nothing here does I/O or reads a clock.
+//! updates, both sides of secure aggregation and privacy accounting. Nothing here does I/O or reads
+//! a clock.
 
 pub mod data;
 pub mod encoding;
+pub mod evaluation;
+pub mod iblt;
 mod ids;
+pub mod privacy;
 mod refusal;
 pub mod secagg;
+pub mod staleness;
+pub mod statistics;
+pub mod table;
 #[cfg(feature = "server")]
 pub mod task;
 pub mod training;
-pub mod vector;
 pub mod weights;
 pub mod wire;
 
+pub use covey_vector as vector;
 pub use ids::{CohortId, Digest, Ticket};
 pub use refusal::{Code, Refusal};
 

@@ -26,12 +26,18 @@ pub struct Training {
     /// `None`: PyTorch's default for the optimizer.
     pub weight_decay: Option<f64>,
     pub max_grad_norm: Option<f64>,
+    /// FedProx's μ.
+    pub proximal: f64,
+    /// FedNova: whether a client divides its update by its steps.
+    pub normalize_steps: bool,
     pub epochs: u32,
     pub batch_size: u32,
     pub shuffle: bool,
     pub max_steps: Option<u32>,
     /// Not in a plan: a task's graph comes with these parameters frozen already.
     pub freeze: Vec<String>,
+    /// Likewise, the graph marks these as trained and kept on the device.
+    pub local: Vec<String>,
 }
 
 impl Default for Training {
@@ -45,11 +51,14 @@ impl Default for Training {
             momentum: 0.9,
             weight_decay: None,
             max_grad_norm: None,
+            proximal: 0.0,
+            normalize_steps: false,
             epochs: 1,
             batch_size: 32,
             shuffle: true,
             max_steps: None,
             freeze: Vec::new(),
+            local: Vec::new(),
         }
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::{Advertised, Policy};
 use covey_shared::secagg::{Roster, Sizing, Step, Terms};
-use covey_shared::vector::{Layout, Vector};
+use covey_shared::vector::Vector;
 use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{Code, CohortId, Ticket};
 use rand::rand_core::UnwrapErr;
@@ -18,8 +18,9 @@ use rand::{RngExt, SeedableRng};
 use reqwest::Url;
 use tokio::sync::{Barrier, Notify, Semaphore};
 
+use super::table::{self, RowTotals};
 use super::{TASK, accumulate, fingerprint};
-use crate::coordinator::lock;
+use crate::hold::lock;
 use crate::kernels::Kernels;
 
 /// Up to this much in all, a cohort's uploads are made first and then sent at the same moment. Past
@@ -50,6 +51,8 @@ pub struct Crowd {
     server: Url,
     scripts: Mutex<HashMap<CohortId, Arc<Script>>>,
     plain_sum: Mutex<Vec<i64>>,
+    table: table::Args,
+    pub plain_rows: Mutex<RowTotals>,
     upload_bytes: Mutex<usize>,
     /// More threads than cores would only starve those that carry the messages.
     cores: Semaphore,
@@ -60,12 +63,20 @@ pub struct Crowd {
 }
 
 impl Crowd {
-    pub fn new(server: Url, clients: u32, length: usize) -> Self {
-        let fitting = HELD_BYTES / (length * size_of::<u32>());
+    pub fn new(
+        server: Url,
+        clients: u32,
+        length: usize,
+        table: table::Args,
+        upload_bytes: usize,
+    ) -> Self {
+        let fitting = HELD_BYTES / upload_bytes;
         Self {
             server,
             scripts: Mutex::default(),
             plain_sum: Mutex::new(vec![0; length]),
+            table,
+            plain_rows: Mutex::default(),
             upload_bytes: Mutex::default(),
             cores: Semaphore::new(rayon::current_num_threads()),
             at_once: clients as usize <= fitting,
@@ -75,7 +86,7 @@ impl Crowd {
     }
 
     pub fn plain_sum(&self) -> String {
-        fingerprint(&lock(&self.plain_sum))
+        fingerprint(&lock(&self.plain_sum), &lock(&self.plain_rows))
     }
 
     pub fn upload_bytes(&self) -> usize {
@@ -98,8 +109,8 @@ impl Crowd {
             ticket: Ticket::random(&mut UnwrapErr(SysRng)),
             cohort: None,
         };
-        let (secrets, terms, roster) = self.join(&mut link).await?;
-        let (sizing, layout) = (roster.sizing, terms.layout);
+        let (secrets, terms, roster, encoding) = self.join(&mut link).await?;
+        let sizing = roster.sizing;
         let script = (lock(&self.scripts).entry(terms.cohort))
             .or_insert_with(|| Arc::new(Script::new(sizing)))
             .clone();
@@ -118,7 +129,7 @@ impl Crowd {
         let held = self.held_uploads.acquire().await?;
         let (crowd, ticket) = (self.clone(), link.ticket);
         let mask = move || {
-            let masking = shared.mask(&inbox, crowd.input(layout, sizing.clients()))?;
+            let masking = shared.mask(&inbox, crowd.input(encoding, sizing.clients()))?;
             let (uploaded, masked) =
                 masking.finish_by(|input, masks| Kernels::best().apply_masks(input, masks));
             anyhow::Ok((uploaded, Request::Upload(masked.as_bytes()).encode(&ticket)))
@@ -141,7 +152,7 @@ impl Crowd {
         Ok(Some(matches!(outcome, Reply::Outcome(Outcome::Committed { counted: true, .. }))))
     }
 
-    async fn join(&self, link: &mut Link) -> Result<(Advertised, Terms, Roster)> {
+    async fn join(&self, link: &mut Link) -> Result<(Advertised, Terms, Roster, Encoding)> {
         loop {
             link.cohort = None;
             let Reply::Plan(plan) = link.post(&Request::CheckIn { schema: None }).await? else {
@@ -156,13 +167,13 @@ impl Crowd {
             };
             link.cohort = Some(cohort);
             let subject = |encoding: Encoding| {
-                encoding.subject(TASK, model.version, model.graph, model.weights)
+                encoding.subject(TASK, model.version, model.graph, model.content())
             };
             match link.poll(Step::Advertise).await {
-                Ok(Reply::Roster(roster, encoding)) => {
+                Ok(Reply::Roster(roster, Some(encoding))) => {
                     let terms =
                         Terms { cohort, subject: subject(encoding), layout: encoding.layout() };
-                    return Ok((secrets, terms, roster));
+                    return Ok((secrets, terms, roster, encoding));
                 }
                 // It was between two polls for too long when its cohort sealed.
                 Err(error) if error.is::<Late>() => {}
@@ -172,7 +183,12 @@ impl Crowd {
     }
 
     /// Random values up to the bound, which are also added to the plain sum.
-    fn input(&self, layout: Layout, clients: u32) -> Vector {
+    fn input(&self, encoding: Encoding, clients: u32) -> Vector {
+        let note = |key, values: &[i64]| lock(&self.plain_rows).add(key, values);
+        if let Some(rows) = self.table.input(encoding, note) {
+            return rows;
+        }
+        let layout = encoding.layout();
         let [start, stride]: [u64; 2] = UnwrapErr(SysRng).random();
         let bound = layout.width.bound(clients);
         let value = |i: usize| {

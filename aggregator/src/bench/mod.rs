@@ -1,17 +1,20 @@
 //! `covey bench`: one real round over loopback, against a server in a process of its own.
 
 mod client;
+pub mod crowd;
 pub mod server;
+mod table;
 
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use covey_shared::Digest;
-use covey_shared::encoding::MAX_PARAMETERS;
+use covey_shared::encoding::{MAX_PARAMETERS, Scale};
 use covey_shared::secagg::{Fraction, MIN_CLIENTS};
 use covey_shared::task::Task;
+use covey_shared::weights::Shape;
+use covey_shared::{CohortId, Digest};
 use indicatif::{DecimalBytes, HumanCount};
 use reqwest::Url;
 use serde::Serialize;
@@ -19,8 +22,11 @@ use tokio::task::JoinSet;
 
 use self::client::Crowd;
 use self::server::{Costs, Process};
+use self::table::RowTotals;
 use crate::cli::Output;
+use crate::hold::lock;
 use crate::server::reserve_connections;
+use crate::store::{Blob, Proposal};
 
 const TASK: &str = "bench";
 const BETWEEN_PROBES: Duration = Duration::from_millis(10);
@@ -33,6 +39,8 @@ pub struct Args {
     #[arg(long, value_name = "D", default_value_t = 1_000_000,
           value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_PARAMETERS)))]
     length: u32,
+    #[command(flatten)]
+    table: table::Args,
     /// The share of each cohort that leaves just before the upload, and for which it is sized
     #[arg(long, value_name = "F", default_value_t = 0.0)]
     dropout: f64,
@@ -51,6 +59,8 @@ struct Report {
     clients: u32,
     survivors: u32,
     length: u32,
+    #[serde(flatten)]
+    table: Option<table::Report>,
     /// These two are those of the largest cohort.
     neighbours: u32,
     threshold: u32,
@@ -72,26 +82,58 @@ impl Args {
         ensure!(smallest >= MIN_CLIENTS, "every cohort needs at least {MIN_CLIENTS} clients");
         let split =
             self.cohort_size.map(|size| format!("cohort_size = {size}")).unwrap_or_default();
+        let table = self.table.settings(clients.div_ceil(clients.div_ceil(size)))?;
         // The clients share a few cores and always answer in the end, so nothing should time out.
         let text = format!(
             "name = '{TASK}'\nmodel = 'none'\nrounds = 1\n[secure]\nmax_dropout = {dropout:?}\n\
              [round]\nclients = {clients}\nmin_clients = {smallest}\n{split}\n\
-             deadline = '1day'\nstep_timeout = '1day'"
+             deadline = '1day'\nstep_timeout = '1day'\n{table}"
         );
         Task::from_toml(&text).context("these options make no valid task")
     }
 }
 
-pub async fn run(args: Args, output: Output) -> Result<()> {
-    let task = args.task()?;
+/// A task whose model is only a length, or a table with rows of `dim` values.
+fn proposal(task: &Task, length: usize, dim: usize) -> Proposal {
+    let weights = Blob::new(vec![0; length * size_of::<f32>()]);
+    Proposal::bare(task, Shape::flat(length), weights, Scale::SETTLED)
+        .with_tables([dim].into_iter())
+}
+
+pub async fn run(mut args: Args, output: Output) -> Result<()> {
+    if args.table.table_rows.is_some() {
+        args.length = 0;
+    }
+    let (task, length, dim) = (args.task()?, args.length as usize, args.table.dim as usize);
     let sizing = task.sizing(task.round.largest_cohort()).expect("a valid task has its graphs");
+    let Proposal { shape, scale, .. } = proposal(&task, length, dim);
+    let encoding = task.encoding(&shape, scale, CohortId([0; 16]), sizing.clients())?;
+    for (iblt, table) in encoding.iblts().iter().zip(task.tables.values()) {
+        let keys = u64::from(table.rows_per_client) * u64::from(sizing.clients());
+        ensure!(
+            keys <= iblt.capacity.into(),
+            "a cohort would touch {keys} rows, and an upload has room for {} of this --dim",
+            iblt.capacity
+        );
+    }
     reserve_connections(args.clients.into())?;
     let mut command = std::process::Command::new(std::env::current_exe()?);
-    command.args(["bench-server", &serde_json::to_string(&task)?, &args.length.to_string()]);
+    command.args([
+        "bench-server",
+        &serde_json::to_string(&task)?,
+        &length.to_string(),
+        &dim.to_string(),
+    ]);
     command.envs(args.threads.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));
     let mut server = Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
 
-    let crowd = Arc::new(Crowd::new(server.url.clone(), args.clients, args.length as usize));
+    let crowd = Arc::new(Crowd::new(
+        server.url.clone(),
+        args.clients,
+        length,
+        args.table,
+        encoding.layout().bytes(),
+    ));
     let began = Instant::now();
     let mut visits: JoinSet<_> = (0..args.clients).map(|_| crowd.clone().visit()).collect();
     let (mut survivors, mut counted, mut slowest) = (0, 0, Duration::ZERO);
@@ -115,6 +157,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         clients: args.clients,
         survivors,
         length: args.length,
+        table: args.table.report(lock(&crowd.plain_rows).0.len()),
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),
         upload_bytes: crowd.upload_bytes(),
@@ -145,8 +188,9 @@ fn accumulate(total: &mut [i64], values: impl Iterator<Item = i64>) {
     total.iter_mut().zip(values).for_each(|(total, value)| *total += value);
 }
 
-fn fingerprint(total: &[i64]) -> String {
-    Digest::of(&Vec::from_iter(total.iter().flat_map(|value| value.to_le_bytes()))).to_string()
+fn fingerprint(total: &[i64], rows: &RowTotals) -> String {
+    let values = total.iter().copied().chain(rows.flat());
+    Digest::of(&Vec::from_iter(values.flat_map(i64::to_le_bytes))).to_string()
 }
 
 impl Report {
@@ -157,12 +201,21 @@ impl Report {
         } = costs;
         let peak =
             costs.server_peak_bytes.map_or("unknown".into(), |b| DecimalBytes(b).to_string());
+        let (each, ratio) = match &self.table {
+            None => (format!("{} values", HumanCount(self.length.into())), String::new()),
+            Some(table) => (
+                format!("{} of {} rows", table.touched, HumanCount(table.table_rows)),
+                format!(
+                    ", {:.2} times the {} rows in the sum",
+                    self.upload_bytes as f64 / table.cohort_row_bytes as f64,
+                    table.cohort_rows
+                ),
+            ),
+        };
         [
             format!("Sum         {}", if self.exact { "exact" } else { "WRONG" }),
-            format!(
-                "Round       {survivors} of {clients} clients × {} values, in {seconds:.2} s",
-                HumanCount(self.length.into())
-            ),
+            format!("Round       {survivors} of {clients} clients × {each}, in {seconds:.2} s"),
+            format!("Upload      {}{ratio}", DecimalBytes(self.upload_bytes as u64)),
             format!(
                 "Cohorts     {cohorts}, with {neighbours} neighbours each and threshold {threshold}"
             ),

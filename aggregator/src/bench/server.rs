@@ -7,29 +7,30 @@ use std::process::{Child, ChildStdout, Command};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use bytes::Bytes;
-use covey_shared::Digest;
-use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
-use covey_shared::weights::Shape;
 use cpu_time::{ProcessTime, ThreadTime};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
-use super::{accumulate, fingerprint};
+use super::table::RowTotals;
+use super::{accumulate, fingerprint, proposal};
 use crate::cli::Output;
-use crate::coordinator::{Unmasking, lock};
-use crate::http::{Access, Limits};
+use crate::hold::lock;
+use crate::http::Limits;
 use crate::kernels::Kernels;
+use crate::metrics::memory;
+use crate::runner::Unmasking;
 use crate::server::Server;
-use crate::store::Store;
+use crate::store::{Location, Store};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// As JSON
     task: String,
     length: usize,
+    /// Of its table, if it has one
+    dim: usize,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -45,45 +46,42 @@ pub struct Costs {
     pub server_peak_bytes: Option<u64>,
 }
 
-pub async fn run(Args { task, length }: Args) -> Result<()> {
+pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
     let task: Task = serde_json::from_str(&task)?;
     let folder = tempfile::tempdir()?;
-    let store = Store::open(folder.path()).await?;
-    let weights = vec![0; length * size_of::<f32>()].into();
-    store.create(&task, Bytes::new(), &Shape::flat(length), weights, Scale::SETTLED).await?;
+    let store = Store::open(&Location::folder(folder.path())).await?;
+    store.create(&proposal(&task, length, dim)).await?;
     let mut limits = Limits::default();
     limits.request_timeout = task.round.step_timeout;
-    let server = Server::load(&store).await?.limit(limits);
+    let server = Server::alone(&store).await?.limit(limits);
 
-    let seen = Arc::new(Mutex::new((vec![0; length], Costs::default())));
+    let seen = Arc::new(Mutex::new((vec![0; length], RowTotals::default(), Costs::default())));
     let noted = seen.clone();
-    let watcher = move |Unmasking { sum, keystream_bytes, time }: Unmasking<'_>| {
-        let (total, costs) = &mut *lock(&noted);
+    let watcher = move |Unmasking { sum, encoding, keystream_bytes, time }: Unmasking<'_>| {
+        let (total, rows, costs) = &mut *lock(&noted);
         accumulate(total, sum.values());
+        let peeled = encoding.into_iter().flat_map(|encoding| encoding.peel(sum));
+        for entry in peeled.flatten().flatten() {
+            rows.add(u64::from_le_bytes(entry.key.as_chunks().0[0]), &entry.values);
+        }
         costs.cohorts += 1;
         costs.keystream_bytes += keystream_bytes as u64;
         costs.unmask_seconds += time.as_secs_f64();
     };
-    server
-        .task(&task.name)
-        .context("the task was not stored")?
-        .watcher
-        .get_or_init(|| Box::new(watcher));
+    server.node.runner.watcher.get_or_init(|| Box::new(watcher));
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     Output::JSON.print(&format!("http://{}", listener.local_addr()?), String::new)?;
-    // Nobody knows a token with this hash, so the admin routes are shut.
-    let access = Access { admin_token: Digest([0; 32]), origins: Vec::new() };
     let (closed, closing) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| closed.send(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())));
     tokio::select! {
-        result = server.run(listener, access) => result?,
+        result = server.run(listener) => result?,
         // Ctrl-C reaches this process too, which then still removes its folder.
         _ = tokio::signal::ctrl_c() => return Ok(()),
         _ = closing => {}
     }
 
-    let (total, costs) = std::mem::take(&mut *lock(&seen));
+    let (total, rows, costs) = std::mem::take(&mut *lock(&seen));
     let costs = Costs {
         kernels: Kernels::best().name.into(),
         // Rayon's threads do all of the unmasking, and nothing else.
@@ -91,16 +89,10 @@ pub async fn run(Args { task, length }: Args) -> Result<()> {
             .iter()
             .sum(),
         server_cpu_seconds: ProcessTime::now().as_duration().as_secs_f64(),
-        server_peak_bytes: peak_memory(),
+        server_peak_bytes: memory("VmHWM:"),
         ..costs
     };
-    Output::JSON.print(&(fingerprint(&total), costs), String::new)
-}
-
-fn peak_memory() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kilobytes = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-    Some(1024 * kilobytes.parse::<u64>().ok()?)
+    Output::JSON.print(&(fingerprint(&total, &rows), costs), String::new)
 }
 
 /// The server as its parent sees it. It ends when this is dropped, which closes its input.

@@ -1,16 +1,23 @@
 //! `covey join`: a native client.
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use covey_engine::Backend;
-use covey_sdk::{AbortHandle, Client, ClientOptions, Error, Progress, TrainOptions, Wanted};
+use covey_sdk::{
+    AbortHandle, Client, ClientOptions, Error, Evaluation, Progress, Records, TokenSource,
+    TrainOptions, Wanted,
+};
+use covey_shared::privacy::Demand;
+use covey_shared::secagg::client::Policy;
 use serde_json::json;
 
 use super::{Output, fixed_token};
-use crate::simulate::idx::Set;
-use crate::simulate::source::{self, Terms};
+use crate::access::trimmed;
+use crate::dataset::idx::Set;
+use crate::dataset::{self, Terms};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,35 +26,77 @@ pub struct Args {
     /// The task's name
     task: String,
     #[command(flatten)]
-    source: source::Args,
+    source: dataset::Args,
     /// Stop after taking part in this many rounds [default: when the task ends]
     #[arg(long, value_name = "N")]
     rounds: Option<NonZeroU32>,
+    /// Score the published or the latest version on the data, in place of training
+    #[arg(long)]
+    evaluate: bool,
     /// Stop after waiting this long for one round, such as 90s [default: no limit]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     max_wait: Option<Duration>,
     /// The task's `data.schema`, if it has one
     #[arg(long)]
     schema: Option<String>,
-    /// A bearer token to send with each request
-    #[arg(long, env = "COVEY_TOKEN", hide_env_values = true)]
+    /// A folder for what must outlast this command, such as local parameters and the privacy spent
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Refuse a task unless its clients add the noise for at most this epsilon
+    #[arg(long, value_name = "E", requires = "state_dir", value_parser = positive)]
+    max_epsilon: Option<f64>,
+    /// Train embedding tables, whose sum shows the server the keys that a cohort touched
+    #[arg(long)]
+    allow_tables: bool,
+    /// Fetch only the shards of them that the data needs, which the server sees
+    #[arg(long, requires = "allow_tables")]
+    allow_shard_fetch: bool,
+    /// This client's token, from the app's back end or `covey token`
+    #[arg(long, value_name = "JWT")]
     token: Option<String>,
+    /// A file with the token, which is read again when the server refuses the last one
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&number| number > 0.0).ok_or("it must be a positive number")
+}
+
+fn token_in(path: PathBuf) -> TokenSource {
+    Box::new(move || {
+        let token = std::fs::read_to_string(&path).map(|text| trimmed(&text).into());
+        let unread = |error| Error::InvalidOptions(format!("{}: {error}", path.display()));
+        Box::pin(std::future::ready(token.map_err(unread)))
+    })
 }
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
     let path = &args.source.data;
     let source = args.source.open(path, Set::Training)?;
-    let token = args.token.map(fixed_token);
-    let options = ClientOptions { token, backend: Backend::Cpu, ..ClientOptions::default() };
-    let client = Client::connect(&args.url, options)?;
+    let token = args.token_file.map(token_in).or(args.token.map(fixed_token));
+    let policy = Policy {
+        privacy: args.max_epsilon.map(Demand::new),
+        tables: args.allow_tables,
+        shards: args.allow_shard_fetch,
+        ..Policy::default()
+    };
+    let options = ClientOptions { token, backend: Backend::Cpu, policy };
+    let forgets = args.state_dir.is_none();
+    let records = args.state_dir.map(|path| Records::folder(path, &args.url)).unwrap_or_default();
+    let client = Client::connect(&args.url, options)?.with_records(records.clone());
     let options = TrainOptions {
-        rounds: args.rounds.map(NonZeroU32::get),
+        evaluate: args.evaluate.then_some(Evaluation { version: None, is_device: true }),
+        rounds: if args.evaluate { Some(1) } else { args.rounds.map(NonZeroU32::get) },
         max_wait: args.max_wait,
         schema: args.schema,
         ..TrainOptions::default()
     };
 
     let data = |Wanted { data, graph, options }| async move {
+        if forgets && graph.parameters().iter().any(|each| each.local) {
+            tracing::warn!("without --state-dir, the local parameters are lost when this ends");
+        }
         let terms = Terms { data: covey_sdk::data::parse(&data)?, graph, options };
         // Heartbeats go on while a large file is read.
         let read = move || source.read(&terms, None)?.0.into_dataset(&terms);
@@ -67,7 +116,12 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             }
         }
         Progress::Waiting { joined, needed } if counted == 0 => {
-            eprintln!("Trained. {joined} of {needed} clients have joined.");
+            eprintln!("Ready. {joined} of {needed} clients have joined.");
+            if records.will_lose_ledger(&args.task) {
+                tracing::warn!(
+                    "without --state-dir, the privacy spent is forgotten when this ends"
+                );
+            }
         }
         Progress::Missed { cause } => tracing::warn!("missed a round: {cause}"),
         Progress::Offline { cause } => tracing::warn!("trying again: {cause}"),
@@ -80,6 +134,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             Err(error) => return Err(error.into()),
         };
     output.print(&json!({ "rounds": rounds, "reason": reason, "version": version }), || {
-        format!("Took part in {rounds} rounds ({reason}).")
+        let what = if args.evaluate { "evaluations" } else { "rounds" };
+        format!("Took part in {rounds} {what} ({reason}).")
     })
 }

@@ -1,18 +1,32 @@
 //! The command line.
 
-mod admin;
 mod check;
+mod copy;
+mod environment;
 mod init;
 mod join;
+mod logs;
+mod model;
+mod privacy;
+mod remote;
 mod serve;
+mod statistics;
+mod stop;
+mod table;
+mod task;
+mod task_text;
+mod token;
 
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
-use clap::{Parser, Subcommand};
+use anyhow::{Context, Result, ensure};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use covey_sdk::TokenSource;
 use serde::Serialize;
+use tracing::Level;
 
 use crate::{bench, simulate};
 
@@ -20,11 +34,16 @@ const TOKEN_VARIABLE: &str = "COVEY_ADMIN_TOKEN";
 
 /// Federated learning for the web
 #[derive(Parser)]
-#[command(name = "covey", version)]
+#[command(name = "covey", version, next_help_heading = "Every command")]
 struct Cli {
     /// Print JSON on standard output, one object a line
     #[arg(long, global = true)]
     json: bool,
+    /// A PEM file of the authorities to trust for Covey's HTTPS servers, in place of the system's
+    #[arg(long, global = true, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    #[command(flatten)]
+    logs: logs::Logs,
     #[command(subcommand)]
     command: Command,
 }
@@ -34,23 +53,33 @@ enum Command {
     /// Write a starter: a task file, a model with its export script, and a page
     Init(init::Args),
     /// Run the aggregator
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Validate a task file and its model, and show what follows from them
     Check(check::Args),
-    /// Inspect a task on a running server
-    #[command(subcommand)]
-    Task(admin::TaskCommand),
-    /// Get a model from a running server
-    #[command(subcommand)]
-    Model(admin::ModelCommand),
+    /// Create, watch and change the tasks of a running server
+    Task(task::Args),
+    /// Pull, push and publish the versions of a task's model
+    Model(model::Args),
+    /// List, import, export and look up the rows of a task's embedding tables
+    Table(table::Args),
+    /// Print the OpenAPI description of the admin API
+    Openapi,
+    /// Copy all data to a folder, also while the server or the cluster runs
+    Backup(copy::BackupArgs),
+    /// Copy a single machine's data, or a backup, to a cluster
+    Move(copy::MoveArgs),
     /// Take part in a task with the data in a file
     Join(join::Args),
+    /// Sign a client's token with the server's secret, for trying things out
+    Token(token::Args),
     /// Train a task with a real server and many clients on this machine
     Simulate(simulate::Args),
     /// Measure secure aggregation: one real round over loopback
     Bench(bench::Args),
     #[command(hide = true)]
     BenchServer(bench::server::Args),
+    #[command(hide = true)]
+    BenchCrowd(bench::crowd::Args),
 }
 
 /// Prints a command's result in the form that was asked for.
@@ -66,15 +95,29 @@ impl Output {
         let line = if self.json { serde_json::to_string(value)? } else { text() };
         Ok(writeln!(std::io::stdout(), "{line}")?)
     }
+
+    /// As JSON, each value has its own line.
+    fn print_each(self, values: &[impl Serialize], text: impl FnOnce() -> String) -> Result<()> {
+        match self.json {
+            true => values.iter().try_for_each(|value| self.print(value, String::new)),
+            false => self.print(&(), text),
+        }
+    }
 }
 
-fn fixed_token(token: String) -> TokenSource {
+pub(crate) fn fixed_token(token: String) -> TokenSource {
     Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
 }
 
 pub fn main() -> ExitCode {
-    let Cli { json, command } = Cli::parse();
-    let Err(error) = run(command, Output { json }) else { return ExitCode::SUCCESS };
+    let matches = environment::with_variables(Cli::command()).get_matches();
+    let Cli { json, ca_cert, logs, command } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    logs.start(if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN });
+    let trusted = ca_cert.as_deref().map_or(Ok(()), trust);
+    let Err(error) = trusted.and_then(|()| run_to_end(command, Output { json })) else {
+        return ExitCode::SUCCESS;
+    };
     // A reader such as `head` has seen enough.
     if error
         .downcast_ref::<std::io::Error>()
@@ -82,28 +125,46 @@ pub fn main() -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    logs.report(&error);
     ExitCode::FAILURE
 }
 
-#[tokio::main]
+fn trust(path: &Path) -> Result<()> {
+    let file = path.display();
+    let pem = std::fs::read(path).with_context(|| format!("cannot read {file}"))?;
+    let authorities = reqwest::Certificate::from_pem_bundle(&pem).unwrap_or_default();
+    ensure!(!authorities.is_empty(), "{file} has no certificate in PEM");
+    covey_sdk::trust_only(authorities);
+    Ok(())
+}
+
+fn run_to_end(command: Command, output: Output) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(run(command, output));
+    // Dropping it would wait for a test set to be scored, or a lost cohort to be unmasked.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}
+
 async fn run(command: Command, output: Output) -> Result<()> {
-    let level = if matches!(command, Command::Serve(_)) {
-        tracing::Level::INFO
-    } else {
-        tracing::Level::WARN
-    };
-    let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    logs.with_max_level(level).log_internal_errors(false).init();
     match command {
         Command::Init(args) => init::run(&args, output),
-        Command::Serve(args) => serve::run(args, output).await,
-        Command::Check(args) => check::run(&args, output),
-        Command::Task(command) => command.run(output).await,
-        Command::Model(command) => command.run(output).await,
+        Command::Serve(args) => serve::run(*args, output).await,
+        Command::Check(args) => check::run(args, output).await,
+        Command::Task(args) => task::run(args, output).await,
+        Command::Model(args) => model::run(args, output).await,
+        Command::Table(args) => table::run(args, output).await,
+        Command::Openapi => {
+            let description = serde_json::to_value(crate::http::admin_description())?;
+            output.print(&description, || format!("{description:#}"))
+        }
+        Command::Backup(args) => copy::backup(args, output).await,
+        Command::Move(args) => copy::move_to_cluster(args, output).await,
         Command::Join(args) => join::run(args, output).await,
+        Command::Token(args) => token::run(args, output),
         Command::Simulate(args) => simulate::run(args).await,
         Command::Bench(args) => bench::run(args, output).await,
+        Command::BenchCrowd(args) => bench::crowd::run(args).await,
         Command::BenchServer(args) => bench::server::run(args).await,
     }
 }

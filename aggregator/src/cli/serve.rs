@@ -2,23 +2,28 @@
 
 use std::collections::HashSet;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::http::HeaderValue;
 use covey_shared::Digest;
-use rand::RngExt;
-use rand::rand_core::UnwrapErr;
-use rand::rngs::SysRng;
+use ipnet::IpNet;
 use reqwest::Url;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, lookup_host};
+use tokio_util::sync::CancellationToken;
 
+use super::stop::Signals;
 use super::{Output, TOKEN_VARIABLE};
-use crate::http::{Access, Limits};
+use crate::access::tls::TlsArgs;
+use crate::access::{ClientTokens, TokenArgs};
+use crate::cluster::Membership;
+use crate::http::{Access, Clients, Limits, monitor, parse_network};
 use crate::kernels::Kernels;
 use crate::server::Server;
-use crate::store::Store;
-use crate::task_file::TaskFile;
+use crate::store::{Location, Proposal, Store};
+use crate::task_file::Definition;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,8 +39,50 @@ pub struct Args {
     /// An origin whose pages may call the server, such as https://app.example.com; repeat for more
     #[arg(long, value_name = "ORIGIN", value_parser = parse_origin, value_delimiter = ',')]
     allow_origin: Vec<HeaderValue>,
+    /// A proxy's address or network, whose X-Forwarded-For is believed; repeat for more
+    #[arg(long, value_name = "ADDR", value_parser = parse_network, value_delimiter = ',')]
+    trusted_proxy: Vec<IpNet>,
+    /// Serve beyond loopback without clients' tokens, so that anyone can invent clients
+    #[arg(long)]
+    allow_anonymous: bool,
+    /// Another address that serves only /metrics, /healthz and /readyz, without TLS or a token
+    #[arg(long, value_name = "ADDR")]
+    metrics_listen: Option<String>,
+    /// How long cohorts may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    stop_timeout: Duration,
+    /// A PostgreSQL database that several nodes share [default: SQLite, in the data folder]
+    #[arg(long, value_name = "URL", requires = "blob_url")]
+    database_url: Option<String>,
+    /// Where the models are kept: s3://BUCKET/PREFIX or file:///FOLDER [default: the data folder]
+    #[arg(long, value_name = "URL")]
+    blob_url: Option<String>,
+    /// How long a blob can still be read after it has ceased to be needed
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
+    blob_grace: Duration,
+    /// Where the other nodes reach this one [default: worked out from --listen]
+    #[arg(long, value_name = "URL", value_parser = parse_node_url)]
+    advertise_url: Option<Url>,
+    /// How long this node may be silent before the others take its work
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_lease)]
+    lease: Duration,
+    #[command(flatten)]
+    tokens: TokenArgs,
+    #[command(flatten)]
+    tls: TlsArgs,
     #[command(flatten)]
     limits: Limits,
+}
+
+fn parse_lease(text: &str) -> Result<Duration> {
+    let lease = humantime::parse_duration(text)?;
+    ensure!((1..=3600).contains(&lease.as_secs()), "it must be between 1s and 1h");
+    Ok(lease)
+}
+
+fn parse_node_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.context("it must begin with http:// or https://, as in http://10.0.0.5:8470")
 }
 
 /// Browsers send an origin in one exact form, so a trailing slash or a capital must not matter.
@@ -49,49 +96,99 @@ fn parse_origin(text: &str) -> Result<HeaderValue> {
 }
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
-    let files: Vec<TaskFile> =
-        args.tasks.iter().map(|path| TaskFile::read(path)).collect::<Result<_>>()?;
+    let read = |path: &PathBuf| Definition::read(path).map(Definition::served);
+    let files: Vec<Proposal> = args.tasks.iter().map(read).collect::<Result<_>>()?;
     let mut names = HashSet::new();
-    for file @ TaskFile { task, .. } in &files {
-        file.warnings().iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
+    for Proposal { task, warnings, .. } in &files {
+        warnings.iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
         ensure!(names.insert(&task.name), "two task files have the `name` {:?}", task.name);
     }
-    let listener = TcpListener::bind(&args.listen)
-        .await
-        .with_context(|| format!("cannot listen on {}", args.listen))?;
+    let cannot_listen = || format!("cannot listen on {}", args.listen);
+    let addresses: Vec<_> = lookup_host(&args.listen).await.with_context(cannot_listen)?.collect();
+    let is_local = args.trusted_proxy.is_empty() && addresses.iter().all(is_loopback);
+    let clients = clients(args.tokens.load().await?, args.allow_anonymous, is_local)?;
+    let certificate = args.tls.load().await?;
+    let listener = TcpListener::bind(&*addresses).await.with_context(cannot_listen)?;
     let folder = &args.data_dir;
-    let store = Store::open(folder)
-        .await
-        .with_context(|| format!("cannot open the data folder {}", folder.display()))?;
+    let location = Location {
+        folder: folder.clone(),
+        database_url: args.database_url,
+        blob_url: args.blob_url,
+    };
+    let store = Store::open(&location).await?;
     for file in files {
-        store.register(&file).await?;
+        crate::admin::register(&store, &file).await?;
     }
-    let access = Access { admin_token: admin_token(folder)?, origins: args.allow_origin };
-    let server = Server::load(&store).await?.limit(args.limits);
+    let admin_token = admin_token(&store, folder, is_local).await?;
+    let access =
+        Access { admin_token, clients, origins: args.allow_origin, proxies: args.trusted_proxy };
+    let (address, database_url) = (listener.local_addr()?, location.database_url.as_deref());
+    let url = match args.advertise_url {
+        Some(url) => url.into(),
+        None => Membership::own_url(address, database_url)?,
+    };
+    if certificate.is_some() && database_url.is_some() && url.starts_with("http:") {
+        tracing::warn!("nodes reach this one without TLS, unless --advertise-url is https://");
+    }
+    let monitor_listener = match &args.metrics_listen {
+        Some(address) => Some(TcpListener::bind(address).await.context("--metrics-listen")?),
+        None => None,
+    };
 
+    let (signals, stop) = (Signals::catch()?, CancellationToken::new());
+    let server =
+        Server::join(&store, Membership { url, lease: args.lease }).await?.limit(args.limits);
+    if let Some(listener) = monitor_listener {
+        tracing::info!(url = format!("http://{}", listener.local_addr()?), "serving metrics");
+        tokio::spawn(axum::serve(listener, monitor(server.node.clone())).into_future());
+    }
+    tokio::spawn(crate::collector::run(server.node.cluster.clone(), args.blob_grace));
     tracing::info!(kernels = Kernels::best().name, "ready");
-    let url = format!("http://{}", listener.local_addr()?);
+    let url = format!("{}://{address}", if certificate.is_some() { "https" } else { "http" });
     output.print(&serde_json::json!({ "listening": url }), || format!("listening on {url}"))?;
-    server.run(listener, access).await
+    tokio::select! {
+        served = server.run_until(&stop, listener, access, certificate) => served?,
+        cut_short = signals.enforce(&stop, args.stop_timeout) => cut_short?,
+    }
+    tracing::info!("stopped");
+    Ok(())
 }
 
-fn admin_token(folder: &Path) -> Result<Digest> {
-    let path = folder.join("admin-token");
-    let token = match std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty()) {
-        Some(token) => token,
-        None => {
-            if !path.exists() {
-                // A temporary file is private to this user, and takes its name only once it is whole.
-                let mut file = tempfile::NamedTempFile::new_in(folder)?;
-                writeln!(file, "{}", hex::encode(UnwrapErr(SysRng).random::<[u8; 32]>()))?;
-                file.as_file().sync_all()?;
-                file.persist(&path)?;
-            }
-            tracing::info!("the admin token is in {}", path.display());
-            std::fs::read_to_string(&path)
-                .with_context(|| format!("cannot read {}", path.display()))?
+fn is_loopback(address: &SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+fn clients(tokens: Option<ClientTokens>, allow_anonymous: bool, is_local: bool) -> Result<Clients> {
+    if let Some(tokens) = tokens {
+        ensure!(!allow_anonymous, "give --allow-anonymous or keys for clients' tokens, not both");
+        return Ok(Clients::WithTokens(tokens.into()));
+    }
+    ensure!(
+        allow_anonymous || is_local,
+        "whoever reaches this server could invent clients; require their tokens with --jwt-secret \
+         or --jwt-keys, or accept that with --allow-anonymous"
+    );
+    Ok(if allow_anonymous { Clients::Anyone } else { Clients::Local })
+}
+
+/// One that is drawn is kept in the database, so that all nodes have the same.
+async fn admin_token(store: &Store, folder: &Path, is_local: bool) -> Result<Digest> {
+    let given = std::env::var(TOKEN_VARIABLE).unwrap_or_default();
+    if !given.trim().is_empty() {
+        if !is_local && given.trim().len() < 16 {
+            tracing::warn!("{TOKEN_VARIABLE} is short enough to guess; try `openssl rand -hex 32`");
         }
+        return Ok(Digest::of(given.trim().as_bytes()));
+    }
+    let (token, path) = (store.secret("admin").await?, folder.join("admin-token"));
+    let copy = || -> Result<()> {
+        std::fs::create_dir_all(folder)?;
+        // A temporary file is private to this user, and takes its name only once it is whole.
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(file, "{token}")?;
+        Ok(file.persist(&path).map(drop)?)
     };
-    ensure!(!token.trim().is_empty(), "{} is empty; delete it to get a new token", path.display());
-    Ok(Digest::of(token.trim().as_bytes()))
+    copy().with_context(|| format!("cannot write {}; set {TOKEN_VARIABLE}", path.display()))?;
+    tracing::info!("the admin token is in {}", path.display());
+    Ok(Digest::of(token.as_bytes()))
 }

@@ -1,99 +1,76 @@
-//! Unmasks ended cohorts, and turns a round's sums into the next version or a recorded failure.
+//! Collects a round's sums from the store, and turns them into the next version or a failure.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use covey_shared::encoding::{Aggregate, Overflow};
-use covey_shared::secagg::{Abort, Mask};
-use covey_shared::vector::Vector;
+use covey_shared::encoding::Aggregate;
 use covey_shared::{CohortId, weights};
+use tokio::sync::mpsc;
 
-use super::{Blob, Coordinator, Version, lock};
-use crate::fedavg;
-use crate::kernels::Kernels;
-use crate::record::{Failure, RoundRecord, timestamp};
-use crate::rounds::{Basis, Event, Summed};
-use crate::store::{Commit, Counted, Head, Store, StoreError};
+use super::{Coordinator, Version, Work};
+use crate::hold::lock;
+use crate::metrics::METRICS;
+use crate::optimizer;
+use crate::record::{Report, RoundRecord, TableRecord, seconds, timestamp};
+use crate::retry::{Superseded, persist};
+use crate::rounds::{Basis, Turnout};
+use crate::store::{Blob, Commit, Fate, Head, StoreError, StoredSum, TableChange};
+use crate::table;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// A sum that the blob store denies having for this long is given up, as after a restore.
+const SUM_PATIENCE: Duration = Duration::from_secs(30);
 
-/// A cohort's sum, and what it took to unmask.
-pub struct Unmasking<'a> {
-    pub sum: &'a Vector,
-    pub keystream_bytes: usize,
-    pub time: Duration,
-}
-
-pub type Watcher = Box<dyn Fn(Unmasking<'_>) + Send + Sync>;
-
-/// The sums that the open round has.
+/// What the open round has so far.
 #[derive(Default)]
-pub(super) struct Tally {
+struct Tally {
     aggregate: Option<Aggregate>,
-    /// The cohorts whose sums are in the store.
-    stored: Vec<CohortId>,
-    /// The cohort that closes the round, which is stored by the commit itself.
-    last: Option<Counted>,
-    /// Whether a cohort did not fit its ring, which the sums of the others must not hide.
-    overflowed: bool,
+    summed: Vec<CohortId>,
+    failed: u32,
+    report: Report,
 }
 
-impl Tally {
-    pub async fn load(store: &Store, task: &str, round: u32) -> Result<Self, StoreError> {
-        let mut tally =
-            Self { stored: store.summed_cohorts(task, round).await?, ..Self::default() };
-        for cohort in tally.stored.clone() {
-            tally.add(store.sum(task, cohort).await?);
-        }
-        Ok(tally)
-    }
-
-    pub fn seated(&self) -> u32 {
-        self.aggregate.as_ref().map_or(0, |aggregate| aggregate.clients + aggregate.dropped)
-    }
-
-    fn add(&mut self, part: Aggregate) {
-        self.aggregate = Some(match self.aggregate.take() {
-            Some(aggregate) => aggregate.merge(part),
-            None => part,
-        });
-    }
-}
-
-/// Handles a task's events, one after another. Once a sum is unmasked it retries the store, never
-/// the cohort: a second sum of nearly the same clients would show the difference between the two.
+/// Once a sum is unmasked it retries the store, never the cohort: a second sum of nearly the same
+/// clients would show the difference between the two.
 pub(super) struct Committer {
     coordinator: Arc<Coordinator>,
     tally: Tally,
 }
 
 impl Committer {
-    pub fn new(coordinator: Arc<Coordinator>, tally: Tally) -> Self {
-        Self { coordinator, tally }
+    pub fn new(coordinator: Arc<Coordinator>) -> Self {
+        Self { coordinator, tally: Tally::default() }
     }
 
-    pub async fn handle(&mut self, event: Event) {
-        match event {
-            Event::Overdue { cause } => self.record_failure(&cause).await,
-            Event::Ended(id, summed) => {
-                let result = async { self.add(id, *summed?).await }.await;
-                if let Err(cause) = &result {
-                    self.record_failure(cause).await;
-                }
-                self.coordinator.apply(|rounds, _| rounds.settle(id, result));
+    pub async fn run(
+        mut self,
+        mut queue: mpsc::UnboundedReceiver<Work>,
+    ) -> Result<Infallible, Superseded> {
+        let coordinator = self.coordinator.clone();
+        let Coordinator { cluster, stored, .. } = &*coordinator;
+        let mut views = cluster.watch();
+        loop {
+            let (running, view) = (coordinator.rounds().running(), cluster.view());
+            for id in running.into_iter().filter(|&id| !view.is_running(id)) {
+                self.collect(id).await?;
             }
-            Event::Closed => {
-                let (result, basis) = self.close().await;
-                if let Err(cause) = &result {
-                    self.record_failure(cause).await;
-                }
-                self.coordinator.apply(|rounds, _| rounds.finish(result, basis));
+            tokio::select! {
+                _ = views.changed() => {}
+                work = queue.recv() => match work.ok_or(Superseded)? {
+                    Work::Placed => {}
+                    Work::Overdue { cause } => {
+                        tracing::warn!(task = stored.name(), "{cause}");
+                        persist!(cluster.store.record_failure(stored, &cause).await)?;
+                    }
+                    Work::Closed(turnout) => {
+                        let basis = self.close(turnout).await?;
+                        cluster.announce().await;
+                        cluster.rebalance(stored).await;
+                        coordinator.apply(|rounds, _| rounds.finish(basis));
+                    }
+                },
             }
         }
-    }
-
-    fn round(&self) -> u32 {
-        lock(&self.coordinator.latest).head.version + 1
     }
 
     /// Keeps heavy work off the threads that answer requests.
@@ -103,128 +80,178 @@ impl Committer {
     ) -> T {
         let coordinator = self.coordinator.clone();
         let done = tokio::task::spawn_blocking(move || work(&coordinator));
-        done.await.expect("unmasking and averaging do not panic")
+        done.await.expect("averaging does not panic")
     }
 
-    async fn add(&mut self, id: CohortId, summed: Summed) -> Result<(), String> {
-        let counted = Counted { id, receipts: summed.receipts.clone() };
-        let part = self.compute(|coordinator| unmask(coordinator, summed)).await;
-        let part = part.map_err(|abort| abort.to_string())?.map_err(|overflow| {
-            self.tally.overflowed = true;
-            self.coordinator.apply(|rounds, _| rounds.rescale(rounds.basis().scale.without_ring()));
-            overflow.to_string()
-        })?;
-        let Coordinator { store, task, .. } = &*self.coordinator;
-        if self.coordinator.rounds().awaits_only(id) {
-            self.tally.last = Some(counted);
+    /// Settles the cohort, if it has ended.
+    async fn collect(&mut self, id: CohortId) -> Result<(), Superseded> {
+        let coordinator = self.coordinator.clone();
+        let Coordinator { cluster, stored, .. } = &*coordinator;
+        let (report, part) = match persist!(cluster.store.fate(stored.name(), id).await)? {
+            Some(Fate::Running) => return Ok(()),
+            Some(Fate::Summed(report, sum)) => (report, self.fetch(id, &sum).await?),
+            Some(Fate::Failed { report, .. }) => (report.unwrap_or_default(), None),
+            Some(Fate::Committed { .. }) | None => return Err(Superseded),
+        };
+        let is_summed = part.is_some();
+        self.tally.report.add(&report);
+        if let Some(part) = part {
+            let before = self.tally.aggregate.take();
+            let merge = |_: &_| before.into_iter().chain([part]).reduce(Aggregate::merge);
+            self.tally.aggregate = self.compute(merge).await;
+            self.tally.summed.push(id);
         } else {
-            persist(|| store.put_sum(&task.name, self.round(), &counted, &part)).await;
-            self.tally.stored.push(id);
+            self.tally.failed += 1;
         }
-        let mut tally = std::mem::take(&mut self.tally);
-        self.tally = self.compute(|_| (tally.add(part), tally).1).await;
+        coordinator.apply(|rounds, _| {
+            if report.overflowed {
+                rounds.rescale(rounds.basis().scale.without_ring());
+            }
+            if let Some(room) = report.next_room {
+                rounds.rescale(rounds.basis().scale.with_room_for(room));
+            }
+            rounds.settle(id, is_summed);
+        });
         Ok(())
     }
 
+    /// `None` if the sum is lost, which fails its cohort.
+    async fn fetch(&self, id: CohortId, sum: &StoredSum) -> Result<Option<Aggregate>, Superseded> {
+        let Coordinator { cluster, stored, .. } = &*self.coordinator;
+        let mut missing_since = None;
+        let part = persist!(match cluster.store.sum(sum).await {
+            Err(
+                error @ (StoreError::Damaged(_)
+                | StoreError::Blobs(object_store::Error::NotFound { .. })),
+            ) => {
+                // A store that has lost the model too is more likely away than empty.
+                let weights = lock(&self.coordinator.latest).head.weights;
+                let is_there = cluster.store.open_blob(stored.name(), weights).await.is_ok();
+                missing_since = is_there.then(|| missing_since.unwrap_or_else(Instant::now));
+                let is_lost = missing_since.is_some_and(|since| since.elapsed() > SUM_PATIENCE);
+                if is_lost { Ok(None) } else { Err(error) }
+            }
+            result => result.map(Some),
+        })?;
+        if part.is_none() {
+            let cause = "the blob store has lost the cohort's sum";
+            persist!(cluster.store.abandon(stored, &[id], cause).await)?;
+        }
+        Ok(part)
+    }
+
     /// Gives the basis of the next round, whether or not this one made a version.
-    async fn close(&mut self) -> (Result<(), String>, Basis) {
-        let Tally { aggregate, stored, last, overflowed } = std::mem::take(&mut self.tally);
+    async fn close(&mut self, turnout: Turnout) -> Result<Basis, Superseded> {
+        let Tally { aggregate, summed, failed, mut report } = std::mem::take(&mut self.tally);
         let mut aggregate = aggregate.expect("a round closes only with a sum");
-        // A sum that had no ring has found the scale since.
-        if overflowed && aggregate.bits < 32 {
+        // The other sums must not hide an overflow. One that had no ring has found the scale since.
+        if report.overflowed && aggregate.bits < 32 {
             aggregate.next = aggregate.next.without_ring();
         }
-        let Coordinator { store, task, shape, graph, data, .. } = &*self.coordinator;
-        let (name, scale) = (&task.name, aggregate.next);
-
-        let next = self.compute(move |coordinator| next_version(coordinator, &aggregate)).await;
-        let result = match next {
-            Ok((version, record)) => {
-                let Version { head, weights, .. } = version.clone();
-                let commit = Commit { head, weights, record, stored: stored.clone(), last };
-                persist(|| version.store_quantized(store, name)).await;
-                if persist(|| store.commit(name, &commit)).await {
-                    let RoundRecord { round, clients, loss, precision, .. } = commit.record;
-                    tracing::info!(task = name, round, clients, loss, ?precision, "committed");
-                    *lock(&self.coordinator.latest) = version;
-                    Ok(())
-                } else {
-                    let theirs = persist(|| Version::load(store, task, shape)).await;
-                    *lock(&self.coordinator.latest) = theirs;
-                    Err("another server on the same database committed this round first".into())
-                }
-            }
-            Err(cause) => Err(cause),
-        };
-        persist(|| store.drop_sums(name, &stored)).await;
-        (result, Basis { scale, ..lock(&self.coordinator.latest).basis(graph, data) })
-    }
-
-    async fn record_failure(&self, cause: &str) {
-        let (Coordinator { store, task, .. }, round) = (&*self.coordinator, self.round());
-        tracing::warn!(task = task.name, round, "{cause}");
-        let failure = Failure { round, cause: cause.into(), time: timestamp() };
-        if let Err(error) = store.record_failure(&task.name, &failure).await {
-            tracing::error!("{error}");
+        if let Some(room) = report.next_room {
+            aggregate.next = aggregate.next.with_room_for(room);
         }
+        report.seconds.gather = seconds(turnout.gathering);
+        report.dropped_by_step.train = turnout.lost;
+        let Coordinator { cluster, stored, latest, .. } = &*self.coordinator;
+        let mut spent = None;
+        if let Some(privacy) = &stored.task.privacy {
+            aggregate.close_noised(privacy, stored.task.round.clients);
+            spent = persist!(cluster.store.spent(stored).await)?;
+        }
+        let (scale, cohorts) = (aggregate.next, summed.clone());
+
+        let (began, head) = (Instant::now(), lock(latest).head);
+        let stepped = persist!(table::step(&cluster.store, stored, &head, &aggregate).await)?;
+        let next = self.compute(move |coordinator| {
+            let (change, tables): (Option<TableChange>, Vec<TableRecord>) = stepped?;
+            let mut version = next_version(coordinator, &aggregate)?;
+            version.head = change.as_ref().map_or(version.head, |change| change.onto(version.head));
+            report.seconds.commit = seconds(began.elapsed());
+            let record = RoundRecord {
+                failed_cohorts: failed,
+                tables,
+                staleness: turnout.staleness,
+                epsilon: spent.and_then(|spent| spent.epsilon),
+                // After a change of host, this one has not seen them all come.
+                admitted: turnout.admitted.max(report.seated),
+                ..record(coordinator, &version, &aggregate, report)
+            };
+            Ok::<_, String>((version, record, change))
+        });
+        match next.await {
+            Ok((version, record, tables)) => {
+                let is_new_data = lock(latest).head.data != stored.data.digest;
+                let blobs = std::iter::once(&version.weights).chain(&version.quantized);
+                let blobs =
+                    blobs.chain(&version.optimizer).chain(is_new_data.then_some(&stored.data));
+                let blobs = blobs.cloned().map(Into::into).collect();
+                let mut commit = Commit { head: version.head, blobs, tables, record, cohorts };
+                persist!(cluster.store.commit(stored, &mut commit).await)?;
+                METRICS.count_round(stored.name(), &commit.record);
+                let RoundRecord { round, clients, loss, precision, .. } = commit.record;
+                let task = stored.name();
+                tracing::info!(task, round, clients, loss, ?precision, "committed");
+                version.offer(cluster, stored);
+                *lock(latest) = version;
+            }
+            Err(cause) => persist!(cluster.store.abandon(stored, &summed, &cause).await)?,
+        }
+        Ok(Basis { scale, ..lock(latest).basis(stored) })
     }
 }
 
-fn unmask(coordinator: &Coordinator, summed: Summed) -> Result<Result<Aggregate, Overflow>, Abort> {
-    let Summed { sizing, encoding, recovery, receipts } = summed;
-    let (began, mut keystream_bytes) = (Instant::now(), 0);
-    let apply = |vector: &mut Vector, masks: &[Mask]| {
-        keystream_bytes = masks.len() * vector.layout().bytes();
-        Kernels::best().apply_masks(vector, masks);
+fn next_version(coordinator: &Coordinator, aggregate: &Aggregate) -> Result<Version, String> {
+    let (stored, old) = (&coordinator.stored, lock(&coordinator.latest).clone());
+    let (former, statistics) = (weights::from_bytes(&old.weights.bytes), stored.shape.statistics());
+    let state = old.optimizer.as_ref().map(|blob| &blob.bytes[..]);
+    let step = optimizer::step(&stored.task.server, &former, state, aggregate, &statistics)
+        .map_err(|error| error.to_string())?;
+    let head = Head {
+        version: old.head.version + 1,
+        round: old.head.round + 1,
+        data: stored.data.digest,
+        scale: aggregate.next,
+        ..old.head
     };
-    // All of it runs on rayon's threads, whose CPU time `covey bench` reports.
-    let sum = rayon::scope(|_| recovery.unmask(apply))?;
-    if let Some(watcher) = coordinator.watcher.get() {
-        watcher(Unmasking { sum: &sum, keystream_bytes, time: began.elapsed() });
-    }
-    let statistics = coordinator.shape.statistics();
-    Ok(encoding.decode(&sum, sizing.clients(), receipts.len() as u32, &statistics))
+    Ok(Version::new(
+        head,
+        Blob::new(weights::to_bytes(&step.weights)),
+        step.state.map(Blob::new),
+        stored,
+    ))
 }
 
-fn next_version(
+fn record(
     coordinator: &Coordinator,
+    version: &Version,
     aggregate: &Aggregate,
-) -> Result<(Version, RoundRecord), String> {
-    let Coordinator { task, shape, .. } = coordinator;
-    let old = lock(&coordinator.latest).clone();
-    let rate = task.server.learning_rate;
-    let moved =
-        fedavg::step(&weights::from_bytes(&old.weights), aggregate, rate, &shape.statistics())
-            .map_err(|error| error.to_string())?;
-    let Blob { digest, bytes } = Blob::new(weights::to_bytes(&moved));
-    let head = Head { version: old.head.version + 1, weights: digest, scale: aggregate.next };
-    let has_classes =
-        covey_sdk::fit_options(&task.train, 0).is_ok_and(|fit| fit.loss.has_classes());
-    let record = RoundRecord {
-        round: head.version,
+    report: Report,
+) -> RoundRecord {
+    let has_classes = covey_sdk::fit_options(&coordinator.stored.task.train, 0)
+        .is_ok_and(|fit| fit.loss.has_classes());
+    let has_totals = aggregate.clipping.is_none();
+    RoundRecord {
+        round: version.head.round,
+        version: version.head.version,
         cohorts: aggregate.cohorts,
+        failed_cohorts: 0,
+        staleness: 0.0,
+        admitted: report.seated,
         clients: aggregate.clients,
         dropped: aggregate.dropped,
-        examples: aggregate.examples,
-        loss: aggregate.loss,
-        accuracy: has_classes.then_some(aggregate.accuracy),
+        examples: has_totals.then_some(aggregate.examples),
+        loss: has_totals.then_some(aggregate.loss),
+        accuracy: (has_totals && has_classes).then_some(aggregate.accuracy),
+        epsilon: None,
+        clip_norm: aggregate.clipping.map(|clipping| clipping.norm),
         precision: aggregate.precision,
         saturated_clients: aggregate.saturated_clients,
         bits: aggregate.bits,
         upload_bytes: aggregate.upload_bytes,
+        download_bytes: version.download().bytes.len(),
+        tables: Vec::new(),
+        report,
         time: timestamp(),
-    };
-    Ok((Version::new(head, bytes, task, shape), record))
-}
-
-async fn persist<T, F: Future<Output = Result<T, StoreError>>>(attempt: impl Fn() -> F) -> T {
-    let mut pause = Duration::from_millis(50);
-    loop {
-        match attempt().await {
-            Ok(value) => return value,
-            Err(error) => tracing::error!("{error}; trying again"),
-        }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }

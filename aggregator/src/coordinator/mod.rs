@@ -1,17 +1,21 @@
-//! Runs one task: gives its state machine the clock, and holds long polls until they have an answer.
+//! Hosts one task at one epoch: gives its rounds the clock, holds the polls of clients that have no
+//! seat yet, and hands sealed cohorts to nodes.
 
+mod check_in;
 mod commit;
+mod evaluate;
+mod report;
 mod version;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use bytes::Bytes;
+use covey_shared::evaluation::Scoring;
 use covey_shared::secagg::Step;
-use covey_shared::task::Task;
-use covey_shared::weights::Shape;
-use covey_shared::wire::{ModelInfo, Outcome, Reply};
+use covey_shared::wire::Reply;
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 use rand::SeedableRng;
 use rand::rand_core::UnwrapErr;
@@ -19,96 +23,127 @@ use rand::rngs::{StdRng, SysRng};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, timeout_at};
 
-use self::commit::{Committer, Tally};
-pub use self::commit::{Unmasking, Watcher};
-use self::version::{Blob, Version};
-use crate::record::TaskStatus;
-use crate::rounds::{Event, Lobby, Response, Rounds, Topic, hold_time};
-use crate::store::{Head, Standing, Store, StoreError, StoredTask};
+pub use self::check_in::Subject;
+use self::commit::Committer;
+pub use self::evaluate::Application;
+use self::version::Version;
+use crate::cluster::Cluster;
+use crate::hold::{hold, lock};
+use crate::record::Crowd;
+use crate::retry::{Superseded, persist};
+use crate::rounds::{
+    Charter, Event, Halt, Lobby, Purpose, Response, Rounds, Sittings, Topic, Turnout, hold_time,
+    unknown_cohort,
+};
+use crate::statistics::Inquiry;
+use crate::store::StoredTask;
 
 pub struct Coordinator {
-    pub task: Arc<Task>,
-    pub store: Store,
-    pub shape: Arc<Shape>,
-    /// Every admitted client downloads these three, so they are served from memory.
-    pub graph: Blob,
-    pub data: Blob,
+    cluster: Arc<Cluster>,
+    stored: Arc<StoredTask>,
     latest: Mutex<Version>,
     rounds: Mutex<Rounds>,
-    /// What a restart found of the open round, until [`Self::run`] takes it.
-    resumed: Mutex<Tally>,
+    /// Whoever needs both locks takes `rounds` first.
+    sittings: Mutex<Sittings>,
+    /// In a task that has no model.
+    inquiry: Option<Arc<Inquiry>>,
+    /// By the digest of a graph.
+    last_scoring: tokio::sync::Mutex<Option<(Digest, Scoring)>>,
     epoch: Instant,
     /// Wakes [`Self::run`] after a request.
     nudge: Notify,
     /// Dropping a sender wakes the requests that are held for its topic.
     listeners: Mutex<HashMap<Topic, watch::Sender<()>>>,
-    /// Sees each cohort's sum, for `covey bench`.
-    pub watcher: OnceLock<Watcher>,
+    is_retired: AtomicBool,
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while it holds a lock")
+/// What the clock leaves to the committer.
+enum Work {
+    Overdue { cause: String },
+    Placed,
+    Closed(Turnout),
 }
 
 impl Coordinator {
-    /// Resumes the task from its last committed version, and the sums stored since.
-    pub async fn load(store: Store, stored: StoredTask) -> Result<Self, StoreError> {
-        let (task, shape) = (Arc::new(stored.task), Arc::new(stored.shape));
-        let graph =
-            Blob { digest: stored.graph, bytes: store.blob(&task.name, stored.graph).await? };
-        let data = Blob::new(task.data.to_json());
-        let latest = Version::load(&store, &task, &shape).await?;
-        // A task that new settings have ended has no round for stored sums to go into.
-        let version = latest.head.version;
-        let round = if task.has_ended(version) { u32::MAX } else { version + 1 };
-        let resumed = Tally::load(&store, &task.name, round).await?;
-        let (basis, rng) = (latest.basis(&graph, &data), StdRng::from_rng(&mut UnwrapErr(SysRng)));
+    /// Resumes the task from its latest version, and the cohorts that were sealed since.
+    pub async fn load(cluster: Arc<Cluster>, stored: Arc<StoredTask>) -> Result<Self, Superseded> {
+        let latest = persist!(Version::load(&cluster.store, &stored).await)?;
+        latest.offer(&cluster, &stored);
+        let open = persist!(cluster.store.open_cohorts().await)?;
+        let open = open.iter().filter(|(_, cohort)| cohort.trains && cohort.task == stored.name());
+        let open: Vec<_> = open.map(|(id, cohort)| (*id, cohort.clients)).collect();
+        let rng = || StdRng::from_rng(&mut UnwrapErr(SysRng));
+        let mut rounds = Rounds::new(stored.task.clone(), latest.basis(&stored), &open, rng())
+            .promising(stored.promise);
+        if stored.paused {
+            rounds.halt(Halt::Paused);
+        }
         Ok(Self {
-            rounds: Mutex::new(Rounds::new(
-                task.clone(),
-                shape.clone(),
-                basis,
-                resumed.seated(),
-                rng,
-            )),
-            task,
-            store,
-            shape,
-            graph,
-            data,
+            sittings: Mutex::new(Sittings::new(stored.task.clone(), rng())),
+            inquiry: Inquiry::of(stored.task.clone(), latest.head.run).map(Arc::new),
+            last_scoring: Default::default(),
+            cluster,
+            stored,
             latest: Mutex::new(latest),
-            resumed: Mutex::new(resumed),
+            rounds: Mutex::new(rounds),
             epoch: Instant::now(),
             nudge: Notify::new(),
             listeners: Mutex::default(),
-            watcher: OnceLock::new(),
+            is_retired: AtomicBool::new(false),
         })
     }
 
-    /// Drives the rounds for as long as it is polled. Events are handled beside the clock, so other
-    /// cohorts go on while one is unmasked.
-    pub async fn run(self: Arc<Self>) {
-        let (events, mut queue) = mpsc::unbounded_channel();
-        let mut committer = Committer::new(self.clone(), std::mem::take(&mut lock(&self.resumed)));
-        let handle = async {
-            while let Some(event) = queue.recv().await {
-                committer.handle(event).await;
-            }
-        };
-        tokio::join!(self.keep_time(events), handle);
+    /// Drives the rounds for as long as the task is this node's at this epoch. Sealing goes on
+    /// while sums are fetched and committed.
+    pub async fn run(self: Arc<Self>) -> Result<Infallible, Superseded> {
+        let (charters, sealed) = mpsc::unbounded_channel();
+        let (work, queue) = mpsc::unbounded_channel();
+        tokio::select! {
+            never = self.keep_time(&charters, &work) => Ok(never),
+            result = self.place(sealed, &work) => result,
+            result = Committer::new(self.clone()).run(queue) => result,
+        }
     }
 
-    async fn keep_time(&self, events: mpsc::UnboundedSender<Event>) {
+    pub fn is_at(&self, task: &StoredTask) -> bool {
+        self.stored.epoch >= task.epoch
+    }
+
+    /// Sends held requests away, to find the task's next coordinator.
+    pub fn retire(&self) {
+        self.is_retired.store(true, Ordering::SeqCst);
+        lock(&self.listeners).clear();
+    }
+
+    async fn keep_time(
+        &self,
+        charters: &mpsc::UnboundedSender<Charter>,
+        work: &mpsc::UnboundedSender<Work>,
+    ) -> Infallible {
         loop {
+            let (latest, view) = (self.latest_version(), self.cluster.view());
             let deadline = {
                 let mut rounds = self.rounds();
+                // The receivers live as long as this loop.
                 while let Some(event) = rounds.advance(self.epoch.elapsed()) {
-                    events.send(event).expect("the queue lives as long as this loop");
+                    match event {
+                        Event::Sealed(charter) => _ = charters.send(*charter),
+                        Event::Overdue { cause } => _ = work.send(Work::Overdue { cause }),
+                        Event::Closed(turnout) => _ = work.send(Work::Closed(turnout)),
+                    }
                 }
-                for topic in rounds.take_news() {
+                let (mut sittings, now) = (self.sittings(), self.epoch.elapsed());
+                sittings.settle(|id| view.is_running(id));
+                let (latest, left) =
+                    self.inquiry.as_ref().map_or((latest, None), |own| own.window());
+                for charter in sittings.advance(latest, now) {
+                    let _ = charters.send(charter);
+                }
+                for topic in rounds.take_news().into_iter().chain(sittings.take_news()) {
                     lock(&self.listeners).remove(&topic);
                 }
-                rounds.deadline()
+                let window_ends = left.map(|left| now + left);
+                [rounds.deadline(), sittings.deadline(now), window_ends].into_iter().flatten().min()
             };
             match deadline {
                 Some(time) => drop(timeout_at(self.epoch + time, self.nudge.notified()).await),
@@ -117,8 +152,30 @@ impl Coordinator {
         }
     }
 
+    async fn place(
+        &self,
+        mut sealed: mpsc::UnboundedReceiver<Charter>,
+        work: &mpsc::UnboundedSender<Work>,
+    ) -> Result<Infallible, Superseded> {
+        loop {
+            let charter = sealed.recv().await.ok_or(Superseded)?;
+            self.cluster.place(&self.stored, &charter).await?;
+            match charter.purpose {
+                Purpose::Train(_) => self.apply(|rounds, _| rounds.placed(charter.id)),
+                Purpose::Evaluate(_) | Purpose::Report(_) => {
+                    self.apply_to_sittings(|all, _| all.placed(&charter))
+                }
+            }
+            let _ = work.send(Work::Placed);
+        }
+    }
+
     pub fn rounds(&self) -> MutexGuard<'_, Rounds> {
         lock(&self.rounds)
+    }
+
+    pub fn crowd(&self) -> Crowd {
+        if self.inquiry.is_some() { self.sittings().crowd() } else { self.rounds().crowd() }
     }
 
     /// Applies a request to the state machine, with the time.
@@ -128,15 +185,7 @@ impl Coordinator {
         result
     }
 
-    pub async fn check_in(
-        &self,
-        ticket: &Ticket,
-        schema: Option<&str>,
-        brief: bool,
-    ) -> Result<Reply, Refusal> {
-        self.hold(Topic::Places, brief, |rounds, now| rounds.check_in(ticket, schema, now)).await
-    }
-
+    /// `UnknownCohort` once the cohort is no longer with this coordinator.
     pub async fn poll(
         &self,
         cohort: CohortId,
@@ -145,107 +194,38 @@ impl Coordinator {
         brief: bool,
     ) -> Result<Reply, Refusal> {
         let mut presence = Presence::new(self, cohort, ticket);
-        let ask = |rounds: &mut Rounds, now| rounds.poll(cohort, ticket, step, now);
-        let reply = self.hold(Topic::Cohort(cohort), brief, ask).await;
+        let ask = |rounds: &mut Rounds, now| {
+            if rounds.has_lobby(cohort) {
+                rounds.poll(cohort, ticket, step, now)
+            } else {
+                self.sittings().poll(cohort, ticket, step, now)
+            }
+        };
+        let reply = self.hold(Topic::Lobby(cohort), brief, ask).await;
         presence.answered = true;
-        match reply {
-            Err(refusal) if refusal.code == Code::UnknownCohort && step == Step::Unmask => {
-                self.stored_outcome(cohort, ticket, brief, refusal.message).await
-            }
-            reply => reply,
-        }
-    }
-
-    /// For a cohort that is no longer in memory.
-    async fn stored_outcome(
-        &self,
-        cohort: CohortId,
-        ticket: &Ticket,
-        brief: bool,
-        cause: String,
-    ) -> Result<Reply, Refusal> {
-        let mut next_round = self.listen(Topic::NextRound);
-        Ok(match self.store.standing(&self.task.name, cohort, ticket.receipt()).await? {
-            Standing::Unknown => Reply::Outcome(Outcome::Aborted { cause }),
-            Standing::Committed { version, counted } => {
-                Reply::Outcome(Outcome::Committed { version, counted })
-            }
-            Standing::Summed { clients } => {
-                if !brief {
-                    let _ = timeout_at(self.hold_until(), next_round.changed()).await;
-                }
-                Reply::Pending { joined: clients, needed: clients }
+        reply.inspect_err(|refusal| {
+            if refusal.code == Code::UnknownCohort {
+                lock(&self.listeners).remove(&Topic::Lobby(cohort));
             }
         })
     }
 
-    fn hold_until(&self) -> Instant {
-        Instant::now() + hold_time(&self.task.round)
-    }
-
-    fn listen(&self, topic: Topic) -> watch::Receiver<()> {
-        lock(&self.listeners).entry(topic).or_insert_with(|| watch::Sender::new(())).subscribe()
-    }
-
-    /// Asks until there is an answer or news, or the request has been held for long enough.
     async fn hold(
         &self,
         topic: Topic,
         brief: bool,
         ask: impl Fn(&mut Rounds, Duration) -> Result<Response, Refusal>,
     ) -> Result<Reply, Refusal> {
-        let (until, mut first, mut expired) = (self.hold_until(), None, brief);
-        loop {
-            // It listens under the state machine's lock, so no news comes in between.
-            let mut news = {
-                let mut rounds = self.rounds();
-                if first.is_none() && topic == Topic::Places {
-                    self.nudge.notify_one();
-                }
-                match ask(&mut rounds, self.epoch.elapsed())? {
-                    Response::Hold(reply)
-                        if !expired && *first.get_or_insert_with(|| reply.clone()) == reply =>
-                    {
-                        self.listen(topic)
-                    }
-                    Response::Hold(reply) | Response::Now(reply) => return Ok(reply),
-                }
-            };
-            expired = timeout_at(until, news.changed()).await.is_err();
-        }
-    }
-
-    /// Where to find a version in full precision.
-    pub fn model_info(&self, head: Head) -> ModelInfo {
-        head.model_info(self.graph.digest, self.data.digest)
-    }
-
-    /// A blob, if it is one of those that are kept in memory.
-    pub fn cached_blob(&self, digest: Digest) -> Option<Bytes> {
-        let latest = lock(&self.latest);
-        let blobs = [&self.graph, &self.data].into_iter().chain(&latest.quantized);
-        let found = blobs.into_iter().find(|blob| blob.digest == digest).map(|blob| &blob.bytes);
-        found.or((digest == latest.head.weights).then_some(&latest.weights)).cloned()
-    }
-
-    pub async fn status(&self) -> Result<TaskStatus, StoreError> {
-        let name = self.task.name.clone();
-        let (history, failures) =
-            (self.store.history(&name, 1).await?, self.store.failures(&name).await?);
-        let round = history.last().map_or(0, |record| record.round);
-        let state = if self.task.has_ended(round) { "ended" } else { "running" }.into();
-        let (queued, admitted, joined) = self.rounds().crowd();
-        Ok(TaskStatus {
-            name,
-            state,
-            round,
-            queued,
-            admitted,
-            joined,
-            history,
-            failures,
-            task: (*self.task).clone(),
+        let limit = if brief { Duration::ZERO } else { hold_time(&self.stored.task.round) };
+        let listen = || {
+            lock(&self.listeners).entry(topic).or_insert_with(|| watch::Sender::new(())).subscribe()
+        };
+        hold(limit, listen, || match (self.is_retired.load(Ordering::SeqCst), topic) {
+            (true, Topic::Places) => Ok(Response::Now(Reply::ComeBack(Duration::ZERO))),
+            (true, Topic::Lobby(_)) => Err(unknown_cohort()),
+            (false, _) => ask(&mut self.rounds(), self.epoch.elapsed()),
         })
+        .await
     }
 }
 
@@ -266,7 +246,8 @@ impl<'a> Presence<'a> {
     }
 
     fn tell(&self, note: impl FnOnce(&mut Lobby, Duration)) {
-        if let Some(lobby) = self.coordinator.rounds().open_lobby(self.cohort) {
+        let (mut rounds, mut sittings) = (self.coordinator.rounds(), self.coordinator.sittings());
+        if let Some(lobby) = rounds.open_lobby(self.cohort).or(sittings.open_lobby(self.cohort)) {
             note(lobby, self.coordinator.epoch.elapsed());
             self.coordinator.nudge.notify_one();
         }

@@ -1,61 +1,75 @@
 //! The latest version of a task's model, in the forms that clients download.
 
-use bytes::Bytes;
-use covey_shared::Digest;
-use covey_shared::task::Task;
-use covey_shared::weights::{self, Shape};
+use covey_shared::weights;
 use covey_shared::wire::ModelInfo;
 
+use crate::cluster::Cluster;
 use crate::rounds::Basis;
-use crate::store::{Head, Store, StoreError};
-
-#[derive(Clone)]
-pub struct Blob {
-    pub digest: Digest,
-    pub bytes: Bytes,
-}
-
-impl Blob {
-    pub fn new(bytes: Vec<u8>) -> Self {
-        Self { digest: Digest::of(&bytes), bytes: bytes.into() }
-    }
-}
+use crate::store::{Blob, Head, Store, StoreError, StoredTask};
 
 #[derive(Clone)]
 pub struct Version {
     pub head: Head,
-    pub weights: Bytes,
+    pub weights: Blob,
     /// What clients train on, if the task has `compression.download_bits`.
     pub quantized: Option<Blob>,
+    /// The server optimizer's state.
+    pub optimizer: Option<Blob>,
 }
 
 impl Version {
-    pub fn new(head: Head, weights: Bytes, task: &Task, shape: &Shape) -> Self {
-        let bits = task.compression.download_bits;
-        let quantize = || Blob::new(shape.quantize(&weights::from_bytes(&weights), bits));
-        Self { head, quantized: (bits < 32).then(quantize), weights }
+    /// Makes `head` name the blobs.
+    pub fn new(head: Head, weights: Blob, optimizer: Option<Blob>, stored: &StoredTask) -> Self {
+        let bits = stored.task.compression.download_bits;
+        let quantized = (bits < 32)
+            .then(|| Blob::new(stored.shape.quantize(&weights::from_bytes(&weights.bytes), bits)));
+        let digest = |blob: &Option<Blob>| blob.as_ref().map(|blob| blob.digest);
+        let head = Head {
+            weights: weights.digest,
+            quantized: digest(&quantized),
+            optimizer: digest(&optimizer),
+            ..head
+        };
+        Self { head, weights, quantized, optimizer }
     }
 
-    pub async fn load(store: &Store, task: &Task, shape: &Shape) -> Result<Self, StoreError> {
-        let head = store.head(&task.name).await?;
-        let version = Self::new(head, store.blob(&task.name, head.weights).await?, task, shape);
-        version.store_quantized(store, &task.name).await?;
+    pub async fn load(store: &Store, stored: &StoredTask) -> Result<Self, StoreError> {
+        let head = store.head(stored.name()).await?;
+        let weights = store.blob(stored.name(), head.weights).await?;
+        if weights.bytes.len() != stored.shape.len() * size_of::<f32>() {
+            // The task has been restarted with another model since `stored` was read.
+            return Err(StoreError::Superseded);
+        }
+        let optimizer = match head.optimizer {
+            Some(digest) => Some(store.blob(stored.name(), digest).await?),
+            None => None,
+        };
+        let version = Self::new(head, weights, optimizer, stored);
+        if let Some(blob) = version.quantized.clone()
+            && head.quantized != Some(blob.digest)
+        {
+            store.set_quantized(stored, head.version, blob).await?;
+        }
         Ok(version)
     }
 
-    /// A client may ask for it after the next version has taken its place in memory.
-    pub async fn store_quantized(&self, store: &Store, task: &str) -> Result<(), StoreError> {
-        let Some(Blob { digest, bytes }) = self.quantized.clone() else { return Ok(()) };
-        store.put_blob(task, digest, bytes).await
+    /// Spares this node's clients the blob store.
+    pub fn offer(&self, cluster: &Cluster, stored: &StoredTask) {
+        let blobs = std::iter::once(&self.weights).chain(&self.quantized);
+        cluster.downloads.keep(stored, &self.head, blobs);
     }
 
-    pub fn basis(&self, graph: &Blob, data: &Blob) -> Basis {
-        let exact = self.head.model_info(graph.digest, data.digest);
-        let model = (self.quantized.as_ref()).map_or(exact, |blob| ModelInfo {
-            weights: blob.digest,
-            quantized: true,
-            ..exact
-        });
-        Basis { model, scale: self.head.scale }
+    pub fn download(&self) -> &Blob {
+        self.quantized.as_ref().unwrap_or(&self.weights)
+    }
+
+    pub fn basis(&self, stored: &StoredTask) -> Basis {
+        let model = ModelInfo {
+            weights: self.download().digest,
+            quantized: self.quantized.is_some(),
+            data: stored.data.digest,
+            ..self.head.model_info()
+        };
+        Basis { model, round: self.head.round, scale: self.head.scale }
     }
 }

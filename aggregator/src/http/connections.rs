@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
@@ -16,139 +17,176 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::io::{InspectReader, InspectWriter};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::limits::{Caller, Limits};
+use super::capacity::{Capacity, Seat};
+use super::limits::Caller;
+use crate::access::tls::Certificate;
+use crate::hold::lock;
+use crate::metrics::METRICS;
 
 /// The size to which a connection's buffer may grow, and so the limit on a request's headers.
 const BUFFER_BYTES: usize = 16 * 1024;
-const DOORWAY_PLACES: u64 = 256;
 const DOORWAY_TIME: Duration = Duration::from_secs(2);
-const OPERATOR_SEATS: u64 = 16;
-/// For the database, blobs and the runtime.
-const OTHER_FILES: u64 = 100;
-
-/// How many connections of each kind may be open.
-pub struct Capacity {
-    crowd: u64,
-    members: u64,
-    doorway: u64,
-}
-
-impl Capacity {
-    /// Raises the limit on open files, which is often 256 or 1,024, and stays within it: at that
-    /// limit nothing can be accepted, not even to be refused.
-    pub fn claim(limits: &Limits, clients: u32) -> io::Result<Self> {
-        let files = rlimit::increase_nofile_limit(u64::MAX)?;
-        let (chosen, clients) = (limits.chosen_connections(), u64::from(clients));
-        // One connection for each client with a place, and as many for those that wait for one.
-        let wanted = chosen.unwrap_or((3 * clients).max(10_000));
-        let spare = files.saturating_sub(OTHER_FILES + OPERATOR_SEATS);
-        let (members, doorway) = ((2 * clients).min(spare / 4), DOORWAY_PLACES.min(spare / 4));
-        let crowd = wanted.min(spare - members - doorway);
-        if crowd < chosen.unwrap_or(clients * 3 / 2) {
-            tracing::warn!(
-                "{files} open files leave room for {crowd} connections; raise `ulimit -Hn`"
-            );
-        }
-        Ok(Self { crowd, members, doorway })
-    }
-}
-
-/// The free seats of each kind of [`Caller`].
-type Seats = [Arc<Semaphore>; 3];
+/// For requests that are under way when the server stops. Clients send again what is cut off.
+const DRAIN_TIME: Duration = Duration::from_secs(2);
+/// The first byte of a TLS connection, with which no HTTP request begins.
+const TLS_HANDSHAKE: u8 = 22;
 
 pub struct Connection {
     pub address: IpAddr,
-    seats: Seats,
+    capacity: Arc<Capacity>,
     /// `None` in the doorway.
-    seat: Mutex<Option<(Caller, OwnedSemaphorePermit)>>,
+    seat: Mutex<Option<Seat>>,
+    lacks_tls: AtomicBool,
 }
 
 impl Connection {
     /// Whether the connection has, or can get, a seat that this caller may use.
     pub fn take_seat(&self, caller: Caller) -> bool {
-        let mut seat = self.seat();
-        if seat.as_ref().is_some_and(|(kind, _)| [Caller::Crowd, caller].contains(kind)) {
+        let mut seat = lock(&self.seat);
+        if seat.as_ref().is_some_and(|seat| [Caller::Crowd, caller].contains(&seat.kind)) {
             return true;
         }
-        let free = |kind: Caller| {
-            Some((kind, self.seats[kind as usize].clone().try_acquire_owned().ok()?))
-        };
+        let free = |kind| self.capacity.take_seat(kind);
         let Some(found) = free(caller).or_else(|| free(Caller::Crowd)) else { return false };
         *seat = Some(found);
         true
     }
 
-    fn seat(&self) -> MutexGuard<'_, Option<(Caller, OwnedSemaphorePermit)>> {
-        self.seat.lock().expect("nothing panics while it holds a seat")
+    /// Whether it speaks plain HTTP to a server that has a certificate.
+    pub fn lacks_tls(&self) -> bool {
+        self.lacks_tls.load(Ordering::Relaxed)
     }
 }
 
-/// Returns only if it cannot begin.
-pub async fn serve(
-    mut listener: TcpListener,
-    router: Router,
-    capacity: Capacity,
-    patience: Duration,
-) -> io::Result<()> {
-    // A whole round connects at once, and a connection that overflows the backlog loses a second.
-    socket2::SockRef::from(&listener).listen(i32::MAX)?;
-    let seats = [capacity.crowd, capacity.members, OPERATOR_SEATS]
-        .map(|count| Arc::new(Semaphore::new(count as usize)));
-    let mut doorway = VecDeque::new();
-    loop {
-        let (socket, peer) = Listener::accept(&mut listener).await;
-        let connection =
-            Arc::new(Connection { address: peer.ip(), seats: seats.clone(), seat: None.into() });
-        let place = (!connection.take_seat(Caller::Crowd)).then(|| {
-            // The oldest makes way, so connections that say nothing cannot block the door.
-            let (keeper, place) = oneshot::channel::<()>();
-            doorway.push_front(keeper);
-            doorway.truncate(capacity.doorway as usize);
-            place
-        });
-        let router = router.clone();
-        tokio::spawn(async move {
-            let mut conversation = pin!(converse(socket, &connection, router, patience));
-            if let Some(place) = place {
-                tokio::select! {
-                    biased;
-                    () = &mut conversation => return,
-                    _ = timeout(DOORWAY_TIME, place) => {}
-                }
-            }
-            if connection.seat().is_some() {
-                conversation.await;
-            }
-        });
-    }
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+pub struct Door {
+    pub router: Router,
+    pub capacity: Arc<Capacity>,
+    pub certificate: Option<Certificate>,
+    /// How long a connection may make no progress.
+    pub patience: Duration,
+    pub closing: CancellationToken,
 }
 
-/// Answers a connection's requests until it closes, breaks or times out.
-async fn converse(
-    socket: TcpStream,
-    connection: &Arc<Connection>,
-    router: Router,
-    patience: Duration,
-) {
-    // Replies are small and each one is awaited, so they must not wait to fill a packet.
-    let _ = socket.set_nodelay(true);
-    let mut socket = TimeoutWriter::new(socket);
-    socket.set_timeout(Some(patience));
-    let router = TowerToHyperService::new(router);
-    let service = service_fn(|mut request: hyper::Request<_>| {
-        request.extensions_mut().insert(connection.clone());
-        router.call(request)
-    });
-    // The time for the headers runs from the last reply, so it limits idleness too.
-    let _ = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(patience)
-        .max_buf_size(BUFFER_BYTES)
-        .serve_connection(TokioIo::new(Box::pin(socket)), service)
-        .await;
+impl Door {
+    /// Returns once `closing` is cancelled and the connections have drained, or if it cannot begin.
+    pub async fn serve(self, mut listener: TcpListener) -> io::Result<()> {
+        // A whole round connects at once, and a connection that overflows the backlog loses a second.
+        socket2::SockRef::from(&listener).listen(i32::MAX)?;
+        let (door, open, mut doorway) = (Arc::new(self), TaskTracker::new(), VecDeque::new());
+        while let Some((socket, peer)) =
+            door.closing.run_until_cancelled(Listener::accept(&mut listener)).await
+        {
+            let connection = Arc::new(Connection {
+                address: peer.ip(),
+                capacity: door.capacity.clone(),
+                seat: None.into(),
+                lacks_tls: false.into(),
+            });
+            let place = (!connection.take_seat(Caller::Crowd)).then(|| {
+                // The oldest makes way, so connections that say nothing cannot block the door.
+                let (keeper, place) = oneshot::channel::<()>();
+                doorway.push_front(keeper);
+                doorway.truncate(door.capacity.doorway() as usize);
+                place
+            });
+            let door = door.clone();
+            open.spawn(async move {
+                METRICS.connections.inc();
+                door.attend(socket, &connection, place).await;
+                METRICS.connections.dec();
+            });
+        }
+        drop(listener);
+        open.close();
+        let _ = timeout(DRAIN_TIME, open.wait()).await;
+        Ok(())
+    }
+
+    async fn attend(
+        &self,
+        socket: TcpStream,
+        connection: &Arc<Connection>,
+        place: Option<oneshot::Receiver<()>>,
+    ) {
+        let mut conversation = pin!(self.converse(socket, connection));
+        if let Some(place) = place {
+            tokio::select! {
+                biased;
+                () = &mut conversation => return,
+                _ = timeout(DOORWAY_TIME, place) => {}
+            }
+        }
+        if lock(&connection.seat).is_some() {
+            conversation.await;
+        }
+    }
+
+    /// Answers a connection's requests until it closes, breaks or times out.
+    async fn converse(&self, socket: TcpStream, connection: &Arc<Connection>) {
+        // Boxed, so that a handshake's state does not stay with the connection.
+        let opening = Box::pin(timeout(self.patience, self.open(socket, connection)));
+        let Ok(Ok(stream)) = opening.await else { return };
+        let router = TowerToHyperService::new(self.router.clone());
+        let service = service_fn(|mut request: hyper::Request<_>| {
+            request.extensions_mut().insert(connection.clone());
+            router.call(request)
+        });
+        // The time for the headers runs from the last reply, so it limits idleness too.
+        let mut requests = pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(self.patience)
+                .max_buf_size(BUFFER_BYTES)
+                .serve_connection(TokioIo::new(stream), service)
+        );
+        // A token of its own, so that connections do not share a lock each time they are polled.
+        if self.closing.child_token().run_until_cancelled(&mut requests).await.is_none() {
+            requests.as_mut().graceful_shutdown();
+            let _ = requests.await;
+        }
+    }
+
+    async fn open(
+        &self,
+        socket: TcpStream,
+        connection: &Connection,
+    ) -> io::Result<Box<dyn Stream>> {
+        // Replies are small and each one is awaited, so they must not wait to fill a packet.
+        let _ = socket.set_nodelay(true);
+        let mut first = [0];
+        if self.certificate.is_some() {
+            socket.peek(&mut first).await?;
+        }
+        let socket = InspectReader::new(socket, |bytes| {
+            _ = METRICS.received_bytes.inc_by(bytes.len() as u64)
+        });
+        let socket =
+            InspectWriter::new(socket, |bytes| _ = METRICS.sent_bytes.inc_by(bytes.len() as u64));
+        let mut socket = TimeoutWriter::new(socket);
+        socket.set_timeout(Some(self.patience));
+        let socket = Box::pin(socket);
+        Ok(match &self.certificate {
+            Some(certificate) if first == [TLS_HANDSHAKE] => {
+                Box::new(TlsAcceptor::from(certificate.get()).accept(socket).await?)
+            }
+            certificate => {
+                connection.lacks_tls.store(certificate.is_some(), Ordering::Relaxed);
+                Box::new(socket)
+            }
+        })
+    }
 }

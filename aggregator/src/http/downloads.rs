@@ -1,29 +1,41 @@
 //! The routes from which clients get a model.
 
+use std::sync::Arc;
+
 use axum::body::Body;
+use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use covey_shared::Code;
 use covey_shared::wire::Reply;
 
-use super::Target;
 use super::error::HttpError;
+use super::{App, Target};
 
-pub async fn model(target: Target) -> Result<impl IntoResponse, HttpError> {
-    let info = target.coordinator.model_info(target.head().await?);
-    Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(info).encode()))
+pub async fn model(
+    State(app): State<Arc<App>>,
+    target: Target,
+) -> Result<impl IntoResponse, HttpError> {
+    let head = target.head(app.node.store()).await?;
+    if target.query.version.is_none() {
+        app.node.cluster.downloads.keep_served(&target.task, &head);
+    }
+    Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(head.model_info()).encode()))
 }
 
 /// A blob's name is its hash, so any cache may keep it for good.
-pub async fn blob(target: Target) -> Result<impl IntoResponse, HttpError> {
-    let coordinator = &target.coordinator;
+pub async fn blob(
+    State(app): State<Arc<App>>,
+    target: Target,
+) -> Result<impl IntoResponse, HttpError> {
+    let (store, task) = (app.node.store(), &target.task);
     let missing = || Code::NotFound.because("the task has no such blob");
     let digest = target.parameter("digest").parse().map_err(|_| missing())?;
-    let body = match coordinator.cached_blob(digest) {
+    let body = match app.node.cluster.downloads.get(store, task, digest).await? {
         Some(bytes) => Body::from(bytes),
         None => {
-            let stored = coordinator.store.open_blob(&coordinator.task.name, digest).await?;
-            Body::from_stream(stored.ok_or_else(missing)?.into_stream())
+            let stored = store.open_blob(task.name(), digest).await?;
+            Body::from_stream(stored.ok_or_else(missing)?)
         }
     };
     Ok((

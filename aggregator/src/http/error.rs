@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use axum::http::header::RETRY_AFTER;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use covey_shared::{Code, Refusal};
 
@@ -24,16 +24,24 @@ impl IntoResponse for HttpError {
             Code::UnknownCohort | Code::UnknownTask | Code::UnknownVersion | Code::NotFound => {
                 StatusCode::NOT_FOUND
             }
-            Code::Conflict | Code::Late | Code::OutOfOrder | Code::SchemaMismatch => {
-                StatusCode::CONFLICT
-            }
+            Code::Conflict
+            | Code::Late
+            | Code::OutOfOrder
+            | Code::SchemaMismatch
+            | Code::NoEvaluation
+            | Code::NoModel
+            | Code::NoStatistics => StatusCode::CONFLICT,
             Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Code::Timeout => StatusCode::REQUEST_TIMEOUT,
             Code::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
-        let passing = matches!(code, Code::RateLimited | Code::Unavailable);
+        let advice = match code {
+            Code::RateLimited | Code::Unavailable => Some([(RETRY_AFTER, "1")]),
+            Code::Unauthorized => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
         let json = Json(serde_json::json!({ "code": code.as_str(), "message": message }));
-        (status, passing.then_some([(RETRY_AFTER, "1")]), json).into_response()
+        (status, advice, json).into_response()
     }
 }

@@ -18,7 +18,10 @@ use tokio::time::timeout;
 use super::body::{BodyReader, discard};
 use super::connections::Connection;
 use super::error::HttpError;
+use super::proxies::client_address;
 use super::{App, Target, admin};
+use crate::node::Place;
+use crate::rounds::unknown_cohort;
 
 /// No message is near this size but a member's shares and its upload.
 const MAX_CROWD_BYTES: usize = 8 * 1024;
@@ -85,6 +88,19 @@ pub enum Caller {
     Operator,
 }
 
+/// A certificate seldom names a node's private address, so the other nodes may do without TLS.
+pub async fn require_tls(
+    State(app): State<Arc<App>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if connection.lacks_tls() && !app.is_from_peer(&request) {
+        return hang_up(Code::Malformed.because("this port speaks HTTPS"));
+    }
+    next.run(request).await
+}
+
 pub async fn enforce(
     State(app): State<Arc<App>>,
     Extension(connection): Extension<Arc<Connection>>,
@@ -92,7 +108,16 @@ pub async fn enforce(
     request: Request,
     next: Next,
 ) -> Response {
-    let cohort = target.ok().and_then(|target| look_up_cohort(&target));
+    let is_from_peer = app.is_from_peer(&request);
+    let address = client_address(connection.address, request.headers(), &app.access.proxies);
+    let per_second = app.capacity.request_rate();
+    // The node that forwards a request has counted it.
+    let allows =
+        |caller| is_from_peer || app.rate.allows(address, caller, per_second, Instant::now());
+    let cohort = match target {
+        Ok(target) => look_up_cohort(&app, &target, || allows(Caller::Crowd)).await,
+        Err(_) => None,
+    };
     let caller = match cohort {
         Some(Ok(())) => Caller::Member,
         _ if admin::has_token(&app, &request) => Caller::Operator,
@@ -102,13 +127,15 @@ pub async fn enforce(
         discard(request.into_body().into_data_stream());
         return hang_up(Code::Unavailable.because("the aggregator has too many open connections"));
     }
-    if !app.rate.allows(connection.address, caller, Instant::now()) {
+    if !allows(caller) {
         discard(request.into_body().into_data_stream());
-        let message = format!("an address may send {} requests a second", app.rate.per_second);
+        let message = format!("an address may send {per_second} requests a second");
         return HttpError::from(Code::RateLimited.because(message)).into_response();
     }
     // An upload is paced by the memory budget, and timed by its cohort.
-    if caller == Caller::Member && request.uri().path().ends_with("/upload") {
+    // The admin routes read a body only once they have checked the token, within their own limits.
+    let path = request.uri().path();
+    if (caller == Caller::Member && path.ends_with("/upload")) || path.starts_with("/v1/admin/") {
         return next.run(request).await;
     }
     let (parts, body) = request.into_parts();
@@ -123,13 +150,24 @@ pub async fn enforce(
     }
 }
 
-/// Whether the server is running the cohort that the URL names, if it names one.
-fn look_up_cohort(target: &Target) -> Option<Result<(), Refusal>> {
-    let id = target.parameter("cohort").parse().ok()?;
-    Some(match target.coordinator.rounds().cohort(id) {
-        Err(refusal) if refusal.code == Code::UnknownCohort => Err(refusal),
-        _ => Ok(()),
-    })
+/// Whether some node is running the cohort that the URL names, if it names one. Anyone can name
+/// one, so the database is asked only if the crowd's rate allows it.
+async fn look_up_cohort(
+    app: &App,
+    target: &Target,
+    may_ask: impl Fn() -> bool,
+) -> Option<Result<(), Refusal>> {
+    let (task, id) = (&target.task, target.parameter("cohort").parse().ok()?);
+    let place = match app.node.locate(task, id).await {
+        // A poll is small, and may be for the open cohort, of which the database knows nothing.
+        Ok(None) if target.parameter("route") != "poll" && may_ask() => {
+            app.node.look_up(task, id).await
+        }
+        place => place,
+    };
+    Some(place.and_then(|place| {
+        place.filter(|place| !matches!(place, Place::Store)).map(drop).ok_or_else(unknown_cohort)
+    }))
 }
 
 async fn read(body: Body, limit: usize) -> Result<Body, Refusal> {

@@ -1,13 +1,31 @@
-//! The routes to which clients post the protocol's messages, which `limits` has read and bounded.
+//! The routes to which clients post the protocol's messages, which `limits` has read and bounded,
+//! and `forward` has found to belong on this node.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::Method;
 use bytes::Bytes;
+use covey_shared::secagg::Step;
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
-use super::Target;
 use super::error::HttpError;
+use super::forward::{Here, Placed};
+use super::{App, Target};
+use crate::coordinator::{Application, Subject};
+use crate::node::{Node, Place};
+use crate::rounds::unknown_cohort;
+use crate::runner::Running;
 
 type Answer = Result<Vec<u8>, HttpError>;
+
+/// What a URL's `{route}` may be. Anything else stays out of labels, and is passed to no other node.
+pub const ROUTES: [&str; 8] =
+    ["check-in", "evaluate", "report", "advertise", "leave", "poll", "share", "unmask"];
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn misrouted(request: &Request<'_>) -> Refusal {
     Code::Malformed.because(format!("a {} message does not belong on this route", request.route()))
@@ -25,18 +43,54 @@ pub fn cohort_id(target: &Target) -> Result<CohortId, Refusal> {
         .map_err(|_| Code::Malformed.because("a cohort's id is 32 hex digits"))
 }
 
-pub async fn to_task(target: Target, bytes: Bytes) -> Answer {
-    let coordinator = &target.coordinator;
+/// The sealed cohort to which a Share, Upload or Unmask message goes.
+pub fn running(place: &Place) -> Result<&Arc<Running>, Refusal> {
+    match place {
+        Place::Cohort(running) => Ok(running),
+        Place::Host(_) => Err(Code::OutOfOrder.because("the cohort has not sealed yet")),
+        Place::Store | Place::Elsewhere(_) => Err(unknown_cohort()),
+    }
+}
+
+pub async fn to_task(
+    State(app): State<Arc<App>>,
+    Extension(Here(place)): Placed,
+    subject: Option<Extension<Subject>>,
+    target: Target,
+    bytes: Bytes,
+) -> Answer {
+    let Place::Host(coordinator) = &*place else {
+        unreachable!("a task's messages go to its host")
+    };
     let (ticket, request) = decode(&bytes, target.parameter("route"))?;
     let reply = match request {
         Request::CheckIn { schema } => {
-            coordinator.check_in(&ticket, schema, target.query.brief).await?
+            coordinator.check_in(&ticket, schema, subject.as_deref(), target.query.brief).await?
+        }
+        Request::Evaluate { schema, version, mark } => {
+            let subject = subject.as_deref();
+            coordinator.evaluate(&ticket, Application { schema, version, mark, subject }).await?
+        }
+        Request::Report { schema, mark } => {
+            let (version, subject) = (None, subject.as_deref());
+            coordinator.report(&ticket, Application { schema, version, mark, subject }).await?
+        }
+        Request::Advertise { version, advert } if coordinator.sittings().knows(&ticket) => {
+            coordinator
+                .apply_to_sittings(|all, now| all.advertise(&ticket, version, &advert, now))?
         }
         Request::Advertise { version, advert } => {
             coordinator.apply(|rounds, now| rounds.advertise(&ticket, version, &advert, now))?
         }
         Request::Leave => {
-            coordinator.apply(|rounds, _| rounds.leave(&ticket));
+            let seat = coordinator.apply(|rounds, _| rounds.leave(&ticket));
+            if let Some(cohort) =
+                seat.or(coordinator.apply_to_sittings(|all, _| all.leave(&ticket)))
+            {
+                // Apart, since a client that leaves does not wait long for the reply.
+                let told = async move { leave(&app.node, &target, cohort, ticket).await };
+                tokio::spawn(told).await.expect("leaving does not panic")?;
+            }
             Reply::Accepted
         }
         other => return Err(misrouted(&other).into()),
@@ -44,20 +98,76 @@ pub async fn to_task(target: Target, bytes: Bytes) -> Answer {
     Ok(reply.encode())
 }
 
-pub async fn to_cohort(target: Target, bytes: Bytes) -> Answer {
-    let coordinator = &target.coordinator;
-    let (id, (ticket, request)) = (cohort_id(&target)?, decode(&bytes, target.parameter("route"))?);
+/// Tells a cohort not to wait for a member. If that fails, it waits until its time-out.
+async fn leave(node: &Node, target: &Target, id: CohortId, ticket: Ticket) -> Result<(), Refusal> {
+    let mut place = node.locate(&target.task, id).await?;
+    if let Some(Place::Host(coordinator)) = &place {
+        // It has sealed just now, and this returns once it is with its node.
+        let _ = coordinator.poll(id, &ticket, Step::Advertise, false).await;
+        place = node.locate(&target.task, id).await?;
+    }
+    match place {
+        Some(Place::Cohort(running)) => running.apply(|cohort, _| cohort.leave(&ticket)),
+        Some(Place::Elsewhere(peer)) => {
+            let path = format!("/v1/tasks/{}/cohorts/{id}/leave", target.task.name());
+            let request = node.cluster.peers.request(&peer, Method::POST, &path);
+            let _ =
+                request.body(Request::Leave.encode(&ticket)).timeout(LEAVE_TIMEOUT).send().await;
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+pub async fn to_cohort(
+    State(app): State<Arc<App>>,
+    Extension(Here(place)): Placed,
+    target: Target,
+    bytes: Bytes,
+) -> Answer {
+    let (ticket, request) = decode(&bytes, target.parameter("route"))?;
     match request {
         Request::Poll(step) => {
-            return Ok(coordinator.poll(id, &ticket, step, target.query.brief).await?.encode());
+            return Ok(poll(&app.node, &target, &place, &ticket, step).await?.encode());
         }
         Request::Share(shares) => {
-            coordinator.apply(|rounds, _| rounds.cohort(id)?.share(&ticket, shares))?
+            running(&place)?.apply(|cohort, _| cohort.share(&ticket, shares))?
         }
         Request::Unmask(reveal) => {
-            coordinator.apply(|rounds, _| rounds.cohort(id)?.unmask(&ticket, &reveal))?
+            running(&place)?.apply(|cohort, _| cohort.unmask(&ticket, &reveal))?
         }
+        Request::Leave => running(&place)?.apply(|cohort, _| cohort.leave(&ticket)),
         other => return Err(misrouted(&other).into()),
     }
     Ok(Reply::Accepted.encode())
+}
+
+async fn poll(
+    node: &Node,
+    target: &Target,
+    place: &Place,
+    ticket: &Ticket,
+    step: Step,
+) -> Result<Reply, Refusal> {
+    let (task, id, brief) = (&target.task, cohort_id(target)?, target.query.brief);
+    let moved;
+    let place = match place {
+        Place::Host(coordinator) => match coordinator.poll(id, ticket, step, brief).await {
+            Err(refusal) if refusal.code == Code::UnknownCohort => {
+                moved = node.look_up(task, id).await?.ok_or(refusal)?;
+                &moved
+            }
+            reply => return reply,
+        },
+        place => place,
+    };
+    match place {
+        Place::Cohort(running) => running.poll(ticket, step, brief).await,
+        Place::Store => node.runner.stored_outcome(task, id, ticket, step, brief).await,
+        // The client asks again, and is then sent straight to the cohort's node.
+        Place::Host(_) | Place::Elsewhere(_) => {
+            let clients = node.cluster.view().open.get(&id).map_or(0, |cohort| cohort.clients);
+            Ok(Reply::Pending { joined: clients, needed: clients })
+        }
+    }
 }

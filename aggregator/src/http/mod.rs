@@ -1,15 +1,23 @@
-//! The HTTP interface. It only carries bytes to and from the coordinators.
+//! The HTTP interface. It only carries bytes to and from the node.
 
 mod admin;
 mod body;
+mod capacity;
+mod clients;
 mod connections;
+mod dashboard;
 mod downloads;
 mod error;
+mod forward;
 mod limits;
 mod messages;
+mod monitoring;
 mod origins;
+mod proxies;
 mod rate;
 mod spool;
+mod status;
+mod steering;
 mod uploads;
 
 use std::collections::HashMap;
@@ -17,68 +25,108 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{FromRequestParts, Path, Query};
+use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::HeaderValue;
 use axum::http::request::Parts;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
-use covey_shared::{Code, Digest};
+use covey_shared::{Code, Digest, Refusal};
+use ipnet::IpNet;
 use serde::Deserialize;
 
-pub use self::connections::{Capacity, serve};
+pub use self::admin::description as admin_description;
+pub use self::capacity::Capacity;
+pub use self::clients::Clients;
+pub use self::connections::Door;
 use self::error::HttpError;
 pub use self::limits::Limits;
+pub use self::monitoring::monitor;
+pub use self::proxies::parse_network;
 use self::rate::RateLimit;
+use self::steering::Steering;
 use self::uploads::Uploads;
-use crate::coordinator::Coordinator;
-use crate::store::Head;
+use crate::node::{Node, unknown_task};
+use crate::store::{Head, Store, StoredTask};
 
 /// Who may call the server.
 pub struct Access {
     /// Only the hash is kept, which also makes comparing tokens leak nothing through timing.
     pub admin_token: Digest,
+    pub clients: Clients,
     pub origins: Vec<HeaderValue>,
+    /// Those whose word on a client's address is taken.
+    pub proxies: Vec<IpNet>,
+}
+
+impl Access {
+    /// For a server that one command runs for its own clients.
+    pub fn private() -> Self {
+        // Nobody knows a token with this hash, so the admin routes are shut.
+        let admin_token = Digest([0; 32]);
+        Self { admin_token, clients: Clients::Anyone, origins: Vec::new(), proxies: Vec::new() }
+    }
 }
 
 struct App {
-    tasks: HashMap<String, Arc<Coordinator>>,
+    node: Arc<Node>,
     access: Access,
     uploads: Uploads,
+    capacity: Arc<Capacity>,
     rate: RateLimit,
+    steering: Steering,
     request_timeout: Duration,
 }
 
-/// How many clients the tasks' rounds take together.
-pub fn round_clients(tasks: &HashMap<String, Arc<Coordinator>>) -> u32 {
-    tasks.values().map(|coordinator| coordinator.task.round.clients).sum()
+impl App {
+    fn is_from_peer(&self, request: &Request) -> bool {
+        self.node.cluster.peers.sent(request.headers())
+    }
 }
 
-pub fn router(tasks: HashMap<String, Arc<Coordinator>>, access: Access, limits: Limits) -> Router {
-    let rate = RateLimit::new(limits.request_rate(round_clients(&tasks)));
+fn no_route() -> Refusal {
+    Code::NotFound.because("the aggregator has no such route")
+}
+
+pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Capacity>) -> Router {
     let (uploads, request_timeout) =
         (Uploads::new(limits.max_upload_memory << 20), limits.request_timeout);
-    let app = Arc::new(App { tasks, access, uploads, rate, request_timeout });
+    let (rate, steering) = (RateLimit::new(), Steering::default());
+    let app = Arc::new(App { node, access, uploads, capacity, rate, steering, request_timeout });
     let limit = from_fn_with_state(app.clone(), limits::enforce);
-    let no_route =
-        async || HttpError::from(Code::NotFound.because("the aggregator has no such route"));
+    let no_route = async || HttpError::from(no_route());
     let clients = Router::new()
-        .route("/v1/tasks/{task}/model", get(downloads::model))
-        .route("/v1/tasks/{task}/blobs/{digest}", get(downloads::blob))
         .route("/v1/tasks/{task}/{route}", post(messages::to_task))
         .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(uploads::receive))
         .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::to_cohort))
+        .route_layer(from_fn_with_state(app.clone(), forward::route))
+        .route("/v1/tasks/{task}/model", get(downloads::model))
+        .route("/v1/tasks/{task}/status", get(status::show))
+        .route("/v1/tasks/{task}/blobs/{digest}", get(downloads::blob))
+        .route_layer(from_fn_with_state(app.clone(), clients::authenticate))
         .method_not_allowed_fallback(no_route)
         .fallback(no_route)
         .layer(from_fn_with_state(app.clone(), origins::guard))
         .layer(limit.clone())
         .layer(origins::cors(&app.access.origins));
-    let admin = Router::new()
-        .route("/v1/admin/tasks/{task}", get(admin::show))
-        .route("/v1/admin/tasks/{task}/model/{format}", get(admin::pull))
+    let admin = admin::routes()
+        .route_layer(from_fn_with_state(app.clone(), admin::refuse_surplus))
         .method_not_allowed_fallback(no_route)
         .route_layer(from_fn_with_state(app.clone(), admin::authorize))
+        .route_layer(limit.clone());
+    let metrics = monitoring::scrape(app.node.clone())
+        .route_layer(from_fn_with_state(app.clone(), admin::authorize))
+        .route_layer(limit.clone());
+    let nodes = Router::new()
+        .route("/v1/nodes/{node}/wake", post(forward::wake))
+        .route("/v1/nodes/{node}/ready", get(forward::ready))
+        .route("/v1/nodes/{node}/crowds/{id}", get(forward::crowd))
+        .route_layer(from_fn_with_state(app.clone(), forward::guard))
         .route_layer(limit);
-    clients.merge(admin).with_state(app)
+    (clients.merge(admin).merge(nodes).merge(dashboard::router()).merge(metrics))
+        .merge(monitoring::probes(app.node.clone()))
+        .layer(from_fn_with_state(app.clone(), limits::require_tls))
+        .layer(from_fn(monitoring::observe))
+        .with_state(app)
 }
 
 #[derive(Deserialize)]
@@ -87,11 +135,13 @@ struct QueryString {
     /// Asks for a poll to be answered at once, by a client that cannot spare a connection.
     #[serde(default)]
     brief: bool,
+    /// What the proxy chose this node by.
+    via: Option<u16>,
 }
 
 /// The task that a URL names, with its other parameters.
 struct Target {
-    coordinator: Arc<Coordinator>,
+    task: Arc<StoredTask>,
     parameters: HashMap<String, String>,
     query: QueryString,
 }
@@ -101,14 +151,9 @@ impl Target {
         self.parameters.get(name).map_or("", String::as_str)
     }
 
-    /// The version that the query names, or the latest.
-    async fn head(&self) -> Result<Head, HttpError> {
-        let Coordinator { store, task, .. } = &*self.coordinator;
-        let Some(version) = self.query.version else { return Ok(store.head(&task.name).await?) };
-        let unknown = || {
-            Code::UnknownVersion.because(format!("task {:?} has no version {version}", task.name))
-        };
-        Ok(store.version(&task.name, version).await?.ok_or_else(unknown)?)
+    /// The version that the query names, or else the published one, or else the latest.
+    async fn head(&self, store: &Store) -> Result<Head, HttpError> {
+        Ok(store.served(&self.task, self.query.version).await?)
     }
 }
 
@@ -122,12 +167,7 @@ impl FromRequestParts<Arc<App>> for Target {
         let Query(query) = Query::try_from_uri(&parts.uri)
             .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
         let name = parameters.get("task").map_or("", String::as_str);
-        let unknown =
-            || Code::UnknownTask.because(format!("the aggregator has no task named {name:?}"));
-        Ok(Self {
-            coordinator: app.tasks.get(name).ok_or_else(unknown)?.clone(),
-            parameters,
-            query,
-        })
+        let task = app.node.task(name).ok_or_else(|| unknown_task(name))?;
+        Ok(Self { task, parameters, query })
     }
 }

@@ -12,13 +12,14 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use super::App;
 use super::error::HttpError;
+use super::steering::VIA;
 
 pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
     CorsLayer::new()
         .allow_origin(AllowOrigin::list(origins.iter().cloned()))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers([header::AUTHORIZATION, header::CONTENT_TYPE])
-        .expose_headers([header::RETRY_AFTER])
+        .expose_headers([header::RETRY_AFTER, VIA])
         .max_age(Duration::from_secs(2 * 60 * 60))
 }
 

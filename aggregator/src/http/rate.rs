@@ -13,7 +13,6 @@ const BUCKETS: usize = 1 << 16;
 const BURST: Duration = Duration::from_secs(2);
 
 pub struct RateLimit {
-    pub per_second: u32,
     /// For each bucket, the time until which its requests have used its allowance, in nanoseconds.
     used_until: Vec<AtomicU64>,
     hasher: RandomState,
@@ -21,16 +20,16 @@ pub struct RateLimit {
 }
 
 impl RateLimit {
-    pub fn new(per_second: u32) -> Self {
+    pub fn new() -> Self {
         let used_until = (0..BUCKETS).map(|_| AtomicU64::new(0)).collect();
-        Self { per_second, used_until, hasher: RandomState::new(), epoch: Instant::now() }
+        Self { used_until, hasher: RandomState::new(), epoch: Instant::now() }
     }
 
     /// Counts a request, if it is allowed. Each kind of caller has an allowance of its own.
-    pub fn allows(&self, address: IpAddr, caller: Caller, now: Instant) -> bool {
+    pub fn allows(&self, address: IpAddr, caller: Caller, per_second: u32, now: Instant) -> bool {
         let bucket = self.hasher.hash_one((network(address), caller)) as usize % BUCKETS;
         let now = (now - self.epoch).as_nanos() as u64;
-        let cost = 1_000_000_000 / u64::from(self.per_second);
+        let cost = 1_000_000_000 / u64::from(per_second);
         let spend = |until: u64| {
             Some(until.max(now) + cost).filter(|until| until - now <= BURST.as_nanos() as u64)
         };
@@ -52,18 +51,18 @@ mod tests {
 
     #[test]
     fn allows_a_burst_and_then_the_rate() {
-        let limit = RateLimit::new(10);
+        let limit = RateLimit::new();
         let allowed = |millis| {
             let now = limit.epoch + Duration::from_millis(millis);
-            (0..100).filter(|_| limit.allows([127, 0, 0, 1].into(), Caller::Crowd, now)).count()
+            (0..100).filter(|_| limit.allows([127, 0, 0, 1].into(), Caller::Crowd, 10, now)).count()
         };
         assert_eq!([0, 99, 100, 600, 60_000].map(allowed), [20, 0, 1, 5, 20]);
     }
 
     #[test]
     fn one_address_does_not_use_the_allowance_of_others() {
-        let limit = RateLimit::new(1);
-        let allows = |host| limit.allows([127, 0, 0, host].into(), Caller::Crowd, limit.epoch);
+        let limit = RateLimit::new();
+        let allows = |host| limit.allows([127, 0, 0, host].into(), Caller::Crowd, 1, limit.epoch);
         assert_eq!([1; 3].map(allows), [true, true, false]);
         // A few may share its bucket by chance.
         assert!((2..102).filter(|&host| allows(host)).count() >= 95);

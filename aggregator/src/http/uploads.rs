@@ -7,21 +7,24 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use covey_shared::secagg::server::Upload;
 use covey_shared::wire::{Reply, Request, UPLOAD_OVERHEAD};
-use covey_shared::{Code, CohortId, Refusal, Ticket};
+use covey_shared::{Code, Refusal, Ticket};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::{Instant, timeout};
 
+use super::App;
 use super::body::BodyReader;
 use super::error::HttpError;
-use super::messages::{cohort_id, misrouted};
+use super::forward::{Here, Placed};
+use super::messages::{misrouted, running};
 use super::spool::Spool;
-use super::{App, Target};
-use crate::coordinator::{Coordinator, lock};
+use crate::hold::lock;
 use crate::kernels::Kernels;
+use crate::runner::Running;
 
 /// After this long, an upload makes way for those that wait, and goes on into a file.
 const SLOW: Duration = Duration::from_millis(500);
@@ -69,12 +72,11 @@ impl Drop for Turn<'_> {
 
 pub async fn receive(
     State(app): State<Arc<App>>,
-    target: Target,
+    Extension(Here(place)): Placed,
     body: Body,
 ) -> Result<Vec<u8>, HttpError> {
-    let (id, coordinator) = (cohort_id(&target)?, target.coordinator);
-    // No upload is longer than this, whatever the cohort.
-    let mut reader = BodyReader::new(body, 8 * coordinator.shape.len() + 2 * UPLOAD_OVERHEAD)?;
+    let running = running(&place)?.clone();
+    let mut reader = BodyReader::new(body, running.upload_bytes() + UPLOAD_OVERHEAD)?;
     let mut bytes = Vec::new();
     timeout(app.request_timeout, reader.fill(&mut bytes, Ticket::LEN))
         .await
@@ -82,7 +84,7 @@ pub async fn receive(
     let (ticket, _) = Request::split_ticket(&bytes)?;
 
     // Memory is spent only on a member whose upload is due.
-    let member = Member { coordinator: &coordinator, cohort: id, ticket };
+    let member = Member { running: &running, ticket };
     reader.lower_limit(member.heard()?)?;
     let mut turn = Turn::take(&app.uploads, ticket);
     let _reserved = tokio::select! {
@@ -94,8 +96,7 @@ pub async fn receive(
     let add = tokio::task::spawn_blocking(move || match Request::decode(&bytes)? {
         (ticket, Request::Upload(masked)) => {
             let upload = Upload::new(masked);
-            coordinator
-                .apply(|rounds, _| rounds.cohort(id)?.upload(&ticket, &upload, Kernels::best().add))
+            running.apply(|cohort, _| cohort.upload(&ticket, &upload, Kernels::best().add))
         }
         (_, other) => Err(misrouted(&other)),
     });
@@ -108,16 +109,14 @@ fn too_slow<E>(_: E) -> Refusal {
 }
 
 struct Member<'a> {
-    coordinator: &'a Coordinator,
-    cohort: CohortId,
+    running: &'a Running,
     ticket: Ticket,
 }
 
 impl Member<'_> {
     /// Tells the cohort that the member is not silent. Gives the most that its request may hold.
     fn heard(&self) -> Result<usize, Refusal> {
-        self.coordinator.apply(|rounds, now| {
-            let cohort = rounds.cohort(self.cohort)?;
+        self.running.apply(|cohort, now| {
             let size = cohort.expect_upload(&self.ticket)?;
             cohort.heard(&self.ticket, now);
             Ok(size + UPLOAD_OVERHEAD)
@@ -125,7 +124,7 @@ impl Member<'_> {
     }
 
     fn interval(&self) -> Duration {
-        self.coordinator.task.round.step_timeout / 8
+        self.running.stored.task.round.step_timeout / 8
     }
 
     /// Time for which the member is held back is not its silence.
@@ -148,7 +147,7 @@ impl Member<'_> {
         mut reader: BodyReader,
         bytes: &mut Vec<u8>,
     ) -> Result<SemaphorePermit<'a>, Refusal> {
-        let (round, size) = (&self.coordinator.task.round, self.heard()?);
+        let (round, size) = (&self.running.stored.task.round, self.heard()?);
         let mut place = Place::Memory(self.reserve(uploads).await?);
         bytes.reserve_exact(size - bytes.len());
         let began = Instant::now();

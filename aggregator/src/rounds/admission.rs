@@ -3,13 +3,15 @@
 //! Fast clients would win every round, so one that had a place and missed the cohort is owed a
 //! seat: it is admitted first, and the next cohort waits a little for it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use covey_shared::Ticket;
-use covey_shared::task::Round;
+use covey_shared::task::{Mode, Round};
+use covey_shared::{Digest, Ticket};
 
-const OVER_SELECTION_PERCENT: usize = 130;
+use super::Turnout;
+
 /// Past this many in the queue, newcomers are sent away without a turn.
 const MAX_QUEUED: usize = 100_000;
 
@@ -33,10 +35,19 @@ enum Credit {
 }
 
 struct Visitor {
+    subject: Option<Digest>,
+    /// That it was told to train on, while it has its place.
+    version: Option<u32>,
     turn: u64,
     state: State,
     credit: Credit,
     expires: Duration,
+}
+
+impl Visitor {
+    fn is_at_work(&self) -> bool {
+        matches!(self.state, State::Training(_) | State::Trained)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -49,12 +60,15 @@ pub enum Standing {
 
 pub struct Admission {
     places: usize,
-    /// The places that went to the round's sealed cohorts.
-    seated: usize,
+    /// The places that are on offer now.
+    open: usize,
     /// How long a visitor is remembered after a request, which may itself be held for a while.
     memory: Duration,
     longest_training: Duration,
     visitors: HashMap<Ticket, Visitor>,
+    /// Each has one visitor at most, so that it cannot take many places.
+    subjects: HashSet<Digest>,
+    turnout: Turnout,
     queued: usize,
     next_turn: u64,
     last_served: u64,
@@ -65,11 +79,16 @@ pub struct Admission {
 impl Admission {
     pub fn new(round: &Round) -> Self {
         Self {
-            places: (round.clients as usize * OVER_SELECTION_PERCENT).div_ceil(100),
-            seated: 0,
+            places: round.places() as usize,
+            open: 0,
             memory: round.step_timeout + super::hold_time(round),
-            longest_training: round.deadline,
+            longest_training: match round.mode {
+                Mode::Sync => round.deadline,
+                Mode::Async => round.deadline * (round.max_staleness + 1),
+            },
             visitors: HashMap::new(),
+            subjects: HashSet::new(),
+            turnout: Turnout::default(),
             queued: 0,
             next_turn: 0,
             last_served: 0,
@@ -81,12 +100,12 @@ impl Admission {
         self.visitors.len() - self.queued
     }
 
-    pub fn set_seated(&mut self, seated: u32) {
-        self.seated = seated as usize;
+    pub fn set_places(&mut self, places: u32) {
+        self.open = places as usize;
     }
 
     fn free(&self) -> usize {
-        self.places.saturating_sub(self.seated + self.placed())
+        self.open.saturating_sub(self.placed())
     }
 
     pub fn queued(&self) -> usize {
@@ -97,12 +116,33 @@ impl Admission {
         self.visitors.contains_key(ticket)
     }
 
+    pub fn has_subject(&self, subject: &Digest) -> bool {
+        self.subjects.contains(subject)
+    }
+
+    /// The places that were taken up and lost since the last call.
+    pub fn take_turnout(&mut self) -> Turnout {
+        std::mem::take(&mut self.turnout)
+    }
+
     pub fn has_place(&self, ticket: &Ticket) -> bool {
         self.visitors.get(ticket).is_some_and(|visitor| visitor.state != State::Queued)
     }
 
+    /// Whether it has heard of its place. Until then, what it has trained may be under other settings.
+    pub fn has_plan(&self, ticket: &Ticket) -> bool {
+        let state = self.visitors.get(ticket).map(|visitor| visitor.state);
+        matches!(state, Some(State::Training(_) | State::Trained))
+    }
+
     /// `open` says whether a round is gathering.
-    pub fn check_in(&mut self, ticket: Ticket, open: bool, now: Duration) -> Standing {
+    pub fn check_in(
+        &mut self,
+        ticket: Ticket,
+        subject: Option<Digest>,
+        open: bool,
+        now: Duration,
+    ) -> Standing {
         if !self.knows(&ticket) {
             if self.queued >= MAX_QUEUED {
                 return Standing::Far;
@@ -111,8 +151,16 @@ impl Admission {
             let state = if enters { State::Offered(now) } else { State::Queued };
             self.visitors.insert(
                 ticket,
-                Visitor { turn: self.next_turn, state, credit: Credit::None, expires: now },
+                Visitor {
+                    subject,
+                    version: None,
+                    turn: self.next_turn,
+                    state,
+                    credit: Credit::None,
+                    expires: now,
+                },
             );
+            self.subjects.extend(subject);
             if self.queued == 0 {
                 self.last_served = self.next_turn;
             }
@@ -127,10 +175,26 @@ impl Admission {
                 return Standing::Far;
             }
             State::Queued => return Standing::Near,
-            State::Offered(since) => visitor.state = State::Training(since),
+            State::Offered(since) => {
+                visitor.state = State::Training(since);
+                visitor.version = None;
+                self.turnout.admitted += 1;
+            }
             State::Training(_) | State::Trained => {}
         }
         Standing::Placed
+    }
+
+    /// The version for a placed visitor to train on: the one that it began with, for as long as
+    /// that is `accepted`.
+    pub fn pin(&mut self, ticket: &Ticket, accepted: RangeInclusive<u32>, now: Duration) -> u32 {
+        let Some(visitor) = self.visitors.get_mut(ticket) else { return *accepted.end() };
+        if visitor.version.take_if(|version| !accepted.contains(version)).is_some() {
+            visitor.state = State::Training(now);
+            self.turnout.lost += 1;
+            self.turnout.admitted += 1;
+        }
+        *visitor.version.get_or_insert(*accepted.end())
     }
 
     pub fn heard(&mut self, ticket: &Ticket, now: Duration) {
@@ -146,10 +210,21 @@ impl Admission {
         }
     }
 
-    pub fn remove(&mut self, ticket: &Ticket) {
-        if self.visitors.remove(ticket).is_some_and(|visitor| visitor.state == State::Queued) {
-            self.queued -= 1;
-        }
+    fn remove(&mut self, ticket: &Ticket) -> Option<Visitor> {
+        let visitor = self.visitors.remove(ticket)?;
+        self.queued -= usize::from(visitor.state == State::Queued);
+        visitor.subject.inspect(|subject| _ = self.subjects.remove(subject));
+        Some(visitor)
+    }
+
+    pub fn leave(&mut self, ticket: &Ticket) {
+        let was_at_work = self.remove(ticket).is_some_and(|visitor| visitor.is_at_work());
+        self.turnout.lost += u32::from(was_at_work);
+    }
+
+    /// Forgets a visitor that has got a seat, and gives its subject.
+    pub fn seat(&mut self, ticket: &Ticket) -> Option<Digest> {
+        self.remove(ticket)?.subject
     }
 
     pub fn next_sweep(&self) -> Option<Duration> {
@@ -166,7 +241,10 @@ impl Admission {
         if self.next_sweep.is_none_or(|sweep| now < sweep) {
             return false;
         }
-        self.visitors.retain(|_, visitor| now < visitor.expires);
+        let silent = self.visitors.iter().filter(|(_, visitor)| now >= visitor.expires);
+        for ticket in silent.map(|(ticket, _)| *ticket).collect::<Vec<_>>() {
+            self.leave(&ticket);
+        }
         let mut visitors: Vec<_> = self.visitors.values_mut().collect();
         visitors.sort_unstable_by_key(|visitor| visitor.turn);
         let due = visitors.into_iter().map(|visitor| match visitor.state {
@@ -176,6 +254,7 @@ impl Admission {
                 visitor.expires.min(since + self.longest_training)
             }
             State::Offered(_) | State::Training(_) => {
+                self.turnout.lost += u32::from(visitor.is_at_work());
                 (visitor.state, visitor.credit, visitor.turn) =
                     (State::Queued, Credit::Spent, self.next_turn);
                 self.next_turn += 1;

@@ -3,13 +3,19 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use covey_shared::secagg::Advert;
+use covey_shared::secagg::{Advert, Step};
+use covey_shared::wire::Reply;
 use covey_shared::{Code, CohortId, Refusal, Ticket};
+
+use super::Response;
+use super::requests::left_out;
 
 /// How long a client counts as present between one poll and the next.
 const BETWEEN_POLLS: Duration = Duration::from_secs(2);
 
 struct Entry {
+    /// That it trained on.
+    version: u32,
     advert: Advert,
     /// How many were present when it joined, itself included.
     position: u32,
@@ -26,7 +32,6 @@ impl Entry {
 
 pub struct Lobby {
     pub id: CohortId,
-    pub version: u32,
     /// The size at which it seals.
     pub needed: u32,
     arrivals: u64,
@@ -36,12 +41,16 @@ pub struct Lobby {
 }
 
 impl Lobby {
-    pub fn new(id: CohortId, version: u32, needed: u32) -> Self {
-        Self { id, version, needed, arrivals: 0, entries: HashMap::new(), keys: HashSet::new() }
+    pub fn new(id: CohortId, needed: u32) -> Self {
+        Self { id, needed, arrivals: 0, entries: HashMap::new(), keys: HashSet::new() }
     }
 
     pub fn contains(&self, ticket: &Ticket) -> bool {
         self.entries.contains_key(ticket)
+    }
+
+    pub fn len(&self) -> u32 {
+        self.entries.len() as u32
     }
 
     pub fn tickets(&self) -> impl Iterator<Item = &Ticket> {
@@ -56,13 +65,19 @@ impl Lobby {
         advert: &Advert,
     ) -> Option<Result<u32, Refusal>> {
         let entry = self.entries.get(ticket)?;
-        let same = entry.advert == *advert && version == self.version;
+        let same = entry.advert == *advert && entry.version == version;
         let conflict =
             || Code::Conflict.because("this ticket already sent another advertise message");
         Some(same.then_some(entry.position).ok_or_else(conflict))
     }
 
-    pub fn join(&mut self, ticket: Ticket, advert: Advert, now: Duration) -> Result<u32, Refusal> {
+    pub fn join(
+        &mut self,
+        ticket: Ticket,
+        version: u32,
+        advert: Advert,
+        now: Duration,
+    ) -> Result<u32, Refusal> {
         let [channel, mask] = advert.keys.to_bytes();
         if channel == mask || self.keys.contains(&channel) || self.keys.contains(&mask) {
             return Err(Code::Conflict.because("a public key is already in use in this cohort"));
@@ -70,6 +85,7 @@ impl Lobby {
         self.keys.extend([channel, mask]);
         let position = self.count_present(now) + 1;
         let entry = Entry {
+            version,
             advert,
             position,
             arrival: self.arrivals,
@@ -79,6 +95,27 @@ impl Lobby {
         self.entries.insert(ticket, entry);
         self.arrivals += 1;
         Ok(position)
+    }
+
+    pub fn joined(&self, position: u32) -> Reply {
+        Reply::Joined { cohort: self.id, joined: position, needed: self.needed }
+    }
+
+    /// Answers a poll, when so many are `present`, or else once it has sealed.
+    pub fn poll(
+        &self,
+        ticket: &Ticket,
+        step: Step,
+        present: Option<u32>,
+    ) -> Result<Response, Refusal> {
+        if step != Step::Advertise {
+            return Err(Code::OutOfOrder.because("the cohort has not sealed yet"));
+        }
+        if !self.contains(ticket) {
+            return Err(left_out());
+        }
+        let joined = present.unwrap_or(self.len());
+        Ok(Response::Hold(Reply::Pending { joined, needed: self.needed }))
     }
 
     pub fn poll_opened(&mut self, ticket: &Ticket) {
@@ -99,16 +136,18 @@ impl Lobby {
         self.entries.values().filter(|entry| entry.is_present(now)).count() as u32
     }
 
-    /// The clients that are still polling, in order of arrival.
-    pub fn present(&self, now: Duration) -> Vec<(Ticket, Advert)> {
+    /// The clients that are still polling, with their versions. Those on the oldest come first, since
+    /// they cannot wait for as many rounds, and then those that arrived first.
+    pub fn present(&self, now: Duration) -> Vec<(Ticket, u32, Advert)> {
         let mut present: Vec<_> =
             self.entries.iter().filter(|(_, entry)| entry.is_present(now)).collect();
-        present.sort_by_key(|(_, entry)| entry.arrival);
-        present.into_iter().map(|(ticket, entry)| (*ticket, entry.advert)).collect()
+        present.sort_by_key(|(_, entry)| (entry.version, entry.arrival));
+        present.into_iter().map(|(ticket, entry)| (*ticket, entry.version, entry.advert)).collect()
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&Ticket) -> bool) {
-        for (_, entry) in self.entries.extract_if(|ticket, _| !keep(ticket)) {
+    /// `keep` is given each client's ticket and version.
+    pub fn retain(&mut self, keep: impl Fn(&Ticket, u32) -> bool) {
+        for (_, entry) in self.entries.extract_if(|ticket, entry| !keep(ticket, entry.version)) {
             for key in entry.advert.keys.to_bytes() {
                 self.keys.remove(&key);
             }

@@ -1,40 +1,50 @@
-//! The rounds of one task, as a state machine without I/O. It takes requests and the time, and
-//! gives replies, a deadline, and the events that need storage or heavy work.
+//! The rounds of one task, as state machines without I/O. They take requests and the time, and
+//! give replies, a deadline, and the events that need storage or heavy work.
 //!
-//! A round seals one cohort after another, and they run side by side. It closes once it has seated
-//! its clients or passed its deadline, and each of its cohorts has been summed or has failed.
+//! [`Rounds`] runs on the task's host, and seals one cohort after another. Each then runs as a
+//! [`Sealed`] on some node. A round closes once it has seated its clients or passed its deadline,
+//! and each of its cohorts has been summed or has failed.
+//!
+//! Asynchronous rounds follow one another in the same way. But places and the lobby outlast a
+//! round, and a cohort takes updates to recent versions too.
 
 mod admission;
-mod cohorts;
+mod charter;
 mod lobby;
 mod requests;
+mod sealed;
+mod seats;
 #[cfg(test)]
 mod simulation;
+mod sittings;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use cohorts::Summed;
 use covey_shared::encoding::Scale;
-use covey_shared::secagg::Terms;
-use covey_shared::secagg::server::{Cohort, Timeouts};
-use covey_shared::task::{Round, Task};
-use covey_shared::weights::Shape;
+use covey_shared::privacy::Promise;
+use covey_shared::staleness::Window;
+use covey_shared::task::{Mode, Round, Task};
 use covey_shared::wire::ModelInfo;
 use covey_shared::{CohortId, Ticket};
 use rand::rngs::StdRng;
-pub use requests::Response;
+use serde::{Deserialize, Serialize};
 
 use self::admission::Admission;
-use self::cohorts::Cohorts;
+pub use self::charter::{Charter, Exam, Member, Purpose};
 pub use self::lobby::Lobby;
+pub use self::requests::{Pass, Response, check_schema, unknown_cohort};
+pub use self::sealed::{Content, Ended, Sealed, Summed};
+use self::seats::Seats;
+pub use self::sittings::{Matter, Sittings, Who};
 
 /// Under the idle time-outs of common proxies.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
-/// In a cohort up to this size, waiting clients hear of each arrival at once.
+/// In a cohort up to this size, waiting clients hear of arrivals before their polls run out.
 const LIVELY_LOBBY: u32 = 64;
 
 /// How long a request is held before it is answered with "ask again".
@@ -43,79 +53,122 @@ pub fn hold_time(round: &Round) -> Duration {
 }
 
 /// The version that a round trains, and the scale that its updates are expected to have.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Basis {
     pub model: ModelInfo,
+    /// The rounds committed before this one.
+    pub round: u32,
     pub scale: Scale,
 }
 
 pub enum Event {
     /// The deadline passed with too few clients. The round stays open, and seals when it has them.
     Overdue { cause: String },
-    /// A cohort's protocol is over. To be followed by [`Rounds::settle`].
-    Ended(CohortId, Result<Box<Summed>, String>),
+    /// To be followed by [`Rounds::placed`] and then [`Rounds::settle`].
+    Sealed(Box<Charter>),
     /// The round has all the sums that it will get, and at least one. To be followed by
     /// [`Rounds::finish`].
-    Closed,
+    Closed(Turnout),
+}
+
+/// What only the host knows of a round.
+#[derive(Clone, Copy, Default)]
+pub struct Turnout {
+    pub admitted: u32,
+    /// Those that lost their places without a seat.
+    pub lost: u32,
+    pub gathering: Duration,
+    /// By how many versions those with seats were behind, on average.
+    pub staleness: f64,
 }
 
 /// What a held request waits to hear of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Topic {
     Places,
-    Cohort(CohortId),
-    NextRound,
+    Lobby(CohortId),
 }
 
+/// Why no more cohorts will seal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Halt {
+    Ended,
+    Paused,
+    /// The node is shutting down.
+    Stopping,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    Gathering(Gathering),
-    /// No more cohorts will seal.
+    Seating,
+    /// The round's cohorts have all sealed.
     Summing,
     Committing,
-    TaskEnded,
 }
 
 struct Gathering {
     lobby: Lobby,
     present: u32,
     full_since: Option<Duration>,
+}
+
+/// The open round so far.
+#[derive(Default)]
+struct Progress {
+    /// The clients of its sealed cohorts.
+    seated: u32,
+    /// By how many versions they are behind, in all.
+    staleness: u32,
+    has_sum: bool,
     /// The deadline runs while somebody has a place or a seat.
     began: Option<Duration>,
     overdue: bool,
+    last_seal: Duration,
 }
 
 pub struct Rounds {
     task: Arc<Task>,
-    shape: Arc<Shape>,
+    promise: Option<Promise>,
     basis: Basis,
+    /// The earlier versions that a cohort accepts, from the newest back.
+    earlier: VecDeque<Basis>,
     phase: Phase,
-    /// The clients of the round's sealed cohorts.
-    seated: u32,
-    has_sum: bool,
+    halt: Option<Halt>,
+    gathering: Option<Gathering>,
+    progress: Progress,
     admission: Admission,
-    cohorts: Cohorts,
+    seats: Seats,
+    sealed: VecDeque<Charter>,
     news: HashSet<Topic>,
-    /// Draws cohorts' ids and orders, so it must be seeded by the system.
+    /// Draws cohorts' ids, so it must be seeded by the system.
     rng: StdRng,
 }
 
 impl Rounds {
-    /// `summed` counts the clients of this round's cohorts whose sums were stored before a restart.
-    pub fn new(task: Arc<Task>, shape: Arc<Shape>, basis: Basis, summed: u32, rng: StdRng) -> Self {
+    /// `open` has the cohorts that an earlier host sealed for this round, with their sizes.
+    pub fn new(task: Arc<Task>, basis: Basis, open: &[(CohortId, u32)], rng: StdRng) -> Self {
         let mut rounds = Self {
             admission: Admission::new(&task.round),
             task,
-            shape,
+            promise: None,
             basis,
+            earlier: VecDeque::new(),
             phase: Phase::Summing,
-            seated: 0,
-            has_sum: false,
-            cohorts: Cohorts::default(),
+            halt: None,
+            gathering: None,
+            progress: Progress::default(),
+            seats: Seats::resume(open.iter().map(|&(id, _)| id)),
+            sealed: VecDeque::new(),
             news: HashSet::new(),
             rng,
         };
-        rounds.open(summed);
+        rounds.open(open.iter().map(|(_, clients)| clients).sum());
         rounds
+    }
+
+    /// States the privacy of a task with `[privacy]` in its plans.
+    pub fn promising(self, promise: Option<Promise>) -> Self {
+        Self { promise, ..self }
     }
 
     pub fn basis(&self) -> Basis {
@@ -127,137 +180,199 @@ impl Rounds {
         self.basis.scale = scale;
     }
 
+    /// Seals no more cohorts. The round closes with those that it has.
+    pub fn halt(&mut self, halt: Halt) {
+        self.halt.get_or_insert(halt);
+        self.close_lobby();
+        self.news.insert(Topic::Places);
+        if self.phase == Phase::Seating {
+            self.phase = Phase::Summing;
+        }
+    }
+
+    /// Whether it has halted, and has nothing left to commit.
+    pub fn is_at_rest(&self) -> bool {
+        self.halt.is_some() && !self.progress.has_sum && self.seats.are_settled()
+    }
+
     /// The topics on which a held request may have a new answer since the last call.
     pub fn take_news(&mut self) -> HashSet<Topic> {
         std::mem::take(&mut self.news)
     }
 
-    fn gathering(&self) -> Option<&Gathering> {
-        if let Phase::Gathering(gathering) = &self.phase { Some(gathering) } else { None }
-    }
-
     /// When [`Self::advance`] next has work, unless a request comes first.
     pub fn deadline(&self) -> Option<Duration> {
-        let round = &self.task.round;
-        let gathering = self.gathering().into_iter().flat_map(|gathering| {
+        let (round, progress) = (&self.task.round, &self.progress);
+        let seating = self.gathering.as_ref().filter(|_| self.phase == Phase::Seating);
+        let seating = seating.into_iter().flat_map(|gathering| {
             let deadline =
-                gathering.began.filter(|_| !gathering.overdue).map(|began| began + round.deadline);
+                progress.began.filter(|_| !progress.overdue).map(|began| began + round.deadline);
             deadline.into_iter().chain(gathering.full_since.map(|since| since + round.step_timeout))
         });
-        gathering.chain(self.cohorts.deadline()).chain(self.admission.next_sweep()).min()
+        seating.chain(self.admission.next_sweep()).min()
     }
 
     /// Does what is due. Call it after anything else and at each deadline, until it gives `None`.
     pub fn advance(&mut self, now: Duration) -> Option<Event> {
         if self.admission.sweep(now) {
-            self.drop_placeless();
+            self.weed_lobby();
         }
-        if matches!(self.phase, Phase::Summing) && self.cohorts.unsettled().is_empty() {
-            if self.has_sum {
-                self.phase = Phase::Committing;
-                return Some(Event::Closed);
-            }
+        if self.is_over() && !self.progress.has_sum && self.halt.is_none() {
             self.open(0);
         }
         if let Some(cause) = self.gather(now) {
             return Some(Event::Overdue { cause });
         }
-        if let Some((id, summed)) = self.cohorts.advance(now, &mut self.news) {
-            return Some(Event::Ended(id, summed));
+        if let Some(charter) = self.sealed.pop_front() {
+            return Some(Event::Sealed(Box::new(charter)));
         }
-        // The deadline may have ended the gathering just now, with no cohort left to wait for.
-        let is_over = matches!(self.phase, Phase::Summing) && self.cohorts.unsettled().is_empty();
-        if is_over { self.advance(now) } else { None }
+        if self.is_over() && self.progress.has_sum {
+            self.phase = Phase::Committing;
+            let Progress { began, last_seal, seated, staleness, .. } = self.progress;
+            let gathering = began.map(|began| last_seal.saturating_sub(began)).unwrap_or_default();
+            let staleness = f64::from(staleness) / f64::from(seated);
+            return Some(Event::Closed(Turnout {
+                gathering,
+                staleness,
+                ..self.admission.take_turnout()
+            }));
+        }
+        // The deadline may have ended the seating just now, with no cohort left to wait for.
+        if self.is_over() && self.halt.is_none() { self.advance(now) } else { None }
     }
 
-    /// Whether the round closes as soon as this cohort is settled.
-    pub fn awaits_only(&self, id: CohortId) -> bool {
-        matches!(self.phase, Phase::Summing) && self.cohorts.unsettled() == [id]
+    fn is_over(&self) -> bool {
+        self.phase == Phase::Summing && self.seats.are_settled()
     }
 
-    /// Says whether an ended cohort's sum is in the round. If not, its clients hear why at once.
-    pub fn settle(&mut self, id: CohortId, result: Result<(), String>) {
-        self.has_sum |= result.is_ok();
-        self.cohorts.settle(id, result, &mut self.news);
+    /// Says that a sealed cohort is in the store, so that its clients can go on to its node.
+    pub fn placed(&mut self, id: CohortId) {
+        self.seats.place(id);
+        self.news.insert(Topic::Lobby(id));
     }
 
-    /// Tells the closed round's clients how it went, and opens the next on `basis`.
-    pub fn finish(&mut self, result: Result<(), String>, basis: Basis) {
-        self.cohorts.finish(&result.map(|()| self.basis.model.version + 1), &mut self.news);
-        self.basis = basis;
+    /// The cohorts that some node is running, as far as this one has heard.
+    pub fn running(&self) -> Vec<CohortId> {
+        self.seats.running()
+    }
+
+    /// Says whether an ended cohort's sum is in the round.
+    pub fn settle(&mut self, id: CohortId, is_summed: bool) {
+        self.progress.has_sum |= is_summed;
+        self.seats.settle(id);
+    }
+
+    /// Opens the round after the closed one, on `basis`.
+    pub fn finish(&mut self, basis: Basis) {
+        let last = std::mem::replace(&mut self.basis, basis);
+        if self.is_async() && last.model.version != basis.model.version {
+            self.earlier.push_front(last);
+            self.earlier.truncate(self.task.round.max_staleness as usize);
+            self.weed_lobby();
+        }
         self.open(0);
     }
 
-    fn open(&mut self, summed: u32) {
-        (self.seated, self.has_sum) = (summed, summed > 0);
-        self.news.extend([Topic::Places, Topic::NextRound]);
-        if self.task.has_ended(self.basis.model.version) {
-            self.phase = Phase::TaskEnded;
-        } else {
-            self.next_lobby(None, false);
+    fn is_async(&self) -> bool {
+        self.task.round.mode == Mode::Async
+    }
+
+    /// The versions whose updates a cohort takes.
+    fn accepted(&self) -> RangeInclusive<u32> {
+        self.earlier.back().unwrap_or(&self.basis).model.version..=self.basis.model.version
+    }
+
+    fn bases(&self) -> impl Iterator<Item = &Basis> {
+        std::iter::once(&self.basis).chain(&self.earlier)
+    }
+
+    fn open(&mut self, seated: u32) {
+        self.progress = Progress { seated, ..Progress::default() };
+        self.seats.forget_old();
+        self.news.insert(Topic::Places);
+        self.phase = Phase::Summing;
+        if self.task.has_ended(self.basis.round) {
+            self.halt = Some(Halt::Ended);
+            self.close_lobby();
+        }
+        if self.halt.is_none() {
+            self.next_lobby();
         }
     }
 
-    /// Opens a lobby for the round's next cohort, unless it is full or `overdue`.
-    fn next_lobby(&mut self, began: Option<Duration>, overdue: bool) {
-        let round = &self.task.round;
-        if overdue || self.seated >= round.clients {
-            self.admission.requeue();
-            self.phase = Phase::Summing;
-            return;
+    /// Opens a lobby for the round's next cohort. If the round is full or overdue, an asynchronous
+    /// task opens one for the next round.
+    fn next_lobby(&mut self) {
+        let (round, Progress { seated, overdue, .. }) = (&self.task.round, &self.progress);
+        let is_full = *overdue || *seated >= round.clients;
+        self.phase = if is_full { Phase::Summing } else { Phase::Seating };
+        if is_full && !self.is_async() {
+            return self.admission.requeue();
         }
-        self.admission.set_seated(self.seated);
-        self.phase = Phase::Gathering(Gathering {
-            lobby: Lobby::new(
-                CohortId::random(&mut self.rng),
-                self.basis.model.version,
-                round.next_cohort(self.seated),
-            ),
+        let seated = if is_full { 0 } else { *seated };
+        self.gathering.get_or_insert_with(|| Gathering {
+            lobby: Lobby::new(CohortId::random(&mut self.rng), round.next_cohort(seated)),
             present: 0,
             full_since: None,
-            began,
-            overdue,
         });
     }
 
-    fn drop_placeless(&mut self) {
-        if let Phase::Gathering(gathering) = &mut self.phase {
-            gathering.lobby.retain(|ticket| self.admission.has_place(ticket));
+    fn close_lobby(&mut self) {
+        self.news.extend(self.gathering.take().map(|gathering| Topic::Lobby(gathering.lobby.id)));
+    }
+
+    /// Sends away those that have lost their places, or whose versions have become too old.
+    fn weed_lobby(&mut self) {
+        let accepted = self.accepted();
+        if let Some(Gathering { lobby, .. }) = &mut self.gathering {
+            let before = lobby.len();
+            lobby.retain(|ticket, version| {
+                self.admission.has_place(ticket) && accepted.contains(&version)
+            });
+            self.news.extend((lobby.len() < before).then_some(Topic::Lobby(lobby.id)));
         }
     }
 
     /// Admits clients and seals the lobby. Returns why, if the round has just become overdue.
     fn gather(&mut self, now: Duration) -> Option<String> {
-        let Phase::Gathering(gathering) = &mut self.phase else { return None };
+        let (gathering, progress) = (self.gathering.as_mut()?, &mut self.progress);
         let round = &self.task.round;
         let present = gathering.lobby.count_present(now);
         if present != gathering.present && gathering.lobby.needed <= LIVELY_LOBBY {
-            self.news.insert(Topic::Cohort(gathering.lobby.id));
+            self.news.insert(Topic::Lobby(gathering.lobby.id));
         }
+        self.admission.set_places(match round.mode {
+            Mode::Sync => round.places().saturating_sub(progress.seated),
+            // Those that have finished make room, but only for as many as the next round will seat.
+            Mode::Async => round.places() + gathering.lobby.len().min(round.clients),
+        });
         if self.admission.fill(now) {
             self.news.insert(Topic::Places);
         }
         gathering.present = present;
-        let is_busy = self.admission.placed() > 0 || self.seated > 0;
-        gathering.began = is_busy.then(|| gathering.began.unwrap_or(now));
+        if self.phase != Phase::Seating {
+            return None;
+        }
+        let is_busy = self.admission.placed() > 0 || progress.seated > 0;
+        progress.began = is_busy.then(|| progress.began.unwrap_or(now));
         gathering.full_since =
             (present >= gathering.lobby.needed).then(|| gathering.full_since.unwrap_or(now));
 
-        let was_overdue = gathering.overdue;
-        gathering.overdue = gathering.began.is_some_and(|began| now >= began + round.deadline);
+        let was_overdue = progress.overdue;
+        progress.overdue = progress.began.is_some_and(|began| now >= began + round.deadline);
         // Only the round's last cohort waits for a client that is owed a seat.
-        let is_last = self.seated + gathering.lobby.needed >= round.clients;
+        let is_last = progress.seated + gathering.lobby.needed >= round.clients;
         let waited = |since| {
             !is_last || now >= since + round.step_timeout || !self.admission.owed_one_is_training()
         };
         if gathering.full_since.is_some_and(waited)
-            || (gathering.overdue && present >= round.min_clients)
+            || (progress.overdue && present >= round.min_clients)
         {
             self.seal(now);
-        } else if gathering.overdue && self.seated > 0 {
-            self.news.insert(Topic::Cohort(gathering.lobby.id));
-            self.next_lobby(None, true);
-        } else if gathering.overdue && !was_overdue {
+        } else if progress.overdue && progress.seated > 0 {
+            self.close_lobby();
+            self.next_lobby();
+        } else if progress.overdue && !was_overdue {
             let needed = round.min_clients;
             return Some(format!(
                 "only {present} clients had joined at the deadline, and {needed} are needed"
@@ -267,31 +382,33 @@ impl Rounds {
     }
 
     fn seal(&mut self, now: Duration) {
-        let Phase::Gathering(gathering) = std::mem::replace(&mut self.phase, Phase::Summing) else {
-            unreachable!("only a gathering round seals");
-        };
-        let Gathering { mut lobby, began, overdue, .. } = gathering;
+        let mut lobby = self.gathering.take().expect("only an open lobby seals").lobby;
         let mut clients = lobby.present(now);
-        clients.sort_by_key(|(ticket, _)| !self.admission.is_owed(ticket));
+        clients.sort_by_key(|(ticket, ..)| !self.admission.is_owed(ticket));
         clients.truncate(lobby.needed as usize);
-        let seated: HashSet<Ticket> = clients.iter().map(|(ticket, _)| *ticket).collect();
-        lobby.retain(|ticket| seated.contains(ticket));
-        seated.iter().for_each(|ticket| self.admission.remove(ticket));
-
-        let (task, Basis { model, scale }) = (&self.task, self.basis);
-        let size = clients.len() as u32;
-        let encoding = scale.encoding(&self.shape, task.compression, lobby.id, size);
-        let subject = encoding.subject(&task.name, model.version, model.graph, model.weights);
-        let terms = Terms { cohort: lobby.id, subject, layout: encoding.layout() };
-        let sizing = task.sizing(size).expect("a valid task has a graph for each size");
-        let timeouts = Timeouts {
-            silence: task.round.step_timeout,
-            step: task.round.deadline.max(task.round.step_timeout),
+        let seated: HashSet<Ticket> = clients.iter().map(|(ticket, ..)| *ticket).collect();
+        lobby.retain(|ticket, _| seated.contains(ticket));
+        let behind = clients.iter().map(|(_, version, _)| self.basis.model.version - version);
+        self.progress.staleness += behind.sum::<u32>();
+        let member = |(ticket, _, advert): (Ticket, _, _)| Member {
+            receipt: ticket.receipt(),
+            advert,
+            subject: self.admission.seat(&ticket),
+            mark: None,
         };
-        let cohort = Cohort::seal(&terms, sizing, clients, timeouts, now, &mut self.rng);
-        self.news.insert(Topic::Cohort(lobby.id));
-        self.cohorts.add(lobby, cohort, encoding);
-        self.seated += size;
-        self.next_lobby(began.or(Some(now)), overdue);
+        let members: Vec<Member> = clients.into_iter().map(member).collect();
+
+        self.progress.seated += members.len() as u32;
+        self.progress.began.get_or_insert(now);
+        self.progress.last_seal = now;
+        let window = self.is_async().then(|| Window {
+            newest: self.basis.model.version,
+            weights: self.bases().map(|basis| basis.model.content()).collect(),
+        });
+        let charter =
+            Charter { id: lobby.id, window, purpose: Purpose::Train(self.basis), members };
+        self.seats.add(lobby, &charter);
+        self.sealed.push_back(charter);
+        self.next_lobby();
     }
 }

@@ -1,59 +1,112 @@
-//! Answers clients' requests from the state of the rounds.
+//! Answers clients' requests from the state of the rounds, up to the moment that they have seats.
 
 use std::time::Duration;
 
-use covey_shared::secagg::server::{Answer, Cohort};
 use covey_shared::secagg::{Advert, Step};
-use covey_shared::wire::{Outcome, Plan, Reply};
-use covey_shared::{Code, CohortId, Refusal, Ticket};
+use covey_shared::task::Task;
+use covey_shared::wire::{Plan, Reply};
+use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 
 use super::admission::Standing;
 use super::lobby::Lobby;
-use super::{Phase, Rounds};
+use super::{Halt, Phase, Rounds};
+use crate::record::Crowd;
 
 #[derive(Debug, PartialEq)]
 pub enum Response {
     Now(Reply),
-    /// Worth asking again when the revision changes. This is the reply if nothing better comes.
+    /// Worth asking again when there is news. This is the reply if nothing better comes.
     Hold(Reply),
 }
 
-fn unknown_cohort() -> Refusal {
+impl Response {
+    /// For a member of a cohort that has all its clients.
+    pub fn full(clients: u32) -> Self {
+        Self::Hold(Reply::Pending { joined: clients, needed: clients })
+    }
+}
+
+/// A token's subject, which the store was asked about.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    pub subject: Digest,
+    /// [`Rounds::stamp`] from before the store said that the subject may contribute.
+    pub cleared: Option<u64>,
+}
+
+pub fn unknown_cohort() -> Refusal {
     Code::UnknownCohort
-        .because("the cohort did not fill, ended a while ago, or was lost in a restart")
+        .because("the cohort did not fill, ended a while ago, or was lost with its node")
+}
+
+pub(super) fn left_out() -> Refusal {
+    Code::Late.because("the cohort goes on without this client")
+}
+
+pub fn check_schema(task: &Task, named: Option<&str>) -> Result<(), Refusal> {
+    let Some(wanted) = task.data.schema.as_deref().filter(|&wanted| Some(wanted) != named) else {
+        return Ok(());
+    };
+    let message =
+        format!("the task needs data of schema {wanted:?}, which this client did not name");
+    Err(Code::SchemaMismatch.because(message))
 }
 
 impl Rounds {
+    /// For a ticket that would be let in for the first time: what shows, when it comes back in a
+    /// [`Pass`], that the store's word on its subject still holds.
+    pub fn stamp(&self, ticket: &Ticket) -> Option<u64> {
+        let is_known = self.admission.knows(ticket) || self.seats.of(ticket).is_some();
+        (!is_known && self.halt.is_none()).then(|| self.seats.settlements())
+    }
+
+    /// For a client whose subject has a place, a seat or an update in the open round.
+    pub fn subject_is_busy(&self) -> Reply {
+        Reply::ComeBack((self.task.round.step_timeout / 4).min(Duration::from_secs(5)))
+    }
+
     pub fn check_in(
         &mut self,
         ticket: &Ticket,
         schema: Option<&str>,
+        pass: Option<Pass>,
         now: Duration,
     ) -> Result<Response, Refusal> {
-        if let Some(wanted) =
-            self.task.data.schema.as_deref().filter(|&wanted| Some(wanted) != schema)
-        {
-            let message =
-                format!("the task needs data of schema {wanted:?}, which this client did not name");
-            return Err(Code::SchemaMismatch.because(message));
+        check_schema(&self.task, schema)?;
+        if let Some(halt) = self.halt {
+            let reason = match halt {
+                Halt::Ended => "task-ended".into(),
+                Halt::Paused => "paused".into(),
+                Halt::Stopping => return Err(Code::Unavailable.because("the server is stopping")),
+            };
+            return Ok(Response::Now(Reply::Closed { reason, version: self.basis.model.version }));
         }
-        if matches!(self.phase, Phase::TaskEnded) {
-            return Ok(Response::Now(Reply::Closed {
-                reason: "task-ended".into(),
-                version: self.basis.model.version,
-            }));
+        self.seats.refuse_spent(ticket)?;
+        if let Some((Pass { subject, cleared }, stamp)) = pass.zip(self.stamp(ticket)) {
+            if self.admission.has_subject(&subject) || self.seats.has_subject(&subject) {
+                return Ok(Response::Now(self.subject_is_busy()));
+            }
+            if cleared != Some(stamp) {
+                return Ok(Response::Now(Reply::ComeBack(Duration::ZERO)));
+            }
         }
-        if self.cohorts.of(ticket).is_some() {
-            return Err(Code::Conflict
-                .because("this ticket has had its cohort; each one needs a new ticket"));
-        }
-        Ok(match self.admission.check_in(*ticket, self.gathering().is_some(), now) {
-            Standing::Placed => Response::Now(Reply::Plan(Box::new(Plan {
-                model: self.basis.model,
-                training: self.task.train.clone(),
-                max_weight: self.task.round.max_weight,
-                heartbeat: self.task.round.step_timeout / 3,
-            }))),
+        let (subject, open) = (pass.map(|pass| pass.subject), self.gathering.is_some());
+        Ok(match self.admission.check_in(*ticket, subject, open, now) {
+            Standing::Placed => {
+                let version = self.admission.pin(ticket, self.accepted(), now);
+                let basis = self
+                    .bases()
+                    .find(|basis| basis.model.version == version)
+                    .expect("it is accepted");
+                Response::Now(Reply::Plan(Box::new(Plan {
+                    model: basis.model,
+                    training: self.task.training_in(basis.round + 1),
+                    max_weight: self.task.round.max_weight,
+                    heartbeat: self.task.round.step_timeout / 3,
+                    scoring: None,
+                    privacy: self.promise,
+                })))
+            }
             Standing::Near => Response::Hold(Reply::ComeBack(Duration::ZERO)),
             Standing::Far => {
                 // Tickets are random, so this spreads clients out and still gives a retry the same reply.
@@ -70,20 +123,11 @@ impl Rounds {
         advert: &Advert,
         now: Duration,
     ) -> Result<Reply, Refusal> {
-        let reply = |lobby: &Lobby, joined| Reply::Joined {
-            cohort: lobby.id,
-            joined,
-            needed: lobby.needed,
-        };
-        let open = if let Phase::Gathering(gathering) = &mut self.phase {
-            Some(&mut gathering.lobby)
-        } else {
-            None
-        };
-        let sealed = self.cohorts.of(ticket).map(|sealed| &sealed.lobby);
-        for lobby in sealed.into_iter().chain(open.as_deref()) {
+        let accepted = self.accepted();
+        let open = self.gathering.as_mut().map(|gathering| &mut gathering.lobby);
+        for lobby in self.seats.of(ticket).into_iter().chain(open.as_deref()) {
             if let Some(position) = lobby.rejoin(ticket, version, advert) {
-                return Ok(reply(lobby, position?));
+                return Ok(lobby.joined(position?));
             }
         }
         if !self.admission.knows(ticket) {
@@ -91,32 +135,33 @@ impl Rounds {
                 Code::UnknownTicket.because("this ticket has not checked in, or its place expired")
             );
         }
-        let Some(lobby) =
-            open.filter(|lobby| lobby.version == version && self.admission.has_place(ticket))
-        else {
+        let is_welcome = accepted.contains(&version) && self.admission.has_plan(ticket);
+        let Some(lobby) = open.filter(|_| is_welcome) else {
             return Err(
                 Code::Late.because(format!("no round on version {version} is open to this client"))
             );
         };
-        let position = lobby.join(*ticket, *advert, now)?;
+        let position = lobby.join(*ticket, version, *advert, now)?;
         self.admission.trained(ticket);
         self.admission.heard(ticket, now);
-        let joined = reply(lobby, position);
+        let joined = lobby.joined(position);
         // The next client may come before `advance`, and must find the next lobby.
-        if position >= lobby.needed && self.seated + lobby.needed < self.task.round.clients {
+        if self.phase == Phase::Seating
+            && position >= lobby.needed
+            && self.progress.seated + lobby.needed < self.task.round.clients
+        {
             self.seal(now);
         }
         Ok(joined)
     }
 
-    /// The sealed cohort to which a Share, Upload or Unmask message goes.
-    pub fn cohort(&mut self, id: CohortId) -> Result<&mut Cohort, Refusal> {
-        if self.open_lobby(id).is_some() {
-            return Err(Code::OutOfOrder.because("the cohort has not sealed yet"));
-        }
-        self.cohorts.get_mut(id).map(|sealed| &mut sealed.cohort).ok_or_else(unknown_cohort)
+    /// Whether that cohort is still with the host: open, or sealed and on its way to a node.
+    pub fn has_lobby(&self, id: CohortId) -> bool {
+        self.gathering.as_ref().is_some_and(|gathering| gathering.lobby.id == id)
+            || self.seats.unplaced(id).is_some()
     }
 
+    /// `UnknownCohort` once the cohort is with a node.
     pub fn poll(
         &mut self,
         id: CohortId,
@@ -124,62 +169,32 @@ impl Rounds {
         step: Step,
         now: Duration,
     ) -> Result<Response, Refusal> {
-        let left_out = || Code::Late.because("the cohort goes on without this client");
-        if let Phase::Gathering(gathering) = &self.phase
-            && gathering.lobby.id == id
-        {
-            if step != Step::Advertise {
-                return Err(Code::OutOfOrder.because("the cohort has not sealed yet"));
-            }
-            if !gathering.lobby.contains(ticket) {
-                return Err(left_out());
-            }
-            self.admission.heard(ticket, now);
-            return Ok(Response::Hold(Reply::Pending {
-                joined: gathering.present,
-                needed: gathering.lobby.needed,
-            }));
-        }
-
-        let sealed = self.cohorts.get_mut(id).ok_or_else(unknown_cohort)?;
-        if !sealed.lobby.contains(ticket) {
-            return Err(left_out());
-        }
-        Ok(Response::Now(match (sealed.cohort.answer(ticket, step)?, &sealed.ending) {
-            (Answer::Roster(roster), _) => Reply::Roster(roster, sealed.encoding),
-            (Answer::Inbox(inbox), _) => Reply::Inbox(inbox),
-            (Answer::Dropouts(ids), _) => Reply::Dropouts(ids),
-            (Answer::Pending, Some(Ok(version))) => {
-                let counted = sealed.cohort.has_survived(ticket);
-                Reply::Outcome(Outcome::Committed { version: *version, counted })
-            }
-            (Answer::Pending, Some(Err(cause))) => {
-                Reply::Outcome(Outcome::Aborted { cause: cause.clone() })
-            }
-            (Answer::Pending, None) => {
-                let clients = sealed.cohort.sizing().clients();
-                return Ok(Response::Hold(Reply::Pending { joined: clients, needed: clients }));
-            }
-        }))
+        let open = self.gathering.as_ref().filter(|gathering| gathering.lobby.id == id);
+        let lobby = open.map(|gathering| &gathering.lobby).or(self.seats.unplaced(id));
+        let lobby = lobby.ok_or_else(unknown_cohort)?;
+        let response = lobby.poll(ticket, step, open.map(|gathering| gathering.present))?;
+        self.admission.heard(ticket, now);
+        Ok(response)
     }
 
-    pub fn leave(&mut self, ticket: &Ticket) {
-        self.admission.remove(ticket);
-        self.drop_placeless();
-        if let Some(sealed) = self.cohorts.of(ticket) {
-            sealed.cohort.leave(ticket);
-        }
+    /// Gives the cohort in which the client has a seat, which must be told too.
+    pub fn leave(&mut self, ticket: &Ticket) -> Option<CohortId> {
+        self.admission.leave(ticket);
+        self.weed_lobby();
+        self.seats.of(ticket).map(|lobby| lobby.id)
     }
 
     /// The lobby of that cohort, if it has not sealed.
     pub fn open_lobby(&mut self, id: CohortId) -> Option<&mut Lobby> {
-        let Phase::Gathering(gathering) = &mut self.phase else { return None };
-        Some(&mut gathering.lobby).filter(|lobby| lobby.id == id)
+        Some(&mut self.gathering.as_mut()?.lobby).filter(|lobby| lobby.id == id)
     }
 
-    /// How many clients are in the queue, have a place, and have joined the round.
-    pub fn crowd(&self) -> (usize, usize, u32) {
-        let joined = self.seated + self.gathering().map_or(0, |gathering| gathering.present);
-        (self.admission.queued(), self.admission.placed(), joined)
+    pub fn crowd(&self) -> Crowd {
+        let present = self.gathering.as_ref().map_or(0, |gathering| gathering.present);
+        Crowd {
+            queued: self.admission.queued(),
+            admitted: self.admission.placed(),
+            joined: self.progress.seated + present,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use covey_shared::secagg::Step;
 use covey_shared::secagg::client::Advertised;
-use covey_shared::wire::{Outcome, Reply};
+use covey_shared::wire::Reply;
 use covey_shared::{Code, Digest, Refusal};
 use rand::SeedableRng;
 use rand::rand_core::UnwrapErr;
@@ -14,7 +14,8 @@ struct Test {
     rounds: Rounds,
     now: Duration,
     overdue: Vec<String>,
-    closed: bool,
+    closed: Option<Turnout>,
+    charters: Vec<Charter>,
 }
 
 fn ticket(client: u8) -> Ticket {
@@ -29,15 +30,25 @@ impl Test {
     fn new(settings: &str) -> Self {
         let task = Task::from_toml(&format!("name = \"t\"\nmodel = \"m\"\n{settings}")).unwrap();
         let blob = Digest::of(b"blob");
-        let model =
-            ModelInfo { version: 0, graph: blob, weights: blob, data: blob, quantized: false };
-        let (basis, rng) = (Basis { model, scale: Scale::FIRST }, StdRng::seed_from_u64(1));
-        Self {
-            rounds: Rounds::new(Arc::new(task), Arc::new(Shape::flat(4)), basis, 0, rng),
-            closed: false,
+        let model = ModelInfo {
+            version: 0,
+            graph: blob,
+            weights: blob,
+            data: blob,
+            quantized: false,
+            tables: None,
+        };
+        let (basis, rng) =
+            (Basis { model, round: 0, scale: Scale::FIRST }, StdRng::seed_from_u64(1));
+        let mut test = Self {
+            rounds: Rounds::new(Arc::new(task), basis, &[], rng),
+            closed: None,
+            charters: Vec::new(),
             now: Duration::ZERO,
             overdue: Vec::new(),
-        }
+        };
+        test.wait(0);
+        test
     }
 
     /// Advances only at the deadlines that the state machine names, as its driver does.
@@ -47,8 +58,11 @@ impl Test {
             while let Some(event) = self.rounds.advance(self.now) {
                 match event {
                     Event::Overdue { cause } => self.overdue.push(cause),
-                    Event::Closed => self.closed = true,
-                    Event::Ended(..) => {}
+                    Event::Closed(turnout) => self.closed = Some(turnout),
+                    Event::Sealed(charter) => {
+                        self.rounds.placed(charter.id);
+                        self.charters.push(*charter);
+                    }
                 }
             }
             match self.rounds.deadline().filter(|&deadline| deadline <= until) {
@@ -61,7 +75,7 @@ impl Test {
 
     /// The version to train on, if the client has a place.
     fn check_in(&mut self, client: u8) -> Option<u32> {
-        let response = self.rounds.check_in(&ticket(client), None, self.now).unwrap();
+        let response = self.rounds.check_in(&ticket(client), None, None, self.now).unwrap();
         self.wait(0);
         if let Response::Now(Reply::Plan(plan)) = response {
             Some(plan.model.version)
@@ -94,42 +108,46 @@ impl Test {
     fn poll_for(&mut self, seconds: u64, cohort: CohortId, clients: &[u8]) {
         for _ in 0..seconds {
             for &client in clients {
-                self.rounds.poll(cohort, &ticket(client), Step::Advertise, self.now).unwrap();
+                let _ = self.rounds.poll(cohort, &ticket(client), Step::Advertise, self.now);
             }
             self.wait(1);
         }
     }
 
-    fn seated(&mut self, cohort: CohortId) -> Vec<u8> {
-        let mut has_roster = |client| {
-            matches!(
-                self.rounds.poll(cohort, &ticket(client), Step::Advertise, self.now),
-                Ok(Response::Now(Reply::Roster(..)))
-            )
-        };
-        (0..50).filter(|&client| has_roster(client)).collect()
+    fn seated(&self, cohort: CohortId) -> Vec<u8> {
+        let charters = self.charters.iter().filter(|charter| charter.id == cohort);
+        let receipts: Vec<_> =
+            charters.flat_map(|charter| &charter.members).map(|member| member.receipt).collect();
+        (0..50).filter(|&client| receipts.contains(&ticket(client).receipt())).collect()
     }
 
-    fn commit(&mut self) {
-        for id in self.rounds.cohorts.unsettled().to_vec() {
-            self.settle(id, Ok(()));
+    fn commit(&mut self) -> Turnout {
+        for id in self.rounds.running() {
+            self.settle(id, true);
         }
-        assert!(std::mem::take(&mut self.closed));
-        let mut basis = self.rounds.basis();
-        basis.model.version += 1;
-        self.rounds.finish(Ok(()), basis);
+        let (turnout, mut basis) = (self.closed.take().unwrap(), self.rounds.basis());
+        (basis.round, basis.model.version) = (basis.round + 1, basis.model.version + 1);
+        self.rounds.finish(basis);
+        self.wait(0);
+        turnout
+    }
+
+    fn settle(&mut self, cohort: CohortId, is_summed: bool) {
+        self.rounds.settle(cohort, is_summed);
         self.wait(0);
     }
 
-    fn settle(&mut self, cohort: CohortId, result: Result<(), String>) {
-        self.rounds.settle(cohort, result);
+    fn check_in_as(&mut self, client: u8, pass: Pass) -> Reply {
+        let response = self.rounds.check_in(&ticket(client), None, Some(pass), self.now).unwrap();
         self.wait(0);
+        let (Response::Now(reply) | Response::Hold(reply)) = response;
+        reply
     }
 
-    fn outcome(&mut self, cohort: CohortId, client: u8) -> Option<Outcome> {
-        match self.rounds.poll(cohort, &ticket(client), Step::Unmask, self.now).unwrap() {
-            Response::Now(Reply::Outcome(outcome)) => Some(outcome),
-            _ => None,
+    fn pass(&self, client: u8, subject: &str) -> Pass {
+        Pass {
+            subject: Digest::of(subject.as_bytes()),
+            cleared: self.rounds.stamp(&ticket(client)),
         }
     }
 }
@@ -160,9 +178,11 @@ fn a_place_cannot_be_held_past_the_deadline() {
 fn a_crowd_is_told_to_come_back_at_different_times() {
     let mut test = Test::new("[round]\nclients = 3");
     let pauses: HashSet<Duration> = (0..40)
-        .filter_map(|client| match test.rounds.check_in(&ticket(client), None, test.now).unwrap() {
-            Response::Now(Reply::ComeBack(pause)) => Some(pause),
-            _ => None,
+        .filter_map(|client| {
+            match test.rounds.check_in(&ticket(client), None, None, test.now).unwrap() {
+                Response::Now(Reply::ComeBack(pause)) => Some(pause),
+                _ => None,
+            }
         })
         .collect();
     assert!(pauses.len() > 20 && pauses.iter().all(|pause| (5..10).contains(&pause.as_secs())));
@@ -253,7 +273,7 @@ fn advertising_is_idempotent_and_checked() {
     assert_eq!(test.seated(cohort), [0, 1, 2]);
     test.commit();
     assert_eq!(send(&mut test, 0), Ok(reply));
-    assert_eq!(code(test.rounds.check_in(&ticket(0), None, test.now)), Some(Code::Conflict));
+    assert_eq!(code(test.rounds.check_in(&ticket(0), None, None, test.now)), Some(Code::Conflict));
 }
 
 #[test]
@@ -264,12 +284,10 @@ fn a_round_is_split_evenly_and_outlives_a_failed_cohort() {
     assert_eq!(seats, [vec![0, 1, 2, 3], vec![4, 5, 6], vec![7, 8, 9]]);
     assert_eq!(test.check_in(10), None);
 
-    test.settle(ids[0], Ok(()));
-    test.settle(ids[4], Err("cause".into()));
-    assert_eq!(test.outcome(ids[4], 4), Some(Outcome::Aborted { cause: "cause".into() }));
-    assert!(test.outcome(ids[0], 0).is_none() && !test.closed && test.rounds.awaits_only(ids[7]));
+    test.settle(ids[0], true);
+    test.settle(ids[4], false);
+    assert!(test.closed.is_none() && test.rounds.running() == [ids[7]]);
     test.commit();
-    assert!(matches!(test.outcome(ids[0], 0), Some(Outcome::Committed { version: 1, .. })));
     assert_eq!(test.check_in(10), Some(1));
 }
 
@@ -284,11 +302,11 @@ fn seats_in_earlier_cohorts_count_among_the_places() {
 fn at_the_deadline_a_round_closes_with_the_sums_it_has() {
     let mut test = Test::new("[round]\nclients = 9\ncohort_size = 3\ndeadline = \"20s\"");
     let ids: Vec<CohortId> = (0..5).map(|client| test.join(client)).collect();
-    test.settle(ids[0], Ok(()));
+    test.settle(ids[0], true);
     test.poll_for(19, ids[3], &[3, 4]);
-    assert!(!test.closed);
+    assert!(test.closed.is_none());
     test.poll_for(1, ids[3], &[3, 4]);
-    assert!(test.closed && test.overdue.is_empty());
+    assert!(test.closed.is_some() && test.overdue.is_empty());
     let left_out = test.rounds.poll(ids[3], &ticket(3), Step::Advertise, test.now);
     assert_eq!(code(left_out), Some(Code::UnknownCohort));
 }
@@ -297,7 +315,91 @@ fn at_the_deadline_a_round_closes_with_the_sums_it_has() {
 fn a_round_whose_cohorts_all_fail_starts_again() {
     let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
     let ids: Vec<CohortId> = (0..6).map(|client| test.join(client)).collect();
-    [0, 3].into_iter().for_each(|client| test.settle(ids[client], Err("cause".into())));
-    assert!(!test.closed);
+    [0, 3].into_iter().for_each(|client| test.settle(ids[client], false));
+    assert!(test.closed.is_none());
     assert_eq!(test.check_in(6), Some(0));
+}
+
+#[test]
+fn a_subject_has_one_place_or_seat_at_a_time() {
+    let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
+    let busy = test.rounds.subject_is_busy();
+    assert!(matches!(test.check_in_as(0, test.pass(0, "a")), Reply::Plan(_)));
+    assert_eq!(test.check_in_as(9, test.pass(9, "a")), busy);
+    let cohort = [0, 1, 2].map(|client| test.join(client))[0];
+    assert_eq!(test.check_in_as(9, test.pass(9, "a")), busy);
+
+    // What the store said before the cohort was settled may be out of date.
+    let early = test.pass(9, "a");
+    test.settle(cohort, false);
+    assert_eq!(test.check_in_as(9, early), Reply::ComeBack(Duration::ZERO));
+    assert!(matches!(test.check_in_as(9, test.pass(9, "a")), Reply::Plan(_)));
+}
+
+#[test]
+fn a_paused_round_closes_with_the_cohorts_that_it_has_sealed() {
+    let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
+    (0..5).for_each(|client| _ = test.join(client));
+    test.rounds.leave(&ticket(4));
+    test.rounds.halt(Halt::Paused);
+    let paused = |version| Reply::Closed { reason: "paused".into(), version };
+    assert_eq!(test.check_in_as(7, test.pass(7, "a")), paused(0));
+    assert!(!test.rounds.is_at_rest());
+    let Turnout { admitted, lost, .. } = test.commit();
+    assert_eq!((admitted, lost), (5, 1));
+    assert_eq!(test.check_in_as(7, test.pass(7, "a")), paused(1));
+    assert!(test.rounds.is_at_rest());
+}
+
+#[test]
+fn an_asynchronous_round_keeps_its_slow_clients_and_seats_the_oldest_first() {
+    let mut test =
+        Test::new("[round]\nmode = 'async'\nclients = 3\nconcurrency = 6\nmax_staleness = 2");
+    assert_eq!([8, 9].map(|client| test.check_in(client)), [Some(0); 2]);
+    let first = [0, 1, 2].map(|client| test.join(client))[0];
+    assert_eq!(test.seated(first), [0, 1, 2]);
+    test.commit();
+    [3, 4, 5].into_iter().for_each(|client| _ = test.join(client));
+
+    // While that round is summed, clients train and wait for the next.
+    let third = [10, 11, 12].map(|client| test.join(client))[0];
+    assert_eq!(test.check_in(9), Some(0));
+    assert_eq!(test.advertise(9, 0), Ok(third));
+    assert!(test.seated(third).is_empty());
+    test.commit();
+    assert_eq!(test.seated(third), [9, 10, 11]);
+    assert_eq!(test.charters[2].window.as_ref().map(|window| window.weights.len()), Some(3));
+
+    // The one that found no seat keeps its version. Version 0 is now too old, even in the lobby.
+    assert_eq!(test.check_in(12), Some(1));
+    let fourth = test.advertise(8, 0).unwrap();
+    test.commit();
+    assert_eq!(
+        code(test.rounds.poll(fourth, &ticket(8), Step::Advertise, test.now)),
+        Some(Code::Late)
+    );
+    assert_eq!(code(test.advertise(8, 0)), Some(Code::Late));
+    assert_eq!((test.check_in(8), test.advertise(12, 1)), (Some(3), Ok(fourth)));
+}
+
+#[test]
+fn an_asynchronous_task_gives_a_finished_clients_place_to_the_next() {
+    let mut test = Test::new("[round]\nmode = 'async'\nclients = 3\nconcurrency = 4");
+    assert_eq!((0..6).filter(|&client| test.check_in(client).is_some()).count(), 4);
+    test.advertise(0, 0).unwrap();
+    assert_eq!((test.check_in(4), test.check_in(5)), (Some(0), None));
+}
+
+#[test]
+fn an_asynchronous_client_may_train_for_a_deadline_in_each_round_that_it_may_be_behind() {
+    let mut test =
+        Test::new("[round]\nmode = 'async'\nclients = 3\ndeadline = '20s'\nmax_staleness = 2");
+    test.check_in(9);
+    [0, 1, 2].into_iter().for_each(|client| _ = test.join(client));
+    test.commit();
+    for _ in 0..15 {
+        assert_eq!(test.check_in(9), Some(0));
+        test.wait(4);
+    }
+    assert_eq!(test.check_in(9), Some(1));
 }

@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use covey_engine::{Dataset, Labels, Values};
-use covey_sdk::LocalModel;
+use covey_engine::{Dataset, FitOptions, Labels, Values};
+use covey_sdk::{Client, Records, SharedModel};
 use rand::Rng;
 use rand::seq::SliceRandom;
-use serde::Serialize;
 
-use super::idx::Set;
 use super::partition::{self, Partition};
-use super::source::{self, Pool, Terms};
+use crate::dataset::idx::Set;
+use crate::dataset::score::{Score, Scorer, highest};
+use crate::dataset::{self, Pool, Terms};
 use crate::task_file::TaskFile;
 
 const USUAL_CLIENTS: usize = 100;
@@ -21,7 +21,7 @@ const USUAL_TEST_SHARE: f64 = 0.2;
 #[group(id = "population")]
 pub struct Args {
     #[command(flatten)]
-    source: source::Args,
+    source: dataset::Args,
     /// The test set [default: the IDX folder's, or a share of the CSV file]
     #[arg(long, value_name = "PATH")]
     test_data: Option<PathBuf>,
@@ -42,16 +42,15 @@ pub struct Population {
     training: Pool,
     /// The rows of each client that has any.
     clients: Vec<Vec<usize>>,
-    test: Dataset,
+    /// What each client keeps between its visits.
+    records: Vec<Records>,
+    test: Test,
 }
 
-#[derive(Default, Serialize)]
-pub struct Score {
-    /// For a loss with classes.
-    pub test_accuracy: Option<f64>,
-    /// The mean absolute error, for a regression.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub test_mae: Option<f64>,
+enum Test {
+    Common(Dataset),
+    /// The rows that each client holds out, to be scored with its own local parameters.
+    Own(Vec<Vec<usize>>),
 }
 
 impl Population {
@@ -68,16 +67,20 @@ impl Population {
         let labels = sorting_labels(&training, &terms)?;
 
         let own_test = (path.is_dir() && args.test_share.is_none()).then_some(path);
-        let test = match args.test_data.as_ref().or(own_test) {
-            Some(path) => read(path, Set::Test, None)?.0.into_dataset(&terms)?,
-            None => {
-                let share = args.test_share.unwrap_or(USUAL_TEST_SHARE);
-                ensure!(share > 0.0 && share < 1.0, "--test-share must be above 0 and below 1");
-                rows.shuffle(rng);
-                let held = rows.split_off((rows.len() as f64 * (1.0 - share)) as usize);
-                training.take(&terms, &held)?
-            }
+        let share = args.test_share.unwrap_or(USUAL_TEST_SHARE);
+        ensure!(share > 0.0 && share < 1.0, "--test-share must be above 0 and below 1");
+        let is_personal = !file.task.train.local.is_empty();
+        let common = match args.test_data.as_ref().or(own_test) {
+            Some(path) => Some(read(path, Set::Test, None)?.0.into_dataset(&terms)?),
+            None if is_personal => None,
+            None => Some(training.take(&terms, &hold_out(&mut rows, share, rng))?),
         };
+        if is_personal && common.is_some() {
+            tracing::warn!(
+                "the test set is nobody's, so it is scored with the initial local parameters; \
+                 --test-share scores each client on rows of its own"
+            );
+        }
 
         let count = args.clients.map(|count| count as usize);
         let mut clients = match args.partition {
@@ -91,8 +94,16 @@ impl Population {
                 partition.deal(rows, &labels, count.unwrap_or(USUAL_CLIENTS), rng)?
             }
         };
+        // A client that is scored on rows of its own still needs one to train on.
+        let tested = |rows: &[usize]| rows.len() as f64 * (1.0 - share) >= 1.0;
         clients.retain(|rows| !rows.is_empty());
-        Ok(Self { terms, training, clients, test })
+        let own = |rows: &mut Vec<usize>| {
+            if tested(rows) { hold_out(rows, share, rng) } else { Vec::new() }
+        };
+        let test =
+            common.map_or_else(|| Test::Own(clients.iter_mut().map(own).collect()), Test::Common);
+        let records = clients.iter().map(|_| Records::default()).collect();
+        Ok(Self { terms, training, clients, records, test })
     }
 
     pub fn len(&self) -> usize {
@@ -103,31 +114,46 @@ impl Population {
         self.training.take(&self.terms, &self.clients[client])
     }
 
-    pub async fn score(&self, model: &mut LocalModel) -> Result<Score> {
-        let Terms { graph, options, .. } = &self.terms;
-        let Some(Values::F32(labels)) = &self.test.labels else { return Ok(Score::default()) };
-        let (kind, _) = graph.labels(options)?;
-        let outputs = model.predict(&self.test.inputs, options.output.as_deref()).await?;
-        let pairs = outputs.chunks(outputs.len() / labels.len()).zip(labels);
-        let merits: Vec<f64> = (pairs.filter(|&(_, &label)| kind.allow(label)))
-            .map(|(scores, &label)| match kind {
-                Labels::Classes(_) => f64::from(highest(scores) == label as usize),
-                Labels::Probabilities | Labels::Signs => {
-                    f64::from((scores[0] > 0.0) == (label > 0.5))
+    /// How many examples a client goes through in a round.
+    pub fn work(&self) -> Vec<u64> {
+        let FitOptions { epochs, batch_size, max_steps, .. } = self.terms.options;
+        let most = max_steps.map_or(u64::MAX, |steps| steps.saturating_mul(batch_size as u64));
+        self.clients.iter().map(|rows| (rows.len() as u64 * u64::from(epochs)).min(most)).collect()
+    }
+
+    pub fn records(&self, client: usize) -> Records {
+        self.records[client].clone()
+    }
+
+    pub async fn score(
+        &self,
+        reader: &Client,
+        task: &str,
+        shared: &mut SharedModel,
+    ) -> Result<Score> {
+        let (mut scorer, options) = (Scorer::default(), &self.terms.options);
+        let mut add = async |shared: &mut SharedModel, mut test: Dataset| {
+            scorer.add(shared.for_inputs(reader, &mut test.inputs).await?, &test, options).await
+        };
+        match &self.test {
+            Test::Common(test) => add(shared, test.clone()).await?,
+            Test::Own(held) => {
+                for (rows, records) in
+                    held.iter().zip(&self.records).filter(|own| !own.0.is_empty())
+                {
+                    records.personalize(task, &mut shared.model).await?;
+                    add(shared, self.training.take(&self.terms, rows)?).await?;
                 }
-                Labels::Numbers | Labels::Unused => (scores[0] - label).abs().into(),
-            })
-            .collect();
-        let mean = Some(merits.iter().sum::<f64>() / merits.len() as f64);
-        Ok(match options.loss.has_classes() {
-            true => Score { test_accuracy: mean, test_mae: None },
-            false => Score { test_accuracy: None, test_mae: mean },
-        })
+            }
+        }
+        Ok(scorer.finish(options))
     }
 }
 
-fn highest(scores: &[f32]) -> usize {
-    (0..scores.len()).max_by(|&a, &b| scores[a].total_cmp(&scores[b])).unwrap_or(0)
+/// Takes that share of the rows out, at random.
+fn hold_out(rows: &mut Vec<usize>, share: f64, rng: &mut impl Rng) -> Vec<usize> {
+    rows.shuffle(rng);
+    rows.split_off((rows.len() as f64 * (1.0 - share)) as usize)
 }
 
 /// One number for each row, by which a skewed partition sorts them.

@@ -1,174 +1,342 @@
-//! Cohorts whose sums count: who was in them, and until their round commits, the sums themselves.
+//! Sealed cohorts. A row goes from `running` to `summed` to `committed`, or to `failed`, and each
+//! move is a compare-and-swap, so a sum counts once at most.
+
+use std::collections::BTreeSet;
 
 use covey_shared::encoding::Aggregate;
+use covey_shared::evaluation::Totals;
 use covey_shared::{CohortId, Digest};
-use futures_util::TryStreamExt;
-use object_store::ObjectStoreExt;
-use object_store::path::Path;
 use serde::{Deserialize, Serialize};
-use sqlx::SqliteConnection;
 
-use super::{Store, StoreError, blobs, damaged};
+use super::failures::insert_failure;
+use super::tasks::adopt_settings;
+use super::{
+    Blob, NewBlob, NodeId, Store, StoreError, StoredTask, Transaction, damaged, evaluations,
+    from_json, ledger, subjects, to_json, windows,
+};
+use crate::record::{Report, timestamp};
+use crate::rounds::{Charter, Exam, Member, Purpose};
+use crate::statistics::{self, Census};
 
-pub struct Counted {
-    pub id: CohortId,
-    /// Of the clients whose updates are in the sum.
-    pub receipts: Vec<Digest>,
+/// A cohort that is running, or whose sum waits for its round.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub task: String,
+    pub node: NodeId,
+    pub clients: u32,
+    /// Otherwise it is summed.
+    pub is_running: bool,
+    /// Otherwise it is in no round.
+    pub trains: bool,
 }
 
-/// What the store knows of a cohort.
-pub enum Standing {
-    Unknown,
-    /// Its round is still open.
-    Summed {
-        clients: u32,
-    },
+pub enum Fate {
+    Running,
+    Summed(Report, Box<StoredSum>),
     Committed {
         version: u32,
-        counted: bool,
+    },
+    /// It has a report if its own node ended it.
+    Failed {
+        cause: String,
+        report: Option<Report>,
     },
 }
 
-/// The `sum` column. The values are a blob of little-endian `f64`s with this hash.
+/// The `sum` column. The values are an object, from [`Aggregate::take_values`].
 #[derive(Serialize, Deserialize)]
-struct Summary<A> {
-    digest: String,
-    totals: A,
+pub struct StoredSum {
+    pub(super) object: String,
+    pub(super) digest: Digest,
+    totals: Aggregate,
 }
 
-/// Apart from the task's other blobs, which anyone may download.
-fn sums_folder(task: &str) -> Path {
-    blobs::folder(task).join("sums")
+pub struct NewSum {
+    values: [NewBlob; 1],
+    totals: Aggregate,
 }
 
-fn sum_path(task: &str, cohort: CohortId) -> Path {
-    sums_folder(task).join(cohort.to_string())
+impl From<Aggregate> for NewSum {
+    fn from(mut totals: Aggregate) -> Self {
+        Self { values: [Blob::new(totals.take_values()).into()], totals }
+    }
 }
 
-/// Does nothing if the cohort is there already.
-pub(super) async fn insert_cohort(
-    connection: &mut SqliteConnection,
+pub enum Sum {
+    Update(NewSum),
+    Scores(Exam, Totals),
+    Report(Census, statistics::Totals),
+}
+
+/// How a cohort ended at its node.
+pub struct Ending {
+    pub report: Report,
+    pub uploaders: Vec<Member>,
+    pub dropouts: Vec<Member>,
+    pub sum: Result<Sum, String>,
+}
+
+fn subjects_of(members: &[Member]) -> Vec<Digest> {
+    members.iter().filter_map(|member| member.subject).collect()
+}
+
+/// Half of a receipt is as hard to guess as a key, and the list is half as long.
+fn listed(receipt: Digest) -> String {
+    hex::encode(&receipt.0[..16]) + ","
+}
+
+fn receipts(members: &[Member]) -> String {
+    members.iter().map(|member| listed(member.receipt)).collect()
+}
+
+/// Marks a running cohort that is in no round as committed, to a version or a window.
+async fn commit_alone(
+    transaction: &mut Transaction,
     task: &str,
+    id: CohortId,
     version: u32,
-    counted: &Counted,
-    sum: Option<String>,
+    uploaders: &[Member],
 ) -> Result<(), StoreError> {
-    let id = counted.id.to_string();
-    let insert = "INSERT INTO cohorts (id, task, version, sum) VALUES ($1, $2, $3, $4) \
-                  ON CONFLICT DO NOTHING";
-    let insert = sqlx::query(insert).bind(&id).bind(task).bind(i64::from(version)).bind(sum);
-    if insert.execute(&mut *connection).await?.rows_affected() == 0 {
-        return Ok(());
+    let update = "UPDATE cohorts SET state = 'committed', version = $2, counted = $3 WHERE id = $1";
+    let update = sqlx::query(update).bind(id.to_string()).bind(i64::from(version));
+    update.bind(receipts(uploaders)).execute(&mut **transaction).await?;
+    evaluations::count(transaction, task, uploaders).await
+}
+
+/// Marks summed cohorts as committed, and gives the objects that held their sums.
+pub(super) async fn commit_cohorts(
+    transaction: &mut Transaction,
+    cohorts: &[CohortId],
+    version: u32,
+) -> Result<Vec<String>, StoreError> {
+    let mut objects = Vec::new();
+    for &id in cohorts {
+        objects.push(sum_object(transaction, id).await?.ok_or(StoreError::Superseded)?);
+        let update =
+            "UPDATE cohorts SET state = 'committed', sum = NULL, version = $2 WHERE id = $1";
+        let update = sqlx::query(update).bind(id.to_string()).bind(i64::from(version));
+        update.execute(&mut **transaction).await?;
     }
-    for receipts in counted.receipts.chunks(1000) {
-        sqlx::QueryBuilder::new("INSERT INTO receipts (cohort, receipt) ")
-            .push_values(receipts, |mut row, receipt| {
-                row.push_bind(&id).push_bind(receipt.to_string());
-            })
-            .build()
-            .execute(&mut *connection)
-            .await?;
+    Ok(objects)
+}
+
+/// Fails those of the cohorts that are open, records why, and gives the objects that held sums.
+pub(super) async fn fail_cohorts(
+    transaction: &mut Transaction,
+    task: &str,
+    cohorts: &[CohortId],
+    cause: &str,
+    report: Option<&Report>,
+) -> Result<Vec<String>, StoreError> {
+    let (mut objects, mut kinds) = (Vec::new(), BTreeSet::<String>::new());
+    for &id in cohorts {
+        objects.extend(sum_object(transaction, id).await?);
+        let update = "UPDATE cohorts SET state = 'failed', charter = NULL, sum = NULL, \
+                      counted = NULL, cause = $2 WHERE id = $1 AND state IN ('running', 'summed') \
+                      RETURNING kind";
+        let update = sqlx::query_scalar::<_, String>(update).bind(id.to_string()).bind(cause);
+        kinds.extend(update.fetch_all(&mut **transaction).await?);
     }
-    Ok(())
+    for kind in kinds {
+        tracing::warn!(task, "{cause}");
+        insert_failure(transaction, task, &kind, cause, report).await?;
+        adopt_settings(transaction, task).await?;
+    }
+    Ok(objects)
+}
+
+async fn sum_object(
+    transaction: &mut Transaction,
+    id: CohortId,
+) -> Result<Option<String>, StoreError> {
+    let select = sqlx::query_scalar("SELECT sum FROM cohorts WHERE id = $1 AND state = 'summed'");
+    let sum: Option<String> =
+        select.bind(id.to_string()).fetch_optional(&mut **transaction).await?;
+    sum.map(|sum| Ok(from_json::<StoredSum>(&sum)?.object)).transpose()
 }
 
 impl Store {
-    /// Keeps a sum for the round that will make `version`. It is safe to repeat after any failure.
-    pub async fn put_sum(
+    /// Writes a sealed cohort with its members, for `node` to run. It is safe to repeat.
+    pub async fn add_cohort(
         &self,
-        task: &str,
-        version: u32,
-        counted: &Counted,
-        aggregate: &Aggregate,
+        task: &StoredTask,
+        charter: &Charter,
+        node: &NodeId,
     ) -> Result<(), StoreError> {
-        let values = aggregate.sum.clone();
-        let encode = tokio::task::spawn_blocking(move || {
-            let bytes: Vec<u8> = values.into_iter().flat_map(f64::to_le_bytes).collect();
-            (Digest::of(&bytes).to_string(), bytes)
-        });
-        let (digest, bytes) = encode.await.expect("hashing does not panic");
-        let summary = serde_json::to_string(&Summary { digest, totals: aggregate });
-        self.blobs.put(&sum_path(task, counted.id), bytes.into()).await?;
-        let mut transaction = self.database.begin().await?;
-        let summary = summary.expect("a summary is plain data");
-        insert_cohort(&mut transaction, task, version, counted, Some(summary)).await?;
+        let Charter { id, purpose, members, .. } = charter;
+        let kind = match purpose {
+            Purpose::Train(_) => "train",
+            Purpose::Evaluate(_) => "evaluate",
+            Purpose::Report(_) => "report",
+        };
+        let json = to_json(charter);
+        let mut transaction = self.begin_as_host(task).await?;
+        let insert = "INSERT INTO cohorts (id, task, state, node, clients, sealed, charter, kind) \
+                      VALUES ($1, $2, 'running', $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
+        let insert = sqlx::query(insert)
+            .bind(id.to_string())
+            .bind(task.name())
+            .bind(node.as_str())
+            .bind(members.len() as i64)
+            .bind(timestamp())
+            .bind(json)
+            .bind(kind);
+        if insert.execute(&mut *transaction).await?.rows_affected() == 1 {
+            let (transaction, name) = (&mut transaction, task.name());
+            // A task that evaluates has no promise, so its exact totals end any bound too.
+            ledger::enter(transaction, task).await?;
+            if !matches!(purpose, Purpose::Evaluate(_)) {
+                subjects::seat(transaction, name, *id, &subjects_of(members)).await?;
+            }
+            if !matches!(purpose, Purpose::Train(_)) {
+                evaluations::seat(transaction, name, *id, purpose.version(), members).await?;
+            }
+            if let Purpose::Report(census) = purpose {
+                windows::open(transaction, name, census.window).await?;
+            }
+        }
         Ok(transaction.commit().await?)
     }
 
-    /// The cohorts whose sums wait for `version`. Any other sum is what a crash left, and is deleted.
-    pub async fn summed_cohorts(
+    /// The charter of a cohort that `node` may run.
+    pub async fn charter(&self, id: CohortId, node: &NodeId) -> Result<Charter, StoreError> {
+        let select = "SELECT charter FROM cohorts WHERE id = $1 AND state = 'running' \
+                      AND node = $2 AND node IN (SELECT id FROM nodes)";
+        let select = sqlx::query_scalar(select).bind(id.to_string()).bind(node.as_str());
+        let charter: Option<String> = select.fetch_optional(&self.database).await?;
+        from_json(&charter.ok_or(StoreError::Superseded)?)
+    }
+
+    /// `Superseded` unless the cohort runs, and `node` still has its lease.
+    pub async fn check_lease(&self, id: CohortId, node: &NodeId) -> Result<(), StoreError> {
+        let select = "SELECT id FROM cohorts WHERE id = $1 AND state = 'running' \
+                      AND node = $2 AND node IN (SELECT id FROM nodes)";
+        let select = sqlx::query(select).bind(id.to_string()).bind(node.as_str());
+        select.fetch_optional(&self.database).await?.map(drop).ok_or(StoreError::Superseded)
+    }
+
+    /// Stores how a cohort ended, if `node` still has its lease. It is safe to repeat.
+    pub async fn end_cohort(
         &self,
-        task: &str,
-        version: u32,
-    ) -> Result<Vec<CohortId>, StoreError> {
-        let stale = "DELETE FROM cohorts WHERE task = $1 AND version < $2 AND sum IS NOT NULL";
-        sqlx::query(stale).bind(task).bind(i64::from(version)).execute(&self.database).await?;
-        let select = "SELECT id FROM cohorts WHERE task = $1 AND sum IS NOT NULL";
-        let ids: Vec<String> =
-            sqlx::query_scalar(select).bind(task).fetch_all(&self.database).await?;
-        let files: Vec<_> = self.blobs.list(Some(&sums_folder(task))).try_collect().await?;
-        for file in files {
-            if !ids.iter().any(|id| file.location.filename() == Some(id)) {
-                self.blobs.delete(&file.location).await?;
+        task: &StoredTask,
+        id: CohortId,
+        node: &NodeId,
+        ending: &mut Ending,
+    ) -> Result<(), StoreError> {
+        let Ending { report, uploaders, dropouts, sum } = ending;
+        if let Ok(Sum::Update(sum)) = sum {
+            self.write(&format!("{}/sums", task.id), &mut sum.values).await?;
+        }
+        let mut transaction = self.begin_on(task).await?;
+        let fence = "UPDATE cohorts SET charter = NULL, report = $3 WHERE id = $1 \
+                     AND state = 'running' AND node = $2 AND node IN (SELECT id FROM nodes)";
+        let fence = sqlx::query(fence).bind(id.to_string()).bind(node.as_str());
+        if fence.bind(to_json(report)).execute(&mut *transaction).await?.rows_affected() == 0 {
+            return Err(StoreError::Superseded);
+        }
+        subjects::unseat(&mut transaction, task.name(), &subjects_of(dropouts)).await?;
+        match sum {
+            Ok(Sum::Update(NewSum { values: [values], totals })) => {
+                let (object, digest) = (values.object().into(), values.blob.digest);
+                sqlx::query(
+                    "UPDATE cohorts SET state = 'summed', sum = $2, counted = $3 WHERE id = $1",
+                )
+                .bind(id.to_string())
+                .bind(to_json(&StoredSum { object, digest, totals: totals.clone() }))
+                .bind(receipts(uploaders))
+                .execute(&mut *transaction)
+                .await?;
+                subjects::count(&mut transaction, task.name(), &subjects_of(uploaders)).await?;
+            }
+            Ok(Sum::Scores(exam, totals)) => {
+                commit_alone(&mut transaction, task.name(), id, exam.version, uploaders).await?;
+                evaluations::add(&mut transaction, task.name(), exam, totals).await?;
+            }
+            Ok(Sum::Report(census, totals)) => {
+                commit_alone(&mut transaction, task.name(), id, census.window, uploaders).await?;
+                windows::add(&mut transaction, task, census, totals).await?;
+            }
+            Err(cause) => {
+                fail_cohorts(&mut transaction, task.name(), &[id], cause, Some(report)).await?;
             }
         }
-        ids.iter().map(|id| id.parse().map_err(damaged)).collect()
+        Ok(transaction.commit().await?)
     }
 
-    pub async fn sum(&self, task: &str, cohort: CohortId) -> Result<Aggregate, StoreError> {
-        let select = sqlx::query_scalar("SELECT sum FROM cohorts WHERE id = $1");
-        let summary: String = select.bind(cohort.to_string()).fetch_one(&self.database).await?;
-        let Summary::<Aggregate> { digest, totals } =
-            serde_json::from_str(&summary).map_err(damaged)?;
-        let bytes = self.read(&sum_path(task, cohort), digest.parse().map_err(damaged)?).await?;
-        let sum = bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word)).collect();
-        Ok(Aggregate { sum, ..totals })
-    }
-
-    /// Deletes the sums of a closed round, and those of its cohorts that it did not commit.
-    pub async fn drop_sums(&self, task: &str, cohorts: &[CohortId]) -> Result<(), StoreError> {
-        for &cohort in cohorts {
-            let delete = sqlx::query("DELETE FROM cohorts WHERE id = $1 AND sum IS NOT NULL");
-            delete.bind(cohort.to_string()).execute(&self.database).await?;
-            match self.blobs.delete(&sum_path(task, cohort)).await {
-                Err(object_store::Error::NotFound { .. }) => {}
-                deleted => deleted?,
-            }
-        }
+    /// Lets the host give up cohorts whose sums make no model.
+    pub async fn abandon(
+        &self,
+        task: &StoredTask,
+        cohorts: &[CohortId],
+        cause: &str,
+    ) -> Result<(), StoreError> {
+        let mut transaction = self.begin_as_host(task).await?;
+        let sums = fail_cohorts(&mut transaction, task.name(), cohorts, cause, None).await?;
+        transaction.commit().await?;
+        self.discard(sums).await;
         Ok(())
     }
 
-    /// The version that holds the cohort's sum, or else its summary.
-    async fn cohort(
-        &self,
-        task: &str,
-        cohort: CohortId,
-    ) -> Result<Option<(i64, Option<String>)>, StoreError> {
-        let select = sqlx::query_as("SELECT version, sum FROM cohorts WHERE id = $1 AND task = $2");
-        Ok(select.bind(cohort.to_string()).bind(task).fetch_optional(&self.database).await?)
+    /// Fails the task's running cohorts whose nodes have no lease.
+    pub async fn fail_lost_cohorts(&self, task: &StoredTask) -> Result<(), StoreError> {
+        let mut transaction = self.begin_on(task).await?;
+        let select = "SELECT id FROM cohorts WHERE task = $1 AND state IN ('running', 'summed') \
+                      AND state = 'running' AND node NOT IN (SELECT id FROM nodes)";
+        let ids: Vec<String> =
+            sqlx::query_scalar(select).bind(task.name()).fetch_all(&mut *transaction).await?;
+        let ids: Vec<CohortId> =
+            ids.iter().map(|id| id.parse().map_err(damaged)).collect::<Result<_, _>>()?;
+        let cause = "the node that ran the cohort was lost";
+        fail_cohorts(&mut transaction, task.name(), &ids, cause, None).await?;
+        Ok(transaction.commit().await?)
     }
 
-    pub(super) async fn is_committed(&self, task: &str, id: CohortId) -> Result<bool, StoreError> {
-        Ok(matches!(self.cohort(task, id).await?, Some((_, None))))
+    /// Every task's cohorts that are running or summed.
+    pub async fn open_cohorts(&self) -> Result<Vec<(CohortId, Placement)>, StoreError> {
+        let select = "SELECT id, task, node, clients, state, kind FROM cohorts \
+                      WHERE state IN ('running', 'summed')";
+        let rows: Vec<(String, String, String, i64, String, String)> =
+            sqlx::query_as(select).fetch_all(&self.database).await?;
+        rows.into_iter()
+            .map(|(id, task, node, clients, state, kind)| {
+                let (clients, is_running) = (clients as u32, state == "running");
+                let placement = Placement {
+                    task,
+                    node: NodeId(node),
+                    clients,
+                    is_running,
+                    trains: kind == "train",
+                };
+                Ok((id.parse().map_err(damaged)?, placement))
+            })
+            .collect()
     }
 
-    pub async fn standing(
-        &self,
-        task: &str,
-        cohort: CohortId,
-        receipt: Digest,
-    ) -> Result<Standing, StoreError> {
-        let Some((version, sum)) = self.cohort(task, cohort).await? else {
-            return Ok(Standing::Unknown);
-        };
-        if let Some(summary) = sum {
-            let Summary::<Aggregate> { totals, .. } =
-                serde_json::from_str(&summary).map_err(damaged)?;
-            return Ok(Standing::Summed { clients: totals.clients + totals.dropped });
-        }
-        let select = sqlx::query("SELECT 1 FROM receipts WHERE cohort = $1 AND receipt = $2");
-        let select = select.bind(cohort.to_string()).bind(receipt.to_string());
-        let counted = select.fetch_optional(&self.database).await?.is_some();
-        Ok(Standing::Committed { version: version as u32, counted })
+    /// `None` if the task has no such cohort.
+    pub async fn fate(&self, task: &str, id: CohortId) -> Result<Option<Fate>, StoreError> {
+        type Row = (Option<String>, Option<String>, Option<i64>, Option<String>);
+        let select = "SELECT report, sum, version, cause FROM cohorts WHERE id = $1 AND task = $2";
+        let select = sqlx::query_as(select).bind(id.to_string()).bind(task);
+        let row: Option<Row> = select.fetch_optional(&self.database).await?;
+        let Some((report, sum, version, cause)) = row else { return Ok(None) };
+        let report = report.as_deref().map(from_json).transpose()?;
+        Ok(Some(match (cause, version, sum) {
+            (Some(cause), ..) => Fate::Failed { cause, report },
+            (_, Some(version), _) => Fate::Committed { version: version as u32 },
+            (.., Some(sum)) => Fate::Summed(report.unwrap_or_default(), from_json(&sum)?),
+            _ => Fate::Running,
+        }))
+    }
+
+    /// Whether the update of the client with this receipt is in the cohort's sum.
+    pub async fn has_counted(&self, id: CohortId, receipt: Digest) -> Result<bool, StoreError> {
+        let select = sqlx::query("SELECT id FROM cohorts WHERE id = $1 AND counted LIKE $2");
+        let select = select.bind(id.to_string()).bind(format!("%{}%", listed(receipt)));
+        Ok(select.fetch_optional(&self.database).await?.is_some())
+    }
+
+    pub async fn sum(&self, stored: &StoredSum) -> Result<Aggregate, StoreError> {
+        let Blob { bytes, .. } = self.read(&stored.object, stored.digest).await?;
+        Ok(stored.totals.clone().with_values(&bytes))
     }
 }

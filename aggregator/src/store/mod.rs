@@ -1,27 +1,59 @@
-//! Durable state: a database, which is the only authority, and blobs named by their hashes.
-//! A blob is always written before the row that names it.
+//! Durable state: a database, which is the only authority, and objects that its rows name. An
+//! object is always written before the row that names it.
+//!
+//! Every transaction that changes a task begins by locking the task's row. That orders them, and on
+//! SQLite it takes the write lock before anything is read.
 
 mod blobs;
+mod bucket;
+mod changes;
 mod cohorts;
+mod copy;
+mod database;
+mod evaluations;
+mod failures;
+mod history;
+mod ledger;
+mod nodes;
+mod open;
+mod orphans;
+mod retention;
+mod shards;
+mod subjects;
+mod tables;
 mod tasks;
+#[cfg(test)]
+mod tests;
 mod versions;
+mod windows;
 
-use std::path::Path;
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use cohorts::{Counted, Standing};
+pub use blobs::{Blob, NewBlob};
+pub use changes::{Proposal, Provenance, Setup};
+pub use cohorts::{Ending, Fate, Placement, StoredSum, Sum};
+pub use copy::Copied;
 use covey_shared::{Code, Refusal};
+pub use evaluations::Standing;
+pub use history::Page;
+pub use nodes::{NodeId, NodeRow};
 use object_store::ObjectStore;
-use object_store::local::LocalFileSystem;
-use sqlx::migrate::{Migration, MigrationType, Migrator};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions};
-use sqlx::{SqlSafeStr, SqlitePool};
+pub use open::Location;
+use rand::RngExt;
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub use shards::TableChange;
+use sqlx::{Any, AnyPool};
 pub use tasks::{StoredTask, shape_of};
 pub use versions::{Commit, Head};
 
-/// In order. The number of each is its place in the list, from 1.
-const MIGRATIONS: [(&str, &str); 1] =
-    [("initial", include_str!("../../migrations/0001_initial.sql"))];
+use crate::metrics::METRICS;
+
+type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -31,23 +63,26 @@ pub enum StoreError {
     Blobs(object_store::Error),
     #[error("the stored data is damaged: {0}")]
     Damaged(String),
+    #[error("the database or the blob store does not answer")]
+    Silent,
+    /// Nothing was changed, and trying again cannot help.
+    #[error("this node has lost its lease, or the task has changed")]
+    Superseded,
 }
 
 // These are not `#[from]`, which would make error reports print each cause twice.
 impl From<sqlx::Error> for StoreError {
     fn from(error: sqlx::Error) -> Self {
+        METRICS.database_errors.inc();
         Self::Database(error)
     }
 }
 
 impl From<object_store::Error> for StoreError {
     fn from(error: object_store::Error) -> Self {
+        METRICS.blob_errors.inc();
         Self::Blobs(error)
     }
-}
-
-fn damaged(cause: impl ToString) -> StoreError {
-    StoreError::Damaged(cause.to_string())
 }
 
 /// The details may name paths, so they go to the log and not to the client.
@@ -58,30 +93,46 @@ impl From<StoreError> for Refusal {
     }
 }
 
+fn damaged(cause: impl ToString) -> StoreError {
+    StoreError::Damaged(cause.to_string())
+}
+
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("what is stored is plain data")
+}
+
+fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, StoreError> {
+    serde_json::from_str(text).map_err(damaged)
+}
+
+/// 128 bits from the system's generator, in hex.
+fn random_name() -> String {
+    hex::encode(UnwrapErr(SysRng).random::<[u8; 16]>())
+}
+
 #[derive(Clone)]
 pub struct Store {
-    database: SqlitePool,
+    database: AnyPool,
+    /// For heartbeats alone, so that they never wait behind a crowd's queries.
+    pulse: AnyPool,
     blobs: Arc<dyn ObjectStore>,
+    /// Where those are, unless they are in S3.
+    blob_folder: Option<PathBuf>,
+    /// Held on a SQLite database, which therefore has no other node.
+    lock: Option<Arc<File>>,
 }
 
 impl Store {
-    /// Makes the folder and the database if they are missing, and migrates them if they are old.
-    pub async fn open(folder: &Path) -> anyhow::Result<Self> {
-        let blobs = folder.join("blobs");
-        std::fs::create_dir_all(&blobs)?;
-        let blobs = Arc::new(LocalFileSystem::new_with_prefix(blobs)?.with_fsync(true));
+    async fn setting(&self, name: &str) -> Result<Option<String>, StoreError> {
+        let select = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1");
+        Ok(select.bind(name).fetch_optional(&self.database).await?)
+    }
 
-        let options = SqliteConnectOptions::new()
-            .filename(folder.join("covey.sqlite"))
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal);
-        let database = SqlitePoolOptions::new().max_connections(4).connect_with(options).await?;
-        let migration = |(number, (name, sql)): (i64, (&'static str, &'static str))| {
-            Migration::new(number, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
-        };
-        Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect())
-            .run(&database)
-            .await?;
-        Ok(Self { database, blobs })
+    /// A value that all nodes share. The first to ask for it draws it.
+    pub async fn secret(&self, name: &str) -> Result<String, StoreError> {
+        let insert = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        let drawn = random_name() + &random_name();
+        sqlx::query(insert).bind(name).bind(drawn).execute(&self.database).await?;
+        self.setting(name).await?.ok_or_else(|| damaged(format!("no setting {name}")))
     }
 }

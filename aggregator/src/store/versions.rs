@@ -1,114 +1,224 @@
 //! Versions of a model, and the commit that adds one.
 
-use bytes::Bytes;
 use covey_shared::encoding::Scale;
 use covey_shared::wire::ModelInfo;
-use covey_shared::{CohortId, Digest};
-use sqlx::SqliteConnection;
+use covey_shared::{Code, CohortId, Digest, Refusal};
+use sqlx::Row;
+use sqlx::any::AnyRow;
 
-use super::cohorts::{Counted, insert_cohort};
-use super::{Store, StoreError, damaged};
-use crate::record::RoundRecord;
+use super::blobs::insert_blobs;
+use super::cohorts::commit_cohorts;
+use super::tasks::adopt_settings;
+use super::{
+    Blob, NewBlob, Store, StoreError, StoredTask, TableChange, Transaction, damaged, from_json,
+    to_json,
+};
+use crate::record::{RoundRecord, timestamp};
+use crate::statistics::need_model;
 
 /// A committed version, and what is expected of the updates to it.
 #[derive(Clone, Copy, Debug)]
 pub struct Head {
     pub version: u32,
+    pub run: u32,
+    /// The rounds that its run had committed, with the one that made it.
+    pub round: u32,
+    pub graph: Digest,
+    pub data: Digest,
     pub weights: Digest,
+    /// What clients train on, if the task has `compression.download_bits`.
+    pub quantized: Option<Digest>,
+    /// The server optimizer's state.
+    pub optimizer: Option<Digest>,
+    /// The manifest of its embedding tables, and the index of their slots.
+    pub tables: Option<Digest>,
+    pub slots: Option<Digest>,
     pub scale: Scale,
 }
 
 impl Head {
-    pub fn model_info(self, graph: Digest, data: Digest) -> ModelInfo {
-        ModelInfo { version: self.version, graph, weights: self.weights, data, quantized: false }
+    /// Where to find it in full precision.
+    pub fn model_info(&self) -> ModelInfo {
+        let Self { version, graph, weights, data, tables, .. } = *self;
+        ModelInfo { version, graph, weights, data, quantized: false, tables }
+    }
+
+    pub(super) fn from_row(row: &AnyRow) -> Result<Self, StoreError> {
+        let number = |name| row.try_get::<i64, _>(name).map(|number| number as u32);
+        let optional = |name| -> Result<Option<Digest>, StoreError> {
+            let text: Option<String> = row.try_get(name)?;
+            text.map(|text| text.parse().map_err(damaged)).transpose()
+        };
+        let digest = |name| optional(name)?.ok_or_else(|| damaged(format!("no {name}")));
+        Ok(Self {
+            version: number("version")?,
+            run: number("run")?,
+            round: number("round")?,
+            graph: digest("graph")?,
+            data: digest("data")?,
+            weights: digest("weights")?,
+            quantized: optional("quantized")?,
+            optimizer: optional("optimizer")?,
+            tables: optional("tables")?,
+            slots: optional("slots")?,
+            scale: from_json(&row.try_get::<String, _>("scale")?)?,
+        })
     }
 }
 
 /// Everything that a round changes. It is stored whole or not at all.
 pub struct Commit {
     pub head: Head,
-    pub weights: Bytes,
+    /// Those that `head` names and the version before does not.
+    pub blobs: Vec<NewBlob>,
+    pub tables: Option<TableChange>,
     pub record: RoundRecord,
-    /// The round's cohorts: those whose sums are in the store, and one that may not be.
-    pub stored: Vec<CohortId>,
-    pub last: Option<Counted>,
+    pub cohorts: Vec<CohortId>,
+}
+
+/// What made a version.
+#[derive(Clone, Copy)]
+pub(super) enum Origin<'a> {
+    Start,
+    Round(&'a RoundRecord),
+    Push,
+    Import,
 }
 
 /// Returns whether the version was still free.
 pub(super) async fn insert_version(
-    connection: &mut SqliteConnection,
+    transaction: &mut Transaction,
     task: &str,
-    head: Head,
-    record: Option<&RoundRecord>,
+    head: &Head,
+    origin: Origin<'_>,
 ) -> Result<bool, StoreError> {
-    let insert = "INSERT INTO versions (task, version, weights, scale, record) \
-                  VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING";
+    let (origin, record) = match origin {
+        Origin::Start => ("start", None),
+        Origin::Round(record) => ("round", Some(record)),
+        Origin::Push => ("push", None),
+        Origin::Import => ("import", None),
+    };
+    let insert = "INSERT INTO versions (task, version, run, round, time, graph, data, weights, \
+                  quantized, optimizer, scale, record, tables, slots, origin) \
+                  VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15) \
+                  ON CONFLICT DO NOTHING";
     let result = sqlx::query(insert)
         .bind(task)
         .bind(i64::from(head.version))
+        .bind(i64::from(head.run))
+        .bind(i64::from(head.round))
+        .bind(timestamp())
+        .bind(head.graph.to_string())
+        .bind(head.data.to_string())
         .bind(head.weights.to_string())
-        .bind(serde_json::to_string(&head.scale).expect("a scale is plain data"))
-        .bind(record.map(|record| serde_json::to_string(record).expect("a record is plain data")))
-        .execute(connection)
+        .bind(head.quantized.map(|digest| digest.to_string()))
+        .bind(head.optimizer.map(|digest| digest.to_string()))
+        .bind(to_json(&head.scale))
+        .bind(record.map(to_json))
+        .bind(head.tables.map(|digest| digest.to_string()))
+        .bind(head.slots.map(|digest| digest.to_string()))
+        .bind(origin)
+        .execute(&mut **transaction)
         .await?;
     Ok(result.rows_affected() == 1)
 }
 
 impl Store {
-    /// Returns whether the round is this commit's. It is safe to repeat after any failure.
-    pub async fn commit(&self, task: &str, commit: &Commit) -> Result<bool, StoreError> {
-        self.put_blob(task, commit.head.weights, commit.weights.clone()).await?;
-        let mut transaction = self.database.begin().await?;
-        if !insert_version(&mut transaction, task, commit.head, Some(&commit.record)).await? {
-            transaction.rollback().await?;
-            let cohort = commit.last.iter().map(|last| &last.id).chain(&commit.stored).next();
-            return self.is_committed(task, *cohort.expect("a round has a cohort")).await;
+    /// It is safe to repeat after any failure: within an epoch only the host adds versions, so one
+    /// that is there already is this commit's.
+    pub async fn commit(&self, task: &StoredTask, commit: &mut Commit) -> Result<(), StoreError> {
+        self.write(&task.id, &mut commit.blobs).await?;
+        let Commit { head, blobs, tables, record, cohorts } = commit;
+        if let Some(tables) = tables {
+            tables.write(self, &task.id).await?;
         }
-        for cohort in &commit.stored {
-            let update = sqlx::query("UPDATE cohorts SET sum = NULL WHERE id = $1");
-            update.bind(cohort.to_string()).execute(&mut *transaction).await?;
+        let mut transaction = self.begin_as_host(task).await?;
+        if !insert_version(&mut transaction, task.name(), head, Origin::Round(record)).await? {
+            return Ok(());
         }
-        if let Some(last) = &commit.last {
-            insert_cohort(&mut transaction, task, commit.head.version, last, None).await?;
+        insert_blobs(&mut transaction, task.name(), blobs).await?;
+        if let Some(tables) = tables {
+            tables.insert(&mut transaction, task.name(), head.version).await?;
         }
+        let sums = commit_cohorts(&mut transaction, cohorts, head.version).await?;
+        adopt_settings(&mut transaction, task.name()).await?;
         transaction.commit().await?;
-        Ok(true)
+        self.discard(sums).await;
+        Ok(())
+    }
+
+    /// For a version that was pushed, or made under other settings.
+    pub async fn set_quantized(
+        &self,
+        task: &StoredTask,
+        version: u32,
+        quantized: Blob,
+    ) -> Result<(), StoreError> {
+        let (digest, mut blobs) = (quantized.digest, [quantized.into()]);
+        self.write(&task.id, &mut blobs).await?;
+        let mut transaction = self.begin_as_host(task).await?;
+        insert_blobs(&mut transaction, task.name(), &blobs).await?;
+        sqlx::query("UPDATE versions SET quantized = $3 WHERE task = $1 AND version = $2")
+            .bind(task.name())
+            .bind(i64::from(version))
+            .bind(digest.to_string())
+            .execute(&mut *transaction)
+            .await?;
+        Ok(transaction.commit().await?)
     }
 
     pub async fn head(&self, task: &str) -> Result<Head, StoreError> {
-        self.newest_up_to(task, u32::MAX)
-            .await?
-            .ok_or_else(|| damaged(format!("task {task:?} has no version")))
+        // Only deleting a task takes its last version.
+        self.newest_up_to(task, u32::MAX).await?.ok_or(StoreError::Superseded)
+    }
+
+    /// The version that a client gets: the one named, else the published one, else the latest.
+    pub async fn served(&self, task: &StoredTask, named: Option<u32>) -> Result<Head, Refusal> {
+        need_model(&task.task)?;
+        let name = task.name();
+        let Some(version) = (if named.is_some() { named } else { self.published(name).await? })
+        else {
+            // The latest model is the one that clients train, so it follows a change of `[data]`.
+            return Ok(Head { data: task.data.digest, ..self.head(name).await? });
+        };
+        let unknown =
+            || Code::UnknownVersion.because(format!("task {name:?} has no version {version}"));
+        self.retained(name, self.version(name, version).await?.ok_or_else(unknown)?).await
+    }
+
+    /// Refuses a version whose weights are gone.
+    pub async fn retained(&self, task: &str, head: Head) -> Result<Head, Refusal> {
+        let version = head.version;
+        let gone = || {
+            Code::UnknownVersion.because(format!(
+                "version {version} of task {task:?} was removed by `server.keep_versions`"
+            ))
+        };
+        self.is_retained(task, version).await?.then_some(head).ok_or_else(gone)
     }
 
     pub async fn version(&self, task: &str, version: u32) -> Result<Option<Head>, StoreError> {
         Ok(self.newest_up_to(task, version).await?.filter(|head| head.version == version))
     }
 
-    async fn newest_up_to(&self, task: &str, version: u32) -> Result<Option<Head>, StoreError> {
-        let select = "SELECT version, weights, scale FROM versions \
-                      WHERE task = $1 AND version <= $2 ORDER BY version DESC LIMIT 1";
-        let row: Option<(i64, String, String)> = sqlx::query_as(select)
-            .bind(task)
-            .bind(i64::from(version))
-            .fetch_optional(&self.database)
-            .await?;
-        let Some((version, weights, scale)) = row else { return Ok(None) };
-        Ok(Some(Head {
-            version: version as u32,
-            weights: weights.parse().map_err(damaged)?,
-            scale: serde_json::from_str(&scale).map_err(damaged)?,
-        }))
+    pub async fn newest_up_to(&self, task: &str, version: u32) -> Result<Option<Head>, StoreError> {
+        let select = "SELECT * FROM versions WHERE task = $1 AND version <= $2 \
+                      ORDER BY version DESC LIMIT 1";
+        let select = sqlx::query(select).bind(task).bind(i64::from(version));
+        select.fetch_optional(&self.database).await?.as_ref().map(Head::from_row).transpose()
     }
 
-    /// The records from round `first` on.
-    pub async fn history(&self, task: &str, first: u32) -> Result<Vec<RoundRecord>, StoreError> {
-        let select = "SELECT record FROM versions WHERE task = $1 AND version >= $2 AND record IS NOT NULL ORDER BY version";
-        let rows: Vec<String> = sqlx::query_scalar(select)
-            .bind(task)
-            .bind(i64::from(first))
-            .fetch_all(&self.database)
-            .await?;
-        rows.iter().map(|record| serde_json::from_str(record).map_err(damaged)).collect()
+    /// A run's records from round `first` on.
+    pub async fn history(
+        &self,
+        task: &str,
+        run: u32,
+        first: u32,
+    ) -> Result<Vec<RoundRecord>, StoreError> {
+        let select = "SELECT record FROM versions WHERE task = $1 AND run = $2 AND round >= $3 \
+                      AND record IS NOT NULL ORDER BY version";
+        let select = sqlx::query_scalar(select).bind(task).bind(i64::from(run));
+        let rows: Vec<String> = select.bind(i64::from(first)).fetch_all(&self.database).await?;
+        rows.iter().map(|record| from_json(record)).collect()
     }
 }

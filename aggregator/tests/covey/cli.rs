@@ -119,7 +119,7 @@ async fn show_and_pull_give_each_round() {
     }
 
     fails(&mut call(&["model", "pull", "t", "-o", "model.pt"]), ".onnx or .safetensors");
-    fails(&mut call(&["model", "pull", "t", "-o", "x.onnx", "--round", "2"]), "no version 2");
+    fails(&mut call(&["model", "pull", "t", "-o", "x.onnx", "--round", "2"]), "no round 2");
     fails(&mut call(&["task", "show", "a/b"]), "no task named \"a/b\"");
     fails(
         call(&["task", "show", "t"]).env("COVEY_ADMIN_TOKEN", "wrong"),

@@ -137,29 +137,20 @@ async fn a_cohort_that_overflows_is_not_hidden_by_one_that_fits() {
 }
 
 #[tokio::test]
-async fn a_stored_sum_meets_new_settings() {
+async fn new_settings_wait_for_a_round_that_has_a_stored_sum() {
     let folder = task_folder("dense.onnx", "[round]\nclients = 9\ncohort_size = 3");
-    let restart = |settings| {
-        let task = task_folder("dense.onnx", settings);
-        std::fs::copy(task.path().join("task.toml"), folder.path().join("task.toml")).unwrap();
-        Server::start(&folder)
-    };
-    let store_a_sum = async |server: Server| {
-        let clients = updates(server.weights().await.len(), &[1, 2, 3], 0.05);
-        let stored = sum(&server, &clients, false).await;
-        sum(&server, &clients, true).await[0].outcome(&server).await;
-        stored
-    };
-    let stored = store_a_sum(Server::start(&folder)).await;
-    // Five are left, and these settings have no graph for five.
-    let server = restart(
-        "[round]\nclients = 8\ncohort_size = 7\nmin_clients = 4\n[secure]\nmax_dropout = 0.4",
-    );
-    let clients = updates(server.weights().await.len(), &[5; 8], 0.05);
-    assert_eq!(server.round(&clients).await, vec![COUNTED; 8]);
-    assert_eq!(stored[0].outcome(&server).await, COUNTED);
+    let server = Server::start(&folder);
+    let clients = updates(server.weights().await.len(), &[5; 6], 0.05);
+    let stored = sum(&server, &clients[..3], false).await;
+    // Cohorts are unmasked in turn, so once this one has failed, the first is stored.
+    sum(&server, &clients[..3], true).await[0].outcome(&server).await;
 
     drop(server);
-    let stored = store_a_sum(restart("[round]\nclients = 9\ncohort_size = 3")).await;
-    assert!(matches!(stored[0].outcome(&restart("rounds = 1")).await, Outcome::Aborted { .. }));
+    let changed = task_folder("dense.onnx", "[round]\nclients = 4");
+    std::fs::copy(changed.path().join("task.toml"), folder.path().join("task.toml")).unwrap();
+    let server = Server::start(&folder);
+    assert_eq!(server.round(&clients).await, vec![COUNTED; 6]);
+    assert_eq!(stored[0].outcome(&server).await, COUNTED);
+    let next = Outcome::Committed { version: 2, counted: true };
+    assert_eq!(server.round(&clients[..4]).await, vec![next; 4]);
 }

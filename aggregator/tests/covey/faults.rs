@@ -126,7 +126,9 @@ async fn a_replayed_ticket_gets_no_second_seat() {
     let next = join_all([(); 3].map(|()| Member::join(&server))).await;
     next[0].0.poll(&server, Step::Advertise).await;
     used.cohort = next[0].0.cohort;
-    assert_eq!(used.send(&server, &Request::Upload(&upload)).await, Err("unknown-ticket".into()));
+    // The second round's lanes are half as wide.
+    let upload = Request::Upload(&upload[..upload.len() / 2]);
+    assert_eq!(used.send(&server, &upload).await, Err("unknown-ticket".into()));
     assert_eq!(used.send(&server, &Request::Poll(Step::Advertise)).await, Err("late".into()));
 }
 

@@ -1,11 +1,13 @@
 //! Tests of the real binary, linked as one.
 
+mod admin;
 mod cli;
 mod cohorts;
 mod faults;
 mod files;
 mod images;
 mod limits;
+mod pushes;
 mod reader;
 mod rounds;
 mod routes;

@@ -63,6 +63,7 @@ pub fn reader(graph: &Graph, keys: &str, is_training: bool) -> Reader {
 pub fn floats(values: &Values) -> Vec<f32> {
     match values {
         Values::F32(values) => values.clone(),
+        Values::I64(_) => unreachable!("these models have no tables"),
         Values::I32(values) => values.iter().map(|&value| value as f32).collect(),
     }
 }

@@ -85,7 +85,6 @@ async fn bad_requests_get_typed_errors_and_change_nothing() {
         ("cohorts/nonsense/poll", poll.clone(), "malformed"),
         (&cohort("poll"), poll, "unknown-cohort"),
         (&cohort("upload"), Request::Upload(&[0; 16]).encode(&TICKET), "unknown-cohort"),
-        (&cohort("upload"), Vec::new(), "malformed"),
     ];
     for (path, body, code) in posts {
         assert_eq!(server.post(path, body).await, Err(code.into()), "{path}");

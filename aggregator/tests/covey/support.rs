@@ -179,7 +179,7 @@ impl Member {
         examples: u64,
     ) -> (Uploaded, Vec<u8>) {
         let rng = &mut UnwrapErr(SysRng);
-        let Reply::Roster(roster, encoding) = self.poll(server, Step::Advertise).await else {
+        let Reply::Roster(roster, Some(encoding)) = self.poll(server, Step::Advertise).await else {
             panic!("no roster")
         };
         let subject =

@@ -83,6 +83,16 @@ impl Device {
         context.check()
     }
 
+    pub fn copy(&mut self, pairs: &[(usize, usize)]) -> Result<()> {
+        let Self { shared, context, .. } = self;
+        let mut encoder = context.device.create_command_encoder(&Default::default());
+        for &(from, to) in pairs {
+            encoder.copy_buffer_to_buffer(&shared[from], 0, &shared[to], 0, shared[to].size());
+        }
+        context.queue.submit([encoder.finish()]);
+        context.check()
+    }
+
     pub async fn read(&mut self, shared: Range<usize>) -> Result<Vec<f32>> {
         let parts: Vec<_> = self.shared[shared].iter().map(whole).collect();
         self.context.read(&parts).await

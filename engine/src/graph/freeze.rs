@@ -5,7 +5,6 @@ use std::collections::{HashMap, HashSet};
 use super::Graph;
 use crate::error::Error;
 use crate::onnx::roles::{self, Role};
-use crate::onnx::weights;
 
 /// `*` stands for any run of characters.
 fn fits(pattern: &str, name: &str) -> bool {
@@ -33,14 +32,12 @@ impl Graph {
         if patterns.is_empty() {
             return Ok(self.clone());
         }
-        let moves = self.parameters().iter().zip(self.unfrozen(patterns)?);
+        let moves = self.parameters().iter().zip(self.spared(patterns, "freeze")?);
         let trained: HashSet<&str> =
             moves.filter(|pair| pair.1).map(|pair| &pair.0.name[..]).collect();
-        let mut model = self.0.source.model.clone();
-        weights::put(&mut model.graph, self.parameters(), self.initial_weights());
         let is_frozen =
             |tensor: &crate::onnx::proto::Tensor| !trained.contains(tensor.name.as_str());
-        Self::new(model, &is_frozen, true, self.0.warnings.clone())
+        Self::new(self.filled(), &is_frozen, true, self.0.warnings.clone())
     }
 
     /// The names and shapes of the frozen tensors.
@@ -48,8 +45,9 @@ impl Graph {
         self.0.source.frozen.iter().map(|one| (one.name.clone(), one.shape.clone())).collect()
     }
 
-    /// For each parameter, whether no pattern matches it under any of its names.
-    pub(crate) fn unfrozen(&self, patterns: &[String]) -> Result<Vec<bool>, Error> {
+    /// For each parameter, whether no pattern matches it under any of its names. Errors say
+    /// that the patterns are "to `verb`".
+    pub(crate) fn spared(&self, patterns: &[String], verb: &str) -> Result<Vec<bool>, Error> {
         let tensors = self.tensors().enumerate().map(|(at, tensor)| (tensor.name.as_str(), at));
         let places: HashMap<&str, usize> = tensors.collect();
         let mut moves = vec![true; places.len()];
@@ -64,7 +62,7 @@ impl Graph {
             if !is_used {
                 let example = self.tensors().next().map_or("", |tensor| &tensor.name);
                 return Err(Error::InvalidOptions(format!(
-                    "the pattern \"{pattern}\" to freeze matches no parameter; they have names \
+                    "the pattern \"{pattern}\" to {verb} matches no parameter; they have names \
                      like \"{example}\""
                 )));
             }
@@ -72,9 +70,9 @@ impl Graph {
         moves.truncate(self.parameters().len());
         let mut left = self.parameters().iter().zip(&moves);
         if !patterns.is_empty() && !left.any(|(parameter, &moves)| moves && !parameter.statistic) {
-            return Err(Error::InvalidOptions(
-                "the patterns to freeze leave nothing to train".into(),
-            ));
+            return Err(Error::InvalidOptions(format!(
+                "the patterns to {verb} leave nothing to train"
+            )));
         }
         Ok(moves)
     }

@@ -2,8 +2,10 @@
 
 mod doubts;
 mod freeze;
+mod local;
 mod ports;
 mod state;
+mod tables;
 
 use std::fmt;
 use std::ops::Range;
@@ -11,6 +13,7 @@ use std::sync::Arc;
 
 use prost::Message;
 pub use state::{StateTensor, StateValues};
+pub use tables::Table;
 
 use self::ports::{Cost, Ports};
 use crate::error::{Error, ensure};
@@ -57,6 +60,10 @@ pub struct Parameter {
     /// Whether it is a running mean or variance of a BatchNorm. Training changes those, and a
     /// federation averages them, but no optimizer touches them.
     pub statistic: bool,
+    /// Whether it was [set aside](Graph::set_aside). No proximal term pulls on it.
+    pub local: bool,
+    /// Whether it is one of the [tables](Graph::set_tables).
+    pub table: bool,
 }
 
 /// A model whose operators are all supported and whose forward pass has a plan. Clones share it.
@@ -84,6 +91,7 @@ impl Graph {
     ) -> Result<Self, Error> {
         let mut model = decode(bytes)?;
         external::inline(&mut model.graph, external)?;
+        roles::unmark(&mut model.graph);
         let is_known = roles::are_written(&model.graph);
         let warnings = if is_known { Vec::new() } else { export::interpret(&mut model)? };
         Self::new(model, &|_| false, true, warnings)
@@ -205,6 +213,13 @@ impl Graph {
     /// What labels the loss takes, and how many of them a row has.
     pub fn labels(&self, options: &FitOptions) -> Result<(Labels, usize), Error> {
         Objective::new(self, options).map(|objective| (objective.labels, objective.per_row))
+    }
+
+    /// The model with its initial weights in it.
+    fn filled(&self) -> proto::Model {
+        let mut model = self.0.source.model.clone();
+        weights::put(&mut model.graph, self.parameters(), self.initial_weights());
+        model
     }
 
     pub(crate) fn check_weights(&self, weights: &[f32]) -> Result<(), Error> {

@@ -13,6 +13,8 @@ pub struct StateTensor {
     pub name: String,
     pub shape: Vec<usize>,
     pub values: StateValues,
+    /// Its place among [`Graph::parameters`], if it is one of them under any of its names.
+    pub parameter: Option<usize>,
 }
 
 /// Row-major.
@@ -56,7 +58,8 @@ impl Graph {
                     crate::limits::VALUES
                 ));
             }
-            state.push(StateTensor { name: name.into(), shape, values });
+            let parameter = trained.get(own).copied();
+            state.push(StateTensor { name: name.into(), shape, values, parameter });
         }
         Ok(state)
     }

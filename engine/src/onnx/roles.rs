@@ -10,6 +10,9 @@ use crate::{Parameter, limits};
 
 const MARK: &str = "covey.roles";
 const PREFIX: &str = "covey.role.";
+const LOCAL: &str = "covey.local.";
+/// Its value lists the places of the inputs that hold the table's keys.
+pub const TABLE: &str = "covey.table.";
 
 #[derive(Clone, PartialEq)]
 pub enum Role {
@@ -49,6 +52,17 @@ pub fn write(graph: &mut proto::Graph, roles: Roles) {
     }
 }
 
+pub fn mark_local(graph: &mut proto::Graph, name: &str) {
+    graph.metadata_props.push(Entry { key: format!("{LOCAL}{name}"), value: String::new() });
+}
+
+/// A saved model may go to a task with other local parameters and tables, or none.
+pub fn unmark(graph: &mut proto::Graph) {
+    graph
+        .metadata_props
+        .retain(|Entry { key, .. }| !key.starts_with(LOCAL) && !key.starts_with(TABLE));
+}
+
 pub fn read(graph: &proto::Graph) -> impl Iterator<Item = (&str, Role)> {
     graph.metadata_props.iter().filter_map(|Entry { key, value }| {
         let role = match value.as_str() {
@@ -69,6 +83,9 @@ pub fn parameters(
     is_frozen: &dyn Fn(&proto::Tensor) -> bool,
 ) -> Result<[Vec<Parameter>; 2]> {
     let roles: HashMap<&str, Role> = read(graph).collect();
+    let [local, tables] = [LOCAL, TABLE].map(|mark| -> HashSet<&str> {
+        graph.metadata_props.iter().filter_map(|entry| entry.key.strip_prefix(mark)).collect()
+    });
     let mut lists: [Vec<Parameter>; 2] = Default::default();
     let (mut stored, mut total) = (HashSet::new(), 0);
     for tensor in &graph.initializer {
@@ -85,8 +102,15 @@ pub fn parameters(
         ensure!(total <= limits::PARAMETERS, "it has more than {} parameters", limits::PARAMETERS);
         let list = &mut lists[usize::from(is_frozen(tensor))];
         let start = list.last().map_or(0, |last| last.range.end);
-        let statistic = *role == Role::Statistic;
-        list.push(Parameter { name: name.clone(), shape, range: start..start + len, statistic });
+        let (statistic, local) = (*role == Role::Statistic, local.contains(name.as_str()));
+        list.push(Parameter {
+            name: name.clone(),
+            shape,
+            range: start..start + len,
+            statistic,
+            local,
+            table: tables.contains(name.as_str()),
+        });
     }
     // Another tool may have renamed or folded tensors since the roles were written.
     let is_lost = |(name, role): &(&str, Role)| *role == Role::Parameter && !stored.contains(name);

@@ -4,7 +4,7 @@ mod loss;
 mod optimizer;
 
 pub use loss::{Labels, Objective};
-pub use optimizer::{moment_lens, settings};
+pub use optimizer::{anchors, buffer_lens, settings};
 
 use crate::error::{Error, Result, ensure};
 use crate::ir::{Func, Id, Op, Tape, Update};
@@ -28,6 +28,7 @@ pub struct Recipe {
     weighted: bool,
     decays: bool,
     clips: bool,
+    pulls: bool,
     /// For each parameter, whether a step may change it.
     moves: Vec<bool>,
 }
@@ -41,13 +42,14 @@ impl Recipe {
             weighted,
             decays: options.decay() > 0.0,
             clips: options.max_grad_norm.is_some(),
-            moves: graph.unfrozen(&options.freeze)?,
+            pulls: options.proximal > 0.0,
+            moves: graph.spared(&options.freeze, "freeze")?,
         })
     }
 }
 
 /// The shared buffers that come after the model's parameters and frozen tensors. An optimizer's
-/// moments come after these, a buffer for each parameter.
+/// moments come after these, a buffer for each parameter, and then the [`anchors`].
 #[derive(Clone, Copy)]
 pub enum State {
     /// What [`settings`] gives.
@@ -71,7 +73,8 @@ impl State {
 
     fn len(self) -> usize {
         match self {
-            Self::Settings | Self::Clock => 5,
+            Self::Settings => 6,
+            Self::Clock => 5,
             Self::Totals => 2,
         }
     }

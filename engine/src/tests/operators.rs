@@ -62,6 +62,8 @@ pub fn with_buffers(model: &proto::Model) -> Result<(Source, Vec<Vec<f32>>)> {
             shape: known.shape,
             range,
             statistic: false,
+            local: false,
+            table: false,
         });
     }
     Ok((source, buffers))

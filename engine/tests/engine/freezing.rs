@@ -19,7 +19,11 @@ fn a_frozen_skeleton_trains_as_pytorch_does() {
         let held: usize =
             bare.frozen().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
         assert!(held > 0 && held + bare.parameter_count() == whole.parameter_count());
-        assert_eq!(bare.state(frozen.initial_weights()), whole.state(whole.initial_weights()));
+        let state = |graph: &Graph, weights| {
+            let tensors = graph.state(weights).unwrap().into_iter();
+            Vec::from_iter(tensors.map(|each| (each.name, each.shape, each.values)))
+        };
+        assert_eq!(state(&bare, frozen.initial_weights()), state(&whole, whole.initial_weights()));
 
         let options = FitOptions { freeze: Vec::new(), ..options };
         for &backend in BACKENDS {
@@ -75,5 +79,50 @@ fn freezing_in_the_options_lasts_for_one_fit() {
         let (_, weights) =
             train(&mut model, &data, &FitOptions { freeze: Vec::new(), ..options.clone() });
         assert_ne!(weights[first.clone()], graph.initial_weights()[first.clone()]);
+    }
+}
+
+#[test]
+fn what_is_set_aside_trains_again_from_the_skeleton_and_is_not_pulled() {
+    let Case { graph: whole, data, options, expected } = case("residual");
+    let aside = whole.set_aside(&["head".into()]).unwrap();
+    assert!(aside.parameters().iter().all(|one| !one.name.starts_with("head.")));
+    let own = Graph::from_skeleton(&aside.skeleton()).unwrap().with_local().unwrap();
+    for (one, former) in own.parameters().iter().zip(whole.parameters()) {
+        assert_eq!((&one.name, one.local), (&former.name, one.name.starts_with("head.")));
+        let [values, former] =
+            [&own, &whole].map(|graph| &graph.initial_weights()[one.range.clone()]);
+        assert_eq!(values == former, one.local || former.iter().all(|&value| value == 0.0));
+    }
+    let saved = Graph::from_onnx(&own.to_onnx(whole.initial_weights()).unwrap()).unwrap();
+    assert_eq!(saved.skeleton(), whole.skeleton());
+
+    for &backend in BACKENDS {
+        let mut model = model(&own, backend);
+        let mut trained = |options: &FitOptions| {
+            model.set_weights(whole.initial_weights()).unwrap();
+            block_on(model.fit(&data, options).unwrap().finish()).unwrap();
+            block_on(model.weights()).unwrap()
+        };
+        let weights = trained(&options);
+        for one in own.parameters() {
+            assert_close(
+                &weights[one.range.clone()],
+                &expected.weights_after[&one.name],
+                &one.name,
+            );
+        }
+        // The pull first acts in the second step, and reaches the other parameters in the third.
+        let [free, pulled] = [0.0, 5.0].map(|proximal| {
+            trained(&FitOptions { proximal, max_steps: Some(2), ..options.clone() })
+        });
+        for one in own.parameters().iter().filter(|one| one.name.ends_with("weight")) {
+            assert_eq!(
+                free[one.range.clone()] == pulled[one.range.clone()],
+                one.local,
+                "{}",
+                one.name
+            );
+        }
     }
 }

@@ -55,7 +55,7 @@ fn every_model_gives_the_same_rows_in_a_batch_of_any_size() {
                 Values::F32(all) => {
                     (name.clone(), Values::F32(all[..all.len() / 14 * rows].to_vec()))
                 }
-                Values::I32(_) => unreachable!("the fixtures give floats"),
+                _ => unreachable!("the fixtures give floats"),
             };
             let output =
                 block_on(model.predict(&Vec::from_iter(data.inputs.iter().map(first)), None));

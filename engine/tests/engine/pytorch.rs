@@ -98,6 +98,7 @@ cases! {
     binary_cross_entropy mse mae hinge hinge_zero_one multi_margin
     ranking ranking_scalar contrastive saturated second_output
     sgd_decay sgd_clipped momentum momentum_tuned adam adam_decay adamw adamw_frozen
+    proximal proximal_clipped
 }
 
 #[test]

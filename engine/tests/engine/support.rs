@@ -43,6 +43,8 @@ struct Options {
     momentum: Option<f32>,
     weight_decay: Option<f32>,
     max_grad_norm: Option<f32>,
+    #[serde(default)]
+    proximal: f32,
     ignore_label: Option<i32>,
     output: Option<String>,
     #[serde(default)]
@@ -102,6 +104,7 @@ pub fn case(name: &str) -> Case {
         momentum: given.momentum.unwrap_or(usual.momentum),
         weight_decay: given.weight_decay,
         max_grad_norm: given.max_grad_norm,
+        proximal: given.proximal,
         ignore_label: given.ignore_label.or(usual.ignore_label),
         output: given.output.clone(),
         freeze: given.freeze.clone(),

@@ -12,7 +12,7 @@ use crate::support::{BACKENDS, Case, assert_close, case, model, train};
 fn floats(data: &mut Dataset, input: usize) -> &mut Vec<f32> {
     match &mut data.inputs[input].1 {
         Values::F32(values) => values,
-        Values::I32(_) => unreachable!("the fixtures give floats"),
+        _ => unreachable!("the fixtures give floats"),
     }
 }
 

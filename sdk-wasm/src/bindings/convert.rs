@@ -51,10 +51,12 @@ pub fn backend(name: Option<&str>) -> Result<Backend, Error> {
 /// Calls an async function of the TypeScript layer, which rejects with a code and a message.
 pub async fn call(function: &Function) -> Result<JsValue, Error> {
     let result = async { JsFuture::from(Promise::resolve(&function.call0(&JsValue::NULL)?)).await };
-    result.await.map_err(|error: JsValue| {
-        let text = |name| field(&error, name).as_string().unwrap_or_default();
-        Error::Callback { code: text("code"), message: text("message") }
-    })
+    result.await.map_err(rejection)
+}
+
+pub fn rejection(error: JsValue) -> Error {
+    let text = |name| field(&error, name).as_string().unwrap_or_default();
+    Error::Callback { code: text("code"), message: text("message") }
 }
 
 pub fn progress_callback(function: &Function) -> impl Fn(Progress) {
@@ -80,6 +82,9 @@ fn progress(progress: Progress) -> JsValue {
                 ("examplesPerSecond", examples_per_second.into()),
             ],
         ),
+        Progress::Evaluating { examples, total } => {
+            event("evaluating", &[("examples", examples.into()), ("total", total.into())])
+        }
         Progress::Waiting { joined, needed } => {
             event("waiting", &[("joined", joined.into()), ("needed", needed.into())])
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use covey_engine::{Dataset, FitOptions, Graph, Values};
-use js_sys::{Array, Float32Array, Function, Int32Array, Uint8Array};
+use js_sys::{Array, BigInt64Array, Float32Array, Function, Int32Array, Uint8Array};
 use wasm_bindgen::prelude::*;
 use web_time::Instant;
 
@@ -124,6 +124,9 @@ fn tensors(heading: &JsValue) -> Dataset {
 }
 
 fn values(array: JsValue) -> Values {
+    if let Some(wide) = array.dyn_ref::<BigInt64Array>() {
+        return Values::I64(wide.to_vec());
+    }
     match array.dyn_into::<Int32Array>() {
         Ok(integers) => Values::I32(integers.to_vec()),
         Err(floats) => Values::F32(floats.unchecked_into::<Float32Array>().to_vec()),

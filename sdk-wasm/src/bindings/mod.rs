@@ -6,6 +6,7 @@ mod convert;
 mod examples;
 mod model;
 
+pub(crate) use convert::rejection;
 use futures_util::future::{AbortHandle, AbortRegistration};
 use wasm_bindgen::prelude::*;
 
@@ -35,4 +36,10 @@ impl Stopper {
     pub fn stop(&self) {
         self.handle.abort();
     }
+}
+
+/// SHA-256 in hexadecimal. WebCrypto is missing from a page without HTTPS.
+#[wasm_bindgen]
+pub fn digest(text: &str) -> String {
+    covey_shared::Digest::of(text.as_bytes()).to_string()
 }

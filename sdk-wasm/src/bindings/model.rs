@@ -1,5 +1,7 @@
 //! [`LocalModel`] for JavaScript.
 
+use std::rc::Rc;
+
 use bytes::Bytes;
 use covey_engine::{Graph, Port, StateValues};
 use covey_shared::weights;
@@ -11,7 +13,8 @@ use wasm_bindgen::prelude::*;
 use super::{Stop, convert, examples};
 use crate::model::{LocalModel, bind_inputs, fit_options};
 use crate::progress::{Reporter, backend_name};
-use crate::{Error, SharedModel, data, platform};
+use crate::tables::Tables;
+use crate::{Client, Error, SharedModel, data, platform};
 
 fn describe_ports(ports: &[Port]) -> JsValue {
     convert::list(ports.iter().map(|port| {
@@ -26,11 +29,26 @@ pub struct WasmModel {
     version: Option<u32>,
     /// The task's `[data]`, as JSON.
     data: Bytes,
+    /// With the client that fetches their shards.
+    tables: Option<(Rc<Client>, Tables)>,
 }
 
-impl From<SharedModel> for WasmModel {
-    fn from(shared: SharedModel) -> Self {
-        Self { model: shared.model, version: Some(shared.version), data: shared.data }
+impl WasmModel {
+    pub(super) fn shared(
+        SharedModel { model, version, data, tables }: SharedModel,
+        client: &Rc<Client>,
+    ) -> Self {
+        Self {
+            model,
+            version: Some(version),
+            data,
+            tables: tables.map(|tables| (client.clone(), tables)),
+        }
+    }
+
+    fn need_no_tables(&self) -> Result<(), Error> {
+        let fault = "a model with tables only predicts: its rows are the server's, and `client.model` caches them";
+        if self.tables.is_none() { Ok(()) } else { Err(Error::InvalidOptions(fault.into())) }
     }
 }
 
@@ -41,7 +59,7 @@ impl WasmModel {
             LocalModel::new(Graph::from_onnx(&onnx)?, convert::backend(backend.as_deref())?)
                 .await?;
         let (table, version) = data::from_onnx(model.graph());
-        Ok(Self { data: Bytes::copy_from_slice(table), version, model })
+        Ok(Self { data: Bytes::copy_from_slice(table), version, model, tables: None })
     }
 
     /// Reads what [`Self::parts`] gave, and the browser has stored since.
@@ -59,11 +77,12 @@ impl WasmModel {
         let mut model = LocalModel::new(graph, convert::backend(backend.as_deref())?).await?;
         model.set_weights(&weights).await?;
         let version = convert::field(&parts, "version").as_f64().map(|version| version as u32);
-        Ok(Self { model, version, data: part("data")?.into() })
+        Ok(Self { model, version, data: part("data")?.into(), tables: None })
     }
 
     /// Unlike an ONNX file, they tell which tensors are frozen.
     pub async fn parts(&mut self) -> Result<JsValue, Error> {
+        self.need_no_tables()?;
         let bytes = |bytes: &[u8]| Uint8Array::from(bytes).into();
         Ok(convert::object(&[
             ("weights", bytes(&weights::to_bytes(&self.model.weights().await?))),
@@ -74,6 +93,7 @@ impl WasmModel {
     }
 
     pub async fn export(&mut self) -> Result<Vec<u8>, Error> {
+        self.need_no_tables()?;
         let weights = self.model.weights().await?;
         data::to_onnx(self.model.graph(), &weights, &self.data, self.version)
     }
@@ -101,6 +121,7 @@ impl WasmModel {
         stop: Stop,
         on_progress: Function,
     ) -> Result<JsValue, Error> {
+        self.need_no_tables()?;
         let seed = seed.map_or(platform::fast_rng()?.random(), u64::from);
         let training = serde_json::from_slice(settings.as_bytes())
             .map_err(|error| Error::InvalidOptions(error.to_string()))?;
@@ -131,7 +152,11 @@ impl WasmModel {
         let mut inputs =
             examples::read(&feed, self.model.graph(), &self.data, None).await?.0.inputs;
         bind_inputs(self.model.graph(), &mut inputs)?;
-        self.model.predict(&inputs, output.as_deref()).await
+        let model = match &mut self.tables {
+            Some((client, tables)) => tables.serve(client, &mut self.model, &mut inputs).await?,
+            None => &mut self.model,
+        };
+        model.predict(&inputs, output.as_deref()).await
     }
 
     /// The trained and the frozen parameters, as `[name, values]` pairs.
@@ -142,7 +167,8 @@ impl WasmModel {
             |name: &str, values: &[f32]| Array::of2(&name.into(), &Float32Array::from(values));
         let trained =
             graph.parameters().iter().map(|each| pair(&each.name, &weights[each.range.clone()]));
-        let frozen = graph.frozen();
+        let (mut frozen, tables) = (graph.frozen(), graph.tables());
+        frozen.retain(|(name, _)| tables.iter().all(|table| table.name != *name));
         let state = if frozen.is_empty() { Vec::new() } else { graph.state(&weights)? };
         let frozen = state.iter().filter_map(|tensor| match &tensor.values {
             StateValues::F32(values) if frozen.iter().any(|(name, _)| *name == tensor.name) => {

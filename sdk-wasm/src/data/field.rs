@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use covey_engine::Labels;
+use covey_shared::table::parse_key;
 
 use super::cell::{Cell, Flaw, list};
 use super::number::Decimal;
@@ -10,6 +11,9 @@ use super::words::{Found, Words};
 
 /// The engine holds integers as `f32`, which is exact below this.
 const WHOLE: f64 = (1 << 24) as f64;
+
+/// A key is read as this many values of 16 bits, lowest first.
+pub(super) const KEY_PARTS: usize = 4;
 
 /// A column in use.
 pub(super) struct Field {
@@ -26,6 +30,8 @@ pub(super) enum Kind {
         scaling: Scaling,
         range: Range,
     },
+    /// Of a row in a table.
+    Key,
     Category {
         words: Arc<Words>,
         has_other: bool,
@@ -106,6 +112,11 @@ impl Field {
 
     /// Appends the cell's values, or the fill's.
     pub fn read(&self, cell: &Cell, decimal: Decimal, out: &mut Vec<f32>) -> Result<(), Flaw> {
+        if let Kind::Key = self.kind {
+            let key = key(self.fill.as_ref().filter(|_| cell.is_blank()).unwrap_or(cell))?;
+            out.extend((0..KEY_PARTS).map(|part| f32::from((key >> (16 * part)) as u16)));
+            return Ok(());
+        }
         let value = match (self.value(cell, decimal), &self.fill) {
             (Err(Flaw::Missing(_)), Some(fill)) => self.value(fill, Decimal::Stated('.'))?,
             (value, _) => value?,
@@ -133,6 +144,7 @@ impl Field {
                 let scaled = if value == raw { "" } else { " after `scale` and `offset`" };
                 Err(Flaw::Wrong(format!("must be {rule}{scaled}")))
             }
+            Kind::Key => key(cell).map(|key| key as f64),
             Kind::Category { words, has_other, .. } => match place(words, cell) {
                 Err(Flaw::Unlisted) if *has_other => Ok(words.listed.len() as f64),
                 found => found,
@@ -167,9 +179,26 @@ impl Field {
             (Flaw::Unlisted, Kind::Category { words, .. }) => {
                 format!("{subject} is not among the column's categories: {}", list(&words.listed))
             }
-            (Flaw::Unlisted, Kind::Number { .. }) => unreachable!("numbers have no list"),
+            (Flaw::Unlisted, Kind::Number { .. } | Kind::Key) => {
+                unreachable!("numbers have no list")
+            }
         }
     }
+}
+
+/// Any other spelling, such as a spreadsheet's `1.2E+18`, may have lost digits.
+fn key(cell: &Cell) -> Result<u64, Flaw> {
+    let key = match cell {
+        _ if cell.is_blank() => return Err(Flaw::Missing("a key")),
+        Cell::Number(number) if number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64 => {
+            Some(*number as i64 as u64)
+        }
+        Cell::Text(text) => parse_key(text),
+        _ => None,
+    };
+    key.ok_or_else(|| {
+        Flaw::Wrong("is not a key: a whole number of 64 bits, in plain digits".into())
+    })
 }
 
 /// Where some classes are named by numbers, another number is a mistake and not an index.

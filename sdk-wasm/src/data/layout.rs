@@ -100,12 +100,24 @@ impl Layout {
         let Feed { port, table, .. } = feed;
         let one_hot = port.element == Element::F32;
         let has_other = self.data.unlisted == Unlisted::Other;
+        let takes_keys = self.graph.takes_keys(feed.index);
+        let is_changed = |name| self.data.categories.contains_key(name);
+        if takes_keys
+            && (names.iter().any(is_changed)
+                || Input { features: None, ..feed.keys.clone() } != Input::default())
+        {
+            let input = quote(&port.name);
+            return Err(format!(
+                "input {input} takes keys, which have no `categories`, `scale` or `offset`"
+            ));
+        }
         let mut fields = Vec::new();
         for name in names {
             let kind = match self.data.categories.get(name) {
                 Some(words) => {
                     Kind::Category { words: Arc::new(Words::new(words)), has_other, one_hot }
                 }
+                None if takes_keys => Kind::Key,
                 None => Kind::Number { scaling: Scaling::NONE, range: Range::Any },
             };
             let fill = self.fill(name, &kind);

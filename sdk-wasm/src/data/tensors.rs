@@ -4,6 +4,7 @@ use covey_engine::{Dataset, Element, Labels, Values};
 use covey_shared::data::{Missing, Unlisted};
 
 use super::cell::Flaw;
+use super::field::KEY_PARTS;
 use super::layout::Layout;
 
 /// 512 MiB. A small file can pass it, because a word may stand for thousands of values.
@@ -25,7 +26,9 @@ pub(super) struct Tensors {
 impl Tensors {
     pub fn new(layout: &Layout) -> Self {
         let Layout { data, graph, training } = layout;
-        let mut widths: Vec<usize> = graph.inputs().iter().map(|port| port.row_len()).collect();
+        let parts = |input| if graph.takes_keys(input) { KEY_PARTS } else { 1 };
+        let ports = graph.inputs().iter().enumerate();
+        let mut widths: Vec<usize> = ports.map(|(at, port)| port.row_len() * parts(at)).collect();
         let labelled = training.filter(|training| training.labels != Labels::Unused);
         widths.extend([
             labelled.map_or(0, |training| training.per_row),
@@ -81,8 +84,14 @@ impl Tensors {
         self.values.iter_mut().for_each(Vec::shrink_to_fit);
         let mut last = || self.values.pop().filter(|values| !values.is_empty());
         let (weights, labels) = (last(), last().map(Values::F32));
-        let inputs = layout.graph.inputs().iter().zip(self.values).map(|(port, values)| {
+        let ports = layout.graph.inputs().iter().enumerate();
+        let inputs = ports.zip(self.values).map(|((at, port), values)| {
+            let key =
+                |parts: &[f32]| parts.iter().rev().fold(0, |key, &part| key << 16 | part as i64);
             let values = match port.element {
+                _ if layout.graph.takes_keys(at) => {
+                    Values::I64(values.chunks(KEY_PARTS).map(key).collect())
+                }
                 Element::F32 => Values::F32(values),
                 _ => Values::I32(values.into_iter().map(|value| value as i32).collect()),
             };

@@ -7,6 +7,8 @@ mod host;
 mod page;
 #[cfg(target_arch = "wasm32")]
 mod poll_slot;
+#[cfg_attr(target_arch = "wasm32", path = "web_records.rs")]
+mod records;
 #[cfg(target_arch = "wasm32")]
 mod web_crypto;
 
@@ -16,13 +18,16 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 pub(crate) use host::{PollSlot, agree, apply_masks, hash, sleep, yield_now};
 pub use host::{TokenSource, http_client};
-pub(crate) use page::{Cache, Gate, is_offline};
+#[cfg(not(target_arch = "wasm32"))]
+pub use host::{http_builder, trust_only};
+pub(crate) use page::{Cache, Clerk, Gate, is_offline};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
+pub use records::Records;
 
 use crate::Error;
 
-/// A fast generator seeded by the system's, for rounding and jitter. Secrets do not come from it.
+/// ChaCha12, seeded by the system's generator, for noise, rounding and jitter. Keys do not come from it.
 pub(crate) fn fast_rng() -> Result<StdRng, Error> {
     StdRng::try_from_rng(&mut SysRng).map_err(|error| Error::Crypto(error.to_string()))
 }

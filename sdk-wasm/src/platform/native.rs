@@ -1,10 +1,12 @@
 //! The native host, on tokio.
 
+use std::sync::OnceLock;
+
 use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Agreements, Masked, SharedSecret};
 use futures_util::future::BoxFuture;
-use reqwest::Url;
+use reqwest::{Certificate, Url};
 pub(crate) use tokio::task::yield_now;
 pub(crate) use tokio::time::sleep;
 
@@ -13,15 +15,31 @@ use crate::Error;
 /// Gives a bearer token: before the first request, and again when the server rejects the last.
 pub type TokenSource = Box<dyn Fn() -> BoxFuture<'static, Result<String, Error>> + Send + Sync>;
 
-/// The HTTP client to use for this server.
-pub fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
+static AUTHORITIES: OnceLock<Vec<Certificate>> = OnceLock::new();
+
+/// Makes this process's later clients trust these authorities in place of the system's. Only the
+/// first call counts.
+pub fn trust_only(authorities: Vec<Certificate>) {
+    AUTHORITIES.get_or_init(|| authorities);
+}
+
+/// An HTTP client's settings for TLS.
+pub fn http_builder() -> reqwest::ClientBuilder {
     // An error only means that the program has chosen a provider already.
     #[allow(
         deprecated,
         reason = "ring builds in seconds and needs no CMake; it lacks only post-quantum TLS"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut builder = reqwest::Client::builder();
+    match AUTHORITIES.get() {
+        Some(authorities) => reqwest::Client::builder().tls_certs_only(authorities.clone()),
+        None => reqwest::Client::builder(),
+    }
+}
+
+/// The HTTP client to use for this server.
+pub fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
+    let mut builder = http_builder();
     if matches!(server.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
         builder = builder.no_proxy();
     }

@@ -1,8 +1,20 @@
-//! A native client has no page around it: nothing holds it back, and it caches nothing.
+//! A native client has no page around it: nothing holds it back, it caches nothing, and it does
+//! not report.
 
 use bytes::Bytes;
+use covey_shared::statistics::{Answers, Survey};
 use covey_shared::wire::ModelInfo;
 use covey_shared::{CohortId, Digest, Ticket};
+
+use crate::Error;
+
+pub(crate) enum Clerk {}
+
+impl Clerk {
+    pub async fn answer(&self, _: &Survey) -> Result<Answers, Error> {
+        match *self {}
+    }
+}
 
 pub(crate) enum Gate {}
 
@@ -35,7 +47,14 @@ impl Cache {
         match *self {}
     }
 
-    pub fn save(&self, _task: &str, _: &ModelInfo, _fresh: &[(Digest, Bytes)], _how: &str) {
+    pub fn save(
+        &self,
+        _task: &str,
+        _: &ModelInfo,
+        _fresh: &[(Digest, Bytes)],
+        _shards: &[(Digest, Option<Bytes>)],
+        _how: &str,
+    ) {
         match *self {}
     }
 }

@@ -1,10 +1,15 @@
-//! What the TypeScript layer lends the client: leave to train, and a cache of model versions.
+//! What the TypeScript layer lends the client: leave to train, a cache of model versions, and the
+//! totals of its records.
 
 use bytes::Bytes;
+use covey_shared::statistics::{Answers, Survey};
 use covey_shared::wire::{ModelInfo, Reply};
 use covey_shared::{CohortId, Digest, Ticket};
-use js_sys::{Array, Reflect, Uint8Array};
+use js_sys::{Array, Float64Array, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
+
+use crate::Error;
+use crate::bindings::rejection;
 
 #[wasm_bindgen]
 extern "C" {
@@ -28,7 +33,42 @@ extern "C" {
     #[wasm_bindgen(method, js_name = version)]
     async fn js_version(this: &Cache, task: &str, version: Option<u32>) -> JsValue;
     #[wasm_bindgen(method, js_name = save)]
-    fn js_save(this: &Cache, task: &str, version: u32, info: Vec<u8>, blobs: Array, how: &str);
+    fn js_save(
+        this: &Cache,
+        task: &str,
+        version: u32,
+        info: Vec<u8>,
+        blobs: Array,
+        shards: Array,
+        how: &str,
+    );
+
+    /// From `clerk` in `js/clerk.ts`.
+    #[wasm_bindgen(typescript_type = "object")]
+    pub type Clerk;
+    #[wasm_bindgen(method, catch, js_name = answer)]
+    async fn js_answer(
+        this: &Clerk,
+        form: &str,
+        strings: u32,
+        bytes: u32,
+    ) -> Result<JsValue, JsValue>;
+}
+
+impl Clerk {
+    pub(crate) async fn answer(
+        &self,
+        Survey { form, strings, .. }: &Survey,
+    ) -> Result<Answers, Error> {
+        let parts = self.js_answer(form, strings.capacity, strings.bytes).await;
+        let parts: Array = parts.map_err(rejection)?.unchecked_into();
+        let floats = |at| parts.get(at).unchecked_into::<Float64Array>().to_vec();
+        Ok(Answers {
+            numbers: floats(0),
+            keys: bytes(parts.get(1)).unwrap_or_default(),
+            counts: floats(2),
+        })
+    }
 }
 
 impl Gate {
@@ -71,15 +111,29 @@ impl Cache {
         }
     }
 
-    /// `fresh` has the blobs that came from the network. The write goes on in the background.
-    pub(crate) fn save(&self, task: &str, info: &ModelInfo, fresh: &[(Digest, Bytes)], how: &str) {
-        let blobs = [info.graph, info.weights, info.data].into_iter().map(|digest| {
-            let found = fresh.iter().find(|(each, _)| *each == digest);
-            let bytes = found.map(|(_, bytes)| Uint8Array::from(&bytes[..]));
-            Array::of2(&digest.to_string().into(), &bytes.into())
-        });
-        let encoded = Reply::Model(*info).encode();
-        self.js_save(task, info.version, encoded, blobs.collect(), how);
+    /// `fresh` has the blobs that came from the network, and `shards` the bytes of those that did.
+    /// The write goes on in the background.
+    pub(crate) fn save(
+        &self,
+        task: &str,
+        info: &ModelInfo,
+        fresh: &[(Digest, Bytes)],
+        shards: &[(Digest, Option<Bytes>)],
+        how: &str,
+    ) {
+        let pair = |digest: Digest, bytes: Option<&Bytes>| {
+            Array::of2(
+                &digest.to_string().into(),
+                &bytes.map(|bytes| Uint8Array::from(&bytes[..])).into(),
+            )
+        };
+        let blobs =
+            [info.graph, info.weights, info.data].into_iter().chain(info.tables).map(|digest| {
+                pair(digest, fresh.iter().find(|(each, _)| *each == digest).map(|(_, bytes)| bytes))
+            });
+        let shards = shards.iter().map(|(digest, bytes)| pair(*digest, bytes.as_ref())).collect();
+        let encoded = info.encode();
+        self.js_save(task, info.version, encoded, blobs.collect(), shards, how);
     }
 }
 

@@ -1,13 +1,14 @@
 //! Carries the steps of secure aggregation between the client's state machine and the aggregator.
 
-use covey_shared::secagg::client::{Advertised, Policy};
+use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{Roster, Step};
 use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{CohortId, Ticket};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
-use super::trainer::Input;
+use super::budget::Budget;
+use super::work::Input;
 use crate::platform::{Gate, agree, apply_masks};
 use crate::progress::Reporter;
 use crate::transport::Endpoint;
@@ -27,7 +28,7 @@ impl Seat<'_> {
         &self,
         mut secrets: Advertised,
         roster: &Roster,
-        policy: &Policy,
+        budget: Budget<'_>,
         Input { terms, vector, preview }: Input,
         reporter: &Reporter<'_>,
         gate: Option<&Gate>,
@@ -35,6 +36,7 @@ impl Seat<'_> {
         let steps = async {
             reporter.report(Progress::Sharing).await;
             secrets.agree_ahead(roster, agree).await;
+            let policy = &budget.client.policy;
             let (shared, shares) = secrets.share(&terms, roster, policy, &mut UnwrapErr(SysRng))?;
             let reply = self.exchange(Step::Share, &Request::Share(shares)).await?;
             let Reply::Inbox(inbox) = reply else { return Ok(reply) };
@@ -46,6 +48,7 @@ impl Seat<'_> {
                 gate.heard().await;
                 gate.note_upload(Some((self.cohort, self.ticket))).await;
             }
+            budget.spend().await?;
             let reply = self.exchange(Step::Upload, &Request::Upload(masked.as_bytes())).await?;
             let Reply::Dropouts(dropped) = reply else { return Ok(reply) };
 

@@ -1,7 +1,14 @@
-//! A client's visit: check in, train, join a cohort, and again until it has done enough rounds.
+//! A client's visit: check in, do its work, join a cohort, and again until it has counted enough.
 
+mod budget;
 mod cohort;
+mod evaluator;
+mod mark;
+mod materials;
+mod respondent;
 mod trainer;
+mod update;
+mod work;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -9,17 +16,24 @@ use std::time::Duration;
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{Roster, Step};
-use covey_shared::wire::{Outcome, Plan, Reply, Request};
+use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{Code, CohortId, Ticket};
 use futures_util::future::{AbortRegistration, Abortable, Either, select};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use web_time::Instant;
 
+use self::budget::Budget;
 use self::cohort::Seat;
+pub use self::evaluator::Evaluation;
+use self::evaluator::Evaluator;
+use self::mark::Marker;
+use self::materials::Materials;
+pub use self::materials::{Source, Wanted};
+use self::respondent::Respondent;
 use self::trainer::Trainer;
-pub use self::trainer::{Source, Wanted};
-use crate::platform::{self, Gate, sleep, within};
+use self::work::Work;
+use crate::platform::{self, Clerk, Gate, sleep, within};
 use crate::progress::Reporter;
 use crate::transport::{Backoff, Endpoint};
 use crate::{Client, Error, Progress};
@@ -31,6 +45,8 @@ const WHILE_TRAINING: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug)]
 pub struct TrainOptions {
+    /// Scores a version in place of training. That counts as one round.
+    pub evaluate: Option<Evaluation>,
     /// How many committed rounds to contribute to. `None`: until the task ends.
     pub rounds: Option<u32>,
     /// The longest wait, per contribution, for a place, for other clients or for the server.
@@ -47,6 +63,7 @@ pub struct TrainOptions {
 impl Default for TrainOptions {
     fn default() -> Self {
         Self {
+            evaluate: None,
             rounds: Some(1),
             max_wait: None,
             schema: None,
@@ -79,12 +96,22 @@ impl From<Error> for Exit {
     }
 }
 
+/// What the TypeScript layer lends to a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Page<'a> {
+    pub gate: &'a Gate,
+    /// Makes the call report statistics.
+    pub clerk: Option<&'a Clerk>,
+    /// As in [`Evaluation`].
+    pub is_device: bool,
+}
+
 pub(crate) async fn run(
     client: &Client,
     task: &str,
     source: impl Source,
     options: &TrainOptions,
-    gate: Option<&Gate>,
+    page: Option<Page<'_>>,
     stop: AbortRegistration,
     reporter: &Reporter<'_>,
 ) -> Result<TrainResult, Error> {
@@ -96,16 +123,26 @@ pub(crate) async fn run(
         patience: options.max_wait,
         reporter: Some(reporter),
     };
+    let materials = || Materials::new(client, endpoint, source);
+    let work = match (page, options.evaluate) {
+        (Some(Page { clerk: Some(clerk), is_device, .. }), _) => {
+            let marker = Marker { client, task, is_device };
+            Work::Report(Respondent { marker, clerk, rng, answered: None })
+        }
+        (_, Some(wanted)) => Work::Evaluate(Evaluator::new(materials(), wanted)),
+        (_, None) => Work::Train(Trainer::new(materials(), options, rng)),
+    };
     let mut visit = Visit {
         client,
         endpoint,
         options,
-        trainer: Trainer::new(client, endpoint, source, options, rng),
-        gate,
+        work,
+        gate: page.map(|page| page.gate),
         reporter,
         checked_in: false,
         ticket: new_ticket(),
         wait_left: options.max_wait,
+        budget: Budget { client, task, promise: None },
         rounds: 0,
         version: 0,
     };
@@ -119,6 +156,7 @@ pub(crate) async fn run(
         Err(Exit::Over(reason)) => reason,
         // A server that has answered before is retried until `max_wait`.
         Err(Exit::Failed(Error::Network { .. })) => "max-wait".into(),
+        Err(Exit::Failed(error @ Error::BudgetSpent)) => error.code().into(),
         Err(Exit::Failed(error)) => return Err(error),
     };
     if let Some(error) = client.transport.never_reached().filter(|_| visit.checked_in) {
@@ -135,7 +173,7 @@ struct Visit<'a, S: Source> {
     client: &'a Client,
     endpoint: Endpoint<'a>,
     options: &'a TrainOptions,
-    trainer: Trainer<'a, S>,
+    work: Work<'a, S>,
     gate: Option<&'a Gate>,
     reporter: &'a Reporter<'a>,
     /// Whether the aggregator may know the ticket.
@@ -143,6 +181,8 @@ struct Visit<'a, S: Source> {
     /// Kept until a cohort seats it, so that a client who was too late keeps its turn.
     ticket: Ticket,
     wait_left: Option<Duration>,
+    /// With the last plan's promise.
+    budget: Budget<'a>,
     rounds: u32,
     version: u32,
 }
@@ -175,7 +215,9 @@ impl<S: Source> Visit<'_, S> {
 
     async fn attempt(&mut self) -> Result<Outcome, Exit> {
         let task = self.endpoint.task;
-        if let Some((cohort, ticket)) = self.client.remember(task, |known| known.unconfirmed.take())
+        if self.work.may_count_twice()
+            && let Some((cohort, ticket)) =
+                self.client.remember(task, |known| known.unconfirmed.take())
         {
             let seat = Seat { endpoint: self.endpoint, cohort, ticket };
             return self.confirm(&seat, seat.outcome().await);
@@ -201,10 +243,11 @@ impl<S: Source> Visit<'_, S> {
         };
 
         let seat = Seat { endpoint: self.endpoint, cohort, ticket: self.ticket };
-        let input = self.trainer.encode(cohort, encoding, roster.sizing.clients())?;
-        let outcome = seat
-            .aggregate(secrets, &roster, &self.client.policy, input, self.reporter, self.gate)
-            .await;
+        let budget = self.budget.in_cohort(encoding, roster.sizing)?;
+        budget.check().await?;
+        let input = self.work.encode(cohort, encoding, &roster)?;
+        let outcome =
+            seat.aggregate(secrets, &roster, budget, input, self.reporter, self.gate).await;
         let outcome = self.confirm(&seat, outcome)?;
         if let Some(gate) = self.gate {
             gate.note_upload(None).await;
@@ -248,11 +291,11 @@ impl<S: Source> Visit<'_, S> {
         limit_wait(&mut self.wait_left, wait).await
     }
 
-    /// Trains, and waits until a cohort is sealed with this client in it.
-    async fn join(&mut self) -> Result<(CohortId, Advertised, Roster, Encoding), Exit> {
-        let plan = self.train().await?;
+    /// Does the work, and waits until a cohort is sealed with this client in it.
+    async fn join(&mut self) -> Result<(CohortId, Advertised, Roster, Option<Encoding>), Exit> {
+        self.prepare().await?;
         let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
-        let request = Request::Advertise { version: plan.model.version, advert: Box::new(advert) };
+        let request = Request::Advertise { version: self.version, advert: Box::new(advert) };
         let Reply::Joined { cohort, joined, needed } =
             limit_wait(&mut self.wait_left, self.endpoint.post(None, &self.ticket, &request))
                 .await?
@@ -285,40 +328,55 @@ impl<S: Source> Visit<'_, S> {
     /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
     fn confirm(&self, seat: &Seat<'_>, outcome: Result<Outcome, Error>) -> Result<Outcome, Exit> {
         let Err(Error::Network { .. }) = outcome else { return Ok(outcome?) };
-        let unconfirmed = Some((seat.cohort, seat.ticket));
-        self.client.remember(self.endpoint.task, |known| known.unconfirmed = unconfirmed);
+        if self.work.may_count_twice() {
+            let unconfirmed = Some((seat.cohort, seat.ticket));
+            self.client.remember(self.endpoint.task, |known| known.unconfirmed = unconfirmed);
+        }
         Err(Exit::Over("unconfirmed".into()))
     }
 
-    /// Waits for a place and trains, starting again whenever the model moves on meanwhile.
-    async fn train(&mut self) -> Result<Plan, Exit> {
+    /// Waits for a place and does the work, starting again whenever the model moves on meanwhile.
+    async fn prepare(&mut self) -> Result<(), Exit> {
         let (endpoint, ticket) = (self.endpoint, self.ticket);
-        let check_in = Request::CheckIn { schema: self.options.schema.as_deref() };
+        let schema = self.options.schema.as_deref();
+        let mut check_in = self.work.check_in(schema, None).await;
         self.reporter.report(Progress::Queued).await;
         self.checked_in = true;
         let mut reply =
             limit_wait(&mut self.wait_left, admission(endpoint, &ticket, &check_in)).await?;
         loop {
-            let plan = match reply {
-                Reply::Plan(plan) => *plan,
+            let pace;
+            (self.version, self.budget.promise, pace) = match reply {
+                Reply::Plan(ref plan) => (plan.model.version, plan.privacy, plan.heartbeat),
+                Reply::Survey(ref survey) => (survey.window, survey.privacy, survey.heartbeat),
                 Reply::Closed { reason, version } => {
                     self.version = version;
                     return Err(Exit::Over(reason));
                 }
                 _ => return Err(Error::unexpected_reply("check-in").into()),
             };
-            self.version = plan.model.version;
-            let training = self.trainer.train(&plan, self.reporter);
-            let news =
-                match select(pin!(training), pin!(heartbeat(endpoint, &ticket, &check_in, &plan)))
-                    .await
-                {
-                    Either::Left((trained, _)) => trained.map(|()| None),
-                    Either::Right((news, _)) => news.map(Some),
-                };
+            self.budget.check().await?;
+            // A mark depends on the version.
+            let informed = self.work.check_in(schema, Some(self.version)).await;
+            if informed != check_in {
+                check_in = informed;
+                let again = admission(endpoint, &ticket, &check_in);
+                reply = limit_wait(&mut self.wait_left, again).await?;
+                continue;
+            }
+            let training = self.work.prepare(&reply, self.reporter);
+            let news = match select(
+                pin!(training),
+                pin!(heartbeat(endpoint, &ticket, &check_in, &reply, pace)),
+            )
+            .await
+            {
+                Either::Left((trained, _)) => trained.map(|()| None),
+                Either::Right((news, _)) => news.map(Some),
+            };
             match news? {
                 Some(news) => reply = news,
-                None => return Ok(plan),
+                None => return Ok(()),
             }
         }
     }
@@ -354,13 +412,15 @@ async fn heartbeat(
     endpoint: Endpoint<'_>,
     ticket: &Ticket,
     check_in: &Request<'_>,
-    plan: &Plan,
+    plan: &Reply,
+    pace: Duration,
 ) -> Result<Reply, Error> {
     loop {
-        sleep(plan.heartbeat.max(FASTEST_HEARTBEAT)).await;
-        match admission(endpoint, ticket, check_in).await? {
-            Reply::Plan(current) if *current == *plan => {}
-            news => return Ok(news),
+        sleep(pace.max(FASTEST_HEARTBEAT)).await;
+        match (admission(endpoint, ticket, check_in).await?, plan) {
+            (Reply::Plan(current), Reply::Plan(plan)) if current == *plan => {}
+            (Reply::Survey(current), Reply::Survey(survey)) if current == *survey => {}
+            (news, _) => return Ok(news),
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::scale::Seen;
 use super::sketch::{checksum, trained_places};
 use super::update::{METRIC_UNIT, TOTALS, WEIGHT_UNIT};
-use super::{Encoding, Precision, Scale};
+use super::{Clipping, Encoding, Precision, RowSums, Scale};
 use crate::vector::Vector;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,7 +22,12 @@ pub struct Aggregate {
     /// The sum of weight × update; with compression, an estimate of it without bias.
     #[serde(skip)]
     pub sum: Vec<f64>,
+    /// The same for each embedding table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<RowSums>,
     pub weight: f64,
+    /// The sum of weight × steps, if the updates were divided by their steps.
+    pub steps: Option<f64>,
     pub cohorts: u32,
     pub clients: u32,
     pub dropped: u32,
@@ -36,16 +41,21 @@ pub struct Aggregate {
     pub upload_bytes: usize,
     /// What suits the next round.
     pub next: Scale,
+    /// Present if the sums are noised.
+    pub clipping: Option<Clipping>,
 }
 
 impl Aggregate {
     pub fn merge(mut self, other: Self) -> Self {
         self.sum.iter_mut().zip(&other.sum).for_each(|(sum, value)| *sum += value);
+        self.tables.iter_mut().zip(other.tables).for_each(|(own, other)| own.add(other));
         let examples = self.examples.saturating_add(other.examples);
         let share = other.examples as f64 / examples.max(1) as f64;
         Self {
             sum: self.sum,
+            tables: self.tables,
             weight: self.weight + other.weight,
+            steps: self.steps.zip(other.steps).map(|(own, other)| own + other),
             cohorts: self.cohorts + other.cohorts,
             clients: self.clients + other.clients,
             dropped: self.dropped + other.dropped,
@@ -57,13 +67,16 @@ impl Aggregate {
             bits: self.bits.max(other.bits),
             upload_bytes: self.upload_bytes.max(other.upload_bytes),
             next: self.next.cover(other.next),
+            clipping: (self.clipping.zip(other.clipping))
+                .map(|(own, other)| Clipping { votes: own.votes + other.votes, ..own }),
         }
     }
 }
 
 impl Encoding {
     /// Reads the sum of `survivors` inputs to a cohort of `clients`. Running statistics can dwarf
-    /// the trained values, so the precision is judged without the `statistics`.
+    /// the trained values, so the precision is judged without the `statistics`. Central noise is
+    /// added here, so each sum must be read only once.
     pub fn decode(
         self,
         vector: &Vector,
@@ -71,9 +84,13 @@ impl Encoding {
         survivors: u32,
         statistics: &[Range<usize>],
     ) -> Result<Aggregate, Overflow> {
+        if let Some(noised) = self.noise.zip(self.sketch) {
+            return Ok(self.decode_noised(vector, noised, clients, survivors));
+        }
         let mut totals = vector.totals();
         let [weight, examples, loss, accuracy, saturated] =
             [(); TOTALS].map(|()| totals.next().unwrap_or(0));
+        let steps = self.steps.then(|| totals.next().unwrap_or(0) as f64 / METRIC_UNIT);
         let step = self.step(clients);
         let mut values: Vec<f64> = vector.values().map(|value| value as f64 * step).collect();
         let peak = values.iter().fold(step, |peak, value| value.abs().max(peak));
@@ -117,7 +134,9 @@ impl Encoding {
         let mean = |total: i64| total as f64 / METRIC_UNIT / examples.max(1) as f64;
         Ok(Aggregate {
             sum,
+            tables: Vec::new(),
             weight,
+            steps,
             cohorts: 1,
             clients: survivors,
             dropped: clients - survivors,
@@ -129,6 +148,7 @@ impl Encoding {
             bits: self.width.bits(),
             upload_bytes: self.layout().upload_bytes(),
             next,
+            clipping: None,
         })
     }
 }

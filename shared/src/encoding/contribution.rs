@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use zeroize::Zeroizing;
 
+use super::Rows;
+
 /// With this, a count or weight stays under 2⁴⁸ and fits its lane in the largest cohort.
 const MAX_EXAMPLES: u64 = 1 << 24;
 
@@ -11,10 +13,14 @@ const MAX_EXAMPLES: u64 = 1 << 24;
 pub struct Contribution {
     pub(super) update: Zeroizing<Vec<f32>>,
     pub(super) statistics: Vec<Range<usize>>,
+    /// For each of the task's tables.
+    pub(super) rows: Vec<Rows>,
     pub(super) examples: u64,
     pub(super) weight: u64,
+    pub(super) discount: f64,
     pub(super) loss: f32,
     pub(super) accuracy: f32,
+    pub(super) steps: Option<f32>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,7 +48,35 @@ impl Contribution {
         }
         let examples = examples.min(MAX_EXAMPLES);
         let weight = examples.min(max_weight.map_or(u64::MAX, u64::from));
-        Ok(Self { update: update.into(), statistics: Vec::new(), examples, weight, loss, accuracy })
+        let (update, statistics) = (update.into(), Vec::new());
+        Ok(Self {
+            update,
+            statistics,
+            rows: Vec::new(),
+            examples,
+            weight,
+            discount: 1.0,
+            loss,
+            accuracy,
+            steps: None,
+        })
+    }
+
+    pub fn with_rows(self, rows: Vec<Rows>) -> Result<Self, ContributionError> {
+        let is_finite = rows.iter().all(|rows| rows.values.iter().all(|value| value.is_finite()));
+        is_finite.then_some(Self { rows, ..self }).ok_or(ContributionError::NotFinite)
+    }
+
+    /// Gives the steps that the update was divided by, if it was.
+    pub fn with_steps(self, steps: Option<f32>) -> Self {
+        Self { steps, ..self }
+    }
+
+    /// Shrinks the update to a share of itself, after any clipping. Its weight stays, for two
+    /// reasons: full steps from old versions make a model swing, and a total of weights that had
+    /// each been multiplied by a known root could be solved for one client's.
+    pub fn discounted(self, share: f64) -> Self {
+        Self { discount: share.clamp(0.0, 1.0), ..self }
     }
 
     /// Marks where the running statistics lie, in ascending order. They are never compressed.

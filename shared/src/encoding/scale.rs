@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::sketch::span;
 use super::update::{RANGES, WEIGHT_UNIT, power};
-use super::{Encoding, Sketch};
+use super::{Capacity, Encoding, Sketch, Sparse};
 use crate::CohortId;
 use crate::vector::Width;
 use crate::weights::Shape;
@@ -57,6 +57,8 @@ pub enum Precision {
     Ok,
     /// An estimate of it, as close as `[compression]` allows.
     Compressed,
+    /// The mean of the clipped updates, with the noise of `[privacy]`.
+    Noised,
     /// The sum was so small that rounding may have cost more than that.
     Coarse,
     /// Some clients did not fit the range, and lowered their weights.
@@ -71,6 +73,11 @@ pub struct Scale {
     range: f64,
     /// Known once a sum has fitted its encoding. A narrow ring needs it.
     level: Option<Level>,
+    /// Where adaptive clipping has got to.
+    clip_norm: Option<f64>,
+    /// For the rows of embedding tables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    room: Option<Capacity>,
 }
 
 /// The root mean square of a sum's trained values, in a cohort of some size.
@@ -90,14 +97,42 @@ impl Level {
 
 impl Scale {
     /// For a task whose updates nobody has seen yet.
-    pub const FIRST: Self = Self { wide: true, range: power(24), level: None };
+    pub const FIRST: Self =
+        Self { wide: true, range: power(24), level: None, clip_norm: None, room: None };
     /// A scale at which every encoding has its smallest size.
-    pub const SETTLED: Self =
-        Self { wide: false, range: 1.0, level: Some(Level { rms: 1.0, clients: 1 }) };
+    pub const SETTLED: Self = Self {
+        wide: false,
+        range: 1.0,
+        level: Some(Level { rms: 1.0, clients: 1 }),
+        ..Self::FIRST
+    };
 
     /// For use after an [`Overflow`](super::Overflow).
     pub fn without_ring(self) -> Self {
         Self { level: None, ..self }
+    }
+
+    pub fn with_room(self, room: Option<Capacity>) -> Self {
+        Self { room, ..self }
+    }
+
+    /// For use after a [`Stall`](super::Stall).
+    pub fn with_room_for(self, wanted: Capacity) -> Self {
+        self.with_room(self.room.map(|room| room.cover(wanted)))
+    }
+
+    /// For other weights, whose updates may have any size but will touch as many rows. Finding
+    /// the clipping norm again would cost privacy.
+    pub fn afresh(self) -> Self {
+        Self { room: self.room, clip_norm: self.clip_norm, ..Self::FIRST }
+    }
+
+    pub(crate) fn clip_norm(self) -> Option<f64> {
+        self.clip_norm
+    }
+
+    pub(super) fn with_clip_norm(self, norm: f64) -> Self {
+        Self { clip_norm: Some(clamp(norm)), ..self }
     }
 
     /// A scale that holds the sums of both.
@@ -107,6 +142,8 @@ impl Scale {
             wide: self.wide || other.wide,
             range: self.range.max(other.range),
             level: self.level.zip(other.level).map(larger),
+            room: self.room.zip(other.room).map(|(own, other)| own.cover(other)),
+            ..self
         }
     }
 
@@ -123,11 +160,29 @@ impl Scale {
         let sketch = (kept > 0).then_some(Sketch { seed: cohort.0, kept, statistics });
         if let (Some(bits), Some(level), Some(_)) = (compression.bits, self.level, sketch) {
             let range = RING_HEADROOM * level.at(clients) * unevenness(kept as usize);
-            return Encoding { width: Width::Narrow(bits), range: clamp(range), length, sketch };
+            let width = Width::Narrow(bits);
+            return Encoding {
+                width,
+                range: clamp(range),
+                length,
+                sketch,
+                steps: false,
+                noise: None,
+                sparse: None,
+            };
         }
         let width = if self.wide { Width::Bits64 } else { Width::Bits32 };
         let sketch = sketch.filter(|_| compression.keep < 1.0);
-        Encoding { width, range: clamp(self.range), length, sketch }
+        let sparse = self.room.map(|room| Sparse { seed: cohort.0, capacity: room.at(clients) });
+        Encoding {
+            width,
+            range: clamp(self.range),
+            length,
+            sketch,
+            steps: false,
+            noise: None,
+            sparse,
+        }
     }
 }
 
@@ -158,7 +213,7 @@ impl Encoding {
         let rms = seen.norm / (self.layout().values as f64).sqrt();
         let level = |rms| Some(Level { rms, clients: seen.survivors });
         let peak = seen.peak / f64::from(seen.survivors);
-        let wide = |range| Scale { wide: true, range: clamp(power_above(range)), level: None };
+        let wide = |range| Scale { wide: true, range: clamp(power_above(range)), ..Scale::FIRST };
 
         if self.width.is_narrow() {
             let expected = self.range / RING_HEADROOM / unevenness(self.layout().values);
@@ -192,7 +247,7 @@ impl Encoding {
         let range = clamp(power_above(peak * HEADROOM_32.max(2.0 * f64::from(seen.clients))));
         let error = Self { width: Width::Bits32, range, ..self }.rounding_error(seen);
         let next = if error * MARGIN <= TOLERANCE * seen.norm {
-            Scale { wide: false, range, level: level(rms) }
+            Scale { wide: false, range, level: level(rms), ..Scale::FIRST }
         } else {
             Scale { level: level(rms), ..wide(peak * HEADROOM_64) }
         };

@@ -9,10 +9,7 @@ use zeroize::Zeroizing;
 
 use crate::Digest;
 use crate::secagg::Mask;
-use crate::vector::{Segment, Sign, Width};
-
-/// Floats that fit in any first-level cache.
-const CACHED_VALUES: usize = 4096;
+use crate::vector::{Segment, Sign, Width, hadamard};
 
 /// Which of an update's values a cohort sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,35 +72,12 @@ impl Sketch {
 }
 
 /// The length of each transform. A rotated lane's deviation is at most the L2 norm over its root.
-pub(super) fn span(length: usize) -> usize {
+pub(crate) fn span(length: usize) -> usize {
     1 << length.max(1).ilog2()
 }
 
 fn passes(length: usize) -> [(&'static str, Range<usize>); 2] {
     [("covey first signs", 0..span(length)), ("covey last signs", length - span(length)..length)]
-}
-
-/// The normalized Walsh–Hadamard transform, which is its own inverse.
-fn hadamard(values: &mut [f32]) {
-    let norm = (values.len() as f32).sqrt().recip();
-    values.iter_mut().for_each(|value| *value *= norm);
-    butterflies(values);
-}
-
-/// Depth first, so that most passes run in the cache.
-fn butterflies(values: &mut [f32]) {
-    let mut half = 1;
-    if values.len() > CACHED_VALUES {
-        half = values.len() / 2;
-        values.chunks_mut(half).for_each(butterflies);
-    }
-    while half < values.len() {
-        for pair in values.chunks_exact_mut(2 * half) {
-            let (low, high) = pair.split_at_mut(half);
-            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
-        }
-        half *= 2;
-    }
 }
 
 /// The places of an update's trained values, between its `statistics`.

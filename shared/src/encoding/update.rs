@@ -6,8 +6,9 @@ use rand::{Rng, RngExt};
 use zeroize::Zeroizing;
 
 use super::sketch::{checksum, span, trained_places};
-use super::{Contribution, Sketch};
+use super::{Contribution, Sketch, Sparse};
 use crate::Digest;
+use crate::privacy::Noise;
 use crate::vector::{Layout, Vector, Width};
 
 /// The most trained parameters that a task may have.
@@ -33,12 +34,17 @@ pub(super) const fn power(exponent: i64) -> f64 {
 ///
 /// In 32 and 64 bits the range is each client's, and no honest sum overflows. A narrow ring has no
 /// bits to spare for that, so its range is the sum's, and a checksum shows whether the sum fitted.
+/// With noise, the range is the L2 norm to which each update is clipped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Encoding {
     pub(super) width: Width,
     pub(super) range: f64,
     pub(super) length: u32,
     pub(super) sketch: Option<Sketch>,
+    pub(super) noise: Option<Noise>,
+    /// Whether updates are divided by their steps, and one more total has weight × steps.
+    pub(super) steps: bool,
+    pub(super) sparse: Option<Sparse>,
 }
 
 impl Encoding {
@@ -50,7 +56,23 @@ impl Encoding {
                 (1..=length.saturating_sub(statistics)).contains(&kept)
             });
         let valid = RANGES.contains(&range) && length <= MAX_PARAMETERS && sketch_fits;
-        valid.then_some(Self { width, range, length, sketch })
+        valid.then_some(Self {
+            width,
+            range,
+            length,
+            sketch,
+            steps: false,
+            noise: None,
+            sparse: None,
+        })
+    }
+
+    pub fn with_steps(self, steps: bool) -> Self {
+        Self { steps, ..self }
+    }
+
+    pub fn has_steps(self) -> bool {
+        self.steps
     }
 
     pub fn range(self) -> f64 {
@@ -65,21 +87,30 @@ impl Encoding {
         self.length as usize
     }
 
-    /// A sketch's checksum and running statistics follow the totals.
+    /// A sketch's checksum and running statistics follow the totals. With noise there are only votes.
     pub fn layout(self) -> Layout {
         let (values, extra) =
             self.sketch.map_or((self.length, 0), |sketch| (sketch.kept, 1 + sketch.statistics));
-        Layout { width: self.width, values: values as usize, totals: TOTALS + extra as usize }
+        let totals = TOTALS + usize::from(self.steps) + extra as usize;
+        let totals = self.noise.map_or(totals, |noise| noise.votes.into());
+        let rows: u64 = self.iblts().iter().map(|iblt| iblt.lanes()).sum();
+        Layout { width: self.width, values: values as usize + rows as usize, totals }
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
     pub fn subject(self, task: &str, version: u32, graph: Digest, weights: Digest) -> Digest {
         let (version, range) = (version.to_le_bytes(), self.range.to_le_bytes());
         let seed = self.sketch.as_ref().map_or(&[][..], |sketch| &sketch.seed);
-        Digest::of_parts(
+        let subject = Digest::of_parts(
             "covey update",
             &[task.as_bytes(), &version, &graph.0, &weights.0, &range, seed],
-        )
+        );
+        let subject = self.sparse.map_or(subject, |sparse| sparse.bind(subject));
+        self.noise.map_or(subject, |Noise { mechanism, steps, variance, votes }| {
+            let (steps, variance) = (steps.to_le_bytes(), variance.to_le_bytes());
+            let flags = [mechanism as u8, votes.into()];
+            Digest::of_parts("covey noise", &[&subject.0, &steps, &variance, &flags])
+        })
     }
 
     /// The real value of one unit of a lane.
@@ -91,11 +122,23 @@ impl Encoding {
     pub fn suits(self, contribution: &Contribution) -> bool {
         let statistics: usize = contribution.statistics.iter().map(|range| range.len()).sum();
         self.parameters() == contribution.update.len()
+            && self.steps == contribution.steps.is_some()
+            && self
+                .iblts()
+                .iter()
+                .map(|iblt| iblt.values)
+                .eq(contribution.rows.iter().map(|rows| rows.dim))
             && self.sketch.is_none_or(|sketch| sketch.statistics as usize == statistics)
     }
 
-    /// A client's input to a cohort of `clients`.
+    /// A client's input to a cohort of `clients`. Noise comes from `rng`, so it must be cryptographic.
     pub fn encode(self, contribution: &Contribution, clients: u32, rng: &mut impl Rng) -> Vector {
+        if let Some(noised) = self.noise.zip(self.sketch) {
+            return self.encode_noised(contribution, noised, rng);
+        }
+        if self.sparse.is_some() {
+            return self.encode_sparse(contribution, clients, rng);
+        }
         let Contribution { update, statistics, .. } = contribution;
         let Some(sketch) = self.sketch else {
             let weight = Weight::new(contribution, self.range / peak(update));
@@ -119,7 +162,7 @@ impl Encoding {
             Weight::new(contribution, (self.range / size).min(STATISTICS_RANGE / peak(&exact)));
         let lanes: Zeroizing<Vec<i64>> = Zeroizing::new(if self.width.is_narrow() {
             // Scaled first, so that the rotation cannot overflow a float.
-            let scale = weight.value() / self.step(clients);
+            let scale = weight.factor() / self.step(clients);
             kept.iter_mut().for_each(|value| *value = (f64::from(*value) * scale) as f32);
             sketch.rotate(&mut kept);
             kept.iter().map(|&value| round(value.into(), rng)).collect()
@@ -137,30 +180,37 @@ impl Encoding {
         Self { width: Width::Bits64, range: STATISTICS_RANGE, ..self }
     }
 
-    fn lanes(
+    pub(super) fn lanes(
         self,
         values: &[f32],
         weight: Weight,
         clients: u32,
         rng: &mut impl Rng,
     ) -> impl Iterator<Item = i64> {
-        let (scale, bound) = (weight.value() / self.step(clients), self.width.bound(clients));
+        let (scale, bound) = (weight.factor() / self.step(clients), self.width.bound(clients));
         values.iter().map(move |&value| round(f64::from(value) * scale, rng).clamp(-bound, bound))
     }
 }
 
 /// A client's weight as it is sent. The values are scaled by this, so the mean stays a true one.
 #[derive(Clone, Copy)]
-struct Weight {
+pub(super) struct Weight {
     units: i64,
     lowered: bool,
+    discount: f64,
 }
 
 impl Weight {
     /// With a weight above `fitting`, the update would not fit its range.
-    fn new(contribution: &Contribution, fitting: f64) -> Self {
-        let wanted = contribution.weight as f64;
-        Self { units: (wanted.min(fitting) * WEIGHT_UNIT) as i64, lowered: fitting < wanted }
+    pub(super) fn new(contribution: &Contribution, fitting: f64) -> Self {
+        let (wanted, discount) = (contribution.weight as f64, contribution.discount);
+        let units = (wanted.min(fitting) * WEIGHT_UNIT) as i64;
+        Self { units, lowered: fitting < wanted, discount }
+    }
+
+    /// What the update is multiplied by.
+    fn factor(self) -> f64 {
+        self.value() * self.discount
     }
 
     fn value(self) -> f64 {
@@ -168,12 +218,16 @@ impl Weight {
     }
 }
 
-fn totals(contribution: &Contribution, weight: Weight, clients: u32) -> Zeroizing<Vec<i64>> {
+pub(super) fn totals(
+    contribution: &Contribution,
+    weight: Weight,
+    clients: u32,
+) -> Zeroizing<Vec<i64>> {
     let limit = Width::Bits64.bound(clients);
-    let metric = |mean: f32| {
-        let total = f64::from(mean) * contribution.examples as f64 * METRIC_UNIT;
-        (total.round() as i64).clamp(-limit, limit)
+    let total = |mean: f32, count: f64| {
+        ((f64::from(mean) * count * METRIC_UNIT).round() as i64).clamp(-limit, limit)
     };
+    let metric = |mean| total(mean, contribution.examples as f64);
     let totals: [i64; TOTALS] = [
         weight.units,
         contribution.examples as i64,
@@ -181,19 +235,20 @@ fn totals(contribution: &Contribution, weight: Weight, clients: u32) -> Zeroizin
         metric(contribution.accuracy),
         weight.lowered.into(),
     ];
-    Zeroizing::new(totals.into())
+    let steps = contribution.steps.map(|steps| total(steps, weight.value()));
+    Zeroizing::new(totals.into_iter().chain(steps).collect())
 }
 
-fn peak(values: &[f32]) -> f64 {
+pub(super) fn peak(values: &[f32]) -> f64 {
     values.iter().fold(0.0, |peak, value| value.abs().max(peak)).into()
 }
 
-fn norm(values: &[f32]) -> f64 {
+pub(super) fn norm(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }
 
 /// Up or down, with no bias.
-fn round(exact: f64, rng: &mut impl Rng) -> i64 {
+pub(super) fn round(exact: f64, rng: &mut impl Rng) -> i64 {
     let below = exact.floor();
     let up = f64::from(rng.random::<u32>()) < (exact - below) * power(32);
     (below as i64).saturating_add(up.into())

@@ -11,6 +11,7 @@ use super::{
     Advert, Agreements, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal,
     RevealedShare, Roster, SealedShare, SharedSecret, Shares, Sizing, Terms,
 };
+use crate::privacy::Demand;
 use crate::vector::{Layout, Vector};
 
 /// The weakest cohort that a client will join, whatever the aggregator asks.
@@ -19,11 +20,23 @@ pub struct Policy {
     /// The fewest clients in a sum that holds this one's input, after the dropouts allowed.
     pub min_clients: u32,
     pub min_collusion: Fraction,
+    /// `None`: masking without noise will do.
+    pub privacy: Option<Demand>,
+    /// Whether to train embedding tables, whose sum shows the keys that a cohort touched.
+    pub tables: bool,
+    /// Whether to fetch only the shards that it needs of them, which the server sees.
+    pub shards: bool,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { min_clients: MIN_CLIENTS, min_collusion: Fraction::percent(5) }
+        Self {
+            min_clients: MIN_CLIENTS,
+            min_collusion: Fraction::percent(5),
+            privacy: None,
+            tables: false,
+            shards: false,
+        }
     }
 }
 
@@ -36,6 +49,16 @@ pub enum Objection {
     SmallCohort { clients: u32, wanted: u32 },
     #[error("the cohort's neighbours and threshold withstand less collusion than the policy asks")]
     WeakThreshold,
+    #[error("the task adds no noise, and the policy asks for differential privacy")]
+    NoNoise,
+    #[error("the task leaves its noise to the server, which the policy does not allow")]
+    CentralNoise,
+    #[error("the task's epsilon is {}.{:02}, which is more than the policy allows", hundredths / 100, hundredths % 100)]
+    LittleNoise { hundredths: u64 },
+    #[error(
+        "the task has sparse tables, whose sum shows the server the keys that a cohort touched, and the policy does not allow them"
+    )]
+    SparseTables,
     #[error("the roster does not list this client's neighbours")]
     WrongNeighbours,
     #[error("the roster repeats a key")]

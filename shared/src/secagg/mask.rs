@@ -5,7 +5,7 @@ use ctr::Ctr32BE;
 use ctr::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
 use zeroize::Zeroizing;
 
-use crate::vector::{Segment, Sign, combine};
+use crate::vector::{Segment, Sign};
 
 pub struct Mask {
     pub key: Zeroizing<[u8; 16]>,
@@ -23,10 +23,11 @@ impl Mask {
         let mut cipher = Ctr32BE::<Aes128>::new((&*self.key).into(), &[0; 16].into());
         cipher.seek(segment.offset as u64);
         let mut buffer = Zeroizing::new([0; 4096]);
-        for run in segment.bytes.chunks_mut(buffer.len()) {
-            let keystream = &mut buffer[..run.len()];
+        let width = segment.width;
+        for bytes in segment.bytes.chunks_mut(buffer.len()) {
+            let keystream = &mut buffer[..bytes.len()];
             cipher.write_keystream(keystream);
-            combine(run, keystream, segment.width, self.sign);
+            Segment { offset: 0, width, bytes }.combine(keystream, self.sign);
         }
     }
 }

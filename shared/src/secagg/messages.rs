@@ -6,6 +6,7 @@ use zeroize::{Zeroize, ZeroizeOnDrop};
 
 use super::{Keys, Sizing};
 use crate::Digest;
+use crate::staleness::Window;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -46,6 +47,8 @@ pub struct Roster {
     pub sizing: Sizing,
     /// Its neighbours, by ascending id.
     pub peers: Vec<Peer>,
+    /// The versions that an asynchronous cohort accepts. The protocol itself does not read it.
+    pub window: Option<Window>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

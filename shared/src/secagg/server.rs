@@ -47,7 +47,6 @@ impl<'a> Upload<'a> {
 }
 
 struct Member {
-    ticket: Ticket,
     advert: Advert,
     neighbours: Vec<u32>,
     heard: Duration,
@@ -97,7 +96,8 @@ pub struct Cohort {
     layout: Layout,
     timeouts: Timeouts,
     members: Vec<Member>,
-    ids: HashMap<Ticket, u32>,
+    /// By the receipt of each member's ticket.
+    ids: HashMap<Digest, u32>,
     step: Step,
     step_began: Duration,
     /// The uploads so far. `None` once the cohort has ended.
@@ -105,19 +105,19 @@ pub struct Cohort {
 }
 
 impl Cohort {
-    /// Numbers the clients in a random order, which decides who neighbours whom.
+    /// Numbers the clients in a random order, which decides who neighbours whom. Each is
+    /// named by its ticket's receipt.
     pub fn seal(
         terms: &Terms,
         sizing: Sizing,
-        mut clients: Vec<(Ticket, Advert)>,
+        mut clients: Vec<(Digest, Advert)>,
         timeouts: Timeouts,
         now: Duration,
         rng: &mut impl CryptoRng,
     ) -> Self {
         assert_eq!(clients.len(), sizing.clients() as usize, "the sizing is for these clients");
         clients.shuffle(rng);
-        let member = |(id, &(ticket, advert))| Member {
-            ticket,
+        let member = |(id, &(_, advert))| Member {
             advert,
             neighbours: sizing.neighbours_of(id),
             heard: now,
@@ -133,7 +133,7 @@ impl Cohort {
             layout: terms.layout,
             timeouts,
             members: (0..).zip(&clients).map(member).collect(),
-            ids: clients.iter().map(|(ticket, _)| *ticket).zip(0..).collect(),
+            ids: clients.iter().map(|(receipt, _)| *receipt).zip(0..).collect(),
             step: Step::Share,
             step_began: now,
             sum: Some(Vector::zeros(terms.layout)),
@@ -148,13 +148,14 @@ impl Cohort {
         self.step
     }
 
-    /// The members whose inputs are in the sum.
-    pub fn survivors(&self) -> impl Iterator<Item = &Ticket> {
-        self.members.iter().filter(|member| member.upload.is_some()).map(|member| &member.ticket)
+    /// How many members have sent that step's message.
+    pub fn senders(&self, step: Step) -> u32 {
+        self.members.iter().filter(|member| member.has_sent(step)).count() as u32
     }
 
-    pub fn has_survived(&self, ticket: &Ticket) -> bool {
-        self.member(ticket).is_ok_and(|(_, member)| member.upload.is_some())
+    /// Whether the input of the member with this receipt is in the sum.
+    pub fn has_survived(&self, receipt: Digest) -> bool {
+        self.ids.get(&receipt).is_some_and(|&id| self.members[id as usize].upload.is_some())
     }
 
     pub fn share(&mut self, ticket: &Ticket, shares: Shares) -> Result<(), Refusal> {
@@ -258,7 +259,7 @@ impl Cohort {
             Step::Advertise => {
                 let peers =
                     neighbours.map(|(id, other)| Peer { id, keys: other.advert.keys }).collect();
-                Answer::Roster(Roster { id, sizing: self.sizing, peers })
+                Answer::Roster(Roster { id, sizing: self.sizing, peers, window: None })
             }
             Step::Share if self.step > step => {
                 let delivery = |(sender, other): (u32, &Member)| {
@@ -283,7 +284,7 @@ impl Cohort {
     /// not prolong a later step.
     pub fn heard(&mut self, ticket: &Ticket, now: Duration) {
         if self.step == Step::Upload
-            && let Some(&id) = self.ids.get(ticket)
+            && let Some(&id) = self.ids.get(&ticket.receipt())
         {
             self.members[id as usize].heard = now;
         }
@@ -291,7 +292,7 @@ impl Cohort {
 
     /// Stops waiting for a member. What it has sent still counts.
     pub fn leave(&mut self, ticket: &Ticket) {
-        if let Some(&id) = self.ids.get(ticket) {
+        if let Some(&id) = self.ids.get(&ticket.receipt()) {
             self.members[id as usize].left = true;
         }
     }
@@ -327,8 +328,7 @@ impl Cohort {
             if !due {
                 return None;
             }
-            let clients =
-                self.members.iter().filter(|member| member.has_sent(self.step)).count() as u32;
+            let clients = self.senders(self.step);
             let needed = self.sizing.min_survivors();
             if clients < needed {
                 return self.abort(Abort::TooFewClients { step: self.step, clients, needed });
@@ -338,9 +338,14 @@ impl Cohort {
         }
     }
 
-    fn abort(&mut self, cause: Abort) -> Option<Result<Recovery, Abort>> {
+    /// Ends the cohort without a sum.
+    pub fn abandon(&mut self) {
         self.sum = None;
         self.members.iter_mut().for_each(|member| member.collected.clear());
+    }
+
+    fn abort(&mut self, cause: Abort) -> Option<Result<Recovery, Abort>> {
+        self.abandon();
         Some(Err(cause))
     }
 
@@ -356,7 +361,7 @@ impl Cohort {
     }
 
     fn member(&self, ticket: &Ticket) -> Result<(u32, &Member), Refusal> {
-        let id = self.ids.get(ticket);
+        let id = self.ids.get(&ticket.receipt());
         let id =
             *id.ok_or_else(|| Code::UnknownTicket.because("this ticket is not in the cohort"))?;
         Ok((id, &self.members[id as usize]))

@@ -83,7 +83,7 @@ fn validate_numbers(key: &str, numbers: &[f64]) -> Result<(), TaskError> {
     require(usable, key, "must hold finite numbers")
 }
 
-fn validate_names(key: &str, names: Option<&[String]>) -> Result<(), TaskError> {
+pub(super) fn validate_names(key: &str, names: Option<&[String]>) -> Result<(), TaskError> {
     let Some(names) = names else { return Ok(()) };
     require(!names.is_empty(), key, "must not be empty")?;
     let mut seen = HashSet::new();

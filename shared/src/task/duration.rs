@@ -7,11 +7,19 @@ use serde::{Deserialize, Deserializer, Serializer};
 
 /// humantime panics on a sum that overflows by a whole second, which takes more text than this.
 const MAX_LENGTH: usize = 26;
+const DAY: u128 = 86_400_000;
 
 pub fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    // Whole milliseconds keep the text short enough to be read back.
-    serializer
-        .collect_str(&humantime::format_duration(Duration::from_millis(time.as_millis() as u64)))
+    // Whole milliseconds, and days in place of months, keep the text short enough to be read back.
+    let (days, millis) = (time.as_millis() / DAY, time.as_millis() % DAY);
+    let rest = humantime::format_duration(Duration::from_millis(millis as u64));
+    match (days, millis) {
+        (..=1, _) => serializer.collect_str(&humantime::format_duration(Duration::from_millis(
+            time.as_millis() as u64,
+        ))),
+        (_, 0) => serializer.collect_str(&format_args!("{days}days")),
+        _ => serializer.collect_str(&format_args!("{days}days {rest}")),
+    }
 }
 
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

@@ -2,25 +2,27 @@
 
 use serde_json::Value;
 
-use super::{Task, TaskError};
+use super::{Field, TableSettings, Task, TaskError};
 use crate::data::Input;
 
 impl Task {
     pub fn from_toml(text: &str) -> Result<Self, TaskError> {
-        let mut table: toml::Table = toml::from_str(text)
+        let table = toml::from_str(text)
             .map_err(|error| TaskError::Syntax(error.to_string().trim_end().into()))?;
-        if table.contains_key("privacy") {
-            let problem = "is not supported: this release masks updates but adds no noise";
-            return Err(TaskError::value("privacy", problem));
-        }
+        Self::from_table(table)
+    }
+
+    pub(super) fn from_table(mut table: toml::Table) -> Result<Self, TaskError> {
         check_keys(&table)?;
         spell_out_words(&mut table);
-        let task: Self = serde_path_to_error::deserialize(table).map_err(|error| {
+        let mut task: Self = serde_path_to_error::deserialize(table).map_err(|error| {
             TaskError::value(
                 &error.path().to_string(),
                 format!("is wrong: {}", error.inner().message()),
             )
         })?;
+        task.fill_schedule();
+        task.tables.values_mut().for_each(TableSettings::fill);
         task.validate()?;
         Ok(task)
     }
@@ -28,7 +30,13 @@ impl Task {
 
 fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
     // Absent options serialize as null, so the default task lists every key.
-    let defaults = serde_json::to_value(Task::default()).expect("a task is plain data");
+    let defaults = Task {
+        privacy: Some(Default::default()),
+        evaluate: Some(Default::default()),
+        statistics: Some(Default::default()),
+        ..Task::default()
+    };
+    let defaults = serde_json::to_value(defaults).expect("a task is plain data");
     let mut known = Vec::new();
     for (name, value) in defaults.as_object().into_iter().flatten() {
         known.push(name.clone());
@@ -45,28 +53,36 @@ fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
         };
         let heading =
             || TaskError::value(name, format!("must be a table, under the heading [{name}]"));
-        if let Some(key) =
-            value.as_table().ok_or_else(heading)?.keys().find(|key| !section.contains_key(*key))
+        if let Some(key) = value
+            .as_table()
+            .ok_or_else(heading)?
+            .keys()
+            .find(|key| name != "tables" && !section.contains_key(*key))
         {
             return Err(unknown(format!("{name}.{key}")));
         }
     }
 
-    let inputs = table.get("data").and_then(|data| data.get("inputs")?.as_table());
-    let defaults = serde_json::json!(Input::default());
-    for (name, input) in inputs.into_iter().flatten() {
-        let path = |key: &String| format!("data.inputs.{name}.{key}");
-        let mut keys = input.as_table().into_iter().flat_map(toml::Table::keys);
-        if let Some(key) = keys.find(|key| defaults.get(key).is_none()) {
-            known.extend(defaults.as_object().into_iter().flatten().map(|(key, _)| path(key)));
-            let key = path(key);
-            return Err(TaskError::UnknownKey { nearest: nearest(&key, &known), key });
+    for (section, defaults) in [
+        ("data.inputs", serde_json::json!(Input::default())),
+        ("statistics.fields", serde_json::json!(Field::default())),
+        ("tables", serde_json::json!(TableSettings::default())),
+    ] {
+        let named = section.split('.').try_fold(table, |outer, key| outer.get(key)?.as_table());
+        for (name, inner) in named.into_iter().flatten() {
+            let path = |key: &String| format!("{section}.{name}.{key}");
+            let mut keys = inner.as_table().into_iter().flat_map(toml::Table::keys);
+            if let Some(key) = keys.find(|key| defaults.get(key).is_none()) {
+                known.extend(defaults.as_object().into_iter().flatten().map(|(key, _)| path(key)));
+                let key = path(key);
+                return Err(TaskError::UnknownKey { nearest: nearest(&key, &known), key });
+            }
         }
     }
     Ok(())
 }
 
-/// Classes and categories are words, but people write `[1, 2, 3]` or `[false, true]` too.
+/// Classes, categories and keys are words, but people write `[1, 2, 3]` or `[false, true]` too.
 fn spell_out_words(table: &mut toml::Table) {
     fn spell_out(value: &mut toml::Value) {
         match value {
@@ -77,8 +93,8 @@ fn spell_out_words(table: &mut toml::Table) {
             _ => {}
         }
     }
-    for key in ["classes", "categories"] {
-        if let Some(words) = table.get_mut("data").and_then(|data| data.get_mut(key)) {
+    for (section, key) in [("data", "classes"), ("data", "categories"), ("statistics", "keys")] {
+        if let Some(words) = table.get_mut(section).and_then(|section| section.get_mut(key)) {
             spell_out(words);
         }
     }

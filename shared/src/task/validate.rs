@@ -2,25 +2,27 @@
 
 use std::time::Duration;
 
-use super::{Task, TaskError};
+use super::{Mode, Round, Task, TaskError};
 use crate::encoding::Compression;
 use crate::secagg::{Fraction, MAX_CLIENTS, MIN_CLIENTS};
+use crate::staleness::MAX_STALENESS;
 use crate::vector::Width;
 
 /// Every client of a round holds a connection until it commits.
 const MAX_ROUND: u32 = 100_000;
 const MAX_NAME: usize = 64;
+const MAX_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
 const TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
 
-pub(super) fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<(), TaskError> {
+pub(crate) fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<(), TaskError> {
     holds.then_some(()).ok_or_else(|| TaskError::value(key, problem))
 }
 
 impl Task {
     pub(super) fn validate(&self) -> Result<(), TaskError> {
         require(!self.name.is_empty(), "name", "is required")?;
-        require(!self.model.is_empty(), "model", "is required")?;
+        self.validate_statistics()?;
         // The name is a segment of a URL, where dots alone would mean another path.
         let plain = self.name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
         require(
@@ -39,6 +41,7 @@ impl Task {
             ("train.batch_size", Some(self.train.batch_size)),
             ("train.max_steps", self.train.max_steps),
             ("round.max_weight", self.round.max_weight),
+            ("server.keep_versions", self.server.keep_versions),
         ] {
             require(count != Some(0), key, "must be at least 1")?;
         }
@@ -54,6 +57,11 @@ impl Task {
         ] {
             require(TIMES.contains(&time), key, "must be between \"100ms\" and \"7days\"")?;
         }
+        require(
+            self.round.min_interval <= MAX_INTERVAL,
+            "round.min_interval",
+            "must be at most \"365days\"",
+        )?;
         let train = &self.train;
         require(
             (0.0..1.0).contains(&train.momentum),
@@ -68,9 +76,38 @@ impl Task {
         )?;
         let clips = train.max_grad_norm.is_none_or(|norm| usable(norm) && norm > 0.0);
         require(clips, "train.max_grad_norm", "must be a positive number")?;
+        self.validate_learning()?;
+        self.validate_tables()?;
         self.validate_data()?;
         self.validate_cohorts()?;
+        self.validate_evaluate()?;
+        self.validate_mode()?;
+        self.privacy.iter().try_for_each(|privacy| privacy.validate(self))?;
         self.validate_compression()
+    }
+
+    fn validate_mode(&self) -> Result<(), TaskError> {
+        let round = &self.round;
+        if round.mode == Mode::Sync {
+            let problem = "applies only with `round.mode = \"async\"`";
+            require(round.concurrency.is_none(), "round.concurrency", problem)?;
+            let is_unset = round.max_staleness == Round::default().max_staleness;
+            return require(is_unset, "round.max_staleness", problem);
+        }
+        require(
+            (round.clients..=3 * MAX_ROUND).contains(&round.places()),
+            "round.concurrency",
+            format!(
+                "must be between `round.clients`, which is {}, and {}",
+                round.clients,
+                3 * MAX_ROUND
+            ),
+        )?;
+        require(
+            round.max_staleness <= MAX_STALENESS,
+            "round.max_staleness",
+            format!("must be at most {MAX_STALENESS}"),
+        )
     }
 
     fn validate_compression(&self) -> Result<(), TaskError> {

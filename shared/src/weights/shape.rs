@@ -18,12 +18,15 @@ pub struct Tensor {
 pub struct Shape(pub Vec<Tensor>);
 
 impl Shape {
+    /// Of a task that has no model.
+    pub const NONE: Self = Self(Vec::new());
+
     /// One trained tensor.
     pub fn flat(length: usize) -> Self {
         Self(vec![Tensor { range: 0..length, statistic: false }])
     }
 
-    #[allow(clippy::len_without_is_empty, reason = "a task has at least one weight")]
+    #[allow(clippy::len_without_is_empty, reason = "a model has at least one weight")]
     pub fn len(&self) -> usize {
         self.0.last().map_or(0, |tensor| tensor.range.end)
     }

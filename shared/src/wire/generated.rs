@@ -98,10 +98,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Step {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 19;
+pub const ENUM_MAX_BODY: u8 = 22;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 20] = [
+pub const ENUM_VALUES_BODY: [Body; 23] = [
   Body::NONE,
   Body::CheckIn,
   Body::Advertise,
@@ -122,6 +122,9 @@ pub const ENUM_VALUES_BODY: [Body; 20] = [
   Body::Dropouts,
   Body::Committed,
   Body::Aborted,
+  Body::Evaluate,
+  Body::Report,
+  Body::Survey,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -149,9 +152,12 @@ impl Body {
   pub const Dropouts: Self = Self(17);
   pub const Committed: Self = Self(18);
   pub const Aborted: Self = Self(19);
+  pub const Evaluate: Self = Self(20);
+  pub const Report: Self = Self(21);
+  pub const Survey: Self = Self(22);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 19;
+  pub const ENUM_MAX: u8 = 22;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::CheckIn,
@@ -173,6 +179,9 @@ impl Body {
     Self::Dropouts,
     Self::Committed,
     Self::Aborted,
+    Self::Evaluate,
+    Self::Report,
+    Self::Survey,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -197,6 +206,9 @@ impl Body {
       Self::Dropouts => Some("Dropouts"),
       Self::Committed => Some("Committed"),
       Self::Aborted => Some("Aborted"),
+      Self::Evaluate => Some("Evaluate"),
+      Self::Report => Some("Report"),
+      Self::Survey => Some("Survey"),
       _ => None,
     }
   }
@@ -961,6 +973,434 @@ impl<'a> RevealedShare {
 
 }
 
+// struct Mark, aligned to 4
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Mark(pub [u8; 36]);
+impl Default for Mark { 
+  fn default() -> Self { 
+    Self([0; 36])
+  }
+}
+impl ::core::fmt::Debug for Mark {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Mark")
+      .field("version", &self.version())
+      .field("digest", &self.digest())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Mark {}
+impl<'a> ::flatbuffers::Follow<'a> for Mark {
+  type Inner = &'a Mark;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Mark>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Mark {
+  type Inner = &'a Mark;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Mark>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Mark {
+    type Output = Mark;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Mark as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(4)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Mark {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Mark {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    version: u32,
+    digest: &Digest,
+  ) -> Self {
+    let mut s = Self([0; 36]);
+    s.set_version(version);
+    s.set_digest(digest);
+    s
+  }
+
+  pub fn version(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_version(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn digest(&self) -> &Digest {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[4..].as_ptr() as *const Digest) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_digest(&mut self, x: &Digest) {
+    self.0[4..4 + 32].copy_from_slice(&x.0)
+  }
+
+}
+
+// struct Promise, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Promise(pub [u8; 24]);
+impl Default for Promise { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Promise {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Promise")
+      .field("cost", &self.cost())
+      .field("delta", &self.delta())
+      .field("max_participations", &self.max_participations())
+      .field("central", &self.central())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Promise {}
+impl<'a> ::flatbuffers::Follow<'a> for Promise {
+  type Inner = &'a Promise;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Promise>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Promise {
+  type Inner = &'a Promise;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Promise>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Promise {
+    type Output = Promise;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Promise as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Promise {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Promise {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    cost: f64,
+    delta: f64,
+    max_participations: u32,
+    central: bool,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_cost(cost);
+    s.set_delta(delta);
+    s.set_max_participations(max_participations);
+    s.set_central(central);
+    s
+  }
+
+  pub fn cost(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_cost(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn delta(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_delta(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn max_participations(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_max_participations(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn central(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[20..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_central(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[20..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Scoring, aligned to 4
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Scoring(pub [u8; 8]);
+impl Default for Scoring { 
+  fn default() -> Self { 
+    Self([0; 8])
+  }
+}
+impl ::core::fmt::Debug for Scoring {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Scoring")
+      .field("classes", &self.classes())
+      .field("bins", &self.bins())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Scoring {}
+impl<'a> ::flatbuffers::Follow<'a> for Scoring {
+  type Inner = &'a Scoring;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Scoring>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Scoring {
+  type Inner = &'a Scoring;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Scoring>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Scoring {
+    type Output = Scoring;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Scoring as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(4)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Scoring {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Scoring {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    classes: u32,
+    bins: u32,
+  ) -> Self {
+    let mut s = Self([0; 8]);
+    s.set_classes(classes);
+    s.set_bins(bins);
+    s
+  }
+
+  pub fn classes(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_classes(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn bins(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[4..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_bins(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[4..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 // struct Sketch, aligned to 4
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -1102,6 +1542,346 @@ impl<'a> Sketch {
         ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
+  }
+
+}
+
+// struct Noise, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Noise(pub [u8; 24]);
+impl Default for Noise { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Noise {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Noise")
+      .field("steps", &self.steps())
+      .field("variance", &self.variance())
+      .field("central", &self.central())
+      .field("votes", &self.votes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Noise {}
+impl<'a> ::flatbuffers::Follow<'a> for Noise {
+  type Inner = &'a Noise;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Noise>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Noise {
+  type Inner = &'a Noise;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Noise>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Noise {
+    type Output = Noise;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Noise as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Noise {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Noise {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    steps: f64,
+    variance: f64,
+    central: bool,
+    votes: bool,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_steps(steps);
+    s.set_variance(variance);
+    s.set_central(central);
+    s.set_votes(votes);
+    s
+  }
+
+  pub fn steps(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_steps(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn variance(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_variance(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn central(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_central(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn votes(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[17..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_votes(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[17..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Sparse, aligned to 4
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sparse(pub [u8; 84]);
+impl Default for Sparse { 
+  fn default() -> Self { 
+    Self([0; 84])
+  }
+}
+impl ::core::fmt::Debug for Sparse {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Sparse")
+      .field("seed", &self.seed())
+      .field("clients", &self.clients())
+      .field("dims", &self.dims())
+      .field("keys", &self.keys())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Sparse {}
+impl<'a> ::flatbuffers::Follow<'a> for Sparse {
+  type Inner = &'a Sparse;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Sparse>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Sparse {
+  type Inner = &'a Sparse;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Sparse>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Sparse {
+    type Output = Sparse;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Sparse as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(4)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Sparse {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Sparse {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    seed: &[u8; 16],
+    clients: u32,
+    dims: &[u32; 8],
+    keys: &[u32; 8],
+  ) -> Self {
+    let mut s = Self([0; 84]);
+    s.set_seed(seed);
+    s.set_clients(clients);
+    s.set_dims(dims);
+    s.set_keys(keys);
+    s
+  }
+
+  pub fn seed(&'a self) -> ::flatbuffers::Array<'a, u8, 16> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_seed(&mut self, items: &[u8; 16]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+  pub fn clients(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_clients(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn dims(&'a self) -> ::flatbuffers::Array<'a, u32, 8> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 20) }
+  }
+
+  pub fn set_dims(&mut self, items: &[u32; 8]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 20, items) };
+  }
+
+  pub fn keys(&'a self) -> ::flatbuffers::Array<'a, u32, 8> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 52) }
+  }
+
+  pub fn set_keys(&mut self, items: &[u32; 8]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 52, items) };
   }
 
 }
@@ -1817,6 +2597,249 @@ impl ::core::fmt::Debug for Leave<'_> {
       ds.finish()
   }
 }
+pub enum EvaluateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Evaluate<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Evaluate<'a> {
+  type Inner = Evaluate<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Evaluate<'a> {
+  pub const VT_SCHEMA: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MARK: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Evaluate { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EvaluateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Evaluate<'bldr>> {
+    let mut builder = EvaluateBuilder::new(_fbb);
+    if let Some(x) = args.mark { builder.add_mark(x); }
+    if let Some(x) = args.version { builder.add_version(x); }
+    if let Some(x) = args.schema { builder.add_schema(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn schema(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Evaluate::VT_SCHEMA, None)}
+  }
+  #[inline]
+  pub fn version(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Evaluate::VT_VERSION, None)}
+  }
+  #[inline]
+  pub fn mark(&self) -> Option<&'a Mark> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Mark>(Evaluate::VT_MARK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Evaluate<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("schema", Self::VT_SCHEMA, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<Mark>("mark", Self::VT_MARK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EvaluateArgs<'a> {
+    pub schema: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub version: Option<u32>,
+    pub mark: Option<&'a Mark>,
+}
+impl<'a> Default for EvaluateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    EvaluateArgs {
+      schema: None,
+      version: None,
+      mark: None,
+    }
+  }
+}
+
+pub struct EvaluateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EvaluateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_schema(&mut self, schema: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Evaluate::VT_SCHEMA, schema);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot_always::<u32>(Evaluate::VT_VERSION, version);
+  }
+  #[inline]
+  pub fn add_mark(&mut self, mark: &Mark) {
+    self.fbb_.push_slot_always::<&Mark>(Evaluate::VT_MARK, mark);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EvaluateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EvaluateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Evaluate<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Evaluate<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Evaluate");
+      ds.field("schema", &self.schema());
+      ds.field("version", &self.version());
+      ds.field("mark", &self.mark());
+      ds.finish()
+  }
+}
+pub enum ReportOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Report<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Report<'a> {
+  type Inner = Report<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Report<'a> {
+  pub const VT_SCHEMA: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MARK: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Report { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Report<'bldr>> {
+    let mut builder = ReportBuilder::new(_fbb);
+    if let Some(x) = args.mark { builder.add_mark(x); }
+    if let Some(x) = args.schema { builder.add_schema(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn schema(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Report::VT_SCHEMA, None)}
+  }
+  #[inline]
+  pub fn mark(&self) -> Option<&'a Mark> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Mark>(Report::VT_MARK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Report<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("schema", Self::VT_SCHEMA, false)?
+     .visit_field::<Mark>("mark", Self::VT_MARK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportArgs<'a> {
+    pub schema: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub mark: Option<&'a Mark>,
+}
+impl<'a> Default for ReportArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportArgs {
+      schema: None,
+      mark: None,
+    }
+  }
+}
+
+pub struct ReportBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_schema(&mut self, schema: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_SCHEMA, schema);
+  }
+  #[inline]
+  pub fn add_mark(&mut self, mark: &Mark) {
+    self.fbb_.push_slot_always::<&Mark>(Report::VT_MARK, mark);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Report<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Report<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Report");
+      ds.field("schema", &self.schema());
+      ds.field("mark", &self.mark());
+      ds.finish()
+  }
+}
 pub enum ModelInfoOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1838,6 +2861,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_WEIGHTS: ::flatbuffers::VOffsetT = 8;
   pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
   pub const VT_QUANTIZED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TABLES: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1849,6 +2873,7 @@ impl<'a> ModelInfo<'a> {
     args: &'args ModelInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
+    if let Some(x) = args.tables { builder.add_tables(x); }
     if let Some(x) = args.data { builder.add_data(x); }
     if let Some(x) = args.weights { builder.add_weights(x); }
     if let Some(x) = args.graph { builder.add_graph(x); }
@@ -1893,6 +2918,13 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ModelInfo::VT_QUANTIZED, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn tables(&self) -> Option<&'a Digest> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Digest>(ModelInfo::VT_TABLES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -1906,6 +2938,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<Digest>("weights", Self::VT_WEIGHTS, true)?
      .visit_field::<Digest>("data", Self::VT_DATA, true)?
      .visit_field::<bool>("quantized", Self::VT_QUANTIZED, false)?
+     .visit_field::<Digest>("tables", Self::VT_TABLES, false)?
      .finish();
     Ok(())
   }
@@ -1916,6 +2949,7 @@ pub struct ModelInfoArgs<'a> {
     pub weights: Option<&'a Digest>,
     pub data: Option<&'a Digest>,
     pub quantized: bool,
+    pub tables: Option<&'a Digest>,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -1926,6 +2960,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       weights: None, // required field
       data: None, // required field
       quantized: false,
+      tables: None,
     }
   }
 }
@@ -1956,6 +2991,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(ModelInfo::VT_QUANTIZED, quantized, false);
   }
   #[inline]
+  pub fn add_tables(&mut self, tables: &Digest) {
+    self.fbb_.push_slot_always::<&Digest>(ModelInfo::VT_TABLES, tables);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -1981,6 +3020,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("weights", &self.weights());
       ds.field("data", &self.data());
       ds.field("quantized", &self.quantized());
+      ds.field("tables", &self.tables());
       ds.finish()
   }
 }
@@ -2013,6 +3053,8 @@ impl<'a> Training<'a> {
   pub const VT_BATCH_SIZE: ::flatbuffers::VOffsetT = 24;
   pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 26;
   pub const VT_MAX_STEPS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_PROXIMAL: ::flatbuffers::VOffsetT = 30;
+  pub const VT_NORMALIZE_STEPS: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2024,6 +3066,7 @@ impl<'a> Training<'a> {
     args: &'args TrainingArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Training<'bldr>> {
     let mut builder = TrainingBuilder::new(_fbb);
+    builder.add_proximal(args.proximal);
     if let Some(x) = args.max_grad_norm { builder.add_max_grad_norm(x); }
     if let Some(x) = args.weight_decay { builder.add_weight_decay(x); }
     builder.add_momentum(args.momentum);
@@ -2035,6 +3078,7 @@ impl<'a> Training<'a> {
     builder.add_ignore_label(args.ignore_label);
     if let Some(x) = args.output { builder.add_output(x); }
     if let Some(x) = args.loss { builder.add_loss(x); }
+    builder.add_normalize_steps(args.normalize_steps);
     builder.add_shuffle(args.shuffle);
     builder.add_loss_in_graph(args.loss_in_graph);
     builder.finish()
@@ -2132,6 +3176,20 @@ impl<'a> Training<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Training::VT_MAX_STEPS, None)}
   }
+  #[inline]
+  pub fn proximal(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Training::VT_PROXIMAL, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn normalize_steps(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Training::VT_NORMALIZE_STEPS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Training<'_> {
@@ -2153,6 +3211,8 @@ impl ::flatbuffers::Verifiable for Training<'_> {
      .visit_field::<u32>("batch_size", Self::VT_BATCH_SIZE, false)?
      .visit_field::<bool>("shuffle", Self::VT_SHUFFLE, false)?
      .visit_field::<u32>("max_steps", Self::VT_MAX_STEPS, false)?
+     .visit_field::<f64>("proximal", Self::VT_PROXIMAL, false)?
+     .visit_field::<bool>("normalize_steps", Self::VT_NORMALIZE_STEPS, false)?
      .finish();
     Ok(())
   }
@@ -2171,6 +3231,8 @@ pub struct TrainingArgs<'a> {
     pub batch_size: u32,
     pub shuffle: bool,
     pub max_steps: Option<u32>,
+    pub proximal: f64,
+    pub normalize_steps: bool,
 }
 impl<'a> Default for TrainingArgs<'a> {
   #[inline]
@@ -2189,6 +3251,8 @@ impl<'a> Default for TrainingArgs<'a> {
       batch_size: 0,
       shuffle: false,
       max_steps: None,
+      proximal: 0.0,
+      normalize_steps: false,
     }
   }
 }
@@ -2251,6 +3315,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TrainingBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u32>(Training::VT_MAX_STEPS, max_steps);
   }
   #[inline]
+  pub fn add_proximal(&mut self, proximal: f64) {
+    self.fbb_.push_slot::<f64>(Training::VT_PROXIMAL, proximal, 0.0);
+  }
+  #[inline]
+  pub fn add_normalize_steps(&mut self, normalize_steps: bool) {
+    self.fbb_.push_slot::<bool>(Training::VT_NORMALIZE_STEPS, normalize_steps, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TrainingBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TrainingBuilder {
@@ -2283,6 +3355,8 @@ impl ::core::fmt::Debug for Training<'_> {
       ds.field("batch_size", &self.batch_size());
       ds.field("shuffle", &self.shuffle());
       ds.field("max_steps", &self.max_steps());
+      ds.field("proximal", &self.proximal());
+      ds.field("normalize_steps", &self.normalize_steps());
       ds.finish()
   }
 }
@@ -2306,6 +3380,8 @@ impl<'a> Plan<'a> {
   pub const VT_TRAINING: ::flatbuffers::VOffsetT = 6;
   pub const VT_MAX_WEIGHT: ::flatbuffers::VOffsetT = 8;
   pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SCORING: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2317,6 +3393,8 @@ impl<'a> Plan<'a> {
     args: &'args PlanArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Plan<'bldr>> {
     let mut builder = PlanBuilder::new(_fbb);
+    if let Some(x) = args.privacy { builder.add_privacy(x); }
+    if let Some(x) = args.scoring { builder.add_scoring(x); }
     builder.add_heartbeat_ms(args.heartbeat_ms);
     if let Some(x) = args.max_weight { builder.add_max_weight(x); }
     if let Some(x) = args.training { builder.add_training(x); }
@@ -2353,6 +3431,20 @@ impl<'a> Plan<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Plan::VT_HEARTBEAT_MS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn scoring(&self) -> Option<&'a Scoring> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Scoring>(Plan::VT_SCORING, None)}
+  }
+  #[inline]
+  pub fn privacy(&self) -> Option<&'a Promise> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Promise>(Plan::VT_PRIVACY, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Plan<'_> {
@@ -2365,6 +3457,8 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Training>>("training", Self::VT_TRAINING, true)?
      .visit_field::<u32>("max_weight", Self::VT_MAX_WEIGHT, false)?
      .visit_field::<u32>("heartbeat_ms", Self::VT_HEARTBEAT_MS, false)?
+     .visit_field::<Scoring>("scoring", Self::VT_SCORING, false)?
+     .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
      .finish();
     Ok(())
   }
@@ -2374,6 +3468,8 @@ pub struct PlanArgs<'a> {
     pub training: Option<::flatbuffers::WIPOffset<Training<'a>>>,
     pub max_weight: Option<u32>,
     pub heartbeat_ms: u32,
+    pub scoring: Option<&'a Scoring>,
+    pub privacy: Option<&'a Promise>,
 }
 impl<'a> Default for PlanArgs<'a> {
   #[inline]
@@ -2383,6 +3479,8 @@ impl<'a> Default for PlanArgs<'a> {
       training: None, // required field
       max_weight: None,
       heartbeat_ms: 0,
+      scoring: None,
+      privacy: None,
     }
   }
 }
@@ -2409,6 +3507,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Plan::VT_HEARTBEAT_MS, heartbeat_ms, 0);
   }
   #[inline]
+  pub fn add_scoring(&mut self, scoring: &Scoring) {
+    self.fbb_.push_slot_always::<&Scoring>(Plan::VT_SCORING, scoring);
+  }
+  #[inline]
+  pub fn add_privacy(&mut self, privacy: &Promise) {
+    self.fbb_.push_slot_always::<&Promise>(Plan::VT_PRIVACY, privacy);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PlanBuilder {
@@ -2432,6 +3538,190 @@ impl ::core::fmt::Debug for Plan<'_> {
       ds.field("training", &self.training());
       ds.field("max_weight", &self.max_weight());
       ds.field("heartbeat_ms", &self.heartbeat_ms());
+      ds.field("scoring", &self.scoring());
+      ds.field("privacy", &self.privacy());
+      ds.finish()
+  }
+}
+pub enum SurveyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Survey<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Survey<'a> {
+  type Inner = Survey<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Survey<'a> {
+  pub const VT_WINDOW: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FORM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MAX_STRINGS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MAX_STRING_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Survey { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SurveyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Survey<'bldr>> {
+    let mut builder = SurveyBuilder::new(_fbb);
+    if let Some(x) = args.privacy { builder.add_privacy(x); }
+    builder.add_heartbeat_ms(args.heartbeat_ms);
+    builder.add_max_string_bytes(args.max_string_bytes);
+    builder.add_max_strings(args.max_strings);
+    if let Some(x) = args.form { builder.add_form(x); }
+    builder.add_window(args.window);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn window(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Survey::VT_WINDOW, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn form(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Survey::VT_FORM, None).unwrap()}
+  }
+  #[inline]
+  pub fn max_strings(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Survey::VT_MAX_STRINGS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn max_string_bytes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Survey::VT_MAX_STRING_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn heartbeat_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Survey::VT_HEARTBEAT_MS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn privacy(&self) -> Option<&'a Promise> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Promise>(Survey::VT_PRIVACY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Survey<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("window", Self::VT_WINDOW, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("form", Self::VT_FORM, true)?
+     .visit_field::<u32>("max_strings", Self::VT_MAX_STRINGS, false)?
+     .visit_field::<u32>("max_string_bytes", Self::VT_MAX_STRING_BYTES, false)?
+     .visit_field::<u32>("heartbeat_ms", Self::VT_HEARTBEAT_MS, false)?
+     .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SurveyArgs<'a> {
+    pub window: u32,
+    pub form: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub max_strings: u32,
+    pub max_string_bytes: u32,
+    pub heartbeat_ms: u32,
+    pub privacy: Option<&'a Promise>,
+}
+impl<'a> Default for SurveyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SurveyArgs {
+      window: 0,
+      form: None, // required field
+      max_strings: 0,
+      max_string_bytes: 0,
+      heartbeat_ms: 0,
+      privacy: None,
+    }
+  }
+}
+
+pub struct SurveyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurveyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_window(&mut self, window: u32) {
+    self.fbb_.push_slot::<u32>(Survey::VT_WINDOW, window, 0);
+  }
+  #[inline]
+  pub fn add_form(&mut self, form: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Survey::VT_FORM, form);
+  }
+  #[inline]
+  pub fn add_max_strings(&mut self, max_strings: u32) {
+    self.fbb_.push_slot::<u32>(Survey::VT_MAX_STRINGS, max_strings, 0);
+  }
+  #[inline]
+  pub fn add_max_string_bytes(&mut self, max_string_bytes: u32) {
+    self.fbb_.push_slot::<u32>(Survey::VT_MAX_STRING_BYTES, max_string_bytes, 0);
+  }
+  #[inline]
+  pub fn add_heartbeat_ms(&mut self, heartbeat_ms: u32) {
+    self.fbb_.push_slot::<u32>(Survey::VT_HEARTBEAT_MS, heartbeat_ms, 0);
+  }
+  #[inline]
+  pub fn add_privacy(&mut self, privacy: &Promise) {
+    self.fbb_.push_slot_always::<&Promise>(Survey::VT_PRIVACY, privacy);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurveyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SurveyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Survey<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Survey::VT_FORM,"form");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Survey<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Survey");
+      ds.field("window", &self.window());
+      ds.field("form", &self.form());
+      ds.field("max_strings", &self.max_strings());
+      ds.field("max_string_bytes", &self.max_string_bytes());
+      ds.field("heartbeat_ms", &self.heartbeat_ms());
+      ds.field("privacy", &self.privacy());
       ds.finish()
   }
 }
@@ -2987,6 +4277,9 @@ impl<'a> Encoding<'a> {
   pub const VT_RANGE: ::flatbuffers::VOffsetT = 6;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 8;
   pub const VT_SKETCH: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STEPS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NOISE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SPARSE: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2999,8 +4292,11 @@ impl<'a> Encoding<'a> {
   ) -> ::flatbuffers::WIPOffset<Encoding<'bldr>> {
     let mut builder = EncodingBuilder::new(_fbb);
     builder.add_range(args.range);
+    if let Some(x) = args.sparse { builder.add_sparse(x); }
+    if let Some(x) = args.noise { builder.add_noise(x); }
     if let Some(x) = args.sketch { builder.add_sketch(x); }
     builder.add_length(args.length);
+    builder.add_steps(args.steps);
     builder.add_bits(args.bits);
     builder.finish()
   }
@@ -3034,6 +4330,27 @@ impl<'a> Encoding<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Sketch>(Encoding::VT_SKETCH, None)}
   }
+  #[inline]
+  pub fn steps(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Encoding::VT_STEPS, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn noise(&self) -> Option<&'a Noise> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Noise>(Encoding::VT_NOISE, None)}
+  }
+  #[inline]
+  pub fn sparse(&self) -> Option<&'a Sparse> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Sparse>(Encoding::VT_SPARSE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Encoding<'_> {
@@ -3046,6 +4363,9 @@ impl ::flatbuffers::Verifiable for Encoding<'_> {
      .visit_field::<f64>("range", Self::VT_RANGE, false)?
      .visit_field::<u32>("length", Self::VT_LENGTH, false)?
      .visit_field::<Sketch>("sketch", Self::VT_SKETCH, false)?
+     .visit_field::<bool>("steps", Self::VT_STEPS, false)?
+     .visit_field::<Noise>("noise", Self::VT_NOISE, false)?
+     .visit_field::<Sparse>("sparse", Self::VT_SPARSE, false)?
      .finish();
     Ok(())
   }
@@ -3055,6 +4375,9 @@ pub struct EncodingArgs<'a> {
     pub range: f64,
     pub length: u32,
     pub sketch: Option<&'a Sketch>,
+    pub steps: bool,
+    pub noise: Option<&'a Noise>,
+    pub sparse: Option<&'a Sparse>,
 }
 impl<'a> Default for EncodingArgs<'a> {
   #[inline]
@@ -3064,6 +4387,9 @@ impl<'a> Default for EncodingArgs<'a> {
       range: 0.0,
       length: 0,
       sketch: None,
+      steps: false,
+      noise: None,
+      sparse: None,
     }
   }
 }
@@ -3090,6 +4416,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EncodingBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Sketch>(Encoding::VT_SKETCH, sketch);
   }
   #[inline]
+  pub fn add_steps(&mut self, steps: bool) {
+    self.fbb_.push_slot::<bool>(Encoding::VT_STEPS, steps, false);
+  }
+  #[inline]
+  pub fn add_noise(&mut self, noise: &Noise) {
+    self.fbb_.push_slot_always::<&Noise>(Encoding::VT_NOISE, noise);
+  }
+  #[inline]
+  pub fn add_sparse(&mut self, sparse: &Sparse) {
+    self.fbb_.push_slot_always::<&Sparse>(Encoding::VT_SPARSE, sparse);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EncodingBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EncodingBuilder {
@@ -3111,6 +4449,123 @@ impl ::core::fmt::Debug for Encoding<'_> {
       ds.field("range", &self.range());
       ds.field("length", &self.length());
       ds.field("sketch", &self.sketch());
+      ds.field("steps", &self.steps());
+      ds.field("noise", &self.noise());
+      ds.field("sparse", &self.sparse());
+      ds.finish()
+  }
+}
+pub enum WindowOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Window<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Window<'a> {
+  type Inner = Window<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Window<'a> {
+  pub const VT_NEWEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WEIGHTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Window { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WindowArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Window<'bldr>> {
+    let mut builder = WindowBuilder::new(_fbb);
+    if let Some(x) = args.weights { builder.add_weights(x); }
+    builder.add_newest(args.newest);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn newest(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Window::VT_NEWEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn weights(&self) -> ::flatbuffers::Vector<'a, Digest> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Digest>>>(Window::VT_WEIGHTS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Window<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("newest", Self::VT_NEWEST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Digest>>>("weights", Self::VT_WEIGHTS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WindowArgs<'a> {
+    pub newest: u32,
+    pub weights: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Digest>>>,
+}
+impl<'a> Default for WindowArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WindowArgs {
+      newest: 0,
+      weights: None, // required field
+    }
+  }
+}
+
+pub struct WindowBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WindowBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_newest(&mut self, newest: u32) {
+    self.fbb_.push_slot::<u32>(Window::VT_NEWEST, newest, 0);
+  }
+  #[inline]
+  pub fn add_weights(&mut self, weights: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Digest>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Window::VT_WEIGHTS, weights);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WindowBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WindowBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Window<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Window::VT_WEIGHTS,"weights");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Window<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Window");
+      ds.field("newest", &self.newest());
+      ds.field("weights", &self.weights());
       ds.finish()
   }
 }
@@ -3137,6 +4592,7 @@ impl<'a> Roster<'a> {
   pub const VT_DROPOUTS: ::flatbuffers::VOffsetT = 12;
   pub const VT_PEERS: ::flatbuffers::VOffsetT = 14;
   pub const VT_ENCODING: ::flatbuffers::VOffsetT = 16;
+  pub const VT_WINDOW: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3148,6 +4604,7 @@ impl<'a> Roster<'a> {
     args: &'args RosterArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Roster<'bldr>> {
     let mut builder = RosterBuilder::new(_fbb);
+    if let Some(x) = args.window { builder.add_window(x); }
     if let Some(x) = args.encoding { builder.add_encoding(x); }
     if let Some(x) = args.peers { builder.add_peers(x); }
     builder.add_dropouts(args.dropouts);
@@ -3202,11 +4659,18 @@ impl<'a> Roster<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Peer>>>(Roster::VT_PEERS, None).unwrap()}
   }
   #[inline]
-  pub fn encoding(&self) -> Encoding<'a> {
+  pub fn encoding(&self) -> Option<Encoding<'a>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Encoding>>(Roster::VT_ENCODING, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Encoding>>(Roster::VT_ENCODING, None)}
+  }
+  #[inline]
+  pub fn window(&self) -> Option<Window<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Window>>(Roster::VT_WINDOW, None)}
   }
 }
 
@@ -3222,7 +4686,8 @@ impl ::flatbuffers::Verifiable for Roster<'_> {
      .visit_field::<u32>("threshold", Self::VT_THRESHOLD, false)?
      .visit_field::<u32>("dropouts", Self::VT_DROPOUTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Peer>>>("peers", Self::VT_PEERS, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Encoding>>("encoding", Self::VT_ENCODING, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Encoding>>("encoding", Self::VT_ENCODING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Window>>("window", Self::VT_WINDOW, false)?
      .finish();
     Ok(())
   }
@@ -3235,6 +4700,7 @@ pub struct RosterArgs<'a> {
     pub dropouts: u32,
     pub peers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Peer>>>,
     pub encoding: Option<::flatbuffers::WIPOffset<Encoding<'a>>>,
+    pub window: Option<::flatbuffers::WIPOffset<Window<'a>>>,
 }
 impl<'a> Default for RosterArgs<'a> {
   #[inline]
@@ -3246,7 +4712,8 @@ impl<'a> Default for RosterArgs<'a> {
       threshold: 0,
       dropouts: 0,
       peers: None, // required field
-      encoding: None, // required field
+      encoding: None,
+      window: None,
     }
   }
 }
@@ -3285,6 +4752,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RosterBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Encoding>>(Roster::VT_ENCODING, encoding);
   }
   #[inline]
+  pub fn add_window(&mut self, window: ::flatbuffers::WIPOffset<Window<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Window>>(Roster::VT_WINDOW, window);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RosterBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RosterBuilder {
@@ -3296,7 +4767,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RosterBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Roster<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Roster::VT_PEERS,"peers");
-    self.fbb_.required(o, Roster::VT_ENCODING,"encoding");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -3311,6 +4781,7 @@ impl ::core::fmt::Debug for Roster<'_> {
       ds.field("dropouts", &self.dropouts());
       ds.field("peers", &self.peers());
       ds.field("encoding", &self.encoding());
+      ds.field("window", &self.window());
       ds.finish()
   }
 }
@@ -4042,6 +5513,48 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_evaluate(&self) -> Option<Evaluate<'a>> {
+    if self.body_type() == Body::Evaluate {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Evaluate::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_report(&self) -> Option<Report<'a>> {
+    if self.body_type() == Body::Report {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Report::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_survey(&self) -> Option<Survey<'a>> {
+    if self.body_type() == Body::Survey {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Survey::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -4072,6 +5585,9 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::Dropouts => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Dropouts>>("Body::Dropouts", pos),
           Body::Committed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Committed>>("Body::Committed", pos),
           Body::Aborted => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Aborted>>("Body::Aborted", pos),
+          Body::Evaluate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Evaluate>>("Body::Evaluate", pos),
+          Body::Report => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Report>>("Body::Report", pos),
+          Body::Survey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Survey>>("Body::Survey", pos),
           _ => Ok(()),
         }
      })?
@@ -4262,6 +5778,27 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::Aborted => {
           if let Some(x) = self.body_as_aborted() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Evaluate => {
+          if let Some(x) = self.body_as_evaluate() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Report => {
+          if let Some(x) = self.body_as_report() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Survey => {
+          if let Some(x) = self.body_as_survey() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -20,6 +20,8 @@ use crate::{Code, Digest, PROTOCOL_VERSION, Refusal};
 
 /// The most that a message other than an upload takes: 1,024 shares come to 147 kB.
 pub const MAX_MESSAGE_BYTES: usize = 256 * 1024;
+/// On a reply, what the client's next messages should have as their `via` parameter.
+pub const VIA_HEADER: &str = "covey-via";
 /// The most that the ticket and the framing add to the masked vector of an upload.
 pub const UPLOAD_OVERHEAD: usize = 256;
 

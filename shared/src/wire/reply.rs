@@ -5,13 +5,17 @@ use std::time::Duration;
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
 use super::{Body, body, fb, finish, verify};
-use crate::encoding::{Encoding, Sketch};
+use crate::encoding::{Capacity, Encoding, Sketch, Sparse};
+use crate::evaluation::Scoring;
+use crate::privacy::{Mechanism, Noise, Promise};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
+use crate::staleness::Window;
+use crate::statistics::{Strings, Survey};
 use crate::training::{Loss, Training};
 use crate::{Code, CohortId, Digest, Refusal, weights};
 
 /// Where to find one version of a task's model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ModelInfo {
     pub version: u32,
     pub graph: Digest,
@@ -20,16 +24,32 @@ pub struct ModelInfo {
     pub data: Digest,
     /// Whether the weights are rounded to `compression.download_bits`.
     pub quantized: bool,
+    /// The [`Manifest`](crate::table::Manifest) of its embedding tables.
+    pub tables: Option<Digest>,
 }
 
 impl ModelInfo {
+    /// The bytes of a [`Reply::Model`], without the code for other replies, which a page would download.
+    pub fn encode(&self) -> Vec<u8> {
+        let b = &mut FlatBufferBuilder::new();
+        let body = (fb::Body::ModelInfo, write_model(b, self).as_union_value());
+        finish(&[], b, body)
+    }
+
+    /// Stands for all of the version's values, in a cohort's terms.
+    pub fn content(&self) -> Digest {
+        let both =
+            |tables: Digest| Digest::of_parts("covey content", &[&self.weights.0, &tables.0]);
+        self.tables.map_or(self.weights, both)
+    }
+
     /// Reads the blob that `weights` names.
     pub fn read_weights(&self, blob: &[u8]) -> Vec<f32> {
         if self.quantized { weights::from_blocks(blob) } else { weights::from_bytes(blob) }
     }
 }
 
-/// What an admitted client is to train, and how.
+/// What an admitted client is to train or score, and how.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     pub model: ModelInfo,
@@ -37,6 +57,9 @@ pub struct Plan {
     pub max_weight: Option<u32>,
     /// How often to check in again while training, to keep the place.
     pub heartbeat: Duration,
+    /// In a plan for evaluation.
+    pub scoring: Option<Scoring>,
+    pub privacy: Option<Promise>,
 }
 
 /// How a cohort ended, for one of its clients.
@@ -56,6 +79,7 @@ pub enum Outcome {
 pub enum Reply {
     Model(ModelInfo),
     Plan(Box<Plan>),
+    Survey(Box<Survey>),
     ComeBack(Duration),
     /// The task takes no clients, for a reason such as `task-ended`.
     Closed {
@@ -74,7 +98,8 @@ pub enum Reply {
         joined: u32,
         needed: u32,
     },
-    Roster(Roster, Encoding),
+    /// An update has an encoding, and so has a report with noise. Else the plan says what is summed.
+    Roster(Roster, Option<Encoding>),
     Inbox(Vec<Delivery>),
     Dropouts(Vec<u32>),
     Outcome(Outcome),
@@ -88,8 +113,9 @@ impl Reply {
     pub fn encode(&self) -> Vec<u8> {
         let b = &mut FlatBufferBuilder::new();
         let body = match self {
-            Self::Model(model) => (fb::Body::ModelInfo, write_model(b, model).as_union_value()),
+            Self::Model(model) => return model.encode(),
             Self::Plan(plan) => write_plan(b, plan),
+            Self::Survey(survey) => write_survey(b, survey),
             Self::ComeBack(after) => {
                 body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after) })
             }
@@ -136,7 +162,9 @@ impl Reply {
         Ok(if let Some(model) = message.body_as_model_info() {
             Self::Model(read_model(model))
         } else if let Some(plan) = message.body_as_plan() {
-            Self::Plan(Box::new(read_plan(plan)))
+            Self::Plan(Box::new(read_plan(plan)?))
+        } else if let Some(survey) = message.body_as_survey() {
+            Self::Survey(Box::new(read_survey(survey)?))
         } else if let Some(come_back) = message.body_as_come_back() {
             Self::ComeBack(Duration::from_millis(come_back.after_ms().into()))
         } else if let Some(closed) = message.body_as_closed() {
@@ -176,12 +204,14 @@ fn write_model<'b>(
     b: &mut FlatBufferBuilder<'b>,
     model: &ModelInfo,
 ) -> WIPOffset<fb::ModelInfo<'b>> {
+    let tables = model.tables.map(fb::Digest::from);
     let args = fb::ModelInfoArgs {
         version: model.version,
         graph: Some(&model.graph.into()),
         weights: Some(&model.weights.into()),
         data: Some(&model.data.into()),
         quantized: model.quantized,
+        tables: tables.as_ref(),
     };
     fb::ModelInfo::create(b, &args)
 }
@@ -193,6 +223,7 @@ fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {
         weights: model.weights().into(),
         data: model.data().into(),
         quantized: model.quantized(),
+        tables: model.tables().map(Digest::from),
     }
 }
 
@@ -213,17 +244,70 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
         batch_size: training.batch_size,
         shuffle: training.shuffle,
         max_steps: training.max_steps,
+        proximal: training.proximal,
+        normalize_steps: training.normalize_steps,
     };
+    let privacy = plan.privacy.map(write_promise);
+    let scoring = plan.scoring.map(|scoring| fb::Scoring::new(scoring.classes(), scoring.bins()));
     let args = fb::PlanArgs {
         model: Some(write_model(b, &plan.model)),
         training: Some(fb::Training::create(b, &training)),
         max_weight: plan.max_weight,
         heartbeat_ms: millis(plan.heartbeat),
+        scoring: scoring.as_ref(),
+        privacy: privacy.as_ref(),
     };
     body!(b, Plan, args)
 }
 
-fn read_plan(plan: fb::Plan<'_>) -> Plan {
+fn read_mechanism(central: bool) -> Mechanism {
+    if central { Mechanism::Central } else { Mechanism::Distributed }
+}
+
+fn write_promise(Promise { mechanism, cost, delta, max_participations }: Promise) -> fb::Promise {
+    fb::Promise::new(cost, delta, max_participations, mechanism == Mechanism::Central)
+}
+
+fn read_promise(promise: &fb::Promise) -> Result<Promise, Refusal> {
+    let promise = Promise {
+        mechanism: read_mechanism(promise.central()),
+        cost: promise.cost(),
+        delta: promise.delta(),
+        max_participations: promise.max_participations(),
+    };
+    let impossible =
+        || Code::Malformed.because("the plan's promise of privacy is not a possible one");
+    promise.is_valid().then_some(promise).ok_or_else(impossible)
+}
+
+fn write_survey(b: &mut FlatBufferBuilder<'_>, survey: &Survey) -> Body {
+    let privacy = survey.privacy.map(write_promise);
+    let args = fb::SurveyArgs {
+        window: survey.window,
+        form: Some(b.create_string(&survey.form)),
+        max_strings: survey.strings.capacity,
+        max_string_bytes: survey.strings.bytes,
+        heartbeat_ms: millis(survey.heartbeat),
+        privacy: privacy.as_ref(),
+    };
+    body!(b, Survey, args)
+}
+
+fn read_survey(survey: fb::Survey<'_>) -> Result<Survey, Refusal> {
+    let strings = Strings { capacity: survey.max_strings(), bytes: survey.max_string_bytes() };
+    if !strings.is_valid() {
+        return Err(Code::Malformed.because("the survey has too much room for strings"));
+    }
+    Ok(Survey {
+        window: survey.window(),
+        form: survey.form().into(),
+        strings,
+        heartbeat: Duration::from_millis(survey.heartbeat_ms().into()),
+        privacy: survey.privacy().map(read_promise).transpose()?,
+    })
+}
+
+fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
     let training = plan.training();
     let loss = training.loss().into();
     let training = Training {
@@ -243,33 +327,69 @@ fn read_plan(plan: fb::Plan<'_>) -> Plan {
         batch_size: training.batch_size(),
         shuffle: training.shuffle(),
         max_steps: training.max_steps(),
+        proximal: training.proximal(),
+        normalize_steps: training.normalize_steps(),
         freeze: Vec::new(),
+        local: Vec::new(),
     };
-    Plan {
+    let privacy = plan.privacy().map(read_promise).transpose()?;
+    let scoring = plan.scoring().map(|scoring| {
+        Scoring::new(scoring.classes(), scoring.bins())
+            .ok_or_else(|| Code::Malformed.because("the plan's scoring is not a known one"))
+    });
+    Ok(Plan {
+        privacy,
         model: read_model(plan.model()),
         training,
         max_weight: plan.max_weight(),
         heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
-    }
+        scoring: scoring.transpose()?,
+    })
 }
 
-fn write_roster(b: &mut FlatBufferBuilder<'_>, roster: &Roster, encoding: Encoding) -> Body {
+fn write_encoding<'b>(
+    b: &mut FlatBufferBuilder<'b>,
+    encoding: Encoding,
+) -> WIPOffset<fb::Encoding<'b>> {
     let sketch = encoding.sketch().map(|s| fb::Sketch::new(&s.seed, s.kept, s.statistics));
+    let noise = encoding.noise().map(|Noise { mechanism, steps, variance, votes }| {
+        fb::Noise::new(steps, variance, mechanism == Mechanism::Central, votes)
+    });
+    let sparse =
+        encoding.sparse().map(|Sparse { seed, capacity: Capacity { clients, dims, keys } }| {
+            fb::Sparse::new(&seed, clients, &dims, &keys)
+        });
     let encoding = fb::EncodingArgs {
+        steps: encoding.has_steps(),
         bits: encoding.layout().width.bits(),
         range: encoding.range(),
         length: encoding.parameters() as u32,
         sketch: sketch.as_ref(),
+        noise: noise.as_ref(),
+        sparse: sparse.as_ref(),
     };
+    fb::Encoding::create(b, &encoding)
+}
+
+fn write_roster(
+    b: &mut FlatBufferBuilder<'_>,
+    roster: &Roster,
+    encoding: Option<Encoding>,
+) -> Body {
     let peers = roster.peers.iter().map(|peer| fb::Peer::new(peer.id, &peer.keys.into()));
+    let window = roster.window.as_ref().map(|Window { newest, weights }| {
+        let weights = b.create_vector_from_iter(weights.iter().map(|digest| fb::Digest(digest.0)));
+        fb::Window::create(b, &fb::WindowArgs { newest: *newest, weights: Some(weights) })
+    });
     let args = fb::RosterArgs {
+        window,
         id: roster.id,
         clients: roster.sizing.clients(),
         neighbours: roster.sizing.neighbours(),
         threshold: roster.sizing.threshold(),
         dropouts: roster.sizing.dropouts(),
         peers: Some(b.create_vector_from_iter(peers)),
-        encoding: Some(fb::Encoding::create(b, &encoding)),
+        encoding: encoding.map(|encoding| write_encoding(b, encoding)),
     };
     body!(b, Roster, args)
 }
@@ -278,15 +398,39 @@ fn read_roster(roster: fb::Roster<'_>) -> Result<Reply, Refusal> {
     let sizing =
         Sizing::new(roster.clients(), roster.neighbours(), roster.threshold(), roster.dropouts())
             .ok_or_else(|| Code::Malformed.because("the roster's sizes describe no graph"))?;
-    let encoding = roster.encoding();
+    let encoding = roster.encoding().map(read_encoding).transpose()?;
+    let peer = |peer: &fb::Peer| Ok(Peer { id: peer.id(), keys: peer.keys().try_into()? });
+    let peers = roster.peers().iter().map(peer).collect::<Result<_, Refusal>>()?;
+    let window = roster.window().map(|window| Window {
+        newest: window.newest(),
+        weights: window.weights().iter().map(|digest| Digest(digest.0)).collect(),
+    });
+    Ok(Reply::Roster(Roster { id: roster.id(), sizing, peers, window }, encoding))
+}
+
+fn read_encoding(encoding: fb::Encoding<'_>) -> Result<Encoding, Refusal> {
     let sketch = (encoding.sketch()).map(|s| Sketch {
         seed: s.seed().into(),
         kept: s.kept(),
         statistics: s.statistics(),
     });
-    let encoding = Encoding::new(encoding.bits(), encoding.range(), encoding.length(), sketch)
-        .ok_or_else(|| Code::Malformed.because("the roster's encoding is not a known one"))?;
-    let peer = |peer: &fb::Peer| Ok(Peer { id: peer.id(), keys: peer.keys().try_into()? });
-    let peers = roster.peers().iter().map(peer).collect::<Result<_, Refusal>>()?;
-    Ok(Reply::Roster(Roster { id: roster.id(), sizing, peers }, encoding))
+    let noise = encoding.noise().map(|noise| Noise {
+        mechanism: read_mechanism(noise.central()),
+        steps: noise.steps(),
+        variance: noise.variance(),
+        votes: noise.votes(),
+    });
+    let sparse = encoding.sparse().map(|sparse| Sparse {
+        seed: sparse.seed().into(),
+        capacity: Capacity {
+            clients: sparse.clients(),
+            dims: sparse.dims().into(),
+            keys: sparse.keys().into(),
+        },
+    });
+    Encoding::new(encoding.bits(), encoding.range(), encoding.length(), sketch)
+        .and_then(|encoding| noise.map_or(Some(encoding), |noise| encoding.with_noise(noise)))
+        .and_then(|encoding| sparse.map_or(Some(encoding), |sparse| encoding.with_tables(sparse)))
+        .map(|valid| valid.with_steps(encoding.steps()))
+        .ok_or_else(|| Code::Malformed.because("the roster's encoding is not a known one"))
 }

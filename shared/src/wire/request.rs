@@ -3,6 +3,7 @@
 use flatbuffers::FlatBufferBuilder;
 
 use super::{UPLOAD_OVERHEAD, body, fb, finish, verify};
+use crate::evaluation::Mark;
 use crate::secagg::{Advert, Reveal, RevealedShare, SealedShare, Shares, Step};
 use crate::{Code, Refusal, Ticket};
 
@@ -13,6 +14,17 @@ pub enum Request<'a> {
     /// Asks for a place in the round. A client that has one repeats this to keep it.
     CheckIn {
         schema: Option<&'a str>,
+    },
+    /// The same, for a place among those who score `version`, or one that the aggregator chooses.
+    Evaluate {
+        schema: Option<&'a str>,
+        version: Option<u32>,
+        mark: Option<Mark>,
+    },
+    /// The same, for a place among those who report in the open window.
+    Report {
+        schema: Option<&'a str>,
+        mark: Option<Mark>,
     },
     /// Joins the open cohort, having trained on `version`.
     Advertise {
@@ -33,6 +45,8 @@ impl<'a> Request<'a> {
     pub fn route(&self) -> &'static str {
         match self {
             Self::CheckIn { .. } => "check-in",
+            Self::Evaluate { .. } => "evaluate",
+            Self::Report { .. } => "report",
             Self::Advertise { .. } => "advertise",
             Self::Share(_) => "share",
             Self::Upload(_) => "upload",
@@ -52,6 +66,16 @@ impl<'a> Request<'a> {
                     CheckIn,
                     fb::CheckInArgs { schema: schema.map(|text| b.create_string(text)) }
                 )
+            }
+            &Self::Evaluate { schema, version, mark } => {
+                let mark = mark.map(write_mark);
+                let schema = schema.map(|text| b.create_string(text));
+                body!(b, Evaluate, fb::EvaluateArgs { schema, version, mark: mark.as_ref() })
+            }
+            &Self::Report { schema, mark } => {
+                let (schema, mark) =
+                    (schema.map(|text| b.create_string(text)), mark.map(write_mark));
+                body!(b, Report, fb::ReportArgs { schema, mark: mark.as_ref() })
             }
             Self::Advertise { version, advert } => {
                 let (keys, commitment) = (&advert.keys.into(), &advert.commitment.into());
@@ -99,6 +123,14 @@ impl<'a> Request<'a> {
         let message = verify(message)?;
         let request = if let Some(check_in) = message.body_as_check_in() {
             Self::CheckIn { schema: check_in.schema() }
+        } else if let Some(evaluate) = message.body_as_evaluate() {
+            Self::Evaluate {
+                schema: evaluate.schema(),
+                version: evaluate.version(),
+                mark: evaluate.mark().map(read_mark),
+            }
+        } else if let Some(report) = message.body_as_report() {
+            Self::Report { schema: report.schema(), mark: report.mark().map(read_mark) }
         } else if let Some(advertise) = message.body_as_advertise() {
             let advert = Advert {
                 keys: advertise.keys().try_into()?,
@@ -136,4 +168,12 @@ impl<'a> Request<'a> {
         };
         Ok((ticket, request))
     }
+}
+
+fn write_mark(mark: Mark) -> fb::Mark {
+    fb::Mark::new(mark.version, &mark.digest.into())
+}
+
+fn read_mark(mark: &fb::Mark) -> Mark {
+    Mark { version: mark.version(), digest: mark.digest().into() }
 }

@@ -235,3 +235,20 @@ fn a_client_without_examples_or_with_nan_has_no_contribution() {
     assert_eq!(error(f32::NEG_INFINITY, 1, 1.0), Some(ContributionError::NotFinite));
     assert_eq!(error(1.0, 1, f32::INFINITY), Some(ContributionError::NotFinite));
 }
+
+#[test]
+fn the_weighted_sum_of_steps_arrives_beside_a_sketch_too() {
+    let mut rounds = Rounds::new(1);
+    let contributions = [(10, 1.0), (20, 2.5), (70, 7.0)].map(|(examples, steps)| {
+        Contribution::new(vec![0.5; LENGTH], examples, None, 0.0, 0.0)
+            .unwrap()
+            .with_steps(Some(steps))
+    });
+    for keep in [1.0, 0.5] {
+        rounds.compression.keep = keep;
+        let encoding = rounds.encoding(3);
+        assert!(!encoding.suits(&contributions[0]));
+        let sum = rounds.sum_in(encoding.with_steps(true), &contributions).unwrap();
+        assert_eq!(sum.clone().merge(sum).steps, Some(2.0 * (10.0 + 50.0 + 490.0)));
+    }
+}

@@ -88,6 +88,7 @@ impl Harness {
             .unzip();
         alter(&mut adverts);
         let timeouts = Timeouts { silence: SILENCE, step: LONGEST_STEP };
+        let adverts = adverts.iter().map(|(ticket, advert)| (ticket.receipt(), *advert)).collect();
         let server = Cohort::seal(&terms, sizing, adverts, timeouts, Duration::ZERO, &mut rng);
         Self { server, terms, clients, now: Duration::ZERO, rng, ending: None }
     }

@@ -1,11 +1,17 @@
 //! The crate's tests, linked as one binary.
 
+mod accounting;
 mod cohort;
 mod compression;
 mod encoding;
+mod evaluation;
 mod harness;
+mod iblt;
+mod noise;
 mod objections;
 mod refusals;
 mod sizing;
+mod statistics;
+mod tables;
 mod task;
 mod wire;

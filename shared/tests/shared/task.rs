@@ -19,10 +19,47 @@ fn only_name_and_model_are_required() {
 }
 
 #[test]
+fn the_servers_defaults_suit_its_optimizer() {
+    for (optimizer, expected) in
+        [("fedavg", (1.0, 0.0)), ("momentum", (1.0, 0.9)), ("yogi", (0.01, 0.9))]
+    {
+        let task = Task::from_toml(&format!("{LEAST}[server]\noptimizer = '{optimizer}'")).unwrap();
+        assert_eq!((task.server.learning_rate, task.server.momentum), expected);
+    }
+}
+
+#[test]
 fn a_file_saved_on_windows_reads_the_same() {
     let text = format!("{LEAST}[round]\ndeadline = \"1m 30s\"\n[server]\nlearning_rate = 1\n");
     let saved = format!("\u{feff}{}", text.replace('\n', "\r\n").trim_end());
     assert_eq!(Task::from_toml(&saved).unwrap(), Task::from_toml(&text).unwrap());
+}
+
+#[test]
+fn a_change_keeps_the_other_keys_and_obeys_the_same_rules() {
+    let file = |text: &str| Task::from_toml(&format!("{LEAST}{text}")).unwrap();
+    let task = file("rounds = 5\n[train]\nepochs = 2\nlearning_rate = 0.5");
+    let change = |patch: &str| task.changed(&serde_json::from_str(patch).unwrap());
+    assert_eq!(change("{}").unwrap(), task);
+    assert_eq!(
+        change(r#"{"rounds": null, "train": {"learning_rate": 1, "loss": {"output": "y"}}}"#)
+            .unwrap(),
+        file("[train]\nepochs = 2\nlearning_rate = 1.0\nloss = { output = \"y\" }")
+    );
+    let adam = change(r#"{"server": {"optimizer": "adam"}}"#).unwrap().server;
+    assert_eq!((adam.learning_rate, adam.momentum), (0.01, 0.9));
+    let patch = serde_json::from_str(r#"{"tables": {"a": {"optimizer": "adam"}}}"#).unwrap();
+    let table = &file("[tables.a]\nscale = 2.0").changed(&patch).unwrap().tables["a"];
+    assert_eq!((table.learning_rate, table.scale), (Some(0.01), Some(2.0)));
+    for (patch, expected) in [
+        (r#"{"train": {"epoch": 3}}"#, "did you mean `train.epochs`"),
+        (r#"{"rounnds": null}"#, "did you mean `rounds`"),
+        (r#"{"round": {"clients": 2}}"#, "`round.clients` must be"),
+        (r#"{"rounds": "many"}"#, "`rounds` is wrong"),
+    ] {
+        let message = change(patch).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
 }
 
 #[test]
@@ -56,7 +93,22 @@ fn errors_name_the_key() {
         ("[data]\nscale = \"big\"", "`data.scale` is wrong"),
         ("[data]\nclasses = [\"a\", \"a\"]", "`data.classes` lists \"a\" twice"),
         ("[server]\noptimizer = \"lion\"", "`server.optimizer` is wrong"),
-        ("[privacy]\nclip_norm = 1", "`privacy` is not supported"),
+        ("[privacy]\nclip_norm = 1", "`privacy` needs one of"),
+        ("[server]\nlearning_rate = -1", "`server.learning_rate` must be a positive number"),
+        ("[server]\nmomentum = 0.9", "`server.momentum` has no effect on \"fedavg\""),
+        ("[server]\noptimizer = 'adam'\nmomentum = 1", "`server.momentum` must be"),
+        ("[server]\nbeta2 = -0.1", "`server.beta2` must be"),
+        ("[server]\ntau = 0", "`server.tau` must be a positive number"),
+        ("[train]\nproximal = -1", "`train.proximal` must be a number from 0"),
+        ("[train]\nproximal = 101", "each step overshoots"),
+        ("[schedule]\nfactor = 0.5", "`schedule.decay` must be"),
+        ("[schedule]\ndecay = 'step'\nfactor = 2", "`schedule.factor` must be between"),
+        ("[schedule]\ndecay = 'cosine'", "`schedule.rounds` is required"),
+        ("rounds = 9\n[schedule]\ndecay = 'cosine'\nfactor = 0\nrounds = 8", "rate to 0"),
+        ("rounds = 9\n[schedule]\ndecay = 'step'", "`schedule.rounds` is required"),
+        ("[round]\nconcurrency = 20", "`round.concurrency` applies only with"),
+        ("[round]\nmode = 'async'\nconcurrency = 9", "`round.concurrency` must be between"),
+        ("[round]\nmode = 'async'\nmax_staleness = 101", "`round.max_staleness` must be at most"),
         ("rounds = ", "line 3"),
     ];
     for (extra, expected) in cases {

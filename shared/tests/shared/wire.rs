@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use covey_shared::encoding::Encoding;
+use covey_shared::encoding::{Encoding, Scale};
+use covey_shared::evaluation::{Mark, Scoring};
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{MAX_NEIGHBOURS, Shares, Step};
 use covey_shared::training::{Loss, Training};
@@ -26,6 +27,12 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
     let requests = vec![
         Request::CheckIn { schema: None },
         Request::CheckIn { schema: Some("vocab-7") },
+        Request::Evaluate { schema: None, version: None, mark: None },
+        Request::Evaluate {
+            schema: Some("s"),
+            version: Some(0),
+            mark: Some(Mark::new(b"k", "t", 0)),
+        },
         Request::Advertise { version: 4, advert: Box::new(Advertised::new(&mut cohort.rng).1) },
         Request::Share(shares),
         Request::Upload(&[9; 48]),
@@ -34,15 +41,20 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Request::Leave,
     ];
     let model = ModelInfo {
+        tables: Some(Digest::of(b"tables")),
         version: 4,
         graph: Digest::of(b"g"),
         weights: Digest::of(b"w"),
         data: Digest::of(b"data"),
         quantized: true,
     };
+    let calibration = crate::accounting::calibrate("epsilon = 2\nclip_quantile = 0.5", 77).unwrap();
     let plan = Plan {
+        privacy: Some(calibration.promise()),
         model,
         training: Training {
+            proximal: 0.25,
+            normalize_steps: true,
             loss: Loss::Output { output: "ranking".into() },
             output: Some("scores".into()),
             weight_decay: Some(0.0),
@@ -52,6 +64,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         },
         max_weight: None,
         heartbeat: Duration::from_millis(1500),
+        scoring: Scoring::new(10, 500),
     };
     let replies = vec![
         Reply::Model(model),
@@ -61,7 +74,12 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Reply::Joined { cohort: CohortId([3; 16]), joined: 1, needed: 3 },
         Reply::Accepted,
         Reply::Pending { joined: 2, needed: 3 },
-        Reply::Roster(cohort.roster(0), Encoding::new(32, 0.125, 77, None).unwrap()),
+        Reply::Roster(cohort.roster(0), Encoding::new(32, 0.125, 77, None)),
+        Reply::Roster(cohort.roster(0), None),
+        Reply::Roster(
+            cohort.roster(0),
+            Some(calibration.encoding(Scale::FIRST, CohortId([3; 16]), 3)),
+        ),
         Reply::Inbox(cohort.inbox(0)),
         Reply::Dropouts(vec![1, 5]),
         Reply::Outcome(Outcome::Committed { version: 5, counted: true }),

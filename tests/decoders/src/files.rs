@@ -1,7 +1,7 @@
 //! What comes from files: tasks, examples and models.
 
 #[allow(dead_code, reason = "only its parser is fuzzed")]
-#[path = "../../../aggregator/src/simulate/idx.rs"]
+#[path = "../../../aggregator/src/dataset/idx.rs"]
 mod idx;
 
 use std::sync::LazyLock;
@@ -28,6 +28,7 @@ fn tasks() -> Vec<Vec<u8>> {
         [secure]\nmax_dropout = 0.1\n[compression]\nbits = 12\nkeep = 0.5\n[server]\nlearning_rate = 2.0";
     let mut tasks = read_files("examples/mnist", |name| name.ends_with(".toml"));
     tasks.push(every_table.into());
+    tasks.extend(read_files("examples/movielens", |name| name.ends_with(".toml")));
     tasks
 }
 

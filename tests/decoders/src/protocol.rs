@@ -50,7 +50,7 @@ fn reply(body: &[u8]) -> bool {
     // Bytes are compared, because a plan may hold a NaN.
     let encoded = reply.encode();
     assert_eq!(Reply::decode(&encoded).unwrap().encode(), encoded);
-    let Reply::Roster(roster, encoding) = reply else { return true };
+    let Reply::Roster(roster, Some(encoding)) = reply else { return true };
 
     let rng = &mut StdRng::seed_from_u64(1);
     let length = encoding.parameters().min(1_000);

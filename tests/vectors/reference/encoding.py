@@ -139,7 +139,7 @@ class Encoding:
             tail, 64
         )
 
-    def encode(self, result: Json, clients: int) -> Json:
+    def encode(self, result: Json, clients: int, staleness_weight: float = 1) -> Json:
         """A client's input, if every random rounding goes up."""
         update, statistics, examples = (
             result["update"],
@@ -163,7 +163,10 @@ class Encoding:
 
         def fixed(reals: list[float], limit: float, bound: int) -> list[int]:
             return [
-                min(bound, math.ceil(real * units / 2**24 / limit * bound))
+                min(
+                    bound,
+                    math.ceil(real * staleness_weight * units / 2**24 / limit * bound),
+                )
                 for real in reals
             ]
 

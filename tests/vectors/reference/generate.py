@@ -12,7 +12,12 @@ from random import Random
 import messages
 from cohorts import cohorts
 from encoding import Encoding, Json, Sketch, float32, lanes_of, pack, weight_block
+from evaluation import evaluations
+from noise import costs, noised_updates
+from reports import reports
 from secagg import keystream
+from tables import manifests, rows
+from windows import windows
 
 FOLDER = Path(__file__).parents[1] / "data"
 
@@ -120,10 +125,17 @@ def main() -> None:
     files = {
         "masks": masks(),
         "cohorts": cohorts(),
-        "messages": messages.valid(),
+        "messages": messages.valid() + messages.of_features(),
         "refused": messages.invalid(),
         "updates": updates(),
         "weights": weights(),
+        "windows": windows(),
+        "manifests": manifests(),
+        "rows": rows(),
+        "noised": noised_updates(),
+        "costs": costs(),
+        "evaluations": evaluations(),
+        "reports": reports(),
     }
     for name, vectors in files.items():
         lines = (

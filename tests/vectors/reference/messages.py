@@ -9,7 +9,17 @@ from secagg import public_key
 
 random = Random("messages")
 TICKET = random.randbytes(32)
-REQUESTS = {"CheckIn", "Advertise", "Share", "Upload", "Unmask", "Poll", "Leave"}
+REQUESTS = {
+    "CheckIn",
+    "Advertise",
+    "Share",
+    "Upload",
+    "Unmask",
+    "Poll",
+    "Leave",
+    "Evaluate",
+    "Report",
+}
 PRIME = 2**256 - 2**224 + 2**192 + 2**96 - 1
 
 
@@ -69,6 +79,10 @@ FULL_TRAINING = PLAIN_TRAINING | {
 
 def frame(kind: str, message: bytes) -> Json:
     return {"request": TICKET + message} if kind in REQUESTS else {"reply": message}
+
+
+def vector(kind: str, fields: Json) -> Json:
+    return {"type": kind, "fields": fields, **frame(kind, wire.encode(kind, fields))}
 
 
 def valid() -> list[Json]:
@@ -136,10 +150,7 @@ def valid() -> list[Json]:
         ("Committed", {"version": 5, "counted": False}),
         ("Aborted", {"cause": "too few clients"}),
     ]
-    vectors = [
-        {"type": kind, "fields": fields, **frame(kind, wire.encode(kind, fields))}
-        for kind, fields in samples
-    ]
+    vectors = [vector(kind, fields) for kind, fields in samples]
     # From a later schema, whose new field a reader passes over.
     later = re.sub(
         r"(table Pending \{.*?)\}", r"\1 later: string; }", wire.SCHEMA.read_text()
@@ -153,6 +164,68 @@ def valid() -> list[Json]:
             "reply": wire.encode("Pending", pending | {"later": "x"}, schema=later),
         },
     ]
+
+
+def of_features() -> list[Json]:
+    """The messages and fields that a plain round of training lacks."""
+    draw = Random("features").randbytes
+    mark = {"version": 4, "digest": draw(32)}
+    promise = {"cost": 0.125, "delta": 1e-6, "max_participations": 20, "central": False}
+    plan = {
+        "model": MODEL,
+        "training": PLAIN_TRAINING,
+        "max_weight": None,
+        "heartbeat_ms": 3333,
+    }
+    survey = {
+        "window": 12,
+        "form": '{"measures":[]}',
+        "max_strings": 0,
+        "max_string_bytes": 0,
+        "heartbeat_ms": 3333,
+        "privacy": None,
+    }
+    noised = ENCODING | {"bits": 16, "sketch": SKETCH | {"statistics": 0}}
+    noise = {"steps": 503.5, "variance": 99.5, "central": False, "votes": True}
+    sparse = {
+        "seed": draw(16),
+        "clients": 9,
+        "dims": [16, 3] + [0] * 6,
+        "keys": [500, 40] + [0] * 6,
+    }
+    samples: list[tuple[str, Json]] = [
+        ("Evaluate", {"schema": None, "version": None, "mark": None}),
+        ("Evaluate", {"schema": None, "version": 0, "mark": None}),
+        ("Evaluate", {"schema": "vocab-7", "version": 4, "mark": mark}),
+        ("Report", {"schema": None, "mark": None}),
+        ("Report", {"schema": "vocab-7", "mark": mark}),
+        ("ModelInfo", MODEL | {"tables": draw(32)}),
+        ("Plan", plan | {"scoring": {"classes": 10, "bins": 500}}),
+        ("Plan", plan | {"privacy": promise}),
+        (
+            "Plan",
+            plan
+            | {
+                "training": PLAIN_TRAINING | {"proximal": 0.25, "normalize_steps": True}
+            },
+        ),
+        ("Survey", survey | {"max_strings": 1000, "max_string_bytes": 32}),
+        ("Survey", survey | {"privacy": promise | {"central": True}}),
+        ("Roster", ROSTER | {"encoding": None}),
+        ("Roster", ROSTER | {"encoding": noised | {"noise": noise}}),
+        (
+            "Roster",
+            ROSTER
+            | {
+                "encoding": noised
+                | {"noise": noise | {"central": True, "votes": False}}
+            },
+        ),
+        ("Roster", ROSTER | {"encoding": ENCODING | {"sparse": sparse}}),
+        ("Roster", ROSTER | {"encoding": ENCODING | {"steps": True}}),
+        ("Roster", ROSTER | {"window": {"newest": 5, "weights": [draw(32), draw(32)]}}),
+    ]
+    return [vector(kind, fields) for kind, fields in samples]
 
 
 def invalid() -> list[Json]:
@@ -189,6 +262,10 @@ def invalid() -> list[Json]:
     optional = schema.replace(" (required)", "")
     later = schema.replace("union Body", "table Later {}\nunion Body").replace(
         "Aborted,\n", "Aborted, Later,\n"
+    )
+    # `later` has the number of `Evaluate`, so its message is refused as a request among replies.
+    unknown = schema.replace("union Body", "table Later {}\nunion Body").replace(
+        "Survey,\n", "Survey, Later = 200,\n"
     )
     return [
         {
@@ -258,4 +335,5 @@ def invalid() -> list[Json]:
             "a sketch of more than the trained values",
             {"sketch": SKETCH | {"kept": 71}},
         ),
+        altered("a kind of message that no schema has", "Later", {}, unknown),
     ]

@@ -19,6 +19,8 @@ WRAPPED = {
     "weights",
     "data",
     "cohort",
+    "tables",
+    "digest",
 }
 
 
@@ -29,7 +31,9 @@ def for_flatc(value: Any, name: str = "") -> Any:
         return {
             key: for_flatc(each, key) for key, each in value.items() if each is not None
         }
-    return [for_flatc(each) for each in value] if isinstance(value, list) else value
+    return (
+        [for_flatc(each, name) for each in value] if isinstance(value, list) else value
+    )
 
 
 def encode(

@@ -27,7 +27,9 @@ fn reply(client: &Value, name: &str) -> Reply {
 }
 
 pub(crate) fn seat(cohort: &Value, client: &Value) -> (Terms, Roster) {
-    let Reply::Roster(roster, encoding) = reply(client, "roster") else { panic!("not a roster") };
+    let Reply::Roster(roster, Some(encoding)) = reply(client, "roster") else {
+        panic!("not a roster")
+    };
     let [graph, weights] = ["graph", "weights"].map(|name| Digest(array(&cohort[name])));
     let task = cohort["task"].as_str().unwrap();
     let subject = encoding.subject(task, count(&cohort["version"]), graph, weights);

@@ -2,22 +2,35 @@
 //! panics at the first difference. docs/protocol.md describes the files.
 
 mod clients;
+mod evaluation;
 mod messages;
+mod noise;
 mod numbers;
+mod reports;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod server;
+mod tables;
 #[cfg(target_arch = "wasm32")]
 mod wasm;
+mod windows;
 
 use std::convert::Infallible;
 
 pub use clients::check_clients;
+use covey_shared::Digest;
+use covey_shared::vector::Vector;
+use covey_shared::wire::ModelInfo;
+pub use evaluation::check_evaluations;
 pub use messages::{check_messages, check_refusals};
+pub use noise::{check_costs, check_noised};
 pub use numbers::{check_masks, check_updates, check_weights};
 use rand::rand_core::{TryCryptoRng, TryRng, utils};
+pub use reports::check_reports;
 use serde_json::Value;
+pub use tables::{check_manifests, check_rows};
 #[cfg(target_arch = "wasm32")]
 use wasm::Error;
+pub use windows::check_windows;
 
 pub const COHORTS: &str = include_str!("../data/cohorts.json");
 pub const MESSAGES: &str = include_str!("../data/messages.json");
@@ -48,6 +61,51 @@ fn count(value: &Value) -> u32 {
 
 fn integers(value: &Value) -> Vec<i64> {
     list(value).iter().map(|lane| lane.as_i64().unwrap()).collect()
+}
+
+fn real(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+fn floats(value: &Value) -> Vec<f32> {
+    list(value).iter().map(|each| real(each) as f32).collect()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
+
+fn digest(hex: &Value) -> Digest {
+    Digest(array(hex))
+}
+
+/// Only an evaluation's subject binds `data`, so the other vectors have none.
+fn model(case: &Value) -> ModelInfo {
+    let optional = |name| case[name].is_string().then(|| digest(&case[name]));
+    ModelInfo {
+        version: count(&case["version"]),
+        graph: digest(&case["graph"]),
+        weights: digest(&case["weights"]),
+        data: optional("data").unwrap_or(Digest([0; 32])),
+        quantized: false,
+        tables: optional("tables"),
+    }
+}
+
+fn assert_lanes(input: &Vector, case: &Value) {
+    assert_eq!(Vec::from_iter(input.values()), integers(&case["values"]), "{}", case["name"]);
+    assert_eq!(Vec::from_iter(input.totals()), integers(&case["totals"]), "{}", case["name"]);
+}
+
+/// Platforms' logarithms and roots differ in the last bits.
+fn assert_close(found: f64, expected: &Value, case: &Value) {
+    let error = (found / real(expected) - 1.0).abs();
+    assert!(error < 1e-12, "{found} is not {expected} in {}", case["name"]);
+}
+
+/// A draw of zero rounds up.
+fn rounding_up() -> Script<impl Iterator<Item = u8>> {
+    Script(std::iter::repeat(0))
 }
 
 /// Stands in for the system's generator, and gives these bytes.
@@ -90,6 +148,41 @@ mod tests {
     #[test]
     fn weights() {
         super::check_weights();
+    }
+
+    #[test]
+    fn windows() {
+        super::check_windows();
+    }
+
+    #[test]
+    fn manifests() {
+        super::check_manifests();
+    }
+
+    #[test]
+    fn rows() {
+        super::check_rows();
+    }
+
+    #[test]
+    fn noised() {
+        super::check_noised();
+    }
+
+    #[test]
+    fn costs() {
+        super::check_costs();
+    }
+
+    #[test]
+    fn evaluations() {
+        super::check_evaluations();
+    }
+
+    #[test]
+    fn reports() {
+        super::check_reports();
     }
 
     #[test]

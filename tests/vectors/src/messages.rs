@@ -1,9 +1,12 @@
 //! The wire format. A message has many valid layouts, so the decoder is held to the vectors' bytes,
 //! and the encoder to the decoder.
 
-use covey_shared::encoding::Encoding;
+use covey_shared::encoding::{Capacity, Encoding};
+use covey_shared::evaluation::Mark;
+use covey_shared::privacy::{Mechanism, Noise, Promise};
 use covey_shared::secagg::{Keys, Roster};
-use covey_shared::training::Loss;
+use covey_shared::statistics::Survey;
+use covey_shared::training::{Loss, Training};
 use covey_shared::wire::{ModelInfo, Outcome, Plan, Reply, Request};
 use hex::encode as hex;
 use serde_json::{Value, json};
@@ -41,6 +44,12 @@ pub fn check_refusals() {
 fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
     match request {
         Request::CheckIn { schema } => ("CheckIn", json!({ "schema": schema })),
+        Request::Evaluate { schema, version, mark: sent } => {
+            ("Evaluate", json!({ "schema": schema, "version": version, "mark": sent.map(mark) }))
+        }
+        Request::Report { schema, mark: sent } => {
+            ("Report", json!({ "schema": schema, "mark": sent.map(mark) }))
+        }
         Request::Advertise { version, advert } => {
             let (keys, commitment) = (keys(&advert.keys), hex(advert.commitment.0));
             ("Advertise", json!({ "version": version, "keys": keys, "commitment": commitment }))
@@ -69,6 +78,7 @@ fn describe_reply(reply: &Reply) -> (&'static str, Value) {
     match reply {
         Reply::Model(info) => ("ModelInfo", model(info)),
         Reply::Plan(fields) => ("Plan", plan(fields)),
+        Reply::Survey(fields) => ("Survey", survey(fields)),
         Reply::ComeBack(after) => ("ComeBack", json!({ "after_ms": after.as_millis() as u64 })),
         Reply::Closed { reason, version } => {
             ("Closed", json!({ "reason": reason, "version": version }))
@@ -95,62 +105,122 @@ fn describe_reply(reply: &Reply) -> (&'static str, Value) {
     }
 }
 
+/// Adds the `optional` fields that do not have their defaults, since the vectors leave those out.
+fn with(mut fields: Value, optional: Value) -> Value {
+    for (name, value) in optional.as_object().unwrap() {
+        if ![json!(null), json!(false), json!(0.0)].contains(value) {
+            fields[name] = value.clone();
+        }
+    }
+    fields
+}
+
+fn mark(mark: Mark) -> Value {
+    json!({ "version": mark.version, "digest": hex(mark.digest.0) })
+}
+
+fn promise(promise: Promise) -> Value {
+    json!({
+        "cost": promise.cost,
+        "delta": promise.delta,
+        "max_participations": promise.max_participations,
+        "central": promise.mechanism == Mechanism::Central,
+    })
+}
+
+fn survey(survey: &Survey) -> Value {
+    json!({
+        "window": survey.window,
+        "form": survey.form,
+        "max_strings": survey.strings.capacity,
+        "max_string_bytes": survey.strings.bytes,
+        "heartbeat_ms": survey.heartbeat.as_millis() as u64,
+        "privacy": survey.privacy.map(promise),
+    })
+}
+
 fn keys(keys: &Keys) -> Value {
     let [channel, mask] = keys.to_bytes().map(hex);
     json!({ "channel": channel, "mask": mask })
 }
 
 fn model(info: &ModelInfo) -> Value {
-    json!({
+    let fields = json!({
         "version": info.version,
         "graph": hex(info.graph.0),
         "weights": hex(info.weights.0),
         "data": hex(info.data.0),
         "quantized": info.quantized,
-    })
+    });
+    with(fields, json!({ "tables": info.tables.map(|tables| hex(tables.0)) }))
+}
+
+fn training(training: &Training) -> Value {
+    let (Loss::Named(loss) | Loss::Output { output: loss }) = &training.loss;
+    let fields = json!({
+        "loss": loss,
+        "loss_in_graph": matches!(training.loss, Loss::Output { .. }),
+        "output": training.output,
+        "ignore_label": training.ignore_label,
+        "optimizer": training.optimizer,
+        "learning_rate": training.learning_rate,
+        "momentum": training.momentum,
+        "weight_decay": training.weight_decay,
+        "max_grad_norm": training.max_grad_norm,
+        "epochs": training.epochs,
+        "batch_size": training.batch_size,
+        "shuffle": training.shuffle,
+        "max_steps": training.max_steps,
+    });
+    let Training { proximal, normalize_steps, .. } = training;
+    with(fields, json!({ "proximal": proximal, "normalize_steps": normalize_steps }))
 }
 
 fn plan(plan: &Plan) -> Value {
-    let training = &plan.training;
-    let (Loss::Named(loss) | Loss::Output { output: loss }) = &training.loss;
-    json!({
+    let fields = json!({
         "model": model(&plan.model),
-        "training": {
-            "loss": loss,
-            "loss_in_graph": matches!(training.loss, Loss::Output { .. }),
-            "output": training.output,
-            "ignore_label": training.ignore_label,
-            "optimizer": training.optimizer,
-            "learning_rate": training.learning_rate,
-            "momentum": training.momentum,
-            "weight_decay": training.weight_decay,
-            "max_grad_norm": training.max_grad_norm,
-            "epochs": training.epochs,
-            "batch_size": training.batch_size,
-            "shuffle": training.shuffle,
-            "max_steps": training.max_steps,
-        },
+        "training": training(&plan.training),
         "max_weight": plan.max_weight,
         "heartbeat_ms": plan.heartbeat.as_millis() as u64,
-    })
+    });
+    let scoring = plan.scoring.map(|s| json!({ "classes": s.classes(), "bins": s.bins() }));
+    with(fields, json!({ "scoring": scoring, "privacy": plan.privacy.map(promise) }))
 }
 
-fn roster(roster: &Roster, encoding: Encoding) -> Value {
-    let peers = roster.peers.iter().map(|peer| json!({ "id": peer.id, "keys": keys(&peer.keys) }));
+fn encoding(encoding: Encoding) -> Value {
     let sketch = (encoding.sketch())
         .map(|s| json!({ "seed": hex(s.seed), "kept": s.kept, "statistics": s.statistics }));
-    json!({
+    let noise = encoding.noise().map(|Noise { mechanism, steps, variance, votes }| {
+        let central = mechanism == Mechanism::Central;
+        json!({ "steps": steps, "variance": variance, "central": central, "votes": votes })
+    });
+    let sparse = encoding.sparse().map(|sparse| {
+        let Capacity { clients, dims, keys } = sparse.capacity;
+        json!({ "seed": hex(sparse.seed), "clients": clients, "dims": dims, "keys": keys })
+    });
+    let fields = json!({
+        "bits": encoding.layout().width.bits(),
+        "range": encoding.range(),
+        "length": encoding.parameters(),
+        "sketch": sketch,
+    });
+    with(fields, json!({ "steps": encoding.has_steps(), "noise": noise, "sparse": sparse }))
+}
+
+fn roster(roster: &Roster, summed: Option<Encoding>) -> Value {
+    let peers = roster.peers.iter().map(|peer| json!({ "id": peer.id, "keys": keys(&peer.keys) }));
+    let window = roster.window.as_ref().map(|window| {
+        let weights = Value::from_iter(window.weights.iter().map(|weights| hex(weights.0)));
+        json!({ "newest": window.newest, "weights": weights })
+    });
+    let fields = json!({
         "id": roster.id,
         "clients": roster.sizing.clients(),
         "neighbours": roster.sizing.neighbours(),
         "threshold": roster.sizing.threshold(),
         "dropouts": roster.sizing.dropouts(),
         "peers": Value::from_iter(peers),
-        "encoding": {
-            "bits": encoding.layout().width.bits(),
-            "range": encoding.range(),
-            "length": encoding.parameters(),
-            "sketch": sketch,
-        },
-    })
+        "encoding": summed.map(encoding),
+    });
+    with(fields, json!({ "window": window }))
 }

@@ -1,13 +1,17 @@
 //! Masks, encoded updates and weight blobs.
 
 use covey_shared::Digest;
-use covey_shared::encoding::{Contribution, Encoding, Sketch};
+use covey_shared::encoding::{Capacity, Contribution, Encoding, Sketch, Sparse};
+use covey_shared::privacy::{Mechanism, Noise};
 use covey_shared::secagg::Mask;
 use covey_shared::vector::{Segment, Sign, Width};
 use covey_shared::wire::ModelInfo;
 use serde_json::Value;
 
-use crate::{Script, WEIGHTS, array, bytes, count, integers, list, parse};
+use crate::{
+    WEIGHTS, array, assert_lanes, bytes, count, digest, floats, model, parse, real, rounding_up,
+    text,
+};
 
 fn float(value: &Value) -> f32 {
     value.as_f64().unwrap() as f32
@@ -26,32 +30,62 @@ pub fn check_masks() {
     }
 }
 
-fn encoding(fields: &Value) -> Encoding {
+pub(crate) fn encoding(fields: &Value) -> Encoding {
     let sketch = fields["sketch"].as_object().map(|sketch| Sketch {
         seed: array(&sketch["seed"]),
         kept: count(&sketch["kept"]),
         statistics: count(&sketch["statistics"]),
     });
-    let (bits, range) = (count(&fields["bits"]) as u8, fields["range"].as_f64().unwrap());
-    Encoding::new(bits, range, count(&fields["length"]), sketch).unwrap()
+    let (bits, range) = (count(&fields["bits"]) as u8, real(&fields["range"]));
+    let mut encoding = Encoding::new(bits, range, count(&fields["length"]), sketch).unwrap();
+    if let Some(noise) = fields.get("noise") {
+        let is_central = noise["central"] == true;
+        let noise = Noise {
+            mechanism: if is_central { Mechanism::Central } else { Mechanism::Distributed },
+            steps: real(&noise["steps"]),
+            variance: real(&noise["variance"]),
+            votes: noise["votes"] == true,
+        };
+        encoding = encoding.with_noise(noise).unwrap();
+    }
+    if let Some(sparse) = fields.get("sparse") {
+        let [dims, keys] =
+            ["dims", "keys"].map(|name| std::array::from_fn(|i| count(&sparse[name][i])));
+        let capacity = Capacity { clients: count(&sparse["clients"]), dims, keys };
+        encoding = encoding.with_tables(Sparse { seed: array(&sparse["seed"]), capacity }).unwrap();
+    }
+    encoding
+}
+
+pub(crate) fn contribution(case: &Value) -> Contribution {
+    let [start, end] = [0, 1].map(|i| count(&case["statistics"][i]) as usize);
+    let contribution = Contribution::new(
+        floats(&case["update"]),
+        count(&case["examples"]).into(),
+        case["max_weight"].as_u64().map(|cap| cap as u32),
+        float(&case["loss"]),
+        float(&case["accuracy"]),
+    );
+    contribution.unwrap().with_statistics(Vec::from_iter(Some(start..end)))
+}
+
+pub(crate) fn assert_subject(case: &Value) {
+    let (encoding, model) = (encoding(&case["encoding"]), model(case));
+    let subject =
+        encoding.subject(text(&case["task"]), model.version, model.graph, model.content());
+    assert_eq!(subject, digest(&case["subject"]), "{}", case["name"]);
+}
+
+/// Holds the contribution, in the vector's encoding, to the vector's lanes.
+pub(crate) fn assert_encodes(contribution: &Contribution, case: &Value) {
+    let encoding = encoding(&case["encoding"]);
+    assert!(encoding.suits(contribution), "{}", case["name"]);
+    assert_lanes(&encoding.encode(contribution, count(&case["clients"]), &mut rounding_up()), case);
 }
 
 pub fn check_updates() {
     for case in parse(include_str!("../data/updates.json")) {
-        let [start, end] = [0, 1].map(|i| count(&case["statistics"][i]) as usize);
-        let contribution = Contribution::new(
-            list(&case["update"]).iter().map(float).collect(),
-            count(&case["examples"]).into(),
-            case["max_weight"].as_u64().map(|cap| cap as u32),
-            float(&case["loss"]),
-            float(&case["accuracy"]),
-        );
-        let contribution = contribution.unwrap().with_statistics(Vec::from_iter(Some(start..end)));
-        // A draw of zero rounds up.
-        let rng = &mut Script(std::iter::repeat(0));
-        let input = encoding(&case["encoding"]).encode(&contribution, count(&case["clients"]), rng);
-        assert_eq!(Vec::from_iter(input.values()), integers(&case["values"]), "{}", case["name"]);
-        assert_eq!(Vec::from_iter(input.totals()), integers(&case["totals"]), "{}", case["name"]);
+        assert_encodes(&contribution(&case), &case);
     }
 }
 
@@ -59,7 +93,14 @@ pub fn check_weights() {
     for case in parse(WEIGHTS) {
         let (blob, quantized) = (bytes(&case["blob"]), case["quantized"] == true);
         let name = Digest::of(&blob);
-        let model = ModelInfo { version: 0, graph: name, weights: name, data: name, quantized };
+        let model = ModelInfo {
+            version: 0,
+            graph: name,
+            weights: name,
+            data: name,
+            quantized,
+            tables: None,
+        };
         // A corrupt blob gives no weights.
         let weights: Vec<f32> =
             case["weights"].as_array().into_iter().flatten().map(float).collect();

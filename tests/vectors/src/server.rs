@@ -6,7 +6,7 @@ use covey_shared::secagg::server::{Answer, Cohort, Timeouts, Upload};
 use covey_shared::secagg::{Abort, Recovery, Step};
 use covey_shared::vector::{Sign, Vector, combine};
 use covey_shared::wire::Request;
-use covey_shared::{Code, Refusal};
+use covey_shared::{Code, Refusal, Ticket};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::Value;
@@ -26,9 +26,10 @@ pub fn seal(vector: &Value) -> Cohort {
             _ => panic!("not an advert"),
         }
     }));
-    let seal = |adverts| {
+    let seal = |adverts: Vec<(Ticket, _)>| {
         let (timeouts, rng) =
             (Timeouts { silence: TIMEOUT, step: TIMEOUT }, &mut StdRng::seed_from_u64(0));
+        let adverts = adverts.iter().map(|(ticket, advert)| (ticket.receipt(), *advert)).collect();
         Cohort::seal(&terms, roster.sizing, adverts, timeouts, Duration::ZERO, rng)
     };
     // A first cohort shows where the shuffle takes each place.

@@ -22,6 +22,13 @@ pub async fn check_in_rust() {
     crate::check_masks();
     crate::check_updates();
     crate::check_weights();
+    crate::check_windows();
+    crate::check_manifests();
+    crate::check_rows();
+    crate::check_noised();
+    crate::check_costs();
+    crate::check_evaluations();
+    crate::check_reports();
     crate::check_messages();
     crate::check_refusals();
     crate::check_clients(async |_| Vec::new(), async |masking| masking.finish()).await;

@@ -75,7 +75,8 @@ impl<'a> Client<'a> {
         let Reply::Joined { cohort, .. } = self.post(None, &request).await? else {
             panic!("not a reply to advertise");
         };
-        let Reply::Roster(roster, encoding) = self.poll(cohort, Step::Advertise).await? else {
+        let Reply::Roster(roster, Some(encoding)) = self.poll(cohort, Step::Advertise).await?
+        else {
             panic!("not a roster");
         };
         self.world.ledger.borrow_mut().seated(cohort, self.index, &roster, self.now());
@@ -121,7 +122,19 @@ impl<'a> Client<'a> {
         roster: &Roster,
         secrets: Advertised,
     ) -> Result<Reply, Stop> {
-        let subject = encoding.subject("t", model.version, model.graph, model.weights);
+        let (version, weights) = match &roster.window {
+            Some(window) => {
+                let staleness = window.staleness(&model).expect("its version is in the window");
+                self.world
+                    .ledger
+                    .borrow_mut()
+                    .seen
+                    .extend((staleness > 0).then_some("a stale update"));
+                (window.newest, window.digest())
+            }
+            None => (model.version, model.weights),
+        };
+        let subject = encoding.subject("t", version, model.graph, weights);
         let terms = Terms { cohort, subject, layout: encoding.layout() };
         let (shared, shares) =
             secrets.share(&terms, roster, &Policy::default(), &mut self.rng).unwrap();

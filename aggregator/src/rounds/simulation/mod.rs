@@ -46,12 +46,16 @@ fn random_task(seed: u64, rng: &mut StdRng) -> Task {
     } else {
         format!("clients = {}", [3, 4, 4, 4, 4, 5, 5, 7][rng.random_range(0..8)])
     };
-    let rounds = if rng.random_bool(0.15) { 2 } else { 1 };
+    let (rounds, mode) = match rng.random_range(0..100) {
+        0..10 => (3, "mode = 'async'\nmax_staleness = 1"),
+        10..20 => (2, ""),
+        _ => (1, ""),
+    };
     let compression = if rng.random_bool(0.3) { "bits = 11" } else { "" };
     let (step_timeout, deadline) = (STEP_TIMEOUT.as_secs(), DEADLINE.as_secs());
     let text = format!(
         "name = 't'\nmodel = 'm'\nrounds = {rounds}\n[compression]\n{compression}\n\
-         [round]\nstep_timeout = '{step_timeout}s'\ndeadline = '{deadline}s'\n{sizes}"
+         [round]\nstep_timeout = '{step_timeout}s'\ndeadline = '{deadline}s'\n{mode}\n{sizes}"
     );
     Task::from_toml(&text).unwrap()
 }
@@ -120,6 +124,6 @@ fn every_schedule_ends_in_the_exact_sum_or_a_clean_abort() {
         for kind in [network::FAULTS.as_slice(), &client::FAULTS, &ledger::ENDINGS].concat() {
             assert!(count(kind) >= 20, "only {} schedules had: {kind}", count(kind));
         }
-        assert!(count("a sum on the ring") > 0);
+        assert!(count("a sum on the ring") > 0 && count("a stale update") > 0);
     }
 }

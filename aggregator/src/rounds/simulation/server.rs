@@ -1,12 +1,13 @@
-//! Drives [`Rounds`] as the coordinator does: it holds polls, and is slow to unmask and commit.
+//! Drives [`Rounds`] and its cohorts as a node does: it holds polls, and is slow to store, unmask
+//! and commit.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use covey_shared::encoding::Scale;
 use covey_shared::secagg::Step;
-use covey_shared::secagg::server::Upload;
+use covey_shared::secagg::server::{Cohort, Upload};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
 use covey_shared::wire::{ModelInfo, Outcome, Reply, Request};
@@ -17,7 +18,9 @@ use rand::{RngExt, SeedableRng};
 use super::network::{Event, Post};
 use super::{STEP_TIMEOUT, World};
 use crate::kernels::Kernels;
-use crate::rounds::{self, Basis, Lobby, Response, Rounds, Summed, Topic, hold_time};
+use crate::rounds::{
+    self, Basis, Ended, Lobby, Response, Rounds, Sealed, Topic, hold_time, unknown_cohort,
+};
 
 struct Held {
     post: Post,
@@ -31,12 +34,24 @@ struct Stored {
     version: Option<u32>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a schedule has few")]
+enum Work {
+    Host(rounds::Event),
+    Cohort(CohortId, Box<Ended>),
+}
+
 pub struct Server<'a> {
     world: &'a World,
+    task: Arc<Task>,
+    shape: Shape,
     rounds: Rounds,
+    /// In the order of their sealing.
+    cohorts: Vec<(CohortId, Sealed)>,
+    /// The cohorts whose members may have a new answer.
+    news: HashSet<CohortId>,
     hold: Duration,
     held: Vec<Held>,
-    work: VecDeque<rounds::Event>,
+    work: VecDeque<Work>,
     store: HashMap<CohortId, Stored>,
     rng: StdRng,
 }
@@ -45,14 +60,20 @@ impl<'a> Server<'a> {
     /// The model has a weight for each of the `population`.
     pub fn new(world: &'a World, task: Task, population: usize, mut rng: StdRng) -> Self {
         let (blob, hold) = (Digest::of(b"blob"), hold_time(&task.round));
-        let model =
-            ModelInfo { version: 0, graph: blob, weights: blob, data: blob, quantized: false };
+        let model = ModelInfo {
+            version: 0,
+            graph: blob,
+            weights: blob,
+            data: blob,
+            quantized: false,
+            tables: None,
+        };
         let scale = if rng.random() { Scale::FIRST } else { Scale::SETTLED };
-        let (task, shape) = (Arc::new(task), Arc::new(Shape::flat(population)));
-        let rounds =
-            Rounds::new(task, shape, Basis { model, scale }, 0, StdRng::from_rng(&mut rng));
-        let (held, work, store) = Default::default();
-        Self { world, rounds, hold, held, work, store, rng }
+        let (task, shape) = (Arc::new(task), Shape::flat(population));
+        let basis = Basis { model, round: 0, scale };
+        let rounds = Rounds::new(task.clone(), basis, &[], StdRng::from_rng(&mut rng));
+        let (cohorts, news, held, work, store) = Default::default();
+        Self { world, task, shape, rounds, cohorts, news, hold, held, work, store, rng }
     }
 
     fn now(&self) -> Duration {
@@ -60,7 +81,17 @@ impl<'a> Server<'a> {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.held.iter().map(|held| held.until).chain(self.rounds.deadline()).min()
+        let cohorts = self.cohorts.iter().filter_map(|(_, sealed)| sealed.cohort.deadline());
+        self.held.iter().map(|held| held.until).chain(self.rounds.deadline()).chain(cohorts).min()
+    }
+
+    fn sealed(&mut self, id: CohortId) -> Result<&mut Sealed, Refusal> {
+        let found = self.cohorts.iter_mut().find(|(other, _)| *other == id);
+        found.map(|(_, sealed)| sealed).ok_or_else(unknown_cohort)
+    }
+
+    fn cohort(&mut self, id: CohortId) -> Result<&mut Cohort, Refusal> {
+        Ok(&mut self.sealed(id)?.cohort)
     }
 
     pub fn handle(&mut self, event: Event) {
@@ -77,7 +108,7 @@ impl<'a> Server<'a> {
             }
             Event::Trickle(post) => {
                 let (ticket, _) = Request::split_ticket(&post.body).unwrap();
-                if let Ok(cohort) = self.rounds.cohort(post.cohort.unwrap())
+                if let Ok(cohort) = self.cohort(post.cohort.unwrap())
                     && cohort.expect_upload(&ticket).is_ok()
                 {
                     cohort.heard(&ticket, now);
@@ -91,18 +122,26 @@ impl<'a> Server<'a> {
 
     /// Returns whether a held request was answered, which may change the lobby in turn.
     fn advance(&mut self, now: Duration) -> bool {
-        while let Some(event) = self.rounds.advance(now) {
-            if let rounds::Event::Ended(id, _) = &event {
+        let mut due: Vec<_> =
+            std::iter::from_fn(|| self.rounds.advance(now).map(Work::Host)).collect();
+        for (id, sealed) in &mut self.cohorts {
+            let step = sealed.cohort.step();
+            if let Some(ended) = sealed.advance(now) {
                 self.world.ledger.borrow_mut().ended(*id, now);
+                due.push(Work::Cohort(*id, Box::new(ended)));
             }
-            self.work.push_back(event);
+            self.news.extend((sealed.cohort.step() != step).then_some(*id));
+        }
+        for work in due {
+            self.work.push_back(work);
             let mut network = self.world.network.borrow_mut();
             let delay = network.up_to(STEP_TIMEOUT / 2);
             network.after(delay, Event::Worked);
         }
-        let (news, before) = (self.rounds.take_news(), self.held.len());
+        let (mut news, before) = (self.rounds.take_news(), self.held.len());
+        news.extend(self.news.drain().map(Topic::Lobby));
         for held in std::mem::take(&mut self.held) {
-            let topic = held.post.cohort.map_or(Topic::Places, Topic::Cohort);
+            let topic = held.post.cohort.map_or(Topic::Places, Topic::Lobby);
             let expired = now >= held.until;
             match (expired || news.contains(&topic)).then(|| self.ask(&held.post)) {
                 None => self.held.push(held),
@@ -119,19 +158,28 @@ impl<'a> Server<'a> {
         let (now, rounds) = (self.now(), &mut self.rounds);
         let (ticket, request) = Request::decode(&post.body)?;
         match (request, post.cohort) {
-            (Request::CheckIn { schema }, None) => return rounds.check_in(&ticket, schema, now),
+            (Request::CheckIn { schema }, None) => {
+                return rounds.check_in(&ticket, schema, None, now);
+            }
             (Request::Advertise { version, advert }, None) => {
                 return rounds.advertise(&ticket, version, &advert, now).map(Response::Now);
             }
-            (Request::Poll(step), Some(id)) => return rounds.poll(id, &ticket, step, now),
-            (Request::Leave, None) => rounds.leave(&ticket),
-            (Request::Share(shares), Some(id)) => rounds.cohort(id)?.share(&ticket, shares)?,
+            (Request::Poll(step), Some(id)) if rounds.has_lobby(id) => {
+                return rounds.poll(id, &ticket, step, now);
+            }
+            (Request::Poll(step), Some(id)) => return self.sealed(id)?.poll(&ticket, step),
+            (Request::Leave, None) => {
+                if let Some(Ok(cohort)) = rounds.leave(&ticket).map(|id| self.cohort(id)) {
+                    cohort.leave(&ticket);
+                }
+            }
+            (Request::Share(shares), Some(id)) => self.cohort(id)?.share(&ticket, shares)?,
             (Request::Upload(masked), Some(id)) => {
-                rounds.cohort(id)?.upload(&ticket, &Upload::new(masked), Kernels::best().add)?;
+                self.cohort(id)?.upload(&ticket, &Upload::new(masked), Kernels::best().add)?;
                 self.world.ledger.borrow_mut().accepted(id, post.client, Step::Upload);
             }
             (Request::Unmask(reveal), Some(id)) => {
-                rounds.cohort(id)?.unmask(&ticket, &reveal)?;
+                self.cohort(id)?.unmask(&ticket, &reveal)?;
                 self.world.ledger.borrow_mut().accepted(id, post.client, Step::Unmask);
             }
             (request, _) => panic!("{} went to the wrong route", request.route()),
@@ -172,33 +220,55 @@ impl<'a> Server<'a> {
 
     fn work(&mut self) {
         match self.work.pop_front().unwrap() {
-            rounds::Event::Overdue { .. } => {}
-            rounds::Event::Ended(id, summed) => {
-                let result = summed.and_then(|summed| self.unmask(id, *summed));
-                if result.is_err() {
-                    self.world.ledger.borrow_mut().aborted(id);
-                }
-                self.rounds.settle(id, result);
+            Work::Host(rounds::Event::Overdue { .. }) => {}
+            Work::Host(rounds::Event::Sealed(charter)) => {
+                let (id, now) = (charter.id, self.now());
+                let stored = serde_json::from_value(serde_json::json!(charter)).unwrap();
+                let sealed = Sealed::open(stored, &self.task, &self.shape, now, &mut self.rng);
+                // Some members of earlier cohorts must get their outcomes from the store.
+                self.cohorts.retain(|(_, old)| !old.is_concluded() || self.rng.random());
+                self.cohorts.push((id, sealed.unwrap()));
+                self.rounds.placed(id);
             }
-            rounds::Event::Closed => {
+            Work::Cohort(id, ended) => {
+                let result = self.unmask(id, *ended);
+                self.rounds.settle(id, result.is_ok());
+                if let Err(cause) = result {
+                    self.world.ledger.borrow_mut().aborted(id);
+                    self.conclude(id, Err(cause));
+                }
+            }
+            Work::Host(rounds::Event::Closed(_)) => {
                 let mut basis = self.rounds.basis();
                 let version = self.rng.random_bool(0.95).then_some(basis.model.version + 1);
+                let open = self.store.iter().filter(|(_, stored)| stored.version.is_none());
+                for id in open.map(|(id, _)| *id).collect::<Vec<_>>() {
+                    self.conclude(id, version.ok_or("the sum makes no model".into()));
+                }
                 self.store.retain(|_, stored| {
                     stored.version = stored.version.or(version);
                     stored.version.is_some()
                 });
                 self.world.ledger.borrow_mut().committed(version);
                 basis.model.version = version.unwrap_or(basis.model.version);
-                self.rounds.finish(version.map(drop).ok_or("the sum makes no model".into()), basis);
+                self.rounds.finish(Basis { round: basis.model.version, ..basis });
             }
         }
     }
 
-    fn unmask(&mut self, id: CohortId, summed: Summed) -> Result<(), String> {
-        let sum =
-            summed.recovery.unmask(|vector, masks| Kernels::best().apply_masks(vector, masks));
+    fn conclude(&mut self, id: CohortId, outcome: Result<u32, String>) {
+        self.sealed(id).unwrap().conclude(outcome);
+        self.news.insert(id);
+    }
+
+    fn unmask(&mut self, id: CohortId, ended: Ended) -> Result<(), String> {
+        let sum = ended
+            .summed?
+            .recovery
+            .unmask(|vector, masks| Kernels::best().apply_masks(vector, masks));
         self.world.ledger.borrow_mut().summed(id, &sum.map_err(|abort| abort.to_string())?);
-        self.store.insert(id, Stored { receipts: summed.receipts, version: None });
+        let receipts = ended.uploaders.iter().map(|member| member.receipt).collect();
+        self.store.insert(id, Stored { receipts, version: None });
         Ok(())
     }
 }

@@ -1,0 +1,95 @@
+/** Which charts a task has, and what goes into each. */
+
+import { Chart } from "./chart.js";
+import { byId } from "./dom.js";
+import { count, decimal, percent, seconds } from "./format.js";
+
+/** @import { Series } from "./chart.js" */
+/** @import { Evaluation, Round, Version } from "./replies.js" */
+/** @typedef {ConstructorParameters<typeof Chart>[0] & { series: Series[] }} Curves */
+
+/**
+ * @template {{ round: number }} Row
+ * @param {string} name
+ * @param {Row[]} rows
+ * @param {(row: Row) => number | null | undefined} read
+ * @returns {Series}
+ */
+function series(name, rows, read) {
+  const points = new Map();
+  for (const row of rows) {
+    const value = read(row);
+    if (typeof value === "number") points.set(row.round, value);
+  }
+  return { name, points };
+}
+
+/**
+ * One series for each key that any row has.
+ * @template {{ round: number }} Row
+ * @param {Row[]} rows
+ * @param {(row: Row) => Record<string, number> | undefined} read
+ */
+function seriesByKey(rows, read) {
+  const keys = new Set(rows.flatMap((row) => Object.keys(read(row) ?? {})));
+  return [...keys].map((key) => series(key, rows, (row) => read(row)?.[key]));
+}
+
+/**
+ * @param {Round[]} rounds
+ * @param {Version[]} versions
+ * @param {Evaluation[]} evaluations
+ * @returns {Curves[]}
+ */
+function curves(rounds, versions, evaluations) {
+  const trained = versions.filter(({ origin }) => origin === "start" || origin === "round");
+  const pushed = versions.filter(({ origin }) => origin === "push");
+  const byVersion = new Map(evaluations.map((evaluation) => [evaluation.version, evaluation]));
+  /** @param {"loss" | "accuracy"} key */
+  const learning = (key) => [
+    series("training", rounds, (round) => round[key]),
+    series("test set", trained, (version) => version[`test_${key}`]),
+    series("test set, after a push", pushed, (version) => version[`test_${key}`]),
+    series("evaluated by clients", versions, ({ version }) => byVersion.get(version)?.[key]),
+  ];
+  const dropouts = seriesByKey(rounds, (round) => round.dropped_by_step);
+  const phases = seriesByKey(rounds, (round) => round.seconds);
+  const clients = [
+    series("counted", rounds, (round) => round.clients),
+    ...dropouts.map(({ name, points }) => ({ name: `left at ${name}`, points })),
+  ];
+  return [
+    { title: "Loss", format: decimal, series: learning("loss") },
+    { title: "Accuracy", format: percent, finest: 0.001, series: learning("accuracy") },
+    { title: "Clients and dropouts", format: count, stacked: true, finest: 1, series: clients },
+    { title: "Time by phase", format: seconds, stacked: true, series: phases },
+    { title: "Privacy spent", format: decimal, series: [series("ε", rounds, (round) => round.epsilon)] },
+    ...seriesByKey(versions, (version) => version.metrics).map((metric) => ({
+      title: `Trainer: ${metric.name}`,
+      format: decimal,
+      series: [metric],
+    })),
+  ];
+}
+
+/** @type {Map<string, Chart>} By title. A chart outlives a poll, and keeps its cursor and the focus. */
+let charts = new Map();
+
+/**
+ * @param {Round[]} rounds
+ * @param {Version[]} versions
+ * @param {Evaluation[]} evaluations
+ */
+export function showCurves(rounds, versions, evaluations) {
+  const last = rounds.at(-1)?.round ?? 0;
+  const first = Math.max(0, last + 1 - Number(/** @type {HTMLSelectElement} */ (byId("span")).value));
+  const wanted = curves(rounds, versions, evaluations).filter(({ series }) =>
+    series.some(({ points }) => points.size),
+  );
+  const before = charts;
+  charts = new Map(wanted.map((each) => [each.title, before.get(each.title) ?? new Chart(each)]));
+  if (String([...charts.keys()]) !== String([...before.keys()])) {
+    byId("charts").replaceChildren(...[...charts.values()].map((chart) => chart.element));
+  }
+  for (const { title, series } of wanted) charts.get(title)?.set(series, { first, last });
+}

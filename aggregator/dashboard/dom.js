@@ -1,0 +1,122 @@
+/** Builds elements. A string only ever becomes a text node or an attribute's value, never markup. */
+
+/** @typedef {Node | string | false | null | undefined} Child */
+/** @typedef {Record<string, string | number | undefined>} Attributes */
+
+/** @param {Child[]} children */
+const nodes = (children) => children.flatMap((child) => (child ? [child] : []));
+
+/**
+ * @template {Element} E
+ * @param {E} element
+ * @param {Attributes} attributes
+ * @param {Child[]} children
+ */
+function build(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== undefined) element.setAttribute(name, String(value));
+  }
+  element.append(...nodes(children));
+  return element;
+}
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Attributes} attributes
+ * @param {Child[]} children
+ */
+export function html(tag, attributes = {}, ...children) {
+  return build(document.createElement(tag), attributes, children);
+}
+
+/**
+ * @template {keyof SVGElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Attributes} attributes
+ * @param {Child[]} children
+ */
+export function svg(tag, attributes = {}, ...children) {
+  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+/** @param {string} id */
+export function byId(id) {
+  return /** @type {HTMLElement} */ (document.getElementById(id));
+}
+
+/**
+ * Makes `parent` show these children, and keeps the nodes that it can, so that a refresh does not take
+ * away the focus, a selection or a scroll position.
+ * @param {Element} parent
+ * @param {Child[]} children
+ */
+export function show(parent, ...children) {
+  const wanted = nodes(children).map((child) => (typeof child === "string" ? new Text(child) : child));
+  while (parent.childNodes.length > wanted.length) parent.lastChild?.remove();
+  for (const [i, next] of wanted.entries()) {
+    const old = parent.childNodes[i];
+    if (!old) parent.append(next);
+    else if (old.isEqualNode(next)) continue;
+    else if (old instanceof Element && next instanceof Element && old.tagName === next.tagName) {
+      for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
+      for (const { name, value } of next.attributes) old.setAttribute(name, value);
+      show(old, ...next.childNodes);
+    } else old.replaceWith(next);
+  }
+}
+
+/**
+ * @template Row
+ * @typedef {{ title: string, cell: (row: Row) => Child, kind?: "number" | "prose" }} Column
+ */
+
+/**
+ * The first column names each row. A table that is too wide scrolls, by keyboard too.
+ * @template Row
+ * @param {string} label
+ * @param {Column<Row>[]} columns
+ * @param {Row[]} rows
+ */
+export function table(label, columns, rows) {
+  const titles = columns.map(({ title, kind }) => html("th", { scope: "col", class: kind }, title));
+  /** @param {Row} row */
+  const cells = (row) =>
+    columns.map(({ cell, kind }, i) =>
+      html(i ? "td" : "th", { scope: i ? undefined : "row", class: kind }, cell(row)),
+    );
+  return html(
+    "div",
+    { class: "scrolls", role: "group", "aria-label": label, tabindex: 0 },
+    html(
+      "table",
+      {},
+      html("thead", {}, html("tr", {}, ...titles)),
+      html("tbody", {}, ...rows.map((row) => html("tr", {}, ...cells(row)))),
+    ),
+  );
+}
+
+/**
+ * Figures, each with its name above and a note below.
+ * @param {([name: string, value: Child, note?: Child] | false | undefined)[]} entries
+ */
+export function figures(entries) {
+  const items = entries.map(
+    (entry) =>
+      entry &&
+      html(
+        "div",
+        {},
+        html("dt", {}, entry[0]),
+        html("dd", {}, entry[1]),
+        entry[2] && html("dd", { class: "note" }, entry[2]),
+      ),
+  );
+  return html("dl", { class: "figures" }, ...items);
+}
+
+/** @param {string} state */
+export function badge(state) {
+  return html("span", { class: "badge", "data-state": state }, state);
+}

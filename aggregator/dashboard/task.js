@@ -1,0 +1,111 @@
+/** One task: where it stands, its open round, and its history. */
+
+import { showCurves } from "./curves.js";
+import { badge, byId, figures, html, show } from "./dom.js";
+import { count, decimal, percent, when } from "./format.js";
+import { History } from "./history.js";
+import { showStatistics, standing } from "./statistics.js";
+import { showTables } from "./tables.js";
+
+/** @import { Privacy, Status, Version } from "./replies.js" */
+
+/** @param {number | null} limit */
+const outOf = (limit) => (limit === null ? "no limit" : `of ${decimal(limit)}`);
+
+/**
+ * @param {string} label
+ * @param {number} value
+ * @param {number} max
+ */
+const progress = (label, value, max) => html("progress", { value, max, "aria-label": label });
+
+/**
+ * @param {Status} status
+ * @param {Version[]} versions
+ */
+function summary({ run, round, rounds, version, published, last }, versions) {
+  const tested = versions.findLast((each) => typeof each.test_accuracy === "number")?.test_accuracy;
+  const accuracy = tested ?? last?.accuracy;
+  return [
+    html("h2", {}, `Run ${count(run)}`),
+    figures([
+      ["Rounds", count(round), rounds === null ? "until paused" : `of ${count(rounds)}`],
+      ["Version", count(version), published === null ? "none published" : `${count(published)} is published`],
+      typeof accuracy === "number"
+        ? ["Accuracy", percent(accuracy), tested === accuracy ? "on the test set" : "in training"]
+        : ["Loss", decimal(last?.loss), "in training"],
+    ]),
+    rounds !== null && progress("Rounds committed", round, rounds),
+    html("p", { class: "note" }, last ? `Last commit: ${when(last.time)}` : "No round has committed yet."),
+  ];
+}
+
+/** @param {Status} status */
+function live({ state, round, queued, admitted, joined, task, next_task, failures, last, statistics }) {
+  if (state === "ended") {
+    return [html("h2", {}, "No open round"), html("p", { class: "note" }, "The task has run its rounds.")];
+  }
+  const { clients, min_clients } = task.round;
+  const failure = failures.findLast(({ kind }) => kind !== "evaluate");
+  const failing = failure && failure.time > (last?.time ?? statistics?.at(-1)?.updated ?? "");
+  const waits = `It seals with ${count(clients)} clients, or with ${count(min_clients)} at its deadline.`;
+  return [
+    html("h2", {}, statistics ? "Next cohort" : `Round ${count(round + 1)}`),
+    figures([
+      !statistics && ["Queued", count(queued), "for a place"],
+      ["Admitted", count(admitted), "with a place"],
+      ["Joined", count(joined), `of ${count(clients)}`],
+    ]),
+    progress("Clients joined", joined, clients),
+    html("p", { class: "note" }, state === "paused" ? "No client is admitted while it is paused." : waits),
+    next_task && html("p", { class: "note" }, "New settings wait for this round to end."),
+    failing && html("p", { class: "note warning" }, `The last attempt failed: ${failure.cause}`),
+  ];
+}
+
+/** @param {Privacy} privacy */
+function ledger({ epsilon, max_epsilon, delta, participations, max_participations, unnoised_cohorts }) {
+  const unbounded = `${count(unnoised_cohorts)} cohorts were summed without noise, so ε has no bound.`;
+  return [
+    html("h2", {}, "Privacy ledger"),
+    figures([
+      ["ε spent", decimal(epsilon ?? Infinity), outOf(max_epsilon)],
+      ["δ", decimal(delta)],
+      ["Participations", count(participations), outOf(max_participations)],
+    ]),
+    epsilon !== null && max_epsilon !== null && progress("Privacy spent", epsilon, max_epsilon),
+    unnoised_cohorts
+      ? html("p", { class: "note warning" }, unbounded)
+      : html("p", { class: "note" }, "The most that any one client has spent."),
+  ];
+}
+
+/**
+ * @param {string} name
+ * @returns {import("./main.js").View}
+ */
+export function taskView(name) {
+  const history = new History(name);
+  async function load() {
+    const { status, rounds, versions, evaluations } = await history.update();
+    return () => {
+      const paused = status.state === "paused";
+      const button = byId("pause");
+      button.dataset.action = paused ? "resume" : "pause";
+      button.classList.toggle("primary", paused);
+      button.hidden = status.state === "ended";
+      show(button, paused ? "Resume" : "Pause");
+      show(byId("name"), name);
+      show(byId("state"), badge(status.state));
+      show(byId("summary"), ...(status.statistics ? standing(status) : summary(status, versions)));
+      show(byId("live"), ...live(status));
+      show(byId("privacy"), ...(status.privacy ? ledger(status.privacy) : []));
+      showStatistics(status.statistics);
+      for (const id of ["history", "charts"]) byId(id).hidden = Boolean(status.statistics);
+      showCurves(rounds, versions, evaluations);
+      showTables(status, rounds);
+      show(byId("settings"), JSON.stringify(status.task, null, 2));
+    };
+  }
+  return { id: "task", title: name, load };
+}

@@ -1,0 +1,173 @@
+//! What an operator does to a task: makes it, changes it, starts it again and gives it weights.
+//! The routes in `http/admin` and `covey serve` both come here.
+
+mod import;
+pub mod replies;
+pub mod scorer;
+mod submission;
+pub mod table_replies;
+pub mod test_set;
+
+use covey_engine::Graph;
+use covey_shared::{Code, Refusal, weights};
+
+pub use self::import::float_values;
+use self::replies::Notes;
+pub use self::submission::{ModelFiles, Submission};
+use crate::store::{Blob, Proposal, Provenance, Setup, Store, StoreError};
+
+/// Each failed attempt means that another node's succeeded.
+const REGISTER_ATTEMPTS: u32 = 5;
+
+/// Keeps the reading and writing of models off the threads that answer requests.
+pub async fn compute<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> Result<T, Refusal> {
+    let result = tokio::task::spawn_blocking(work).await.expect("reading a model does not panic");
+    result.map_err(|error| Code::Malformed.because(format!("{error:#}")))
+}
+
+/// Unlike a client, an operator should hear of a lost race, and not simply try again.
+pub fn refusal(error: StoreError) -> Refusal {
+    match error {
+        StoreError::Superseded => {
+            Code::Conflict.because("the task was changed or deleted meanwhile; nothing was done")
+        }
+        error => error.into(),
+    }
+}
+
+pub async fn create(store: &Store, submission: Submission) -> Result<Proposal, Refusal> {
+    let proposal = compute(|| submission.propose(None)).await?;
+    let name = &proposal.task.name;
+    if !store.create(&proposal).await? {
+        return Err(Code::Conflict.because(format!(
+            "there is a task named {name:?} already; use `covey task update` or `covey task restart`"
+        )));
+    }
+    Ok(proposal)
+}
+
+/// Gives the warnings.
+pub async fn update(
+    store: &Store,
+    setup: &Setup,
+    submission: Submission,
+) -> Result<Vec<String>, Refusal> {
+    let mut proposal = submission.propose_for(store, setup).await?;
+    if !adds_up(setup, &proposal) {
+        return Err(Code::Conflict.because(
+            "this changes what clients sum, or the `window` or `max_records` of [statistics], and \
+             a run keeps those; `covey task restart` begins a new run",
+        ));
+    }
+    if !has_graph(store, setup, &proposal.graph).await? {
+        return Err(Code::Conflict.because(
+            "this changes the model, or which of its parameters are trained, and a run keeps both; \
+             `covey task restart` begins a new run",
+        ));
+    }
+    if proposal.manifest() != setup.first.tables {
+        return Err(Code::Conflict.because(
+            "this changes a table's name, `initializer`, `scale` or `seed`, and a run keeps those; \
+             `covey task restart` begins a new run",
+        ));
+    }
+    if proposal.weights.digest != setup.first.weights {
+        proposal.warnings.push(
+            "the file's weights are not those that the run began with, and were not used; \
+             `covey model push` and `covey task restart` take weights"
+                .into(),
+        );
+    }
+    proposal.warnings.extend(crate::warnings::of_change(&setup.settings, &proposal.task));
+    store.update(setup, &proposal).await.map_err(refusal)?;
+    Ok(proposal.warnings)
+}
+
+/// Gives the warnings.
+pub async fn restart(
+    store: &Store,
+    setup: &Setup,
+    submission: Submission,
+) -> Result<Vec<String>, Refusal> {
+    let proposal = submission.propose_for(store, setup).await?;
+    store.restart(setup, &proposal).await.map_err(refusal)?;
+    Ok(proposal.warnings)
+}
+
+/// Gives the new version.
+pub async fn push(
+    store: &Store,
+    setup: &Setup,
+    model: ModelFiles,
+    notes: Notes,
+    if_version: Option<u32>,
+) -> Result<u32, Refusal> {
+    let skeleton = store.blob(setup.name(), setup.first.graph).await?;
+    let weights = compute(move || {
+        let weights = import::weights(&model, &Graph::from_skeleton(&skeleton.bytes)?)?;
+        Ok(Blob::new(weights::to_bytes(&weights)))
+    });
+    let pushed = store.push(setup, weights.await?, &notes, if_version).await;
+    pushed.map_err(refusal)?.map_err(|latest| {
+        Code::Conflict.because(format!(
+            "the latest version is {latest}, and not the one that this push expects; nothing was done"
+        ))
+    })
+}
+
+/// Creates a task from a file that `covey serve` was given, or gives the task the file's settings.
+/// A file that the task has seen before changes nothing, so what was done through the API stays.
+pub async fn register(store: &Store, proposal: &Proposal) -> anyhow::Result<()> {
+    let name = &proposal.task.name;
+    let Provenance::Served(fingerprint) = &proposal.provenance else {
+        anyhow::bail!("task {name:?} comes from no file");
+    };
+    for _ in 0..REGISTER_ATTEMPTS {
+        let result = match store.setup(name).await? {
+            None if store.create(proposal).await? => Ok(()),
+            None => continue,
+            Some(setup) if setup.served.as_ref() == Some(fingerprint) => Ok(()),
+            Some(setup) if setup.sent.as_ref() == Some(fingerprint) => {
+                store.remember(&setup, &proposal.provenance).await
+            }
+            Some(setup) => {
+                anyhow::ensure!(
+                    adds_up(&setup, proposal),
+                    "the stored task {name:?} began with other [statistics]; serve without this \
+                     file and use `covey task restart`, or change `name`"
+                );
+                anyhow::ensure!(
+                    setup.first.weights == proposal.weights.digest
+                        && setup.first.tables == proposal.manifest()
+                        && has_graph(store, &setup, &proposal.graph).await?,
+                    "the stored task {name:?} began with another model, or trains other parameters; \
+                     serve without this file and use `covey task restart`, or change `name`"
+                );
+                store.update(&setup, proposal).await
+            }
+        };
+        if !matches!(result, Err(StoreError::Superseded)) {
+            return Ok(result?);
+        }
+    }
+    anyhow::bail!("task {name:?} keeps being changed by other nodes")
+}
+
+/// Whether the proposal's statistics, if there are any, add up with those of the run so far.
+fn adds_up(setup: &Setup, proposal: &Proposal) -> bool {
+    match (&setup.settings.statistics, &proposal.task.statistics) {
+        (Some(old), Some(new)) => new.adds_to(old),
+        (old, new) => old == new,
+    }
+}
+
+async fn has_graph(store: &Store, setup: &Setup, graph: &Blob) -> Result<bool, Refusal> {
+    if setup.first.graph == graph.digest {
+        return Ok(true);
+    }
+    // A later release may write the same graph in other bytes.
+    let (stored, graph) = (store.blob(setup.name(), setup.first.graph).await?, graph.clone());
+    compute(move || Ok(Graph::from_skeleton(&stored.bytes)?.skeleton() == graph.bytes)).await
+}

@@ -1,0 +1,117 @@
+//! Scores each version of the tasks that this node hosts on their test sets.
+//!
+//! The work to do is whichever versions have no score in the database, so no round waits for it,
+//! and whoever hosts the task next carries on.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use covey_engine::{Backend, Dataset, Graph};
+use covey_sdk::LocalModel;
+use covey_shared::task::Task;
+use covey_shared::{Digest, weights};
+use tokio::runtime::Handle;
+
+use super::compute;
+use super::replies::TestScore;
+use super::test_set::TestSet;
+use crate::cluster::Cluster;
+use crate::dataset::Terms;
+use crate::retry::{BACKGROUND_LIMIT, in_time};
+use crate::store::{Head, Store, StoreError, StoredTask};
+
+/// A test set as tensors, which serves for as long as what it was made from stays the same.
+struct Exam {
+    made_from: (Digest, Digest, Task),
+    terms: Terms,
+    examples: Dataset,
+}
+
+pub async fn run(cluster: &Cluster) -> Infallible {
+    let mut views = cluster.watch();
+    let mut exams: HashMap<String, Option<Arc<Exam>>> = HashMap::new();
+    loop {
+        let view = views.borrow_and_update().clone();
+        let is_mine = |task: &&Arc<StoredTask>| view.hosts(task) && task.task.test.data.is_some();
+        let (mut last, mut is_busy) = (std::mem::take(&mut exams), false);
+        // One version of each task in turn, so that none waits for another's backlog.
+        for task in view.tasks.values().filter(is_mine) {
+            let exam = exams.entry(task.id.clone()).or_insert(last.remove(&task.id).flatten());
+            match score_next(&cluster.store, task, exam).await {
+                Ok(scored) => is_busy |= scored,
+                Err(error) => tracing::warn!(task = task.name(), "cannot score yet: {error}"),
+            }
+        }
+        if !is_busy {
+            views.changed().await.expect("the cluster outlives its scorer");
+        }
+    }
+}
+
+/// Returns whether there was a version to score.
+async fn score_next(
+    store: &Store,
+    task: &StoredTask,
+    exam: &mut Option<Arc<Exam>>,
+) -> Result<bool, StoreError> {
+    let name = task.name();
+    let next = async {
+        let Some(version) = store.next_unscored(name).await? else { return Ok(None) };
+        let found = store.setup(name).await?.zip(store.version(name, version).await?);
+        Ok(found.zip(Some(store.is_retained(name, version).await?)))
+    };
+    let Some(((setup, head), is_retained)) = in_time(BACKGROUND_LIMIT, next).await? else {
+        return Ok(false);
+    };
+    let Some(test) = setup.test.filter(|_| setup.first.run == head.run) else { return Ok(false) };
+    let score = match is_retained {
+        true => score(store, &head, (head.graph, test, setup.settings), exam).await?,
+        false => TestScore::default(),
+    };
+    in_time(BACKGROUND_LIMIT, store.set_score(task, head.version, &score)).await?;
+    Ok(true)
+}
+
+/// The score is empty if the engine cannot give one, since another attempt would fare no better.
+async fn score(
+    store: &Store,
+    head: &Head,
+    made_from: (Digest, Digest, Task),
+    exam: &mut Option<Arc<Exam>>,
+) -> Result<TestScore, StoreError> {
+    let (name, version) = (made_from.2.name.clone(), head.version);
+    let blob = |digest| in_time(BACKGROUND_LIMIT, store.blob(&name, digest));
+    let give_up = |cause| {
+        tracing::error!(task = name, version, "cannot score: {cause}");
+        Ok(TestScore::default())
+    };
+    let exam = match exam.take().filter(|exam| exam.made_from == made_from) {
+        Some(fitting) => exam.insert(fitting).clone(),
+        None => {
+            let skeleton = blob(made_from.0).await?;
+            let test = TestSet(blob(made_from.1).await?);
+            let read = compute(move || {
+                let terms = Terms::of(&made_from.2, Graph::from_skeleton(&skeleton.bytes)?)?;
+                Ok(Exam { examples: test.examples(&terms)?, terms, made_from })
+            });
+            match read.await {
+                Ok(read) => exam.insert(Arc::new(read)).clone(),
+                Err(cause) => return give_up(cause),
+            }
+        }
+    };
+    let (weights, runtime) = (blob(head.weights).await?, Handle::current());
+    compute(move || runtime.block_on(exam.sit(&weights.bytes))).await.or_else(give_up)
+}
+
+impl Exam {
+    async fn sit(&self, weights: &[u8]) -> Result<TestScore> {
+        let mut model = LocalModel::new(self.terms.graph.clone(), Backend::Cpu).await?;
+        model.set_weights(&weights::from_bytes(weights)).await?;
+        let score = model.score(&self.examples, &self.terms.options).await?;
+        let test_loss = Some(score.loss).filter(|loss| loss.is_finite());
+        Ok(TestScore { test_loss, test_accuracy: score.accuracy })
+    }
+}

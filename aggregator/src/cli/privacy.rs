@@ -1,0 +1,86 @@
+//! What the command line says of a task's differential privacy.
+
+use covey_shared::privacy::{Calibration, Mechanism, Promise, Spent};
+use covey_shared::task::Task;
+use serde::Serialize;
+
+/// Whose participations are counted together.
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Unit {
+    Subject,
+    BrowserProfile,
+}
+
+/// What follows from `[privacy]`, before anything runs.
+#[derive(Serialize)]
+pub struct Outlook {
+    epsilon: f64,
+    delta: f64,
+    unit: Unit,
+    max_participations: u32,
+    mechanism: Mechanism,
+    noise_multiplier: f64,
+    noise_to_signal: f64,
+}
+
+impl Outlook {
+    pub fn new(task: &Task, calibration: Calibration, has_tokens: bool) -> Self {
+        let promise @ Promise { mechanism, delta, max_participations, .. } = calibration.promise();
+        Self {
+            epsilon: promise.epsilon(),
+            delta,
+            unit: if has_tokens { Unit::Subject } else { Unit::BrowserProfile },
+            max_participations,
+            mechanism,
+            noise_multiplier: calibration.multiplier(),
+            noise_to_signal: calibration.noise_to_signal(task.round.clients),
+        }
+    }
+
+    pub fn to_text(&self) -> String {
+        self.with_effect(&format!(
+            "{:.2} times the largest sum of a full round",
+            self.noise_to_signal
+        ))
+    }
+
+    /// Ends with what the noise amounts to.
+    pub fn with_effect(&self, effect: &str) -> String {
+        let Self { delta, max_participations, noise_multiplier, .. } = self;
+        let unit = match self.unit {
+            Unit::Subject => "a token's subject, which the server and its devices count",
+            Unit::BrowserProfile => {
+                "only a browser profile, which counts itself; with tokens (--jwt-secret), a token's subject"
+            }
+        };
+        let source = match self.mechanism {
+            Mechanism::Distributed => "the clients",
+            Mechanism::Central => "the server, which sees the exact sum",
+        };
+        format!(
+            "Privacy     epsilon {} at delta {delta:e}, over a client's {max_participations} participations\n\
+             Unit        {unit}\n\
+             Noise       multiplier {noise_multiplier:.4}, added by {source}; {effect}",
+            rounded_up(self.epsilon)
+        )
+    }
+}
+
+pub fn spent_text(spent: Spent) -> String {
+    let Spent { delta, participations, unnoised_cohorts, .. } = spent;
+    let Some(epsilon) = spent.epsilon.map(rounded_up) else {
+        return format!(
+            "Privacy: no bound holds, because {unnoised_cohorts} cohorts had no noise."
+        );
+    };
+    let most =
+        spent.max_epsilon.map(|most| format!(" of {}", rounded_up(most))).unwrap_or_default();
+    format!(
+        "Privacy spent: epsilon {epsilon}{most} at delta {delta:e}, in at most {participations} participations of a client."
+    )
+}
+
+fn rounded_up(epsilon: f64) -> f64 {
+    (epsilon * 1000.0).ceil() / 1000.0
+}

@@ -1,0 +1,243 @@
+//! What the command line says of a task's statistics: before it runs, and of its results.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use covey_shared::CohortId;
+use covey_shared::privacy::Calibration;
+use covey_shared::statistics::Form;
+use covey_shared::task::{Kind, Operator, Statistics, Task};
+use covey_shared::weights::Shape;
+use indicatif::DecimalBytes;
+use reqwest::Method;
+use serde::Serialize;
+
+use super::Output;
+use super::privacy::Outlook;
+use super::remote::{Remote, cell, printable, table, word};
+use crate::admin::replies::WindowList;
+use crate::statistics::{Inquiry, Results, Summary, no_statistics};
+use crate::warnings;
+
+/// More elements of an array, or bins of a histogram, are left to the JSON.
+const SHOWN_ELEMENTS: usize = 20;
+const SHOWN_BINS: usize = 100;
+
+/// `covey check`. The figures are those of a full cohort.
+#[derive(Serialize)]
+struct Check<'a> {
+    name: &'a str,
+    /// No model has any.
+    parameters: usize,
+    fields: Vec<Resolution<'a>>,
+    warnings: Vec<String>,
+    clients: u32,
+    neighbours: u32,
+    threshold: u32,
+    min_survivors: u32,
+    upload_bytes: usize,
+    #[serde(flatten)]
+    privacy: Option<Outlook>,
+    /// The deviation of a count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    noise: Option<f64>,
+    task: &'a Task,
+}
+
+#[derive(Serialize)]
+struct Resolution<'a> {
+    name: &'a str,
+    operators: &'a [Operator],
+    /// To which a float is rounded.
+    step: Option<f64>,
+    bin_width: Option<f64>,
+}
+
+pub fn check(task: &Task, has_tokens: bool, output: Output) -> Result<()> {
+    let statistics = task.statistics.as_ref().ok_or_else(|| no_statistics(task))?;
+    let (clients, form) = (task.round.clients, Form::of(statistics));
+    let sizing = task.sizing(clients).expect("a valid task has a graph for each size");
+    let calibration = Calibration::of(task, &Shape::NONE)?;
+    let inquiry = Inquiry::of(Arc::new(task.clone()), 1).expect("it has statistics");
+    let census = inquiry.census(0, CohortId([0; 16]), clients);
+    let fields = statistics.fields.iter().zip(&form.measures).map(|((name, field), measure)| {
+        let is_rounded = field.kind == Kind::Float && field.range.is_some();
+        Resolution {
+            name,
+            operators: &field.operators,
+            step: is_rounded.then_some(measure.step),
+            bin_width: field.has_bins().then_some(measure.bin_width),
+        }
+    });
+    let check = Check {
+        name: &task.name,
+        parameters: 0,
+        fields: fields.collect(),
+        warnings: warnings::of_statistics(task),
+        clients,
+        neighbours: sizing.neighbours(),
+        threshold: sizing.threshold(),
+        min_survivors: sizing.min_survivors(),
+        upload_bytes: census.layout().upload_bytes(),
+        privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
+        noise: census.count_variance(&form, clients).map(f64::sqrt),
+        task,
+    };
+    output.print(&check, || check.to_text(statistics))
+}
+
+impl Check<'_> {
+    fn to_text(&self, statistics: &Statistics) -> String {
+        let row = |field: &Resolution| {
+            let operators = Vec::from_iter(field.operators.iter().map(word)).join(", ");
+            [field.name.into(), operators, number(field.step), number(field.bin_width)]
+        };
+        let window = statistics.window.map(word);
+        let mut lines = vec![
+            format!("Task {} is valid. It has no model.\n", self.name),
+            table(["field", "operators", "rounded to", "bin width"], self.fields.iter().map(row)),
+            format!(
+                "\nCounts      a client once{}",
+                cell(window.map(|time| format!(" in {time}")))
+            ),
+            format!(
+                "Cohort      {} clients, of which {} must finish",
+                self.clients, self.min_survivors
+            ),
+            format!(
+                "Masking     {} neighbours each, threshold {}",
+                self.neighbours, self.threshold
+            ),
+            format!("Upload      {} a report", DecimalBytes(self.upload_bytes as u64)),
+        ];
+        lines.extend(self.privacy.as_ref().map(|outlook| {
+            outlook.with_effect(&format!("a cohort's counts deviate by {}", number(self.noise)))
+        }));
+        lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
+        lines.join("\n")
+    }
+}
+
+/// `covey task results`.
+pub async fn results(
+    remote: &Remote,
+    name: &str,
+    run: Option<u32>,
+    mut after: Option<i64>,
+    output: Output,
+) -> Result<()> {
+    let mut is_first = true;
+    loop {
+        let query = [("run", run.map(i64::from)), ("after", after.or(Some(-1)))];
+        let request = remote.request(Method::GET, &[name, "statistics"])?.query(&query);
+        let WindowList { windows } = remote.call(request).await?;
+        let Some(last) = windows.last() else {
+            let none = || "No cohort has reported.".into();
+            return if is_first { output.print_each(&windows, none) } else { Ok(()) };
+        };
+        (after, is_first) = (Some(last.window.into()), false);
+        windows.iter().try_for_each(|each| output.print(each, || results_text(each) + "\n"))?;
+    }
+}
+
+pub fn results_text(results: &Results) -> String {
+    let Results { window, clients, cohorts, .. } = results;
+    let plural = if *cohorts == 1 { "" } else { "s" };
+    let span = results.start.as_ref().zip(results.end.as_ref());
+    let title = span.map(|(start, end)| format!("Window {window}, {start} to {end}"));
+    let noise =
+        results.noise.map(|noise| format!(" Noise deviates counts by {}.", number(Some(noise))));
+    let mut rows = Vec::new();
+    for (name, field) in &results.fields {
+        flatten(name, "", field, &mut rows);
+    }
+    let header = [
+        "field",
+        "key",
+        "count",
+        "sum",
+        "mean",
+        "variance",
+        "product",
+        "minimum",
+        "maximum",
+        "quantiles",
+    ];
+    let mut lines = vec![
+        format!(
+            "{}: {clients} clients in {cohorts} cohort{plural}.{}",
+            printable(title.as_deref().unwrap_or("Results")),
+            cell(noise)
+        ),
+        table(header, rows.iter().map(row)),
+    ];
+    let label = |(name, key, _): &Row| {
+        printable(&if key.is_empty() { name.clone() } else { format!("{name}, {key}") })
+    };
+    for each @ (_, _, summary) in &rows {
+        if let Some(counts) = summary.histogram.as_ref().filter(|all| all.len() <= SHOWN_BINS) {
+            let counts = Vec::from_iter(counts.iter().map(i64::to_string)).join(" ");
+            lines.push(format!("Histogram of {}: {counts}", label(each)));
+        }
+        if let Some(strings) = summary.frequent.as_ref().filter(|all| !all.is_empty()) {
+            let strings = strings.iter().map(|each| format!("{:?} {}", each.text, each.count));
+            lines.push(format!(
+                "Frequent in {}: {}",
+                label(each),
+                Vec::from_iter(strings).join(", ")
+            ));
+        }
+    }
+    lines.extend(results.warning.iter().map(|warning| format!("Warning: {}", printable(warning))));
+    lines.join("\n")
+}
+
+/// A field or an element, a key, and their answers.
+type Row<'a> = (String, &'a str, &'a Summary);
+
+fn flatten<'a>(name: &str, key: &'a str, summary: &'a Summary, rows: &mut Vec<Row<'a>>) {
+    match &summary.elements {
+        Some(elements) => {
+            let shown = elements.iter().take(SHOWN_ELEMENTS).enumerate();
+            rows.extend(shown.map(|(at, element)| (format!("{name}[{at}]"), key, element)));
+        }
+        None => rows.push((name.into(), key, summary)),
+    }
+    summary.by.iter().flatten().for_each(|(key, part)| flatten(name, key, part, rows));
+}
+
+fn row((name, key, summary): &Row) -> [String; 10] {
+    let sum = summary.sum.as_ref().map(|sum| match &summary.digits {
+        Some(digits) => digits.clone(),
+        None if sum.is_f64() => number(sum.as_f64()),
+        None => sum.to_string(),
+    });
+    let beyond = summary.logarithm.map(|log| format!("±e^{}", number(Some(log))));
+    let quantile = |(share, &value): (&String, _)| format!("{share}: {}", number(Some(value)));
+    let quantiles = Vec::from_iter(summary.quantiles.iter().flatten().map(quantile));
+    [
+        name.clone(),
+        (*key).into(),
+        cell(summary.count),
+        cell(sum),
+        number(summary.mean),
+        number(summary.variance),
+        summary.product.map_or(cell(beyond), |product| number(Some(product))),
+        number(summary.minimum),
+        number(summary.maximum),
+        quantiles.join(", "),
+    ]
+}
+
+/// To six digits, or all those before the point.
+fn number(value: Option<f64>) -> String {
+    cell(value.map(|value| {
+        let rounded: f64 = format!("{value:.5e}").parse().unwrap_or(value);
+        match value.abs() {
+            ..1e15 if value.fract() == 0.0 => value.to_string(),
+            1e5..1e15 => value.round().to_string(),
+            1e-4..1e5 => rounded.to_string(),
+            _ => format!("{rounded:e}"),
+        }
+    }))
+}

@@ -1,0 +1,165 @@
+//! How `covey task` shows tasks to a person.
+
+use covey_shared::encoding::Precision;
+use covey_shared::evaluation::Metrics;
+
+use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
+use crate::admin::replies::{Round, Summary, TaskStatus};
+use crate::record::Crowd;
+
+/// The text form shows this many of the latest rounds and failures.
+pub const SHOWN: u32 = 20;
+
+fn progress(task: &Summary) -> String {
+    format!("{}{}", task.round, cell(task.rounds.map(|rounds| format!(" of {rounds}"))))
+}
+
+pub fn standing(task: &Summary) -> String {
+    let Summary { name, state, run, version, published, .. } = task;
+    if let Some(reports) = task.reports {
+        return format!("Task {name} is {}, with {reports} reports in run {run}.", word(state));
+    }
+    let published = cell(published.map(|version| format!(", and version {version} is published")));
+    format!(
+        "Task {name} is {}, with {} rounds committed in run {run}. The latest version is \
+         {version}{published}.",
+        word(state),
+        progress(task)
+    )
+}
+
+pub fn list(tasks: &[Summary]) -> String {
+    if tasks.is_empty() {
+        return "There are no tasks. `covey task create TASK.toml` makes one.".into();
+    }
+    let row = |task: &Summary| {
+        let last = task.last.as_ref();
+        [
+            task.name.clone(),
+            word(task.state),
+            task.run.to_string(),
+            cell(task.reports.is_none().then(|| progress(task))),
+            cell(task.reports.is_none().then_some(task.version)),
+            cell(task.reports),
+            cell(task.published),
+            loss_cell(last.and_then(|last| last.record.loss)),
+            percent_cell(last.and_then(|last| last.score.test_accuracy)),
+        ]
+    };
+    let header = [
+        "name",
+        "state",
+        "run",
+        "round",
+        "version",
+        "reports",
+        "published",
+        "loss",
+        "test accuracy",
+    ];
+    table(header, tasks.iter().map(row))
+}
+
+pub fn status(status: &TaskStatus) -> String {
+    let TaskStatus { summary, history, failures, task, .. } = status;
+    let (Crowd { queued, admitted, joined, .. }, wanted) = (status.crowd, task.round.clients);
+    let mut lines = vec![
+        standing(summary),
+        format!("Clients now: {queued} queued, {admitted} admitted, {joined} of {wanted} joined."),
+    ];
+    lines.extend(status.privacy.map(super::privacy::spent_text));
+    if status.next_task.is_some() {
+        lines.push("New settings apply once this round ends.".into());
+    }
+    if !history.is_empty() {
+        lines.push(format!("\n{}", table(ROUND_HEADER, history.iter().map(round_row))));
+    }
+    if let Some(latest) = status.statistics.iter().flatten().last() {
+        lines.push(format!("\n{}", super::statistics::results_text(latest)));
+    }
+    if let Some(latest) = status.evaluations.last() {
+        let header = ["version", "clients", "examples", "loss", "accuracy", "AUC"];
+        let shown = status.evaluations.iter();
+        lines
+            .push(format!("\nEvaluated by clients:\n{}", table(header, shown.map(evaluation_row))));
+        lines.extend(confusion(latest, task.data.classes.as_deref()));
+    }
+    if !failures.is_empty() {
+        lines.push("\nFailed attempts:".into());
+        for failure in &failures[failures.len().saturating_sub(SHOWN as usize)..] {
+            let cause = printable(&failure.cause);
+            let what = match failure.kind.as_str() {
+                "train" => format!("round {}: ", failure.round),
+                "evaluate" => "evaluation: ".into(),
+                _ => String::new(),
+            };
+            lines.push(format!("{}  {what}{cause}", failure.time));
+        }
+    }
+    lines.join("\n")
+}
+
+fn evaluation_row(metrics: &Metrics) -> [String; 6] {
+    let auc = metrics.auc.zip(metrics.auc_error);
+    [
+        metrics.version.to_string(),
+        metrics.clients.to_string(),
+        metrics.examples.to_string(),
+        loss_cell(Some(metrics.loss)),
+        percent_cell(metrics.accuracy),
+        cell(auc.map(|(auc, error)| format!("{auc:.4} ± {error:.4}"))),
+    ]
+}
+
+/// A matrix that is too wide for a terminal is left to the JSON.
+fn confusion(metrics: &Metrics, classes: Option<&[String]>) -> Option<String> {
+    let rows = metrics.confusion.as_ref().filter(|rows| rows.len() <= 12)?;
+    let name = |class: usize| {
+        classes.and_then(|all| all.get(class)).map_or(class.to_string(), |name| printable(name))
+    };
+    let mut text = format!(
+        "\nVersion {}, a row for each label and a column for each prediction:",
+        metrics.version
+    );
+    for (class, row) in rows.iter().enumerate() {
+        text.push('\n');
+        text.extend(row.iter().map(|weight| format!("{weight:>7.0} ")));
+        text += &format!(" {}", name(class));
+    }
+    Some(text)
+}
+
+const ROUND_HEADER: [&str; 10] = [
+    "round",
+    "version",
+    "clients",
+    "dropped",
+    "examples",
+    "loss",
+    "accuracy",
+    "test loss",
+    "test accuracy",
+    "",
+];
+
+fn round_row(Round { record, score, .. }: &Round) -> [String; ROUND_HEADER.len()] {
+    let remark = match record.precision {
+        Precision::Ok | Precision::Compressed | Precision::Noised => String::new(),
+        Precision::Saturated => {
+            format!("saturated: {} clients lowered their weights", record.saturated_clients)
+        }
+        Precision::Coarse => "coarse: the updates were too small for the encoding".into(),
+    };
+    [
+        record.round.to_string(),
+        record.version.to_string(),
+        record.clients.to_string(),
+        record.dropped.to_string(),
+        cell(record.examples),
+        loss_cell(record.loss),
+        percent_cell(record.accuracy),
+        loss_cell(score.test_loss),
+        percent_cell(score.test_accuracy),
+        remark,
+    ]
+}

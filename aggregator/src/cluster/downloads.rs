@@ -1,0 +1,85 @@
+//! Keeps the blobs of each task's latest version in memory, since every admitted client asks for
+//! them at once, and those of the version that apps predict with.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use covey_shared::Digest;
+use tokio::sync::OnceCell;
+
+use super::View;
+use crate::hold::lock;
+use crate::store::{Blob, Head, Store, StoreError, StoredTask};
+
+type Cell = Arc<OnceCell<Bytes>>;
+
+/// By the task's id.
+#[derive(Default)]
+pub struct Downloads(Mutex<HashMap<String, Kept>>);
+
+#[derive(Default)]
+struct Kept {
+    latest: Option<Head>,
+    served: Option<Head>,
+    cells: HashMap<Digest, Cell>,
+}
+
+impl Kept {
+    fn follow_heads(&mut self) {
+        let digests = self.latest.iter().chain(&self.served).flat_map(|head| {
+            [head.graph, head.data, head.weights]
+                .into_iter()
+                .chain(head.quantized)
+                .chain(head.tables)
+        });
+        let cell = |digest| (digest, self.cells.get(&digest).cloned().unwrap_or_default());
+        self.cells = digests.map(cell).collect();
+    }
+}
+
+impl Downloads {
+    /// Keeps the blobs of `head` from now on, beginning with those that are `known`.
+    pub fn keep<'a>(&self, task: &StoredTask, head: &Head, known: impl Iterator<Item = &'a Blob>) {
+        let mut tasks = lock(&self.0);
+        let kept = tasks.entry(task.id.clone()).or_default();
+        if kept.latest.is_none_or(|latest| head.version >= latest.version) {
+            kept.latest = Some(*head);
+            kept.follow_heads();
+            for blob in known {
+                kept.cells.insert(blob.digest, Arc::new(blob.bytes.clone().into()));
+            }
+        }
+    }
+
+    /// Keeps those of the version that a client gets if it names none.
+    pub fn keep_served(&self, task: &StoredTask, head: &Head) {
+        let mut tasks = lock(&self.0);
+        let kept = tasks.entry(task.id.clone()).or_default();
+        kept.served = Some(*head);
+        kept.follow_heads();
+    }
+
+    /// `None` for a blob of any other version. Each is read from the store once.
+    pub async fn get(
+        &self,
+        store: &Store,
+        task: &StoredTask,
+        digest: Digest,
+    ) -> Result<Option<Bytes>, StoreError> {
+        if digest == task.data.digest {
+            return Ok(Some(task.data.bytes.clone()));
+        }
+        let find = || lock(&self.0).get(&task.id)?.cells.get(&digest).cloned();
+        if find().is_none() {
+            self.keep(task, &store.head(task.name()).await?, std::iter::empty());
+        }
+        let Some(cell) = find() else { return Ok(None) };
+        let read = async || store.blob(task.name(), digest).await.map(|blob| blob.bytes);
+        Ok(Some(cell.get_or_try_init(read).await?.clone()))
+    }
+
+    pub(super) fn forget_deleted(&self, view: &View) {
+        lock(&self.0).retain(|id, _| view.tasks.values().any(|task| task.id == *id));
+    }
+}

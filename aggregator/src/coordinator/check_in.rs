@@ -1,0 +1,76 @@
+//! Lets a client in, unless its token's subject has contributed too lately or too often.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
+
+use covey_shared::wire::Reply;
+use covey_shared::{Digest, Refusal, Ticket};
+
+use super::Coordinator;
+use crate::rounds::{Pass, Rounds, Topic};
+use crate::statistics::need_model;
+
+/// A client that must wait longer asks again after this long, and so hears of a change of settings.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 60);
+
+/// Whom a verified token names.
+#[derive(Clone)]
+pub struct Subject(pub String);
+
+impl Coordinator {
+    pub async fn check_in(
+        &self,
+        ticket: &Ticket,
+        schema: Option<&str>,
+        subject: Option<&Subject>,
+        brief: bool,
+    ) -> Result<Reply, Refusal> {
+        need_model(&self.stored.task)?;
+        let pass = subject.map(|subject| Pass {
+            subject: self.name_of(subject),
+            cleared: self.rounds().stamp(ticket),
+        });
+        if let Some(Pass { subject, cleared: Some(_) }) = pass
+            && let Some(reply) = self.turn_away(subject, self.latest_version()).await?
+        {
+            return Ok(reply);
+        }
+        let is_first = AtomicBool::new(true);
+        let ask = |rounds: &mut Rounds, now| {
+            if is_first.swap(false, Ordering::Relaxed) {
+                self.nudge.notify_one();
+            }
+            rounds.check_in(ticket, schema, pass, now)
+        };
+        self.hold(Topic::Places, brief, ask).await
+    }
+
+    /// By which the store counts a subject's contributions.
+    pub(super) fn name_of(&self, Subject(name): &Subject) -> Digest {
+        Digest::of_parts("covey subject", &[self.stored.id.as_bytes(), name.as_bytes()])
+    }
+
+    /// The reply for a subject that may not contribute now, to this version or window.
+    pub(super) async fn turn_away(
+        &self,
+        subject: Digest,
+        version: u32,
+    ) -> Result<Option<Reply>, Refusal> {
+        let record = self.cluster.store.subject(self.stored.name(), subject).await?;
+        let limit = self.stored.promise.map(|promise| promise.max_participations);
+        // A seat in the open round may yet turn out not to count.
+        if limit.is_some_and(|limit| record.uploads >= limit) && !record.is_in_round {
+            return Ok(Some(Reply::Closed { reason: "budget-spent".into(), version }));
+        }
+        let interval = self.stored.task.round.min_interval;
+        let wait = (record.last_counted.filter(|_| !interval.is_zero()))
+            .and_then(|last| (last + interval).duration_since(SystemTime::now()).ok());
+        Ok(match wait {
+            // Times on the wire are whole milliseconds.
+            Some(wait) => {
+                Some(Reply::ComeBack(wait.min(LONGEST_ABSENCE) + Duration::from_millis(1)))
+            }
+            None => record.is_in_round.then(|| self.rounds().subject_is_busy()),
+        })
+    }
+}

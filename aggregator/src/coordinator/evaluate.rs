@@ -1,0 +1,159 @@
+//! Lets a client in to score a version, unless it has counted for that version before.
+
+use std::sync::MutexGuard;
+use std::time::Duration;
+
+use covey_engine::Graph;
+use covey_shared::evaluation::{Mark, Scoring};
+use covey_shared::wire::{ModelInfo, Reply};
+use covey_shared::{Code, Digest, Refusal, Ticket};
+
+use super::{Coordinator, Subject};
+use crate::hold::lock;
+use crate::rounds::{Matter, Sittings, Who, check_schema};
+use crate::statistics::need_model;
+use crate::store::Standing;
+
+/// A check-in to evaluate or to report, and whom its token names.
+pub struct Application<'a> {
+    pub schema: Option<&'a str>,
+    pub version: Option<u32>,
+    pub mark: Option<Mark>,
+    pub subject: Option<&'a Subject>,
+}
+
+impl Coordinator {
+    pub fn sittings(&self) -> MutexGuard<'_, Sittings> {
+        lock(&self.sittings)
+    }
+
+    /// Applies a request to the gathering of evaluators and reporters, with the time.
+    pub fn apply_to_sittings<T>(&self, request: impl FnOnce(&mut Sittings, Duration) -> T) -> T {
+        let result = request(&mut self.sittings(), self.epoch.elapsed());
+        self.nudge.notify_one();
+        result
+    }
+
+    pub(super) fn latest_version(&self) -> u32 {
+        lock(&self.latest).head.version
+    }
+
+    pub async fn evaluate(
+        &self,
+        ticket: &Ticket,
+        application: Application<'_>,
+    ) -> Result<Reply, Refusal> {
+        let task = &self.stored.task;
+        need_model(task)?;
+        let off =
+            || Code::NoEvaluation.because(format!("task {:?} has no [evaluate] table", task.name));
+        let bins = task.evaluate.as_ref().ok_or_else(off)?.bins;
+        check_schema(task, application.schema)?;
+        if self.cluster.is_leaving() {
+            return Err(Code::Unavailable.because("the server is stopping"));
+        }
+        if application.version.is_none() && !self.sittings().knows(ticket) {
+            let published = self.cluster.store.published(&task.name).await?;
+            self.sittings().note_published(published);
+        }
+        let (wanted, latest) = (application.version, self.latest_version());
+        let reply =
+            match self.apply_to_sittings(|all, now| all.admit(ticket, wanted, latest, now))? {
+                Some(version) => self.answer(ticket, version, bins, application).await,
+                None => Ok(self.rounds().subject_is_busy()),
+            };
+        if !matches!(reply, Ok(Reply::Plan(_))) {
+            self.sittings().leave(ticket);
+        }
+        reply
+    }
+
+    async fn answer(
+        &self,
+        ticket: &Ticket,
+        version: u32,
+        bins: u32,
+        Application { version: wanted, mark, subject, .. }: Application<'_>,
+    ) -> Result<Reply, Refusal> {
+        let come_back = || Ok(self.rounds().subject_is_busy());
+        let is_new = !self.sittings().is_cleared(ticket);
+        if let Some(mark) = mark.filter(|mark| is_new && mark.version == version) {
+            let name = |Subject(name): &Subject| {
+                self.in_version("covey evaluator", version, name.as_bytes())
+            };
+            let who = Who { mark: self.device(mark), subject: subject.map(name) };
+            if let Some(reply) = self.vet(ticket, version, who, "already-evaluated").await? {
+                return Ok(reply);
+            }
+            self.sittings().clear(ticket);
+        }
+        if is_new || self.sittings().plan(version).is_none() {
+            let model = match self.cluster.store.served(&self.stored, Some(version)).await {
+                // Its weights were removed while others gathered for it.
+                Err(refusal) if wanted.is_none() && refusal.code == Code::UnknownVersion => {
+                    self.sittings().stop_following();
+                    return come_back();
+                }
+                head => head?.model_info(),
+            };
+            // As in `client.model`, the latest version follows a change of `[data]`.
+            let is_latest = version == self.latest_version();
+            let model = ModelInfo {
+                data: if is_latest { self.stored.data.digest } else { model.data },
+                ..model
+            };
+            let scoring = self.scoring(&model, bins).await?;
+            self.sittings().open(version, Matter::Scores(model, scoring));
+        }
+        let plan = self.sittings().plan(version);
+        plan.map_or_else(come_back, |plan| Ok(Reply::Plan(Box::new(plan))))
+    }
+
+    fn in_version(&self, label: &str, version: u32, name: &[u8]) -> Digest {
+        Digest::of_parts(label, &[self.stored.id.as_bytes(), &version.to_le_bytes(), name])
+    }
+
+    pub(super) fn device(&self, mark: Mark) -> Digest {
+        self.in_version("covey device", mark.version, &mark.digest.0)
+    }
+
+    /// The reply for a client that has a place or a seat already, or that has `counted`.
+    pub(super) async fn vet(
+        &self,
+        ticket: &Ticket,
+        version: u32,
+        who: Who,
+        counted: &str,
+    ) -> Result<Option<Reply>, Refusal> {
+        let reserved = self.sittings().reserve(ticket, who);
+        let standing = match reserved {
+            Some(who) => self.cluster.store.standing(self.stored.name(), who, version).await?,
+            None => Standing::Seated,
+        };
+        Ok(match standing {
+            Standing::Free => None,
+            Standing::Seated => Some(self.rounds().subject_is_busy()),
+            Standing::Counted => Some(Reply::Closed { reason: counted.into(), version }),
+        })
+    }
+
+    /// Versions mostly share a graph, so the last answer is kept.
+    async fn scoring(&self, model: &ModelInfo, bins: u32) -> Result<Scoring, Refusal> {
+        let mut last = self.last_scoring.lock().await;
+        if let Some((_, scoring)) = last.filter(|(graph, _)| *graph == model.graph) {
+            return Ok(scoring);
+        }
+        let skeleton = self.cluster.store.blob(self.stored.name(), model.graph).await?;
+        let task = self.stored.task.clone();
+        let work = tokio::task::spawn_blocking(move || {
+            let options = covey_sdk::fit_options(&task.train, 0)?;
+            covey_sdk::scoring(&Graph::from_skeleton(&skeleton.bytes)?, &options, bins)
+        });
+        let scoring = work.await.expect("reading a graph does not panic").map_err(|error| {
+            let version = model.version;
+            Code::NoEvaluation
+                .because(format!("the task's loss does not fit version {version}: {error}"))
+        })?;
+        Ok(last.insert((model.graph, scoring)).1)
+    }
+}

@@ -1,0 +1,65 @@
+//! Lets a client in to report, unless it has counted in the open window or spent its budget.
+
+use covey_shared::wire::Reply;
+use covey_shared::{Code, Refusal, Ticket};
+
+use super::evaluate::Application;
+use super::{Coordinator, Subject};
+use crate::rounds::{Matter, Who, check_schema};
+use crate::statistics::no_statistics;
+
+impl Coordinator {
+    pub async fn report(
+        &self,
+        ticket: &Ticket,
+        application: Application<'_>,
+    ) -> Result<Reply, Refusal> {
+        let task = &self.stored.task;
+        let inquiry = self.inquiry.as_ref().ok_or_else(|| no_statistics(task))?;
+        check_schema(task, application.schema)?;
+        let (open, _) = inquiry.window();
+        if self.stored.paused {
+            return Ok(Reply::Closed { reason: "paused".into(), version: open });
+        }
+        if self.cluster.is_leaving() {
+            return Err(Code::Unavailable.because("the server is stopping"));
+        }
+        let admitted = self.apply_to_sittings(|all, now| {
+            let window = all.admit(ticket, Some(open), open, now)?;
+            window.inspect(|&window| all.open(window, Matter::Report(inquiry.clone())));
+            Ok::<_, Refusal>(window)
+        });
+        let Some(window) = admitted? else { return Ok(self.rounds().subject_is_busy()) };
+        match self.vet_reporter(ticket, window, application).await.transpose() {
+            None => Ok(Reply::Survey(Box::new(inquiry.survey(window)))),
+            Some(reply) => {
+                self.sittings().leave(ticket);
+                reply
+            }
+        }
+    }
+
+    /// The reply for a client that may not report now. One that has no mark yet only learns the window.
+    async fn vet_reporter(
+        &self,
+        ticket: &Ticket,
+        window: u32,
+        Application { mark, subject, .. }: Application<'_>,
+    ) -> Result<Option<Reply>, Refusal> {
+        let is_new = !self.sittings().is_cleared(ticket);
+        let Some(mark) = mark.filter(|mark| is_new && mark.version == window) else {
+            return Ok(None);
+        };
+        // A subject's budget outlasts the window, so it has the name that it has in rounds.
+        let subject = subject.map(|subject: &Subject| self.name_of(subject));
+        let who = Who { mark: self.device(mark), subject };
+        let mut reply = self.vet(ticket, window, who, "already-reported").await?;
+        if let (None, Some(subject)) = (&reply, subject) {
+            reply = self.turn_away(subject, window).await?;
+        }
+        if reply.is_none() {
+            self.sittings().clear(ticket);
+        }
+        Ok(reply)
+    }
+}

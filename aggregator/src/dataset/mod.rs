@@ -1,0 +1,154 @@
+//! Reads what `--data` names, a CSV file or a folder of IDX files, through the client's reader.
+
+pub mod idx;
+pub mod score;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use covey_engine::{Dataset, FitOptions, Graph, Port, Values};
+use covey_sdk::data::{Cell, Dialect, Image, Reader, check_csv_size};
+use covey_shared::data::Data;
+use covey_shared::task::Task;
+
+#[derive(clap::Args)]
+#[group(id = "source")]
+pub struct Args {
+    /// A CSV file, or a folder of IDX files, gzipped or not
+    #[arg(long, value_name = "PATH")]
+    pub data: PathBuf,
+    /// What separates the CSV file's cells [default: the task's, or found from the header]
+    #[arg(long, value_name = "CHAR", value_parser = parse_delimiter)]
+    delimiter: Option<char>,
+    /// The CSV file's decimal mark [default: the task's, or found from the numbers]
+    #[arg(long, value_name = "CHAR")]
+    decimal: Option<char>,
+}
+
+fn parse_delimiter(text: &str) -> Result<char> {
+    Ok(if matches!(text, "tab" | "\\t") { '\t' } else { text.parse()? })
+}
+
+/// A task's terms for reading.
+#[derive(Clone)]
+pub struct Terms {
+    pub data: Data,
+    pub graph: Graph,
+    pub options: FitOptions,
+}
+
+impl Terms {
+    /// For a graph that is frozen already, as a client has it.
+    pub fn of(task: &Task, graph: Graph) -> Result<Self> {
+        let options = FitOptions { freeze: Vec::new(), ..covey_sdk::fit_options(&task.train, 0)? };
+        Ok(Self { data: task.data.clone(), graph, options })
+    }
+}
+
+pub enum Source {
+    Csv(Vec<u8>, Dialect),
+    Images(idx::Examples),
+}
+
+/// Examples of which any may be taken out. Images stay bytes until then, at a quarter of the size.
+pub enum Pool {
+    Rows(Dataset),
+    Images(idx::Examples),
+}
+
+impl Args {
+    /// Of a folder, this reads the given set.
+    pub fn open(&self, path: &Path, set: idx::Set) -> Result<Source> {
+        if path.is_dir() {
+            return idx::read_set(path, set).map(Source::Images);
+        }
+        let named = || path.display().to_string();
+        check_csv_size(path.metadata().with_context(named)?.len()).with_context(named)?;
+        let dialect = Dialect { delimiter: self.delimiter, decimal: self.decimal };
+        Ok(Source::Csv(std::fs::read(path).with_context(named)?, dialect))
+    }
+}
+
+impl Source {
+    /// With a `column`, this also gives its text in each row.
+    pub fn read(self, terms: &Terms, column: Option<&str>) -> Result<(Pool, Vec<String>)> {
+        let (bytes, dialect) = match (self, column) {
+            (Self::Csv(bytes, dialect), _) => (bytes, dialect),
+            (Self::Images(examples), None) => return Ok((Pool::Images(examples), Vec::new())),
+            (Self::Images(_), Some(_)) => bail!("IDX files have no columns to split by"),
+        };
+        let mut reader = Reader::new(&terms.data, &terms.graph, Some(&terms.options))?;
+        let keys = match column {
+            Some(column) => reader.open_csv(&bytes, dialect)?.read_keyed(column)?,
+            None => reader.csv(&bytes, dialect).map(|()| Vec::new())?,
+        };
+        if let skipped @ 1.. = reader.skipped() {
+            tracing::warn!("skipped {skipped} rows with a missing cell or an unlisted word");
+        }
+        Ok((Pool::Rows(reader.finish()?), keys))
+    }
+}
+
+impl Pool {
+    pub fn len(&self, terms: &Terms) -> usize {
+        match self {
+            Self::Rows(rows) => count(&rows.inputs[0].1) / terms.graph.inputs()[0].row_len(),
+            Self::Images(examples) => examples.labels.len(),
+        }
+    }
+
+    pub fn into_dataset(self, terms: &Terms) -> Result<Dataset> {
+        match self {
+            Self::Rows(rows) => Ok(rows),
+            images => images.take(terms, &(0..images.len(terms)).collect::<Vec<_>>()),
+        }
+    }
+
+    pub fn take(&self, terms: &Terms, rows: &[usize]) -> Result<Dataset> {
+        let all = match self {
+            Self::Rows(all) => all,
+            Self::Images(examples) => return read_images(examples, terms, rows),
+        };
+        let len = self.len(terms);
+        let take = |values: &Values| match values {
+            Values::F32(values) => Values::F32(pick(values, len, rows)),
+            Values::I32(values) => Values::I32(pick(values, len, rows)),
+            Values::I64(values) => Values::I64(pick(values, len, rows)),
+        };
+        Ok(Dataset {
+            inputs: all.inputs.iter().map(|(name, values)| (name.clone(), take(values))).collect(),
+            labels: all.labels.as_ref().map(take),
+            weights: all.weights.as_ref().map(|weights| pick(weights, len, rows)),
+        })
+    }
+}
+
+fn count(values: &Values) -> usize {
+    match values {
+        Values::F32(values) => values.len(),
+        Values::I32(values) => values.len(),
+        Values::I64(values) => values.len(),
+    }
+}
+
+/// These rows, of the `len` that `values` holds.
+fn pick<T: Copy>(values: &[T], len: usize, rows: &[usize]) -> Vec<T> {
+    let width = values.len() / len;
+    rows.iter().flat_map(|row| &values[row * width..][..width]).copied().collect()
+}
+
+fn read_images(examples: &idx::Examples, terms: &Terms, rows: &[usize]) -> Result<Dataset> {
+    let &idx::Examples { height, width, channels, .. } = examples;
+    let len = height * width * channels;
+    let mut data = terms.data.clone();
+    // The files tell what a flat input does not, such as that 600 values are 20 by 30.
+    if matches!(terms.graph.inputs(), [Port { row_shape, .. }] if *row_shape == [len]) {
+        data.image_shape.get_or_insert([channels, height, width].map(|axis| axis as u32).into());
+    }
+    let mut reader = Reader::new(&data, &terms.graph, Some(&terms.options))?;
+    for &row in rows {
+        let image = Image { width, height, channels, pixels: &examples.pixels[row * len..][..len] };
+        reader.image(image, Cell::Number(examples.labels[row].into()))?;
+    }
+    Ok(reader.finish()?)
+}

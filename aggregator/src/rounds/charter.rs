@@ -1,0 +1,78 @@
+//! All that a node needs to run a cohort that the task's host has sealed. It holds no secret.
+
+use covey_shared::evaluation::Scoring;
+use covey_shared::secagg::{Advert, Keys};
+use covey_shared::staleness::Window;
+use covey_shared::task::Secure;
+use covey_shared::{CohortId, Digest};
+use hex::FromHex;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::Basis;
+use crate::statistics::Census;
+
+#[derive(Serialize, Deserialize)]
+pub struct Charter {
+    pub id: CohortId,
+    pub purpose: Purpose,
+    /// The versions that an asynchronous cohort accepts.
+    pub window: Option<Window>,
+    pub members: Vec<Member>,
+}
+
+/// What the members' inputs are.
+#[derive(Serialize, Deserialize)]
+pub enum Purpose {
+    Train(Basis),
+    Evaluate(Exam),
+    Report(Census),
+}
+
+impl Purpose {
+    /// Or for a report, its window.
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::Train(basis) => basis.model.version,
+            Self::Evaluate(exam) => exam.version,
+            Self::Report(census) => census.window,
+        }
+    }
+}
+
+/// How a version is scored. New settings do not wait for such a cohort, so it has its own.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Exam {
+    pub version: u32,
+    pub scoring: Scoring,
+    pub subject: Digest,
+    pub secure: Secure,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Member {
+    pub receipt: Digest,
+    #[serde(serialize_with = "write_advert", deserialize_with = "read_advert")]
+    pub advert: Advert,
+    /// Of its token, if the server asks for tokens.
+    pub subject: Option<Digest>,
+    /// Of its device, if it evaluates or reports.
+    pub mark: Option<Digest>,
+}
+
+impl Member {
+    pub fn names(&self) -> impl Iterator<Item = Digest> {
+        self.mark.into_iter().chain(self.subject)
+    }
+}
+
+fn write_advert<S: Serializer>(advert: &Advert, serializer: S) -> Result<S::Ok, S::Error> {
+    (advert.keys.to_bytes().map(hex::encode), advert.commitment).serialize(serializer)
+}
+
+fn read_advert<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Advert, D::Error> {
+    let (keys, commitment) = <([String; 2], Digest)>::deserialize(deserializer)?;
+    let [channel, mask] = keys.map(|key| <[u8; 65]>::from_hex(key).ok());
+    let keys = channel.zip(mask).and_then(|(channel, mask)| Keys::from_bytes(&channel, &mask));
+    Ok(Advert { keys: keys.ok_or_else(|| D::Error::custom("invalid public keys"))?, commitment })
+}

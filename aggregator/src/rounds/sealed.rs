@@ -1,0 +1,184 @@
+//! A sealed cohort on the node that runs it, from its charter to its outcome.
+
+use std::time::Duration;
+
+use covey_shared::encoding::Encoding;
+use covey_shared::secagg::server::{Answer, Cohort, Timeouts};
+use covey_shared::secagg::{Recovery, Roster, Sizing, Step, Terms};
+use covey_shared::staleness::Window;
+use covey_shared::task::Task;
+use covey_shared::vector::Layout;
+use covey_shared::weights::Shape;
+use covey_shared::wire::{Outcome, Reply};
+use covey_shared::{Code, Refusal, Ticket};
+use rand::CryptoRng;
+
+use super::requests::left_out;
+use super::{Charter, Exam, Member, Purpose, Response};
+use crate::record::{Report, seconds};
+use crate::statistics::Census;
+
+/// What a cohort's integers mean, which matters only once they are summed.
+#[derive(Clone, Copy)]
+pub enum Content {
+    Update(Encoding),
+    Scores(Exam),
+    Report(Census),
+}
+
+impl Content {
+    fn layout(self) -> Layout {
+        match self {
+            Self::Update(encoding) => encoding.layout(),
+            Self::Scores(exam) => exam.scoring.layout(),
+            Self::Report(census) => census.layout(),
+        }
+    }
+
+    /// What the roster must tell the members, beyond their plan.
+    pub fn encoding(self) -> Option<Encoding> {
+        match self {
+            Self::Update(encoding) => Some(encoding),
+            Self::Scores(_) => None,
+            Self::Report(census) => census.encoding(),
+        }
+    }
+}
+
+/// A cohort whose protocol is over.
+pub struct Ended {
+    pub report: Report,
+    pub uploaders: Vec<Member>,
+    pub dropouts: Vec<Member>,
+    pub summed: Result<Summed, String>,
+}
+
+/// A sum that is ready to unmask.
+pub struct Summed {
+    pub sizing: Sizing,
+    pub content: Content,
+    pub recovery: Recovery,
+}
+
+pub struct Sealed {
+    pub cohort: Cohort,
+    content: Content,
+    window: Option<Window>,
+    /// Until it ends.
+    members: Vec<Member>,
+    report: Report,
+    step_began: Duration,
+    /// The version that it made, or why it made none.
+    outcome: Option<Result<u32, String>>,
+}
+
+impl Sealed {
+    /// `None` if the task has no graph or noise for a cohort of this size.
+    pub fn open(
+        Charter { id, purpose, window, members }: Charter,
+        task: &Task,
+        shape: &Shape,
+        now: Duration,
+        rng: &mut impl CryptoRng,
+    ) -> Option<Self> {
+        let size = members.len() as u32;
+        let (content, subject, secure) = match purpose {
+            Purpose::Train(basis) => {
+                let model = basis.model;
+                let encoding = task.encoding(shape, basis.scale, id, size).ok()?;
+                let weights = window.as_ref().map_or(model.content(), Window::digest);
+                let subject = encoding.subject(&task.name, model.version, model.graph, weights);
+                (Content::Update(encoding), subject, task.secure)
+            }
+            Purpose::Evaluate(exam) => (Content::Scores(exam), exam.subject, exam.secure),
+            Purpose::Report(census) => (Content::Report(census), census.subject, census.secure),
+        };
+        let sizing = secure.sizing(size)?;
+        let terms = Terms { cohort: id, subject, layout: content.layout() };
+        let timeouts = Timeouts {
+            silence: task.round.step_timeout,
+            step: task.round.deadline.max(task.round.step_timeout),
+        };
+        let clients = members.iter().map(|member| (member.receipt, member.advert)).collect();
+        Some(Self {
+            cohort: Cohort::seal(&terms, sizing, clients, timeouts, now, rng),
+            content,
+            window,
+            members,
+            report: Report { seated: size, ..Report::default() },
+            step_began: now,
+            outcome: None,
+        })
+    }
+
+    pub fn upload_bytes(&self) -> usize {
+        self.content.layout().upload_bytes()
+    }
+
+    /// Closes the steps that are due. Returns how the cohort ended, exactly once.
+    pub fn advance(&mut self, now: Duration) -> Option<Ended> {
+        let step = self.cohort.step();
+        let ending = self.cohort.advance(now);
+        if ending.is_some() || self.cohort.step() != step {
+            let times = &mut self.report.seconds;
+            *match step {
+                Step::Advertise | Step::Share => &mut times.share,
+                Step::Upload => &mut times.upload,
+                Step::Unmask => &mut times.unmask,
+            } = seconds(now - std::mem::replace(&mut self.step_began, now));
+        }
+        let (cohort, content) = (&self.cohort, self.content);
+        let summed = |recovery| Summed { sizing: cohort.sizing(), content, recovery };
+        let summed = ending?.map(summed).map_err(|abort| match content {
+            Content::Update(_) | Content::Report(_) => abort.to_string(),
+            Content::Scores(exam) => format!("evaluating version {}: {abort}", exam.version),
+        });
+
+        let (mut report, last) = (self.report, cohort.step());
+        let [shared, uploaded, revealed] =
+            [Step::Share, Step::Upload, Step::Unmask].map(|step| cohort.senders(step));
+        let dropped = &mut report.dropped_by_step;
+        dropped.share = report.seated - shared;
+        dropped.upload = if last >= Step::Upload { shared - uploaded } else { 0 };
+        dropped.unmask =
+            if last == Step::Unmask && summed.is_err() { uploaded - revealed } else { 0 };
+        report.uploaded = uploaded;
+        report.received_bytes = u64::from(uploaded) * content.layout().upload_bytes() as u64;
+        let (uploaders, dropouts) =
+            self.members.drain(..).partition(|member| cohort.has_survived(member.receipt));
+        Some(Ended { report, uploaders, dropouts, summed })
+    }
+
+    /// Gives the members their outcome. A cohort that is still running stops.
+    pub fn conclude(&mut self, outcome: Result<u32, String>) {
+        self.cohort.abandon();
+        self.outcome = Some(outcome);
+    }
+
+    pub fn is_concluded(&self) -> bool {
+        self.outcome.is_some()
+    }
+
+    pub fn poll(&self, ticket: &Ticket, step: Step) -> Result<Response, Refusal> {
+        let answer = match self.cohort.answer(ticket, step) {
+            Err(refusal) if refusal.code == Code::UnknownTicket => return Err(left_out()),
+            answer => answer?,
+        };
+        Ok(Response::Now(match (answer, &self.outcome) {
+            (Answer::Roster(roster), _) => Reply::Roster(
+                Roster { window: self.window.clone(), ..roster },
+                self.content.encoding(),
+            ),
+            (Answer::Inbox(inbox), _) => Reply::Inbox(inbox),
+            (Answer::Dropouts(ids), _) => Reply::Dropouts(ids),
+            (Answer::Pending, Some(Ok(version))) => {
+                let counted = self.cohort.has_survived(ticket.receipt());
+                Reply::Outcome(Outcome::Committed { version: *version, counted })
+            }
+            (Answer::Pending, Some(Err(cause))) => {
+                Reply::Outcome(Outcome::Aborted { cause: cause.clone() })
+            }
+            (Answer::Pending, None) => return Ok(Response::full(self.report.seated)),
+        }))
+    }
+}

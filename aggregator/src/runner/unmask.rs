@@ -1,0 +1,71 @@
+//! Removes the masks from an ended cohort's sum, and reads it.
+
+use std::time::{Duration, Instant};
+
+use covey_shared::encoding::Encoding;
+use covey_shared::evaluation::Totals;
+use covey_shared::secagg::Mask;
+use covey_shared::vector::Vector;
+
+use crate::kernels::Kernels;
+use crate::record::seconds;
+use crate::rounds::{Content, Ended, Summed};
+use crate::statistics;
+use crate::store::{Ending, StoredTask, Sum};
+
+/// A cohort's sum, and what it took to unmask.
+pub struct Unmasking<'a> {
+    pub sum: &'a Vector,
+    pub encoding: Option<Encoding>,
+    pub keystream_bytes: usize,
+    pub time: Duration,
+}
+
+pub type Watcher = Box<dyn Fn(Unmasking<'_>) + Send + Sync>;
+
+pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher>) -> Ending {
+    let Ended { mut report, uploaders, dropouts, summed } = ended;
+    let sum = summed.and_then(|Summed { sizing, content, recovery }| {
+        let (began, mut keystream_bytes) = (Instant::now(), 0);
+        let apply = |vector: &mut Vector, masks: &[Mask]| {
+            keystream_bytes = masks.len() * vector.layout().bytes();
+            Kernels::best().apply_masks(vector, masks);
+        };
+        // All of it runs on rayon's threads, whose CPU time `covey bench` reports.
+        let sum = rayon::scope(|_| recovery.unmask(apply)).map_err(|abort| abort.to_string())?;
+        report.seconds.recover = seconds(began.elapsed());
+        if let Some(watcher) = watcher {
+            watcher(Unmasking {
+                sum: &sum,
+                encoding: content.encoding(),
+                keystream_bytes,
+                time: began.elapsed(),
+            });
+        }
+        let encoding = match content {
+            Content::Update(encoding) => encoding,
+            Content::Scores(exam) => {
+                return Ok(Sum::Scores(exam, Totals::read(exam.scoring, &sum, report.uploaded)));
+            }
+            Content::Report(census) => {
+                let settings = stored.task.statistics.as_ref().ok_or("the task has a model")?;
+                let totals = statistics::Totals::read(settings, &census, &sum, report.uploaded);
+                return Ok(Sum::Report(census, totals));
+            }
+        };
+        let statistics = stored.shape.statistics();
+        if let Some(sparse) = encoding.sparse() {
+            let aggregate = encoding.decode_sparse(sparse, &sum, report.uploaded, &statistics);
+            return aggregate.map(|aggregate| Sum::Update(aggregate.into())).map_err(|stall| {
+                (report.stalled, report.next_room) = (true, Some(stall.next));
+                stall.to_string()
+            });
+        }
+        let aggregate = encoding.decode(&sum, sizing.clients(), report.uploaded, &statistics);
+        report.overflowed = aggregate.is_err();
+        aggregate
+            .map(|aggregate| Sum::Update(aggregate.into()))
+            .map_err(|overflow| overflow.to_string())
+    });
+    Ending { report, uploaders, dropouts, sum }
+}

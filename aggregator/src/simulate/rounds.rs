@@ -1,0 +1,139 @@
+//! Plays the timeline's rounds with real clients, and prints a line for each.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use covey_engine::Backend;
+use covey_sdk::{Client, ClientOptions};
+use covey_shared::secagg::Fraction;
+use covey_shared::secagg::client::Policy;
+use covey_shared::task::Task;
+use futures_util::future::try_join_all;
+use indicatif::{ProgressBar, ProgressStyle};
+use rand::RngExt;
+use rand::rngs::StdRng;
+use serde::Serialize;
+
+use super::population::Population;
+use super::timeline::{Timeline, Turn};
+use super::visit::{Visit, Visitor};
+use crate::cli::Output;
+use crate::dataset::score::Score;
+use crate::record::RoundRecord;
+use crate::store::Store;
+
+const ATTEMPTS: u32 = 5;
+
+#[derive(Serialize)]
+struct Line {
+    #[serde(flatten)]
+    record: RoundRecord,
+    #[serde(flatten)]
+    score: Score,
+    /// In the timeline's seconds.
+    elapsed: f64,
+    discarded: usize,
+}
+
+pub struct Simulation {
+    pub task: Task,
+    pub url: String,
+    pub store: Store,
+    pub population: Arc<Population>,
+    pub timeline: Timeline,
+    pub dropout: Fraction,
+    pub rng: StdRng,
+}
+
+/// The visits that have begun and not ended, by client.
+type Visits = HashMap<usize, Visit>;
+
+impl Simulation {
+    pub async fn run(mut self) -> Result<()> {
+        let (name, rounds) = (self.task.name.clone(), self.task.rounds);
+        let template =
+            if rounds.is_some() { "{bar:30} round {pos}/{len} {msg}" } else { "round {pos} {msg}" };
+        let bar = ProgressBar::new(rounds.unwrap_or(0).into())
+            .with_style(ProgressStyle::with_template(template)?);
+        let (reader, mut visits) = (self.connect()?, Visits::new());
+        for round in 1..=rounds.unwrap_or(u32::MAX) {
+            let committed = self.commit(round, &mut visits).await;
+            let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
+            let mut model = reader.model(&name, Some(round)).await?;
+            let score = self.population.score(&reader, &name, &mut model).await?;
+            if let Some(accuracy) = score.test_accuracy {
+                bar.set_message(format!("test accuracy {:.2}%", accuracy * 100.0));
+            }
+            let elapsed = self.timeline.now().as_millis() as f64 / 1e3;
+            let line = Line { record, score, elapsed, discarded };
+            bar.suspend(|| Output::JSON.print(&line, String::new))?;
+            bar.inc(1);
+        }
+        bar.finish();
+        Ok(())
+    }
+
+    fn connect(&self) -> Result<Client> {
+        // A simulation may try out settings that a real client's policy would refuse.
+        let policy =
+            Policy { min_collusion: Fraction::percent(0), tables: true, ..Policy::default() };
+        Ok(Client::connect(
+            &self.url,
+            ClientOptions { token: None, backend: Backend::Cpu, policy },
+        )?)
+    }
+
+    /// Also gives the number of clients whose work was thrown away.
+    async fn commit(&mut self, round: u32, visits: &mut Visits) -> Result<(RoundRecord, usize)> {
+        let mut discarded = 0;
+        for _ in 0..ATTEMPTS {
+            let turn = self.timeline.turn(round, &mut self.rng).context(
+                "too few clients have any of their `privacy.max_participations` left to fill it",
+            )?;
+            discarded += turn.discard.len();
+            self.play(turn, visits).await?;
+            if let Some(record) = self.store.history(&self.task.name, 1, round).await?.pop() {
+                return Ok((record, discarded));
+            }
+        }
+        bail!("the updates did not fit the encoding in {ATTEMPTS} attempts")
+    }
+
+    async fn play(
+        &mut self,
+        Turn { begin, discard, join }: Turn,
+        visits: &mut Visits,
+    ) -> Result<()> {
+        for index in begin {
+            let visitor = Visitor {
+                client: self.connect()?.with_records(self.population.records(index)),
+                task: self.task.name.clone(),
+                schema: self.task.data.schema.clone(),
+                shuffle_seed: self.rng.random(),
+                population: self.population.clone(),
+                index,
+            };
+            visits.insert(index, Visit::begin(visitor));
+        }
+        try_join_all(visits.values_mut().map(Visit::downloaded)).await?;
+        let mut take =
+            |client: &usize| visits.remove(client).expect("a client begins before it ends");
+        try_join_all(discard.iter().map(|client| take(client).abandon())).await?;
+
+        // Rounded at random, so that the share is right on average.
+        let (dropout, jitter) = (self.dropout, self.rng.random_range(0..1000));
+        let whole = self.task.round.clients;
+        // The order of `join` is that of speed, which must not decide who leaves.
+        let places = rand::seq::index::sample(&mut self.rng, join.len(), join.len());
+        let finish = |(client, place): (&usize, usize)| {
+            take(client).finish(move |joined, needed| {
+                // The seed cannot say who meets whom in a round of several cohorts.
+                let place = if needed == whole { place as u32 + 1 } else { joined };
+                place <= (dropout.floor_of(needed * 1000) + jitter) / 1000
+            })
+        };
+        try_join_all(join.iter().zip(places).map(finish)).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! One simulated client's visit. It takes a place and a version at once, and trains when told to.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use covey_sdk::{AbortHandle, Client, Progress, TrainOptions};
+use covey_shared::encoding::{Overflow, Stall};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::PATIENCE;
+use super::population::Population;
+use crate::optimizer::StepError;
+
+/// From a client's place in its lobby and the size of its cohort, whether it leaves before the upload.
+type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
+
+pub struct Visit {
+    has_version: Option<oneshot::Receiver<()>>,
+    go: oneshot::Sender<Leaves>,
+    stop: AbortHandle,
+    running: JoinHandle<Result<()>>,
+}
+
+pub struct Visitor {
+    pub client: Client,
+    pub task: String,
+    pub schema: Option<String>,
+    pub shuffle_seed: u64,
+    pub population: Arc<Population>,
+    /// Which of the population it is.
+    pub index: usize,
+}
+
+impl Visit {
+    pub fn begin(visitor: Visitor) -> Self {
+        let Visitor { client, task, schema, shuffle_seed, population, index } = visitor;
+        let ((downloaded, has_version), (go, told)) = (oneshot::channel(), oneshot::channel());
+        let (stop, registration) = AbortHandle::new_pair();
+        let own_stop = stop.clone();
+        let running = tokio::spawn(async move {
+            let (hand, mut leaves) = oneshot::channel::<Leaves>();
+            // A client asks for its data once it has been admitted and has its model.
+            let data = |_| async {
+                _ = downloaded.send(());
+                _ = hand.send(told.await.map_err(|_| covey_sdk::Error::Aborted)?);
+                let data = population.client_data(index);
+                data.map_err(|error| covey_sdk::Error::Data(format!("{error:#}")))
+            };
+            let (mut leaving, mut missed) = (false, None);
+            let on_progress = |progress| match progress {
+                Progress::Waiting { joined, needed } => {
+                    leaving |= leaves.try_recv().is_ok_and(|leaves| leaves(joined, needed));
+                }
+                Progress::Uploading { .. } if leaving => own_stop.abort(),
+                // Those who left are not coming back, so a second attempt could never fill.
+                Progress::Missed { cause } => {
+                    missed = Some(cause);
+                    own_stop.abort();
+                }
+                _ => {}
+            };
+            let options = TrainOptions {
+                schema,
+                shuffle_seed: Some(shuffle_seed),
+                leave_timeout: PATIENCE,
+                ..TrainOptions::default()
+            };
+            let result = client.train(&task, data, &options, registration, on_progress).await;
+            let widened =
+                [Overflow.to_string(), StepError::Saturated.to_string(), Stall::GROWING.into()];
+            match (result, missed) {
+                // The server has widened its range or made more room for rows, and the round goes on or starts again.
+                (_, Some(cause)) if widened.contains(&cause) => Ok(()),
+                (_, Some(cause)) => bail!(cause),
+                (Ok(result), None) if result.rounds == 0 => {
+                    bail!("client {index} stopped: {}", result.reason)
+                }
+                (Ok(_) | Err(covey_sdk::Error::Aborted), None) => Ok(()),
+                (Err(error), None) => Err(error).with_context(|| format!("client {index}")),
+            }
+        });
+        Self { has_version: Some(has_version), go, stop, running }
+    }
+
+    /// Returns once the client has the version that it will train on.
+    pub async fn downloaded(&mut self) -> Result<()> {
+        if let Some(has_version) = self.has_version.take()
+            && has_version.await.is_err()
+        {
+            (&mut self.running).await??;
+            bail!("a client stopped before it was admitted");
+        }
+        Ok(())
+    }
+
+    /// Trains and joins the open round, and returns when that has ended.
+    pub async fn finish(self, leaves: impl Fn(u32, u32) -> bool + Send + 'static) -> Result<()> {
+        // A visit that has failed gives its cause below.
+        _ = self.go.send(Box::new(leaves));
+        self.running.await?
+    }
+
+    /// Gives up the place.
+    pub async fn abandon(self) -> Result<()> {
+        self.stop.abort();
+        self.running.await?
+    }
+}

@@ -1,0 +1,128 @@
+//! The aggregator's side of a task with `[statistics]`: what it asks of clients in each window, and
+//! what their sums say. Clients gather as they do for an evaluation, with a window for a version.
+
+mod results;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod totals;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use covey_shared::encoding::{Encoding, Scale, Sketch};
+use covey_shared::privacy::{Calibration, Mechanism, Noise};
+use covey_shared::statistics::{Form, Strings, Survey};
+use covey_shared::task::{Period, Secure, Task};
+use covey_shared::vector::Layout;
+use covey_shared::weights::Shape;
+use covey_shared::{Code, CohortId, Digest, Refusal};
+use serde::{Deserialize, Serialize};
+
+pub use self::results::{Results, Summary};
+pub use self::totals::Totals;
+
+/// Refuses what only a task with a model can do.
+pub fn need_model(task: &Task) -> Result<(), Refusal> {
+    let refusal = |_| {
+        let name = &task.name;
+        Err(Code::NoModel.because(format!(
+            "task {name:?} has no model: it gathers [statistics], which clients send with \
+             `client.report`"
+        )))
+    };
+    task.statistics.as_ref().map_or(Ok(()), refusal)
+}
+
+pub fn no_statistics(task: &Task) -> Refusal {
+    Code::NoStatistics
+        .because(format!("task {:?} trains a model, and has no [statistics]", task.name))
+}
+
+/// What one run of a task asks, under its present settings.
+pub struct Inquiry {
+    task: Arc<Task>,
+    run: u32,
+    period: Option<Period>,
+    calibration: Option<Calibration>,
+    numbers: u32,
+    /// Of the first window.
+    survey: Survey,
+}
+
+impl Inquiry {
+    /// `None` for a task that has a model. The task must have passed its checks.
+    pub fn of(task: Arc<Task>, run: u32) -> Option<Self> {
+        let statistics = task.statistics.as_ref()?;
+        let form = Form::of(statistics);
+        let calibration = Calibration::of(&task, &Shape::NONE).expect("its noise was checked");
+        let survey = Survey {
+            window: 0,
+            form: form.to_json(),
+            strings: statistics.strings(),
+            heartbeat: task.round.step_timeout / 3,
+            privacy: calibration.map(Calibration::promise),
+        };
+        let (period, numbers) = (statistics.window, form.numbers() as u32);
+        Some(Self { task, run, period, calibration, numbers, survey })
+    }
+
+    /// The open window, and how much is left of it. Windows are counted from 1970.
+    pub fn window(&self) -> (u32, Option<Duration>) {
+        let Some(Period(period)) = self.period else { return (0, None) };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let window = (now.as_secs() / period.as_secs()) as u32;
+        (window, Some((period * (window + 1)).saturating_sub(now)))
+    }
+
+    pub fn survey(&self, window: u32) -> Survey {
+        Survey { window, ..self.survey.clone() }
+    }
+
+    pub fn census(&self, window: u32, cohort: CohortId, clients: u32) -> Census {
+        let noised = self.calibration.map(|noise| noise.encoding(Scale::FIRST, cohort, clients));
+        Census {
+            run: self.run,
+            window,
+            cohort,
+            subject: self.survey(window).subject(&self.task.name, noised),
+            secure: self.task.secure,
+            numbers: self.numbers,
+            strings: self.survey.strings,
+            noise: noised.and_then(Encoding::noise),
+        }
+    }
+}
+
+/// How one cohort reports. New settings do not wait for such a cohort, so it has its own.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Census {
+    pub run: u32,
+    pub window: u32,
+    cohort: CohortId,
+    pub subject: Digest,
+    pub secure: Secure,
+    numbers: u32,
+    strings: Strings,
+    noise: Option<Noise>,
+}
+
+impl Census {
+    /// `None` without noise. With it, the form's scales make the clipping norm 1.
+    pub fn encoding(&self) -> Option<Encoding> {
+        let sketch = Sketch { seed: self.cohort.0, kept: self.numbers, statistics: 0 };
+        Encoding::new(32, 1.0, self.numbers, Some(sketch))?.with_noise(self.noise?)
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.encoding().map_or(self.strings.layout(self.numbers as usize), Encoding::layout)
+    }
+
+    /// Of the noise in a count, when so many `clients` are in the sum.
+    pub fn count_variance(&self, form: &Form, clients: u32) -> Option<f64> {
+        let noise = self.noise?;
+        let draws = if noise.mechanism == Mechanism::Central { 1 } else { clients };
+        let count = noise.steps * form.measures.first()?.parts.first()?.scale;
+        Some(f64::from(draws) * noise.variance / (count * count))
+    }
+}

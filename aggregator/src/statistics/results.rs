@@ -1,0 +1,182 @@
+//! A window's results, as the admin API and clients get them. No key in them has an underscore, so
+//! JavaScript has the same names.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use covey_shared::statistics::{Form, Measure};
+use covey_shared::task::{Field, Operator, Period, Statistics};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::summary::Cell;
+use super::totals::{Seen, Totals};
+use crate::record::timestamp;
+
+/// What the clients of one window have reported so far.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Results {
+    pub run: u32,
+    /// Counted from 1970. It is 0 in a task without windows.
+    pub window: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end: Option<String>,
+    /// When its last cohort was added.
+    pub updated: String,
+    pub cohorts: u32,
+    pub clients: u64,
+    /// Under `[privacy]`, the standard deviation of the noise in one count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub noise: Option<f64>,
+    /// Why the counts of frequent strings may be too low.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
+    pub fields: BTreeMap<String, Summary>,
+}
+
+/// What a field's operators give. One that has no answer, as with no values, is left out.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = FieldSummary)]
+pub struct Summary {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<f64>)]
+    pub sum: Option<Value>,
+    /// The digits of a sum of integers that is beyond 2^53, where `sum` is rounded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digits: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mean: Option<f64>,
+    /// Divided by the count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variance: Option<f64>,
+    /// Left out if it is beyond the range of a float.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub product: Option<f64>,
+    /// The natural logarithm of the product's magnitude.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logarithm: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub minimum: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maximum: Option<f64>,
+    /// By their shares, such as `0.5`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantiles: Option<BTreeMap<String, f64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub histogram: Option<Vec<i64>>,
+    /// Where each bin begins, and the last one ends. They stand once, with the whole field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub edges: Option<Vec<f64>>,
+    /// How far a minimum, a maximum or a quantile can be off. It stands with the whole field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resolution: Option<f64>,
+    /// The most frequent first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub frequent: Option<Vec<Frequent>>,
+    /// An array has its answers here, element by element.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(no_recursion)]
+    pub elements: Option<Vec<Summary>>,
+    /// The same for each declared key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(no_recursion)]
+    pub by: Option<BTreeMap<String, Summary>>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Frequent {
+    pub text: String,
+    pub count: u64,
+    /// How many clients had it. Over all keys, it is the most that any one key has.
+    pub clients: u64,
+}
+
+impl Totals {
+    pub fn results(&self, statistics: &Statistics, run: u32, window: u32) -> Results {
+        let (form, mut start, mut fields) = (Form::of(statistics), 0, BTreeMap::new());
+        for ((name, field), measure) in statistics.fields.iter().zip(&form.measures) {
+            let size = measure.elements() * measure.cell_totals();
+            let places = Vec::from_iter((0..measure.groups).map(|group| start + group * size));
+            start += measure.groups * size;
+            let of_key =
+                |(key, &place): (&String, _)| (key.clone(), self.summary(field, measure, &[place]));
+            let by = measure.by.map(|by| form.keys[by].1.iter().zip(&places).map(of_key).collect());
+            let (edges, resolution) = Cell::grid(field, measure);
+            let whole = self.summary(field, measure, &places);
+            fields.insert(name.clone(), Summary { by, edges, resolution, ..whole });
+        }
+        let time = |window: u32| {
+            let start = |Period(period)| SystemTime::UNIX_EPOCH + period * window;
+            statistics.window.map(|period| humantime::format_rfc3339(start(period)).to_string())
+        };
+        Results {
+            run,
+            window,
+            start: time(window),
+            end: time(window + 1),
+            updated: timestamp(),
+            cohorts: self.cohorts,
+            clients: self.clients,
+            noise: (self.variance > 0.0).then(|| self.variance.sqrt()),
+            warning: self.warning(),
+            fields,
+        }
+    }
+
+    fn warning(&self) -> Option<String> {
+        let Self { unread, cohorts, .. } = self;
+        if *unread > 0 {
+            return Some(format!(
+                "the strings of {unread} of {cohorts} cohorts are left out, because there were \
+                 more than `statistics.max_strings`"
+            ));
+        }
+        self.pruned.then(|| "the window has so many strings that the rarest were forgotten".into())
+    }
+
+    /// Of the keys together whose totals begin at these `places`.
+    fn summary(&self, field: &Field, measure: &Measure, places: &[usize]) -> Summary {
+        let size = measure.cell_totals();
+        let of_element = |element: usize| {
+            let total = |at: usize| {
+                let each = places.iter().filter_map(|place| self.numbers.get(place + at));
+                each.fold(0, |sum: i128, &total| sum.saturating_add(total))
+            };
+            let totals = (element * size..(element + 1) * size).map(total).collect();
+            let noise = (self.variance * places.len() as f64).sqrt();
+            Cell { field, measure, totals, noise }.summary()
+        };
+        if let Some(length) = field.length {
+            let elements = (0..length as usize).map(of_element).collect();
+            return Summary { elements: Some(elements), ..Summary::default() };
+        }
+        let frequent = field.has(Operator::Frequent).then(|| self.frequent(field, places));
+        Summary { frequent, ..of_element(0) }
+    }
+
+    fn frequent(&self, field: &Field, places: &[usize]) -> Vec<Frequent> {
+        let mut all = BTreeMap::<&String, Seen>::new();
+        let groups = places.iter().filter_map(|&place| self.strings.get(&(place as u32)));
+        for (text, seen) in groups.flatten() {
+            let total = all.entry(text).or_default();
+            // One client may have it under every key, and must not pass `min_clients` alone.
+            let clients = total.clients.max(seen.clients);
+            total.add(*seen);
+            total.clients = clients;
+        }
+        let mut all = Vec::from_iter(all);
+        all.retain(|(_, seen)| seen.clients >= field.min_clients.into());
+        all.sort_by_key(|(_, seen)| std::cmp::Reverse(seen.count));
+        let listed = |(text, Seen { count, clients }): (&String, _)| Frequent {
+            text: text.clone(),
+            count,
+            clients,
+        };
+        all.into_iter().take(field.top as usize).map(listed).collect()
+    }
+}

@@ -1,0 +1,356 @@
+//! The transactions by which an operator changes a task. Those that its host must act on raise its
+//! epoch, which also fences off a commit that the host is about to make.
+
+use covey_shared::encoding::Scale;
+use covey_shared::task::Task;
+use covey_shared::weights::Shape;
+use covey_shared::{CohortId, Digest, weights};
+
+use super::blobs::insert_blobs;
+use super::cohorts::fail_cohorts;
+use super::history::{is_retained, set_notes};
+use super::tasks::adopt_settings;
+use super::versions::{Origin, insert_version};
+use super::{
+    Blob, Head, NewBlob, Store, StoreError, StoredTask, Transaction, damaged, from_json,
+    random_name, shape_of, shards, to_json, windows,
+};
+use crate::admin::replies::Notes;
+use crate::task_file::{Fingerprint, TaskFile};
+use crate::warnings;
+
+/// Settings and a first model that have passed every check.
+pub struct Proposal {
+    pub task: Task,
+    pub graph: Blob,
+    pub shape: Shape,
+    pub weights: Blob,
+    pub scale: Scale,
+    pub test: Option<Blob>,
+    /// The manifest of its embedding tables, which have no rows yet.
+    pub tables: Option<Blob>,
+    pub provenance: Provenance,
+    pub warnings: Vec<String>,
+}
+
+/// The task file that a proposal comes from.
+pub enum Provenance {
+    /// An argument of `covey serve`.
+    Served(Fingerprint),
+    /// Through the API.
+    Sent(Fingerprint),
+    Other,
+}
+
+impl Proposal {
+    pub fn new(file: &TaskFile, provenance: Provenance) -> Self {
+        Self {
+            task: file.task.clone(),
+            graph: Blob::new(file.graph.skeleton()),
+            shape: shape_of(&file.graph),
+            weights: Blob::new(weights::to_bytes(file.graph.initial_weights())),
+            scale: Scale::FIRST,
+            test: file.test.as_ref().map(|test| test.0.clone()),
+            provenance,
+            warnings: warnings::of_model(file),
+            tables: None,
+        }
+        .with_tables(file.graph.tables().iter().map(|table| table.dim))
+    }
+
+    /// Given the number of values in a row of each of the task's tables.
+    pub fn with_tables(self, dims: impl Iterator<Item = usize>) -> Self {
+        let (tables, room) = crate::table::start(&self.task, dims).unzip();
+        Self { tables, scale: self.scale.with_room(room), ..self }
+    }
+
+    pub fn manifest(&self) -> Option<Digest> {
+        self.tables.as_ref().map(|blob| blob.digest)
+    }
+
+    /// For a task with `[statistics]`, whose runs have an empty model.
+    pub fn without_model(task: &Task, provenance: Provenance) -> Self {
+        let (nothing, warnings) = (Blob::new(""), warnings::of_statistics(task));
+        let bare = Self::bare(task, Shape::NONE, nothing.clone(), Scale::FIRST);
+        Self { graph: nothing, provenance, warnings, ..bare }
+    }
+
+    /// Weights with no model around them, for work on aggregation alone.
+    pub fn bare(task: &Task, shape: Shape, weights: Blob, scale: Scale) -> Self {
+        let (task, graph, provenance) = (task.clone(), Blob::new("graph"), Provenance::Other);
+        Self {
+            task,
+            graph,
+            shape,
+            weights,
+            scale,
+            test: None,
+            tables: None,
+            provenance,
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The first version of a run, and the blobs that the run needs.
+    fn start(&self) -> (Head, Vec<NewBlob>) {
+        let data = Blob::new(self.task.data.to_json());
+        let head = Head {
+            version: 0,
+            run: 1,
+            round: 0,
+            graph: self.graph.digest,
+            data: data.digest,
+            weights: self.weights.digest,
+            quantized: None,
+            optimizer: None,
+            tables: self.manifest(),
+            slots: None,
+            scale: self.scale,
+        };
+        let blobs =
+            [&self.graph, &data, &self.weights].into_iter().chain(&self.test).chain(&self.tables);
+        (head, blobs.cloned().map(NewBlob::from).collect())
+    }
+}
+
+/// What a change builds on. The change fails if the settings or the run have moved on since.
+pub struct Setup {
+    pub stored: StoredTask,
+    /// The newest, which may still wait for a round to end.
+    pub settings: Task,
+    /// The version that the current run began with.
+    pub first: Head,
+    pub test: Option<Digest>,
+    pub served: Option<Fingerprint>,
+    pub sent: Option<Fingerprint>,
+}
+
+impl Setup {
+    pub fn name(&self) -> &str {
+        self.stored.name()
+    }
+}
+
+impl Store {
+    pub async fn setup(&self, name: &str) -> Result<Option<Setup>, StoreError> {
+        type Row = (String, Option<String>, Option<String>, Option<String>);
+        let select = "SELECT COALESCE(next_definition, definition), test, served_file, sent_file \
+                      FROM tasks WHERE name = $1";
+        let row: Option<Row> =
+            sqlx::query_as(select).bind(name).fetch_optional(&self.database).await?;
+        let (Some((settings, test, served, sent)), Some(stored)) = (row, self.task(name).await?)
+        else {
+            return Ok(None);
+        };
+        let first = self.made_by(name, self.head(name).await?.run, 0).await?;
+        Ok(Some(Setup {
+            stored,
+            settings: from_json(&settings)?,
+            first: first.ok_or(StoreError::Superseded)?,
+            test: test.map(|digest| digest.parse().map_err(damaged)).transpose()?,
+            served: served.as_deref().map(from_json).transpose()?,
+            sent: sent.as_deref().map(from_json).transpose()?,
+        }))
+    }
+
+    /// Returns whether the name was free.
+    pub async fn create(&self, proposal: &Proposal) -> Result<bool, StoreError> {
+        let (name, id, (head, mut blobs)) = (&proposal.task.name, random_name(), proposal.start());
+        self.write(&id, &mut blobs).await?;
+        let mut transaction = self.database.begin().await?;
+        let insert = "INSERT INTO tasks (name, id, definition, shape) VALUES ($1, $2, $3, $4) \
+                      ON CONFLICT DO NOTHING";
+        let insert = sqlx::query(insert).bind(name).bind(id).bind(to_json(&proposal.task));
+        let insert = insert.bind(to_json(&proposal.shape));
+        if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
+            transaction.rollback().await?;
+            self.discard(blobs.iter().map(|blob| blob.object().into()).collect()).await;
+            return Ok(false);
+        }
+        insert_blobs(&mut transaction, name, &blobs).await?;
+        insert_version(&mut transaction, name, &head, Origin::Start).await?;
+        set_files(&mut transaction, proposal).await?;
+        transaction.commit().await?;
+        Ok(true)
+    }
+
+    /// The settings take effect between rounds. The proposal's model is not used.
+    pub async fn update(&self, setup: &Setup, proposal: &Proposal) -> Result<(), StoreError> {
+        let test = proposal.test.iter().filter(|test| Some(test.digest) != setup.test);
+        let mut blobs: Vec<NewBlob> = test.cloned().map(NewBlob::from).collect();
+        self.write(&setup.stored.id, &mut blobs).await?;
+        let (mut transaction, _) = self.begin_from(setup).await?;
+        insert_blobs(&mut transaction, setup.name(), &blobs).await?;
+        set_files(&mut transaction, proposal).await?;
+        if proposal.task != setup.settings {
+            let update = sqlx::query("UPDATE tasks SET next_definition = $2 WHERE name = $1");
+            let update = update.bind(setup.name()).bind(to_json(&proposal.task));
+            update.execute(&mut *transaction).await?;
+            adopt_settings(&mut transaction, setup.name()).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Notes a file whose settings the task has had already.
+    pub async fn remember(&self, setup: &Setup, file: &Provenance) -> Result<(), StoreError> {
+        let mut transaction = self.begin_on(&setup.stored).await?;
+        set_provenance(&mut transaction, setup.name(), file).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Begins the next run. The versions and records of earlier ones stay.
+    pub async fn restart(&self, setup: &Setup, proposal: &Proposal) -> Result<(), StoreError> {
+        let (name, (head, mut blobs)) = (setup.name(), proposal.start());
+        self.write(&setup.stored.id, &mut blobs).await?;
+        let (mut transaction, latest) = self.begin_from(setup).await?;
+        let sums = void_round(&mut transaction, name, "the task was restarted").await?;
+        let update =
+            "UPDATE tasks SET definition = $2, next_definition = NULL, shape = $3 WHERE name = $1";
+        let update = sqlx::query(update).bind(name).bind(to_json(&proposal.task));
+        update.bind(to_json(&proposal.shape)).execute(&mut *transaction).await?;
+        if proposal.task.statistics.is_some() {
+            windows::reopen(&mut transaction, name).await?;
+        }
+        let head = Head { version: latest.version + 1, run: latest.run + 1, ..head };
+        shards::end_all(&mut transaction, name, head.version).await?;
+        insert_blobs(&mut transaction, name, &blobs).await?;
+        insert_version(&mut transaction, name, &head, Origin::Start).await?;
+        set_files(&mut transaction, proposal).await?;
+        transaction.commit().await?;
+        self.discard(sums).await;
+        Ok(())
+    }
+
+    /// Gives the new version, or as the error the latest one, if that is not `if_version`.
+    pub async fn push(
+        &self,
+        setup: &Setup,
+        weights: Blob,
+        notes: &Notes,
+        if_version: Option<u32>,
+    ) -> Result<Result<u32, u32>, StoreError> {
+        let (name, data) = (setup.name(), Blob::new(setup.settings.data.to_json()));
+        let head = Head {
+            data: data.digest,
+            weights: weights.digest,
+            quantized: None,
+            optimizer: None,
+            ..setup.first
+        };
+        let mut blobs = [data, weights].map(NewBlob::from);
+        self.write(&setup.stored.id, &mut blobs).await?;
+        let (mut transaction, latest) = self.begin_from(setup).await?;
+        if if_version.is_some_and(|expected| expected != latest.version) {
+            return Ok(Err(latest.version));
+        }
+        let sums = void_round(&mut transaction, name, "a model was pushed").await?;
+        let Head { round, tables, slots, .. } = latest;
+        // The size of the updates to other weights says little about these.
+        let head = Head {
+            version: latest.version + 1,
+            round,
+            tables,
+            slots,
+            scale: latest.scale.afresh(),
+            ..head
+        };
+        insert_blobs(&mut transaction, name, &blobs).await?;
+        insert_version(&mut transaction, name, &head, Origin::Push).await?;
+        set_notes(&mut transaction, name, head.version, notes).await?;
+        transaction.commit().await?;
+        self.discard(sums).await;
+        Ok(Ok(head.version))
+    }
+
+    pub async fn set_paused(&self, task: &StoredTask, paused: bool) -> Result<(), StoreError> {
+        let update =
+            "UPDATE tasks SET paused = $2, epoch = epoch + 1 WHERE id = $1 AND paused <> $2";
+        sqlx::query(update).bind(&task.id).bind(i64::from(paused)).execute(&self.database).await?;
+        Ok(())
+    }
+
+    /// Fails if the version is not retained. From then on, retention spares it.
+    pub async fn publish(&self, task: &StoredTask, version: Option<u32>) -> Result<(), StoreError> {
+        let mut transaction = self.begin_on(task).await?;
+        if let Some(version) = version
+            && !is_retained(&mut transaction, task.name(), version).await?
+        {
+            return Err(StoreError::Superseded);
+        }
+        let update = sqlx::query("UPDATE tasks SET published = $2 WHERE id = $1").bind(&task.id);
+        update.bind(version.map(i64::from)).execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn delete(&self, task: &StoredTask) -> Result<(), StoreError> {
+        let mut transaction = self.begin_on(task).await?;
+        let mut objects = void_round(&mut transaction, task.name(), "the task was deleted").await?;
+        let select = sqlx::query_scalar::<_, String>("SELECT object FROM blobs WHERE task = $1");
+        objects.extend(select.bind(task.name()).fetch_all(&mut *transaction).await?);
+        let delete = sqlx::query("DELETE FROM tasks WHERE id = $1");
+        delete.bind(&task.id).execute(&mut *transaction).await?;
+        transaction.commit().await?;
+        // There may be thousands, and what is left behind is collected as an orphan.
+        let store = self.clone();
+        tokio::spawn(async move { store.discard(objects).await });
+        Ok(())
+    }
+
+    /// Locks a task that is still as `setup` has it, and gives its latest version.
+    pub(super) async fn begin_from(
+        &self,
+        setup: &Setup,
+    ) -> Result<(Transaction, Head), StoreError> {
+        let mut transaction = self.begin_on(&setup.stored).await?;
+        let select =
+            "SELECT COALESCE(next_definition, definition), test FROM tasks WHERE name = $1";
+        let (settings, test): (String, Option<String>) =
+            sqlx::query_as(select).bind(setup.name()).fetch_one(&mut *transaction).await?;
+        let select = "SELECT * FROM versions WHERE task = $1 ORDER BY version DESC LIMIT 1";
+        let latest = sqlx::query(select).bind(setup.name()).fetch_one(&mut *transaction).await?;
+        let latest = Head::from_row(&latest)?;
+        let is_same = from_json::<Task>(&settings)? == setup.settings
+            && test == setup.test.map(|digest| digest.to_string())
+            && latest.run == setup.first.run;
+        is_same.then_some((transaction, latest)).ok_or(StoreError::Superseded)
+    }
+}
+
+/// Fails the open cohorts and has the host reload. Gives the objects that held their sums.
+pub(super) async fn void_round(
+    transaction: &mut Transaction,
+    task: &str,
+    cause: &str,
+) -> Result<Vec<String>, StoreError> {
+    let update = sqlx::query("UPDATE tasks SET epoch = epoch + 1 WHERE name = $1");
+    update.bind(task).execute(&mut **transaction).await?;
+    let select = "SELECT id FROM cohorts WHERE task = $1 AND state IN ('running', 'summed')";
+    let ids: Vec<String> =
+        sqlx::query_scalar(select).bind(task).fetch_all(&mut **transaction).await?;
+    let ids: Vec<CohortId> =
+        ids.iter().map(|id| id.parse().map_err(damaged)).collect::<Result<_, _>>()?;
+    fail_cohorts(transaction, task, &ids, cause, None).await
+}
+
+async fn set_files(transaction: &mut Transaction, proposal: &Proposal) -> Result<(), StoreError> {
+    let (task, test) = (&proposal.task.name, proposal.test.as_ref());
+    let update = sqlx::query("UPDATE tasks SET test = $2 WHERE name = $1").bind(task);
+    update.bind(test.map(|test| test.digest.to_string())).execute(&mut **transaction).await?;
+    set_provenance(transaction, task, &proposal.provenance).await
+}
+
+async fn set_provenance(
+    transaction: &mut Transaction,
+    task: &str,
+    provenance: &Provenance,
+) -> Result<(), StoreError> {
+    let (update, file) = match provenance {
+        Provenance::Served(file) => {
+            ("UPDATE tasks SET served_file = $2, sent_file = NULL WHERE name = $1", file)
+        }
+        Provenance::Sent(file) => ("UPDATE tasks SET sent_file = $2 WHERE name = $1", file),
+        Provenance::Other => return Ok(()),
+    };
+    sqlx::query(update).bind(task).bind(to_json(file)).execute(&mut **transaction).await?;
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! The totals of each version's evaluation, and who is in them or in a window's.
+
+use covey_shared::CohortId;
+use covey_shared::evaluation::{Metrics, Totals};
+use futures_util::TryStreamExt;
+use sqlx::AssertSqlSafe;
+
+use super::subjects::list;
+use super::{Page, Store, StoreError, Transaction, from_json, to_json};
+use crate::record::timestamp;
+use crate::rounds::{Exam, Member, Who};
+
+/// What a client has done in one version's evaluation, or in one window.
+pub enum Standing {
+    Free,
+    /// In a cohort that is running.
+    Seated,
+    Counted,
+}
+
+/// Notes who sits in a cohort. A row that is there already is of a cohort that did not count it,
+/// or of an earlier window.
+pub(super) async fn seat(
+    transaction: &mut Transaction,
+    task: &str,
+    cohort: CohortId,
+    version: u32,
+    members: &[Member],
+) -> Result<(), StoreError> {
+    let names = Vec::from_iter(members.iter().flat_map(Member::names));
+    let insert = format!(
+        "INSERT INTO evaluators (task, name, version, cohort, counted) VALUES {} \
+         ON CONFLICT (task, name) DO UPDATE SET version = $2, cohort = $3, counted = 0",
+        list(&names, |name| format!("($1, '{name}', $2, $3, 0)"))
+    );
+    let insert = sqlx::query(AssertSqlSafe(insert)).persistent(false).bind(task);
+    insert.bind(i64::from(version)).bind(cohort.to_string()).execute(&mut **transaction).await?;
+    Ok(())
+}
+
+/// Notes who is in a cohort's sum.
+pub(super) async fn count(
+    transaction: &mut Transaction,
+    task: &str,
+    uploaders: &[Member],
+) -> Result<(), StoreError> {
+    let names = Vec::from_iter(uploaders.iter().flat_map(Member::names));
+    let names = list(&names, |name| format!("'{name}'"));
+    let update = format!("UPDATE evaluators SET counted = 1 WHERE task = $1 AND name IN ({names})");
+    sqlx::query(AssertSqlSafe(update))
+        .persistent(false)
+        .bind(task)
+        .execute(&mut **transaction)
+        .await?;
+    Ok(())
+}
+
+/// Adds a cohort's totals to those of its version.
+pub(super) async fn add(
+    transaction: &mut Transaction,
+    task: &str,
+    exam: &Exam,
+    totals: &Totals,
+) -> Result<(), StoreError> {
+    let subject = exam.subject.to_string();
+    let select =
+        sqlx::query_scalar("SELECT totals FROM evaluations WHERE task = $1 AND subject = $2");
+    let before: Option<String> =
+        select.bind(task).bind(&subject).fetch_optional(&mut **transaction).await?;
+    let totals = match before {
+        Some(before) => &from_json::<Totals>(&before)?.merge(totals),
+        None => totals,
+    };
+    let insert = "INSERT INTO evaluations (task, subject, version, began, totals, metrics) \
+                  VALUES ($1, $2, $3, $4, $5, $6) \
+                  ON CONFLICT (task, subject) DO UPDATE SET totals = $5, metrics = $6";
+    sqlx::query(insert)
+        .bind(task)
+        .bind(subject)
+        .bind(i64::from(exam.version))
+        .bind(timestamp())
+        .bind(to_json(totals))
+        .bind(to_json(&totals.metrics(exam.version)))
+        .execute(&mut **transaction)
+        .await?;
+    Ok(())
+}
+
+impl Store {
+    /// One that is in a later window has counted, since that has replaced its row. Only a clock
+    /// that goes back shows this.
+    pub async fn standing(
+        &self,
+        task: &str,
+        who: Who,
+        version: u32,
+    ) -> Result<Standing, StoreError> {
+        let select = "SELECT e.counted + e.version - $4 FROM evaluators e \
+                      WHERE e.task = $1 AND e.name IN ($2, $3) AND (e.counted + e.version > $4 \
+                      OR EXISTS (SELECT 1 FROM cohorts c WHERE c.id = e.cohort AND c.state = 'running'))";
+        let [mark, subject] =
+            [who.mark, who.subject.unwrap_or(who.mark)].map(|name| name.to_string());
+        let select = sqlx::query_scalar(select).bind(task).bind(mark).bind(subject);
+        let counted: Vec<i64> = select.bind(i64::from(version)).fetch_all(&self.database).await?;
+        Ok(match counted.into_iter().max() {
+            None => Standing::Free,
+            Some(..=0) => Standing::Seated,
+            Some(_) => Standing::Counted,
+        })
+    }
+
+    /// The results of a page of versions of any run, lowest first.
+    pub async fn evaluations(&self, task: &str, page: Page) -> Result<Vec<Metrics>, StoreError> {
+        let order = page.order();
+        let select = format!(
+            "SELECT version, metrics FROM evaluations WHERE task = $1 AND version IN \
+             (SELECT DISTINCT version FROM evaluations WHERE task = $1 AND version > $2 \
+             ORDER BY version {order} LIMIT $3) ORDER BY version {order}, began {order}"
+        );
+        let mut rows = sqlx::query_as::<_, (i64, String)>(AssertSqlSafe(select))
+            .bind(task)
+            .bind(page.after.unwrap_or(-1))
+            .bind(i64::from(page.limit))
+            .fetch(&self.database);
+        let (mut results, mut bytes, mut last) = (Vec::new(), 0, None);
+        while let Some((version, metrics)) = rows.try_next().await?
+            && (last.replace(version) == Some(version) || bytes < Page::BYTES)
+        {
+            bytes += metrics.len();
+            results.push(from_json(&metrics)?);
+        }
+        if page.after.is_none() {
+            results.reverse();
+        }
+        Ok(results)
+    }
+}

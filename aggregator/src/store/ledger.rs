@@ -1,0 +1,31 @@
+//! The privacy ledger: how many cohorts a task has sealed under each of its promises.
+
+use covey_shared::privacy::{Entry, Spent};
+
+use super::{Store, StoreError, StoredTask, Transaction, from_json, to_json};
+
+/// Enters a cohort as it seals, before anyone can upload, so that no crash can hide one.
+pub(super) async fn enter(
+    transaction: &mut Transaction,
+    task: &StoredTask,
+) -> Result<(), StoreError> {
+    let insert = "INSERT INTO ledger (task, promise, cohorts) VALUES ($1, $2, 1) \
+                  ON CONFLICT (task, promise) DO UPDATE SET cohorts = ledger.cohorts + 1";
+    let insert = sqlx::query(insert).bind(task.name()).bind(to_json(&task.promise));
+    insert.execute(&mut **transaction).await?;
+    Ok(())
+}
+
+impl Store {
+    /// `None` for a task that has never had `[privacy]`.
+    pub async fn spent(&self, task: &StoredTask) -> Result<Option<Spent>, StoreError> {
+        let select = "SELECT promise, cohorts FROM ledger WHERE task = $1 ORDER BY promise";
+        let rows: Vec<(String, i64)> =
+            sqlx::query_as(select).bind(task.name()).fetch_all(&self.database).await?;
+        let entry = |(promise, cohorts): (String, i64)| {
+            Ok(Entry { promise: from_json(&promise)?, cohorts: cohorts as u64 })
+        };
+        let entries: Result<Vec<Entry>, StoreError> = rows.into_iter().map(entry).collect();
+        Ok(Spent::of(&entries?, task.promise))
+    }
+}

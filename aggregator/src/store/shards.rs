@@ -1,0 +1,104 @@
+//! Which versions name each blob of a task's embedding tables. A version shares most of them with
+//! the one before, so a row holds a span of versions, and a commit writes rows only for what changed.
+
+use covey_shared::Digest;
+
+use super::blobs::insert_blobs;
+use super::changes::void_round;
+use super::history::set_notes;
+use super::versions::{Origin, insert_version};
+use super::{Head, NewBlob, Setup, Store, StoreError, Transaction};
+use crate::admin::replies::Notes;
+
+/// How a version's tables differ from those of the version before.
+pub struct TableChange {
+    /// Of the two `indexes`, which its [`Head`] names.
+    pub manifest: Digest,
+    pub slots: Digest,
+    pub indexes: [NewBlob; 2],
+    /// The blobs of rows and of slots that are new, and those that it no longer has.
+    pub shards: Vec<NewBlob>,
+    pub old_rows: Vec<Digest>,
+    pub old_slots: Vec<Digest>,
+}
+
+impl TableChange {
+    pub fn onto(&self, head: Head) -> Head {
+        Head { tables: Some(self.manifest), slots: Some(self.slots), ..head }
+    }
+
+    pub(super) async fn write(&mut self, store: &Store, folder: &str) -> Result<(), StoreError> {
+        store.write(folder, &mut self.shards).await?;
+        store.write(folder, &mut self.indexes).await
+    }
+
+    pub(super) async fn insert(
+        &self,
+        transaction: &mut Transaction,
+        task: &str,
+        version: u32,
+    ) -> Result<(), StoreError> {
+        insert_blobs(transaction, task, &self.indexes).await?;
+        insert_blobs(transaction, task, &self.shards).await?;
+        let new = Vec::from_iter(self.shards.iter().map(|new| new.blob.digest));
+        for (statement, digests) in [
+            ("INSERT INTO shards (task, digest, since) VALUES ($1, $2, $3)", &new),
+            (
+                "UPDATE shards SET until = $3 WHERE task = $1 AND digest = $2 AND until IS NULL",
+                &self.old_rows,
+            ),
+            // Only the latest version has a use for slots.
+            (
+                "DELETE FROM shards WHERE task = $1 AND digest = $2 AND since < $3 AND until IS NULL",
+                &self.old_slots,
+            ),
+        ] {
+            for digest in digests {
+                let query = sqlx::query(statement).bind(task).bind(digest.to_string());
+                query.bind(i64::from(version)).execute(&mut **transaction).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For the first version of a run, whose tables are empty.
+pub(super) async fn end_all(
+    transaction: &mut Transaction,
+    task: &str,
+    version: u32,
+) -> Result<(), StoreError> {
+    let update = sqlx::query("UPDATE shards SET until = $2 WHERE task = $1 AND until IS NULL");
+    update.bind(task).bind(i64::from(version)).execute(&mut **transaction).await?;
+    Ok(())
+}
+
+impl Store {
+    /// Makes a version that differs from `base` in its tables alone, if that is still the latest.
+    pub async fn import(
+        &self,
+        setup: &Setup,
+        base: &Head,
+        mut change: TableChange,
+        notes: &Notes,
+    ) -> Result<Option<u32>, StoreError> {
+        change.write(self, &setup.stored.id).await?;
+        let (name, (mut transaction, latest)) = (setup.name(), self.begin_from(setup).await?);
+        if latest.version != base.version {
+            return Ok(None);
+        }
+        let sums = void_round(&mut transaction, name, "rows were imported").await?;
+        // The size of the updates to other rows says little about these.
+        let head = change.onto(Head {
+            version: latest.version + 1,
+            scale: latest.scale.afresh(),
+            ..latest
+        });
+        insert_version(&mut transaction, name, &head, Origin::Import).await?;
+        change.insert(&mut transaction, name, head.version).await?;
+        set_notes(&mut transaction, name, head.version, notes).await?;
+        transaction.commit().await?;
+        self.discard(sums).await;
+        Ok(Some(head.version))
+    }
+}

@@ -1,0 +1,96 @@
+//! What each token's subject has contributed. A cohort's subjects are written together, so the
+//! number of writes follows cohorts and not clients.
+
+use std::time::SystemTime;
+
+use covey_shared::{CohortId, Digest};
+use sqlx::AssertSqlSafe;
+
+use super::{Store, StoreError, Transaction, damaged};
+use crate::record::timestamp;
+
+#[derive(Default)]
+pub struct SubjectRecord {
+    /// It has a seat in a running cohort, or its update is in the open round.
+    pub is_in_round: bool,
+    pub last_counted: Option<SystemTime>,
+    /// The cohorts to which it uploaded, or may have.
+    pub uploads: u32,
+}
+
+/// Digests are hex, so they are safe in a statement, which then has no limit on their number.
+pub(super) fn list(subjects: &[Digest], item: impl Fn(&Digest) -> String) -> String {
+    subjects.iter().map(item).collect::<Vec<_>>().join(", ")
+}
+
+/// A seat counts as an upload until [`unseat`], so a lost cohort can only overstate them.
+pub(super) async fn seat(
+    transaction: &mut Transaction,
+    task: &str,
+    cohort: CohortId,
+    subjects: &[Digest],
+) -> Result<(), StoreError> {
+    if !subjects.is_empty() {
+        let insert = format!(
+            "INSERT INTO subjects (task, subject, seated_in, uploads) VALUES {} \
+             ON CONFLICT (task, subject) DO UPDATE SET seated_in = $2, uploads = subjects.uploads + 1",
+            list(subjects, |subject| format!("($1, '{subject}', $2, 1)"))
+        );
+        let insert = sqlx::query(AssertSqlSafe(insert)).persistent(false);
+        insert.bind(task).bind(cohort.to_string()).execute(&mut **transaction).await?;
+    }
+    Ok(())
+}
+
+/// Notes that these subjects did not upload after all.
+pub(super) async fn unseat(
+    transaction: &mut Transaction,
+    task: &str,
+    subjects: &[Digest],
+) -> Result<(), StoreError> {
+    update(transaction, task, subjects, "uploads = uploads - 1").await
+}
+
+/// Notes that these subjects' updates are in the sum of the cohort that seated them.
+pub(super) async fn count(
+    transaction: &mut Transaction,
+    task: &str,
+    subjects: &[Digest],
+) -> Result<(), StoreError> {
+    let changes = format!("counted_in = seated_in, counted_at = '{}'", timestamp());
+    update(transaction, task, subjects, &changes).await
+}
+
+async fn update(
+    transaction: &mut Transaction,
+    task: &str,
+    subjects: &[Digest],
+    changes: &str,
+) -> Result<(), StoreError> {
+    if !subjects.is_empty() {
+        let subjects = list(subjects, |subject| format!("'{subject}'"));
+        let update =
+            format!("UPDATE subjects SET {changes} WHERE task = $1 AND subject IN ({subjects})");
+        let update = sqlx::query(AssertSqlSafe(update)).persistent(false);
+        update.bind(task).execute(&mut **transaction).await?;
+    }
+    Ok(())
+}
+
+impl Store {
+    pub async fn subject(&self, task: &str, subject: Digest) -> Result<SubjectRecord, StoreError> {
+        let select = "SELECT s.counted_at, s.uploads, (SELECT COUNT(*) FROM cohorts c \
+                      WHERE (c.id = s.seated_in AND c.state = 'running') \
+                      OR (c.id = s.counted_in AND c.state = 'summed')) \
+                      FROM subjects s WHERE s.task = $1 AND s.subject = $2";
+        let select = sqlx::query_as(select).bind(task).bind(subject.to_string());
+        let row: Option<(Option<String>, i64, i64)> = select.fetch_optional(&self.database).await?;
+        let Some((time, uploads, open)) = row else { return Ok(SubjectRecord::default()) };
+        let last_counted = time.as_deref().map(humantime::parse_rfc3339).transpose();
+        Ok(SubjectRecord {
+            is_in_round: open > 0,
+            last_counted: last_counted.map_err(damaged)?,
+            uploads: uploads as u32,
+        })
+    }
+}

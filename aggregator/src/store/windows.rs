@@ -1,0 +1,102 @@
+//! The totals of each window of a task's statistics. Who is in them is kept as for evaluations.
+
+use futures_util::TryStreamExt;
+
+use super::failures::insert_failure;
+use super::{Page, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json};
+use crate::statistics::{Census, Results, Totals};
+
+/// Forgets who reported before the last window, where nobody can count any more.
+pub(super) async fn open(
+    transaction: &mut Transaction,
+    task: &str,
+    window: u32,
+) -> Result<(), StoreError> {
+    let delete = sqlx::query("DELETE FROM evaluators WHERE task = $1 AND version < $2").bind(task);
+    delete.bind(i64::from(window) - 1).execute(&mut **transaction).await?;
+    Ok(())
+}
+
+/// Lets everyone count again, in a new run.
+pub(super) async fn reopen(transaction: &mut Transaction, task: &str) -> Result<(), StoreError> {
+    let delete = sqlx::query("DELETE FROM evaluators WHERE task = $1").bind(task);
+    delete.execute(&mut **transaction).await?;
+    Ok(())
+}
+
+/// Adds a cohort's totals to those of its window.
+pub(super) async fn add(
+    transaction: &mut Transaction,
+    stored: &StoredTask,
+    &Census { run, window, .. }: &Census,
+    totals: &Totals,
+) -> Result<(), StoreError> {
+    let (task, statistics) = (stored.name(), stored.task.statistics.as_ref());
+    let statistics = statistics.ok_or_else(|| damaged("a report is for a task with a model"))?;
+    if totals.unread > 0 {
+        let cause = "a cohort had too many strings to read, and only its numbers count; raise \
+                     `statistics.max_strings`";
+        tracing::warn!(task, "{cause}");
+        insert_failure(transaction, task, "report", cause, None).await?;
+    }
+    let select = "SELECT totals FROM windows WHERE task = $1 AND run = $2 AND number = $3";
+    let select = sqlx::query_scalar(select).bind(task).bind(i64::from(run)).bind(i64::from(window));
+    let before: Option<String> = select.fetch_optional(&mut **transaction).await?;
+    let totals = match before {
+        Some(before) => &from_json::<Totals>(&before)?.merge(totals),
+        None => totals,
+    };
+    let insert = "INSERT INTO windows (task, run, number, clients, totals, results) \
+                  VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (task, run, number) \
+                  DO UPDATE SET clients = $4, totals = $5, results = $6";
+    sqlx::query(insert)
+        .bind(task)
+        .bind(i64::from(run))
+        .bind(i64::from(window))
+        .bind(totals.clients as i64)
+        .bind(to_json(totals))
+        .bind(to_json(&totals.results(statistics, run, window)))
+        .execute(&mut **transaction)
+        .await?;
+    Ok(())
+}
+
+impl Store {
+    /// The results of a page of windows, oldest first. Without a run, they are of the current one.
+    pub async fn windows(&self, task: &str, page: Page) -> Result<Vec<Results>, StoreError> {
+        let order = page.order();
+        let select = format!(
+            "SELECT results FROM windows WHERE task = $1 AND run = $2 AND number > $3 \
+             ORDER BY number {order} LIMIT $4"
+        );
+        let run = match page.run {
+            Some(run) => run,
+            None => self.head(task).await?.run,
+        };
+        let mut rows = sqlx::query_scalar::<_, String>(sqlx::AssertSqlSafe(select))
+            .bind(task)
+            .bind(i64::from(run))
+            .bind(page.after.unwrap_or(-1))
+            .bind(i64::from(page.limit))
+            .fetch(&self.database);
+        let (mut windows, mut bytes) = (Vec::new(), 0);
+        while bytes < Page::BYTES
+            && let Some(results) = rows.try_next().await?
+        {
+            bytes += results.len();
+            windows.push(from_json(&results)?);
+        }
+        if page.after.is_none() {
+            windows.reverse();
+        }
+        Ok(windows)
+    }
+
+    /// How many reports a run's windows hold.
+    pub(super) async fn reports(&self, task: &str, run: u32) -> Result<u64, StoreError> {
+        let select = "SELECT CAST(COALESCE(SUM(clients), 0) AS BIGINT) FROM windows \
+                      WHERE task = $1 AND run = $2";
+        let select = sqlx::query_scalar::<_, i64>(select).bind(task).bind(i64::from(run));
+        Ok(select.fetch_one(&self.database).await? as u64)
+    }
+}

@@ -1,0 +1,65 @@
+//! Moves one row by the round's mean update, whose negative is taken as its gradient. The rules are
+//! PyTorch's `SGD`, `Adagrad`, `Adam` and `SparseAdam`, and FTRL-Proximal (McMahan et al. 2013).
+
+use covey_shared::task::{RowOptimizer, TableSettings};
+
+/// How many numbers the optimizer keeps for each value of a row. They all start at zero.
+pub fn slots(optimizer: RowOptimizer) -> usize {
+    match optimizer {
+        RowOptimizer::Sgd => 0,
+        RowOptimizer::Momentum | RowOptimizer::Adagrad => 1,
+        RowOptimizer::Adam | RowOptimizer::LazyAdam | RowOptimizer::Ftrl => 2,
+    }
+}
+
+/// Whether a row that no client touched moves on, by its momentum.
+pub fn coasts(optimizer: RowOptimizer) -> bool {
+    matches!(optimizer, RowOptimizer::Momentum | RowOptimizer::Adam)
+}
+
+/// The next value. `step` counts the table's steps under this optimizer, from 1.
+pub fn next(
+    settings: &TableSettings,
+    step: u32,
+    value: f32,
+    gradient: f64,
+    slots: &mut [f32],
+) -> f32 {
+    let &TableSettings { optimizer, momentum, beta2, epsilon, beta, l1, l2, .. } = settings;
+    let (rate, value, square) = (settings.rate(), f64::from(value), gradient * gradient);
+    let mut keep = |slot: usize, change: &dyn Fn(f64) -> f64| {
+        let new = change(slots[slot].into());
+        slots[slot] = new as f32;
+        new
+    };
+    let new = match optimizer {
+        RowOptimizer::Sgd => value - rate * gradient,
+        RowOptimizer::Momentum => {
+            value - rate * keep(0, &|velocity| momentum * velocity + gradient)
+        }
+        RowOptimizer::Adagrad => {
+            value - rate * gradient / (keep(0, &|sum| sum + square).sqrt() + epsilon)
+        }
+        RowOptimizer::Adam | RowOptimizer::LazyAdam => {
+            let first = keep(0, &|first| momentum * first + (1.0 - momentum) * gradient);
+            let second = keep(1, &|second| beta2 * second + (1.0 - beta2) * square);
+            let unbiased = |decay: f64| 1.0 - decay.powf(step.into());
+            let root = unbiased(beta2).sqrt();
+            // `Adam` adds epsilon after it corrects the bias, and `SparseAdam` before.
+            let floor = if optimizer == RowOptimizer::Adam { epsilon * root } else { epsilon };
+            value - rate * root / unbiased(momentum) * first / (second.sqrt() + floor)
+        }
+        RowOptimizer::Ftrl => {
+            let before = keep(0, &|sum| sum).sqrt();
+            let root = keep(0, &|sum| sum + square).sqrt();
+            let linear = keep(1, &|linear| linear + gradient - (root - before) / rate * value);
+            match linear.abs() - l1 {
+                // No gradient has reached it yet, and the formula would be 0 ⁄ 0.
+                _ if root == 0.0 => value,
+                excess if excess > 0.0 => -excess.copysign(linear) / ((beta + root) / rate + l2),
+                _ => 0.0,
+            }
+        }
+    };
+    new as f32
+}

@@ -1,0 +1,181 @@
+//! Reads rows from text: `key:v1 v2 …` with any of the usual separators, or word2vec's format.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use covey_shared::table::parse_key;
+
+use super::file::{Format, word_key};
+
+/// Besides white space and the comma, which may also be a decimal mark. Parentheses are not among
+/// them, since a spreadsheet may put a negative number in those.
+const SEPARATORS: [char; 8] = [':', ';', '|', '=', '[', ']', '"', '\''];
+
+fn shown(cell: &str) -> String {
+    format!("{:?}", cell.chars().take(40).collect::<String>())
+}
+
+/// The cells of a line, with its commas taken as decimal marks if that gives a key and `dim` values.
+fn cells(line: &str, dim: usize) -> Vec<&str> {
+    let parts = line.split(|c: char| c.is_whitespace() || SEPARATORS.contains(&c));
+    let parts: Vec<&str> =
+        parts.map(|part| part.trim_matches(',')).filter(|part| !part.is_empty()).collect();
+    // With one value, `7:1,5` may as well be a row that is too long.
+    let fits = parts.len() == 1 + dim && (dim > 1 || line.contains([';', '\t']));
+    // Such a row of the wrong length must not be split into one of the right length.
+    let is_decimal = !line.contains('.')
+        && (line.contains(';') || parts.iter().filter(|part| part.contains(',')).count() > 1);
+    if (fits || is_decimal) && parts.first().is_some_and(|key| !key.contains(',')) {
+        return parts;
+    }
+    parts.iter().flat_map(|part| part.split(',')).collect()
+}
+
+fn number(cell: &str) -> Option<f32> {
+    cell.parse().or_else(|_| cell.replacen(',', ".", 1).replace('−', "-").parse()).ok()
+}
+
+/// Whether a line above the rows is a title, or the names or numbers of columns.
+fn is_heading(line: &str, dim: usize) -> bool {
+    let cells = &cells(line, dim)[..];
+    let counts = |cells: &[&str]| cells.iter().map(|cell| cell.parse().ok()).eq((0..dim).map(Some));
+    let is_row = cells.len() > dim.min(2) && cells[1..].iter().all(|cell| number(cell).is_some());
+    (dim > 1 && counts(cells) && !line.contains(':'))
+        || (number(cells[0]).is_none() && (!is_row || counts(&cells[1..])))
+}
+
+/// What follows the word on every one of these lines, if that is more than a space.
+fn word_ending<'a>(lines: impl Iterator<Item = &'a str> + Clone) -> Option<char> {
+    let ends = |mark: char, line: &str| match line
+        .strip_prefix('"')
+        .and_then(|rest| rest.rsplit_once('"'))
+    {
+        Some((_, rest)) => rest.starts_with(mark) || line.contains(&format!("\"{mark}")),
+        None => line.split([' ', '\t']).next().is_some_and(|first| first.contains(mark)),
+    };
+    [':', ';', '|', '=', ','].into_iter().find(|&mark| lines.clone().all(|line| ends(mark, line)))
+}
+
+/// A line's word, and its values. Where words `are_bare`, as GloVe's, a quote is part of one.
+fn split_word(line: &str, ending: Option<char>, are_bare: bool) -> Option<(String, &str)> {
+    let ending = ending.unwrap_or(' ');
+    if let Some(quoted) = line.strip_prefix('"').filter(|_| !are_bare) {
+        let (word, values) =
+            quoted.split_once(&format!("\"{ending}")).or(quoted.rsplit_once('"'))?;
+        return Some((word.replace("\"\"", "\""), values));
+    }
+    let first = line.split([' ', '\t']).next()?;
+    let end = match ending {
+        ' ' => Some(first.len()),
+        ':' => first.rfind(ending),
+        _ => first.find(ending),
+    }?;
+    Some((line[..end].into(), &line[end..]))
+}
+
+/// With `words`, a line's first word is hashed to its key. `format` is what the user said it is.
+pub fn read(
+    bytes: &[u8],
+    dim: usize,
+    format: Option<Format>,
+    words: bool,
+) -> Result<BTreeMap<u64, Vec<f32>>> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let at = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        anyhow!(
+            "line {at} is not UTF-8 text, and this is no whole safetensors file; save text as UTF-8"
+        )
+    })?;
+    let text = text.trim_start_matches('\u{feff}');
+    let lines = text
+        .split(if text.contains('\n') { '\n' } else { '\r' })
+        .map(|line| if words { line.trim_ascii() } else { line.trim() })
+        .zip(1..);
+    let is_blank =
+        |line: &str| line.starts_with('#') || cells(line, dim).iter().all(|cell| cell.is_empty());
+    let mut lines =
+        lines.filter(|(line, _)| if words { !line.is_empty() } else { !is_blank(line) }).peekable();
+    while !words && lines.next_if(|(line, _)| is_heading(line, dim)).is_some() {}
+
+    let header = lines.peek().and_then(|&(line, at)| {
+        let (count, length) = line.split_once(char::is_whitespace)?;
+        Some((count.parse::<usize>().ok()?, length.trim().parse::<usize>().ok()?, at))
+    });
+    let header = match (format, header) {
+        (Some(Format::Text), _) | (None, None) => None,
+        (Some(_), None) => bail!("a word2vec file begins with its numbers of rows and of values"),
+        (None, Some((count, length, at))) if dim == 1 => {
+            ensure!(
+                (count + 1, length) != (lines.clone().count(), 1),
+                "line {at} could be a row or word2vec's header; set the format to text or word2vec"
+            );
+            None
+        }
+        (_, Some((count, length, at))) => {
+            ensure!(
+                length == dim,
+                "line {at} announces rows of {length} values, and the table's have {dim}"
+            );
+            lines.next();
+            Some((count, at))
+        }
+    };
+
+    if let Some(&(line, at)) = lines.peek().filter(|_| format.is_none() && header.is_none()) {
+        let numbers = cells(line, dim).into_iter().map(|cell| cell.parse().ok());
+        ensure!(
+            words || line.contains(':') || !numbers.eq((0..=dim).map(Some)),
+            "line {at} could be a row or the numbers of columns; remove it, or set the format to text"
+        );
+    }
+
+    let all = lines.clone().map(|(line, _)| line);
+    let ending = (words && header.is_none()).then(|| word_ending(all.clone())).flatten();
+    let are_bare = ending.is_none() && !all.into_iter().all(|line| line.starts_with('"'));
+    let (mut rows, mut marks) = (BTreeMap::new(), [None; 2]);
+    for (line, at) in lines {
+        let word = words.then(|| split_word(line, ending, are_bare)).flatten();
+        let rest = word.as_ref().map(|(_, values)| format!("0 {values}"));
+        let cells = cells(rest.as_deref().unwrap_or(line), dim);
+        let name = word.as_ref().map_or(cells.first().copied().unwrap_or(line), |(word, _)| word);
+        let key =
+            if words { Some(word_key(name)) } else { parse_key(name) }.with_context(|| {
+                let cure = match number(name) {
+                    Some(_) => "write keys as plain digits",
+                    None => "to hash words to keys, give `--words`",
+                };
+                format!(
+                    "line {at}: the key {} is not a whole number of 64 bits; {cure}",
+                    shown(name)
+                )
+            })?;
+        let count = cells.len().saturating_sub(1);
+        ensure!(count == dim, "line {at} has {count} values, and the table's rows have {dim}");
+        let mut row = Vec::with_capacity(dim);
+        for cell in &cells[1..] {
+            let value = number(cell).filter(|value| value.is_finite());
+            row.push(
+                value.with_context(|| {
+                    format!("line {at}: {} is not a finite number", shown(cell))
+                })?,
+            );
+            for (seen, mark) in marks.iter_mut().zip(['.', ',']) {
+                *seen = seen.or(cell.contains(mark).then_some(at));
+            }
+        }
+        if let [Some(point), Some(comma)] = marks {
+            bail!(
+                "line {comma} has a decimal comma or a group of thousands, and line {point} a decimal point"
+            );
+        }
+        ensure!(rows.insert(key, row).is_none(), "line {at} repeats the key {}", shown(name));
+    }
+    if let Some((count, at)) = header {
+        ensure!(
+            count == rows.len(),
+            "line {at} announces {count} rows, and the file has {}",
+            rows.len()
+        );
+    }
+    Ok(rows)
+}

@@ -1,0 +1,144 @@
+//! What a task allows, but its author probably did not mean or should know.
+
+use covey_shared::privacy::{Calibration, Mechanism};
+use covey_shared::secagg::Fraction;
+use covey_shared::secagg::client::Policy;
+use covey_shared::task::{Field, Operator, ServerOptimizer, Task};
+
+use crate::store::shape_of;
+use crate::task_file::TaskFile;
+
+/// With fewer clients, two totals of their examples and steps can be solved for each one's.
+const FEWEST_WITH_STEPS: u32 = 10;
+/// An adaptive optimizer moves each weight by up to about its rate.
+const WILD_RATE: f64 = 0.5;
+
+pub fn of_model(TaskFile { task, graph, .. }: &TaskFile) -> Vec<String> {
+    let mut warnings = graph.warnings().to_vec();
+    warnings.extend(weak_cohort(task));
+    let calibration = Calibration::of(task, &shape_of(graph)).ok().flatten();
+    warnings.extend(calibration.and_then(|noise| drowned(task, noise)));
+    let Task { round, server, data, .. } = task;
+    let is_adaptive =
+        !matches!(server.optimizer, ServerOptimizer::FedAvg | ServerOptimizer::Momentum);
+    warnings.extend(that_hold([
+        (
+            !task.tables.is_empty(),
+            "with `[tables]` the server learns the keys that each cohort touched. A row that one \
+             client touched is that client's update, which can hint at its local parameters and \
+             link its rows, and cohorts that overlap can show whose it is. Clients take part only \
+             with `policy.allowTables`",
+        ),
+        (
+            !task.tables.is_empty() && server.keep_versions.is_none(),
+            "each version keeps its own copy of the shards that it changed, which may be most of a \
+             table; set `server.keep_versions`",
+        ),
+        (
+            task.privacy.is_some_and(|privacy| privacy.delta * f64::from(round.clients) >= 1.0),
+            "`privacy.delta` should be far below one over the number of clients",
+        ),
+        (
+            task.train.normalize_steps && round.min_clients < FEWEST_WITH_STEPS,
+            "with `train.normalize_steps`, a small cohort's totals can give away each client's \
+             number of examples; raise `round.min_clients` to 10 or more",
+        ),
+        (
+            is_adaptive && server.learning_rate >= WILD_RATE,
+            "this `server.optimizer` moves each weight by up to about `server.learning_rate` in a \
+             round; leave the rate out, or try 0.01",
+        ),
+        (
+            task.rounds.is_some_and(|rounds| rounds < task.schedule.warmup),
+            "the task ends before its `schedule.warmup` does",
+        ),
+        (
+            data.label.is_some() && data.features.is_none() && data.inputs.is_empty(),
+            "without `data.features`, columns are read in the order of each client's file",
+        ),
+    ]));
+    warnings
+}
+
+pub fn of_statistics(task: &Task) -> Vec<String> {
+    let mut warnings = Vec::from_iter(weak_cohort(task));
+    let Some(statistics) = &task.statistics else { return warnings };
+    let lists_any = |field: &Field| field.has(Operator::Frequent) && field.min_clients == 1;
+    let participations = task.privacy.map_or(0, |privacy| privacy.max_participations);
+    warnings.extend(that_hold([
+        (
+            statistics.strings().capacity > 0,
+            "with \"frequent\" the server sees every string of a cohort, even one that a single \
+             client has; clients take part only with `policy.allowStrings`",
+        ),
+        (
+            statistics.public && statistics.fields.values().any(lists_any),
+            "with `statistics.public`, any client can read a string that only one other has; raise \
+             the field's `min_clients`",
+        ),
+        (
+            statistics.window.is_none() && participations > 3,
+            &format!(
+                "a client counts once in a task without `statistics.window`, and epsilon is spread \
+                 over {participations} participations; lower `privacy.max_participations`"
+            ),
+        ),
+    ]));
+    warnings
+}
+
+/// For new settings within a run.
+pub fn of_change(old: &Task, new: &Task) -> Option<String> {
+    let (before, after) = old.schedule.rounds.zip(new.schedule.rounds)?;
+    (old.schedule.decay == new.schedule.decay && before != after && old.rounds != new.rounds).then(|| {
+        format!(
+            "the learning rate now decays over {after} rounds, and jumps to where that puts it; \
+             `schedule.rounds = {before}` keeps it as it was"
+        )
+    })
+}
+
+fn that_hold<const N: usize>(rules: [(bool, &str); N]) -> impl Iterator<Item = String> {
+    rules.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into())
+}
+
+fn drowned(Task { round, .. }: &Task, noise: Calibration) -> Option<String> {
+    let drowns = |clients| Some(noise.noise_to_signal(clients)).filter(|&ratio| ratio >= 1.0);
+    let (ratio, clients, when, cure) = match drowns(round.clients) {
+        Some(ratio) => (
+            ratio,
+            round.clients,
+            "",
+            "use more clients in a cohort, fewer trained values, or a larger epsilon",
+        ),
+        None => (
+            drowns(round.min_clients)?,
+            round.min_clients,
+            " of a round that ends at its deadline",
+            "raise `round.min_clients`",
+        ),
+    };
+    Some(format!(
+        "the noise will drown the signal{when}: it is {ratio:.1} times as long as the updates of \
+         {clients} clients can sum to; {cure}"
+    ))
+}
+
+fn weak_cohort(task: &Task) -> Option<String> {
+    let usual = Policy::default().min_collusion;
+    let own = Fraction::new(task.secure.max_collusion)?;
+    let mut sizes = task.round.min_clients..=task.round.clients;
+    let is_weak = |&clients: &u32| task.sizing(clients).is_some_and(|own| !own.withstands(usual));
+    if let Some(clients) = sizes.clone().find(is_weak) {
+        return Some(format!(
+            "with this `secure.max_collusion`, clients refuse a cohort of {clients} unless the app \
+             lowers their `policy`"
+        ));
+    }
+    let is_shared = task.privacy.is_some_and(|privacy| privacy.mechanism == Mechanism::Distributed);
+    (is_shared && sizes.any(|clients| own.ceil_of(clients) < usual.ceil_of(clients))).then(|| {
+        "with this `secure.max_collusion`, clients work out a larger epsilon than the task's, \
+         unless the app lowers their `policy.minCollusion`"
+            .into()
+    })
+}

@@ -1,0 +1,40 @@
+//! What a JavaScript client must not lose of a task, which the TypeScript layer stores.
+
+use js_sys::Uint8Array;
+use wasm_bindgen::prelude::*;
+
+use crate::Error;
+use crate::bindings::rejection;
+
+#[wasm_bindgen]
+extern "C" {
+    /// `Records` in `js/records.ts`.
+    #[wasm_bindgen(typescript_type = "object")]
+    #[derive(Default)]
+    pub type Records;
+    #[wasm_bindgen(method, catch, js_name = read)]
+    async fn js_read(this: &Records, task: &str, kind: &str) -> Result<JsValue, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = write)]
+    async fn js_write(
+        this: &Records,
+        task: &str,
+        kind: &str,
+        bytes: Vec<u8>,
+    ) -> Result<JsValue, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = ledger)]
+    async fn js_ledger(this: &Records, task: &str, entry: Vec<u8>) -> Result<JsValue, JsValue>;
+}
+
+impl Records {
+    pub(crate) async fn read(&self, task: &str, kind: &str) -> Result<Option<Vec<u8>>, Error> {
+        Ok(self.js_read(task, kind).await.map_err(rejection)?.dyn_ref().map(Uint8Array::to_vec))
+    }
+
+    pub(crate) async fn write(&self, task: &str, kind: &str, bytes: Vec<u8>) -> Result<(), Error> {
+        self.js_write(task, kind, bytes).await.map(drop).map_err(rejection)
+    }
+
+    pub(crate) async fn ledger(&self, task: &str, entry: Vec<u8>) -> Result<Vec<u8>, Error> {
+        Ok(Uint8Array::from(self.js_ledger(task, entry).await.map_err(rejection)?).to_vec())
+    }
+}

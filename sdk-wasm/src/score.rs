@@ -1,0 +1,134 @@
+//! Scores a model on labelled data, in prediction mode, with the losses that training uses.
+
+use std::time::Duration;
+
+use covey_engine::{Dataset, FitOptions, Graph, Labels, Loss, Values};
+use covey_shared::evaluation::{Scoring, Tally};
+use web_time::Instant;
+
+use crate::progress::Reporter;
+use crate::{Error, LocalModel, Progress};
+
+const SLICE: Duration = Duration::from_millis(40);
+/// Each prediction costs a GPU a round trip.
+const FEWEST_ROWS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Score {
+    /// The weighted mean over the labels that are not ignored.
+    pub loss: f64,
+    /// `None` where the loss has no classes.
+    pub accuracy: Option<f64>,
+}
+
+/// What there is to count for that model and loss, with scores in so many `bins`.
+pub fn scoring(graph: &Graph, options: &FitOptions, bins: u32) -> Result<Scoring, Error> {
+    let classes = match graph.labels(options)?.0 {
+        Labels::Classes(classes) => classes as u32,
+        Labels::Probabilities | Labels::Signs => 2,
+        Labels::Numbers | Labels::Unused => 0,
+    };
+    Scoring::new(classes, bins)
+        .ok_or_else(|| Error::InvalidOptions(format!("{bins} bins are too many")))
+}
+
+impl LocalModel {
+    pub async fn score(&mut self, data: &Dataset, options: &FitOptions) -> Result<Score, Error> {
+        let scoring = scoring(self.graph(), options, 0)?;
+        let tally = self.tally(data, options, scoring, &Reporter::new(&drop)).await?;
+        let (loss, accuracy) = tally.means();
+        Ok(Score { loss, accuracy })
+    }
+
+    /// `scoring` must be what [`scoring`] gives.
+    pub(crate) async fn tally(
+        &mut self,
+        data: &Dataset,
+        options: &FitOptions,
+        scoring: Scoring,
+        reporter: &Reporter<'_>,
+    ) -> Result<Tally, Error> {
+        let rows = data.validate(self.graph(), options)?;
+        let (kind, per_row) = self.graph().labels(options)?;
+        let ignored = options.ignore_label.filter(|_| kind != Labels::Numbers).map(f64::from);
+        let (output, batch) = match &options.loss {
+            // It may be a mean over its batch, so the batches are those of training.
+            Loss::Output(name) => (Some(name), options.batch_size),
+            _ => (options.output.as_ref(), options.batch_size.max(FEWEST_ROWS)),
+        };
+        let mut tally = Tally::new(scoring, rows);
+        let (mut scores, mut reported) = (Vec::new(), None::<Instant>);
+        for start in (0..rows).step_by(batch) {
+            if reported.is_none_or(|at| at.elapsed() >= SLICE) {
+                reporter.report(Progress::Evaluating { examples: start, total: rows }).await;
+                reported = Some(Instant::now());
+            }
+            let end = rows.min(start.saturating_add(batch));
+            let cut = |(name, values): &(String, Values)| {
+                let values = match values {
+                    Values::F32(all) => Values::F32(cut(all, rows, start, end)),
+                    Values::I32(all) => Values::I32(cut(all, rows, start, end)),
+                    Values::I64(all) => Values::I64(cut(all, rows, start, end)),
+                };
+                (name.clone(), values)
+            };
+            let inputs: Vec<_> = data.inputs.iter().map(cut).collect();
+            let outputs = self.predict(&inputs, output.map(String::as_str)).await?;
+
+            // A batch's one loss stands for each of its rows.
+            let width = outputs.len().div_ceil((end - start) * per_row);
+            for (at, outputs) in (start * per_row..end * per_row).zip(outputs.chunks(width).cycle())
+            {
+                let weight = data.weights.as_ref().map_or(1.0, |all| all[at / per_row].into());
+                let label = data.labels.as_ref().filter(|_| kind != Labels::Unused);
+                let label = label.map(|labels| match labels {
+                    Values::F32(all) => f64::from(all[at]),
+                    Values::I32(all) => f64::from(all[at]),
+                    Values::I64(all) => all[at] as f64,
+                });
+                if weight > 0.0 && (label.is_none() || label != ignored) {
+                    scores.clear();
+                    scores.extend(outputs.iter().copied().map(f64::from));
+                    count(&mut tally, &options.loss, weight, label.unwrap_or(0.0), &scores);
+                }
+            }
+        }
+        reporter.report(Progress::Evaluating { examples: rows, total: rows }).await;
+        Ok(tally)
+    }
+}
+
+fn cut<T: Copy>(all: &[T], rows: usize, start: usize, end: usize) -> Vec<T> {
+    let width = all.len() / rows;
+    all[start * width..end * width].to_vec()
+}
+
+fn count(tally: &mut Tally, loss: &Loss, weight: f64, label: f64, scores: &[f64]) {
+    // Unlike `max`, it keeps a NaN.
+    let positive = |value: f64| if value < 0.0 { 0.0 } else { value };
+    let (class, is_true) = (label as usize, label > 0.5);
+    let value = match (loss, scores) {
+        (Loss::Output(_), &[score]) => score,
+        (Loss::Mse, &[score]) => (score - label).powi(2),
+        (Loss::Mae, &[score]) => (score - label).abs(),
+        (Loss::BinaryCrossEntropy, &[logit]) => {
+            positive(logit) - logit * label + (1.0 + (-logit.abs()).exp()).ln()
+        }
+        (Loss::Hinge, &[score]) => positive(1.0 - if is_true { score } else { -score }),
+        (Loss::Hinge, _) => {
+            // The label's own score adds exactly 1.
+            let all: f64 = scores.iter().map(|score| positive(1.0 + (score - scores[class]))).sum();
+            (all - 1.0) / scores.len() as f64
+        }
+        _ => {
+            let top = scores.iter().copied().fold(f64::MIN, f64::max);
+            top - scores[class] + scores.iter().map(|score| (score - top).exp()).sum::<f64>().ln()
+        }
+    };
+    tally.add(weight, value);
+    match scores {
+        _ if !loss.has_classes() => {}
+        &[score] => tally.classify(weight, is_true.into(), &[0.0, score]),
+        _ => tally.classify(weight, class, scores),
+    }
+}

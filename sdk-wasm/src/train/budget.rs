@@ -1,0 +1,59 @@
+//! A client's own account of the privacy that it has spent on a task, which no server can reset.
+
+use covey_shared::encoding::Encoding;
+use covey_shared::privacy::Promise;
+use covey_shared::secagg::Sizing;
+
+use crate::{Client, Error};
+
+/// The task's ledger holds the cost of each participation, as a little-endian `f64`.
+#[derive(Clone, Copy)]
+pub(super) struct Budget<'a> {
+    pub client: &'a Client,
+    pub task: &'a str,
+    pub promise: Option<Promise>,
+}
+
+impl Budget<'_> {
+    /// Whether the policy accepts the promise, and there is room for one more participation.
+    pub async fn check(self) -> Result<(), Error> {
+        if let Some(demand) = self.client.policy.privacy {
+            demand.check(self.promise)?;
+        }
+        let Some(promise) = self.promise else { return Ok(()) };
+        let mut ledger = self.client.records.ledger(self.task, Vec::new()).await?;
+        ledger.extend(promise.cost.to_le_bytes());
+        self.afford(promise, &ledger)
+    }
+
+    /// Puts what a sealed cohort really costs in the place of what the plan said.
+    pub fn in_cohort(self, encoding: Option<Encoding>, sizing: Sizing) -> Result<Self, Error> {
+        let collusion = self.client.policy.min_collusion;
+        let promise = (self.promise.zip(encoding))
+            .and_then(|(promise, encoding)| promise.as_kept(encoding, sizing, collusion));
+        if promise.is_none()
+            && (self.promise.is_some() || encoding.and_then(Encoding::noise).is_some())
+        {
+            return Err(Error::Protocol("its cohort's noise is not what its plan said".into()));
+        }
+        Ok(Self { promise, ..self })
+    }
+
+    /// Writes a participation down, and judges the ledger again: another tab or process may have
+    /// spent since the check.
+    pub async fn spend(self) -> Result<(), Error> {
+        let Some(promise) = self.promise else { return Ok(()) };
+        let entry = promise.cost.to_le_bytes().into();
+        self.afford(promise, &self.client.records.ledger(self.task, entry).await?)
+    }
+
+    fn afford(self, promise: Promise, ledger: &[u8]) -> Result<(), Error> {
+        let (costs, []) = ledger.as_chunks() else {
+            return Err(Error::Storage("the record of spent privacy is damaged".into()));
+        };
+        let cost = costs.iter().map(|&bytes| f64::from_le_bytes(bytes)).sum();
+        let fits = costs.len() <= promise.max_participations as usize
+            && self.client.policy.privacy.is_none_or(|demand| demand.affords(promise, cost));
+        fits.then_some(()).ok_or(Error::BudgetSpent)
+    }
+}

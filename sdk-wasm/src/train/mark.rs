@@ -1,0 +1,42 @@
+//! The marks by which the aggregator counts a client once for a version, or in a window.
+
+use covey_shared::evaluation::Mark;
+use rand::RngExt;
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
+
+use crate::Client;
+
+const RECORD: &str = "device";
+
+#[derive(Clone, Copy)]
+pub(super) struct Marker<'a> {
+    pub client: &'a Client,
+    pub task: &'a str,
+    /// Whether the client counts as one with all others that share its records.
+    pub is_device: bool,
+}
+
+impl Marker<'_> {
+    pub async fn mark(self, version: Option<u32>) -> Option<Mark> {
+        let secret = self.secret().await;
+        version.map(|version| Mark::new(&secret, self.task, version))
+    }
+
+    /// Where storage is denied, as a browser may, the secret lasts as long as the client.
+    async fn secret(self) -> Vec<u8> {
+        let Self { client, task, is_device } = self;
+        let is_missing = is_device
+            && match client.records.read(task, RECORD).await {
+                Ok(Some(stored)) => return stored,
+                // One that cannot be read just now must not be replaced.
+                read => read.is_ok(),
+            };
+        let draw = || UnwrapErr(SysRng).random::<[u8; 32]>().to_vec();
+        let secret = client.remember(task, |memory| memory.secret.get_or_insert_with(draw).clone());
+        if is_missing {
+            let _ = client.records.write(task, RECORD, secret.clone()).await;
+        }
+        secret
+    }
+}

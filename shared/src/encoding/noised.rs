@@ -1,0 +1,76 @@
+//! Reads a sum under differential privacy, and moves the clipping norm (Andrew et al. 2021).
+
+use rand::SeedableRng;
+use rand::rand_core::UnwrapErr;
+use rand::rngs::{StdRng, SysRng};
+use serde::{Deserialize, Serialize};
+
+use super::{Aggregate, Encoding, Precision, Scale, Sketch};
+use crate::privacy::{Noise, Privacy};
+use crate::vector::Vector;
+
+/// What noised sums say besides the update. Their other totals are unknown, and left at zero.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Clipping {
+    pub norm: f64,
+    /// The updates that fitted the norm, less those that did not.
+    pub(super) votes: f64,
+}
+
+impl Encoding {
+    pub(super) fn decode_noised(
+        self,
+        vector: &Vector,
+        (noise, sketch): (Noise, Sketch),
+        clients: u32,
+        survivors: u32,
+    ) -> Aggregate {
+        // Central noise is added in the ring. Added later, it would not hide whether a lane wrapped
+        // around, which clients that collude could make depend on one update.
+        let rng = &mut StdRng::from_rng(&mut UnwrapErr(SysRng));
+        let mut add = |lane: i64| lane.wrapping_add(noise.of_server(rng));
+        let totals = Vec::from_iter(vector.totals().map(&mut add));
+        let vector = Vector::new(self.layout(), vector.values().map(add), &totals);
+
+        let mut lanes: Vec<f32> = vector.values().map(|lane| lane as f32).collect();
+        sketch.rotate_back(&mut lanes);
+        let mut sum = vec![0.0; self.parameters()];
+        for ((place, run), lane) in sketch.picks(sum.len()).zip(lanes) {
+            sum[place] = f64::from(lane) * (run as f64).sqrt() * self.range / noise.steps;
+        }
+        let votes = totals.first().map_or(0.0, |&votes| votes as f64 / noise.vote() as f64);
+        Aggregate {
+            sum,
+            tables: Vec::new(),
+            weight: survivors.into(),
+            steps: None,
+            cohorts: 1,
+            clients: survivors,
+            dropped: clients - survivors,
+            examples: 0,
+            loss: 0.0,
+            accuracy: 0.0,
+            saturated_clients: 0,
+            precision: Precision::Noised,
+            bits: self.width.bits(),
+            upload_bytes: self.layout().upload_bytes(),
+            next: Scale::FIRST,
+            clipping: Some(Clipping { norm: self.range, votes }),
+        }
+    }
+}
+
+impl Aggregate {
+    /// Closes a private round that wanted this many `clients`. They are the denominator however
+    /// many came, so a short round takes a shorter step, and not a noisier one.
+    pub fn close_noised(&mut self, privacy: &Privacy, clients: u32) {
+        let Some(Clipping { norm, votes }) = self.clipping else { return };
+        self.weight = clients.max(self.clients).into();
+        if let Some(quantile) = privacy.clip_quantile {
+            let fitted = 0.5 + 0.5 * votes / f64::from(self.clients);
+            // Bounded evenly. Holding `fitted` within 0 and 1 would bias it, and the norm would drift.
+            let error = (quantile - fitted).clamp(-1.0, 1.0);
+            self.next = self.next.with_clip_norm(norm * (privacy.clip_rate * error).exp());
+        }
+    }
+}

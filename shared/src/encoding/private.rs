@@ -1,0 +1,48 @@
+//! Updates under differential privacy: clipped, rotated, rounded and noised, with equal weights.
+//!
+//! Nothing else is sent. A weight, a loss or a checksum would be a sum without noise.
+
+use rand::Rng;
+use zeroize::Zeroizing;
+
+use super::update::{norm, round};
+use super::{Contribution, Encoding, Sketch};
+use crate::privacy::Noise;
+use crate::vector::Vector;
+
+impl Encoding {
+    /// Makes the range a clipping norm. It needs a sketch, for the rotation.
+    pub fn with_noise(self, noise: Noise) -> Option<Self> {
+        let valid = noise.is_valid() && self.sketch.is_some_and(|sketch| sketch.statistics == 0);
+        valid.then_some(Self { noise: Some(noise), ..self })
+    }
+
+    pub fn noise(self) -> Option<Noise> {
+        self.noise
+    }
+
+    pub(super) fn encode_noised(
+        self,
+        Contribution { update, discount, .. }: &Contribution,
+        (noise, sketch): (Noise, Sketch),
+        rng: &mut impl Rng,
+    ) -> Vector {
+        // With the root of its run, a subset has about the norm of the whole update.
+        let kept = sketch.picks(update.len());
+        let kept = kept.map(|(place, run)| f64::from(update[place]) * (run as f64).sqrt());
+        let kept = Zeroizing::new(Vec::from_iter(kept));
+        let size = kept.iter().map(|value| value * value).sum::<f64>().sqrt();
+
+        // Clipped first, so that the rotation cannot overflow a float.
+        let scale = discount * noise.steps / size.max(self.range);
+        let mut values = Zeroizing::new(Vec::from_iter(kept.iter().map(|v| (v * scale) as f32)));
+        sketch.rotate(&mut values);
+        // The rotation's own rounding may have lengthened it.
+        let scale = noise.steps / norm(&values).max(noise.steps);
+
+        let vote = if size <= self.range { noise.vote() } else { -noise.vote() };
+        let votes = Zeroizing::new([vote + noise.of_client(rng)]);
+        let lane = |&value: &f32| round(f64::from(value) * scale, rng) + noise.of_client(rng);
+        Vector::new(self.layout(), values.iter().map(lane), &*votes)
+    }
+}

@@ -1,0 +1,98 @@
+//! One client's counts, label by label.
+
+use zeroize::Zeroizing;
+
+use super::{LOSS_BASE, LOSS_DIGITS, Scoring, TOTALS, WEIGHT_UNIT};
+use crate::vector::Vector;
+
+/// Below, rounding would show. Above, the largest cohort's sum might not fit its lanes.
+const WEIGHTS: std::ops::RangeInclusive<f64> = 0.01..=5e8;
+/// The log-odds that lie halfway from the middle bin to the last.
+const SPREAD: f64 = 2.0;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TallyError {
+    #[error("the weights of the labels that are not ignored must add up to between 0.01 and 5e8")]
+    Weight,
+    #[error("the model's loss on this data is NaN or infinite")]
+    NotFinite,
+}
+
+/// It describes a client's data, so it is wiped and has no `Debug`.
+pub struct Tally {
+    scoring: Scoring,
+    rows: usize,
+    cells: Zeroizing<Vec<f64>>,
+    weight: Zeroizing<f64>,
+    right: Zeroizing<f64>,
+    loss: Zeroizing<f64>,
+}
+
+impl Tally {
+    pub fn new(scoring: Scoring, rows: usize) -> Self {
+        let cells = vec![0.0; scoring.layout().values].into();
+        Self { scoring, rows, cells, weight: 0.0.into(), right: 0.0.into(), loss: 0.0.into() }
+    }
+
+    /// Counts a label's loss.
+    pub fn add(&mut self, weight: f64, loss: f64) {
+        *self.weight += weight;
+        *self.loss += weight * loss;
+    }
+
+    /// Counts how a label of that `class` was classified. There is a logit for each class.
+    pub fn classify(&mut self, weight: f64, class: usize, logits: &[f64]) {
+        // As in training, the first of equal scores wins.
+        let best =
+            (1..logits.len()).fold(0, |best, i| if logits[i] > logits[best] { i } else { best });
+        *self.right += weight * f64::from(best == class);
+        let (side, bins) = (self.scoring.side(), self.scoring.bins as usize);
+        if side == 0 {
+            return;
+        }
+        let (confusion, histograms) = self.cells.split_at_mut(side * side);
+        confusion[class * side + best] += weight;
+
+        // Kept apart from the best class's share, which would swallow it.
+        let share = |i: usize| (logits[i] - logits[best]).exp();
+        let rest: f64 = (0..side).filter(|&i| i != best).map(share).sum();
+        for (index, ranked) in self.scoring.ranked().enumerate() {
+            let others = if ranked == best { rest } else { 1.0 + (rest - share(ranked)) };
+            let log_odds = logits[ranked] - logits[best] - others.ln();
+            let histogram = 2 * index + usize::from(ranked == class);
+            histograms[histogram * bins + bin(log_odds, bins)] += weight;
+        }
+    }
+
+    /// The mean loss and the accuracy, for a caller that holds all of the data itself.
+    pub fn means(&self) -> (f64, Option<f64>) {
+        let accuracy = (self.scoring.classes > 0).then(|| *self.right / *self.weight);
+        (*self.loss / *self.weight, accuracy)
+    }
+
+    /// The input to a cohort. Checks what nobody can once it is masked.
+    pub fn finish(self) -> Result<Vector, TallyError> {
+        if !WEIGHTS.contains(&self.weight) {
+            return Err(TallyError::Weight);
+        }
+        let mut loss = Some(*self.loss)
+            .filter(|loss| loss.abs() < LOSS_BASE * LOSS_BASE)
+            .ok_or(TallyError::NotFinite)?;
+        let [high, middle, low] = LOSS_DIGITS.map(|unit| {
+            let digit = (loss / unit).trunc();
+            loss -= digit * unit;
+            digit as i64
+        });
+        let units = |weight: &f64| (weight * WEIGHT_UNIT).round() as i64;
+        let totals: Zeroizing<[i64; TOTALS]> =
+            [self.rows as i64, units(&self.weight), units(&self.right), high, middle, low].into();
+        Ok(Vector::new(self.scoring.layout(), self.cells.iter().map(units), &*totals))
+    }
+}
+
+/// Even bins of probability would put all of a confident model's scores in the outer two.
+fn bin(log_odds: f64, bins: usize) -> usize {
+    let half = 0.5 * SPREAD / (SPREAD + log_odds.abs());
+    let place = if log_odds < 0.0 { half } else { 1.0 - half };
+    ((place * bins as f64) as usize).min(bins - 1)
+}

@@ -1,0 +1,253 @@
+//! From a task's `[privacy]` to the noise of each of its cohorts, or to why there can be none.
+
+use serde::{Deserialize, Serialize};
+
+use super::accountant::affordable_cost;
+use super::noise::MAX_VARIANCE;
+use super::{Mechanism, Noise, Promise};
+use crate::CohortId;
+use crate::encoding::{Encoding, Scale, Sketch, span};
+use crate::secagg::Fraction;
+use crate::statistics::Form;
+use crate::task::{Task, TaskError, require};
+use crate::vector::Width;
+use crate::weights::Shape;
+
+/// Steps in the clipping norm, over the root of the lanes. Rounding adds 6% to the cost at the
+/// least, and 0.05% at the most.
+const LEAST_STEPS: f64 = 32.0;
+const MOST_STEPS: f64 = 4096.0;
+/// The ring holds this many deviations of a lane, which one lane in 10¹³ exceeds.
+const DEVIATIONS: f64 = 8.0;
+const NUMBERS: std::ops::RangeInclusive<f64> = 1e-9..=1e9;
+
+/// The task file's `[privacy]`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Privacy {
+    pub mechanism: Mechanism,
+    /// With `clip_quantile`, only the first round's.
+    pub clip_norm: f64,
+    /// The share of updates that the norm is moved to fit. `None`: it stays.
+    pub clip_quantile: Option<f64>,
+    pub clip_rate: f64,
+    pub noise_multiplier: Option<f64>,
+    pub epsilon: Option<f64>,
+    pub delta: f64,
+    pub max_participations: u32,
+}
+
+impl Default for Privacy {
+    fn default() -> Self {
+        Self {
+            mechanism: Mechanism::Distributed,
+            clip_norm: 1.0,
+            clip_quantile: None,
+            clip_rate: 0.2,
+            noise_multiplier: None,
+            epsilon: None,
+            delta: 1e-6,
+            max_participations: 20,
+        }
+    }
+}
+
+impl Privacy {
+    pub(crate) fn validate(&self, task: &Task) -> Result<(), TaskError> {
+        let problem =
+            "cannot go with `[privacy]`: it sums the clients' numbers of steps, without noise";
+        require(!task.train.normalize_steps, "train.normalize_steps", problem)?;
+        let Self { noise_multiplier, epsilon, .. } = *self;
+        let problem = "needs one of `noise_multiplier` and `epsilon`, and not both";
+        require(noise_multiplier.is_some() != epsilon.is_some(), "privacy", problem)?;
+        for (key, number) in [
+            ("privacy.clip_norm", Some(self.clip_norm)),
+            ("privacy.noise_multiplier", noise_multiplier),
+            ("privacy.epsilon", epsilon),
+        ] {
+            let holds = number.is_none_or(|number| NUMBERS.contains(&number));
+            require(holds, key, "must be a positive number, between 1e-9 and 1e9")?;
+        }
+        for (key, share) in
+            [("privacy.delta", Some(self.delta)), ("privacy.clip_quantile", self.clip_quantile)]
+        {
+            let holds = share.is_none_or(|share| share > 0.0 && share < 1.0);
+            require(holds, key, "must be above 0 and below 1")?;
+        }
+        let holds = self.clip_rate > 0.0 && self.clip_rate <= 1.0;
+        require(holds, "privacy.clip_rate", "must be above 0 and at most 1")?;
+        require(self.max_participations > 0, "privacy.max_participations", "must be at least 1")
+    }
+}
+
+/// The noise that suits a task and its model. A participation costs the same in every cohort that
+/// the task can seal, however short.
+#[derive(Clone, Copy, Debug)]
+pub struct Calibration {
+    privacy: Privacy,
+    multiplier: f64,
+    width: Width,
+    length: u32,
+    lanes: u32,
+    dropout: Fraction,
+    collusion: Fraction,
+    /// Of the cohorts that the task can seal: the most clients, the fewest that are honest and stay,
+    /// and the most noise in a sum over the least that is needed, as a variance.
+    largest: u32,
+    fewest_honest: u32,
+    excess: f64,
+}
+
+impl Calibration {
+    /// `None` for a task without `[privacy]`. The task must be valid.
+    pub fn of(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
+        let Some(privacy) = task.privacy else { return Ok(None) };
+        require(
+            shape.statistics().is_empty(),
+            "privacy",
+            "cannot cover running statistics such as BatchNorm's, because noise can make a variance negative; \
+             use GroupNorm or LayerNorm, or list them in `train.freeze` or `train.local`",
+        )?;
+        let fraction = |share| Fraction::new(share).expect("the task is valid");
+        let length = task.statistics.as_ref().map_or(shape.len(), |own| Form::of(own).numbers());
+        let mut this = Self {
+            privacy,
+            multiplier: privacy.noise_multiplier.unwrap_or(*NUMBERS.end()),
+            width: task.compression.bits.map_or(Width::Bits32, Width::Narrow),
+            length: length as u32,
+            lanes: (length as f64 * task.compression.keep).ceil() as u32,
+            dropout: fraction(task.secure.max_dropout),
+            collusion: fraction(task.secure.max_collusion),
+            largest: task.round.largest_cohort(),
+            fewest_honest: u32::MAX,
+            excess: 1.0,
+        };
+        for clients in task.round.min_clients..=this.largest {
+            this.fewest_honest = this.fewest_honest.min(this.honest(clients));
+            this.excess = this.excess.max(this.excess_in(clients));
+        }
+        if let Some(epsilon) = privacy.epsilon {
+            let cost = affordable_cost(epsilon, privacy.delta);
+            let problem = "is out of reach with this `privacy.delta`, whatever the noise";
+            require(cost > 0.0, "privacy.epsilon", problem)?;
+            this.multiplier = this.least_multiplier(cost / f64::from(privacy.max_participations));
+        }
+        this.check_fit().map(|()| Some(this))
+    }
+
+    fn least_multiplier(self, cost: f64) -> f64 {
+        let (mut low, mut high) = NUMBERS.into_inner();
+        while high > low * (1.0 + 1e-6) {
+            let multiplier = (low * high).sqrt();
+            let is_enough = Self { multiplier, ..self }.promise().cost <= cost;
+            *(if is_enough { &mut high } else { &mut low }) = multiplier;
+        }
+        high
+    }
+
+    fn check_fit(self) -> Result<(), TaskError> {
+        let fits = |this: Self| this.fitting_steps() >= LEAST_STEPS * this.root();
+        if fits(self) {
+            return Ok(());
+        }
+        if fits(Self { fewest_honest: self.honest(self.largest), ..self }) {
+            let problem = format!(
+                "is too few: each client of so small a cohort would have to add more noise than can \
+                 be drawn, for a multiplier of {:.3} on {} values",
+                self.multiplier, self.lanes
+            );
+            return Err(TaskError::value("round.min_clients", problem));
+        }
+        let problem = format!(
+            "noise of multiplier {:.3} on {} values, in a cohort of {}, cannot fit a ring of {} bits",
+            self.multiplier,
+            self.lanes,
+            self.largest,
+            self.width.bits()
+        );
+        Err(if fits(Self { width: Width::Bits32, ..self }) {
+            let bits = Width::NARROW
+                .into_iter()
+                .find(|&bits| fits(Self { width: Width::Narrow(bits), ..self }));
+            let cure = bits.map_or("leave it out".into(), |bits| format!("use {bits} or more"));
+            TaskError::value("compression.bits", format!("is too few: {problem}; {cure}"))
+        } else if self.privacy.epsilon.is_some() {
+            let cure = "raise it, or lower `privacy.max_participations`";
+            TaskError::value("privacy.epsilon", format!("is out of reach: {problem}; {cure}"))
+        } else {
+            TaskError::value("privacy.noise_multiplier", format!("is too high: {problem}"))
+        })
+    }
+
+    /// The fewest clients of a cohort whose noise is in its sum and stays secret.
+    fn honest(self, clients: u32) -> u32 {
+        clients - self.dropout.floor_of(clients) - self.collusion.ceil_of(clients)
+    }
+
+    fn excess_in(self, clients: u32) -> f64 {
+        match self.privacy.mechanism {
+            Mechanism::Distributed => f64::from(clients) / f64::from(self.honest(clients)),
+            Mechanism::Central => 1.0,
+        }
+    }
+
+    fn root(self) -> f64 {
+        f64::from(self.lanes).sqrt()
+    }
+
+    /// The most steps for which the ring holds the sum and the sampler can draw the noise. The
+    /// rotation makes a lane of the sum no wider than a normal one, even if all updates are alike.
+    fn fitting_steps(self) -> f64 {
+        let signal = f64::from(self.largest).powi(2) / span(self.lanes as usize) as f64;
+        let deviation = (signal + self.multiplier.powi(2) * self.excess).sqrt();
+        let rounding = f64::from(self.largest).sqrt() / 2.0;
+        let ring = (self.width.bound(1) as f64 / DEVIATIONS - rounding) / deviation;
+        match self.privacy.mechanism {
+            Mechanism::Central => ring,
+            Mechanism::Distributed => {
+                // Just under the limit, which the rounding of floats must not cross.
+                let variance = 0.999 * MAX_VARIANCE * f64::from(self.fewest_honest);
+                ring.min(variance.sqrt() / self.multiplier)
+            }
+        }
+    }
+
+    fn noise(self, honest: u32) -> Noise {
+        let Privacy { mechanism, clip_quantile, .. } = self.privacy;
+        // Below a multiplier of 1, finer steps keep the noise itself many steps wide.
+        let most = MOST_STEPS * self.root() / self.multiplier.min(1.0);
+        let most = most.min(i32::MAX.into());
+        let steps = self.fitting_steps().clamp(LEAST_STEPS * self.root(), most);
+        let sharers = if mechanism == Mechanism::Central { 1 } else { honest };
+        let variance = (self.multiplier * steps).powi(2) / f64::from(sharers);
+        Noise { mechanism, steps, variance, votes: clip_quantile.is_some() }
+    }
+
+    /// The deviation of the noise that the promise rests on, over the clipping norm.
+    pub fn multiplier(self) -> f64 {
+        self.multiplier
+    }
+
+    pub fn promise(self) -> Promise {
+        let Privacy { mechanism, delta, max_participations, .. } = self.privacy;
+        let cost = self.noise(1).cost(self.lanes as usize, 1);
+        Promise { mechanism, cost, delta, max_participations }
+    }
+
+    /// The expected L2 norm of the noise in a round of so many clients, over the most that their
+    /// updates can sum to.
+    pub fn noise_to_signal(self, clients: u32) -> f64 {
+        let cohorts = f64::from(clients.div_ceil(self.largest));
+        let variance = cohorts * self.excess_in(self.largest.min(clients)) * f64::from(self.length);
+        self.multiplier * variance.sqrt() / f64::from(clients)
+    }
+
+    pub fn encoding(self, scale: Scale, cohort: CohortId, clients: u32) -> Encoding {
+        let adapted = self.privacy.clip_quantile.and(scale.clip_norm());
+        let sketch = Sketch { seed: cohort.0, kept: self.lanes, statistics: 0 };
+        let norm = adapted.unwrap_or(self.privacy.clip_norm);
+        Encoding::new(self.width.bits(), norm, self.length, Some(sketch))
+            .and_then(|encoding| encoding.with_noise(self.noise(self.honest(clients))))
+            .expect("a calibration fits its ring")
+    }
+}

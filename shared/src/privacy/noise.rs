@@ -1,0 +1,83 @@
+//! The noise in one cohort's sum: how it is drawn, and what a participation costs with it.
+
+use rand::{Rng, RngExt};
+use rand_distr::Poisson;
+use serde::{Deserialize, Serialize};
+
+/// The largest variance of a client's noise. Its Poisson draws are then near 2⁴⁴, where a float
+/// still has 8 bits after the point. From 2⁵³ it would skip integers, and bare an update's low bits.
+pub(super) const MAX_VARIANCE: f64 = (1u64 << 45) as f64;
+/// A vote's size over the clipping norm's. Its square is the share of the cost that it adds.
+const VOTE: f64 = 0.2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mechanism {
+    /// Clients add Skellam noise before they mask.
+    Distributed,
+    /// The aggregator adds Gaussian noise to the unmasked sum.
+    Central,
+}
+
+/// In the integer steps of a cohort's lanes, each of which gets its own draw.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Noise {
+    pub mechanism: Mechanism,
+    /// The clipping norm.
+    pub steps: f64,
+    /// Of each client's noise, or of the aggregator's.
+    pub variance: f64,
+    /// Whether one more lane sums votes on the next clipping norm.
+    pub votes: bool,
+}
+
+impl Noise {
+    pub(crate) fn is_valid(self) -> bool {
+        let most = if self.mechanism == Mechanism::Central { f64::MAX } else { MAX_VARIANCE };
+        (1.0..=f64::from(i32::MAX)).contains(&self.steps)
+            && self.variance.is_normal()
+            && (0.0..=most).contains(&self.variance)
+    }
+
+    /// What a client adds to the votes' lane if its update fits the norm, and else subtracts.
+    pub(crate) fn vote(self) -> i64 {
+        if self.votes { (VOTE * self.steps) as i64 } else { 0 }
+    }
+
+    /// The cost of being in a sum of this many `lanes`, with `honest` clients that keep their noise
+    /// secret, against the same sum with zeros for this client.
+    pub fn cost(self, lanes: usize, honest: u32) -> f64 {
+        // Rounding moves each lane by less than one step.
+        let l2_squared =
+            (self.steps + (lanes as f64).sqrt()).powi(2) + (self.vote() as f64).powi(2);
+        if self.mechanism == Mechanism::Central {
+            return l2_squared / (2.0 * self.variance);
+        }
+        // Agarwal, Kairouz and Liu 2021, with 2α − 1 ≤ 2α and 6 ≤ 3α to make it linear in the order.
+        let variance = self.variance * f64::from(honest);
+        let l1 = ((lanes + 1) as f64 * l2_squared).sqrt().min(l2_squared);
+        l2_squared / (2.0 * variance) + (2.0 * l2_squared + 3.0 * l1) / (4.0 * variance * variance)
+    }
+
+    /// One client's noise for one lane. The Skellam distribution is a difference of two Poissons,
+    /// so a sum of such draws is Skellam too. `rng` must be cryptographic.
+    #[inline(never)] // The sampler is large, and a page downloads each copy.
+    pub fn of_client(self, rng: &mut impl Rng) -> i64 {
+        if self.mechanism == Mechanism::Central {
+            return 0;
+        }
+        let poisson = Poisson::new(self.variance / 2.0).expect("an encoding's noise is valid");
+        let [up, down] = [(); 2].map(|()| rng.sample(poisson) as i64);
+        up - down
+    }
+
+    /// The aggregator's noise for one lane. Rounding it rounds the noised sum, which costs nothing,
+    /// and leaves no low bits of a float to tell where the noise began.
+    #[cfg(feature = "server")]
+    pub(crate) fn of_server(self, rng: &mut impl Rng) -> i64 {
+        if self.mechanism == Mechanism::Distributed {
+            return 0;
+        }
+        (rng.sample::<f64, _>(rand_distr::StandardNormal) * self.variance.sqrt()).round() as i64
+    }
+}

@@ -1,0 +1,62 @@
+//! Changes some of a task's settings, under the rules of a task file.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Task, TaskError};
+
+/// Keys whose values suit only one choice in their table, and so go back to their defaults with
+/// another. Adam at FedAvg's rate would wreck the model.
+type Followers = [(&'static str, &'static [&'static str])];
+const OF_SERVER: &Followers = &[("optimizer", &["learning_rate", "momentum"])];
+const OF_SCHEDULE: &Followers = &[("decay", &["factor", "rounds"])];
+const OF_TABLE: &Followers = &[
+    ("optimizer", &["learning_rate", "momentum", "beta2", "epsilon", "beta", "l1", "l2"]),
+    ("initializer", &["scale"]),
+];
+
+fn reset(table: &mut Value, patch: Option<&Value>, followers: &Followers) {
+    for &(choice, keys) in followers {
+        if patch.and_then(|patch| patch.get(choice)).is_some_and(|new| *new != table[choice]) {
+            keys.iter().for_each(|key| table[key] = Value::Null);
+        }
+    }
+}
+
+impl Task {
+    /// Applies a JSON merge patch (RFC 7396), in which a null brings back a key's default.
+    pub fn changed(&self, patch: &Map<String, Value>) -> Result<Self, TaskError> {
+        let mut settings = serde_json::json!(self);
+        reset(&mut settings["server"], patch.get("server"), OF_SERVER);
+        reset(&mut settings["schedule"], patch.get("schedule"), OF_SCHEDULE);
+        for name in self.tables.keys() {
+            let own = patch.get("tables").and_then(|tables| tables.get(name));
+            reset(&mut settings["tables"][name], own, OF_TABLE);
+        }
+        merge(&mut settings, patch);
+        drop_nulls(&mut settings);
+        let table = toml::Table::deserialize(settings);
+        Self::from_table(table.map_err(|error| TaskError::Syntax(error.to_string()))?)
+    }
+}
+
+fn merge(target: &mut Value, patch: &Map<String, Value>) {
+    if !target.is_object() {
+        *target = Map::new().into();
+    }
+    for (key, value) in patch {
+        match value {
+            Value::Object(inner) => merge(&mut target[key], inner),
+            // Kept as a value, so that a misspelt key is reported like any other.
+            Value::Null if target.get(key).is_none() => target[key] = "".into(),
+            value => target[key] = value.clone(),
+        }
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    if let Value::Object(keys) = value {
+        keys.retain(|_, value| !value.is_null());
+        keys.values_mut().for_each(drop_nulls);
+    }
+}

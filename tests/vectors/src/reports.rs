@@ -1,0 +1,38 @@
+//! A report's subject, mark and lanes. The SDK works out the totals of records in TypeScript, so
+//! this starts from each vector's `numbers` and `strings`.
+
+use std::time::Duration;
+
+use covey_shared::CohortId;
+use covey_shared::evaluation::Mark;
+use covey_shared::statistics::{Answers, Strings, Survey};
+
+use crate::numbers::encoding;
+use crate::{array, assert_lanes, bytes, count, digest, list, parse, real, rounding_up, text};
+
+pub fn check_reports() {
+    for case in parse(include_str!("../data/reports.json")) {
+        let (capacity, longest) = (count(&case["max_strings"]), count(&case["max_string_bytes"]));
+        let survey = Survey {
+            window: count(&case["window"]),
+            form: text(&case["form"]).into(),
+            strings: Strings { capacity, bytes: longest },
+            heartbeat: Duration::ZERO,
+            privacy: None,
+        };
+        let task = text(&case["task"]);
+        let noised = case["encoding"].is_object().then(|| encoding(&case["encoding"]));
+        assert_eq!(survey.subject(task, noised), digest(&case["subject"]), "{}", case["name"]);
+        let mark = Mark::new(&bytes(&case["secret"]), task, survey.window);
+        assert_eq!(mark.digest, digest(&case["mark"]), "{}", case["name"]);
+
+        let strings = list(&case["strings"]);
+        let answers = Answers {
+            numbers: list(&case["numbers"]).iter().map(real).collect(),
+            keys: strings.iter().flat_map(|string| bytes(&string["key"])).collect(),
+            counts: strings.iter().map(|string| real(&string["count"])).collect(),
+        };
+        let cohort = CohortId(array(&case["cohort"]));
+        assert_lanes(&survey.encode(&answers, cohort, noised, &mut rounding_up()).unwrap(), &case);
+    }
+}
