@@ -1,7 +1,7 @@
 """Exports the MNIST models of McMahan et al. as ONNX, with fresh weights.
 
 python export.py        writes 2nn.onnx beside this script
-python export.py cnn    writes cnn.onnx
+python export.py cnn    writes cnn.onnx, and likewise linear
 
 cnn.skeleton is the CNN without its weights, for benchmarks that have no PyTorch.
 engine/examples/skeleton.rs makes it from cnn.onnx.
@@ -26,6 +26,11 @@ def two_nn() -> nn.Module:
     )
 
 
+def linear() -> nn.Module:
+    """Softmax regression, for experiments in which each parameter costs noise: 7,850 of them."""
+    return nn.Linear(784, 10)
+
+
 def cnn() -> nn.Module:
     """Two 5x5 convolutions and a dense layer of 512 units: 1,663,370 parameters."""
     return nn.Sequential(
@@ -42,7 +47,11 @@ def cnn() -> nn.Module:
     )
 
 
-MODELS = {"2nn": (two_nn, (784,)), "cnn": (cnn, (1, 28, 28))}
+MODELS = {
+    "2nn": (two_nn, (784,)),
+    "linear": (linear, (784,)),
+    "cnn": (cnn, (1, 28, 28)),
+}
 
 
 def main() -> None:
