@@ -81,8 +81,8 @@ test("a digit can be drawn by keyboard, and earlier versions were less sure of i
   await shows("#guess", "–");
   await page.keyboard.press("Shift+Tab");
   for (const key of ["Space", ...Array(8).fill("ArrowDown"), "Space"]) await page.keyboard.press(key);
-  await page.waitForFunction(() => /is its guess, ([5-9]\d|100)%/.test(document.body.innerText));
-  assert.equal(await page.locator("#guess").textContent(), "1");
+  // The page also guesses at a stroke that is half drawn.
+  await page.waitForFunction(() => /\b1\s*is its guess, ([5-9]\d|100)%/.test(document.body.innerText));
   assert.match(await page.locator("#history li").first().getAttribute("title"), /round 0: \d, 1\d% sure/);
 });
 

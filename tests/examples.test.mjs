@@ -1,7 +1,8 @@
 /** Runs each of examples/ as its README says, and checks that it learns. */
 
 import assert from "node:assert/strict";
-import { cpSync, writeFileSync } from "node:fs";
+import { execFileSync } from "node:child_process";
+import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
 
@@ -83,6 +84,30 @@ test("the ranker learns to order offers", async (t) => {
   const printed = await run(process.execPath, example("ranker", "main.mjs"), await serve(t, "ranker"));
   const [before, trained] = printed.match(/\d+(?=%)/g).map(Number);
   assert.ok(before < 70 && trained > 80, printed);
+});
+
+test("an SVM on scaling from statistics is within 2 points of scikit-learn", async (t) => {
+  const env = { COVEY_ADMIN_TOKEN: "the example's token" };
+  const tasks = ["scaling.toml", "svm.toml"].map((name) => example("scaling", name));
+  const flags = ["--listen", "127.0.0.1:0", "--data-dir", join(scratch, "scaling-data")];
+  const server = await startAggregator([...tasks, ...flags], env);
+  t.after(server.kill);
+  const printed = execFileSync(process.execPath, [example("scaling", "main.mjs"), server.url], {
+    env,
+    timeout: 120_000,
+  });
+  const figures = (pattern) => Array.from(String(printed).matchAll(pattern), ([, each]) => Number(each));
+  const reference = JSON.parse(readFileSync(example("scaling", "reference.json")));
+  for (const name of ["mean", "variance"]) {
+    const found = figures(new RegExp(`${name} ([^,\\s]+)`, "g"));
+    assert.ok(
+      reference[name].every((value, i) => Math.abs(found[i] / value - 1) < 1e-8),
+      `${printed}`,
+    );
+  }
+  const [accuracy] = figures(/([\d.]+)%/g);
+  t.diagnostic(`accuracy ${accuracy}%`);
+  assert.ok(Math.abs(accuracy - 100 * reference.accuracy) <= 2, `${printed}`);
 });
 
 test("each export script writes the model that its task trains", async () => {

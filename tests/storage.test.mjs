@@ -1,12 +1,14 @@
 /** What a browser stores: cached versions and kept models. */
 
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
+import { createHash } from "node:crypto";
+import { mkdirSync, readFileSync } from "node:fs";
 import { after, test } from "node:test";
 
 import { connect, loadModel } from "@covey/sdk";
 
 import { startBrowser } from "./support/browser.mjs";
+import { files } from "./support/operator.mjs";
 import { serveTask, startProxy } from "./support/server.mjs";
 import { DENSE, THREE, assertClose, examples, fixture, train } from "./support/updates.mjs";
 
@@ -194,6 +196,70 @@ test("storage of the first format opens", async (t) => {
     assert.deepEqual([version, classes], [0, CLASSES]);
     assertClose(output, pytorch.output, "the output");
   }
+});
+
+// These bytes and names are the first format, written out apart from the code. They never change.
+test("local parameters, a spent budget and a device's secret of the first format hold", async (t) => {
+  const sha256 = (...parts) =>
+    createHash("sha256").update(Buffer.concat(parts.map((part) => Buffer.from(part))));
+  const hex = (text) => sha256(text).digest("hex");
+  const file = files(t);
+  const plant = async ({ url }, records, ledger) => {
+    const [name, page] = [`covey ["${url}",null]`, await openTab(t, url)];
+    const database = (keys, values) => {
+      const stores = Object.entries(formatOne().stores).map(([each, { keyPath }]) => [
+        each,
+        { keyPath, keys: [], values: [] },
+      ]);
+      const records = {
+        keyPath: null,
+        keys,
+        values: values.map((bytes) => ({ base64: bytes.toString("base64") })),
+      };
+      return { version: 1, stores: { ...Object.fromEntries(stores), records } };
+    };
+    await page.restore(
+      database(
+        Object.keys(records).map((kind) => ["t", kind]),
+        Object.values(records),
+      ),
+    );
+    await page.tab.evaluate(
+      (copy) => globalThis.restore("covey ledgers", copy),
+      database([hex(`${name} t`)], [ledger]),
+    );
+    mkdirSync(file(hex(name)));
+    for (const [kind, bytes] of Object.entries(records)) file(`${hex(name)}/${hex("t")}.${kind}`, bytes);
+    file(`${hex(name)}.${hex("t")}.ledger`, ledger);
+    const client = await connect(url, { stateDir: file(".") });
+    t.after(() => client.close());
+    return [page.run, (call) => call({ client, data: { x: pytorch.x, y: pytorch.y } })];
+  };
+
+  const personal = THREE.replace("[train]", '[train]\nlocal = ["0.bias"]');
+  const privacy = "[privacy]\nepsilon = 8\nmax_participations = 1";
+  const noised = await serveTask(t, DENSE, `${personal}\n${privacy}`, browser.origin);
+  const initial = (await (await loadModel(readFileSync(DENSE))).weights())["0.bias"];
+  const own = initial.map((_, i) => i);
+  const layout = sha256(initial.slice().buffer, Uint32Array.of(6, 1, own.length).buffer, "0.bias").digest();
+  const local = Buffer.concat([layout, Buffer.from(own.buffer)]);
+  for (const run of await plant(noised, { local }, Buffer.from(Float64Array.of(0.5).buffer))) {
+    assert.deepEqual(
+      await run(async ({ client }) => [...(await (await client.model("t")).weights())["0.bias"]]),
+      [...own],
+    );
+    assert.equal((await run(({ client, data }) => client.train("t", data))).reason, "budget-spent");
+  }
+
+  const scored = await serveTask(t, DENSE, `${THREE}\n[evaluate]`, browser.origin);
+  const [inPage, inNode] = await plant(scored, { device: Buffer.alloc(32, 7) }, Buffer.alloc(0));
+  const evaluate = ({ client, data }) => client.evaluate("t", data);
+  const others = [1, 2].map(async (seed) => {
+    const client = await connect(scored.url);
+    return evaluate({ client, data: examples(5, seed) }).finally(() => client.close());
+  });
+  await Promise.all([inNode(evaluate), ...others]);
+  assert.equal((await inPage(evaluate)).reason, "already-evaluated");
 });
 
 test("storage that is newer, damaged, full or missing does not stop training", async (t) => {

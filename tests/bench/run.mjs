@@ -5,10 +5,11 @@ import { cpus } from "node:os";
 import { Stop, main, output } from "../../tools/run.mjs";
 import { startBrowser } from "../support/browser.mjs";
 import { client, cohorts, large, server } from "./aggregation.mjs";
+import { cluster } from "./cluster.mjs";
 import { training } from "./engine.mjs";
 import { printTable } from "./table.mjs";
 
-const BENCHMARKS = { training, client, server, cohorts, large };
+const BENCHMARKS = { training, client, server, cohorts, large, cluster };
 
 await main(import.meta.url, async () => {
   const words = process.argv.slice(2);

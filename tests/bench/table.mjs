@@ -2,6 +2,8 @@
 
 export const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 
+export const verdict = (target, met) => `${target}: ${met ? "met" : "MISSED"}`;
+
 export function printTable(rows) {
   const widths = rows[0].map((_, column) => Math.max(...rows.map((row) => row[column].length)));
   for (const row of rows) {
@@ -12,7 +14,6 @@ export function printTable(rows) {
 
 /** A table of costs. A row may have a target: `atMost` so many times its peer's, or `timesLess`. */
 export function costTable(rows) {
-  const verdict = (target, met) => `${target}: ${met ? "met" : "MISSED"}`;
   const cells = ({ work, ours, peer, theirs, unit = "s", atMost, timesLess }) => [
     work,
     `${figure(ours)} ${unit}`,

@@ -17,13 +17,13 @@ import { covey } from "../../tools/build.mjs";
 const env = { COVEY_ADMIN_TOKEN: "test token" };
 
 /** Serves the task `t` until the test ends. */
-export async function serveTask(t, model, settings, origin = "http://localhost") {
+export async function serveTask(t, model, settings, origin = "http://localhost", flags = []) {
   const folder = mkdtempSync(join(tmpdir(), "covey-test-"));
   const task = join(folder, "task.toml");
   writeFileSync(task, `name = "t"\nmodel = ${JSON.stringify(model)}\n${settings}`);
   const start = (address) =>
     startAggregator(
-      [task, "--listen", address, "--data-dir", join(folder, "data"), "--allow-origin", origin],
+      [task, "--listen", address, "--data-dir", join(folder, "data"), "--allow-origin", origin, ...flags],
       env,
     );
   let running = await start("127.0.0.1:0");
@@ -40,6 +40,7 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
     summed: () =>
       readdirSync(folder, { recursive: true }).filter((path) => /sums.[0-9a-f]{32}$/.test(path)).length,
     restart: async () => void (running = await start(new URL(url).host)),
+    admin,
     status: async () => JSON.parse((await admin("task", "show", "t", "--json")).stdout),
     async pull() {
       await admin("model", "pull", "t", "-o", join(folder, "pulled.onnx"));
@@ -49,24 +50,36 @@ export async function serveTask(t, model, settings, origin = "http://localhost")
 }
 
 /**
- * `decide({ route, body, headers, arrived, closed })` may answer "stall", to keep the request from the server,
- * "lose-reply", or `{ status, headers }` to reply in its place. Anything else lets it through.
+ * `decide({ route, method, url, body, headers, arrived, closed, cut })` may answer "stall", to keep the request
+ * from the server, "lose-reply", `{ status, headers }` to reply in its place, or `{ target }` to send it
+ * elsewhere. Anything else lets it through. `cut()` breaks the connection, then or later.
  */
 export async function startProxy(t, target, decide) {
   const proxy = createServer(async (request, response) => {
     const [arrived, closed] = [performance.now(), once(response, "close")];
     const body = await buffer(request).catch(() => undefined);
     const { method, headers, url } = request;
+    const route = url
+      .split("/")
+      .pop()
+      .replace(/[?&]via=\d+$/, "");
+    const cut = () => void response.destroy();
     const verdict = body
-      ? await decide({ route: url.split("/").pop(), body, headers, arrived, closed })
+      ? await decide({ route, method, url, body, headers, arrived, closed, cut })
       : "stall";
     if (verdict === "stall") return;
     if (verdict?.status) return response.writeHead(verdict.status, verdict.headers).end();
-    const upstream = forward(target + url, { method, headers, agent: false }, (reply) => {
-      if (verdict === "lose-reply") response.destroy();
-      else
-        reply.on("error", () => response.destroy()).pipe(response.writeHead(reply.statusCode, reply.headers));
-    });
+    const upstream = forward(
+      (verdict?.target ?? target) + url,
+      { method, headers, agent: false },
+      (reply) => {
+        if (verdict === "lose-reply") response.destroy();
+        else
+          reply
+            .on("error", () => response.destroy())
+            .pipe(response.writeHead(reply.statusCode, reply.headers));
+      },
+    );
     response.on("close", () => upstream.destroy());
     upstream.on("error", () => response.destroy()).end(body);
   });
@@ -75,10 +88,10 @@ export async function startProxy(t, target, decide) {
   return `http://127.0.0.1:${proxy.address().port}`;
 }
 
-export async function until(what, condition) {
-  for (let tries = 0; tries < 1200; tries++) {
+export async function until(what, condition, pause = 50) {
+  for (let tries = 0; tries < 60_000 / pause; tries++) {
     if (await condition()) return;
-    await sleep(50);
+    await sleep(pause);
   }
   assert.fail(`gave up waiting until ${what}`);
 }
