@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 use sqlx::AnyPool;
 
+use super::tasks::note_change;
 use super::{Store, StoreError, StoredTask, Transaction, random_name};
 use crate::record::timestamp;
 
@@ -106,17 +107,27 @@ impl Store {
     pub async fn claim(&self, task: &StoredTask, node: &NodeId) -> Result<(), StoreError> {
         let update = "UPDATE tasks SET host = $3, epoch = epoch + 1 WHERE id = $1 AND epoch = $2 \
                       AND (host IS NULL OR host NOT IN (SELECT id FROM nodes))";
-        let update = sqlx::query(update).bind(&task.id).bind(task.epoch).bind(node.as_str());
-        update.execute(&self.database).await?;
-        Ok(())
+        self.set_host(update, task, node).await
     }
 
     /// Lets its host give a task to another node.
     pub async fn hand_over(&self, task: &StoredTask, node: &NodeId) -> Result<(), StoreError> {
         let update = "UPDATE tasks SET host = $3, epoch = epoch + 1 WHERE id = $1 AND epoch = $2";
+        self.set_host(update, task, node).await
+    }
+
+    async fn set_host(
+        &self,
+        update: &'static str,
+        task: &StoredTask,
+        node: &NodeId,
+    ) -> Result<(), StoreError> {
+        let mut transaction = self.database.begin().await?;
         let update = sqlx::query(update).bind(&task.id).bind(task.epoch).bind(node.as_str());
-        update.execute(&self.database).await?;
-        Ok(())
+        if update.execute(&mut *transaction).await?.rows_affected() == 1 {
+            note_change(&mut transaction).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 
     /// Begins a transaction of the task's host, if the task is as it read it and its lease holds.

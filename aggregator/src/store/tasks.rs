@@ -7,7 +7,10 @@ use covey_shared::privacy::{Calibration, Promise};
 use covey_shared::task::Task;
 use covey_shared::weights::{Shape, Tensor};
 
-use super::{Blob, NodeId, Store, StoreError, Transaction, from_json};
+use super::{Blob, NodeId, Store, StoreError, Transaction, from_json, random_name};
+
+/// The setting that is drawn anew whenever a task comes, goes or changes its epoch.
+const REVISION: &str = "tasks-revision";
 
 /// A task as it was at one epoch.
 pub struct StoredTask {
@@ -37,6 +40,15 @@ pub fn shape_of(graph: &Graph) -> Shape {
     )
 }
 
+/// Has every node read the tasks again. It belongs in each transaction that adds or deletes a task,
+/// or changes an epoch, after the task's row is locked.
+pub(super) async fn note_change(transaction: &mut Transaction) -> Result<(), StoreError> {
+    let upsert = "INSERT INTO settings (name, value) VALUES ($1, $2) \
+                  ON CONFLICT (name) DO UPDATE SET value = $2";
+    sqlx::query(upsert).bind(REVISION).bind(random_name()).execute(&mut **transaction).await?;
+    Ok(())
+}
+
 /// Lets waiting settings take effect, if the task is between rounds.
 pub(super) async fn adopt_settings(
     transaction: &mut Transaction,
@@ -46,7 +58,9 @@ pub(super) async fn adopt_settings(
                   epoch = epoch + 1 WHERE name = $1 AND next_definition IS NOT NULL AND NOT EXISTS \
                   (SELECT 1 FROM cohorts WHERE task = $1 AND kind = 'train' \
                   AND state IN ('running', 'summed'))";
-    sqlx::query(update).bind(task).execute(&mut **transaction).await?;
+    if sqlx::query(update).bind(task).execute(&mut **transaction).await?.rows_affected() == 1 {
+        note_change(transaction).await?;
+    }
     Ok(())
 }
 
@@ -57,6 +71,11 @@ impl Store {
         let lock = sqlx::query("UPDATE tasks SET epoch = epoch WHERE id = $1").bind(&task.id);
         let exists = lock.execute(&mut *transaction).await?.rows_affected() == 1;
         exists.then_some(transaction).ok_or(StoreError::Superseded)
+    }
+
+    /// What [`Self::epochs`] gives changes only with this, which costs the same for any number of tasks.
+    pub async fn tasks_revision(&self) -> Result<Option<String>, StoreError> {
+        self.setting(REVISION).await
     }
 
     /// Each task's name, id and epoch. What [`Self::task`] gives changes only with these.
