@@ -1,37 +1,51 @@
 /**
- * Real PostgreSQL, SeaweedFS (as the S3 store) and nginx, on loopback, for the tests.
+ * Real PostgreSQL, SeaweedFS (as the S3 store), nginx and PgBouncer, on loopback, for the tests.
  * `node tools/services.mjs COMMAND…` runs a command with the first two up.
  */
 
-import { execFile } from "node:child_process";
+import { execFile, execFileSync } from "node:child_process";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
-import { existsSync, readFileSync, writeFileSync } from "node:fs";
+import { existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { connect } from "node:net";
 import { join } from "node:path";
 import { promisify } from "node:util";
 
 import { account, freePort, scratchFolder, startDaemon } from "./daemons.mjs";
 import { Stop, main, output, root, run } from "./run.mjs";
-import { cache, useConda } from "./setup.mjs";
+import { cache, putOnPath, tryApt, useConda } from "./setup.mjs";
 
 const PACKAGES = ["postgresql=18", "seaweedfs=4.18", "nginx=1.31"];
 const PROGRAMS = ["initdb", "postgres", "psql", "weed", "nginx"];
 const BUCKET = "covey";
+/** Root's home is closed to the account that runs them. */
+const INSTALLED = account ? "/var/cache/covey" : cache;
 
 /** Leaves the servers' programs on the PATH. */
 export function ensureServices() {
-  // Root's home is closed to the account that runs them.
-  const folder = account ? "/var/cache/covey" : cache;
   const name = PACKAGES.join("-").replaceAll("=", "");
   const missing = () => PROGRAMS.filter((program) => !output("sh", ["-c", `command -v ${program}`]));
-  if (missing().length > 0 || existsSync(join(folder, name))) useConda(name, PACKAGES, folder);
+  if (missing().length > 0 || existsSync(join(INSTALLED, name))) useConda(name, PACKAGES, INSTALLED);
   if (missing().length > 0) {
     throw new Stop(
       "The tests need micromamba, or PostgreSQL, SeaweedFS and nginx on the PATH. " +
         `These programs are missing: ${missing().join(", ")}.`,
     );
   }
+}
+
+/** conda-forge lacks it. Debian's package is only unpacked, since installing it would start a service. */
+export function ensurePgBouncer() {
+  const folder = join(INSTALLED, "pgbouncer");
+  const works = () => output("pgbouncer", ["--version"]) !== undefined;
+  putOnPath(join(folder, "usr/sbin"));
+  if (!works() && output("apt-get", ["--version"])) {
+    tryApt(["libc-ares2", "libevent-2.1-7"]);
+    mkdirSync(folder, { recursive: true });
+    const unpack = "apt-get download -qq pgbouncer && dpkg-deb -x pgbouncer_*.deb . && rm pgbouncer_*.deb";
+    execFileSync("sh", ["-c", unpack], { cwd: folder, stdio: "inherit" });
+  }
+  if (!works()) throw new Stop("The tests need PgBouncer on the PATH. Run `sudo apt-get install pgbouncer`.");
 }
 
 /**
@@ -48,6 +62,7 @@ export async function sql(url, statement) {
 /**
  * `url` is a superuser's. Between `shutDown` and `start` the data stays.
  * @param {string[]} [settings] Such as "max_connections=10".
+ * @param {{ replicaOf?: string }} [options] With a server's URL, it streams that server's changes until it is promoted.
  * @returns {Promise<{
  *   url: string,
  *   shutDown: () => Promise<unknown>,
@@ -55,17 +70,21 @@ export async function sql(url, statement) {
  *   stop: () => Promise<unknown>,
  * }>}
  */
-export async function startPostgres(settings = []) {
+export async function startPostgres(settings = [], { replicaOf } = {}) {
   ensureServices();
   const { path: folder, remove } = scratchFolder("postgres");
-  const [port, password] = [await freePort(), randomUUID()];
+  const [port, password] = [await freePort(), replicaOf ? new URL(replicaOf).password : randomUUID()];
   const url = `postgres://covey:${password}@127.0.0.1:${port}/postgres`;
-  writeFileSync(join(folder, "password"), password);
-  const setUp = "--pgdata=data --username=covey --pwfile=password --auth=scram-sha-256 --encoding=UTF8";
-  await promisify(execFile)("initdb", [...setUp.split(" "), "--no-locale", "--no-sync"], {
-    ...account,
-    cwd: folder,
-  });
+  /** @type {(program: string, args: string[]) => Promise<unknown>} */
+  const setUp = (program, args) =>
+    promisify(execFile)(program, [...args, "--pgdata=data", "--no-sync"], { ...account, cwd: folder });
+  if (replicaOf) {
+    await setUp("pg_basebackup", [`--dbname=${replicaOf}`, "--write-recovery-conf", "--checkpoint=fast"]);
+  } else {
+    writeFileSync(join(folder, "password"), password);
+    const flags = "--username=covey --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-locale";
+    await setUp("initdb", flags.split(" "));
+  }
 
   // The tests end processes, never the machine, so nothing needs to reach the disk.
   const all = [`port=${port}`, "listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off"];
@@ -83,6 +102,34 @@ export async function startPostgres(settings = []) {
     start: async () => (daemon = await start()),
     stop: () => daemon.stop().then(remove),
   };
+}
+
+/**
+ * PgBouncer with its default settings, before one database. `url` leads through it.
+ * @param {string} database Its URL.
+ * @param {"session" | "transaction"} mode
+ * @returns {Promise<{ url: string, stop: () => Promise<unknown> }>}
+ */
+export async function startPgBouncer(database, mode) {
+  ensurePgBouncer();
+  const { path: folder, remove } = scratchFolder("pgbouncer");
+  const [url, port] = [new URL(database), String(await freePort())];
+  const settings = [
+    ...["[databases]", `* = host=127.0.0.1 port=${url.port}`, "[pgbouncer]", `pool_mode = ${mode}`],
+    ...["listen_addr = 127.0.0.1", `listen_port = ${port}`, "unix_socket_dir ="],
+    ...["auth_type = scram-sha-256", "auth_file = users"],
+    // Otherwise a quiet client would get the same session each time, and hide what depends on that.
+    "server_round_robin = 1",
+  ];
+  writeFileSync(join(folder, "pgbouncer.ini"), `${settings.join("\n")}\n`);
+  writeFileSync(join(folder, "users"), `"${url.username}" "${url.password}"\n`);
+  url.port = port;
+  const daemon = await startDaemon("pgbouncer", ["pgbouncer.ini"], {
+    folder,
+    signal: "SIGKILL",
+    ready: () => sql(url.href, "SELECT 1").then(Boolean, () => false),
+  });
+  return { url: url.href, stop: () => daemon.stop().then(remove) };
 }
 
 /**

@@ -63,7 +63,7 @@ export function usePython(packages) {
  * Installs Debian packages, where that takes no password.
  * @param {string[]} packages
  */
-function tryApt(packages) {
+export function tryApt(packages) {
   if (process.getuid?.() !== 0 || !output("apt-get", ["--version"])) return;
   console.log(`Installing ${packages.join(" ")}`);
   run("apt-get", ["update", "-qq"]);
