@@ -1,3 +1,28 @@
 -- The rules at the top of 0001_initial.sql hold here too.
 
 CREATE INDEX evaluations_by_version ON evaluations (task, version, began);
+
+-- A run's versions are those from its first to the next run's.
+CREATE TABLE runs (
+    task TEXT NOT NULL REFERENCES tasks (name) ON DELETE CASCADE,
+    run BIGINT NOT NULL,
+    first_version BIGINT NOT NULL,
+    data_schema TEXT, -- JSON: its `data.schema`. A server reads those of format 1 from their blobs.
+    published BIGINT, -- one of its versions. The runs of a schema have at most one between them.
+    PRIMARY KEY (task, run)
+);
+INSERT INTO runs (task, run, first_version, published)
+    SELECT task, run, MIN(version), MAX(CASE WHEN version = published THEN version END)
+    FROM versions JOIN tasks ON name = task GROUP BY task, run;
+ALTER TABLE tasks DROP COLUMN published;
+
+-- These let retention look at a task's blobs one by one, and pass over those of its history.
+CREATE INDEX versions_by_weights ON versions (task, weights);
+CREATE INDEX versions_by_data ON versions (task, data);
+CREATE INDEX versions_by_tables ON versions (task, tables);
+-- 1 only if it is some version's weights or manifest.
+ALTER TABLE blobs ADD COLUMN of_version BIGINT NOT NULL DEFAULT 0;
+UPDATE blobs SET of_version = 1
+    WHERE EXISTS (SELECT 1 FROM versions v WHERE v.task = blobs.task AND v.weights = blobs.digest)
+    OR EXISTS (SELECT 1 FROM versions v WHERE v.task = blobs.task AND v.tables = blobs.digest);
+CREATE INDEX blobs_by_use ON blobs (task, of_version, digest);

@@ -39,7 +39,7 @@ pub struct TokenArgs {
     /// Require this `iss` of every token
     #[arg(long, value_name = "TEXT")]
     jwt_issuer: Option<String>,
-    /// Require this `aud` of every token
+    /// Require this `aud` of every token. Without it, a token that has an `aud` is refused
     #[arg(long, value_name = "TEXT")]
     jwt_audience: Option<String>,
 }
@@ -132,7 +132,11 @@ impl ClientTokens {
         let validation = Validation { algorithms: vec![header.alg], ..self.validation.clone() };
         let mut refusal = refuse("has an `alg` or a `kid` that fits none of the aggregator's keys");
         for key in keys.iter().filter(|key| key.fits(&header)) {
-            let error = match jsonwebtoken::decode(token, &key.decoding, &validation) {
+            let error = match jsonwebtoken::decode::<Value>(token, &key.decoding, &validation) {
+                // A provider's keys sign for its other customers too (RFC 7519, 4.1.3).
+                Ok(token) if !validation.validate_aud && token.claims.get("aud").is_some() => {
+                    return Err(refuse("has an `aud`, and the aggregator has no --jwt-audience"));
+                }
                 Ok(token) => return Ok(token.claims),
                 Err(error) => error.into_kind(),
             };

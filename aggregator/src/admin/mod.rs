@@ -4,15 +4,19 @@
 mod import;
 pub mod replies;
 pub mod scorer;
+mod settings;
 mod submission;
 pub mod table_replies;
 pub mod test_set;
 
 use covey_engine::Graph;
+use covey_shared::data::Data;
 use covey_shared::{Code, Refusal, weights};
 
 pub use self::import::float_values;
 use self::replies::Notes;
+pub use self::settings::Weakening;
+use self::settings::{change_of_meaning, log_changes};
 pub use self::submission::{ModelFiles, Submission};
 use crate::store::{Blob, Proposal, Provenance, Setup, Store, StoreError};
 
@@ -53,6 +57,7 @@ pub async fn update(
     store: &Store,
     setup: &Setup,
     submission: Submission,
+    weakening: Weakening,
 ) -> Result<Vec<String>, Refusal> {
     let mut proposal = submission.propose_for(store, setup).await?;
     if !adds_up(setup, &proposal) {
@@ -81,8 +86,41 @@ pub async fn update(
         );
     }
     proposal.warnings.extend(crate::warnings::of_change(&setup.settings, &proposal.task));
-    store.update(setup, &proposal).await.map_err(refusal)?;
+    proposal.warnings.extend(check_privacy(setup, &proposal, weakening)?);
+    if let Err(key) = apply(store, setup, &proposal).await.map_err(refusal)? {
+        return Err(Code::Conflict.because(format!(
+            "with another `{key}` the model's inputs or outputs would mean something else than it \
+             has learned; `covey task restart` begins a new run"
+        )));
+    }
     Ok(proposal.warnings)
+}
+
+/// Gives a warning if the proposal weakens the task's privacy and may.
+fn check_privacy(
+    setup: &Setup,
+    proposal: &Proposal,
+    weakening: Weakening,
+) -> Result<Option<String>, Refusal> {
+    let old = (&setup.settings, &*setup.stored.shape);
+    let warning = weakening.check(old, (&proposal.task, &proposal.shape))?;
+    Ok(warning.inspect(|warning| tracing::warn!(task = setup.name(), "{warning}")))
+}
+
+/// Gives a run new settings. The inner error is a key of `[data]` that it is too late to change.
+async fn apply(
+    store: &Store,
+    setup: &Setup,
+    proposal: &Proposal,
+) -> Result<Result<(), String>, StoreError> {
+    let (old, new) = (&setup.settings, &proposal.task);
+    match change_of_meaning(&old.data, &new.data).filter(|_| new.statistics.is_none()) {
+        None => store.update(setup, proposal).await?,
+        Some(_) if store.redefine(setup, proposal).await? => {}
+        Some(key) => return Ok(Err(key)),
+    }
+    log_changes(old, new);
+    Ok(Ok(()))
 }
 
 /// Gives the warnings.
@@ -90,9 +128,12 @@ pub async fn restart(
     store: &Store,
     setup: &Setup,
     submission: Submission,
+    weakening: Weakening,
 ) -> Result<Vec<String>, Refusal> {
-    let proposal = submission.propose_for(store, setup).await?;
+    let mut proposal = submission.propose_for(store, setup).await?;
+    proposal.warnings.extend(check_privacy(setup, &proposal, weakening)?);
     store.restart(setup, &proposal).await.map_err(refusal)?;
+    log_changes(&setup.settings, &proposal.task);
     Ok(proposal.warnings)
 }
 
@@ -107,9 +148,12 @@ pub async fn push(
     let skeleton = store.blob(setup.name(), setup.first.graph).await?;
     let weights = compute(move || {
         let weights = import::weights(&model, &Graph::from_skeleton(&skeleton.bytes)?)?;
-        Ok(Blob::new(weights::to_bytes(&weights)))
+        Ok((Blob::new(weights::to_bytes(&weights)), model.data()))
     });
-    let pushed = store.push(setup, weights.await?, &notes, if_version).await;
+    let (weights, stated) = weights.await?;
+    let known = store.data_of_weights(setup.name(), weights.digest).await?;
+    check_meaning(setup, stated.into_iter().chain(known))?;
+    let pushed = store.push(setup, weights, &notes, if_version).await;
     pushed.map_err(refusal)?.map_err(|latest| {
         Code::Conflict.because(format!(
             "the latest version is {latest}, and not the one that this push expects; nothing was done"
@@ -117,9 +161,26 @@ pub async fn push(
     })
 }
 
+/// Refuses weights that are known to go with some `[data]`, but only with such as mean something
+/// else than the run's. They may well come from another schema, whose name says nothing of them.
+fn check_meaning(setup: &Setup, known: impl Iterator<Item = Data>) -> Result<(), Refusal> {
+    let own = &setup.settings.data;
+    let change = |data| change_of_meaning(&Data { schema: own.schema.clone(), ..data }, own);
+    let keys: Option<Vec<String>> = known.map(change).collect();
+    let Some(key) = keys.unwrap_or_default().pop() else { return Ok(()) };
+    Err(Code::Conflict.because(format!(
+        "these weights were trained with another `{key}` than this run has; publish their own \
+         version, or begin a run from them with `covey task restart --set model=FILE.onnx`"
+    )))
+}
+
 /// Creates a task from a file that `covey serve` was given, or gives the task the file's settings.
 /// A file that the task has seen before changes nothing, so what was done through the API stays.
-pub async fn register(store: &Store, proposal: &Proposal) -> anyhow::Result<()> {
+pub async fn register(
+    store: &Store,
+    proposal: &Proposal,
+    weakening: Weakening,
+) -> anyhow::Result<()> {
     let name = &proposal.task.name;
     let Provenance::Served(fingerprint) = &proposal.provenance else {
         anyhow::bail!("task {name:?} comes from no file");
@@ -145,7 +206,14 @@ pub async fn register(store: &Store, proposal: &Proposal) -> anyhow::Result<()> 
                     "the stored task {name:?} began with another model, or trains other parameters; \
                      serve without this file and use `covey task restart`, or change `name`"
                 );
-                store.update(&setup, proposal).await
+                check_privacy(&setup, proposal, weakening)?;
+                match apply(store, &setup, proposal).await {
+                    Ok(Err(key)) => anyhow::bail!(
+                        "the stored task {name:?} has trained with another `{key}`; serve without \
+                         this file and use `covey task restart`, or change `name`"
+                    ),
+                    applied => applied.map(drop),
+                }
             }
         };
         if !matches!(result, Err(StoreError::Superseded)) {

@@ -43,12 +43,25 @@ pub struct Summary {
     pub rounds: Option<u32>,
     /// The latest. It rises with every round, push and restart.
     pub version: u32,
+    /// The published version of the newest schema that has one.
     pub published: Option<u32>,
+    /// What the pages of each `data.schema` get, newest first. Absent in a task without a model.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub served: Vec<Served>,
     /// The run's latest round.
     pub last: Option<Round>,
     /// Only in a task with `[statistics]`: how many reports the run has counted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reports: Option<u64>,
+}
+
+/// The version that `client.model` gives to the pages of one schema.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Served {
+    /// Null for the runs that had none.
+    pub schema: Option<String>,
+    pub version: u32,
+    pub published: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use covey_engine::Graph;
+use covey_shared::data::Data;
 use covey_shared::task::Task;
 use covey_shared::{Digest, Refusal, weights};
 use serde_json::{Map, Value};
@@ -32,6 +33,13 @@ impl ModelFiles {
             found.map(|bytes| bytes.to_vec()).ok_or("send that file as a part `external`".into())
         };
         Ok(Graph::from_onnx_with(&self.bytes, &mut external)?)
+    }
+
+    /// The `[data]` that an ONNX file carries if it was pulled or exported from a task.
+    pub fn data(&self) -> Option<Data> {
+        let graph = self.graph().ok()?;
+        let (json, version) = covey_sdk::data::from_onnx(&graph);
+        version.and_then(|_| Data::from_json(json).ok())
     }
 }
 

@@ -46,9 +46,10 @@ impl Logs {
 
     /// Says why the command failed.
     pub fn report(self, error: &anyhow::Error) {
+        let cause = covey_shared::Refusal::abridged(format!("{error:#}"));
         match self.log_format {
-            Format::Text => eprintln!("error: {error:#}"),
-            Format::Json => tracing::error!("{error:#}"),
+            Format::Text => eprintln!("error: {cause}"),
+            Format::Json => tracing::error!("{cause}"),
         }
     }
 }

@@ -69,14 +69,19 @@ enum Command {
         #[command(flatten)]
         choice: Choice,
     },
-    /// Give apps this version to predict with, while training goes on
+    /// Give the pages of its schema this version to predict with, while training goes on
     Publish {
         name: String,
         #[command(flatten)]
         choice: Choice,
     },
     /// Give apps the latest version again
-    Unpublish { name: String },
+    Unpublish {
+        name: String,
+        /// For the pages of this `data.schema` [default: the newest that has a published version]
+        #[arg(long, value_name = "SCHEMA")]
+        schema: Option<String>,
+    },
 }
 
 #[derive(clap::Args, Serialize)]
@@ -138,7 +143,9 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             output.print(&version, || list_text(std::slice::from_ref(&version)))
         }
         Command::Publish { name, choice } => publish(post(&name, "publish")?.query(&choice)).await,
-        Command::Unpublish { name } => publish(post(&name, "unpublish")?).await,
+        Command::Unpublish { name, schema } => {
+            publish(post(&name, "unpublish")?.query(&[("schema", schema)])).await
+        }
     }
 }
 

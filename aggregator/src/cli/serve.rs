@@ -18,6 +18,7 @@ use super::stop::Signals;
 use super::{Output, TOKEN_VARIABLE};
 use crate::access::tls::TlsArgs;
 use crate::access::{ClientTokens, TokenArgs};
+use crate::admin::Weakening;
 use crate::cluster::Membership;
 use crate::http::{Access, Clients, Limits, monitor, parse_network};
 use crate::kernels::Kernels;
@@ -66,6 +67,8 @@ pub struct Args {
     /// How long this node may be silent before the others take its work
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_lease)]
     lease: Duration,
+    #[command(flatten)]
+    weakening: Weakening,
     #[command(flatten)]
     tokens: TokenArgs,
     #[command(flatten)]
@@ -116,8 +119,9 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         blob_url: args.blob_url,
     };
     let store = Store::open(&location).await?;
+    store.find_schemas().await?;
     for file in files {
-        crate::admin::register(&store, &file).await?;
+        crate::admin::register(&store, &file, args.weakening).await?;
     }
     let admin_token = admin_token(&store, folder, is_local).await?;
     let access =

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::remote::{Remote, printable, with_model};
 use super::{Output, statistics, task_text};
+use crate::admin::Weakening;
 use crate::admin::replies::{Changed, EvaluationList, PAGE, Summary, TaskList, TaskStatus};
 use crate::admin::test_set::TestSet;
 use crate::task_file::{read_model, read_task};
@@ -78,6 +79,8 @@ struct Change {
     file: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,
+    #[command(flatten)]
+    weakening: Weakening,
 }
 
 #[derive(clap::Args)]
@@ -92,15 +95,16 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
         let task: Summary = remote.call(remote.request(Method::POST, &[name, action])?).await?;
         output.print(&task, || task_text::standing(&task))
     };
-    let submit = async |method, path: &[&str], form| {
-        let changed: Changed = remote.call(remote.request(method, path)?.multipart(form)).await?;
+    let submit = async |method, path: &[&str], form, weakening: Weakening| {
+        let request = remote.request(method, path)?.query(&weakening);
+        let changed: Changed = remote.call(request.multipart(form)).await?;
         changed.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
         let later = if changed.pending { " The settings apply once this round ends." } else { "" };
         output.print(&changed, || task_text::standing(&changed.summary) + later)
     };
     match command {
         Command::Create { file, settings } => {
-            submit(Method::POST, &[], settings.form(Some(&file))?).await
+            submit(Method::POST, &[], settings.form(Some(&file))?, Weakening::default()).await
         }
         Command::List => {
             let TaskList { tasks } = remote.call(remote.request(Method::GET, &[])?).await?;
@@ -127,11 +131,12 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             let (name, file) = change.name_and_file()?;
             let has_news = file.is_some() || !change.settings.set.is_empty();
             ensure!(has_news, "give a task file, or --set KEY=VALUE");
-            submit(Method::PATCH, &[&name], change.settings.form(file)?).await
+            submit(Method::PATCH, &[&name], change.settings.form(file)?, change.weakening).await
         }
         Command::Restart(change) => {
             let (name, file) = change.name_and_file()?;
-            submit(Method::POST, &[&name, "restart"], change.settings.form(file)?).await
+            submit(Method::POST, &[&name, "restart"], change.settings.form(file)?, change.weakening)
+                .await
         }
         Command::Delete { name } => {
             remote.send(remote.request(Method::DELETE, &[&name])?).await?;

@@ -4,7 +4,7 @@ use covey_shared::encoding::Precision;
 use covey_shared::evaluation::Metrics;
 
 use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
-use crate::admin::replies::{Round, Summary, TaskStatus};
+use crate::admin::replies::{Round, Served, Summary, TaskStatus};
 use crate::record::Crowd;
 
 /// The text form shows this many of the latest rounds and failures.
@@ -22,10 +22,24 @@ pub fn standing(task: &Summary) -> String {
     let published = cell(published.map(|version| format!(", and version {version} is published")));
     format!(
         "Task {name} is {}, with {} rounds committed in run {run}. The latest version is \
-         {version}{published}.",
+         {version}{published}.{}",
         word(state),
-        progress(task)
+        progress(task),
+        served(task)
     )
+}
+
+/// Which version pages get, where the latest and the published one do not make that plain.
+fn served(task: &Summary) -> String {
+    let sentence = |Served { schema, version, .. }: &Served| match schema {
+        Some(schema) => format!(" Pages of schema {schema:?} get version {version}."),
+        None => format!(" Pages that name no schema get version {version}."),
+    };
+    match &task.served[..] {
+        [only] if only.published || only.version == task.version => String::new(),
+        [only] => format!(" Pages get version {} until this run has trained.", only.version),
+        several => several.iter().map(sentence).collect(),
+    }
 }
 
 pub fn list(tasks: &[Summary]) -> String {

@@ -1,5 +1,5 @@
 //! Keeps the blobs of each task's latest version in memory, since every admitted client asks for
-//! them at once, and those of the version that apps predict with.
+//! them at once, and those of the versions that apps predict with.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -21,13 +21,14 @@ pub struct Downloads(Mutex<HashMap<String, Kept>>);
 #[derive(Default)]
 struct Kept {
     latest: Option<Head>,
-    served: Option<Head>,
+    /// By schema.
+    served: HashMap<Option<String>, Head>,
     cells: HashMap<Digest, Cell>,
 }
 
 impl Kept {
     fn follow_heads(&mut self) {
-        let digests = self.latest.iter().chain(&self.served).flat_map(|head| {
+        let digests = self.latest.iter().chain(self.served.values()).flat_map(|head| {
             [head.graph, head.data, head.weights]
                 .into_iter()
                 .chain(head.quantized)
@@ -52,11 +53,11 @@ impl Downloads {
         }
     }
 
-    /// Keeps those of the version that a client gets if it names none.
-    pub fn keep_served(&self, task: &StoredTask, head: &Head) {
+    /// Keeps those of the version that the pages of a schema get.
+    pub fn keep_served(&self, task: &StoredTask, schema: Option<String>, head: &Head) {
         let mut tasks = lock(&self.0);
         let kept = tasks.entry(task.id.clone()).or_default();
-        kept.served = Some(*head);
+        kept.served.insert(schema, *head);
         kept.follow_heads();
     }
 

@@ -53,8 +53,8 @@ impl Coordinator {
             return Err(Code::Unavailable.because("the server is stopping"));
         }
         if application.version.is_none() && !self.sittings().knows(ticket) {
-            let published = self.cluster.store.published(&task.name).await?;
-            self.sittings().note_published(published);
+            let runs = self.cluster.store.runs(&task.name).await?;
+            self.sittings().note_published(runs.published_for(task.data.schema.as_deref()));
         }
         let (wanted, latest) = (application.version, self.latest_version());
         let reply =
@@ -88,19 +88,14 @@ impl Coordinator {
             self.sittings().clear(ticket);
         }
         if is_new || self.sittings().plan(version).is_none() {
-            let model = match self.cluster.store.served(&self.stored, Some(version)).await {
+            let schema = self.stored.task.data.schema.as_deref();
+            let model = match self.cluster.store.served(&self.stored, Some(version), schema).await {
                 // Its weights were removed while others gathered for it.
                 Err(refusal) if wanted.is_none() && refusal.code == Code::UnknownVersion => {
                     self.sittings().stop_following();
                     return come_back();
                 }
-                head => head?.model_info(),
-            };
-            // As in `client.model`, the latest version follows a change of `[data]`.
-            let is_latest = version == self.latest_version();
-            let model = ModelInfo {
-                data: if is_latest { self.stored.data.digest } else { model.data },
-                ..model
+                served => served?.0.model_info(),
             };
             let scoring = self.scoring(&model, bins).await?;
             self.sittings().open(version, Matter::Scores(model, scoring));

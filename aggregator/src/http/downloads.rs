@@ -16,9 +16,10 @@ pub async fn model(
     State(app): State<Arc<App>>,
     target: Target,
 ) -> Result<impl IntoResponse, HttpError> {
-    let head = target.head(app.node.store()).await?;
-    if target.query.version.is_none() {
-        app.node.cluster.downloads.keep_served(&target.task, &head);
+    let (version, schema) = (target.query.version, target.query.schema.as_deref());
+    let (head, schema) = app.node.store().served(&target.task, version, schema).await?;
+    if version.is_none() {
+        app.node.cluster.downloads.keep_served(&target.task, schema, &head);
     }
     Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(head.model_info()).encode()))
 }

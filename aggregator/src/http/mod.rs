@@ -46,7 +46,7 @@ use self::rate::RateLimit;
 use self::steering::Steering;
 use self::uploads::Uploads;
 use crate::node::{Node, unknown_task};
-use crate::store::{Head, Store, StoredTask};
+use crate::store::StoredTask;
 
 /// Who may call the server.
 pub struct Access {
@@ -132,6 +132,8 @@ pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Cap
 #[derive(Deserialize)]
 struct QueryString {
     version: Option<u32>,
+    /// The `data.schema` of the page that asks for a model.
+    schema: Option<String>,
     /// Asks for a poll to be answered at once, by a client that cannot spare a connection.
     #[serde(default)]
     brief: bool,
@@ -149,11 +151,6 @@ struct Target {
 impl Target {
     fn parameter(&self, name: &str) -> &str {
         self.parameters.get(name).map_or("", String::as_str)
-    }
-
-    /// The version that the query names, or else the published one, or else the latest.
-    async fn head(&self, store: &Store) -> Result<Head, HttpError> {
-        Ok(store.served(&self.task, self.query.version).await?)
     }
 }
 

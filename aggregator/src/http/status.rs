@@ -18,7 +18,7 @@ pub async fn show(
     Target { task: stored, .. }: Target,
 ) -> Result<impl IntoResponse, HttpError> {
     let (store, task) = (app.node.store(), &stored.task);
-    let (Summary { state, round, version, published, .. }, ..) = store.summary(&task.name).await?;
+    let (Summary { state, round, version, published, .. }, ..) = store.outline(&task.name).await?;
     let mut status =
         json!({ "state": state, "round": round, "version": version, "published": published });
     if task.evaluate.as_ref().is_some_and(|evaluate| evaluate.public) {

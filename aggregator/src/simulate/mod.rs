@@ -72,7 +72,7 @@ pub async fn run(args: Args) -> Result<()> {
 
     let folder = tempfile::tempdir()?;
     let store = Store::open(&Location::folder(folder.path())).await?;
-    crate::admin::register(&store, &file.served()).await?;
+    crate::admin::register(&store, &file.served(), Default::default()).await?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
     let server = Server::alone(&store).await?.run(listener);

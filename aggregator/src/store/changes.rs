@@ -8,8 +8,10 @@ use covey_shared::{CohortId, Digest, weights};
 
 use super::blobs::insert_blobs;
 use super::cohorts::fail_cohorts;
-use super::history::{is_retained, set_notes};
-use super::tasks::adopt_settings;
+use super::history::set_notes;
+use super::retention::mark_blobs;
+use super::runs::{Runs, insert_run, name_schema};
+use super::tasks::{adopt_settings, note_change};
 use super::versions::{Origin, insert_version};
 use super::{
     Blob, Head, NewBlob, Store, StoreError, StoredTask, Transaction, damaged, from_json,
@@ -169,7 +171,9 @@ impl Store {
         }
         insert_blobs(&mut transaction, name, &blobs).await?;
         insert_version(&mut transaction, name, &head, Origin::Start).await?;
+        insert_run(&mut transaction, name, &head, &proposal.task.data).await?;
         set_files(&mut transaction, proposal).await?;
+        note_change(&mut transaction).await?;
         transaction.commit().await?;
         Ok(true)
     }
@@ -179,9 +183,14 @@ impl Store {
         let test = proposal.test.iter().filter(|test| Some(test.digest) != setup.test);
         let mut blobs: Vec<NewBlob> = test.cloned().map(NewBlob::from).collect();
         self.write(&setup.stored.id, &mut blobs).await?;
-        let (mut transaction, _) = self.begin_from(setup).await?;
+        let (mut transaction, latest) = self.begin_from(setup).await?;
         insert_blobs(&mut transaction, setup.name(), &blobs).await?;
         set_files(&mut transaction, proposal).await?;
+        if let (None, Some(schema)) = (&setup.settings.data.schema, &proposal.task.data.schema) {
+            // Right after a restart it is the new model's alone.
+            let since = if latest.version == setup.first.version { latest.run } else { 1 };
+            name_schema(&mut transaction, setup.name(), since, schema).await?;
+        }
         if proposal.task != setup.settings {
             let update = sqlx::query("UPDATE tasks SET next_definition = $2 WHERE name = $1");
             let update = update.bind(setup.name()).bind(to_json(&proposal.task));
@@ -189,6 +198,35 @@ impl Store {
             adopt_settings(&mut transaction, setup.name()).await?;
         }
         Ok(transaction.commit().await?)
+    }
+
+    /// An update that gives `[data]` another meaning, which the run's first version takes at once.
+    /// Returns false, having changed nothing, if the run has more versions or that one is published.
+    pub async fn redefine(&self, setup: &Setup, proposal: &Proposal) -> Result<bool, StoreError> {
+        let (name, first, task) = (setup.name(), setup.first, &proposal.task);
+        let data = Blob::new(task.data.to_json());
+        let blobs = [&data].into_iter().chain(&proposal.test).cloned();
+        let mut blobs = Vec::from_iter(blobs.map(NewBlob::from));
+        self.write(&setup.stored.id, &mut blobs).await?;
+        let (mut transaction, latest) = self.begin_from(setup).await?;
+        let published = Runs::read(&mut transaction, name).await?.published();
+        if latest.version != first.version || published == Some(first.version) {
+            transaction.rollback().await?;
+            self.discard(blobs.iter().map(|blob| blob.object().into()).collect()).await;
+            return Ok(false);
+        }
+        let sums = void_round(&mut transaction, name, "the task's [data] was changed").await?;
+        insert_blobs(&mut transaction, name, &blobs).await?;
+        let update = "UPDATE versions SET data = $3, score = NULL WHERE task = $1 AND version = $2";
+        let update = sqlx::query(update).bind(name).bind(i64::from(first.version));
+        update.bind(data.digest.to_string()).execute(&mut *transaction).await?;
+        insert_run(&mut transaction, name, &first, &task.data).await?;
+        let update = "UPDATE tasks SET definition = $2, next_definition = NULL WHERE name = $1";
+        sqlx::query(update).bind(name).bind(to_json(task)).execute(&mut *transaction).await?;
+        set_files(&mut transaction, proposal).await?;
+        transaction.commit().await?;
+        self.discard(sums).await;
+        Ok(true)
     }
 
     /// Notes a file whose settings the task has had already.
@@ -215,6 +253,7 @@ impl Store {
         shards::end_all(&mut transaction, name, head.version).await?;
         insert_blobs(&mut transaction, name, &blobs).await?;
         insert_version(&mut transaction, name, &head, Origin::Start).await?;
+        insert_run(&mut transaction, name, &head, &proposal.task.data).await?;
         set_files(&mut transaction, proposal).await?;
         transaction.commit().await?;
         self.discard(sums).await;
@@ -256,6 +295,7 @@ impl Store {
         };
         insert_blobs(&mut transaction, name, &blobs).await?;
         insert_version(&mut transaction, name, &head, Origin::Push).await?;
+        mark_blobs(&mut transaction, name, &head).await?;
         set_notes(&mut transaction, name, head.version, notes).await?;
         transaction.commit().await?;
         self.discard(sums).await;
@@ -265,20 +305,10 @@ impl Store {
     pub async fn set_paused(&self, task: &StoredTask, paused: bool) -> Result<(), StoreError> {
         let update =
             "UPDATE tasks SET paused = $2, epoch = epoch + 1 WHERE id = $1 AND paused <> $2";
-        sqlx::query(update).bind(&task.id).bind(i64::from(paused)).execute(&self.database).await?;
-        Ok(())
-    }
-
-    /// Fails if the version is not retained. From then on, retention spares it.
-    pub async fn publish(&self, task: &StoredTask, version: Option<u32>) -> Result<(), StoreError> {
-        let mut transaction = self.begin_on(task).await?;
-        if let Some(version) = version
-            && !is_retained(&mut transaction, task.name(), version).await?
-        {
-            return Err(StoreError::Superseded);
-        }
-        let update = sqlx::query("UPDATE tasks SET published = $2 WHERE id = $1").bind(&task.id);
-        update.bind(version.map(i64::from)).execute(&mut *transaction).await?;
+        let update = sqlx::query(update).bind(&task.id).bind(i64::from(paused));
+        let mut transaction = self.database.begin().await?;
+        update.execute(&mut *transaction).await?;
+        note_change(&mut transaction).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -324,6 +354,7 @@ pub(super) async fn void_round(
 ) -> Result<Vec<String>, StoreError> {
     let update = sqlx::query("UPDATE tasks SET epoch = epoch + 1 WHERE name = $1");
     update.bind(task).execute(&mut **transaction).await?;
+    note_change(transaction).await?;
     let select = "SELECT id FROM cohorts WHERE task = $1 AND state IN ('running', 'summed')";
     let ids: Vec<String> =
         sqlx::query_scalar(select).bind(task).fetch_all(&mut **transaction).await?;

@@ -70,17 +70,18 @@ pub(super) async fn set_notes(
 }
 
 impl Store {
-    /// With the task's settings, and any that wait for the open round.
-    pub async fn summary(&self, name: &str) -> Result<(Summary, Task, Option<Task>), StoreError> {
+    /// Where a task stands, without what takes longer to find: `last` and `reports`. With its
+    /// settings, and any that wait for the open round.
+    pub async fn outline(&self, name: &str) -> Result<(Summary, Task, Option<Task>), StoreError> {
         // One statement, so that a restart cannot come between the settings and the round.
-        let select = "SELECT definition, next_definition, paused, published, run, round, version, \
+        let select = "SELECT definition, next_definition, paused, run, round, version, \
                       (SELECT time FROM versions WHERE task = $1 ORDER BY version LIMIT 1) AS created \
                       FROM tasks JOIN versions ON task = name WHERE name = $1 \
                       ORDER BY version DESC LIMIT 1";
         let row = sqlx::query(select).bind(name).fetch_optional(&self.database).await?;
         let row = row.ok_or(StoreError::Superseded)?;
         let task: Task = from_json(&row.try_get::<String, _>("definition")?)?;
-        let (run, round) = (number(&row, "run")?, number(&row, "round")?);
+        let (round, runs) = (number(&row, "round")?, self.runs(name).await?);
         let state = match number(&row, "paused")? {
             _ if task.has_ended(round) => TaskState::Ended,
             0 => TaskState::Running,
@@ -90,18 +91,27 @@ impl Store {
             name: name.into(),
             created: row.try_get("created")?,
             state,
-            run,
+            run: number(&row, "run")?,
             round,
             rounds: task.rounds,
             version: number(&row, "version")?,
-            published: row.try_get::<Option<i64>, _>("published")?.map(|version| version as u32),
-            last: self.rounds(name, Page { run: Some(run), after: None, limit: 1 }).await?.pop(),
-            reports: match task.statistics {
-                Some(_) => Some(self.reports(name, run).await?),
-                None => None,
-            },
+            published: runs.published(),
+            served: if task.statistics.is_none() { runs.served() } else { Vec::new() },
+            last: None,
+            reports: None,
         };
         Ok((summary, task, json(&row, "next_definition")?))
+    }
+
+    /// The whole of [`Self::outline`].
+    pub async fn summary(&self, name: &str) -> Result<(Summary, Task, Option<Task>), StoreError> {
+        let (mut summary, task, next) = self.outline(name).await?;
+        let latest = Page { run: Some(summary.run), after: None, limit: 1 };
+        summary.last = self.rounds(name, latest).await?.pop();
+        if task.statistics.is_some() {
+            summary.reports = Some(self.reports(name, summary.run).await?);
+        }
+        Ok((summary, task, next))
     }
 
     pub async fn rounds(&self, task: &str, page: Page) -> Result<Vec<Round>, StoreError> {
@@ -120,7 +130,7 @@ impl Store {
         let select = format!(
             "SELECT version, run, round, origin, time, score, notes, \
              CAST(CASE WHEN {RETAINED} THEN 1 ELSE 0 END AS BIGINT) AS retained, \
-             (SELECT COUNT(*) FROM tasks WHERE name = v.task AND published = v.version) AS published \
+             (SELECT COUNT(*) FROM runs WHERE task = v.task AND run = v.run AND published = v.version) AS published \
              FROM versions v WHERE"
         );
         let read = |row: &AnyRow| {
@@ -142,15 +152,26 @@ impl Store {
     /// Completes a `select` of versions that ends where a condition can follow. Oldest first.
     async fn page(&self, select: &str, task: &str, page: Page) -> Result<Vec<AnyRow>, StoreError> {
         let order = page.order();
+        // A run is a range of versions. Asked for by its number, SQLite would scan the other runs.
+        let (mut after, mut before) = (page.after.unwrap_or(-1), i64::MAX);
+        if let Some(run) = page.run {
+            let starts = "SELECT first_version FROM runs WHERE task = $1 AND run >= $2 AND \
+                          run <= $2 + 1 AND $2 > 0 ORDER BY run";
+            let starts = sqlx::query_scalar::<_, i64>(starts).bind(task).bind(i64::from(run));
+            let starts = starts.fetch_all(&self.database).await?;
+            let Some(first) = starts.first() else { return Ok(Vec::new()) };
+            (after, before) = (after.max(first - 1), starts.get(1).copied().unwrap_or(before));
+        }
+        // The last condition leaves out a run that has begun since.
         let select = format!(
-            "{select} task = $1 AND run BETWEEN $2 AND $3 AND version > $4 \
+            "{select} task = $1 AND version > $2 AND version < $3 AND run + 0 <= $4 \
              ORDER BY version {order} LIMIT $5"
         );
         let mut rows = sqlx::query(AssertSqlSafe(select))
             .bind(task)
-            .bind(page.run.map_or(0, i64::from))
+            .bind(after)
+            .bind(before)
             .bind(page.run.map_or(i64::MAX, i64::from))
-            .bind(page.after.unwrap_or(-1))
             .bind(i64::from(page.limit))
             .fetch_all(&self.database)
             .await?;
@@ -158,12 +179,6 @@ impl Store {
             rows.reverse();
         }
         Ok(rows)
-    }
-
-    pub async fn published(&self, task: &str) -> Result<Option<u32>, StoreError> {
-        let select = sqlx::query_scalar("SELECT published FROM tasks WHERE name = $1").bind(task);
-        let version: Option<Option<i64>> = select.fetch_optional(&self.database).await?;
-        Ok(version.flatten().map(|version| version as u32))
     }
 
     /// The version that a round made, or with round 0, that the run began with.
@@ -207,7 +222,7 @@ impl Store {
     /// The oldest version of the current run that has no score.
     pub async fn next_unscored(&self, task: &str) -> Result<Option<u32>, StoreError> {
         let select = "SELECT version FROM versions WHERE task = $1 AND score IS NULL AND run = \
-                      (SELECT MAX(run) FROM versions WHERE task = $1) ORDER BY version LIMIT 1";
+                      (SELECT MAX(run) FROM runs WHERE task = $1) ORDER BY version LIMIT 1";
         let version: Option<i64> =
             sqlx::query_scalar(select).bind(task).fetch_optional(&self.database).await?;
         Ok(version.map(|version| version as u32))

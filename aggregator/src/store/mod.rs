@@ -18,6 +18,7 @@ mod nodes;
 mod open;
 mod orphans;
 mod retention;
+mod runs;
 mod shards;
 mod subjects;
 mod tables;

@@ -8,46 +8,66 @@ use covey_shared::task::{Mode, Task};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
 use super::history::RETAINED;
-use super::{Store, StoreError, StoredTask};
+use super::runs::Runs;
+use super::{Head, Store, StoreError, StoredTask, Transaction};
 
 /// How long a client that lost its last reply can still learn whether it counted.
 const OUTCOME_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// Bounds the time for which a task's row is locked.
 const MOST_AT_ONCE: usize = 1000;
 
-/// `$2` latest versions keep their weights, and `$3` are still trained on. A shard outlasts
-/// every manifest that names it, so a version that is retained has all of its rows.
-const UNNEEDED: &str = "
-    WITH own AS (SELECT version, run, graph, data, weights, quantized, optimizer, tables, slots,
-                        score IS NULL AS unscored FROM versions WHERE task = $1),
-         head AS (SELECT version, run FROM own ORDER BY version DESC LIMIT 1),
-         task AS (SELECT published, test FROM tasks WHERE name = $1),
-         kept AS (SELECT weights, tables FROM own, head, task
-             WHERE own.version > head.version - $2 OR own.version = task.published
-             OR own.version = (SELECT MIN(version) FROM own WHERE run = (SELECT run FROM head))
-             OR (own.run = head.run AND task.test IS NOT NULL AND own.unscored))
-    SELECT digest FROM blobs WHERE task = $1
-    EXCEPT SELECT test FROM task
-    EXCEPT SELECT graph FROM own
-    EXCEPT SELECT data FROM own
-    EXCEPT SELECT optimizer FROM own, head WHERE own.version = head.version
-    EXCEPT SELECT quantized FROM own, head WHERE own.version > head.version - $3
-    EXCEPT SELECT slots FROM own, head WHERE own.version = head.version
-    EXCEPT SELECT weights FROM kept
-    EXCEPT SELECT tables FROM kept
-    EXCEPT SELECT digest FROM shards s WHERE s.task = $1 AND (until IS NULL OR EXISTS (
-        SELECT 1 FROM versions v JOIN blobs b ON b.task = v.task AND b.digest = v.tables
-        WHERE v.task = $1 AND v.version >= s.since AND v.version < s.until))";
-
+/// A shard outlasts every manifest that names it, so a version that is retained has all of its rows.
 async fn unneeded(
     connection: &mut AnyConnection,
     stored: &StoredTask,
 ) -> Result<Vec<String>, StoreError> {
     let Task { server, round, .. } = &*stored.task;
     let trained_on = if round.mode == Mode::Async { round.max_staleness + 1 } else { 1 };
-    let kept = server.keep_versions.unwrap_or(u32::MAX).max(trained_on);
-    let select = sqlx::query_scalar(UNNEEDED).bind(stored.name());
-    Ok(select.bind(i64::from(kept)).bind(i64::from(trained_on)).fetch_all(connection).await?)
+    let runs = Runs::read(connection, stored.name()).await?;
+    let (run, latest) = runs.latest();
+    let before = |count: u32| i64::from(latest) - i64::from(count);
+    let too_old = before(server.keep_versions.unwrap_or(u32::MAX).max(trained_on));
+    let in_use = Vec::from_iter(runs.in_use().iter().map(u32::to_string)).join(", ");
+    let kept = format!(
+        "(v.version > $2 OR v.version IN ({in_use}) OR v.run = $3 AND v.score IS NULL \
+         AND EXISTS (SELECT 1 FROM tasks WHERE name = $1 AND test IS NOT NULL))"
+    );
+    let select = format!(
+        "SELECT digest FROM blobs b WHERE task = $1 AND of_version <= $4
+        AND NOT EXISTS (SELECT 1 FROM versions v WHERE task = $1 AND v.data = b.digest)
+        AND NOT EXISTS (SELECT 1 FROM versions v WHERE task = $1 AND v.weights = b.digest AND {kept})
+        AND NOT EXISTS (SELECT 1 FROM versions v WHERE task = $1 AND v.tables = b.digest AND {kept})
+        EXCEPT SELECT test FROM tasks WHERE name = $1
+        EXCEPT SELECT graph FROM runs r CROSS JOIN versions v
+            WHERE r.task = $1 AND v.task = $1 AND v.version = r.first_version
+        EXCEPT SELECT optimizer FROM versions WHERE task = $1 AND version >= $5
+        EXCEPT SELECT slots FROM versions WHERE task = $1 AND version >= $5
+        EXCEPT SELECT quantized FROM versions WHERE task = $1 AND version > $6
+        EXCEPT SELECT digest FROM shards s WHERE s.task = $1 AND (until IS NULL OR EXISTS (
+            SELECT 1 FROM versions v JOIN blobs b ON b.task = v.task AND b.digest = v.tables
+            WHERE v.task = $1 AND v.version >= s.since AND v.version < s.until))"
+    );
+    // While every version is kept, those blobs need no look.
+    let of_versions = i64::from(server.keep_versions.is_some());
+    let select = sqlx::query_scalar(AssertSqlSafe(select)).persistent(false).bind(stored.name());
+    let select = select.bind(too_old).bind(i64::from(run)).bind(of_versions);
+    Ok(select.bind(i64::from(latest)).bind(before(trained_on)).fetch_all(connection).await?)
+}
+
+/// Notes that a version's weights and manifest go only by `server.keep_versions`. It saves time
+/// and nothing else: a blob without the mark is looked up among the versions.
+pub(super) async fn mark_blobs(
+    transaction: &mut Transaction,
+    task: &str,
+    head: &Head,
+) -> Result<(), StoreError> {
+    let update = "UPDATE blobs SET of_version = 1 WHERE task = $1 AND digest IN ($2, $3)";
+    let update = sqlx::query(update).bind(task).bind(head.weights.to_string());
+    update
+        .bind(head.tables.unwrap_or(head.weights).to_string())
+        .execute(&mut **transaction)
+        .await?;
+    Ok(())
 }
 
 impl Store {
@@ -89,8 +109,8 @@ impl Store {
     /// score any more. Returns how many cohorts.
     pub async fn forget_cohorts(&self, now: SystemTime) -> Result<u64, StoreError> {
         let delete = format!(
-            "DELETE FROM evaluators WHERE (task, version) IN \
-             (SELECT task, version FROM versions v WHERE NOT ({RETAINED}))"
+            "DELETE FROM evaluators WHERE EXISTS (SELECT 1 FROM versions v \
+             WHERE v.task = evaluators.task AND v.version = evaluators.version AND NOT ({RETAINED}))"
         );
         sqlx::query(AssertSqlSafe(delete)).execute(&self.database).await?;
         let before = humantime::format_rfc3339_millis(now - OUTCOME_AGE).to_string();

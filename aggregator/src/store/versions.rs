@@ -1,5 +1,8 @@
 //! Versions of a model, and the commit that adds one.
 
+use std::collections::BTreeSet;
+
+use covey_shared::data::Data;
 use covey_shared::encoding::Scale;
 use covey_shared::wire::ModelInfo;
 use covey_shared::{Code, CohortId, Digest, Refusal};
@@ -8,13 +11,13 @@ use sqlx::any::AnyRow;
 
 use super::blobs::insert_blobs;
 use super::cohorts::commit_cohorts;
+use super::retention::mark_blobs;
 use super::tasks::adopt_settings;
 use super::{
     Blob, NewBlob, Store, StoreError, StoredTask, TableChange, Transaction, damaged, from_json,
     to_json,
 };
 use crate::record::{RoundRecord, timestamp};
-use crate::statistics::need_model;
 
 /// A committed version, and what is expected of the updates to it.
 #[derive(Clone, Copy, Debug)]
@@ -140,6 +143,7 @@ impl Store {
         if let Some(tables) = tables {
             tables.insert(&mut transaction, task.name(), head.version).await?;
         }
+        mark_blobs(&mut transaction, task.name(), head).await?;
         let sums = commit_cohorts(&mut transaction, cohorts, head.version).await?;
         adopt_settings(&mut transaction, task.name()).await?;
         transaction.commit().await?;
@@ -172,18 +176,20 @@ impl Store {
         self.newest_up_to(task, u32::MAX).await?.ok_or(StoreError::Superseded)
     }
 
-    /// The version that a client gets: the one named, else the published one, else the latest.
-    pub async fn served(&self, task: &StoredTask, named: Option<u32>) -> Result<Head, Refusal> {
-        need_model(&task.task)?;
-        let name = task.name();
-        let Some(version) = (if named.is_some() { named } else { self.published(name).await? })
-        else {
-            // The latest model is the one that clients train, so it follows a change of `[data]`.
-            return Ok(Head { data: task.data.digest, ..self.head(name).await? });
-        };
-        let unknown =
-            || Code::UnknownVersion.because(format!("task {name:?} has no version {version}"));
-        self.retained(name, self.version(name, version).await?.ok_or_else(unknown)?).await
+    /// The `[data]` of each version that has had exactly these weights.
+    pub async fn data_of_weights(
+        &self,
+        task: &str,
+        weights: Digest,
+    ) -> Result<Vec<Data>, StoreError> {
+        let select = "SELECT data FROM versions WHERE task = $1 AND weights = $2";
+        let select = sqlx::query_scalar(select).bind(task).bind(weights.to_string());
+        let mut all = Vec::new();
+        for digest in BTreeSet::<String>::from_iter(select.fetch_all(&self.database).await?) {
+            let blob = self.blob(task, digest.parse().map_err(damaged)?).await?;
+            all.push(Data::from_json(&blob.bytes).map_err(damaged)?);
+        }
+        Ok(all)
     }
 
     /// Refuses a version whose weights are gone.

@@ -226,8 +226,9 @@ async fn a_restart_keeps_earlier_runs_and_the_published_version() {
     let _open = operator.half_a_round(0.25).await;
     let restarted = operator.run("task restart t");
     assert_eq!(pick(&restarted, "run round version last"), json!([2, 0, 2, null]));
-    assert_eq!(operator.server.weights().await, first);
+    assert_moved(&operator.server.weights().await, &first, 0.25);
     operator.round(0.5).await;
+    assert_moved(&operator.server.weights().await, &first, 0.5);
     operator.round(0.5).await;
 
     operator.run("model publish t --run 1 --round 1");
@@ -238,6 +239,8 @@ async fn a_restart_keeps_earlier_runs_and_the_published_version() {
     );
     assert_moved(&operator.server.weights().await, &first, 0.25);
     operator.run("model unpublish t");
+    assert_moved(&operator.server.weights().await, &first, 1.0);
+    operator.run("model publish t");
     assert_ne!(operator.server.weights().await.len(), first.len());
     assert_eq!(operator.round(0.25).await[0], Outcome::Committed { version: 6, counted: true });
 

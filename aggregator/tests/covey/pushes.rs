@@ -156,5 +156,5 @@ async fn every_version_is_scored_even_by_a_later_process() {
         assert_eq!(each["test_accuracy"], 0.5);
     }
     operator.refused("task update t --set data.label=z", "`test.data`");
-    operator.run("task update t --set data.label=z --set test.data=");
+    operator.run("task restart t --set data.label=z --set test.data=");
 }

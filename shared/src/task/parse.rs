@@ -5,11 +5,14 @@ use serde_json::Value;
 use super::{Field, TableSettings, Task, TaskError};
 use crate::data::Input;
 
+/// In bytes: the longest line that an error shows with a mark under its fault.
+const SHOWN_LINE: usize = 200;
+/// In characters. No known key is nearly as long, so more would only take time.
+const COMPARED: usize = 64;
+
 impl Task {
     pub fn from_toml(text: &str) -> Result<Self, TaskError> {
-        let table = toml::from_str(text)
-            .map_err(|error| TaskError::Syntax(error.to_string().trim_end().into()))?;
-        Self::from_table(table)
+        Self::from_table(toml::from_str(text).map_err(|error| syntax_error(text, &error))?)
     }
 
     pub(super) fn from_table(mut table: toml::Table) -> Result<Self, TaskError> {
@@ -26,6 +29,18 @@ impl Task {
         task.validate()?;
         Ok(task)
     }
+}
+
+fn syntax_error(text: &str, error: &toml::de::Error) -> TaskError {
+    let at = error.span().map_or(0, |span| span.start);
+    let (before, after) = text.split_at_checked(at).unwrap_or_default();
+    let start = before.rsplit('\n').next().unwrap_or_default();
+    if start.len() + after.lines().next().map_or(0, str::len) <= SHOWN_LINE {
+        return TaskError::Syntax(error.to_string().trim_end().into());
+    }
+    let (line, column) = (before.split('\n').count(), start.chars().count() + 1);
+    let cause = error.message();
+    TaskError::Syntax(format!("TOML parse error at line {line}, column {column}: {cause}"))
 }
 
 fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
@@ -108,6 +123,7 @@ fn nearest(key: &str, known: &[String]) -> String {
     }
     let key = key.to_lowercase();
     let (section, name) = parts(&key);
+    let name = &String::from_iter(name.chars().take(COMPARED));
     let likeness = |candidate: &String| {
         let (other_section, other_name) = parts(candidate);
         strsim::jaro_winkler(name, other_name) + if section == other_section { 0.1 } else { 0.0 }

@@ -143,7 +143,8 @@ pub async fn metrics(
 
 /// Publish a version
 ///
-/// Apps that ask for the task's model get this one, while training goes on.
+/// The pages of its run's `data.schema` get this one when they ask for the task's model,
+/// while training goes on.
 #[utoipa::path(
     post, path = "/v1/admin/tasks/{task}/publish", params(Name, Choice),
     operation_id = "publish_version",
@@ -156,24 +157,42 @@ pub async fn publish(
 ) -> Reply<Summary> {
     let store = app.node.store();
     let setup = name.with_model(store).await?;
-    let version = choice.find_retained(store, &setup).await?.version;
-    set_published(store, &setup, Some(version)).await
+    let head = choice.find_retained(store, &setup).await?;
+    store.publish(&setup.stored, &head).await.map_err(refusal)?;
+    tracing::info!(task = setup.name(), version = head.version, "published");
+    summary(store, &setup).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Audience {
+    /// For the pages of this `data.schema`. Left out: the newest that has a published version
+    schema: Option<String>,
 }
 
 /// Let apps have the latest version again
 #[utoipa::path(
-    post, path = "/v1/admin/tasks/{task}/unpublish", params(Name),
+    post, path = "/v1/admin/tasks/{task}/unpublish", params(Name, Audience),
     operation_id = "unpublish_version",
     responses((status = 200, description = "Unpublished", body = Summary))
 )]
-pub async fn unpublish(State(app): State<Arc<App>>, name: Name) -> Reply<Summary> {
+pub async fn unpublish(
+    State(app): State<Arc<App>>,
+    name: Name,
+    Params(Audience { schema }): Params<Audience>,
+) -> Reply<Summary> {
     let store = app.node.store();
-    set_published(store, &name.with_model(store).await?, None).await
+    let setup = name.with_model(store).await?;
+    if !store.unpublish(&setup.stored, schema.as_deref()).await.map_err(refusal)? {
+        let (task, schema) = (setup.name(), schema.unwrap_or_default());
+        let message = format!("task {task:?} has never had the schema {schema:?}");
+        return Err(Code::SchemaMismatch.because(message).into());
+    }
+    tracing::info!(task = setup.name(), schema, "unpublished");
+    summary(store, &setup).await
 }
 
-async fn set_published(store: &Store, setup: &Setup, version: Option<u32>) -> Reply<Summary> {
-    store.publish(&setup.stored, version).await.map_err(refusal)?;
-    let action = if version.is_some() { "published" } else { "unpublished" };
-    tracing::info!(task = setup.name(), version, "{action}");
+async fn summary(store: &Store, setup: &Setup) -> Reply<Summary> {
     Ok(Json(store.summary(setup.name()).await.map_err(refusal)?.0))
 }

@@ -7,10 +7,10 @@ use axum::extract::State;
 use axum::http::StatusCode;
 
 use super::Reply;
-use super::extract::Name;
+use super::extract::{Name, Params};
 use super::form::TaskForm;
 use crate::admin::replies::{Changed, Summary};
-use crate::admin::{self, refusal};
+use crate::admin::{self, Weakening, refusal};
 use crate::http::App;
 use crate::http::error::HttpError;
 
@@ -48,9 +48,9 @@ pub async fn create(
 /// Change a task's settings
 ///
 /// They take effect between rounds. JSON is a merge patch of the task file's keys, in which null
-/// brings back a default. Another model needs a restart.
+/// brings back a default. Another model needs a restart, and so does a `[data]` of another meaning.
 #[utoipa::path(
-    patch, path = "/v1/admin/tasks/{task}", params(Name),
+    patch, path = "/v1/admin/tasks/{task}", params(Name, Weakening),
     operation_id = "update_task",
     request_body(content((Object = "application/json"), (TaskForm = "multipart/form-data"))),
     responses((status = 200, description = "Changed", body = Changed))
@@ -58,19 +58,21 @@ pub async fn create(
 pub async fn update(
     State(app): State<Arc<App>>,
     name: Name,
+    Params(weakening): Params<Weakening>,
     TaskForm(submission): TaskForm,
 ) -> Reply<Changed> {
     let setup = name.setup(app.node.store()).await?;
-    let warnings = admin::update(app.node.store(), &setup, submission).await?;
+    let warnings = admin::update(app.node.store(), &setup, submission, weakening).await?;
     Ok(Json(announce(&app, setup.name(), "updated", warnings).await?))
 }
 
 /// Begin a new run
 ///
 /// It starts from the model that is sent, or else from the one that the last run began with. Open
-/// cohorts fail. Earlier records and versions stay, and so does the published version.
+/// cohorts fail. Earlier records and versions stay, and pages keep the version that they get until
+/// the new run has one that is trained or published for their schema.
 #[utoipa::path(
-    post, path = "/v1/admin/tasks/{task}/restart", params(Name),
+    post, path = "/v1/admin/tasks/{task}/restart", params(Name, Weakening),
     operation_id = "restart_task",
     request_body(content((Option<Object> = "application/json"), (Option<TaskForm> = "multipart/form-data"))),
     responses((status = 200, description = "Restarted", body = Changed))
@@ -78,10 +80,11 @@ pub async fn update(
 pub async fn restart(
     State(app): State<Arc<App>>,
     name: Name,
+    Params(weakening): Params<Weakening>,
     TaskForm(submission): TaskForm,
 ) -> Reply<Changed> {
     let setup = name.setup(app.node.store()).await?;
-    let warnings = admin::restart(app.node.store(), &setup, submission).await?;
+    let warnings = admin::restart(app.node.store(), &setup, submission, weakening).await?;
     Ok(Json(announce(&app, setup.name(), "restarted", warnings).await?))
 }
 

@@ -39,7 +39,7 @@ impl Host {
     }
 
     async fn publish(&self, version: i64) {
-        let update = sqlx::query("UPDATE tasks SET published = $1").bind(version);
+        let update = sqlx::query("UPDATE runs SET published = $1").bind(version);
         update.execute(&self.store.database).await.unwrap();
     }
 
