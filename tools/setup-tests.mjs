@@ -4,6 +4,7 @@ import { join } from "node:path";
 
 import { useMovieLens } from "./movielens.mjs";
 import { ensurePython } from "./python.mjs";
+import { useReleasedPackage } from "./released.mjs";
 import { main, root } from "./run.mjs";
 import { ensureServices } from "./services.mjs";
 import { ensureChromium, ensurePackages, ensureVulkan, usePython } from "./setup.mjs";
@@ -21,4 +22,5 @@ await main(import.meta.url, () => {
   useOperatorPython();
   useMovieLens();
   ensureServices();
+  useReleasedPackage();
 });

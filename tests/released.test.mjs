@@ -1,0 +1,112 @@
+/** The released npm package, which pages still have, against this server and beside this package. */
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+
+import * as present from "@covey/sdk";
+
+import { useReleasedPackage } from "../tools/released.mjs";
+import { serveTask } from "./support/server.mjs";
+import { field, serveStatistics } from "./support/statistics.mjs";
+import {
+  DENSE,
+  THREE,
+  assertClose,
+  assertMean,
+  examples,
+  fixture,
+  flatWeights,
+  localUpdate,
+  openFile,
+} from "./support/updates.mjs";
+
+const released = await import(pathToFileURL(join(useReleasedPackage(), "node.js")));
+const pytorch = JSON.parse(readFileSync(fixture("dense.json")));
+const datasets = [40, 25, 60].map((rows, seed) => examples(rows, seed + 1));
+
+const COHORTS = {
+  "released clients": [released, released, released],
+  "released and present clients together": [released, present, released],
+};
+
+/** Gives what `use` makes of a new client of each package, and of its place in the list. */
+function withEach(packages, url, use, options) {
+  const visit = async ({ connect }, place) => {
+    const client = await connect(url, options);
+    return use(client, place).finally(() => client.close());
+  };
+  return Promise.all(packages.map(visit));
+}
+
+for (const [who, packages] of Object.entries(COHORTS)) {
+  test(`${who} train, and each round is their mean`, async (t) => {
+    const { url } = await serveTask(t, DENSE, THREE);
+    const results = await withEach(packages, url, (client, i) =>
+      client.train("t", datasets[i], { rounds: 2 }),
+    );
+    for (const { rounds, reason, version } of results)
+      assert.deepEqual([rounds, reason, version], [2, "done", 2]);
+    for (const version of [1, 2]) await assertMean(url, version, datasets);
+  });
+
+  test(`${who} train under [privacy], and the round is their clipped mean`, async (t) => {
+    const norm = 0.01;
+    const privacy = `[privacy]\nclip_norm = ${norm}\nnoise_multiplier = 0.005\nmax_participations = 1`;
+    const server = await serveTask(t, DENSE, `${THREE}\nmin_clients = 3\n${privacy}`);
+    const train = (client, i) => client.train("t", datasets[i], { rounds: "all" });
+    for (const { rounds, reason } of await withEach(packages, server.url, train))
+      assert.deepEqual([rounds, reason], [1, "budget-spent"]);
+
+    const read = (client, version) => client.model("t", { version }).then(flatWeights);
+    const [old, next] = await withEach([released, released], server.url, read);
+    const updates = await Promise.all(datasets.map((data) => localUpdate(openFile(DENSE), data)));
+    const clipped = updates.map((each) => each.map((x) => x * Math.min(1, norm / Math.hypot(...each))));
+    const mean = old.map((_, i) => clipped.reduce((sum, each) => sum + each[i], 0) / clipped.length);
+    const error = Math.hypot(...mean.map((value, i) => next[i] - old[i] - value)) / Math.hypot(...mean);
+    // The noise alone is a few hundredths of the mean.
+    assert.ok(error > 0.005 && error < 0.25, `the step is off by ${error}`);
+  });
+
+  test(`${who} evaluate`, async (t) => {
+    const { url } = await serveTask(t, DENSE, `${THREE}\n[evaluate]\npublic = true`);
+    const labels = [0, 1, 2].map((label) => pytorch.y.map(() => label));
+    await withEach(packages, url, (client, i) => client.evaluate("t", { x: pytorch.x, y: labels[i] }));
+    const [{ evaluations }] = await withEach([released], url, (client) => client.status("t"));
+    const guesses = pytorch.y.map((_, row) => {
+      const scores = pytorch.output.slice(3 * row, 3 * row + 3);
+      return scores.indexOf(Math.max(...scores));
+    });
+    const counts = [0, 1, 2].map((label) => guesses.filter((guess) => guess === label).length);
+    assert.deepEqual([evaluations[0].clients, evaluations[0].confusion], [3, [counts, counts, counts]]);
+  });
+
+  test(`${who} report statistics`, async (t) => {
+    const age = field("age", { type: "integer", range: [0, 99], operators: ["sum", "maximum"] });
+    const word = field("word", { type: "string", operators: ["frequent"], min_clients: 2 });
+    const { url } = await serveStatistics(t, `[statistics]\npublic = true${age}${word}[round]\nclients = 3`);
+    const records = (i) => [{ age: 20 + i, word: i ? "tea" : "rye" }];
+    const options = { policy: { allowStrings: true } };
+    await withEach(packages, url, (client, i) => client.report("t", records(i)), options);
+    const [{ statistics }] = await withEach([released], url, (client) => client.status("t"));
+    const { age: ages, word: words } = statistics[0].fields;
+    assert.deepEqual([ages.count, ages.sum, ages.maximum], [3, 63, 22]);
+    assert.deepEqual(words.frequent, [{ text: "tea", count: 2, clients: 2 }]);
+  });
+}
+
+test("a released page predicts with its published model, also after a restart with a schema", async (t) => {
+  const server = await serveTask(t, DENSE, `${THREE}\n[data]\nclasses = ["a", "b", "c"]`);
+  await server.admin("model", "publish", "t");
+  await withEach(COHORTS["released clients"], server.url, (client, i) => client.train("t", datasets[i]));
+  const conv = ["--set", `model=${fixture("conv.onnx")}`, "--set", "data.classes="];
+  await server.admin("task", "restart", "t", ...conv, "--set", "data.schema=v2");
+  await server.admin("model", "publish", "t");
+  await withEach([released], server.url, async (client) => {
+    const model = await client.model("t");
+    assert.deepEqual([model.version, model.classes], [0, ["a", "b", "c"]]);
+    assertClose(await model.predict(pytorch.x), pytorch.output, "the output");
+  });
+});
