@@ -6,7 +6,7 @@ import { useMovieLens } from "./movielens.mjs";
 import { ensurePython } from "./python.mjs";
 import { useReleasedPackage } from "./released.mjs";
 import { main, root } from "./run.mjs";
-import { ensureServices } from "./services.mjs";
+import { ensurePgBouncer, ensureServices } from "./services.mjs";
 import { ensureChromium, ensurePackages, ensureVulkan, usePython } from "./setup.mjs";
 
 /** Gives a Python that has Prometheus's parser and a JWT library, which check Covey's own. */
@@ -22,5 +22,6 @@ await main(import.meta.url, () => {
   useOperatorPython();
   useMovieLens();
   ensureServices();
+  ensurePgBouncer();
   useReleasedPackage();
 });
