@@ -138,3 +138,16 @@ export function ensureVulkan() {
   if (!found())
     throw new Stop("The GPU tests need a Vulkan driver. Run `sudo apt-get install mesa-vulkan-drivers`.");
 }
+
+/**
+ * Gives the path of libfaketime, with which tests move a server's clock.
+ * @returns {string}
+ */
+export function useFakeTime() {
+  const folders = ["/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib"];
+  const find = () => folders.map((folder) => join(folder, "faketime/libfaketimeMT.so.1")).find(existsSync);
+  if (!find()) tryApt(["libfaketime"]);
+  const path = find();
+  if (!path) throw new Stop("The tests of a wrong clock need libfaketime. Run `sudo apt-get install libfaketime`.");
+  return path;
+}

@@ -26,3 +26,21 @@ UPDATE blobs SET of_version = 1
     WHERE EXISTS (SELECT 1 FROM versions v WHERE v.task = blobs.task AND v.weights = blobs.digest)
     OR EXISTS (SELECT 1 FROM versions v WHERE v.task = blobs.task AND v.tables = blobs.digest);
 CREATE INDEX blobs_by_use ON blobs (task, of_version, digest);
+
+ALTER TABLE nodes ADD COLUMN via BIGINT; -- a key by which a proxy leads clients to it
+
+ALTER TABLE subjects ADD COLUMN barred BIGINT NOT NULL DEFAULT 0; -- it has dealt false shares
+
+-- A subject has a row for each window, so that a clock which goes back finds the earlier one.
+CREATE TABLE evaluators_2 (
+    task TEXT NOT NULL REFERENCES tasks (name) ON DELETE CASCADE,
+    name TEXT NOT NULL, -- a device's mark or a token's subject, hashed with the task's id
+    version BIGINT NOT NULL, -- or window
+    cohort TEXT NOT NULL, -- its last
+    counted BIGINT NOT NULL,
+    PRIMARY KEY (task, name, version)
+);
+INSERT INTO evaluators_2 SELECT task, name, version, cohort, counted FROM evaluators;
+DROP TABLE evaluators;
+ALTER TABLE evaluators_2 RENAME TO evaluators;
+CREATE INDEX evaluators_by_version ON evaluators (task, version);

@@ -1,7 +1,7 @@
-//! Lets a client in, unless its token's subject has contributed too lately or too often.
+//! Lets a client in, unless its token's subject is barred, or has contributed too lately or too often.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use covey_shared::wire::Reply;
 use covey_shared::{Digest, Refusal, Ticket};
@@ -16,6 +16,10 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 60);
 /// Whom a verified token names.
 #[derive(Clone)]
 pub struct Subject(pub String);
+
+pub(super) fn barred(version: u32) -> Reply {
+    Reply::Closed { reason: "barred".into(), version }
+}
 
 impl Coordinator {
     pub async fn check_in(
@@ -57,14 +61,16 @@ impl Coordinator {
         version: u32,
     ) -> Result<Option<Reply>, Refusal> {
         let record = self.cluster.store.subject(self.stored.name(), subject).await?;
+        if record.is_barred {
+            return Ok(Some(barred(version)));
+        }
         let limit = self.stored.promise.map(|promise| promise.max_participations);
         // A seat in the open round may yet turn out not to count.
         if limit.is_some_and(|limit| record.uploads >= limit) && !record.is_in_round {
             return Ok(Some(Reply::Closed { reason: "budget-spent".into(), version }));
         }
         let interval = self.stored.task.round.min_interval;
-        let wait = (record.last_counted.filter(|_| !interval.is_zero()))
-            .and_then(|last| (last + interval).duration_since(SystemTime::now()).ok());
+        let wait = record.since_counted.filter(|&age| age < interval).map(|age| interval - age);
         Ok(match wait {
             // Times on the wire are whole milliseconds.
             Some(wait) => {

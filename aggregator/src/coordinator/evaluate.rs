@@ -8,6 +8,7 @@ use covey_shared::evaluation::{Mark, Scoring};
 use covey_shared::wire::{ModelInfo, Reply};
 use covey_shared::{Code, Digest, Refusal, Ticket};
 
+use super::check_in::barred;
 use super::{Coordinator, Subject};
 use crate::hold::lock;
 use crate::rounds::{Matter, Sittings, Who, check_schema};
@@ -78,6 +79,11 @@ impl Coordinator {
         let come_back = || Ok(self.rounds().subject_is_busy());
         let is_new = !self.sittings().is_cleared(ticket);
         if let Some(mark) = mark.filter(|mark| is_new && mark.version == version) {
+            if let Some(subject) = subject.map(|subject| self.name_of(subject))
+                && self.cluster.store.subject(self.stored.name(), subject).await?.is_barred
+            {
+                return Ok(barred(version));
+            }
             let name = |Subject(name): &Subject| {
                 self.in_version("covey evaluator", version, name.as_bytes())
             };

@@ -5,6 +5,7 @@ use covey_shared::{Code, Refusal, Ticket};
 
 use super::evaluate::Application;
 use super::{Coordinator, Subject};
+use crate::hold::lock;
 use crate::rounds::{Matter, Who, check_schema};
 use crate::statistics::no_statistics;
 
@@ -50,6 +51,11 @@ impl Coordinator {
         let Some(mark) = mark.filter(|mark| is_new && mark.version == window) else {
             return Ok(None);
         };
+        let (task, run) = (self.stored.name(), lock(&self.latest).head.run);
+        if self.cluster.store.is_window_closed(task, run, window).await? {
+            tracing::warn!(task, window, "refused a report: the clock is back in a closed window");
+            return Ok(Some(Reply::Closed { reason: "window-closed".into(), version: window }));
+        }
         // A subject's budget outlasts the window, so it has the name that it has in rounds.
         let subject = subject.map(|subject: &Subject| self.name_of(subject));
         let who = Who { mark: self.device(mark), subject };

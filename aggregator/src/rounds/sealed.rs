@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts};
-use covey_shared::secagg::{Recovery, Roster, Sizing, Step, Terms};
+use covey_shared::secagg::{Abort, Recovery, Roster, Sizing, Step, Terms};
 use covey_shared::staleness::Window;
 use covey_shared::task::Task;
 use covey_shared::vector::Layout;
 use covey_shared::weights::Shape;
 use covey_shared::wire::{Outcome, Reply};
-use covey_shared::{Code, Refusal, Ticket};
+use covey_shared::{Code, Digest, Refusal, Ticket};
 use rand::CryptoRng;
 
 use super::requests::left_out;
@@ -49,7 +49,10 @@ impl Content {
 pub struct Ended {
     pub report: Report,
     pub uploaders: Vec<Member>,
+    /// Those that did not upload, and are not to pay for it.
     pub dropouts: Vec<Member>,
+    /// The receipts of those whose shares were found false before unmasking.
+    pub false_dealers: Vec<Digest>,
     pub summed: Result<Summed, String>,
 }
 
@@ -129,6 +132,7 @@ impl Sealed {
         }
         let (cohort, content) = (&self.cohort, self.content);
         let summed = |recovery| Summed { sizing: cohort.sizing(), content, recovery };
+        let abort = ending.as_ref()?.as_ref().err().cloned();
         let summed = ending?.map(summed).map_err(|abort| match content {
             Content::Update(_) | Content::Report(_) => abort.to_string(),
             Content::Scores(exam) => format!("evaluating version {}: {abort}", exam.version),
@@ -144,9 +148,18 @@ impl Sealed {
             if last == Step::Unmask && summed.is_err() { uploaded - revealed } else { 0 };
         report.uploaded = uploaded;
         report.received_bytes = u64::from(uploaded) * content.layout().upload_bytes() as u64;
-        let (uploaders, dropouts) =
+        let (uploaders, mut dropouts): (Vec<_>, Vec<_>) =
             self.members.drain(..).partition(|member| cohort.has_survived(member.receipt));
-        Some(Ended { report, uploaders, dropouts, summed })
+        let mut false_dealers = Vec::new();
+        match abort {
+            Some(Abort::FalseShares { dealers }) => false_dealers = dealers,
+            // Else one member could spend the others' budgets for free, by leaving after its shares.
+            Some(_) if uploaded > 0 => {
+                dropouts.retain(|member| !cohort.has_sent(member.receipt, Step::Share));
+            }
+            _ => {}
+        }
+        Some(Ended { report, uploaders, dropouts, false_dealers, summed })
     }
 
     /// Gives the members their outcome. A cohort that is still running stops.

@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use covey_shared::encoding::Encoding;
 use covey_shared::evaluation::Totals;
-use covey_shared::secagg::Mask;
+use covey_shared::secagg::{Abort, Mask};
 use covey_shared::vector::Vector;
 
 use crate::kernels::Kernels;
 use crate::record::seconds;
-use crate::rounds::{Content, Ended, Summed};
+use crate::rounds::{Content, Ended, Member, Summed};
 use crate::statistics;
 use crate::store::{Ending, StoredTask, Sum};
 
@@ -24,7 +24,7 @@ pub struct Unmasking<'a> {
 pub type Watcher = Box<dyn Fn(Unmasking<'_>) + Send + Sync>;
 
 pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher>) -> Ending {
-    let Ended { mut report, uploaders, dropouts, summed } = ended;
+    let Ended { mut report, uploaders, mut dropouts, mut false_dealers, summed } = ended;
     let sum = summed.and_then(|Summed { sizing, content, recovery }| {
         let (began, mut keystream_bytes) = (Instant::now(), 0);
         let apply = |vector: &mut Vector, masks: &[Mask]| {
@@ -32,7 +32,12 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
             Kernels::best().apply_masks(vector, masks);
         };
         // All of it runs on rayon's threads, whose CPU time `covey bench` reports.
-        let sum = rayon::scope(|_| recovery.unmask(apply)).map_err(|abort| abort.to_string())?;
+        let sum = rayon::scope(|_| recovery.unmask(apply)).map_err(|abort| {
+            if let Abort::FalseShares { dealers } = &abort {
+                false_dealers.clone_from(dealers);
+            }
+            abort.to_string()
+        })?;
         report.seconds.recover = seconds(began.elapsed());
         if let Some(watcher) = watcher {
             watcher(Unmasking {
@@ -67,5 +72,8 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
             .map(|aggregate| Sum::Update(aggregate.into()))
             .map_err(|overflow| overflow.to_string())
     });
-    Ending { report, uploaders, dropouts, sum }
+    let is_false = |member: &Member| false_dealers.contains(&member.receipt);
+    let barred = uploaders.iter().chain(&dropouts).copied().filter(is_false).collect();
+    dropouts.retain(|member| !is_false(member));
+    Ending { report, uploaders, dropouts, sum: sum.map_err(|cause| (cause, barred)) }
 }

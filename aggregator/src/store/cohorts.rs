@@ -72,8 +72,10 @@ pub enum Sum {
 pub struct Ending {
     pub report: Report,
     pub uploaders: Vec<Member>,
+    /// Those that get their participation back.
     pub dropouts: Vec<Member>,
-    pub sum: Result<Sum, String>,
+    /// The error is the cause, with any members that dealt false shares.
+    pub sum: Result<Sum, (String, Vec<Member>)>,
 }
 
 fn subjects_of(members: &[Member]) -> Vec<Digest> {
@@ -100,7 +102,7 @@ async fn commit_alone(
     let update = "UPDATE cohorts SET state = 'committed', version = $2, counted = $3 WHERE id = $1";
     let update = sqlx::query(update).bind(id.to_string()).bind(i64::from(version));
     update.bind(receipts(uploaders)).execute(&mut **transaction).await?;
-    evaluations::count(transaction, task, uploaders).await
+    evaluations::count(transaction, task, id, uploaders).await
 }
 
 /// Marks summed cohorts as committed, and gives the objects that held their sums.
@@ -192,7 +194,7 @@ impl Store {
                 evaluations::seat(transaction, name, *id, purpose.version(), members).await?;
             }
             if let Purpose::Report(census) = purpose {
-                windows::open(transaction, name, census.window).await?;
+                windows::open(transaction, name, census).await?;
             }
         }
         Ok(transaction.commit().await?)
@@ -256,7 +258,10 @@ impl Store {
                 commit_alone(&mut transaction, task.name(), id, census.window, uploaders).await?;
                 windows::add(&mut transaction, task, census, totals).await?;
             }
-            Err(cause) => {
+            Err((cause, false_dealers)) => {
+                subjects::bar(&mut transaction, task.name(), &subjects_of(false_dealers)).await?;
+                // An evaluator, or a reporter without a token, is known only in this version or window.
+                evaluations::count(&mut transaction, task.name(), id, false_dealers).await?;
                 fail_cohorts(&mut transaction, task.name(), &[id], cause, Some(report)).await?;
             }
         }

@@ -18,8 +18,7 @@ pub enum Standing {
     Counted,
 }
 
-/// Notes who sits in a cohort. A row that is there already is of a cohort that did not count it,
-/// or of an earlier window.
+/// Notes who sits in a cohort. A row that is there already is of a cohort that did not count it.
 pub(super) async fn seat(
     transaction: &mut Transaction,
     task: &str,
@@ -30,7 +29,7 @@ pub(super) async fn seat(
     let names = Vec::from_iter(members.iter().flat_map(Member::names));
     let insert = format!(
         "INSERT INTO evaluators (task, name, version, cohort, counted) VALUES {} \
-         ON CONFLICT (task, name) DO UPDATE SET version = $2, cohort = $3, counted = 0",
+         ON CONFLICT (task, name, version) DO UPDATE SET cohort = $3",
         list(&names, |name| format!("($1, '{name}', $2, $3, 0)"))
     );
     let insert = sqlx::query(AssertSqlSafe(insert)).persistent(false).bind(task);
@@ -38,18 +37,25 @@ pub(super) async fn seat(
     Ok(())
 }
 
-/// Notes who is in a cohort's sum.
+/// Notes that these members of a cohort may have no other seat for its version or window.
 pub(super) async fn count(
     transaction: &mut Transaction,
     task: &str,
-    uploaders: &[Member],
+    cohort: CohortId,
+    members: &[Member],
 ) -> Result<(), StoreError> {
-    let names = Vec::from_iter(uploaders.iter().flat_map(Member::names));
+    let names = Vec::from_iter(members.iter().flat_map(Member::names));
+    if names.is_empty() {
+        return Ok(());
+    }
     let names = list(&names, |name| format!("'{name}'"));
-    let update = format!("UPDATE evaluators SET counted = 1 WHERE task = $1 AND name IN ({names})");
+    let update = format!(
+        "UPDATE evaluators SET counted = 1 WHERE task = $1 AND cohort = $2 AND name IN ({names})"
+    );
     sqlx::query(AssertSqlSafe(update))
         .persistent(false)
         .bind(task)
+        .bind(cohort.to_string())
         .execute(&mut **transaction)
         .await?;
     Ok(())
@@ -87,16 +93,14 @@ pub(super) async fn add(
 }
 
 impl Store {
-    /// One that is in a later window has counted, since that has replaced its row. Only a clock
-    /// that goes back shows this.
     pub async fn standing(
         &self,
         task: &str,
         who: Who,
         version: u32,
     ) -> Result<Standing, StoreError> {
-        let select = "SELECT e.counted + e.version - $4 FROM evaluators e \
-                      WHERE e.task = $1 AND e.name IN ($2, $3) AND (e.counted + e.version > $4 \
+        let select = "SELECT e.counted FROM evaluators e \
+                      WHERE e.task = $1 AND e.name IN ($2, $3) AND (e.counted = 1 AND e.version = $4 \
                       OR EXISTS (SELECT 1 FROM cohorts c WHERE c.id = e.cohort AND c.state = 'running'))";
         let [mark, subject] =
             [who.mark, who.subject.unwrap_or(who.mark)].map(|name| name.to_string());
@@ -104,7 +108,7 @@ impl Store {
         let counted: Vec<i64> = select.bind(i64::from(version)).fetch_all(&self.database).await?;
         Ok(match counted.into_iter().max() {
             None => Standing::Free,
-            Some(..=0) => Standing::Seated,
+            Some(0) => Standing::Seated,
             Some(_) => Standing::Counted,
         })
     }

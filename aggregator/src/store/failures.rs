@@ -22,8 +22,10 @@ pub(super) async fn insert_failure(
         .bind(random_name())
         .execute(&mut **transaction)
         .await?;
-    let prune = "DELETE FROM failures WHERE task = $1 AND time <= \
-                 (SELECT time FROM failures WHERE task = $1 ORDER BY time DESC LIMIT 1 OFFSET $2)";
+    // Not by time alone, or those from a clock that was ahead would push out all that follow.
+    let prune = "DELETE FROM failures WHERE task = $1 AND (run, round, time) <= \
+                 (SELECT run, round, time FROM failures WHERE task = $1 \
+                 ORDER BY run DESC, round DESC, time DESC LIMIT 1 OFFSET $2)";
     sqlx::query(prune).bind(task).bind(KEPT_FAILURES).execute(&mut **transaction).await?;
     Ok(())
 }
@@ -37,7 +39,7 @@ impl Store {
 
     pub async fn failures(&self, task: &str, run: u32) -> Result<Vec<Failure>, StoreError> {
         let select = "SELECT kind, round, cause, time, report FROM failures \
-                      WHERE task = $1 AND run = $2 ORDER BY time";
+                      WHERE task = $1 AND run = $2 ORDER BY round, time";
         let select = sqlx::query_as(select).bind(task).bind(i64::from(run));
         let rows: Vec<(String, i64, String, String, Option<String>)> =
             select.fetch_all(&self.database).await?;

@@ -1,7 +1,7 @@
 //! What each token's subject has contributed. A cohort's subjects are written together, so the
 //! number of writes follows cohorts and not clients.
 
-use std::time::SystemTime;
+use std::time::Duration;
 
 use covey_shared::{CohortId, Digest};
 use sqlx::AssertSqlSafe;
@@ -13,9 +13,12 @@ use crate::record::timestamp;
 pub struct SubjectRecord {
     /// It has a seat in a running cohort, or its update is in the open round.
     pub is_in_round: bool,
-    pub last_counted: Option<SystemTime>,
-    /// The cohorts to which it uploaded, or may have.
+    /// How long ago its update last counted.
+    pub since_counted: Option<Duration>,
+    /// The cohorts to which it uploaded, or may have, and those that failed after it dealt and left.
     pub uploads: u32,
+    /// It has dealt false shares.
+    pub is_barred: bool,
 }
 
 /// Digests are hex, so they are safe in a statement, which then has no limit on their number.
@@ -51,6 +54,15 @@ pub(super) async fn unseat(
     update(transaction, task, subjects, "uploads = uploads - 1").await
 }
 
+/// Keeps these subjects out of the task for good.
+pub(super) async fn bar(
+    transaction: &mut Transaction,
+    task: &str,
+    subjects: &[Digest],
+) -> Result<(), StoreError> {
+    update(transaction, task, subjects, "barred = 1").await
+}
+
 /// Notes that these subjects' updates are in the sum of the cohort that seated them.
 pub(super) async fn count(
     transaction: &mut Transaction,
@@ -79,18 +91,39 @@ async fn update(
 
 impl Store {
     pub async fn subject(&self, task: &str, subject: Digest) -> Result<SubjectRecord, StoreError> {
-        let select = "SELECT s.counted_at, s.uploads, (SELECT COUNT(*) FROM cohorts c \
+        let select = "SELECT s.counted_at, s.uploads, s.barred, (SELECT COUNT(*) FROM cohorts c \
                       WHERE (c.id = s.seated_in AND c.state = 'running') \
                       OR (c.id = s.counted_in AND c.state = 'summed')) \
                       FROM subjects s WHERE s.task = $1 AND s.subject = $2";
         let select = sqlx::query_as(select).bind(task).bind(subject.to_string());
-        let row: Option<(Option<String>, i64, i64)> = select.fetch_optional(&self.database).await?;
-        let Some((time, uploads, open)) = row else { return Ok(SubjectRecord::default()) };
-        let last_counted = time.as_deref().map(humantime::parse_rfc3339).transpose();
+        let row: Option<(Option<String>, i64, i64, i64)> =
+            select.fetch_optional(&self.database).await?;
+        let Some((time, uploads, barred, open)) = row else { return Ok(SubjectRecord::default()) };
+        let since_counted = match time {
+            Some(time) => Some(self.age_of_count(task, subject, &time).await?),
+            None => None,
+        };
         Ok(SubjectRecord {
             is_in_round: open > 0,
-            last_counted: last_counted.map_err(damaged)?,
+            since_counted,
             uploads: uploads as u32,
+            is_barred: barred != 0,
         })
+    }
+
+    /// A time to come is from a clock that was ahead. It is moved to now, so that it ages from here.
+    async fn age_of_count(
+        &self,
+        task: &str,
+        subject: Digest,
+        time: &str,
+    ) -> Result<Duration, StoreError> {
+        if let Ok(age) = humantime::parse_rfc3339(time).map_err(damaged)?.elapsed() {
+            return Ok(age);
+        }
+        let update = "UPDATE subjects SET counted_at = $3 WHERE task = $1 AND subject = $2";
+        let update = sqlx::query(update).bind(task).bind(subject.to_string()).bind(timestamp());
+        update.execute(&self.database).await?;
+        Ok(Duration::ZERO)
     }
 }

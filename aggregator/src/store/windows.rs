@@ -6,14 +6,17 @@ use super::failures::insert_failure;
 use super::{Page, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json};
 use crate::statistics::{Census, Results, Totals};
 
-/// Forgets who reported before the last window, where nobody can count any more.
+/// Forgets who reported before the last two earlier windows that have totals. Their numbers say
+/// nothing of their age: the clock may be wrong just now, and go back to one of them.
 pub(super) async fn open(
     transaction: &mut Transaction,
     task: &str,
-    window: u32,
+    &Census { run, window, .. }: &Census,
 ) -> Result<(), StoreError> {
-    let delete = sqlx::query("DELETE FROM evaluators WHERE task = $1 AND version < $2").bind(task);
-    delete.bind(i64::from(window) - 1).execute(&mut **transaction).await?;
+    let delete = "DELETE FROM evaluators WHERE task = $1 AND version < (SELECT number FROM windows \
+                  WHERE task = $1 AND run = $2 AND number < $3 ORDER BY number DESC LIMIT 1 OFFSET 1)";
+    let delete = sqlx::query(delete).bind(task).bind(i64::from(run)).bind(i64::from(window));
+    delete.execute(&mut **transaction).await?;
     Ok(())
 }
 
@@ -62,6 +65,19 @@ pub(super) async fn add(
 }
 
 impl Store {
+    /// Whether the window has totals, and it is forgotten who is in them.
+    pub async fn is_window_closed(
+        &self,
+        task: &str,
+        run: u32,
+        window: u32,
+    ) -> Result<bool, StoreError> {
+        let select = "SELECT number FROM windows WHERE task = $1 AND run = $2 AND number = $3 \
+                      AND NOT EXISTS (SELECT 1 FROM evaluators WHERE task = $1 AND version = $3)";
+        let select = sqlx::query(select).bind(task).bind(i64::from(run)).bind(i64::from(window));
+        Ok(select.fetch_optional(&self.database).await?.is_some())
+    }
+
     /// The results of a page of windows, oldest first. Without a run, they are of the current one.
     pub async fn windows(&self, task: &str, page: Page) -> Result<Vec<Results>, StoreError> {
         let order = page.order();

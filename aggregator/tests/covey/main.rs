@@ -1,6 +1,7 @@
 //! Tests of the real binary, linked as one.
 
 mod admin;
+mod barring;
 mod cli;
 mod cohorts;
 mod faults;

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use covey_shared::encoding::Contribution;
 use covey_shared::secagg::client::{Advertised, Policy, Uploaded};
-use covey_shared::secagg::{Step, Terms};
+use covey_shared::secagg::{Advert, Step, Terms};
 use covey_shared::wire::{ModelInfo, Outcome, Reply, Request};
 use covey_shared::{CohortId, Ticket, weights};
 use futures_util::future::join_all;
@@ -136,12 +136,18 @@ pub struct Member {
 
 impl Member {
     pub async fn join(server: &Server) -> (Self, Advertised) {
+        Self::join_with(server, |_| ()).await
+    }
+
+    /// `alter` changes what the server receives.
+    pub async fn join_with(server: &Server, alter: fn(&mut Advert)) -> (Self, Advertised) {
         let ticket = Ticket::random(&mut UnwrapErr(SysRng));
         let check_in = Request::CheckIn { schema: None }.encode(&ticket);
         let Ok(Reply::Plan(plan)) = server.post("check-in", check_in).await else {
             panic!("not admitted")
         };
-        let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
+        let (secrets, mut advert) = Advertised::new(&mut UnwrapErr(SysRng));
+        alter(&mut advert);
         let advertise =
             Request::Advertise { version: plan.model.version, advert: Box::new(advert) }
                 .encode(&ticket);

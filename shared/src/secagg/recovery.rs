@@ -20,8 +20,9 @@ pub enum Abort {
     TooFewClients { step: Step, clients: u32, needed: u32 },
     #[error("too few clients revealed their shares to remove the masks")]
     TooFewShares,
+    /// With the receipts of those who dealt them. No other member can put one on this list.
     #[error("a client's shares do not rebuild the secret that it advertised")]
-    FalseShares,
+    FalseShares { dealers: Vec<Digest> },
     #[error("the masks did not cancel: an upload was corrupt, or was made for another model")]
     CorruptSum,
 }
@@ -29,6 +30,7 @@ pub enum Abort {
 /// A member of the cohort, with the revealed shares of one of its secrets.
 pub(super) struct Owner {
     pub peer: Peer,
+    pub receipt: Digest,
     pub commitment: Digest,
     pub uploaded: bool,
     /// Empty if it left before it dealt any, and so is in nobody's masks.
@@ -47,9 +49,11 @@ pub struct Recovery {
 impl Recovery {
     /// `apply` must apply every mask to the vector. This is the heavy part of a round.
     pub fn unmask(mut self, apply: impl FnOnce(&mut Vector, &[Mask])) -> Result<Vector, Abort> {
-        let secrets: Result<Vec<_>, _> =
-            self.owners.par_iter().map(|owner| self.secret(owner)).collect();
-        let secrets = secrets?;
+        let (dealers, secrets): (Vec<_>, Vec<_>) =
+            self.owners.par_iter().partition_map(|owner| self.secret(owner).into());
+        if !dealers.is_empty() {
+            return Err(Abort::FalseShares { dealers });
+        }
         let survivors = self.owners.par_iter().zip(&secrets).filter(|(owner, _)| owner.uploaded);
         let masks: Vec<Mask> = survivors
             .flat_map_iter(|(owner, seed)| {
@@ -62,8 +66,9 @@ impl Recovery {
         self.sum.ends_with_zeros().then_some(self.sum).ok_or(Abort::CorruptSum)
     }
 
-    /// A survivor's seed or a dropout's mask key, which must be the one that it advertised.
-    fn secret(&self, owner: &Owner) -> Result<Option<Secret>, Abort> {
+    /// A survivor's seed or a dropout's mask key. The error is the receipt of an owner that
+    /// advertised another: each share has matched the owner's own hash, so no holder is at fault.
+    fn secret(&self, owner: &Owner) -> Result<Option<Secret>, Digest> {
         if owner.shares.is_empty() {
             return Ok(None);
         }
@@ -73,7 +78,7 @@ impl Recovery {
         } else {
             ProjectivePoint::GENERATOR * secret.scalar() == owner.peer.keys.mask.to_projective()
         };
-        is_true.then_some(Some(secret)).ok_or(Abort::FalseShares)
+        is_true.then_some(Some(secret)).ok_or(owner.receipt)
     }
 
     /// The pair masks that a survivor's dropped neighbours never sent, which cancel its own.

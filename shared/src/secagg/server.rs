@@ -3,7 +3,7 @@
 //! Times are durations since any fixed moment. A refused message changes nothing, and a repeat of
 //! an accepted one is accepted again at any later time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use rand::CryptoRng;
@@ -47,6 +47,7 @@ impl<'a> Upload<'a> {
 }
 
 struct Member {
+    receipt: Digest,
     advert: Advert,
     neighbours: Vec<u32>,
     heard: Duration,
@@ -117,7 +118,8 @@ impl Cohort {
     ) -> Self {
         assert_eq!(clients.len(), sizing.clients() as usize, "the sizing is for these clients");
         clients.shuffle(rng);
-        let member = |(id, &(_, advert))| Member {
+        let member = |(id, &(receipt, advert))| Member {
+            receipt,
             advert,
             neighbours: sizing.neighbours_of(id),
             heard: now,
@@ -155,7 +157,11 @@ impl Cohort {
 
     /// Whether the input of the member with this receipt is in the sum.
     pub fn has_survived(&self, receipt: Digest) -> bool {
-        self.ids.get(&receipt).is_some_and(|&id| self.members[id as usize].upload.is_some())
+        self.has_sent(receipt, Step::Upload)
+    }
+
+    pub fn has_sent(&self, receipt: Digest, step: Step) -> bool {
+        self.ids.get(&receipt).is_some_and(|&id| self.members[id as usize].has_sent(step))
     }
 
     pub fn share(&mut self, ticket: &Ticket, shares: Shares) -> Result<(), Refusal> {
@@ -321,7 +327,7 @@ impl Cohort {
                     .all(|m| m.shares.is_none() || m.collected.len() >= threshold);
                 return match (enough, due) {
                     (true, _) => self.recovery().map(Ok),
-                    (false, true) => self.abort(Abort::TooFewShares),
+                    (false, true) => self.abort(self.why_shares_lack()),
                     (false, false) => None,
                 };
             }
@@ -338,6 +344,23 @@ impl Cohort {
         }
     }
 
+    /// A missing share may be its holder's fault. So a dropout is blamed only on the word of a whole
+    /// threshold of holders, who could as well rebuild its key, and who revealed others' shares.
+    fn why_shares_lack(&self) -> Abort {
+        let holders = |member: &Member| -> HashSet<u32> {
+            member.collected.iter().map(|&(holder, _)| holder).collect()
+        };
+        let witnesses: HashSet<u32> = self.members.iter().flat_map(holders).collect();
+        let is_false = |member: &&Member| {
+            let holders = holders(member);
+            let lacking = |id: &&u32| witnesses.contains(id) && !holders.contains(id);
+            member.neighbours.iter().filter(lacking).count() >= self.sizing.threshold() as usize
+        };
+        let dropouts = self.members.iter().filter(|m| m.shares.is_some() && m.upload.is_none());
+        let dealers = Vec::from_iter(dropouts.filter(is_false).map(|member| member.receipt));
+        if dealers.is_empty() { Abort::TooFewShares } else { Abort::FalseShares { dealers } }
+    }
+
     /// Ends the cohort without a sum.
     pub fn abandon(&mut self) {
         self.sum = None;
@@ -352,6 +375,7 @@ impl Cohort {
     fn recovery(&mut self) -> Option<Recovery> {
         let owner = |(id, member): (u32, &mut Member)| Owner {
             peer: Peer { id, keys: member.advert.keys },
+            receipt: member.receipt,
             commitment: member.advert.commitment,
             uploaded: member.upload.is_some(),
             shares: std::mem::take(&mut member.collected),

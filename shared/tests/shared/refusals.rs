@@ -180,9 +180,43 @@ fn a_false_seed_aborts_and_the_other_secret_is_not_asked_for() {
     for step in [Step::Share, Step::Upload, Step::Unmask] {
         cohort.step(step, 0..5);
     }
-    assert_eq!(cohort.counted(), Err(Abort::FalseShares));
+    let dealers = vec![cohort.ticket(0).receipt()];
+    assert_eq!(cohort.counted(), Err(Abort::FalseShares { dealers }));
     let list = cohort.server.answer(&cohort.ticket(1), Step::Upload);
     assert_eq!((list, cohort.server.deadline()), (Ok(Answer::Dropouts(Vec::new())), None));
+}
+
+#[test]
+fn a_dropout_whose_shares_nobody_can_open_is_named() {
+    for sizing in [sizing(10, 30, 5).unwrap(), small_ring()] {
+        let (mut cohort, count) = (Harness::with_sizing(sizing), sizing.clients() as usize);
+        let mut shares = cohort.make_shares(0);
+        shares.sealed.iter_mut().for_each(|share| share.ciphertext[0] ^= 1);
+        cohort.server.share(&cohort.ticket(0), shares).unwrap();
+        for step in [Step::Share, Step::Upload, Step::Unmask] {
+            cohort.step(step, 1..count);
+        }
+        let dealers = vec![cohort.ticket(0).receipt()];
+        assert_eq!(cohort.counted(), Err(Abort::FalseShares { dealers }));
+    }
+}
+
+#[test]
+fn holders_below_the_threshold_cannot_get_an_honest_dropout_named() {
+    // Seven of ten rebuild a secret. The honest holders either reveal or have gone.
+    for (liars, revealers) in [(3, 9), (6, 9), (6, 6)] {
+        let mut cohort = Harness::new(10, 1);
+        cohort.step(Step::Share, 0..10);
+        cohort.step(Step::Upload, 0..9);
+        let victim = cohort.roster(9).id;
+        for liar in 0..liars {
+            let mut reveal = cohort.make_reveal(liar);
+            reveal.retain(|share| share.owner != victim);
+            cohort.server.unmask(&cohort.ticket(liar), &reveal).unwrap();
+        }
+        cohort.step(Step::Unmask, liars..revealers);
+        assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
+    }
 }
 
 #[test]

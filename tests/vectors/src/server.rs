@@ -102,5 +102,8 @@ fn the_server_gives_the_vectors_answers_and_sums() {
         }
         endings.push(ending.unwrap().and_then(unmask).map(|sum| is_sum_of(vector, &sum)));
     }
-    assert_eq!(endings, [Ok(true), Ok(true), Ok(true), Err(Abort::FalseShares)]);
+    let [Ok(true), Ok(true), Ok(true), Err(Abort::FalseShares { dealers })] = &endings[..] else {
+        panic!("{endings:?}")
+    };
+    assert_eq!(dealers.len(), 1);
 }
