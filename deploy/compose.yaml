@@ -18,7 +18,8 @@ services:
       AWS_ENDPOINT_URL: http://s3:8333
       AWS_ALLOW_HTTP: "true"
       COVEY_BLOB_URL: s3://covey
-      COVEY_DATABASE_URL: postgres://covey:${POSTGRES_PASSWORD:?}@postgres/covey
+      # Only these containers are on the network, so the database does without TLS.
+      COVEY_DATABASE_URL: postgres://covey:${POSTGRES_PASSWORD:?}@postgres/covey?sslmode=disable
       COVEY_ADMIN_TOKEN: ${COVEY_ADMIN_TOKEN:?}
       COVEY_JWT_SECRET: ${COVEY_JWT_SECRET:?}
       COVEY_ALLOW_ORIGIN: ${COVEY_ALLOW_ORIGIN:-}
@@ -83,7 +84,7 @@ configs:
   nodes:
     content: |
       resolver 127.0.0.11 valid=5s;
-      server node:8470 resolve max_fails=3 fail_timeout=5s;
+      server node:8470 resolve;
 
 networks:
   default:

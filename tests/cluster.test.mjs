@@ -5,110 +5,24 @@
  */
 
 import assert from "node:assert/strict";
-import { randomUUID } from "node:crypto";
 import { chownSync, mkdirSync } from "node:fs";
 import { join } from "node:path";
-import { after, describe, it } from "node:test";
+import { describe } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 
 import { account } from "../tools/daemons.mjs";
-import { sql, startNginx, startPostgres, startStorage } from "../tools/services.mjs";
-import { Gate, lockTable, lossyLink, smallDisk } from "./support/cluster-faults.mjs";
-import { COHORT, ROUND, SETTINGS, Visitors, WEIGHTS } from "./support/cluster-visitors.mjs";
-import { Cluster, linearModel, newDatabase, withScope } from "./support/cluster.mjs";
+import { sql, startPostgres } from "../tools/services.mjs";
+import { lossyLink, smallDisk } from "./support/cluster-faults.mjs";
+import { LEASE_MS, ROLES, scenario } from "./support/cluster-scene.mjs";
+import { ROUND, WEIGHTS } from "./support/cluster-visitors.mjs";
+import { newDatabase } from "./support/cluster.mjs";
 import { SECRET, sign } from "./support/operator.mjs";
 import { until } from "./support/server.mjs";
 import { train } from "./support/updates.mjs";
 
-const LEASE_MS = 4000;
 const STEPS = ["gathering", "share", "upload", "unmask", "sum", "commit"];
-const ROLES = ["the task's host", "a cohort's node"];
-
-if (!process.env.COVEY_TEST_BLOB_URL) after(await startStorage());
-const { COVEY_TEST_DATABASE_URL: SERVER, COVEY_TEST_BLOB_URL: BUCKET, AWS_ENDPOINT_URL } = process.env;
-// Each node that runs has one.
-process.setMaxListeners(100);
-const model = linearModel({ after }, WEIGHTS);
-
-/** A cluster with a gate before its nginx, and one before its blob store. */
-class Scene {
-  async start(options = {}) {
-    const { scope } = this;
-    this.store = await Gate.start(scope, AWS_ENDPOINT_URL);
-    this.cluster = await Cluster.start(scope, {
-      model,
-      settings: SETTINGS,
-      database: "database" in options ? undefined : await newDatabase(SERVER),
-      blobs: `${BUCKET}/${randomUUID()}`,
-      flags: ["--lease", `${LEASE_MS}ms`],
-      env: { AWS_ENDPOINT_URL: this.store.url },
-      ...options,
-    });
-    this.front = await Gate.start(scope, this.cluster.nginx.url);
-    this.visitors = new Visitors(scope, this.cluster, this.front.url);
-    return this;
-  }
-
-  /** Sends a round's visitors and holds them at `step`. Gives the function that lets them go on. */
-  async reach(step) {
-    const { cluster, front, store, visitors } = this;
-    if (step === "gathering") {
-      // One cohort's sum is stored, and one client waits for the next.
-      visitors.send(COHORT + 1);
-      await until("all have joined", () => visitors.joined.size === visitors.count);
-      await until("a sum is stored", async () => (await cluster.cohorts("summed")).length === 1);
-      return () => visitors.send(COHORT - 1);
-    }
-    if (step === "transaction") {
-      const lock = await lockTable(this.scope, cluster, "versions");
-      visitors.send(ROUND);
-      await lock.untilWaited();
-      return lock.unlock;
-    }
-    visitors.send(ROUND);
-    const writes = ({ method, url }, isSum) => method === "PUT" && url.includes("/sums/") === isSum;
-    if (step === "sum") return store.hold(ROUND / COHORT, (request) => writes(request, true));
-    if (step === "commit") return store.hold(1, (request) => writes(request, false));
-    return front.hold(ROUND, ({ route }) => route === step);
-  }
-
-  /** The same, with the node in `role`, and the cohorts that only it can finish. */
-  async aim(role, step) {
-    for (let tries = 0; tries < 5; tries++) {
-      const release = await this.reach(step);
-      const host = await this.cluster.host();
-      const runners = (await this.cluster.cohorts("running", "summed")).map(({ node }) => node);
-      const victim = role === ROLES[0] ? host : runners.find((node) => node !== host);
-      const doomed = (await this.cluster.cohorts("running")).filter(({ node }) => node === victim);
-      if (victim) return { victim, doomed, release };
-      await release();
-      await this.visitors.settle();
-    }
-    assert.fail("the host runs every cohort itself");
-  }
-
-  async assertFailed(cohorts) {
-    const ids = (list) => list.map(({ id }) => id);
-    assert.deepEqual(ids(await this.cluster.cohorts("failed")), ids(cohorts), "the cohorts that failed");
-  }
-
-  assertOneUploadEach() {
-    assert.equal(this.front.routes.filter((route) => route === "upload").length, this.visitors.count);
-  }
-}
-
-function scenario(name, play) {
-  it(name, (t) =>
-    withScope(async (scope) => {
-      const scene = Object.assign(new Scene(), { scope });
-      await play(scene, t).catch((error) => {
-        for (const { url, log } of scene.cluster?.nodes ?? []) t.diagnostic(`The log of ${url}:\n${log}`);
-        throw error;
-      });
-    }),
-  );
-}
+const SERVER = process.env.COVEY_TEST_DATABASE_URL;
 
 async function restartPostgres(scene) {
   const postgres = await startPostgres();
@@ -178,23 +92,20 @@ async function killNode(scene, role, step) {
   await visitors.round();
 }
 
-/** The node wakes with its write done or its transaction begun, after the others have gone on without it. */
+/**
+ * nginx still lists the node, and its connections stay open. It wakes with its write done or its transaction
+ * begun, after the others have gone on without it.
+ */
 async function freezeNode(scene, role, step) {
-  const { cluster, front, visitors } = await scene.start();
+  const { cluster, visitors } = await scene.start();
   await visitors.round();
   const { victim, doomed, release } = await scene.aim(role, step);
   victim.freeze();
   await release();
-  // nginx would take 30 seconds to give up on each request that it sends there.
-  const others = await startNginx(cluster.up.map(({ url }) => url));
-  scene.scope.after(others.stop);
-  front.redirect(others.url);
-  front.cut();
   await cluster.untilLeasesSettle();
   await visitors.settle();
 
   victim.wake();
-  front.redirect(undefined);
   await cluster.untilLeasesSettle();
   await visitors.round();
   await scene.assertFailed(doomed);
@@ -222,7 +133,7 @@ describe("a cluster", { concurrency: 5 }, () => {
   scenario("sends a query again that a connection has lost", async (scene) => {
     const link = await lossyLink(scene.scope, await newDatabase(SERVER));
     const { visitors } = await scene.start({ size: 1, database: link.url });
-    link.lose("SELECT name, id, epoch");
+    link.lose("SELECT id, task, node");
     await until("the node's view is stuck", () => link.lost === 1);
     link.lose("INSERT INTO cohorts");
     await visitors.round();
@@ -235,6 +146,7 @@ describe("a cluster", { concurrency: 5 }, () => {
     [ROLES[0], "commit"],
     [ROLES[0], "transaction"],
     [ROLES[1], "sum"],
+    [ROLES[1], "upload"],
   ]) {
     scenario(`fences off ${role}, frozen at the ${step}`, (scene) => freezeNode(scene, role, step));
   }

@@ -66,6 +66,7 @@ impl Node {
         tokio::select! {
             error = self.cluster.keep_lease() => Err(error),
             never = self.cluster.keep_view() => Ok(never),
+            never = self.cluster.probe_peers() => Ok(never),
             never = self.start_cohorts() => Ok(never),
             never = crate::admin::scorer::run(&self.cluster) => Ok(never),
             result = self.clone().host_tasks() => result,
@@ -107,7 +108,7 @@ impl Node {
 
     /// Keeps one coordinator for each task that this node hosts, at the task's current epoch.
     async fn host_tasks(self: Arc<Self>) -> anyhow::Result<Infallible> {
-        let mut views = self.cluster.watch();
+        let mut views = self.cluster.watch_tasks();
         let mut drivers = JoinSet::new();
         let mut driven: HashMap<String, (i64, AbortHandle)> = HashMap::new();
         loop {
@@ -131,8 +132,9 @@ impl Node {
                 Some(ended) = drivers.join_next() => match ended {
                     Err(error) if error.is_panic() => bail!("a task stopped: {error}"),
                     Err(_) => {}
-                    // The next view says whose the task is now.
-                    Ok(_) => _ = views.changed().await,
+                    // The next view says whose the task is now, if that is not known already.
+                    Ok(_) if views.has_changed()? => {}
+                    Ok(_) => _ = self.cluster.watch().changed().await,
                 },
             }
         }

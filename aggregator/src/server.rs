@@ -87,7 +87,7 @@ impl Server {
 }
 
 async fn follow_tasks(node: &Node, capacity: &Capacity) -> Infallible {
-    let mut views = node.cluster.watch();
+    let mut views = node.cluster.watch_tasks();
     loop {
         let view = views.borrow_and_update().clone();
         let sizes = view.tasks.values().map(|stored| {

@@ -11,13 +11,12 @@ import { afterExit, scratchFolder } from "../../tools/daemons.mjs";
 import { output } from "../../tools/run.mjs";
 import { startProxy, until } from "./server.mjs";
 
-/** A proxy that can hold requests back, fail them, or send them elsewhere. */
+/** A proxy that can hold requests back or fail them. */
 export class Gate {
   /** The last segment of each request's path. */
   routes = [];
   #open = new Set();
   #rule;
-  #target;
 
   static async start(scope, target) {
     const gate = new Gate();
@@ -25,7 +24,7 @@ export class Gate {
       gate.routes.push(request.route);
       gate.#open.add(request);
       request.closed.then(() => gate.#open.delete(request));
-      return (await gate.#rule?.(request)) ?? { target: gate.#target };
+      return gate.#rule?.(request);
     });
     return gate;
   }
@@ -39,6 +38,12 @@ export class Gate {
     return release;
   }
 
+  /** Has `startProxy`'s `decide` answer the requests from now on. Gives the function that ends that. */
+  answer(decide) {
+    this.#rule = decide;
+    return () => void (this.#rule = undefined);
+  }
+
   /** Breaks every connection, before the server has the request or after. Gives `{ failed, mend }`. */
   break({ afterServing = false } = {}) {
     const outage = { failed: 0, mend: () => (this.#rule = undefined) };
@@ -49,10 +54,6 @@ export class Gate {
 
   cut() {
     for (const { cut } of this.#open) cut();
-  }
-
-  redirect(target) {
-    this.#target = target;
   }
 }
 

@@ -67,8 +67,8 @@ export class Visitors {
     }
   }
 
-  /** Sends as many more as it takes to fill rounds, until all have counted. Then it checks every version. */
-  async settle() {
+  /** Sends as many more as it takes to fill rounds, until all have counted. Gives the rounds' records. */
+  async untilCounted() {
     let history;
     await until(
       "every visitor has counted",
@@ -81,7 +81,12 @@ export class Visitors {
       },
       200,
     );
-    await this.#check(history, await Promise.all(this.#visits));
+    return history;
+  }
+
+  /** The same, and then it checks every version. */
+  async settle() {
+    await this.#check(await this.untilCounted(), await Promise.all(this.#visits));
   }
 
   async round() {

@@ -45,6 +45,8 @@ export async function newDatabase(server, options = "") {
   return new URL(name, server).href;
 }
 
+const urlOf = (port) => `http://127.0.0.1:${port}`;
+
 /** It keeps its address through restarts. */
 class Node {
   #args;
@@ -53,7 +55,9 @@ class Node {
   isUp = false;
 
   constructor(port, args, env) {
-    this.url = `http://127.0.0.1:${port}`;
+    this.url = urlOf(port);
+    /** As its row has it. */
+    this.advertised = env.COVEY_ADVERTISE_URL ?? this.url;
     this.#args = [...args, "--listen", `127.0.0.1:${port}`];
     this.#env = { COVEY_ADMIN_TOKEN: ADMIN_TOKEN, ...env };
   }
@@ -103,8 +107,11 @@ class Node {
 }
 
 export class Cluster {
-  /** Starts the nodes at the same moment, on a database that may be empty. Without one it takes a single node. */
-  static async start(scope, { model, settings, size = 3, database, blobs, flags = [], env }) {
+  /**
+   * Starts the nodes at the same moment, on a database that may be empty. Without one it takes a single node.
+   * `envOf(url)` resolves to more variables for the node that listens there.
+   */
+  static async start(scope, { model, settings, size = 3, database, blobs, flags = [], env, envOf }) {
     const folder = scratchFolder("cluster");
     scope.after(folder.remove);
     const task = join(folder.path, "task.toml");
@@ -112,7 +119,9 @@ export class Cluster {
     const storage = database ? ["--database-url", database, "--blob-url", blobs] : [];
     const ports = await Promise.all(Array.from({ length: size }, freePort));
     const access = flags.includes("--jwt-secret") ? [] : ["--allow-anonymous"];
-    const nodes = ports.map((port) => new Node(port, [task, ...storage, ...access, ...flags], env));
+    const args = [task, ...storage, ...access, ...flags];
+    const makeNode = async (port) => new Node(port, args, { ...env, ...(await envOf?.(urlOf(port))) });
+    const nodes = await Promise.all(ports.map(makeNode));
     scope.after(() => Promise.all(nodes.map((node) => node.kill())));
     const starts = await Promise.allSettled(nodes.map((node) => node.start()));
     for (const { reason } of starts) if (reason) throw reason;
@@ -150,22 +159,22 @@ export class Cluster {
     return JSON.parse(await sql(this.database, `SELECT COALESCE(json_agg(q), '[]') FROM (${query}) q`));
   }
 
-  /** Waits until the nodes that are up have a lease each, and no other has. */
-  async untilLeasesSettle() {
-    const urls = (list) => String(list.map(({ url }) => url).sort());
-    const agree = async () => urls(await this.rows("SELECT url FROM nodes")) === urls(this.up);
-    await until(`the nodes are ${urls(this.up)}`, agree, 500);
+  /** Waits until these nodes have a lease each, and no other has. */
+  async untilLeasesSettle(nodes = this.up) {
+    const urls = (list) => String(list.map(({ advertised }) => advertised).sort());
+    const agree = async () => urls(await this.rows("SELECT url AS advertised FROM nodes")) === urls(nodes);
+    await until(`the nodes are ${urls(nodes)}`, agree, 500);
   }
 
   async host() {
     const [{ url }] = await this.rows("SELECT url FROM tasks JOIN nodes ON nodes.id = host");
-    return this.nodes.find((node) => node.url === url);
+    return this.nodes.find((node) => node.advertised === url);
   }
 
   /** The cohorts in one of `states`. `node` is missing where its lease has ended. */
   async cohorts(...states) {
     const query = "SELECT c.id, c.state, url FROM cohorts c LEFT JOIN nodes ON nodes.id = node ORDER BY c.id";
     const cohorts = (await this.rows(query)).filter(({ state }) => states.includes(state));
-    return cohorts.map(({ id, url }) => ({ id, node: this.nodes.find((node) => node.url === url) }));
+    return cohorts.map(({ id, url }) => ({ id, node: this.nodes.find((node) => node.advertised === url) }));
   }
 }

@@ -3,7 +3,7 @@
 //! The work to do is whichever versions have no score in the database, so no round waits for it,
 //! and whoever hosts the task next carries on.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -30,19 +30,26 @@ struct Exam {
 }
 
 pub async fn run(cluster: &Cluster) -> Infallible {
-    let mut views = cluster.watch();
-    let mut exams: HashMap<String, Option<Arc<Exam>>> = HashMap::new();
+    let (mut views, mut changes) = (cluster.watch(), cluster.changes());
+    // Both are by the task's name.
+    let (mut due, mut exams) = (HashSet::new(), HashMap::<String, Option<Arc<Exam>>>::new());
     loop {
         let view = views.borrow_and_update().clone();
         let is_mine = |task: &&Arc<StoredTask>| view.hosts(task) && task.task.test.data.is_some();
-        let (mut last, mut is_busy) = (std::mem::take(&mut exams), false);
+        let mut is_busy = false;
+        due.extend(changes.take(&view.tasks));
         // One version of each task in turn, so that none waits for another's backlog.
-        for task in view.tasks.values().filter(is_mine) {
-            let exam = exams.entry(task.id.clone()).or_insert(last.remove(&task.id).flatten());
-            match score_next(&cluster.store, task, exam).await {
-                Ok(scored) => is_busy |= scored,
-                Err(error) => tracing::warn!(task = task.name(), "cannot score yet: {error}"),
+        for name in std::mem::take(&mut due) {
+            let Some(task) = view.tasks.get(&name).filter(is_mine) else {
+                exams.remove(&name);
+                continue;
+            };
+            match score_next(&cluster.store, task, exams.entry(name.clone()).or_default()).await {
+                Ok(false) => continue,
+                Ok(true) => is_busy = true,
+                Err(error) => tracing::warn!(task = name, "cannot score yet: {error}"),
             }
+            due.insert(name);
         }
         if !is_busy {
             views.changed().await.expect("the cluster outlives its scorer");

@@ -1,18 +1,18 @@
 //! Keeps the blobs of each task's latest version in memory, since every admitted client asks for
 //! them at once, and those of the versions that apps predict with.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use covey_shared::Digest;
-use tokio::sync::OnceCell;
 
 use super::View;
 use crate::hold::lock;
+use crate::retry::{BACKGROUND_LIMIT, in_time};
 use crate::store::{Blob, Head, Store, StoreError, StoredTask};
 
-type Cell = Arc<OnceCell<Bytes>>;
+type Cell = Arc<tokio::sync::Mutex<Option<Bytes>>>;
 
 /// By the task's id.
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Downloads {
             kept.latest = Some(*head);
             kept.follow_heads();
             for blob in known {
-                kept.cells.insert(blob.digest, Arc::new(blob.bytes.clone().into()));
+                kept.cells.insert(blob.digest, Arc::new(Some(blob.bytes.clone()).into()));
             }
         }
     }
@@ -76,11 +76,21 @@ impl Downloads {
             self.keep(task, &store.head(task.name()).await?, std::iter::empty());
         }
         let Some(cell) = find() else { return Ok(None) };
-        let read = async || store.blob(task.name(), digest).await.map(|blob| blob.bytes);
-        Ok(Some(cell.get_or_try_init(read).await?.clone()))
+        let mut kept = cell.lock_owned().await;
+        if kept.is_some() {
+            return Ok(kept.clone());
+        }
+        // Apart, since a large blob may take longer than any one request may wait.
+        let (store, name) = (store.clone(), task.name().to_owned());
+        let read = tokio::spawn(async move {
+            *kept = Some(in_time(BACKGROUND_LIMIT, store.blob(&name, digest)).await?.bytes);
+            Ok(kept.clone())
+        });
+        read.await.expect("reading a blob does not panic")
     }
 
     pub(super) fn forget_deleted(&self, view: &View) {
-        lock(&self.0).retain(|id, _| view.tasks.values().any(|task| task.id == *id));
+        let ids: HashSet<&String> = view.tasks.values().map(|task| &task.id).collect();
+        lock(&self.0).retain(|id, _| ids.contains(id));
     }
 }

@@ -41,7 +41,7 @@ mod tests {
     fn node(beat: i64) -> [NodeRow; 1] {
         let (url, started, release) = Default::default();
         let (id, lease) = (NodeId::random(), 8 * SECOND);
-        [NodeRow { id, url, leaving: false, beat, lease, started, release }]
+        [NodeRow { id, url, leaving: false, beat, lease, started, release, via: None }]
     }
 
     /// How many observations it takes to find the node silent.

@@ -1,5 +1,6 @@
 //! Keeps this node's lease, ends those of silent nodes, and takes over what they leave.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::Ordering;
@@ -71,13 +72,19 @@ impl Cluster {
         if store.is_outdated().await? {
             return Ok(false);
         }
-        if !store.beat(&me, self.is_leaving()).await? && !self.is_leaving() {
-            tracing::warn!("this node was silent for longer than its lease, and joins anew");
+        if self.lacks_blobs() {
+            store.remove_node(&me).await?;
+        } else if !store.beat(&me, self.is_leaving()).await? && !self.is_leaving() {
+            tracing::warn!("this node was without a lease, and joins anew");
             let me = store.add_node(&self.membership.url, self.membership.lease).await?;
             *lock(&self.me) = me;
             liveness.reset();
         }
-        for node in liveness.observe(&store.pulse().await?, elapsed) {
+        let (nodes, via) = (store.pulse().await?, self.steering.own());
+        if nodes.iter().any(|node| node.id == me && node.via != via) {
+            store.set_via(&me, via).await?;
+        }
+        for node in liveness.observe(&nodes, elapsed) {
             if store.expel(node).await? {
                 tracing::warn!(node = node.url, "a node has lost its lease");
             }
@@ -111,16 +118,15 @@ impl Cluster {
     /// Fails the cohorts and claims the tasks of nodes that have gone. Returns whether there were any.
     async fn take_over(&self) -> Result<bool, StoreError> {
         let (view, mut found) = (self.view(), false);
-        for task in view.tasks.values() {
-            let mut running = view.open.values().filter(|cohort| cohort.is_running);
-            if running.any(|cohort| cohort.task == task.name() && view.node(&cohort.node).is_none())
-            {
-                self.store.fail_lost_cohorts(task).await?;
-                found = true;
-            }
-            if view.host(task).is_none()
-                && view.preferred_host(task).is_some_and(|node| node.id == view.me)
-            {
+        let running = view.open.values().filter(|cohort| cohort.is_running);
+        let lost = running.filter(|cohort| view.node(&cohort.node).is_none());
+        let names: HashSet<&String> = lost.map(|cohort| &cohort.task).collect();
+        for task in names.into_iter().filter_map(|name| view.tasks.get(name)) {
+            self.store.fail_lost_cohorts(task).await?;
+            found = true;
+        }
+        for task in view.unhosted.iter() {
+            if view.preferred_host(task).is_some_and(|node| node.id == view.me) {
                 self.store.claim(task, &view.me).await?;
                 found = true;
             }

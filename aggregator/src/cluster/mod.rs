@@ -8,18 +8,24 @@ mod liveness;
 mod membership;
 mod peers;
 mod placement;
+mod steering;
+mod tasks;
 mod view;
 
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 pub use self::downloads::Downloads;
 pub use self::membership::Membership;
 pub use self::peers::{HOPS_HEADER, Peers};
+pub use self::steering::Steering;
+pub use self::tasks::{Changes, Tasks};
 pub use self::view::View;
 use crate::hold::lock;
 use crate::retry::{Superseded, in_time, persist};
@@ -30,13 +36,18 @@ pub struct Cluster {
     pub store: Store,
     pub peers: Peers,
     pub downloads: Downloads,
+    pub steering: Steering,
     membership: Membership,
     /// It changes if this node loses its lease.
     me: Mutex<NodeId>,
     is_leaving: AtomicBool,
     /// Whether the last heartbeat reached the database.
     is_beating: AtomicBool,
+    lacks_blobs: AtomicBool,
     view: watch::Sender<Arc<View>>,
+    /// The last view that brought a change of tasks or of their hosts.
+    task_view: watch::Sender<Arc<View>>,
+    changes: Mutex<Vec<Changes>>,
     /// When the reading of the current view began. It is held while the next is read.
     read_at: tokio::sync::Mutex<Instant>,
     /// Counts the cohorts that this node has placed.
@@ -48,17 +59,21 @@ impl Cluster {
         let peers = Peers::new(store.secret("cluster").await?)?;
         let me = store.add_node(&membership.url, membership.lease).await?;
         let began = Instant::now();
-        let view = View::empty(me.clone()).next(&store, me.clone()).await?;
+        let view = Arc::new(View::empty(me.clone()).next(&store, me.clone()).await?);
         view.warn_of_addresses(&membership.url);
         Ok(Self {
             store,
             peers,
             downloads: Downloads::default(),
+            steering: Steering::default(),
             membership,
             me: Mutex::new(me),
             is_leaving: AtomicBool::new(false),
             is_beating: AtomicBool::new(true),
-            view: watch::Sender::new(Arc::new(view)),
+            lacks_blobs: AtomicBool::new(false),
+            view: watch::Sender::new(view.clone()),
+            task_view: watch::Sender::new(view),
+            changes: Mutex::default(),
             read_at: tokio::sync::Mutex::new(began),
             turn: AtomicUsize::new(0),
         })
@@ -68,8 +83,22 @@ impl Cluster {
         self.view.borrow().clone()
     }
 
+    /// A view comes several times a round, so whoever goes through all tasks must use
+    /// [`Self::watch_tasks`] or [`Self::changes`].
     pub fn watch(&self) -> watch::Receiver<Arc<View>> {
         self.view.subscribe()
+    }
+
+    /// Only the views in which a task or its host has changed.
+    pub fn watch_tasks(&self) -> watch::Receiver<Arc<View>> {
+        self.task_view.subscribe()
+    }
+
+    /// For a job that lasts as long as the node.
+    pub fn changes(&self) -> Changes {
+        let changes = Changes::default();
+        lock(&self.changes).push(changes.clone());
+        changes
     }
 
     pub fn lease(&self) -> Duration {
@@ -80,8 +109,13 @@ impl Cluster {
         self.is_leaving.load(Ordering::SeqCst)
     }
 
+    /// Whether this node has given way because the blob store fails for it alone.
+    pub fn lacks_blobs(&self) -> bool {
+        self.lacks_blobs.load(Ordering::SeqCst)
+    }
+
     pub fn is_ready(&self) -> bool {
-        self.is_beating.load(Ordering::Relaxed) && !self.is_leaving()
+        self.is_beating.load(Ordering::Relaxed) && !self.is_leaving() && !self.lacks_blobs()
     }
 
     /// Makes the view as new as this call. Callers that come together share one reading.
@@ -91,8 +125,11 @@ impl Cluster {
         if *read_at <= asked {
             let (began, me) = (Instant::now(), lock(&self.me).clone());
             let view = in_time(self.membership.lease, self.view().next(&self.store, me)).await?;
-            self.downloads.forget_deleted(&view);
-            self.view.send_replace(Arc::new(view));
+            let view = Arc::new(view);
+            if !view.has_tasks_of(&self.view.send_replace(view.clone())) {
+                self.downloads.forget_deleted(&view);
+                self.task_view.send_replace(view);
+            }
             *read_at = began;
         }
         Ok(())
@@ -105,6 +142,14 @@ impl Cluster {
         }
         let view = self.view();
         join_all(view.others().map(|node| self.peers.wake(node))).await;
+    }
+
+    /// A node that has its lease may still be frozen, or cut off from this one.
+    pub async fn probe_peers(&self) -> Infallible {
+        loop {
+            self.peers.probe(self.view().others()).await;
+            sleep(self.tick()).await;
+        }
     }
 
     /// Stores a sealed cohort for the least loaded node that answers.
@@ -129,6 +174,7 @@ impl Cluster {
 
     /// Hands a task of this node's to the one that should host it, if that is another.
     pub async fn rebalance(&self, task: &StoredTask) {
+        lock(&self.changes).iter().for_each(|changes| changes.note_version(task));
         let view = self.view();
         let Some(node) = view.preferred_host(task).filter(|node| node.id != view.me) else {
             return;

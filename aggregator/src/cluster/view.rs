@@ -1,6 +1,6 @@
 //! What the database said of nodes, tasks and open cohorts at one reading.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,47 +8,31 @@ use std::time::Instant;
 use covey_shared::{CohortId, Digest};
 use reqwest::Url;
 
+use super::Tasks;
 use crate::runner::AFTERLIFE;
 use crate::store::{NodeId, NodeRow, Placement, Store, StoreError, StoredTask};
 
 pub struct View {
     pub me: NodeId,
     pub nodes: Vec<NodeRow>,
-    pub tasks: HashMap<String, Arc<StoredTask>>,
+    pub tasks: Tasks,
     pub open: HashMap<CohortId, Placement>,
     /// Cohorts that were open a while ago, whose nodes may still answer for them.
     closed: HashMap<CohortId, (NodeId, Instant)>,
-    /// The ids and epochs of tasks that cannot be read. They are left out, so that the others run.
-    damaged: HashSet<(String, i64)>,
+    /// The tasks whose host, if any, has no lease.
+    pub(super) unhosted: Arc<[Arc<StoredTask>]>,
 }
 
 impl View {
     pub(super) fn empty(me: NodeId) -> Self {
-        let (nodes, tasks, open, closed, damaged) = Default::default();
-        Self { me, nodes, tasks, open, closed, damaged }
+        let (nodes, tasks, open, closed, unhosted) = Default::default();
+        Self { me, nodes, tasks, open, closed, unhosted }
     }
 
     pub(super) async fn next(&self, store: &Store, me: NodeId) -> Result<Self, StoreError> {
         // In this order, whatever a row names is either in the view or gone.
         let open: HashMap<_, _> = store.open_cohorts().await?.into_iter().collect();
-        let (mut tasks, mut damaged) = (HashMap::new(), HashSet::new());
-        for (name, id, epoch) in store.epochs().await? {
-            let task = match self.tasks.get(&name) {
-                Some(known) if known.id == id && known.epoch == epoch => Some(known.clone()),
-                _ => match store.task(&name).await {
-                    Err(error @ StoreError::Damaged(_)) => {
-                        let key = (id, epoch);
-                        if !self.damaged.contains(&key) {
-                            tracing::error!(task = name, "the task cannot run: {error}");
-                        }
-                        damaged.insert(key);
-                        None
-                    }
-                    task => task?.map(Arc::new),
-                },
-            };
-            tasks.extend(task.map(|task| (name, task)));
-        }
+        let tasks = self.tasks.next(store).await?;
         let nodes = store.nodes().await?;
 
         let mut closed = self.closed.clone();
@@ -56,7 +40,18 @@ impl View {
         for (id, cohort) in self.open.iter().filter(|(id, _)| !open.contains_key(id)) {
             closed.insert(*id, (cohort.node.clone(), Instant::now()));
         }
-        Ok(Self { me, nodes, tasks, open, closed, damaged })
+        let mut next = Self { me, nodes, tasks, open, closed, unhosted: self.unhosted.clone() };
+        if !next.has_tasks_of(self) {
+            let unhosted = next.tasks.values().filter(|task| next.host(task).is_none());
+            next.unhosted = unhosted.cloned().collect();
+        }
+        Ok(next)
+    }
+
+    /// Whether the two have the same tasks, with the same hosts.
+    pub(super) fn has_tasks_of(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|view| view.nodes.iter().map(|node| &node.id));
+        self.tasks.is_copy_of(&other.tasks) && self.me == other.me && own.eq(others)
     }
 
     /// For a node that joins under `url`.

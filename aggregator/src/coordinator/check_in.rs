@@ -27,7 +27,7 @@ impl Coordinator {
         ticket: &Ticket,
         schema: Option<&str>,
         subject: Option<&Subject>,
-        brief: bool,
+        wait: Duration,
     ) -> Result<Reply, Refusal> {
         need_model(&self.stored.task)?;
         let pass = subject.map(|subject| Pass {
@@ -46,7 +46,7 @@ impl Coordinator {
             }
             rounds.check_in(ticket, schema, pass, now)
         };
-        self.hold(Topic::Places, brief, ask).await
+        self.hold(Topic::Places, wait, ask).await
     }
 
     /// By which the store counts a subject's contributions.

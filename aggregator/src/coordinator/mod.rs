@@ -32,7 +32,7 @@ use crate::hold::{hold, lock};
 use crate::record::Crowd;
 use crate::retry::{Superseded, persist};
 use crate::rounds::{
-    Charter, Event, Halt, Lobby, Purpose, Response, Rounds, Sittings, Topic, Turnout, hold_time,
+    Charter, Event, Halt, Lobby, Purpose, Response, Rounds, Sittings, Topic, Turnout,
     unknown_cohort,
 };
 use crate::statistics::Inquiry;
@@ -191,7 +191,7 @@ impl Coordinator {
         cohort: CohortId,
         ticket: &Ticket,
         step: Step,
-        brief: bool,
+        wait: Duration,
     ) -> Result<Reply, Refusal> {
         let mut presence = Presence::new(self, cohort, ticket);
         let ask = |rounds: &mut Rounds, now| {
@@ -201,7 +201,7 @@ impl Coordinator {
                 self.sittings().poll(cohort, ticket, step, now)
             }
         };
-        let reply = self.hold(Topic::Lobby(cohort), brief, ask).await;
+        let reply = self.hold(Topic::Lobby(cohort), wait, ask).await;
         presence.answered = true;
         reply.inspect_err(|refusal| {
             if refusal.code == Code::UnknownCohort {
@@ -213,14 +213,13 @@ impl Coordinator {
     async fn hold(
         &self,
         topic: Topic,
-        brief: bool,
+        wait: Duration,
         ask: impl Fn(&mut Rounds, Duration) -> Result<Response, Refusal>,
     ) -> Result<Reply, Refusal> {
-        let limit = if brief { Duration::ZERO } else { hold_time(&self.stored.task.round) };
         let listen = || {
             lock(&self.listeners).entry(topic).or_insert_with(|| watch::Sender::new(())).subscribe()
         };
-        hold(limit, listen, || match (self.is_retired.load(Ordering::SeqCst), topic) {
+        hold(wait, listen, || match (self.is_retired.load(Ordering::SeqCst), topic) {
             (true, Topic::Places) => Ok(Response::Now(Reply::ComeBack(Duration::ZERO))),
             (true, Topic::Lobby(_)) => Err(unknown_cohort()),
             (false, _) => ask(&mut self.rounds(), self.epoch.elapsed()),

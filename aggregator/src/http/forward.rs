@@ -1,28 +1,30 @@
-//! Finds where a client's message belongs, and passes it on if that is another node. The routes
-//! under /v1/nodes are what else nodes say to each other.
+//! Finds where a client's message belongs, and passes it on if that is another node.
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::{Body, HttpBody};
-use axum::extract::{Path, Request, State};
+use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
-use axum::http::{HeaderMap, HeaderName};
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
+use covey_shared::wire::VIA_HEADER;
 use covey_shared::{Code, Refusal};
 
 use super::body::discard;
 use super::error::HttpError;
 use super::messages::{ROUTES, cohort_id};
-use super::steering::{HASHES_VIA, VIA};
+use super::waiting::PREFER;
 use super::{App, Target, no_route};
-use crate::cluster::HOPS_HEADER;
+use crate::cluster::{HOPS_HEADER, Steering};
 use crate::metrics::METRICS;
 use crate::node::{Node, Place};
-use crate::record::Crowd;
 use crate::store::NodeRow;
 
+/// On a request, from a proxy that hashes `via`. Behind any other, keys would only cost preflights.
+const HASHES_VIA: HeaderName = HeaderName::from_static("covey-hashes-via");
+pub const VIA: HeaderName = HeaderName::from_static(VIA_HEADER);
 /// From the node that a proxy chose to the task's host, and from there to the cohort's node.
 const MOST_HOPS: u8 = 2;
 
@@ -36,20 +38,27 @@ pub async fn route(
     mut request: Request,
     next: Next,
 ) -> Result<Response, HttpError> {
-    let node = &app.node;
+    let (node, via) = (&app.node, target.query.via);
     let hops = request.headers().get(HOPS_HEADER).filter(|_| app.is_from_peer(&request));
     let hops = hops.and_then(|hops| hops.to_str().ok()?.parse().ok()).unwrap_or(0);
     let is_steered =
         request.headers().contains_key(HASHES_VIA) && node.cluster.view().nodes.len() > 1;
     if is_steered && hops == 0 {
-        app.steering.arrived(target.query.via);
+        node.cluster.steering.arrived(via);
     }
     match find(node, &target, hops).await {
-        Ok(Place::Elsewhere(peer)) => Ok(forward(node, &peer, request, hops).await?),
+        Ok(Place::Elsewhere(peer)) => {
+            Ok(forward(node, &peer, request, hops).await.unwrap_or_else(|refusal| {
+                // A client keeps its key through a 503, and would come back here for good.
+                let key =
+                    is_steered.then(|| [(VIA, HeaderValue::from(Steering::towards(&peer, via)))]);
+                (key, HttpError::from(refusal)).into_response()
+            }))
+        }
         Ok(place) => {
             request.extensions_mut().insert(Here(Arc::new(place)));
             let mut response = next.run(request).await;
-            if is_steered && let Some(key) = app.steering.advise(target.query.via, hops > 0) {
+            if is_steered && let Some(key) = node.cluster.steering.advise(via, hops > 0) {
                 response.headers_mut().insert(VIA, key.into());
             }
             Ok(response)
@@ -119,7 +128,7 @@ async fn forward(
         return Err(unreachable());
     }
     METRICS.forwarded.inc();
-    let mut headers = pick(&parts.headers, [AUTHORIZATION, HASHES_VIA]);
+    let mut headers = pick(&parts.headers, [AUTHORIZATION, HASHES_VIA, PREFER]);
     headers.extend(body.size_hint().exact().map(|length| (CONTENT_LENGTH, length.into())));
     let path = parts.uri.path_and_query().map_or("/", |path| path.as_str());
     let request = (node.cluster.peers.request(peer, parts.method, path))
@@ -128,56 +137,24 @@ async fn forward(
         .body(reqwest::Body::wrap_stream(body.into_data_stream()));
     let exchange = async {
         let reply = request.send().await?;
-        let headers = pick(reply.headers(), [CONTENT_TYPE, RETRY_AFTER, VIA]);
-        reqwest::Result::Ok((reply.status(), headers, Body::from(reply.bytes().await?)))
+        let (status, headers) =
+            (reply.status(), pick(reply.headers(), [CONTENT_TYPE, RETRY_AFTER, VIA]));
+        let body = match reply.content_length() {
+            Some(_) => Body::from(reply.bytes().await?),
+            // It is being trickled.
+            None => Body::from_stream(reply.bytes_stream()),
+        };
+        reqwest::Result::Ok((status, headers, body))
     };
     let mut views = node.cluster.watch();
     tokio::select! {
-        reply = exchange => reply.map(IntoResponse::into_response).map_err(|error| {
-            if error.is_connect() {
-                tracing::warn!(node = peer.url, "a node does not answer at its --advertise-url");
-            }
-            unreachable()
-        }),
-        // A frozen node would hold the request for good.
+        reply = exchange => reply.map(IntoResponse::into_response).map_err(|_| unreachable()),
+        // A node that is frozen or cut off would hold the request for good.
+        () = node.cluster.peers.until_silent(peer) => Err(unreachable()),
         _ = async { views.wait_for(|view| view.node(&peer.id).is_none()).await.is_ok() } => {
             Err(unreachable())
         }
     }
-}
-
-/// Lets in another node that means this one.
-pub async fn guard(
-    State(app): State<Arc<App>>,
-    Path(parameters): Path<Vec<String>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, HttpError> {
-    if !app.is_from_peer(&request) {
-        return Err(Code::Unauthorized.because("only the cluster's nodes may call this").into());
-    }
-    if parameters[0] != app.node.cluster.view().me.as_str() {
-        return Err(Code::NotFound.because("another node has this address now").into());
-    }
-    Ok(next.run(request).await)
-}
-
-pub async fn wake(State(app): State<Arc<App>>) -> Result<(), HttpError> {
-    // Apart, so that it goes on if the sender stops waiting.
-    let refresh = tokio::spawn(async move { app.node.cluster.refresh().await });
-    Ok(refresh.await.expect("reading the view does not panic")?)
-}
-
-pub async fn ready(State(app): State<Arc<App>>) -> Result<(), HttpError> {
-    let stopping = || Code::Unavailable.because("the node is stopping").into();
-    (!app.node.cluster.is_leaving()).then_some(()).ok_or_else(stopping)
-}
-
-pub async fn crowd(
-    State(app): State<Arc<App>>,
-    Path((_, task)): Path<(String, String)>,
-) -> Json<Crowd> {
-    Json(app.node.own_crowd(&task).unwrap_or_default())
 }
 
 pub type Placed = Extension<Here>;

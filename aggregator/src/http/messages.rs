@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::State;
-use axum::http::Method;
+use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
 use covey_shared::secagg::Step;
 use covey_shared::wire::{Reply, Request};
@@ -14,10 +14,11 @@ use covey_shared::{Code, CohortId, Refusal, Ticket};
 
 use super::error::HttpError;
 use super::forward::{Here, Placed};
+use super::waiting::Hold;
 use super::{App, Target};
 use crate::coordinator::{Application, Subject};
 use crate::node::{Node, Place};
-use crate::rounds::unknown_cohort;
+use crate::rounds::{hold_time, unknown_cohort};
 use crate::runner::Running;
 
 type Answer = Result<Vec<u8>, HttpError>;
@@ -57,6 +58,7 @@ pub async fn to_task(
     Extension(Here(place)): Placed,
     subject: Option<Extension<Subject>>,
     target: Target,
+    headers: HeaderMap,
     bytes: Bytes,
 ) -> Answer {
     let Place::Host(coordinator) = &*place else {
@@ -65,7 +67,8 @@ pub async fn to_task(
     let (ticket, request) = decode(&bytes, target.parameter("route"))?;
     let reply = match request {
         Request::CheckIn { schema } => {
-            coordinator.check_in(&ticket, schema, subject.as_deref(), target.query.brief).await?
+            let wait = Hold::new(&target, &headers).left();
+            coordinator.check_in(&ticket, schema, subject.as_deref(), wait).await?
         }
         Request::Evaluate { schema, version, mark } => {
             let subject = subject.as_deref();
@@ -103,7 +106,9 @@ async fn leave(node: &Node, target: &Target, id: CohortId, ticket: Ticket) -> Re
     let mut place = node.locate(&target.task, id).await?;
     if let Some(Place::Host(coordinator)) = &place {
         // It has sealed just now, and this returns once it is with its node.
-        let _ = coordinator.poll(id, &ticket, Step::Advertise, false).await;
+        let _ = coordinator
+            .poll(id, &ticket, Step::Advertise, hold_time(&target.task.task.round))
+            .await;
         place = node.locate(&target.task, id).await?;
     }
     match place {
@@ -123,12 +128,14 @@ pub async fn to_cohort(
     State(app): State<Arc<App>>,
     Extension(Here(place)): Placed,
     target: Target,
+    headers: HeaderMap,
     bytes: Bytes,
 ) -> Answer {
     let (ticket, request) = decode(&bytes, target.parameter("route"))?;
     match request {
         Request::Poll(step) => {
-            return Ok(poll(&app.node, &target, &place, &ticket, step).await?.encode());
+            let hold = Hold::new(&target, &headers);
+            return Ok(poll(&app.node, &target, &place, &ticket, step, hold).await?.encode());
         }
         Request::Share(shares) => {
             running(&place)?.apply(|cohort, _| cohort.share(&ticket, shares))?
@@ -148,11 +155,12 @@ async fn poll(
     place: &Place,
     ticket: &Ticket,
     step: Step,
+    hold: Hold,
 ) -> Result<Reply, Refusal> {
-    let (task, id, brief) = (&target.task, cohort_id(target)?, target.query.brief);
+    let (task, id) = (&target.task, cohort_id(target)?);
     let moved;
     let place = match place {
-        Place::Host(coordinator) => match coordinator.poll(id, ticket, step, brief).await {
+        Place::Host(coordinator) => match coordinator.poll(id, ticket, step, hold.left()).await {
             Err(refusal) if refusal.code == Code::UnknownCohort => {
                 moved = node.look_up(task, id).await?.ok_or(refusal)?;
                 &moved
@@ -162,8 +170,8 @@ async fn poll(
         place => place,
     };
     match place {
-        Place::Cohort(running) => running.poll(ticket, step, brief).await,
-        Place::Store => node.runner.stored_outcome(task, id, ticket, step, brief).await,
+        Place::Cohort(running) => running.poll(ticket, step, hold.left()).await,
+        Place::Store => node.runner.stored_outcome(task, id, ticket, step, hold.left()).await,
         // The client asks again, and is then sent straight to the cohort's node.
         Place::Host(_) | Place::Elsewhere(_) => {
             let clients = node.cluster.view().open.get(&id).map_or(0, |cohort| cohort.clients);

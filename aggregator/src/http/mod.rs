@@ -12,13 +12,14 @@ mod forward;
 mod limits;
 mod messages;
 mod monitoring;
+mod nodes;
 mod origins;
 mod proxies;
 mod rate;
 mod spool;
 mod status;
-mod steering;
 mod uploads;
+mod waiting;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -43,7 +44,6 @@ pub use self::limits::Limits;
 pub use self::monitoring::monitor;
 pub use self::proxies::parse_network;
 use self::rate::RateLimit;
-use self::steering::Steering;
 use self::uploads::Uploads;
 use crate::node::{Node, unknown_task};
 use crate::store::StoredTask;
@@ -73,7 +73,6 @@ struct App {
     uploads: Uploads,
     capacity: Arc<Capacity>,
     rate: RateLimit,
-    steering: Steering,
     request_timeout: Duration,
 }
 
@@ -90,8 +89,8 @@ fn no_route() -> Refusal {
 pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Capacity>) -> Router {
     let (uploads, request_timeout) =
         (Uploads::new(limits.max_upload_memory << 20), limits.request_timeout);
-    let (rate, steering) = (RateLimit::new(), Steering::default());
-    let app = Arc::new(App { node, access, uploads, capacity, rate, steering, request_timeout });
+    let rate = RateLimit::new();
+    let app = Arc::new(App { node, access, uploads, capacity, rate, request_timeout });
     let limit = from_fn_with_state(app.clone(), limits::enforce);
     let no_route = async || HttpError::from(no_route());
     let clients = Router::new()
@@ -107,6 +106,7 @@ pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Cap
         .fallback(no_route)
         .layer(from_fn_with_state(app.clone(), origins::guard))
         .layer(limit.clone())
+        .layer(from_fn(waiting::answer_in_time))
         .layer(origins::cors(&app.access.origins));
     let admin = admin::routes()
         .route_layer(from_fn_with_state(app.clone(), admin::refuse_surplus))
@@ -116,12 +116,7 @@ pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Cap
     let metrics = monitoring::scrape(app.node.clone())
         .route_layer(from_fn_with_state(app.clone(), admin::authorize))
         .route_layer(limit.clone());
-    let nodes = Router::new()
-        .route("/v1/nodes/{node}/wake", post(forward::wake))
-        .route("/v1/nodes/{node}/ready", get(forward::ready))
-        .route("/v1/nodes/{node}/crowds/{id}", get(forward::crowd))
-        .route_layer(from_fn_with_state(app.clone(), forward::guard))
-        .route_layer(limit);
+    let nodes = nodes::routes(app.clone()).route_layer(limit);
     (clients.merge(admin).merge(nodes).merge(dashboard::router()).merge(metrics))
         .merge(monitoring::probes(app.node.clone()))
         .layer(from_fn_with_state(app.clone(), limits::require_tls))

@@ -34,8 +34,11 @@ pub fn scrape<S: Clone + Send + Sync + 'static>(node: Arc<Node>) -> Router<S> {
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> Result<&'static str, HttpError> {
-    let cause =
-        if node.cluster.is_leaving() { "is stopping" } else { "cannot write to its database" };
+    let cause = match &node.cluster {
+        cluster if cluster.is_leaving() => "is stopping",
+        cluster if cluster.lacks_blobs() => "cannot use the blob store, and another node can",
+        _ => "cannot write to its database",
+    };
     let unready = || Code::Unavailable.because(format!("the node {cause}")).into();
     node.cluster.is_ready().then_some("ready\n").ok_or_else(unready)
 }

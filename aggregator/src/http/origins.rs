@@ -12,7 +12,7 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use super::App;
 use super::error::HttpError;
-use super::steering::VIA;
+use super::forward::VIA;
 
 pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
     CorsLayer::new()

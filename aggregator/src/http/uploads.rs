@@ -10,11 +10,12 @@ use std::time::Duration;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use covey_shared::secagg::server::Upload;
 use covey_shared::wire::{Reply, Request, UPLOAD_OVERHEAD};
 use covey_shared::{Code, Refusal, Ticket};
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
-use tokio::time::{Instant, timeout};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, oneshot};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::App;
 use super::body::BodyReader;
@@ -22,12 +23,16 @@ use super::error::HttpError;
 use super::forward::{Here, Placed};
 use super::messages::{misrouted, running};
 use super::spool::Spool;
+use super::waiting::{preferred_wait, trickle};
 use crate::hold::lock;
 use crate::kernels::Kernels;
 use crate::runner::Running;
 
 /// After this long, an upload makes way for those that wait, and goes on into a file.
 const SLOW: Duration = Duration::from_millis(500);
+/// One that gets no memory for this long goes into a file too: a proxy takes a node that does not
+/// read for frozen.
+const LONGEST_UNREAD: Duration = Duration::from_secs(2);
 const SPOOL_CHUNK: usize = 32 * 1024;
 
 pub struct Uploads {
@@ -73,9 +78,32 @@ impl Drop for Turn<'_> {
 pub async fn receive(
     State(app): State<Arc<App>>,
     Extension(Here(place)): Placed,
+    headers: HeaderMap,
     body: Body,
-) -> Result<Vec<u8>, HttpError> {
-    let running = running(&place)?.clone();
+) -> Result<Body, HttpError> {
+    let whole = Arc::new(Notify::new());
+    let mut work = Box::pin(add(app, running(&place)?.clone(), body, whole.clone()));
+    // An upload that has arrived may wait long for memory, in a crowd of large ones.
+    let overdue = async {
+        let pause = preferred_wait(&headers)? / 2;
+        whole.notified().await;
+        sleep(pause).await;
+        Some(pause)
+    };
+    let reply = Reply::Accepted.encode();
+    tokio::select! {
+        added = &mut work => Ok(added.map(|()| reply.into())?),
+        Some(pause) = overdue => Ok(trickle(reply.into(), pause, work)),
+    }
+}
+
+/// Notifies `whole` once the whole body is read.
+async fn add(
+    app: Arc<App>,
+    running: Arc<Running>,
+    body: Body,
+    whole: Arc<Notify>,
+) -> Result<(), Refusal> {
     let mut reader = BodyReader::new(body, running.upload_bytes() + UPLOAD_OVERHEAD)?;
     let mut bytes = Vec::new();
     timeout(app.request_timeout, reader.fill(&mut bytes, Ticket::LEN))
@@ -88,9 +116,9 @@ pub async fn receive(
     reader.lower_limit(member.heard()?)?;
     let mut turn = Turn::take(&app.uploads, ticket);
     let _reserved = tokio::select! {
-        reserved = member.read(&app.uploads, reader, &mut bytes) => reserved?,
+        reserved = member.read(&app.uploads, reader, &mut bytes, &whole) => reserved?,
         _ = &mut turn.replaced => {
-            return Err(Code::Timeout.because("a newer upload with this ticket took its place").into());
+            return Err(Code::Timeout.because("a newer upload with this ticket took its place"));
         }
     };
     let add = tokio::task::spawn_blocking(move || match Request::decode(&bytes)? {
@@ -100,8 +128,7 @@ pub async fn receive(
         }
         (_, other) => Err(misrouted(&other)),
     });
-    add.await.expect("adding an upload does not panic")?;
-    Ok(Reply::Accepted.encode())
+    add.await.expect("adding an upload does not panic")
 }
 
 fn too_slow<E>(_: E) -> Refusal {
@@ -146,10 +173,16 @@ impl Member<'_> {
         uploads: &'a Uploads,
         mut reader: BodyReader,
         bytes: &mut Vec<u8>,
+        whole: &Notify,
     ) -> Result<SemaphorePermit<'a>, Refusal> {
         let (round, size) = (&self.running.stored.task.round, self.heard()?);
-        let mut place = Place::Memory(self.reserve(uploads).await?);
-        bytes.reserve_exact(size - bytes.len());
+        let mut place = match timeout(LONGEST_UNREAD, self.reserve(uploads)).await {
+            Ok(reserved) => {
+                bytes.reserve_exact(size - bytes.len());
+                Place::Memory(reserved?)
+            }
+            Err(_) => Place::Disk(Spool::new(take(bytes)).await?),
+        };
         let began = Instant::now();
         let (mut heard, mut arrived) = (began, began);
         loop {
@@ -183,6 +216,7 @@ impl Member<'_> {
                 place => place,
             };
         }
+        whole.notify_one();
         match place {
             Place::Memory(reserved) => Ok(reserved),
             Place::Disk(spool) => {

@@ -17,7 +17,7 @@ pub use self::running::Running;
 pub use self::unmask::{Unmasking, Watcher};
 use crate::cluster::{Cluster, View};
 use crate::hold::lock;
-use crate::rounds::{hold_time, unknown_cohort};
+use crate::rounds::unknown_cohort;
 use crate::store::{Fate, StoreError, StoredTask};
 
 /// A concluded cohort stays in memory to answer retries, for this long and for this many more
@@ -96,7 +96,7 @@ impl Runner {
         id: CohortId,
         ticket: &Ticket,
         step: Step,
-        brief: bool,
+        wait: Duration,
     ) -> Result<Reply, Refusal> {
         if step != Step::Unmask {
             return Err(unknown_cohort());
@@ -112,10 +112,7 @@ impl Runner {
             Some(Fate::Running | Fate::Summed(..)) => {
                 let view = self.cluster.view();
                 let clients = view.open.get(&id).map_or(0, |cohort| cohort.clients);
-                if !brief {
-                    let closed = views.wait_for(|view| !view.open.contains_key(&id));
-                    let _ = timeout(hold_time(&task.task.round), closed).await;
-                }
+                let _ = timeout(wait, views.wait_for(|view| !view.open.contains_key(&id))).await;
                 return Ok(Reply::Pending { joined: clients, needed: clients });
             }
         }))

@@ -19,7 +19,7 @@ use crate::cluster::Cluster;
 use crate::hold::{hold, lock};
 use crate::metrics::METRICS;
 use crate::retry::{Superseded, in_time, persist};
-use crate::rounds::{Ended, Sealed, hold_time};
+use crate::rounds::{Ended, Sealed};
 use crate::store::{Fate, NodeId, StoreError, StoredTask};
 
 pub struct Running {
@@ -77,9 +77,13 @@ impl Running {
         result
     }
 
-    pub async fn poll(&self, ticket: &Ticket, step: Step, brief: bool) -> Result<Reply, Refusal> {
-        let limit = if brief { Duration::ZERO } else { hold_time(&self.stored.task.round) };
-        hold(limit, || self.news.subscribe(), || self.sealed().poll(ticket, step)).await
+    pub async fn poll(
+        &self,
+        ticket: &Ticket,
+        step: Step,
+        wait: Duration,
+    ) -> Result<Reply, Refusal> {
+        hold(wait, || self.news.subscribe(), || self.sealed().poll(ticket, step)).await
     }
 
     /// Returns once the members can hear the outcome. Only the database decides that.

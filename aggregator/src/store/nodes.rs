@@ -32,6 +32,8 @@ pub struct NodeRow {
     pub lease: Duration,
     pub started: String,
     pub release: String,
+    /// A key by which a proxy leads clients to it.
+    pub via: Option<u16>,
 }
 
 impl Store {
@@ -62,6 +64,12 @@ impl Store {
         Ok(update.execute(&self.pulse).await?.rows_affected() == 1)
     }
 
+    pub async fn set_via(&self, node: &NodeId, via: Option<u16>) -> Result<(), StoreError> {
+        let update = sqlx::query("UPDATE nodes SET via = $2 WHERE id = $1").bind(node.as_str());
+        update.bind(via.map(i64::from)).execute(&self.pulse).await?;
+        Ok(())
+    }
+
     /// Ends a node's lease, unless it has beaten since `row` was read.
     pub async fn expel(&self, row: &NodeRow) -> Result<bool, StoreError> {
         let delete = sqlx::query("DELETE FROM nodes WHERE id = $1 AND beat = $2");
@@ -85,13 +93,12 @@ impl Store {
     }
 
     async fn read_nodes(pool: &AnyPool) -> Result<Vec<NodeRow>, StoreError> {
-        let select =
-            "SELECT id, url, state, beat, lease_ms, started, release FROM nodes ORDER BY started";
-        let rows: Vec<(String, String, String, i64, i64, String, String)> =
-            sqlx::query_as(select).fetch_all(pool).await?;
+        let select = "SELECT id, url, state, beat, lease_ms, started, release, via FROM nodes ORDER BY started";
+        type Row = (String, String, String, i64, i64, String, String, Option<i64>);
+        let rows: Vec<Row> = sqlx::query_as(select).fetch_all(pool).await?;
         Ok(rows
             .into_iter()
-            .map(|(id, url, state, beat, lease, started, release)| NodeRow {
+            .map(|(id, url, state, beat, lease, started, release, via)| NodeRow {
                 id: NodeId(id),
                 url,
                 leaving: state == "leaving",
@@ -99,6 +106,7 @@ impl Store {
                 lease: Duration::from_millis(lease as u64),
                 started,
                 release,
+                via: via.map(|key| key as u16),
             })
             .collect())
     }

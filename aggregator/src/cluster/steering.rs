@@ -4,17 +4,12 @@
 
 use std::sync::Mutex;
 
-use axum::http::HeaderName;
-use covey_shared::wire::VIA_HEADER;
 use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
 use crate::hold::lock;
-
-/// On a request, from a proxy that hashes `via`. Behind any other, keys would only cost preflights.
-pub const HASHES_VIA: HeaderName = HeaderName::from_static("covey-hashes-via");
-pub const VIA: HeaderName = HeaderName::from_static(VIA_HEADER);
+use crate::store::NodeRow;
 
 #[derive(Default)]
 pub struct Steering {
@@ -35,9 +30,23 @@ impl Steering {
         }
         let mut own = lock(&self.own);
         own.take_if(|own| via == Some(*own));
-        // A guess teaches whichever node it reaches.
-        Some(own.unwrap_or_else(|| UnwrapErr(SysRng).random()))
+        Some(own.unwrap_or_else(guess))
     }
+
+    /// The key to give a client whose request belongs on a node that this one cannot reach. The
+    /// proxy may still reach it.
+    pub fn towards(node: &NodeRow, via: Option<u16>) -> u16 {
+        node.via.filter(|&key| Some(key) != via).unwrap_or_else(guess)
+    }
+
+    pub(super) fn own(&self) -> Option<u16> {
+        *lock(&self.own)
+    }
+}
+
+/// A key that leads to any node, and teaches that node.
+fn guess() -> u16 {
+    UnwrapErr(SysRng).random()
 }
 
 #[cfg(test)]
