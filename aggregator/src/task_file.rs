@@ -46,7 +46,7 @@ pub struct Fingerprint {
 impl Fingerprint {
     pub fn without_model(written: Task) -> Self {
         let nothing = Digest::of(&[]);
-        Self { task: Box::new(written), model: nothing, weights: nothing, test: None }
+        Self { task: Box::new(written.as_written()), model: nothing, weights: nothing, test: None }
     }
 }
 
@@ -122,6 +122,7 @@ impl TaskFile {
             graph.set_aside(&task.train.local).map_err(|error| unknown("train.local", error))?;
         let tables = Vec::from_iter(task.tables.keys().map(String::as_str));
         let graph = graph.set_tables(&tables).map_err(|error| unknown("tables", error))?;
+        let task = task.derive(&shape_of(&graph))?;
         let file = Self { task, graph, test, source };
         file.check_training()?;
         if let Some(test) = &file.test {
@@ -137,7 +138,7 @@ impl TaskFile {
     /// `written` is the task as its file has it.
     pub fn fingerprint(&self, written: &Task) -> Fingerprint {
         Fingerprint {
-            task: Box::new(written.clone()),
+            task: Box::new(written.as_written()),
             model: self.source,
             weights: Digest::of(&weights::to_bytes(self.graph.initial_weights())),
             test: self.test.as_ref().map(|test| test.0.digest),

@@ -101,6 +101,12 @@ pub struct Calibration {
 impl Calibration {
     /// `None` for a task without `[privacy]`. The task must be valid.
     pub fn of(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
+        let this = Self::unchecked(task, shape)?;
+        this.map_or(Ok(()), Self::check_fit).map(|()| this)
+    }
+
+    /// Its noise may not fit the task's cohorts.
+    pub(crate) fn unchecked(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
         let Some(privacy) = task.privacy else { return Ok(None) };
         require(
             shape.statistics().is_empty(),
@@ -132,7 +138,7 @@ impl Calibration {
             require(cost > 0.0, "privacy.epsilon", problem)?;
             this.multiplier = this.least_multiplier(cost / f64::from(privacy.max_participations));
         }
-        this.check_fit().map(|()| Some(this))
+        Ok(Some(this))
     }
 
     fn least_multiplier(self, cost: f64) -> f64 {
@@ -179,9 +185,14 @@ impl Calibration {
         })
     }
 
-    /// The fewest clients of a cohort whose noise is in its sum and stays secret.
+    /// The fewest clients of a cohort that are in its sum.
+    pub(crate) fn survivors(self, clients: u32) -> u32 {
+        clients - self.dropout.floor_of(clients)
+    }
+
+    /// The fewest of those whose noise stays secret.
     fn honest(self, clients: u32) -> u32 {
-        clients - self.dropout.floor_of(clients) - self.collusion.ceil_of(clients)
+        self.survivors(clients).saturating_sub(self.collusion.ceil_of(clients)).max(1)
     }
 
     fn excess_in(self, clients: u32) -> f64 {
@@ -240,6 +251,11 @@ impl Calibration {
         let cohorts = f64::from(clients.div_ceil(self.largest));
         let variance = cohorts * self.excess_in(self.largest.min(clients)) * f64::from(self.length);
         self.multiplier * variance.sqrt() / f64::from(clients)
+    }
+
+    /// The same, if they were all in one cohort.
+    pub(crate) fn noise_to_signal_in_one(self, clients: u32) -> f64 {
+        Self { largest: clients, ..self }.noise_to_signal(clients)
     }
 
     pub fn encoding(self, scale: Scale, cohort: CohortId, clients: u32) -> Encoding {

@@ -26,7 +26,7 @@ fn reset(table: &mut Value, patch: Option<&Value>, followers: &Followers) {
 impl Task {
     /// Applies a JSON merge patch (RFC 7396), in which a null brings back a key's default.
     pub fn changed(&self, patch: &Map<String, Value>) -> Result<Self, TaskError> {
-        let mut settings = serde_json::json!(self);
+        let mut settings = self.stated();
         reset(&mut settings["server"], patch.get("server"), OF_SERVER);
         reset(&mut settings["schedule"], patch.get("schedule"), OF_SCHEDULE);
         for name in self.tables.keys() {

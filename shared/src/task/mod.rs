@@ -2,6 +2,7 @@
 
 mod change;
 mod data;
+mod derived;
 mod duration;
 mod evaluate;
 mod field;
@@ -66,6 +67,9 @@ pub struct Task {
     /// By the name of an embedding, or of its parameter.
     pub tables: BTreeMap<String, TableSettings>,
     pub statistics: Option<Statistics>,
+    /// The keys that were left out, and whose values follow from the noise. No file has this key.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub derived: Vec<String>,
 }
 
 impl Task {

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::{Field, TableSettings, Task, TaskError};
 use crate::data::Input;
+use crate::weights::Shape;
 
 /// In bytes: the longest line that an error shows with a mark under its fault.
 const SHOWN_LINE: usize = 200;
@@ -18,16 +19,18 @@ impl Task {
     pub(super) fn from_table(mut table: toml::Table) -> Result<Self, TaskError> {
         check_keys(&table)?;
         spell_out_words(&mut table);
-        let mut task: Self = serde_path_to_error::deserialize(table).map_err(|error| {
+        let mut task: Self = serde_path_to_error::deserialize(table.clone()).map_err(|error| {
             TaskError::value(
                 &error.path().to_string(),
                 format!("is wrong: {}", error.inner().message()),
             )
         })?;
+        task.note_left_out(&table);
         task.fill_schedule();
         task.tables.values_mut().for_each(TableSettings::fill);
         task.validate()?;
-        Ok(task)
+        // What a task with a model derives must wait for the model's shape.
+        if task.statistics.is_some() { task.derive(&Shape::NONE) } else { Ok(task) }
     }
 }
 

@@ -147,6 +147,7 @@ impl Task {
             data: Data { schema: self.data.schema.clone(), ..Data::default() },
             round: Round { clients, min_clients, deadline, step_timeout, ..Round::default() },
             secure: self.secure,
+            derived: self.derived.clone(),
             privacy: self.privacy.map(|own| Privacy { clip_norm, clip_quantile, clip_rate, ..own }),
             ..Self::default()
         };

@@ -9,7 +9,7 @@ use crate::staleness::MAX_STALENESS;
 use crate::vector::Width;
 
 /// Every client of a round holds a connection until it commits.
-const MAX_ROUND: u32 = 100_000;
+pub(super) const MAX_ROUND: u32 = 100_000;
 const MAX_NAME: usize = 64;
 const MAX_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
 const TIMES: std::ops::RangeInclusive<Duration> =

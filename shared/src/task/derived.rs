@@ -1,0 +1,134 @@
+//! What a task with `[privacy]` leaves out follows from its noise, so that it learns as it is.
+
+use std::cmp::min;
+
+use super::{Round, Task, TaskError};
+use crate::privacy::{Calibration, Privacy};
+use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
+use crate::weights::Shape;
+
+const CLIENTS: &str = "round.clients";
+const FEWEST: &str = "round.min_clients";
+const NORM: &str = "privacy.clip_norm";
+const QUANTILE: &str = "privacy.clip_quantile";
+
+/// The noise's length over the longest sum of the updates, in the smallest round. It leaves room
+/// for the noise to differ a little with the round's size.
+const NOISE_TO_SIGNAL: f64 = 0.95;
+/// A full round over the smallest.
+const SPARE: f64 = 1.25;
+/// The smallest sum that a client adds to by default, unless the server is local.
+const SMALLEST_SUM: u32 = 20;
+
+impl Task {
+    /// Notes which keys are to be derived, among those that the file's `table` lacks.
+    pub(super) fn note_left_out(&mut self, table: &toml::Table) {
+        let Some(privacy) = self.privacy else { return };
+        let is_left_out = |path: &&str| {
+            let (section, key) = path.split_once('.').expect("each has a section");
+            table.get(section).and_then(|section| section.get(key)).is_none()
+        };
+        let mut keys = Vec::from_iter([CLIENTS, FEWEST].into_iter().filter(is_left_out));
+        // With a stated multiplier, the votes on the norm would raise epsilon.
+        let may_adapt = privacy.epsilon.is_some() && self.statistics.is_none();
+        if may_adapt && [NORM, QUANTILE].iter().all(is_left_out) {
+            keys.extend([NORM, QUANTILE]);
+        }
+        self.derived = keys.into_iter().map(String::from).collect();
+        if self.derives(CLIENTS) {
+            self.round.clients = self.round.clients.max(self.round.min_clients);
+        }
+    }
+
+    fn derives(&self, key: &str) -> bool {
+        self.derived.iter().any(|derived| derived == key)
+    }
+
+    /// Gives the derived keys their values, for a model of this shape.
+    pub fn derive(mut self, shape: &Shape) -> Result<Self, TaskError> {
+        if self.derives(NORM) {
+            // About the length of a few steps. A norm that starts far too high fills the model
+            // with noise before it has come down.
+            let is_adam = self.train.optimizer.starts_with("adam");
+            let step = if is_adam { (shape.len() as f64).sqrt() } else { 10.0 };
+            let clip_norm = (step * self.train.learning_rate).clamp(1e-9, 1.0);
+            let adaptive = |own| Privacy { clip_norm, clip_quantile: Some(0.5), ..own };
+            self.privacy = self.privacy.map(adaptive);
+        }
+        if self.derives(CLIENTS) || self.derives(FEWEST) {
+            self.size_rounds(shape)?;
+        }
+        self.validate().map(|()| self)
+    }
+
+    fn size_rounds(&mut self, shape: &Shape) -> Result<(), TaskError> {
+        let Some(noise) = Calibration::unchecked(self, shape)? else { return Ok(()) };
+        let fewest = |holds: &dyn Fn(u32) -> bool| (MIN_CLIENTS..=MAX_CLIENTS).find(|&n| holds(n));
+        let audible = fewest(&|clients| noise.noise_to_signal_in_one(clients) <= NOISE_TO_SIGNAL);
+        let accepted = fewest(&|clients| noise.survivors(clients) >= SMALLEST_SUM);
+        let enough = audible.zip(accepted).map(|(audible, accepted)| audible.max(accepted));
+
+        if self.derives(CLIENTS) {
+            let clients = match (enough, self.round.cohort_size) {
+                (Some(enough), size) if size.is_none_or(|size| size >= enough) => {
+                    let full = (SPARE * f64::from(enough)).ceil() as u32;
+                    min(full, size.unwrap_or(MAX_CLIENTS))
+                }
+                // Each cohort brings the whole noise, so the ratio falls with the root of their number.
+                (_, Some(size)) => {
+                    let cohorts = (noise.noise_to_signal_in_one(size) / NOISE_TO_SIGNAL).powi(2);
+                    size.saturating_mul(cohorts.ceil() as u32)
+                }
+                (_, None) => u32::MAX,
+            };
+            if clients > super::validate::MAX_ROUND {
+                let problem = "is left out, and no round is large enough for the updates to stand \
+                               out from this noise; train fewer values, raise `privacy.epsilon`, \
+                               lower `privacy.max_participations`, or state it";
+                return Err(TaskError::value(CLIENTS, problem));
+            }
+            self.round.clients = clients.max(self.round.min_clients);
+        }
+        if self.derives(FEWEST) {
+            let Round { clients, cohort_size, .. } = self.round;
+            let cohort = clients / clients.div_ceil(cohort_size.unwrap_or(clients));
+            // Where even a full cohort is too small for a default client, only the noise counts.
+            let wanted = enough.filter(|&enough| enough <= cohort).or(audible);
+            self.round.min_clients = wanted.unwrap_or(cohort).min(cohort).max(MIN_CLIENTS);
+        }
+        Ok(())
+    }
+
+    /// The task with the plain defaults in place of what was derived. Unlike the derived values,
+    /// this changes only when its file does.
+    pub fn as_written(&self) -> Self {
+        let (mut written, round) = (self.clone(), Round::default());
+        if self.derives(CLIENTS) {
+            written.round.clients = round.clients;
+        }
+        if self.derives(FEWEST) {
+            written.round.min_clients = round.min_clients;
+        }
+        if self.derives(NORM) {
+            let Privacy { clip_norm, clip_quantile, .. } = Privacy::default();
+            written.privacy = self.privacy.map(|own| Privacy { clip_norm, clip_quantile, ..own });
+        }
+        Self { derived: Vec::new(), ..written }
+    }
+
+    /// The task as JSON, with nulls for the keys that new settings derive anew.
+    pub(super) fn stated(&self) -> serde_json::Value {
+        let mut keys = Vec::from_iter(self.derived.iter().map(String::as_str));
+        // A task that gains `[privacy]` has no record of what it left out.
+        let (own, plain) = (&self.round, Round::default());
+        if self.privacy.is_none() {
+            keys.extend((own.clients == plain.clients).then_some(CLIENTS));
+            keys.extend((own.min_clients == plain.min_clients).then_some(FEWEST));
+        }
+        let mut settings = serde_json::json!(Self { derived: Vec::new(), ..self.clone() });
+        for (section, key) in keys.iter().filter_map(|path| path.split_once('.')) {
+            settings[section][key] = serde_json::Value::Null;
+        }
+        settings
+    }
+}
