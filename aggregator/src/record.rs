@@ -34,6 +34,16 @@ pub struct RoundRecord {
     #[schema(value_type = String)]
     pub precision: Precision,
     pub saturated_clients: u32,
+    /// The clients whose updates were so far above the normal ones that they gave up weight.
+    #[serde(default)]
+    pub outliers: u32,
+    /// What the mean update was multiplied by, if it was itself far above the normal ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scaled_by: Option<f64>,
+    /// The clients whose training reached NaN or infinity since the last round. Under `[privacy]`
+    /// it is an estimate, and 0 unless it stands out from the noise.
+    #[serde(default)]
+    pub diverged: u32,
     pub bits: u8,
     /// Of one client's masked update, and of the weights that it trained on.
     pub upload_bytes: usize,

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use covey_shared::encoding::Aggregate;
+use covey_shared::encoding::{Aggregate, Bounded, Clipping, Closing, Outliers};
 use covey_shared::{CohortId, weights};
 use tokio::sync::mpsc;
 
@@ -51,11 +51,13 @@ impl Committer {
         let mut views = cluster.watch();
         loop {
             let (running, view) = (coordinator.rounds().running(), cluster.view());
+            // An idle task must not wake for the views that other tasks' rounds bring.
+            let is_waiting = !running.is_empty();
             for id in running.into_iter().filter(|&id| !view.is_running(id)) {
                 self.collect(id).await?;
             }
             tokio::select! {
-                _ = views.changed() => {}
+                _ = views.changed(), if is_waiting => {}
                 work = queue.recv() => match work.ok_or(Superseded)? {
                     Work::Placed => {}
                     Work::Overdue { cause } => {
@@ -159,9 +161,16 @@ impl Committer {
             aggregate.close_noised(privacy, stored.task.round.clients);
             spent = persist!(cluster.store.spent(stored).await)?;
         }
-        let (scale, cohorts) = (aggregate.next, summed.clone());
-
         let (began, head) = (Instant::now(), lock(latest).head);
+        let (aggregate, bounded) = self.compute(|coordinator| bound(coordinator, aggregate)).await;
+        let (scale, cohorts) = (aggregate.next, summed.clone());
+        let Bounded { outliers, scaled_by } = match bounded {
+            Ok(bounded) => bounded,
+            Err(cause) => {
+                persist!(cluster.store.abandon(stored, &summed, &cause.to_string()).await)?;
+                return Ok(Basis { scale, ..lock(latest).basis(stored) });
+            }
+        };
         let stepped = persist!(table::step(&cluster.store, stored, &head, &aggregate).await)?;
         let next = self.compute(move |coordinator| {
             let (change, tables): (Option<TableChange>, Vec<TableRecord>) = stepped?;
@@ -171,6 +180,9 @@ impl Committer {
             let record = RoundRecord {
                 failed_cohorts: failed,
                 tables,
+                outliers,
+                scaled_by,
+                diverged: aggregate.clipping.map_or(0, Clipping::diverged),
                 staleness: turnout.staleness,
                 epsilon: spent.and_then(|spent| spent.epsilon),
                 // After a change of host, this one has not seen them all come.
@@ -199,6 +211,23 @@ impl Committer {
         }
         Ok(Basis { scale, ..lock(latest).basis(stored) })
     }
+}
+
+/// Under noise, each update was clipped already.
+fn bound(coordinator: &Coordinator, mut sum: Aggregate) -> (Aggregate, Result<Bounded, Outliers>) {
+    let (stored, basis) = (&coordinator.stored, coordinator.rounds().basis());
+    if sum.clipping.is_some() {
+        return (sum, Ok(Bounded::default()));
+    }
+    let weights = lock(&coordinator.latest).weights.bytes.clone();
+    let bounded = sum.close_exact(&Closing {
+        task: &stored.task,
+        round: basis.round + 1,
+        scale: basis.scale,
+        weights: &weights::from_bytes(&weights),
+        statistics: &stored.shape.statistics(),
+    });
+    (sum, bounded)
 }
 
 fn next_version(coordinator: &Coordinator, aggregate: &Aggregate) -> Result<Version, String> {
@@ -247,6 +276,9 @@ fn record(
         clip_norm: aggregate.clipping.map(|clipping| clipping.norm),
         precision: aggregate.precision,
         saturated_clients: aggregate.saturated_clients,
+        outliers: 0,
+        scaled_by: None,
+        diverged: 0,
         bits: aggregate.bits,
         upload_bytes: aggregate.upload_bytes,
         download_bytes: version.download().bytes.len(),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::scale::Seen;
 use super::sketch::{checksum, trained_places};
 use super::update::{METRIC_UNIT, TOTALS, WEIGHT_UNIT};
-use super::{Clipping, Encoding, Precision, RowSums, Scale};
+use super::{Clipping, Encoding, Histograms, Precision, RowSums, Scale};
 use crate::vector::Vector;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,6 +43,9 @@ pub struct Aggregate {
     pub next: Scale,
     /// Present if the sums are noised.
     pub clipping: Option<Clipping>,
+    /// Present if every client measured its update.
+    #[serde(default)]
+    pub sizes: Option<Histograms>,
 }
 
 impl Aggregate {
@@ -67,8 +70,8 @@ impl Aggregate {
             bits: self.bits.max(other.bits),
             upload_bytes: self.upload_bytes.max(other.upload_bytes),
             next: self.next.cover(other.next),
-            clipping: (self.clipping.zip(other.clipping))
-                .map(|(own, other)| Clipping { votes: own.votes + other.votes, ..own }),
+            clipping: self.clipping.zip(other.clipping).map(|(own, other)| own.add(other)),
+            sizes: self.sizes.zip(other.sizes).map(|(own, other)| own.add(other)),
         }
     }
 }
@@ -91,6 +94,7 @@ impl Encoding {
         let [weight, examples, loss, accuracy, saturated] =
             [(); TOTALS].map(|()| totals.next().unwrap_or(0));
         let steps = self.steps.then(|| totals.next().unwrap_or(0) as f64 / METRIC_UNIT);
+        let sizes = self.bounds.and_then(|_| Histograms::read(totals.by_ref(), survivors));
         let step = self.step(clients);
         let mut values: Vec<f64> = vector.values().map(|value| value as f64 * step).collect();
         let peak = values.iter().fold(step, |peak, value| value.abs().max(peak));
@@ -149,6 +153,7 @@ impl Encoding {
             upload_bytes: self.layout().upload_bytes(),
             next,
             clipping: None,
+            sizes,
         })
     }
 }

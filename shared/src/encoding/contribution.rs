@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use zeroize::Zeroizing;
 
-use super::Rows;
+use super::{Rows, Sizes};
 
 /// With this, a count or weight stays under 2⁴⁸ and fits its lane in the largest cohort.
 const MAX_EXAMPLES: u64 = 1 << 24;
@@ -21,6 +21,16 @@ pub struct Contribution {
     pub(super) loss: f32,
     pub(super) accuracy: f32,
     pub(super) steps: Option<f32>,
+    /// What its norms are divided by to give its sizes.
+    pub(super) allowance: Sizes,
+    pub(super) failure: Option<Failure>,
+}
+
+/// Why a client has only zeros to add to a sum with noise.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Failure {
+    Diverged,
+    Other,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -59,7 +69,20 @@ impl Contribution {
             loss,
             accuracy,
             steps: None,
+            allowance: [1.0; 2],
+            failure: None,
         })
+    }
+
+    /// Stands in for an update that could not be made. Staying away would tell the aggregator so.
+    pub fn failed(length: usize, failure: Failure) -> Self {
+        let zeros = Self::new(vec![0.0; length], 1, None, 0.0, 0.0).expect("zeros are finite");
+        Self { failure: Some(failure), ..zeros }
+    }
+
+    /// Gives the [`allowance`](super::allowance) for the steps that were taken.
+    pub fn with_allowance(self, allowance: Sizes) -> Self {
+        Self { allowance, ..self }
     }
 
     pub fn with_rows(self, rows: Vec<Rows>) -> Result<Self, ContributionError> {

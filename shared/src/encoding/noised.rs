@@ -6,15 +6,40 @@ use rand::rngs::{StdRng, SysRng};
 use serde::{Deserialize, Serialize};
 
 use super::{Aggregate, Encoding, Precision, Scale, Sketch};
-use crate::privacy::{Noise, Privacy};
+use crate::privacy::{Mechanism, Noise, Privacy};
 use crate::vector::Vector;
+
+/// Noise alone passes this many of its deviations in one round of 30,000.
+const SIGNIFICANT: f64 = 4.0;
 
 /// What noised sums say besides the update. Their other totals are unknown, and left at zero.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Clipping {
     pub norm: f64,
     /// The updates that fitted the norm, less those that did not.
-    pub(super) votes: f64,
+    votes: f64,
+    /// The clients that diverged, with noise of this variance.
+    #[serde(default)]
+    diverged: f64,
+    #[serde(default)]
+    variance: f64,
+}
+
+impl Clipping {
+    pub(super) fn add(self, other: Self) -> Self {
+        Self {
+            norm: self.norm,
+            votes: self.votes + other.votes,
+            diverged: self.diverged + other.diverged,
+            variance: self.variance + other.variance,
+        }
+    }
+
+    /// An estimate, which is 0 unless it stands out from the noise.
+    pub fn diverged(self) -> u32 {
+        let stands_out = self.diverged > SIGNIFICANT * self.variance.sqrt();
+        if stands_out { self.diverged.round() as u32 } else { 0 }
+    }
 }
 
 impl Encoding {
@@ -38,7 +63,17 @@ impl Encoding {
         for ((place, run), lane) in sketch.picks(sum.len()).zip(lanes) {
             sum[place] = f64::from(lane) * (run as f64).sqrt() * self.range / noise.steps;
         }
-        let votes = totals.first().map_or(0.0, |&votes| votes as f64 / noise.vote() as f64);
+        let mut clipping = Clipping { norm: self.range, votes: 0.0, diverged: 0.0, variance: 0.0 };
+        if noise.votes {
+            clipping.votes = totals[0] as f64 / noise.vote() as f64;
+        }
+        if self.diverged {
+            let draws = if noise.mechanism == Mechanism::Central { 1 } else { survivors };
+            let one = noise.steps.floor();
+            clipping.diverged =
+                (totals[usize::from(noise.votes)] as f64 / one).min(survivors.into());
+            clipping.variance = noise.variance * f64::from(draws) / (one * one);
+        }
         Aggregate {
             sum,
             tables: Vec::new(),
@@ -55,7 +90,8 @@ impl Encoding {
             bits: self.width.bits(),
             upload_bytes: self.layout().upload_bytes(),
             next: Scale::FIRST,
-            clipping: Some(Clipping { norm: self.range, votes }),
+            clipping: Some(clipping),
+            sizes: None,
         }
     }
 }
@@ -64,7 +100,7 @@ impl Aggregate {
     /// Closes a private round that wanted this many `clients`. They are the denominator however
     /// many came, so a short round takes a shorter step, and not a noisier one.
     pub fn close_noised(&mut self, privacy: &Privacy, clients: u32) {
-        let Some(Clipping { norm, votes }) = self.clipping else { return };
+        let Some(Clipping { norm, votes, .. }) = self.clipping else { return };
         self.weight = clients.max(self.clients).into();
         if let Some(quantile) = privacy.clip_quantile {
             let fitted = 0.5 + 0.5 * votes / f64::from(self.clients);

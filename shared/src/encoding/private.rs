@@ -6,7 +6,7 @@ use rand::Rng;
 use zeroize::Zeroizing;
 
 use super::update::{norm, round};
-use super::{Contribution, Encoding, Sketch};
+use super::{Contribution, Encoding, Failure, Sketch};
 use crate::privacy::Noise;
 use crate::vector::Vector;
 
@@ -21,9 +21,19 @@ impl Encoding {
         self.noise
     }
 
+    /// Adds a total, with noise like any other. A client that diverged spends on it the norm that
+    /// its update would have had, so it costs no privacy.
+    pub fn counting_diverged(self) -> Option<Self> {
+        self.noise.map(|_| Self { diverged: true, ..self })
+    }
+
+    pub fn counts_diverged(self) -> bool {
+        self.diverged
+    }
+
     pub(super) fn encode_noised(
         self,
-        Contribution { update, discount, .. }: &Contribution,
+        Contribution { update, discount, failure, .. }: &Contribution,
         (noise, sketch): (Noise, Sketch),
         rng: &mut impl Rng,
     ) -> Vector {
@@ -41,8 +51,13 @@ impl Encoding {
         let scale = noise.steps / norm(&values).max(noise.steps);
 
         let vote = if size <= self.range { noise.vote() } else { -noise.vote() };
-        let votes = Zeroizing::new([vote + noise.of_client(rng)]);
+        let vote = if failure.is_some() { 0 } else { vote };
+        let diverged = i64::from(*failure == Some(Failure::Diverged)) * noise.steps as i64;
+        let totals =
+            noise.votes.then_some(vote).into_iter().chain(self.diverged.then_some(diverged));
+        let totals =
+            Zeroizing::new(Vec::from_iter(totals.map(|total| total + noise.of_client(rng))));
         let lane = |&value: &f32| round(f64::from(value) * scale, rng) + noise.of_client(rng);
-        Vector::new(self.layout(), values.iter().map(lane), &*votes)
+        Vector::new(self.layout(), values.iter().map(lane), &totals)
     }
 }

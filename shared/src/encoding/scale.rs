@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::outliers::Bounds;
 use super::sketch::span;
 use super::update::{RANGES, WEIGHT_UNIT, power};
 use super::{Capacity, Encoding, Sketch, Sparse};
@@ -78,6 +79,8 @@ pub struct Scale {
     /// For the rows of embedding tables.
     #[serde(skip_serializing_if = "Option::is_none")]
     room: Option<Capacity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) bounds: Option<Bounds>,
 }
 
 /// The root mean square of a sum's trained values, in a cohort of some size.
@@ -97,8 +100,14 @@ impl Level {
 
 impl Scale {
     /// For a task whose updates nobody has seen yet.
-    pub const FIRST: Self =
-        Self { wide: true, range: power(24), level: None, clip_norm: None, room: None };
+    pub const FIRST: Self = Self {
+        wide: true,
+        range: power(24),
+        level: None,
+        clip_norm: None,
+        room: None,
+        bounds: None,
+    };
     /// A scale at which every encoding has its smallest size.
     pub const SETTLED: Self = Self {
         wide: false,
@@ -135,6 +144,10 @@ impl Scale {
         Self { clip_norm: Some(clamp(norm)), ..self }
     }
 
+    pub(super) fn with_bounds(self, bounds: Bounds) -> Self {
+        Self { bounds: Some(bounds), ..self }
+    }
+
     /// A scale that holds the sums of both.
     pub(super) fn cover(self, other: Self) -> Self {
         let larger = |(a, b): (Level, Level)| if a.at(b.clients) > b.rms { a } else { b };
@@ -160,29 +173,12 @@ impl Scale {
         let sketch = (kept > 0).then_some(Sketch { seed: cohort.0, kept, statistics });
         if let (Some(bits), Some(level), Some(_)) = (compression.bits, self.level, sketch) {
             let range = RING_HEADROOM * level.at(clients) * unevenness(kept as usize);
-            let width = Width::Narrow(bits);
-            return Encoding {
-                width,
-                range: clamp(range),
-                length,
-                sketch,
-                steps: false,
-                noise: None,
-                sparse: None,
-            };
+            return Encoding::plain(Width::Narrow(bits), clamp(range), length, sketch);
         }
         let width = if self.wide { Width::Bits64 } else { Width::Bits32 };
         let sketch = sketch.filter(|_| compression.keep < 1.0);
         let sparse = self.room.map(|room| Sparse { seed: cohort.0, capacity: room.at(clients) });
-        Encoding {
-            width,
-            range: clamp(self.range),
-            length,
-            sketch,
-            steps: false,
-            noise: None,
-            sparse,
-        }
+        Encoding { sparse, ..Encoding::plain(width, clamp(self.range), length, sketch) }
     }
 }
 

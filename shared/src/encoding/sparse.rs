@@ -5,7 +5,7 @@ use rand::Rng;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::update::{Weight, peak, totals};
+use super::update::peak;
 use super::{Contribution, Encoding};
 use crate::Digest;
 use crate::iblt::Iblt;
@@ -86,7 +86,7 @@ impl Encoding {
     ) -> Vector {
         let Contribution { update, rows, .. } = contribution;
         let largest = rows.iter().fold(peak(update), |all, rows| all.max(peak(&rows.values)));
-        let weight = Weight::new(contribution, self.range / largest);
+        let (weight, totals) = self.weigh(contribution, self.range / largest, clients);
         // At its full size from the start, so that no copy is left unwiped.
         let mut lanes = Zeroizing::new(Vec::with_capacity(self.layout().values));
         lanes.extend(self.lanes(update, weight, clients, rng));
@@ -99,6 +99,6 @@ impl Encoding {
                 iblt.insert(&mut lanes[start..], &key.to_le_bytes(), values);
             }
         }
-        Vector::new(self.layout(), lanes.iter().copied(), &totals(contribution, weight, clients))
+        Vector::new(self.layout(), lanes.iter().copied(), &totals)
     }
 }

@@ -6,13 +6,17 @@ use rand::{Rng, RngExt};
 use zeroize::Zeroizing;
 
 use super::sketch::{checksum, span, trained_places};
-use super::{Contribution, Sketch, Sparse};
+use super::{Contribution, Sizes, Sketch, Sparse, sizes};
 use crate::Digest;
 use crate::privacy::Noise;
 use crate::vector::{Layout, Vector, Width};
 
 /// The most trained parameters that a task may have.
 pub const MAX_PARAMETERS: u32 = 50_000_000;
+
+/// What a client says that it can encode. A cohort uses the lowest of its members' revisions, and
+/// from 1 on has [bounds](Encoding::with_bounds) or a [count of those who diverged](Encoding::counting_diverged).
+pub const REVISION: u16 = 1;
 
 /// Covers every finite `f32` times any weight, and ends the search when updates are truly zero.
 pub(super) const RANGES: RangeInclusive<f64> = power(-40)..=power(160);
@@ -45,6 +49,10 @@ pub struct Encoding {
     /// Whether updates are divided by their steps, and one more total has weight × steps.
     pub(super) steps: bool,
     pub(super) sparse: Option<Sparse>,
+    /// With these, the histograms of the updates' sizes follow the totals so far.
+    pub(super) bounds: Option<Sizes>,
+    /// Whether a sum with noise ends in a total that counts the clients that diverged.
+    pub(super) diverged: bool,
 }
 
 impl Encoding {
@@ -56,15 +64,12 @@ impl Encoding {
                 (1..=length.saturating_sub(statistics)).contains(&kept)
             });
         let valid = RANGES.contains(&range) && length <= MAX_PARAMETERS && sketch_fits;
-        valid.then_some(Self {
-            width,
-            range,
-            length,
-            sketch,
-            steps: false,
-            noise: None,
-            sparse: None,
-        })
+        valid.then_some(Self::plain(width, range, length, sketch))
+    }
+
+    pub(super) fn plain(width: Width, range: f64, length: u32, sketch: Option<Sketch>) -> Self {
+        let (noise, sparse, bounds) = (None, None, None);
+        Self { width, range, length, sketch, noise, sparse, bounds, steps: false, diverged: false }
     }
 
     pub fn with_steps(self, steps: bool) -> Self {
@@ -87,12 +92,15 @@ impl Encoding {
         self.length as usize
     }
 
-    /// A sketch's checksum and running statistics follow the totals. With noise there are only votes.
+    /// A sketch's checksum and running statistics follow the totals. With noise there are only counts.
     pub fn layout(self) -> Layout {
         let (values, extra) =
             self.sketch.map_or((self.length, 0), |sketch| (sketch.kept, 1 + sketch.statistics));
-        let totals = TOTALS + usize::from(self.steps) + extra as usize;
-        let totals = self.noise.map_or(totals, |noise| noise.votes.into());
+        let histograms = self.bounds.map_or(0, |_| sizes::LANES);
+        let totals = match self.noise {
+            Some(noise) => usize::from(noise.votes) + usize::from(self.diverged),
+            None => TOTALS + usize::from(self.steps) + histograms + extra as usize,
+        };
         let rows: u64 = self.iblts().iter().map(|iblt| iblt.lanes()).sum();
         Layout { width: self.width, values: values as usize + rows as usize, totals }
     }
@@ -106,6 +114,10 @@ impl Encoding {
             &[task.as_bytes(), &version, &graph.0, &weights.0, &range, seed],
         );
         let subject = self.sparse.map_or(subject, |sparse| sparse.bind(subject));
+        let subject = self.bounds.map_or(subject, |bounds| {
+            let bounds = bounds.map(f64::to_le_bytes);
+            Digest::of_parts("covey bounds", &[&subject.0, bounds.as_flattened()])
+        });
         self.noise.map_or(subject, |Noise { mechanism, steps, variance, votes }| {
             let (steps, variance) = (steps.to_le_bytes(), variance.to_le_bytes());
             let flags = [mechanism as u8, votes.into()];
@@ -141,8 +153,7 @@ impl Encoding {
         }
         let Contribution { update, statistics, .. } = contribution;
         let Some(sketch) = self.sketch else {
-            let weight = Weight::new(contribution, self.range / peak(update));
-            let totals = totals(contribution, weight, clients);
+            let (weight, totals) = self.weigh(contribution, self.range / peak(update), clients);
             return Vector::new(self.layout(), self.lanes(update, weight, clients, rng), &totals);
         };
 
@@ -158,8 +169,8 @@ impl Encoding {
         } else {
             peak(&kept)
         };
-        let weight =
-            Weight::new(contribution, (self.range / size).min(STATISTICS_RANGE / peak(&exact)));
+        let fitting = (self.range / size).min(STATISTICS_RANGE / peak(&exact));
+        let (weight, mut totals) = self.weigh(contribution, fitting, clients);
         let lanes: Zeroizing<Vec<i64>> = Zeroizing::new(if self.width.is_narrow() {
             // Scaled first, so that the rotation cannot overflow a float.
             let scale = weight.factor() / self.step(clients);
@@ -170,10 +181,39 @@ impl Encoding {
             self.lanes(&kept, weight, clients, rng).collect()
         });
 
-        let mut totals = totals(contribution, weight, clients);
         totals.push(checksum(lanes.iter().copied()));
         totals.extend(self.of_statistics().lanes(&exact, weight, clients, rng));
         Vector::new(self.layout(), lanes.iter().copied(), &totals)
+    }
+
+    /// A client's weight, and its totals up to a sketch's. With a weight above `fitting`, the
+    /// update would not fit its range.
+    pub(super) fn weigh(
+        self,
+        contribution: &Contribution,
+        fitting: f64,
+        clients: u32,
+    ) -> (Weight, Zeroizing<Vec<i64>>) {
+        let (share, histograms) = self.measure(contribution);
+        let (wanted, discount) = (contribution.weight as f64 * share, contribution.discount);
+        let weight = Weight { units: (wanted.min(fitting) * WEIGHT_UNIT) as i64, discount };
+        // An outlier's examples shrink with its weight. The gap between the two totals would
+        // otherwise be its own count.
+        let examples = (contribution.examples as f64 * share).round();
+        let limit = Width::Bits64.bound(clients);
+        let total = |mean: f32, count: f64| {
+            ((f64::from(mean) * count * METRIC_UNIT).round() as i64).clamp(-limit, limit)
+        };
+        let totals: [i64; TOTALS] = [
+            weight.units,
+            examples as i64,
+            total(contribution.loss, examples),
+            total(contribution.accuracy, examples),
+            (fitting < wanted).into(),
+        ];
+        let steps = contribution.steps.map(|steps| total(steps, weight.value()));
+        let totals = totals.into_iter().chain(steps).chain(histograms.iter().copied());
+        (weight, Zeroizing::new(totals.collect()))
     }
 
     pub(super) fn of_statistics(self) -> Self {
@@ -196,18 +236,10 @@ impl Encoding {
 #[derive(Clone, Copy)]
 pub(super) struct Weight {
     units: i64,
-    lowered: bool,
     discount: f64,
 }
 
 impl Weight {
-    /// With a weight above `fitting`, the update would not fit its range.
-    pub(super) fn new(contribution: &Contribution, fitting: f64) -> Self {
-        let (wanted, discount) = (contribution.weight as f64, contribution.discount);
-        let units = (wanted.min(fitting) * WEIGHT_UNIT) as i64;
-        Self { units, lowered: fitting < wanted, discount }
-    }
-
     /// What the update is multiplied by.
     fn factor(self) -> f64 {
         self.value() * self.discount
@@ -216,27 +248,6 @@ impl Weight {
     fn value(self) -> f64 {
         self.units as f64 / WEIGHT_UNIT
     }
-}
-
-pub(super) fn totals(
-    contribution: &Contribution,
-    weight: Weight,
-    clients: u32,
-) -> Zeroizing<Vec<i64>> {
-    let limit = Width::Bits64.bound(clients);
-    let total = |mean: f32, count: f64| {
-        ((f64::from(mean) * count * METRIC_UNIT).round() as i64).clamp(-limit, limit)
-    };
-    let metric = |mean| total(mean, contribution.examples as f64);
-    let totals: [i64; TOTALS] = [
-        weight.units,
-        contribution.examples as i64,
-        metric(contribution.loss),
-        metric(contribution.accuracy),
-        weight.lowered.into(),
-    ];
-    let steps = contribution.steps.map(|steps| total(steps, weight.value()));
-    Zeroizing::new(totals.into_iter().chain(steps).collect())
 }
 
 pub(super) fn peak(values: &[f32]) -> f64 {

@@ -1,0 +1,195 @@
+//! Keeps one client's wild update from wrecking the model, and leaves other rounds as they are.
+//!
+//! The bounds on clients' updates follow the median of their [sizes](super::sizes). The mean has
+//! a bound too, for clients that do not keep to theirs.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::sizes::{BINS, BINS_PER_LANE, LANES, Sizes, allowance, share, top_of};
+use super::sketch::trained_places;
+use super::update::norm;
+use super::{Aggregate, Scale};
+use crate::Digest;
+use crate::task::Task;
+use crate::training::Training;
+
+/// A bound over the size that is normal.
+const HEADROOM: f64 = 8.0;
+/// How far a bound may rise in a round, so that even a round of outliers cannot bring itself in.
+const GROWTH: f64 = 4.0;
+/// How far it falls in a round in which no update comes near it.
+const DECAY: f64 = 0.95;
+/// One step with a gradient of this norm is never an outlier. A model that has learned well has
+/// gradients near zero on most clients, and the few others are those that it must hear.
+const ORDINARY_GRADIENT: f64 = 10.0;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("updates were far larger than the normal ones, so the round is run again with new bounds")]
+pub struct Outliers;
+
+/// What a task's rounds have shown to be normal.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Bounds {
+    /// Of the `[train]` that they hold for.
+    training: Digest,
+    /// `None` until a round's clients have all measured their updates.
+    updates: Option<Sizes>,
+    /// `None` until a round has committed.
+    mean: Option<Sizes>,
+}
+
+/// How many clients had a size in each bin: of the trained values, and then of the statistics.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Histograms(Vec<u32>);
+
+impl Histograms {
+    /// `None` unless each of the `clients` is in them once.
+    pub(super) fn read(lanes: impl Iterator<Item = i64>, clients: u32) -> Option<Self> {
+        let counts = |lane: i64| (0..BINS_PER_LANE).map(move |at| (lane >> (16 * at)) as u16);
+        let counts = Vec::from_iter(lanes.take(LANES).flat_map(counts).map(u32::from));
+        let is_whole = counts.chunks(BINS).all(|part| part.iter().sum::<u32>() == clients);
+        is_whole.then_some(Self(counts))
+    }
+
+    pub(super) fn add(self, other: Self) -> Self {
+        Self(self.0.into_iter().zip(other.0).map(|(own, other)| own + other).collect())
+    }
+
+    /// A part's bins, each with its count. An update that changed nothing says nothing of the scale.
+    fn bins(&self, part: usize) -> impl Iterator<Item = (usize, u32)> {
+        self.0.iter().copied().skip(part * BINS).take(BINS).enumerate().skip(1)
+    }
+
+    fn count_from(&self, part: usize, size: f64) -> u32 {
+        self.bins(part).filter(|&(bin, _)| top_of(bin - 1) >= size).map(|(_, count)| count).sum()
+    }
+
+    /// Rounded up to its bin's top. Of two middle ones, the smaller.
+    fn median(&self, part: usize) -> f64 {
+        let (all, mut seen) = (self.count_from(part, 0.0), 0);
+        let middle = self.bins(part).find(|(_, count)| {
+            seen += count;
+            2 * seen >= all
+        });
+        middle.map_or(0.0, |(bin, _)| top_of(bin))
+    }
+
+    fn next_bound(&self, part: usize, former: Option<f64>) -> f64 {
+        let wanted = HEADROOM * self.median(part);
+        let Some(former) = former else { return wanted };
+        let is_needed = self.count_from(part, former / GROWTH) > 0;
+        wanted.clamp(if is_needed { former } else { DECAY * former }, GROWTH * former)
+    }
+}
+
+/// What the bounds did to a round.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Bounded {
+    /// The clients that gave up weight.
+    pub outliers: u32,
+    /// What the mean was multiplied by, if it was over its bound.
+    pub scaled_by: Option<f64>,
+}
+
+/// The round that an aggregate is of.
+pub struct Closing<'a> {
+    pub task: &'a Task,
+    /// The first is round 1.
+    pub round: u32,
+    /// By which its cohorts were encoded.
+    pub scale: Scale,
+    /// Those that it trained, and where the running statistics lie among them.
+    pub weights: &'a [f32],
+    pub statistics: &'a [Range<usize>],
+}
+
+impl Scale {
+    /// Other settings make updates of other sizes, so their bounds are found anew.
+    fn bounds_for(self, training: &Training) -> Bounds {
+        let training = Digest::of(serde_json::json!(training).to_string().as_bytes());
+        let known = self.bounds.filter(|bounds| bounds.training == training);
+        known.unwrap_or(Bounds { training, updates: None, mean: None })
+    }
+
+    /// What a roster tells clients.
+    pub(crate) fn update_bounds(self, training: &Training) -> Sizes {
+        self.bounds_for(training).updates.unwrap_or([f64::INFINITY; 2])
+    }
+}
+
+impl Aggregate {
+    /// Bounds the mean of a round without noise. Even if the round must be run again,
+    /// [`Self::next`] has the new bounds.
+    pub fn close_exact(&mut self, closing: &Closing<'_>) -> Result<Bounded, Outliers> {
+        let &Closing { task, round, scale, weights, statistics } = closing;
+        let (training, former) = (task.training_in(round), scale.bounds_for(&task.train));
+        let usual = allowance(&training, steps(&training, self.examples / u64::from(self.clients)));
+        let largest = allowance(&training, steps(&training, self.examples));
+        let present = statistics.iter().map(|range| norm(&weights[range.clone()]));
+        let ordinary = [ORDINARY_GRADIENT * training.learning_rate, present.fold(0.0, f64::hypot)];
+        let least = each(|part| (ordinary[part] / usual[part]).max(top_of(0)));
+
+        let (mut next, mut outliers) = (former, 0);
+        let mut limits = former.mean.unwrap_or([f64::INFINITY; 2]);
+        if let Some(sizes) = &self.sizes {
+            let of_part = |part| former.updates.map(|bounds| bounds[part]);
+            let bounds = each(|part| sizes.next_bound(part, of_part(part)).max(least[part]));
+            let over = former.updates.unwrap_or(bounds);
+            outliers = sizes.count_from(0, over[0]).max(sizes.count_from(1, over[1]));
+            next.updates = Some(bounds);
+            // Either no client knew a bound, or none was near enough to it to count.
+            if outliers > 0 && (former.updates.is_none() || self.examples == 0) {
+                self.next = scale.with_bounds(next);
+                return Err(Outliers);
+            }
+            // One client may have nearly all the examples, and then its update is the mean.
+            limits = each(|part| limits[part].max(bounds[part] * largest[part] / usual[part]));
+        }
+
+        let lengths = self.mean_lengths(statistics);
+        let sizes = each(|part| lengths[part] / usual[part]);
+        let kept = share(sizes, limits);
+        if kept < 1.0 {
+            let rows = self.tables.iter_mut().flat_map(|table| table.rows.values_mut());
+            self.sum.iter_mut().chain(rows.flatten()).for_each(|value| *value *= kept);
+            // Such a sum says nothing of the range that the next one needs.
+            self.next = scale;
+        } else if self.weight > 0.0 {
+            let lately = former.mean.unwrap_or_default();
+            let bound = |part: usize| (HEADROOM * sizes[part]).max(DECAY * lately[part]);
+            next.mean = Some(each(|part| bound(part).max(least[part])));
+        }
+        let change = task.training_in(round + 1).learning_rate / training.learning_rate;
+        for [trained, _] in next.updates.iter_mut().chain(&mut next.mean) {
+            *trained = (*trained * change).max(top_of(0)).min(f64::from(f32::MAX));
+        }
+        self.next = self.next.with_bounds(next);
+        Ok(Bounded { outliers, scaled_by: (kept < 1.0).then_some(kept) })
+    }
+
+    /// The L2 norms of the mean update.
+    fn mean_lengths(&self, statistics: &[Range<usize>]) -> Sizes {
+        if self.weight <= 0.0 {
+            return [0.0; 2];
+        }
+        let square = |place: usize| self.sum[place].powi(2);
+        let rows = self.tables.iter().flat_map(|table| table.rows.values().flatten());
+        let trained = trained_places(self.sum.len(), statistics).map(square);
+        let trained: f64 = trained.chain(rows.map(|value| value * value)).sum();
+        let statistics: f64 = statistics.iter().cloned().flatten().map(square).sum();
+        let steps = self.steps.map_or(1.0, |steps| steps.abs() / self.weight);
+        [trained.sqrt() * steps / self.weight, statistics.sqrt() / self.weight]
+    }
+}
+
+fn each(of_part: impl FnMut(usize) -> f64) -> Sizes {
+    std::array::from_fn(of_part)
+}
+
+/// Those that a client with so many examples takes.
+fn steps(training: &Training, examples: u64) -> u64 {
+    let all = examples.div_ceil(training.batch_size.into()).saturating_mul(training.epochs.into());
+    all.min(training.max_steps.map_or(u64::MAX, u64::from))
+}
