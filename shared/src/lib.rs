@@ -7,6 +7,7 @@ pub mod encoding;
 pub mod evaluation;
 pub mod iblt;
 mod ids;
+pub mod policy;
 pub mod privacy;
 mod refusal;
 pub mod secagg;

@@ -12,6 +12,7 @@ use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
 use super::Output;
+use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use crate::access::TokenArgs;
 use crate::store::shape_of;
@@ -48,6 +49,7 @@ struct Report<'a> {
     graph_bytes: usize,
     #[serde(flatten)]
     privacy: Option<Outlook>,
+    elsewhere: Elsewhere,
     task: &'a Task,
 }
 
@@ -98,6 +100,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             let inputs = table.inputs.iter().map(|&at| graph.inputs()[at].name.clone()).collect();
             Table { name: short_name(&table.name).into(), dim: table.dim, inputs, room }
         });
+    let calibration = Calibration::of(task, &shape)?;
     let report = Report {
         name: &task.name,
         parameters: graph.parameter_count(),
@@ -119,7 +122,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             bits => shape.quantize(graph.initial_weights(), bits).len(),
         },
         graph_bytes: graph.skeleton().len(),
-        privacy: Calibration::of(task, &shape)?.map(|noise| Outlook::new(task, noise, has_tokens)),
+        privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
+        elsewhere: Elsewhere::new(task, calibration),
         task,
     };
     output.print(&report, || report.to_text())
@@ -171,6 +175,7 @@ impl Report<'_> {
                 bytes(self.wide_upload_bytes)
             ),
         });
+        lines.push(self.elsewhere.to_text());
         lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         lines.join("\n")
     }

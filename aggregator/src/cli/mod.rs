@@ -7,6 +7,7 @@ mod init;
 mod join;
 mod logs;
 mod model;
+mod policy;
 mod privacy;
 mod remote;
 mod serve;

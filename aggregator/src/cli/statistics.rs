@@ -13,6 +13,7 @@ use reqwest::Method;
 use serde::Serialize;
 
 use super::Output;
+use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Remote, cell, printable, table, word};
 use crate::admin::replies::WindowList;
@@ -41,6 +42,7 @@ struct Check<'a> {
     /// The deviation of a count.
     #[serde(skip_serializing_if = "Option::is_none")]
     noise: Option<f64>,
+    elsewhere: Elsewhere,
     task: &'a Task,
 }
 
@@ -81,6 +83,7 @@ pub fn check(task: &Task, has_tokens: bool, output: Output) -> Result<()> {
         upload_bytes: census.layout().upload_bytes(),
         privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
         noise: census.count_variance(&form, clients).map(f64::sqrt),
+        elsewhere: Elsewhere::new(task, calibration),
         task,
     };
     output.print(&check, || check.to_text(statistics))
@@ -113,6 +116,7 @@ impl Check<'_> {
         lines.extend(self.privacy.as_ref().map(|outlook| {
             outlook.with_effect(&format!("a cohort's counts deviate by {}", number(self.noise)))
         }));
+        lines.push(self.elsewhere.to_text());
         lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         lines.join("\n")
     }

@@ -105,15 +105,20 @@ impl Rounds {
                     heartbeat: self.task.round.step_timeout / 3,
                     scoring: None,
                     privacy: self.promise,
+                    sizes: Some(self.task.round_sizes()),
                 })))
             }
-            Standing::Near => Response::Hold(Reply::ComeBack(Duration::ZERO)),
+            Standing::Near => Response::Hold(self.queued(Duration::ZERO)),
             Standing::Far => {
                 // Tickets are random, so this spreads clients out and still gives a retry the same reply.
                 let jitter = 0.5 + f32::from(ticket.receipt().0[0]) / 512.0;
-                Response::Now(Reply::ComeBack(self.task.round.step_timeout.mul_f32(jitter)))
+                Response::Now(self.queued(self.task.round.step_timeout.mul_f32(jitter)))
             }
         })
+    }
+
+    fn queued(&self, after: Duration) -> Reply {
+        self.promise.map_or(Reply::ComeBack(after), |promise| Reply::Queued(after, promise))
     }
 
     pub fn advertise(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_shared::evaluation::Scoring;
+use covey_shared::policy::CohortSizes;
 use covey_shared::secagg::{Advert, Step};
 use covey_shared::task::Task;
 use covey_shared::wire::{ModelInfo, Plan, Reply};
@@ -103,11 +104,6 @@ impl Sittings {
         }
     }
 
-    /// The fewest and the most clients of a cohort.
-    fn sizes(&self) -> (u32, u32) {
-        self.task.evaluate.clone().unwrap_or_default().sizes(&self.task.round).into_inner()
-    }
-
     pub fn knows(&self, ticket: &Ticket) -> bool {
         self.places.contains_key(ticket) || self.seats.of(ticket).is_some()
     }
@@ -170,6 +166,7 @@ impl Sittings {
             heartbeat: self.task.round.step_timeout / 3,
             privacy: None,
             scoring: Some(scoring),
+            sizes: Some(self.task.evaluation_sizes()),
         })
     }
 
@@ -182,7 +179,7 @@ impl Sittings {
     }
 
     fn new_lobby(&mut self) -> Lobby {
-        Lobby::new(CohortId::random(&mut self.rng), self.sizes().1)
+        Lobby::new(CohortId::random(&mut self.rng), self.task.evaluation_sizes().most)
     }
 
     /// Reserves the client's names, and gives those that it holds. `None` if another has one.
@@ -344,7 +341,7 @@ impl Sittings {
     }
 
     fn gather(&mut self, version: u32, current: u32, now: Duration) {
-        let (least, most) = self.sizes();
+        let CohortSizes { least, most, .. } = self.task.evaluation_sizes();
         let Some(sitting) = self.open.get_mut(&version) else { return };
         let present = sitting.lobby.count_present(now);
         if std::mem::replace(&mut sitting.present, present) != present && most <= LIVELY_LOBBY {

@@ -62,6 +62,7 @@ impl Inquiry {
             strings: statistics.strings(),
             heartbeat: task.round.step_timeout / 3,
             privacy: calibration.map(Calibration::promise),
+            sizes: Some(task.evaluation_sizes()),
         };
         let (period, numbers) = (statistics.window, form.numbers() as u32);
         Some(Self { task, run, period, calibration, numbers, survey })

@@ -52,11 +52,13 @@ pub struct Demand {
     pub max_delta: f64,
     /// Nobody can check that an aggregator adds its noise.
     pub allow_central: bool,
+    /// Whether the app chose `max_epsilon`, so that consent to exact sums does not lift it.
+    pub is_stated: bool,
 }
 
 impl Demand {
     pub fn new(max_epsilon: f64) -> Self {
-        Self { max_epsilon, max_delta: 1e-5, allow_central: false }
+        Self { max_epsilon, max_delta: 1e-5, allow_central: false, is_stated: true }
     }
 
     pub fn check(self, promise: Option<Promise>) -> Result<(), Objection> {
@@ -64,6 +66,10 @@ impl Demand {
         if promise.mechanism == Mechanism::Central && !self.allow_central {
             return Err(Objection::CentralNoise);
         }
+        self.check_epsilon(promise)
+    }
+
+    pub(crate) fn check_epsilon(self, promise: Promise) -> Result<(), Objection> {
         let epsilon = self.epsilon(promise, promise.cost * f64::from(promise.max_participations));
         if epsilon > self.max_epsilon * SLACK {
             return Err(Objection::LittleNoise { hundredths: (epsilon * 100.0).ceil() as u64 });

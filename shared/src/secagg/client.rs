@@ -14,7 +14,8 @@ use super::{
 use crate::privacy::Demand;
 use crate::vector::{Layout, Vector};
 
-/// The weakest cohort that a client will join, whatever the aggregator asks.
+/// The weakest cohort that a client will join, whatever the aggregator asks. The default is that
+/// for a local server, and [`PolicyOptions`](crate::policy::PolicyOptions) gives any other.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     /// The fewest clients in a sum that holds this one's input, after the dropouts allowed.
@@ -26,6 +27,10 @@ pub struct Policy {
     pub tables: bool,
     /// Whether to fetch only the shards that it needs of them, which the server sees.
     pub shards: bool,
+    /// Whether to report strings that nobody declared, each of which the sum shows.
+    pub strings: bool,
+    /// Whether to do without HTTPS.
+    pub http: bool,
 }
 
 impl Default for Policy {
@@ -36,7 +41,25 @@ impl Default for Policy {
             privacy: None,
             tables: false,
             shards: false,
+            strings: false,
+            http: true,
         }
+    }
+}
+
+impl Policy {
+    pub(crate) fn check_sum(&self, clients: u32) -> Result<(), Objection> {
+        let wanted = self.min_clients;
+        (clients >= wanted).then_some(()).ok_or(Objection::SmallCohort { clients, wanted })
+    }
+}
+
+/// A number with two decimals, without the code for printing floats, which a page would download.
+pub(crate) struct Hundredths(pub u64);
+
+impl std::fmt::Display for Hundredths {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{:02}", self.0 / 100, self.0 % 100)
     }
 }
 
@@ -53,12 +76,14 @@ pub enum Objection {
     NoNoise,
     #[error("the task leaves its noise to the server, which the policy does not allow")]
     CentralNoise,
-    #[error("the task's epsilon is {}.{:02}, which is more than the policy allows", hundredths / 100, hundredths % 100)]
+    #[error("the task's epsilon is {}, which is more than the policy allows", Hundredths(*hundredths))]
     LittleNoise { hundredths: u64 },
     #[error(
         "the task has sparse tables, whose sum shows the server the keys that a cohort touched, and the policy does not allow them"
     )]
     SparseTables,
+    #[error("the server would see every string of a cohort, which the policy does not allow")]
+    Strings,
     #[error("the roster does not list this client's neighbours")]
     WrongNeighbours,
     #[error("the roster repeats a key")]
@@ -153,9 +178,7 @@ impl Advertised {
         } else {
             sizing.min_survivors()
         };
-        if clients < policy.min_clients {
-            return Err(Objection::SmallCohort { clients, wanted: policy.min_clients });
-        }
+        policy.check_sum(clients)?;
         let ids = roster.peers.iter().map(|peer| peer.id);
         if roster.id >= sizing.clients() || !ids.eq(sizing.neighbours_of(roster.id)) {
             return Err(Objection::WrongNeighbours);

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::encoding::{Contribution, Encoding};
 use crate::iblt::Iblt;
+use crate::policy::{CohortSizes, Offer};
 use crate::privacy::Promise;
 use crate::secagg::MAX_CLIENTS;
 use crate::vector::{Layout, Vector, Width};
@@ -35,6 +36,7 @@ pub struct Survey {
     /// How often to check in again while reading, to keep the place.
     pub heartbeat: Duration,
     pub privacy: Option<Promise>,
+    pub sizes: Option<CohortSizes>,
 }
 
 /// The room in a cohort's sum for strings that nobody declared. The default is none.
@@ -79,6 +81,11 @@ pub struct Answers {
 }
 
 impl Survey {
+    pub fn offer(&self) -> Offer {
+        let has_strings = self.strings.capacity > 0;
+        Offer { privacy: self.privacy, sizes: self.sizes, has_strings, ..Offer::default() }
+    }
+
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
     pub fn subject(&self, task: &str, noised: Option<Encoding>) -> Digest {
         let Strings { capacity, bytes } = self.strings;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::validate::require;
 use super::{Round, Task, TaskError};
 use crate::evaluation::MAX_BINS;
+use crate::policy::CohortSizes;
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +35,19 @@ impl Evaluate {
 }
 
 impl Task {
+    /// Of the cohorts that train.
+    pub fn round_sizes(&self) -> CohortSizes {
+        let (least, most) = (self.round.min_clients, self.round.largest_cohort());
+        CohortSizes { least, most, max_dropout: self.secure.max_dropout }
+    }
+
+    /// Of the cohorts that evaluate or report.
+    pub fn evaluation_sizes(&self) -> CohortSizes {
+        let (least, most) =
+            self.evaluate.clone().unwrap_or_default().sizes(&self.round).into_inner();
+        CohortSizes { least, most, max_dropout: self.secure.max_dropout }
+    }
+
     pub(super) fn validate_evaluate(&self) -> Result<(), TaskError> {
         let Some(evaluate) = &self.evaluate else { return Ok(()) };
         let problem = "reveals exact totals, which the budget of `[privacy]` would not cover; leave out one of the two";

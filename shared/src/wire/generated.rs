@@ -1401,6 +1401,165 @@ impl<'a> Scoring {
 
 }
 
+// struct CohortSizes, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CohortSizes(pub [u8; 16]);
+impl Default for CohortSizes { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for CohortSizes {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("CohortSizes")
+      .field("least", &self.least())
+      .field("most", &self.most())
+      .field("max_dropout", &self.max_dropout())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for CohortSizes {}
+impl<'a> ::flatbuffers::Follow<'a> for CohortSizes {
+  type Inner = &'a CohortSizes;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a CohortSizes>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a CohortSizes {
+  type Inner = &'a CohortSizes;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<CohortSizes>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for CohortSizes {
+    type Output = CohortSizes;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const CohortSizes as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for CohortSizes {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> CohortSizes {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    least: u32,
+    most: u32,
+    max_dropout: f64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_least(least);
+    s.set_most(most);
+    s.set_max_dropout(max_dropout);
+    s
+  }
+
+  pub fn least(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_least(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn most(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[4..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_most(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[4..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn max_dropout(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_max_dropout(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 // struct Sketch, aligned to 4
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -3382,6 +3541,7 @@ impl<'a> Plan<'a> {
   pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 10;
   pub const VT_SCORING: ::flatbuffers::VOffsetT = 12;
   pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SIZES: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3393,6 +3553,7 @@ impl<'a> Plan<'a> {
     args: &'args PlanArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Plan<'bldr>> {
     let mut builder = PlanBuilder::new(_fbb);
+    if let Some(x) = args.sizes { builder.add_sizes(x); }
     if let Some(x) = args.privacy { builder.add_privacy(x); }
     if let Some(x) = args.scoring { builder.add_scoring(x); }
     builder.add_heartbeat_ms(args.heartbeat_ms);
@@ -3445,6 +3606,13 @@ impl<'a> Plan<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Promise>(Plan::VT_PRIVACY, None)}
   }
+  #[inline]
+  pub fn sizes(&self) -> Option<&'a CohortSizes> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<CohortSizes>(Plan::VT_SIZES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Plan<'_> {
@@ -3459,6 +3627,7 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
      .visit_field::<u32>("heartbeat_ms", Self::VT_HEARTBEAT_MS, false)?
      .visit_field::<Scoring>("scoring", Self::VT_SCORING, false)?
      .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
+     .visit_field::<CohortSizes>("sizes", Self::VT_SIZES, false)?
      .finish();
     Ok(())
   }
@@ -3470,6 +3639,7 @@ pub struct PlanArgs<'a> {
     pub heartbeat_ms: u32,
     pub scoring: Option<&'a Scoring>,
     pub privacy: Option<&'a Promise>,
+    pub sizes: Option<&'a CohortSizes>,
 }
 impl<'a> Default for PlanArgs<'a> {
   #[inline]
@@ -3481,6 +3651,7 @@ impl<'a> Default for PlanArgs<'a> {
       heartbeat_ms: 0,
       scoring: None,
       privacy: None,
+      sizes: None,
     }
   }
 }
@@ -3515,6 +3686,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Promise>(Plan::VT_PRIVACY, privacy);
   }
   #[inline]
+  pub fn add_sizes(&mut self, sizes: &CohortSizes) {
+    self.fbb_.push_slot_always::<&CohortSizes>(Plan::VT_SIZES, sizes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PlanBuilder {
@@ -3540,6 +3715,7 @@ impl ::core::fmt::Debug for Plan<'_> {
       ds.field("heartbeat_ms", &self.heartbeat_ms());
       ds.field("scoring", &self.scoring());
       ds.field("privacy", &self.privacy());
+      ds.field("sizes", &self.sizes());
       ds.finish()
   }
 }
@@ -3565,6 +3741,7 @@ impl<'a> Survey<'a> {
   pub const VT_MAX_STRING_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 12;
   pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SIZES: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3576,6 +3753,7 @@ impl<'a> Survey<'a> {
     args: &'args SurveyArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Survey<'bldr>> {
     let mut builder = SurveyBuilder::new(_fbb);
+    if let Some(x) = args.sizes { builder.add_sizes(x); }
     if let Some(x) = args.privacy { builder.add_privacy(x); }
     builder.add_heartbeat_ms(args.heartbeat_ms);
     builder.add_max_string_bytes(args.max_string_bytes);
@@ -3628,6 +3806,13 @@ impl<'a> Survey<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Promise>(Survey::VT_PRIVACY, None)}
   }
+  #[inline]
+  pub fn sizes(&self) -> Option<&'a CohortSizes> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<CohortSizes>(Survey::VT_SIZES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Survey<'_> {
@@ -3642,6 +3827,7 @@ impl ::flatbuffers::Verifiable for Survey<'_> {
      .visit_field::<u32>("max_string_bytes", Self::VT_MAX_STRING_BYTES, false)?
      .visit_field::<u32>("heartbeat_ms", Self::VT_HEARTBEAT_MS, false)?
      .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
+     .visit_field::<CohortSizes>("sizes", Self::VT_SIZES, false)?
      .finish();
     Ok(())
   }
@@ -3653,6 +3839,7 @@ pub struct SurveyArgs<'a> {
     pub max_string_bytes: u32,
     pub heartbeat_ms: u32,
     pub privacy: Option<&'a Promise>,
+    pub sizes: Option<&'a CohortSizes>,
 }
 impl<'a> Default for SurveyArgs<'a> {
   #[inline]
@@ -3664,6 +3851,7 @@ impl<'a> Default for SurveyArgs<'a> {
       max_string_bytes: 0,
       heartbeat_ms: 0,
       privacy: None,
+      sizes: None,
     }
   }
 }
@@ -3698,6 +3886,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurveyBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Promise>(Survey::VT_PRIVACY, privacy);
   }
   #[inline]
+  pub fn add_sizes(&mut self, sizes: &CohortSizes) {
+    self.fbb_.push_slot_always::<&CohortSizes>(Survey::VT_SIZES, sizes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurveyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SurveyBuilder {
@@ -3722,6 +3914,7 @@ impl ::core::fmt::Debug for Survey<'_> {
       ds.field("max_string_bytes", &self.max_string_bytes());
       ds.field("heartbeat_ms", &self.heartbeat_ms());
       ds.field("privacy", &self.privacy());
+      ds.field("sizes", &self.sizes());
       ds.finish()
   }
 }
@@ -3742,6 +3935,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ComeBack<'a> {
 
 impl<'a> ComeBack<'a> {
   pub const VT_AFTER_MS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3750,9 +3944,10 @@ impl<'a> ComeBack<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ComeBackArgs
+    args: &'args ComeBackArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ComeBack<'bldr>> {
     let mut builder = ComeBackBuilder::new(_fbb);
+    if let Some(x) = args.privacy { builder.add_privacy(x); }
     builder.add_after_ms(args.after_ms);
     builder.finish()
   }
@@ -3765,6 +3960,13 @@ impl<'a> ComeBack<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(ComeBack::VT_AFTER_MS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn privacy(&self) -> Option<&'a Promise> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Promise>(ComeBack::VT_PRIVACY, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ComeBack<'_> {
@@ -3774,18 +3976,21 @@ impl ::flatbuffers::Verifiable for ComeBack<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u32>("after_ms", Self::VT_AFTER_MS, false)?
+     .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ComeBackArgs {
+pub struct ComeBackArgs<'a> {
     pub after_ms: u32,
+    pub privacy: Option<&'a Promise>,
 }
-impl<'a> Default for ComeBackArgs {
+impl<'a> Default for ComeBackArgs<'a> {
   #[inline]
   fn default() -> Self {
     ComeBackArgs {
       after_ms: 0,
+      privacy: None,
     }
   }
 }
@@ -3798,6 +4003,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ComeBackBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_after_ms(&mut self, after_ms: u32) {
     self.fbb_.push_slot::<u32>(ComeBack::VT_AFTER_MS, after_ms, 0);
+  }
+  #[inline]
+  pub fn add_privacy(&mut self, privacy: &Promise) {
+    self.fbb_.push_slot_always::<&Promise>(ComeBack::VT_PRIVACY, privacy);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ComeBackBuilder<'a, 'b, A> {
@@ -3818,6 +4027,7 @@ impl ::core::fmt::Debug for ComeBack<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ComeBack");
       ds.field("after_ms", &self.after_ms());
+      ds.field("privacy", &self.privacy());
       ds.finish()
   }
 }

@@ -7,6 +7,7 @@ use flatbuffers::{FlatBufferBuilder, WIPOffset};
 use super::{Body, body, fb, finish, verify};
 use crate::encoding::{Capacity, Encoding, Sketch, Sparse};
 use crate::evaluation::Scoring;
+use crate::policy::{CohortSizes, Offer};
 use crate::privacy::{Mechanism, Noise, Promise};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::staleness::Window;
@@ -60,6 +61,20 @@ pub struct Plan {
     /// In a plan for evaluation.
     pub scoring: Option<Scoring>,
     pub privacy: Option<Promise>,
+    pub sizes: Option<CohortSizes>,
+}
+
+impl Plan {
+    pub fn offer(&self) -> Offer {
+        Offer {
+            privacy: self.privacy,
+            sizes: self.sizes,
+            is_evaluation: self.scoring.is_some(),
+            // A tally holds no keys.
+            has_tables: self.model.tables.is_some() && self.scoring.is_none(),
+            has_strings: false,
+        }
+    }
 }
 
 /// How a cohort ended, for one of its clients.
@@ -81,6 +96,8 @@ pub enum Reply {
     Plan(Box<Plan>),
     Survey(Box<Survey>),
     ComeBack(Duration),
+    /// The same, from the queue of a task with `[privacy]`.
+    Queued(Duration, Promise),
     /// The task takes no clients, for a reason such as `task-ended`.
     Closed {
         reason: String,
@@ -117,7 +134,11 @@ impl Reply {
             Self::Plan(plan) => write_plan(b, plan),
             Self::Survey(survey) => write_survey(b, survey),
             Self::ComeBack(after) => {
-                body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after) })
+                body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after), privacy: None })
+            }
+            &Self::Queued(after, promise) => {
+                let privacy = Some(&write_promise(promise));
+                body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(after), privacy })
             }
             Self::Closed { reason, version } => {
                 body!(
@@ -166,7 +187,9 @@ impl Reply {
         } else if let Some(survey) = message.body_as_survey() {
             Self::Survey(Box::new(read_survey(survey)?))
         } else if let Some(come_back) = message.body_as_come_back() {
-            Self::ComeBack(Duration::from_millis(come_back.after_ms().into()))
+            let after = Duration::from_millis(come_back.after_ms().into());
+            let promise = come_back.privacy().map(read_promise).transpose()?;
+            promise.map_or(Self::ComeBack(after), |promise| Self::Queued(after, promise))
         } else if let Some(closed) = message.body_as_closed() {
             Self::Closed { reason: closed.reason().into(), version: closed.version() }
         } else if let Some(joined) = message.body_as_joined() {
@@ -249,6 +272,7 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
     };
     let privacy = plan.privacy.map(write_promise);
     let scoring = plan.scoring.map(|scoring| fb::Scoring::new(scoring.classes(), scoring.bins()));
+    let sizes = plan.sizes.map(write_sizes);
     let args = fb::PlanArgs {
         model: Some(write_model(b, &plan.model)),
         training: Some(fb::Training::create(b, &training)),
@@ -256,8 +280,20 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
         heartbeat_ms: millis(plan.heartbeat),
         scoring: scoring.as_ref(),
         privacy: privacy.as_ref(),
+        sizes: sizes.as_ref(),
     };
     body!(b, Plan, args)
+}
+
+fn write_sizes(CohortSizes { least, most, max_dropout }: CohortSizes) -> fb::CohortSizes {
+    fb::CohortSizes::new(least, most, max_dropout)
+}
+
+fn read_sizes(sizes: &fb::CohortSizes) -> Result<CohortSizes, Refusal> {
+    let (least, most, max_dropout) = (sizes.least(), sizes.most(), sizes.max_dropout());
+    let is_possible = least <= most && (0.0..1.0).contains(&max_dropout);
+    let impossible = || Code::Malformed.because("the plan's sizes of cohorts are not possible");
+    is_possible.then_some(CohortSizes { least, most, max_dropout }).ok_or_else(impossible)
 }
 
 fn read_mechanism(central: bool) -> Mechanism {
@@ -282,6 +318,7 @@ fn read_promise(promise: &fb::Promise) -> Result<Promise, Refusal> {
 
 fn write_survey(b: &mut FlatBufferBuilder<'_>, survey: &Survey) -> Body {
     let privacy = survey.privacy.map(write_promise);
+    let sizes = survey.sizes.map(write_sizes);
     let args = fb::SurveyArgs {
         window: survey.window,
         form: Some(b.create_string(&survey.form)),
@@ -289,6 +326,7 @@ fn write_survey(b: &mut FlatBufferBuilder<'_>, survey: &Survey) -> Body {
         max_string_bytes: survey.strings.bytes,
         heartbeat_ms: millis(survey.heartbeat),
         privacy: privacy.as_ref(),
+        sizes: sizes.as_ref(),
     };
     body!(b, Survey, args)
 }
@@ -304,6 +342,7 @@ fn read_survey(survey: fb::Survey<'_>) -> Result<Survey, Refusal> {
         strings,
         heartbeat: Duration::from_millis(survey.heartbeat_ms().into()),
         privacy: survey.privacy().map(read_promise).transpose()?,
+        sizes: survey.sizes().map(read_sizes).transpose()?,
     })
 }
 
@@ -344,6 +383,7 @@ fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
         max_weight: plan.max_weight(),
         heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
         scoring: scoring.transpose()?,
+        sizes: plan.sizes().map(read_sizes).transpose()?,
     })
 }
 

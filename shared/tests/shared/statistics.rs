@@ -82,6 +82,7 @@ fn keys_bind_all_of_a_survey_and_its_room_has_a_limit() {
         strings,
         heartbeat: Duration::from_secs(1),
         privacy: None,
+        sizes: None,
     };
     let sent = |survey: &Survey| Reply::decode(&Reply::Survey(Box::new(survey.clone())).encode());
     assert_eq!(sent(&survey), Ok(Reply::Survey(Box::new(survey.clone()))));

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use covey_shared::encoding::{Encoding, Scale};
 use covey_shared::evaluation::{Mark, Scoring};
+use covey_shared::policy::CohortSizes;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{MAX_NEIGHBOURS, Shares, Step};
 use covey_shared::training::{Loss, Training};
@@ -65,11 +66,13 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         max_weight: None,
         heartbeat: Duration::from_millis(1500),
         scoring: Scoring::new(10, 500),
+        sizes: Some(CohortSizes { least: 28, most: 64, max_dropout: 0.3 }),
     };
     let replies = vec![
         Reply::Model(model),
         Reply::Plan(Box::new(plan)),
         Reply::ComeBack(Duration::from_secs(3)),
+        Reply::Queued(Duration::from_secs(3), calibration.promise()),
         Reply::Closed { reason: "task-ended".into(), version: 9 },
         Reply::Joined { cohort: CohortId([3; 16]), joined: 1, needed: 3 },
         Reply::Accepted,

@@ -79,7 +79,9 @@ fn describe_reply(reply: &Reply) -> (&'static str, Value) {
         Reply::Model(info) => ("ModelInfo", model(info)),
         Reply::Plan(fields) => ("Plan", plan(fields)),
         Reply::Survey(fields) => ("Survey", survey(fields)),
-        Reply::ComeBack(after) => ("ComeBack", json!({ "after_ms": after.as_millis() as u64 })),
+        Reply::ComeBack(after) | Reply::Queued(after, _) => {
+            ("ComeBack", json!({ "after_ms": after.as_millis() as u64 }))
+        }
         Reply::Closed { reason, version } => {
             ("Closed", json!({ "reason": reason, "version": version }))
         }

@@ -19,6 +19,7 @@ pub fn check_reports() {
             strings: Strings { capacity, bytes: longest },
             heartbeat: Duration::ZERO,
             privacy: None,
+            sizes: None,
         };
         let task = text(&case["task"]);
         let noised = case["encoding"].is_object().then(|| encoding(&case["encoding"]));

@@ -1,0 +1,94 @@
+//! What `covey check` says a client will need when the server is not on its own machine.
+
+use covey_shared::CohortId;
+use covey_shared::encoding::Scale;
+use covey_shared::policy::{CohortSizes, Offer, PolicyOptions, Shortfall};
+use covey_shared::privacy::Calibration;
+use covey_shared::secagg::client::Objection;
+use covey_shared::task::Task;
+use serde::Serialize;
+
+/// For each kind of work that a task takes, why a client with the default policy would refuse it.
+#[derive(Serialize)]
+pub struct Elsewhere(Vec<Needs>);
+
+#[derive(Serialize)]
+struct Needs {
+    /// The method of the client.
+    call: &'static str,
+    causes: Vec<String>,
+    task: String,
+    page: String,
+    /// `covey join` does not report.
+    flags: Option<String>,
+    #[serde(skip)]
+    text: String,
+}
+
+impl Elsewhere {
+    pub fn new(task: &Task, calibration: Option<Calibration>) -> Self {
+        let offer = Offer {
+            privacy: calibration.map(Calibration::promise),
+            has_tables: !task.tables.is_empty(),
+            has_strings: task.statistics.as_ref().is_some_and(|own| own.strings().capacity > 0),
+            ..Offer::default()
+        };
+        let main = (if task.statistics.is_some() { "report" } else { "train" }, offer);
+        let scores = ("evaluate", Offer { is_evaluation: true, ..Offer::default() });
+        let calls = [main].into_iter().chain(task.evaluate.as_ref().map(|_| scores));
+        let needs = calls.filter_map(|(call, offer)| {
+            let sizes = match call {
+                "train" => task.round_sizes(),
+                _ => task.evaluation_sizes(),
+            };
+            let shortfall = shortfall(task, offer, sizes, calibration)?;
+            let page = shortfall.page_line();
+            Some(Needs {
+                call,
+                task: shortfall.task.join("\n"),
+                flags: (call != "report").then(|| shortfall.flags()),
+                text: shortfall.explain(&page),
+                page,
+                causes: shortfall.causes,
+            })
+        });
+        Self(needs.collect())
+    }
+
+    pub fn to_text(&self) -> String {
+        let title = "Elsewhere   A server that is not on the client's machine needs HTTPS";
+        if self.0.is_empty() {
+            return format!("{title}. Clients accept this task by default.");
+        }
+        let refusals = self.0.iter().map(|Needs { call, text, flags, .. }| {
+            let flags = flags.as_ref().map(|flags| format!("\n    covey join {flags}"));
+            format!(
+                "\nBy default `client.{call}` refuses there: {text}{}",
+                flags.unwrap_or_default()
+            )
+        });
+        format!("{title}.{}", String::from_iter(refusals).replace('\n', "\n            "))
+    }
+}
+
+/// Puts every cohort that the task can seal to the client's own checks, so that a short round at
+/// night is no surprise.
+fn shortfall(
+    task: &Task,
+    offer: Offer,
+    sizes: CohortSizes,
+    calibration: Option<Calibration>,
+) -> Option<Shortfall> {
+    let policy = PolicyOptions::default().resolve(false);
+    let cohorts = Vec::from_iter((sizes.least..=sizes.most).filter_map(|size| task.sizing(size)));
+    let kept = cohorts.iter().filter_map(|&sizing| {
+        let encoding = calibration?.encoding(Scale::FIRST, CohortId([0; 16]), sizing.clients());
+        offer.privacy?.as_kept(encoding, sizing, policy.min_collusion)
+    });
+    let privacy = kept.chain(offer.privacy).max_by(|a, b| a.cost.total_cmp(&b.cost));
+    let shortest = Some(CohortSizes { most: sizes.least, ..sizes });
+    let mut objections = policy.objections(Offer { privacy, sizes: shortest, ..offer });
+    let is_weak = cohorts.iter().any(|sizing| !sizing.withstands(policy.min_collusion));
+    objections.extend(is_weak.then_some(Objection::WeakThreshold));
+    Shortfall::new(&objections, Offer { sizes: Some(sizes), ..offer }, &policy)
+}

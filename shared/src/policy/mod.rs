@@ -1,0 +1,90 @@
+//! Which sums a client contributes to: the defaults for its server, and its review of a task.
+
+mod shortfall;
+
+pub use self::shortfall::Shortfall;
+use crate::privacy::{Demand, Promise};
+use crate::secagg::client::{Objection, Policy};
+use crate::secagg::{Fraction, MIN_CLIENTS};
+
+/// The defaults with a server that is not local.
+pub const MAX_EPSILON: f64 = 10.0;
+pub const MIN_SUM: u32 = 20;
+
+/// What an app says of its policy. [`Self::resolve`] fills in the rest.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PolicyOptions {
+    pub min_clients: Option<u32>,
+    pub min_collusion: Option<Fraction>,
+    pub max_epsilon: Option<f64>,
+    pub max_delta: Option<f64>,
+    pub allow_exact: bool,
+    pub allow_central: bool,
+    pub allow_http: bool,
+    pub allow_tables: bool,
+    pub allow_shard_fetch: bool,
+    pub allow_strings: bool,
+}
+
+impl PolicyOptions {
+    /// A local server runs on the client's own machine, so the defaults hide nothing from it.
+    pub fn resolve(self, is_local: bool) -> Policy {
+        let lenient = Policy::default();
+        let default_epsilon = (!is_local && !self.allow_exact).then_some(MAX_EPSILON);
+        let demand = |default: Demand| Demand {
+            max_delta: self.max_delta.unwrap_or(default.max_delta),
+            allow_central: self.allow_central || self.allow_exact,
+            is_stated: self.max_epsilon.is_some(),
+            ..default
+        };
+        Policy {
+            min_clients: self.min_clients.unwrap_or(if is_local { MIN_CLIENTS } else { MIN_SUM }),
+            min_collusion: self.min_collusion.unwrap_or(lenient.min_collusion),
+            privacy: self.max_epsilon.or(default_epsilon).map(Demand::new).map(demand),
+            tables: self.allow_tables,
+            shards: self.allow_shard_fetch,
+            strings: self.allow_strings,
+            http: self.allow_http || is_local,
+        }
+    }
+}
+
+/// The cohorts that a task seals.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CohortSizes {
+    /// Enough at the deadline.
+    pub least: u32,
+    /// A full cohort.
+    pub most: u32,
+    pub max_dropout: f64,
+}
+
+impl CohortSizes {
+    /// The fewest clients in the sum of a cohort of this size.
+    pub fn survivors(self, clients: u32) -> u32 {
+        let dropouts = Fraction::new(self.max_dropout).map_or(0, |share| share.floor_of(clients));
+        (clients - dropouts).max(MIN_CLIENTS)
+    }
+}
+
+/// What a plan says of the sum that it asks for. It is only the server's word, and lets a client
+/// refuse before it reads its data. The client checks each cohort's roster all the same.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Offer {
+    pub privacy: Option<Promise>,
+    pub sizes: Option<CohortSizes>,
+    pub is_evaluation: bool,
+    pub has_tables: bool,
+    pub has_strings: bool,
+}
+
+impl Policy {
+    /// Whatever would make the client refuse even a full cohort.
+    pub fn objections(&self, offer: Offer) -> Vec<Objection> {
+        let noise = self.privacy.and_then(|demand| demand.check(offer.privacy).err());
+        let size = offer.sizes.and_then(|sizes| self.check_sum(sizes.survivors(sizes.most)).err());
+        let tables = (offer.has_tables && !self.tables).then_some(Objection::SparseTables);
+        let strings = (offer.has_strings && !self.strings).then_some(Objection::Strings);
+        [noise, size, tables, strings].into_iter().flatten().collect()
+    }
+}

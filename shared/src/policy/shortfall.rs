@@ -1,0 +1,145 @@
+//! Why a policy refuses a task, and the two cures: a stronger task, or a weaker policy.
+
+use super::{MAX_EPSILON, Offer};
+use crate::secagg::MAX_CLIENTS;
+use crate::secagg::client::{Hundredths, Objection, Policy};
+
+#[derive(Debug, Default)]
+pub struct Shortfall {
+    pub causes: Vec<String>,
+    /// Lines of TOML with which the task would meet the policy.
+    pub task: Vec<String>,
+    /// The keys and values with which a policy would accept the task.
+    pub policy: Vec<(&'static str, String)>,
+}
+
+/// In [`Shortfall::policy`], the value of a key that must be left out.
+const UNSET: &str = "undefined";
+
+impl Shortfall {
+    /// `None` if none of the objections is one of policy.
+    pub fn new(objections: &[Objection], offer: Offer, policy: &Policy) -> Option<Self> {
+        let mut this = Self::default();
+        for objection in objections {
+            if this.add_cures(objection, offer, policy).is_some() {
+                this.causes.push(objection.to_string());
+            }
+        }
+        (!this.causes.is_empty()).then_some(this)
+    }
+
+    fn add_cures(&mut self, objection: &Objection, offer: Offer, policy: &Policy) -> Option<()> {
+        let allow = |key| (key, "true".to_owned());
+        match *objection {
+            Objection::NoNoise => {
+                self.add_noise(offer, policy);
+                self.policy.push(allow("allowExact"));
+                if policy.privacy.is_some_and(|demand| demand.is_stated) {
+                    self.policy.push(("maxEpsilon", UNSET.into()));
+                }
+            }
+            Objection::CentralNoise => {
+                self.add_noise(offer, policy);
+                self.task.push("mechanism = \"distributed\"".into());
+                self.policy.push(allow("allowCentral"));
+                let excess = policy.privacy?.check_epsilon(offer.privacy?);
+                if let Err(Objection::LittleNoise { hundredths }) = excess {
+                    self.policy.push(("maxEpsilon", Hundredths(hundredths).to_string()));
+                }
+            }
+            Objection::LittleNoise { hundredths } => {
+                // A task whose own epsilon would do has reckoned with less collusion.
+                match policy.privacy?.check(offer.privacy) {
+                    Ok(()) => self.add_collusion(policy),
+                    Err(_) => self.add_noise(offer, policy),
+                }
+                self.policy.push(("maxEpsilon", Hundredths(hundredths).to_string()));
+            }
+            Objection::SmallCohort { clients, wanted } => {
+                self.add_clients(offer, wanted);
+                let fewest = offer.sizes.map_or(clients, |sizes| sizes.survivors(sizes.least));
+                self.policy.push(("minClients", fewest.min(clients).to_string()));
+            }
+            Objection::WeakThreshold => {
+                self.add_collusion(policy);
+                self.policy.push(("minCollusion", "0".into()));
+            }
+            Objection::SparseTables => {
+                self.task.push("# no [tables]: a small table trains as a dense parameter".into());
+                self.policy.push(allow("allowTables"));
+            }
+            Objection::Strings => {
+                self.task.push("# no field with the operator \"frequent\"".into());
+                self.policy.push(allow("allowStrings"));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn add_noise(&mut self, offer: Offer, policy: &Policy) {
+        if offer.is_evaluation {
+            let own = "# An evaluation has no noise. In its place, score on examples of your own:";
+            return self.task.push(format!("{own}\n[test]\ndata = \"test.csv\""));
+        }
+        let most = policy.privacy.map_or(MAX_EPSILON, |demand| demand.max_epsilon);
+        let epsilon = Hundredths(((most * 100.0) as u64).max(1));
+        self.task.push(format!("[privacy]\nepsilon = {epsilon}"));
+        // The default of `privacy.delta`.
+        let delta = offer.privacy.map_or(1e-6, |promise| promise.delta);
+        if let Some(demand) = policy.privacy.filter(|demand| demand.max_delta < delta) {
+            self.task.push(format!("delta = 1e-{}", (-demand.max_delta.log10()).ceil() as u32));
+        }
+    }
+
+    fn add_collusion(&mut self, policy: &Policy) {
+        let share = Hundredths(policy.min_collusion.ceil_of(100).into());
+        let lines = format!("[secure]\nmax_collusion = {share}");
+        self.task.extend((!self.task.contains(&lines)).then_some(lines));
+    }
+
+    fn add_clients(&mut self, offer: Offer, wanted: u32) {
+        let enough = offer.sizes.and_then(|sizes| {
+            (wanted..=MAX_CLIENTS).find(|&clients| sizes.survivors(clients) >= wanted)
+        });
+        let enough = enough.unwrap_or(wanted);
+        let table = if offer.is_evaluation { "evaluate" } else { "round" };
+        self.task.push(format!("[{table}]\nmin_clients = {enough}"));
+        if offer.sizes.is_none_or(|sizes| sizes.most < enough) {
+            self.task.push(format!("clients = {enough} # or more, in each cohort"));
+        }
+    }
+
+    /// The cure in a page or in Node.
+    pub fn page_line(&self) -> String {
+        let keys: Vec<_> =
+            self.policy.iter().map(|(key, value)| format!("{key}: {value}")).collect();
+        format!("connect(url, {{ policy: {{ {} }} }})", keys.join(", "))
+    }
+
+    /// The cure for `covey join`, whose flags are the keys in kebab case.
+    pub fn flags(&self) -> String {
+        let kebab = |letter: char| match letter.is_uppercase() {
+            true => format!("-{}", letter.to_lowercase()),
+            false => letter.into(),
+        };
+        let flags = self.policy.iter().map(|(key, value)| {
+            let name: String = key.chars().map(kebab).collect();
+            match value.as_str() {
+                "true" => format!("--{name}"),
+                UNSET => format!("(without --{name})"),
+                value => format!("--{name} {value}"),
+            }
+        });
+        Vec::from_iter(flags).join(" ")
+    }
+
+    /// The causes and both cures. `consent` is [`Self::page_line`] or [`Self::flags`].
+    pub fn explain(&self, consent: &str) -> String {
+        format!(
+            "{}.\nEither change the task:\n    {}\nor accept it as it is, with:\n    {consent}",
+            self.causes.join("; "),
+            self.task.join("\n").replace('\n', "\n    "),
+        )
+    }
+}
