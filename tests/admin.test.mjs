@@ -156,7 +156,11 @@ test("what one node is told holds on the others at once", async (t) => {
   await one.train("t", 1);
   await one.admin("model", "publish", "t", "--version", "3");
   await one.admin("task", "pause", "t");
-  assert.equal((await other.client("t", "ann")).at(-1).reason, "paused");
+  const impatient = ["--data", site.path("page/sample.csv"), "--max-wait", "1s"];
+  assert.deepEqual(await other.client("t", "ann", 1, impatient), [
+    { rounds: 0, reason: "max-wait", version: 4 },
+  ]);
+  assert.equal((await other.show("t")).admitted, 0);
 
   const [{ status, versions }] = await other.contents();
   assert.deepEqual([status.state, status.round, status.version, status.published], ["paused", 3, 4, 3]);

@@ -153,9 +153,10 @@ test("signal and close stop a waiting client, which frees its place", async (t) 
 
 test("a client refuses a cohort that is weaker than its policy, before it shares", async (t) => {
   const server = await serveTask(t, DENSE, `${TRAIN}[round]\nclients = 4`);
-  const wary = train(server.url, examples(500, 9), {}, { policy: { minClients: 4 } });
+  const wary = train(server.url, examples(500, 9), {}, { policy: { minCollusion: 0.45 } });
+  await until("it has joined", async () => (await server.status()).joined === 1);
   await Promise.all([
-    assert.rejects(wary, { code: "policy" }),
+    assert.rejects(wary, { code: "policy", message: /max_collusion = 0\.45[^]*minCollusion: 0/ }),
     ...datasets.map((data) => train(server.url, data)),
   ]);
   await assertMean(server.url, 1, datasets);

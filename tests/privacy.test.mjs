@@ -179,7 +179,8 @@ test("budgets outlast their clients, and the ledger a crash", async (t) => {
   assert.deepEqual(await client.train("t", unread), { ...spent, rounds: 0 });
   client.close();
 
-  readdirSync(stateDir).forEach((name) => appendFileSync(join(stateDir, name), "?"));
+  for (const name of readdirSync(stateDir))
+    if (name.endsWith(".ledger")) appendFileSync(join(stateDir, name), "?");
   await assert.rejects(train(server.url, unread, {}, device(0)), { code: "storage", message: /damaged/ });
 });
 

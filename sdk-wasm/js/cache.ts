@@ -1,6 +1,6 @@
 /** Model versions on this device. The wasm module checks what it reads, and nothing here rejects. */
 
-import { result, transact, within, type Mode, type Stores } from "./database.js";
+import { result, transact, within, type Database, type Mode, type Stores } from "./database.js";
 
 const VERSIONS_PER_TASK = 3;
 const MOST_BYTES = 512 * 2 ** 20;
@@ -67,14 +67,14 @@ function limitShards(records: VersionRecord[], room: number): Set<string> {
 type Downloads = [digest: string, bytes: Uint8Array | undefined][];
 
 export class VersionCache {
-  readonly #name: string;
+  readonly #name: Database;
   readonly #shardBytes: number;
   /** Operations that ran out of patience and still have not ended. */
   #stalled = 0;
   #closed = false;
   #saving: Promise<unknown> = Promise.resolve();
 
-  constructor(databaseName: string, shardBytes = SHARD_BYTES) {
+  constructor(databaseName: Database, shardBytes = SHARD_BYTES) {
     this.#name = databaseName;
     this.#shardBytes = shardBytes;
   }

@@ -1,28 +1,21 @@
 /** A client of one aggregator. */
 
+import { Account } from "./account.js";
 import { feedExamples, feedRecords, type Feed } from "./data.js";
-import { databaseName, erase } from "./database.js";
 import { CoveyError } from "./error.js";
 import { savesData } from "./gate.js";
 import { Host } from "./host.js";
 import type { Spawn } from "./messages.js";
 import { partsOf, wrapModel } from "./model.js";
 import { checkName, checkOptions, checkTask, serverAddress } from "./options.js";
-import type { OwnRecords } from "./records.js";
+import type { Owner, OwnRecords } from "./records.js";
 import { readStatus } from "./status.js";
+import { Turn } from "./turn.js";
 import type { Client, ConnectOptions, EvaluateOptions, TrainOptions, TrainResult } from "./types.js";
 
-function tokenSource(token: ConnectOptions["token"]): (() => Promise<string>) | undefined {
-  if (token === undefined) return undefined;
-  return async () => {
-    const value: unknown = typeof token === "function" ? await token() : token;
-    if (typeof value !== "string")
-      throw new CoveyError("invalid-options", "the `token` function must give a string");
-    return value;
-  };
-}
-
 const ACTIVITIES = { train: "training", evaluate: "evaluating", report: "reporting to" };
+/** How long a token may take when a cached model could stand in. */
+const PATIENCE_WITH_CACHE = 2000;
 
 function feedOf(data: unknown, open: (data: unknown) => Feed): Feed {
   if (typeof data !== "function") return open(data);
@@ -34,22 +27,41 @@ export async function connectWith(
   spawn: Spawn,
   url: string | URL,
   options: ConnectOptions,
-  openRecords?: (database: string, stateDir: string | undefined) => OwnRecords,
+  openRecords?: (
+    server: string,
+    owner: Owner,
+    stateDir: string | undefined,
+  ) => Promise<OwnRecords | undefined>,
 ): Promise<Client> {
   checkOptions("connect", options);
-  const { token, backend, policy = {}, account, exclusive = true, tableCacheBytes } = options;
+  const { token, backend, policy = {}, exclusive = true, tableCacheBytes } = options;
   checkOptions("policy", policy);
-  if (policy.maxDelta !== undefined && policy.maxEpsilon === undefined)
-    throw new CoveyError("invalid-options", "policy.maxDelta demands nothing without policy.maxEpsilon");
   const server = serverAddress(url);
-  const database = databaseName(server, account);
-  const records = openRecords?.(database, options.stateDir);
-  const host = new Host(spawn, tokenSource(token));
+  // One user's work must not go on under another's name.
+  const account: Account = new Account(server, options, () =>
+    host.stopTraining(new CoveyError("unauthorized", "the token is now of another user, so call again")),
+  );
+  const database = () => account.database(true);
+  const host = new Host(spawn, {
+    token: () => account.token(),
+    database: () => account.database(false),
+    personalDatabase: database,
+  });
+  let records: OwnRecords | undefined;
   try {
-    const hasToken = token !== undefined;
+    const { base, isByToken } = account;
+    records = await openRecords?.(server, { database, base }, options.stateDir);
     await host.call("connect", [
       server,
-      { backend, ...policy, database, exclusive, hasToken, records, tableCacheBytes },
+      {
+        backend,
+        ...policy,
+        database: base,
+        isByToken,
+        hasToken: token !== undefined,
+        records,
+        tableCacheBytes,
+      },
     ]);
   } catch (error) {
     host.release();
@@ -65,11 +77,21 @@ export async function connectWith(
     if (closed) throw closed;
   }
 
+  /** Learns whose storage to use. If that fails, the storage says so where it matters. */
+  async function identify(limit?: number): Promise<void> {
+    if (account.isKnown) return;
+    await host.call("authenticate", [limit]).catch(() => undefined);
+  }
+
   /** Calls on the storage take effect in the order in which they were made. */
   function inOrder<T>(call: () => Promise<T>): Promise<T> {
     const result = storage.then(call);
     storage = result.catch(() => undefined);
     return result;
+  }
+
+  function onKept<T>(call: () => Promise<T>): Promise<T> {
+    return inOrder(() => identify().then(call));
   }
 
   async function visit(
@@ -86,7 +108,13 @@ export async function connectWith(
     // Two calls would put one client into a cohort twice. One that is stopping is waited for.
     if (visits.has(activity) && !visits.get(activity)?.signal?.aborted)
       throw new CoveyError("busy", `this client is already ${activity}`);
+    // Node has Web Locks too, but there each client is one of its own.
+    const turn =
+      exclusive && !records
+        ? new Turn(async () => `${await account.name(false)} ${work}s ${task}`)
+        : undefined;
     const hooks = {
+      turn,
       signal,
       onProgress,
       mayTrain,
@@ -101,6 +129,7 @@ export async function connectWith(
       exclusive,
       rounds: rounds === "all" ? undefined : rounds,
       ignoreSaveData,
+      takesTurns: turn !== undefined,
       hasHook: mayTrain !== undefined,
       isWatched: onProgress !== undefined,
     };
@@ -109,6 +138,7 @@ export async function connectWith(
     try {
       return await host.call("train", [task, settings], hooks);
     } finally {
+      turn?.close();
       if (visits.get(activity) === entry) visits.delete(activity);
     }
   }
@@ -132,7 +162,10 @@ export async function connectWith(
       checkTask(task);
       checkOptions("model", options);
       checkOpen();
-      return host.holding(async () => wrapModel(host, await host.call("model", [task, options.version])));
+      return host.holding(async () => {
+        if (!account.isKnown) await identify(PATIENCE_WITH_CACHE);
+        return wrapModel(host, await host.call("model", [task, options.version]));
+      });
     },
     async keep(name, model) {
       checkName(name);
@@ -140,12 +173,12 @@ export async function connectWith(
       // Asked for now, so that the model is kept as it is after the calls made so far.
       const parts = partsOf(model);
       parts.catch(() => undefined);
-      return inOrder(async () => host.call("keep", [name, await parts]));
+      return onKept(async () => host.call("keep", [name, await parts]));
     },
     async kept(name) {
       checkName(name);
       checkOpen();
-      return inOrder(async () => {
+      return onKept(async () => {
         const found = await host.call("kept", [name]);
         return found && wrapModel(host, found);
       });
@@ -153,9 +186,9 @@ export async function connectWith(
     async discard(name) {
       checkName(name);
       checkOpen();
-      return inOrder(() => host.call("discard", [name]));
+      return onKept(() => host.call("discard", [name]));
     },
-    forget: () => inOrder(() => records?.erase() ?? erase(database)),
+    forget: () => inOrder(() => account.forget(records?.erase)),
     close() {
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");

@@ -5,6 +5,11 @@ import { CoveyError, describe } from "./error.js";
 /** The database's version. A release that changes the layout raises it, and migrates in `open`. */
 const FORMAT = 1;
 
+/** One database for all accounts. It outlasts `forget`, so its ledgers go by hashes. */
+export const LEDGERS = "covey ledgers";
+
+const STORES = ["blobs", "versions", "kept", "uploads", "records"] as const;
+
 export interface Stores {
   /** `VersionRecord`s, by task and version. */
   versions: IDBObjectStore;
@@ -12,7 +17,7 @@ export interface Stores {
   blobs: IDBObjectStore;
   /** `ModelParts`, by the app's name for them. */
   kept: IDBObjectStore;
-  /** By task, the cohort's id and the ticket of an upload whose outcome is not known yet. */
+  /** By task, the seat of an upload whose outcome is not known yet, and the tickets of calls under way. */
   uploads: IDBObjectStore;
   /** `Records`, by task and kind. */
   records: IDBObjectStore;
@@ -21,8 +26,11 @@ export interface Stores {
 /** Where there is no database, only "create" makes one. The others do nothing. */
 export type Mode = "read" | "change" | "create";
 
-export function databaseName(server: string, account: string | undefined): string {
-  return `covey ${JSON.stringify([server, account ?? null])}`;
+/** A database's name, or how to learn it. */
+export type Database = string | (() => Promise<string>);
+
+export function databaseName(server: string, account: string | undefined, subject?: string): string {
+  return `covey ${JSON.stringify([server, account ?? null, ...(subject === undefined ? [] : [subject])])}`;
 }
 
 export function result<T>(request: IDBRequest<T>): Promise<T> {
@@ -64,19 +72,17 @@ async function open(name: string, create: boolean): Promise<IDBDatabase | undefi
  * open, so none blocks another tab's `forget` or a later release's upgrade.
  */
 export async function transact<T>(
-  name: string,
+  name: Database,
   mode: Mode,
   work: (stores: Stores) => Promise<T>,
   durability: IDBTransactionDurability = "default",
 ): Promise<T | undefined> {
-  const database = await open(name, mode === "create");
+  const database = await open(typeof name === "string" ? name : await name(), mode === "create");
   if (!database) return undefined;
   try {
-    const transaction = database.transaction(
-      ["versions", "blobs", "kept", "uploads", "records"],
-      mode === "read" ? "readonly" : "readwrite",
-      { durability },
-    );
+    const transaction = database.transaction(STORES, mode === "read" ? "readonly" : "readwrite", {
+      durability,
+    });
     const ended = new Promise((resolve, reject) => {
       transaction.oncomplete = resolve;
       transaction.onabort = () => reject(transaction.error ?? new Error("the browser gave up"));
@@ -100,6 +106,7 @@ export async function insist<T>(action: string, work: () => Promise<T>): Promise
   try {
     return await within(30_000, work());
   } catch (error) {
+    if (error instanceof CoveyError) throw error;
     const name = (error as Error | null)?.name;
     if (name === "VersionError")
       throw new CoveyError("storage-format", `cannot ${action}: a later release of Covey wrote the storage`);
@@ -107,6 +114,23 @@ export async function insist<T>(action: string, work: () => Promise<T>): Promise
       throw new CoveyError("storage-full", `cannot ${action}: this site's storage is full`);
     throw new CoveyError("storage", `cannot ${action}: ${describe(error)}`);
   }
+}
+
+/** Moves one value at a time, so that it needs little room and can go on after a reload. */
+export async function move(from: string, to: string): Promise<void> {
+  for (const name of STORES) {
+    const keys = await transact(from, "read", (stores) => result(stores[name].getAllKeys()));
+    if (!keys) return;
+    for (const key of keys) {
+      const value = await transact<unknown>(from, "read", (stores) => result(stores[name].get(key)));
+      await transact(to, "create", async ({ [name]: store }) => {
+        if (value !== undefined && !(await result(store.count(key))))
+          store.put(value, store.keyPath ? undefined : key);
+      });
+      await transact(from, "change", (stores) => result(stores[name].delete(key)));
+    }
+  }
+  await erase(from);
 }
 
 export async function erase(name: string): Promise<void> {

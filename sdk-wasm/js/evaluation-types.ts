@@ -7,7 +7,7 @@ export interface EvaluateResult {
   /** Whether this call's counts are in the version's results. */
   counted: boolean;
   /** Why it ended. Later releases may add reasons. */
-  reason: "done" | "already-evaluated" | "max-wait" | "unconfirmed" | "save-data" | (string & {});
+  reason: "done" | "already-evaluated" | "max-wait" | "unconfirmed" | "save-data" | "barred" | (string & {});
   /** The version that it was to score, or 0 if it heard of none. */
   version: number;
 }

@@ -1,6 +1,6 @@
 /** Decides whether a client may train now. It runs beside the wasm module, which asks it. */
 
-import type { LastUpload } from "./last-upload.js";
+import type { TurnState } from "./turn.js";
 
 /** Whether the user has asked the browser to spare data. */
 export function savesData(): boolean {
@@ -9,69 +9,58 @@ export function savesData(): boolean {
 }
 
 export interface GateRules {
-  /** The Web Lock to hold while training, which all tabs of a profile share. */
-  lock: string | undefined;
-  lastUpload: LastUpload | undefined;
   ignoreSaveData: boolean;
-  mayTrain: (() => Promise<unknown>) | undefined;
-  /** A round trip to the app, if it watches the progress. */
-  echo: (() => Promise<unknown>) | undefined;
+  /** Whether the call takes turns with other tabs. */
+  takesTurns: boolean;
+  hasHook: boolean;
+  isWatched: boolean;
 }
 
-/** Serves one `train` or `evaluate` call. */
+type Ask = (about: "mayTrain" | "echo" | "takeTurn" | "releaseTurn") => Promise<unknown>;
+
+/** Serves one `train`, `evaluate` or `report` call. */
 export class Gate {
   readonly #rules: GateRules;
-  #release: (() => void) | undefined;
-  #closed = false;
+  readonly #ask: Ask;
+  /** As the page last said. */
+  #turn: TurnState | undefined;
 
-  constructor(rules: GateRules) {
+  constructor(rules: GateRules, ask: Ask) {
     this.#rules = rules;
+    // A question fails only once the call has been stopped.
+    this.#ask = (about) => ask(about).catch(() => undefined);
+    if (!rules.takesTurns) this.#turn = "shared";
   }
 
-  /** Why the client may not train, if so. `idle` says that it has no place in a round. */
-  async hold(idle: boolean): Promise<"save-data" | "app" | "other-tab" | undefined> {
-    const { lock, ignoreSaveData, mayTrain } = this.#rules;
+  /** Why the user or the app holds the client back, if so. `idle` says that it has no place in a round. */
+  async hold(idle: boolean): Promise<"save-data" | "app" | undefined> {
+    const { ignoreSaveData, hasHook } = this.#rules;
     if (!ignoreSaveData && savesData()) return "save-data";
-    // A hook that throws has stopped the call by now.
-    if (mayTrain && !(await mayTrain().catch(() => false))) {
-      // Another tab may well be allowed to, such as the visible one.
-      if (idle) this.#unlock();
-      return "app";
+    if (!hasHook || (await this.#ask("mayTrain"))) return undefined;
+    // Another tab may well be allowed to, such as the visible one.
+    if (idle && this.isAlone()) {
+      this.#turn = undefined;
+      await this.#ask("releaseTurn");
     }
-    return lock === undefined || this.#release || (await this.#tryLock(lock)) ? undefined : "other-tab";
+    return "app";
+  }
+
+  async takeTurn(): Promise<boolean> {
+    if (this.#turn !== "shared") this.#turn = (await this.#ask("takeTurn")) as TurnState | undefined;
+    return this.hasTurn();
+  }
+
+  hasTurn(): boolean {
+    return this.#turn === "shared" || this.isAlone();
+  }
+
+  /** Whether every other client with these records is known to be held. */
+  isAlone(): boolean {
+    return this.#turn === "own";
   }
 
   /** A stop that the app made on hearing the last report arrives before this settles. */
   async heard(): Promise<void> {
-    await this.#rules.echo?.().catch(() => undefined);
-  }
-
-  async lastUpload(): Promise<unknown> {
-    return this.#rules.lastUpload?.read();
-  }
-
-  async noteUpload(seat: Uint8Array | undefined): Promise<void> {
-    await this.#rules.lastUpload?.write(seat);
-  }
-
-  close(): void {
-    this.#closed = true;
-    this.#unlock();
-  }
-
-  #unlock(): void {
-    this.#release?.();
-    this.#release = undefined;
-  }
-
-  /** Where locks are denied, as without HTTPS, tabs cannot know of each other and all may train. */
-  #tryLock(name: string): Promise<boolean> {
-    return new Promise<boolean>((resolve, reject) => {
-      const keep = (lock: Lock | null) => {
-        resolve(lock !== null);
-        if (lock && !this.#closed) return new Promise<void>((release) => (this.#release = release));
-      };
-      navigator.locks.request(name, { ifAvailable: true }, keep).catch(reject);
-    }).catch(() => true);
+    if (this.#rules.isWatched) await this.#ask("echo");
   }
 }

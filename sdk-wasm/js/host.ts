@@ -2,7 +2,8 @@
 
 import type { Feed } from "./data.js";
 import { CoveyError, describe, invalidData } from "./error.js";
-import type { Connection, FromService, Methods, Question, Spawn } from "./messages.js";
+import type { ClientHooks, Connection, FromService, Methods, Question, Spawn } from "./messages.js";
+import type { Turn } from "./turn.js";
 import type { Progress } from "./types.js";
 
 /** How long a stopped call may take to free its place before its caller stops waiting for it. */
@@ -13,6 +14,7 @@ export interface Hooks {
   onProgress?: (progress: Progress) => void;
   data?: Feed;
   mayTrain?: () => unknown;
+  turn?: Turn;
 }
 
 interface Pending extends Hooks {
@@ -33,7 +35,7 @@ function callbackError(name: string, cause: unknown): CoveyError {
 export class Host {
   readonly #connection: Connection;
   readonly #pending = new Map<number, Pending>();
-  readonly #token: (() => unknown) | undefined;
+  readonly #client: ClientHooks | undefined;
   #serial = 0;
   #holders = 1;
   #crashed: CoveyError | undefined;
@@ -41,8 +43,8 @@ export class Host {
   #tokenError: CoveyError | undefined;
 
   /** The creator holds it, and must release it. */
-  constructor(spawn: Spawn, token?: () => unknown) {
-    this.#token = token;
+  constructor(spawn: Spawn, client?: ClientHooks) {
+    this.#client = client;
     try {
       this.#connection = spawn(
         (message) => this.#receive(message),
@@ -116,7 +118,9 @@ export class Host {
       this.release();
       const { failure } = message;
       if (!failure) return call.resolve(message.value);
-      const original = failure.message === this.#tokenError?.message ? this.#tokenError : undefined;
+      const token = this.#tokenError;
+      const original =
+        token?.code === failure.code && failure.message.endsWith(token.message) ? token : undefined;
       call.reject(call.stopped ?? original ?? new CoveyError(failure.code, failure.message));
     } else if (!call.stopped) {
       try {
@@ -131,8 +135,15 @@ export class Host {
     try {
       const call = id === undefined ? undefined : this.#pending.get(id);
       // A call that has been stopped waits for no answer, and its hooks are the app's no longer.
-      if (about !== "token" && (!call || call.stopped)) throw new CoveyError("aborted", "it has ended");
-      const hooks = { token: this.#token, data: call?.data, mayTrain: call?.mayTrain, echo: undefined };
+      if (id !== undefined && (!call || call.stopped)) throw new CoveyError("aborted", "it has ended");
+      const hooks = {
+        ...this.#client,
+        data: call?.data,
+        mayTrain: call?.mayTrain,
+        echo: undefined,
+        takeTurn: () => call?.turn?.take(),
+        releaseTurn: () => call?.turn?.release(),
+      };
       const value = await hooks[about]?.();
       try {
         this.#connection.post({ type: "answer", question, value: about === "mayTrain" ? !!value : value });
@@ -141,8 +152,8 @@ export class Host {
       }
     } catch (cause) {
       const error = callbackError(about, cause);
-      if (id === undefined) this.#tokenError = error;
-      else this.#stop(id, error);
+      if (about === "token") this.#tokenError = error;
+      if (id !== undefined) this.#stop(id, error);
       this.#connection.post({
         type: "answer",
         question,

@@ -1,5 +1,6 @@
 /** What passes between the caller's thread (`host.ts`) and the one with the wasm (`service.ts`). */
 
+import type { GateRules } from "./gate.js";
 import type { Records } from "./records.js";
 import type { Backend, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
 
@@ -29,15 +30,16 @@ export interface ModelParts {
 }
 
 export interface ClientSettings extends LoadOptions, Policy {
+  /** The name of the storage, unless the token's subject decides that. */
   database: string;
-  exclusive: boolean;
+  isByToken: boolean;
   hasToken: boolean;
   tableCacheBytes: number | undefined;
   /** In Node, where the service shares the caller's thread. A worker uses the database. */
   records: Records | undefined;
 }
 
-export interface TrainSettings {
+export interface TrainSettings extends GateRules {
   work: "train" | "evaluate" | "report";
   version?: number;
   exclusive: boolean;
@@ -45,15 +47,14 @@ export interface TrainSettings {
   maxWait?: number;
   schema?: string;
   preview?: number;
-  ignoreSaveData: boolean;
-  hasHook: boolean;
-  isWatched: boolean;
 }
 
 /** A service has at most one client, and any number of models. It asks for a call's data. */
 export interface Methods {
   connect(server: string, settings: ClientSettings): void;
   train(task: string, settings: TrainSettings): TrainResult;
+  /** Gets a token if there is none, for as long as a request would try or for so many milliseconds. */
+  authenticate(limit: number | undefined): void;
   status(task: string): string;
   model(task: string, version: number | undefined): LoadedModel;
   keep(name: string, parts: ModelParts): void;
@@ -70,11 +71,14 @@ export interface Methods {
   dispose(handle: number): void;
 }
 
-/** For the client's token, or for a hook of the call with that id. An echo needs no value. */
+/** What a client can be asked at any time. A `personal` database is never a guess while online. */
+export type ClientHooks = Record<"token" | "database" | "personalDatabase", () => unknown>;
+
+/** For one of the client's hooks, or for a hook of the call with that id. An echo needs no value. */
 export interface Question {
   type: "ask";
   question: number;
-  about: "token" | "data" | "mayTrain" | "echo";
+  about: keyof ClientHooks | "data" | "mayTrain" | "echo" | "takeTurn" | "releaseTurn";
   id?: number;
 }
 

@@ -1,56 +1,91 @@
 /** A client's records in Node, which has no IndexedDB. */
 
 import { createHash, randomUUID } from "node:crypto";
+import { existsSync } from "node:fs";
 import { appendFile, mkdir, readFile, rename, rm, writeFile } from "node:fs/promises";
-import { join } from "node:path";
+import { homedir } from "node:os";
+import { isAbsolute, join } from "node:path";
 
 import { insist } from "./database.js";
-import type { OwnRecords } from "./records.js";
+import type { Owner, OwnRecords } from "./records.js";
+import { isLocal } from "./wasm/covey.js";
 
 const digest = (text: string) => createHash("sha256").update(text).digest("hex");
 
-function memoryRecords(): OwnRecords {
-  const all = new Map<string, Uint8Array>();
+function ifMissing(error: NodeJS.ErrnoException): undefined {
+  if (error.code !== "ENOENT") throw error;
+}
+
+/** `covey join` uses the same folder. */
+function platformFolder(): string {
+  const { XDG_STATE_HOME: chosen = "", LOCALAPPDATA: windows } = process.env;
+  if (isAbsolute(chosen)) return join(chosen, "covey");
+  if (process.platform === "win32" && windows) return join(windows, "covey");
+  return join(
+    homedir(),
+    process.platform === "darwin" ? "Library/Application Support" : ".local/state",
+    "covey",
+  );
+}
+
+function memoryRecords({ database }: Owner): OwnRecords {
+  const all = new Map<string, Map<string, Uint8Array>>();
   const ledgers = new Map<string, Uint8Array>();
   return {
-    read: (task, kind) => Promise.resolve(all.get(`${kind} ${task}`)),
-    write: (task, kind, bytes) => Promise.resolve(void all.set(`${kind} ${task}`, bytes)),
-    ledger(task, entry) {
-      const ledger = Uint8Array.from([...(ledgers.get(task) ?? []), ...entry]);
-      ledgers.set(task, ledger);
-      return Promise.resolve(ledger);
+    read: async (task, kind) => all.get(await database())?.get(`${kind} ${task}`),
+    async write(task, kind, bytes) {
+      const name = await database();
+      all.set(name, (all.get(name) ?? new Map<string, Uint8Array>()).set(`${kind} ${task}`, bytes));
     },
-    erase: () => Promise.resolve(all.clear()),
+    async ledger(task, entry) {
+      const key = `${await database()} ${task}`;
+      const ledger = Uint8Array.from([...(ledgers.get(key) ?? []), ...entry]);
+      ledgers.set(key, ledger);
+      return ledger;
+    },
+    erase: (name) => Promise.resolve(void all.delete(name)),
   };
 }
 
-/** `database` names the server and the account. Without a `stateDir`, they last as long as the client. */
-export function nodeRecords(database: string, stateDir: string | undefined): OwnRecords {
-  if (stateDir === undefined) return memoryRecords();
-  const folder = join(stateDir, digest(database));
-  const file = (task: string, kind: string) => join(folder, `${digest(task)}.${kind}`);
+function folderRecords({ database, base }: Owner, stateDir: string): OwnRecords {
+  const folderOf = (name: string) => join(stateDir, digest(name));
+  const ledgerOf = (name: string, task: string) => `${folderOf(name)}.${digest(task)}.ledger`;
+
+  /** The first subject that has no folder inherits what was stored under none, so that nothing is lost. */
+  async function open(name: string): Promise<string> {
+    if (name !== base && !existsSync(folderOf(name)))
+      await rename(folderOf(base), folderOf(name)).catch(ifMissing);
+    return folderOf(name);
+  }
   return {
     read: (task, kind) =>
-      insist(`read the ${kind} record of ${task}`, () =>
-        readFile(file(task, kind)).catch((error: NodeJS.ErrnoException) => {
-          if (error.code !== "ENOENT") throw error;
-        }),
+      insist(`read the ${kind} record of ${task}`, async () =>
+        readFile(join(await open(await database()), `${digest(task)}.${kind}`)).catch(ifMissing),
       ),
     write: (task, kind, bytes) =>
       insist(`store the ${kind} record of ${task}`, async () => {
+        const folder = await open(await database());
         // A crash leaves the old record or the new one.
         const draft = join(folder, randomUUID());
         await mkdir(folder, { recursive: true, mode: 0o700 });
         await writeFile(draft, bytes, { flush: true });
-        await rename(draft, file(task, kind));
+        await rename(draft, join(folder, `${digest(task)}.${kind}`));
       }),
     ledger: (task, entry) =>
       insist(`count the privacy spent on ${task}`, async () => {
-        const ledger = `${folder}.${digest(task)}.ledger`;
+        const name = await database();
         await mkdir(stateDir, { recursive: true, mode: 0o700 });
-        await appendFile(ledger, entry, { flush: true, mode: 0o600 });
-        return readFile(ledger);
+        await appendFile(ledgerOf(name, task), entry, { flush: true, mode: 0o600 });
+        const common = name === base ? undefined : await readFile(ledgerOf(base, task)).catch(ifMissing);
+        return Buffer.concat([common ?? Buffer.of(), await readFile(ledgerOf(name, task))]);
       }),
-    erase: () => insist("erase what is stored", () => rm(folder, { recursive: true, force: true })),
+    erase: (name) =>
+      insist("erase what is stored", async () => rm(await open(name), { recursive: true, force: true })),
   };
+}
+
+/** With a local server and no `stateDir`, they last as long as the client. It needs the wasm module. */
+export function nodeRecords(server: string, owner: Owner, stateDir: string | undefined): OwnRecords {
+  if (stateDir === undefined && isLocal(server)) return memoryRecords(owner);
+  return folderRecords(owner, stateDir ?? platformFolder());
 }

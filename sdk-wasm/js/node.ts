@@ -15,13 +15,20 @@ declare const WASM_BASE64: string;
 
 let loaded: Promise<unknown> | undefined;
 
+const load = () => (loaded ??= init({ module_or_path: Buffer.from(WASM_BASE64, "base64") }));
+
 const spawn: Spawn = (receive) => {
-  loaded ??= init({ module_or_path: Buffer.from(WASM_BASE64, "base64") });
   // As with a worker, the app's callbacks never run inside a call into the wasm module.
-  const post = serve(loaded, (message) => queueMicrotask(() => receive(message)));
+  const post = serve(load(), (message) => queueMicrotask(() => receive(message)));
   return { post, close: () => undefined };
 };
 
 export const connect: typeof browser.connect = (server, options = {}) =>
-  connectWith(spawn, server, options, nodeRecords);
+  connectWith(spawn, server, options, (...where) =>
+    // If the module does not load, the service says why.
+    load().then(
+      () => nodeRecords(...where),
+      () => undefined,
+    ),
+  );
 export const loadModel: typeof browser.loadModel = (onnx, options = {}) => loadWith(spawn, onnx, options);

@@ -1,10 +1,8 @@
 /** What a client must not lose of a task, such as its local parameters. Failures are heard. */
 
-import { insist, result, transact, type Stores } from "./database.js";
+import type { VersionCache } from "./cache.js";
+import { insist, LEDGERS, result, transact, type Stores } from "./database.js";
 import { digest } from "./wasm/covey.js";
-
-/** One database for all accounts, under hashes, since it outlasts `forget`. */
-const LEDGERS = "covey ledgers";
 
 export interface Records {
   read(task: string, kind: string): Promise<unknown>;
@@ -13,26 +11,48 @@ export interface Records {
   ledger(task: string, entry: Uint8Array): Promise<Uint8Array>;
 }
 
-/** In the account's database. Once `isClosed`, a write must not bring back what `forget` erases. */
-export function databaseRecords(database: string, isClosed: () => boolean): Records {
+/** Where a client's records are. */
+export interface Owner {
+  database: () => Promise<string>;
+  /** The name without a subject. What was spent under it counts against every subject: it may be theirs. */
+  base: string;
+}
+
+/** The key among `uploads` of one of the notes of `train/notes.rs`, which must not hold a call up. */
+function noteKey(task: string, kind: string): IDBValidKey | undefined {
+  if (kind === "upload") return task;
+  return kind.startsWith("ticket-") ? [task, kind] : undefined;
+}
+
+/** In the account's database. Once the cache is closed, a write must not bring back what `forget` erases. */
+export function databaseRecords({ database, base }: Owner, cache: VersionCache): Records {
   return {
-    read: (task, kind) =>
-      insist(`read the ${kind} record of ${task}`, () =>
+    read(task, kind) {
+      const note = noteKey(task, kind);
+      if (note) return cache.attempt<unknown>("read", ({ uploads }) => result(uploads.get(note)));
+      return insist(`read the ${kind} record of ${task}`, () =>
         transact<unknown>(database, "read", ({ records }) => result(records.get([task, kind]))),
-      ),
-    write: (task, kind, bytes) =>
-      insist(`store the ${kind} record of ${task}`, async () => {
-        if (isClosed()) throw new Error("the client was closed");
+      );
+    },
+    async write(task, kind, bytes) {
+      const note = noteKey(task, kind);
+      if (note)
+        return void (await cache.attempt<unknown>(bytes.length ? "create" : "change", ({ uploads }) =>
+          bytes.length ? result(uploads.put(bytes, note)) : result(uploads.delete(note)),
+        ));
+      await insist(`store the ${kind} record of ${task}`, async () => {
+        if (cache.closed) throw new Error("the client was closed");
         await transact(database, "create", ({ records }) => result(records.put(bytes, [task, kind])));
-      }),
+      });
+    },
     ledger: (task, entry) =>
       insist(`count the privacy spent on ${task}`, async () => {
-        const key = digest(`${database} ${task}`);
+        const [own, common] = [digest(`${await database()} ${task}`), digest(`${base} ${task}`)];
         const extend = async ({ records }: Stores) => {
-          const old = ((await result(records.get(key))) ?? []) as Iterable<number>;
-          const ledger = Uint8Array.from([...old, ...entry]);
-          records.put(ledger, key);
-          return ledger;
+          const read = async (key: string) => ((await result(records.get(key))) ?? []) as Iterable<number>;
+          const ledger = Uint8Array.from([...(await read(own)), ...entry]);
+          records.put(ledger, own);
+          return own === common ? ledger : Uint8Array.from([...(await read(common)), ...ledger]);
         };
         return (await transact(LEDGERS, "create", extend, "strict")) as Uint8Array;
       }),
@@ -41,5 +61,5 @@ export function databaseRecords(database: string, isClosed: () => boolean): Reco
 
 /** Records that are not in the database, and so are erased by themselves. */
 export interface OwnRecords extends Records {
-  erase(): Promise<void>;
+  erase: (database: string) => Promise<void>;
 }

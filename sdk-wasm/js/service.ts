@@ -3,11 +3,11 @@
 import { VersionCache } from "./cache.js";
 import { clerk } from "./clerk.js";
 import { insist, result, transact, type Mode } from "./database.js";
-import { describe } from "./error.js";
+import { CoveyError, describe } from "./error.js";
 import { receive } from "./examples.js";
 import { Gate } from "./gate.js";
-import { LastUpload } from "./last-upload.js";
 import type {
+  ClientHooks,
   ClientSettings,
   Failure,
   FromService,
@@ -25,13 +25,15 @@ import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
 interface Call {
   stopper: Stopper;
   report: (progress: Progress) => void;
-  ask: (about: Exclude<Question["about"], "token">) => Promise<unknown>;
+  ask: (about: Exclude<Question["about"], keyof ClientHooks>) => Promise<unknown>;
 }
 
 interface Connected {
   client: WasmClient;
   cache: VersionCache;
   settings: ClientSettings;
+  /** The one for what is personal. */
+  database: () => Promise<string>;
 }
 
 type Handlers = {
@@ -64,7 +66,6 @@ export function serve(
   const turns = new Map<number | string, Promise<unknown>>();
   /** The calls that borrow the client. */
   const borrowers = new Set<Promise<unknown>>();
-  const lastUploads = new Map<string, LastUpload>();
   let connected: Connected | undefined;
   let serial = 0;
 
@@ -72,7 +73,7 @@ export function serve(
     const question = serial++;
     return new Promise((resolve, reject) => {
       questions.set(question, (value, failure) =>
-        failure ? reject(Object.assign(new Error(), failure)) : resolve(value),
+        failure ? reject(new CoveyError(failure.code, failure.message)) : resolve(value),
       );
       post({ type: "ask", question, about, id });
     });
@@ -122,41 +123,38 @@ export function serve(
     mode: Mode,
     request: (kept: IDBObjectStore) => IDBRequest<T>,
   ): Promise<T | undefined> {
-    const { database } = live(connected).settings;
+    const { database } = live(connected);
     return insist(action, () => transact(database, mode, ({ kept }) => result(request(kept))));
   }
 
   const handlers: Handlers = {
     connect(_, server, settings) {
-      const cache = new VersionCache(settings.database, settings.tableCacheBytes);
+      const locate = (about: "database" | "personalDatabase") => async () =>
+        settings.isByToken ? ((await ask(about)) as string) : settings.database;
+      const database = locate("personalDatabase");
+      const cache = new VersionCache(locate("database"), settings.tableCacheBytes);
       const token = settings.hasToken ? () => ask("token") : undefined;
-      const records = settings.records ?? databaseRecords(settings.database, () => cache.closed);
-      connected = { client: new WasmClient(server, settings, token, cache, records), cache, settings };
+      const records = settings.records ?? databaseRecords({ database, base: settings.database }, cache);
+      connected = {
+        client: new WasmClient(server, settings, token, cache, records),
+        cache,
+        settings,
+        database,
+      };
     },
+    authenticate: (_, limit) => onClient(({ client }) => client.authenticate(limit)),
     train: ({ stopper, report, ask }, task, options) =>
-      onClient(({ client, cache, settings }) => {
+      onClient(({ client, settings }) => {
         const activity = `${options.work}s ${task}`;
         return inTurn(activity, async () => {
-          // Node has Web Locks too, but there each client is one of its own.
-          const exclusive = settings.exclusive && "WorkerGlobalScope" in globalThis;
-          // Clients that are not exclusive share a database, but not their uploads.
-          const lastUpload = lastUploads.get(task) ?? new LastUpload(task, exclusive ? cache : undefined);
-          lastUploads.set(task, lastUpload);
-          const gate = new Gate({
-            // The aggregator knows by their marks who has evaluated or reported.
-            lastUpload: options.work === "train" ? lastUpload : undefined,
-            lock: exclusive ? `${settings.database} ${activity}` : undefined,
-            ignoreSaveData: options.ignoreSaveData,
-            mayTrain: options.hasHook ? () => ask("mayTrain") : undefined,
-            echo: options.isWatched ? () => ask("echo") : undefined,
-          });
+          const gate = new Gate(options, ask);
           const data = receive(() => ask("data"));
           const asked = {
             ...options,
             clerk: options.work === "report" && clerk(data, settings),
           };
           const training = client.train(task, data, asked, gate, stopper.take(), report);
-          const ended = (await training.finally(() => gate.close())) as TrainResult;
+          const ended = (await training) as TrainResult;
           if (asked.clerk && asked.clerk.fault) throw asked.clerk.fault;
           return ended;
         });

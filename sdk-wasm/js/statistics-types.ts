@@ -16,6 +16,8 @@ export interface ReportResult {
     | "already-reported"
     | "paused"
     | "budget-spent"
+    | "cohorts-failed"
+    | "barred"
     | "max-wait"
     | "unconfirmed"
     | "save-data"

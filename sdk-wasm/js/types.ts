@@ -9,18 +9,31 @@ export type * from "./evaluation-types.js";
 export type * from "./model-types.js";
 export type * from "./statistics-types.js";
 
-/** The weakest cohort that a client will join, whatever the server asks. */
+/**
+ * The weakest task and cohort that a client will join, whatever the server asks. A server is local if its
+ * host is `localhost`, in 127.0.0.0/8, or `[::1]`.
+ */
 export interface Policy {
-  /** The fewest clients in a sum with this one's update, after dropouts. Default and least: 3. */
+  /** The fewest clients in a sum with this one's update, after dropouts. Default: 20, or 3 if local. */
   minClients?: number | undefined;
   /** The share of a cohort that may collude with the server, to no avail. Default: 0.05. */
   minCollusion?: number | undefined;
-  /** Demands differential privacy, with at most this epsilon over all participations in a task. */
+  /**
+   * Demands differential privacy, with at most this epsilon over all participations in a task.
+   * Default: 10, or no demand with a local server or `allowExact`.
+   */
   maxEpsilon?: number | undefined;
-  /** With `maxEpsilon`: epsilon is worked out at this delta, or the task's if less. Default: 1e-5. */
+  /** Epsilon is worked out at this delta, or the task's if less. Default: 1e-5. */
   maxDelta?: number | undefined;
-  /** With `maxEpsilon`: accepts noise that the server adds, which nobody can check. Default: false. */
+  /**
+   * Contributes to sums without noise, evaluations among them, or with the server's own. A stated
+   * `maxEpsilon` still holds. Default: false.
+   */
+  allowExact?: boolean | undefined;
+  /** Accepts noise that the server adds, which nobody can check. Default: false. */
   allowCentral?: boolean | undefined;
+  /** Allows `http://` for a server that is not local, as on a private network. Default: false. */
+  allowHttp?: boolean | undefined;
   /** Accepts a task of frequent strings, whose server sees every string of a cohort. Default: false. */
   allowStrings?: boolean | undefined;
   /**
@@ -34,11 +47,11 @@ export interface Policy {
 
 /** The options of `connect`. */
 export interface ConnectOptions extends LoadOptions {
-  /** Sent as a bearer token. A function is called at first use, and again after a 401. */
+  /** Sent as a bearer token. A function is called at first use, again after a 401, and again if it fails. */
   token?: string | (() => string | Promise<string>) | undefined;
   /** The weakest cohort to join, which the client checks itself. */
   policy?: Policy | undefined;
-  /** Keeps apart what an app's users store and train in one browser. It is never sent. */
+  /** Keeps apart what an app's users store and train on one device. Default: the token's subject. */
   account?: string | undefined;
   /**
    * Whether, of a browser profile's clients with this server and account, only one at a time
@@ -47,7 +60,8 @@ export interface ConnectOptions extends LoadOptions {
   exclusive?: boolean | undefined;
   /**
    * In Node, a folder for what a page keeps in IndexedDB and must not lose, such as a task's local
-   * parameters and the privacy spent. Default: memory, for the life of the client. Pages ignore it.
+   * parameters and the privacy spent. Default: the platform's state folder, or with a local server,
+   * memory. Pages ignore it.
    */
   stateDir?: string | undefined;
   /** The most that a browser stores of embedding tables, over all versions. Default: 128 MiB. */
@@ -67,8 +81,8 @@ export type Progress =
   | {
       /** Waiting for leave to go on. */
       phase: "held";
-      /** `mayTrain` said no, another client of this profile trains the task, or the server is busy. */
-      cause: "app" | "other-tab" | "last-round" | "server" | (string & {});
+      /** `mayTrain` said no, another client of this profile trains the task, the server is busy, or the task is paused. */
+      cause: "app" | "other-tab" | "last-round" | "server" | "paused" | (string & {});
     }
   | {
       /** Requests fail and are being retried. The former phase is reported again afterwards. */
@@ -136,9 +150,12 @@ export type Progress =
 
 /** The options of `client.train`. */
 export interface TrainOptions {
-  /** How many committed rounds to contribute to. Default: 1. */
+  /** How many committed rounds to contribute to. With "all", the call waits through a pause. Default: 1. */
   rounds?: number | "all" | undefined;
-  /** The longest wait in milliseconds, per contribution, for leave, a place, others or the server. */
+  /**
+   * The longest wait in milliseconds, per contribution, for leave, a place, others or the server. Work
+   * that misses its round counts as waiting.
+   */
   maxWait?: number | undefined;
   /** Must be the task's `data.schema`, if it has one. */
   schema?: string | undefined;
@@ -162,7 +179,17 @@ export interface TrainResult {
   /** The committed rounds that hold an update from this call. */
   rounds: number;
   /** Why it ended. Later releases may add reasons. */
-  reason: "done" | "task-ended" | "max-wait" | "unconfirmed" | "save-data" | "budget-spent" | (string & {});
+  reason:
+    | "done"
+    | "task-ended"
+    | "paused"
+    | "max-wait"
+    | "unconfirmed"
+    | "save-data"
+    | "budget-spent"
+    | "cohorts-failed"
+    | "barred"
+    | (string & {});
   /** The newest version of the model that the call heard of, or 0 if it heard of none. */
   version: number;
 }

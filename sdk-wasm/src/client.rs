@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use covey_engine::Backend;
+use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::client::Policy;
 use covey_shared::{CohortId, Ticket};
 use futures_util::future::AbortRegistration;
@@ -13,18 +14,18 @@ use crate::download::Loaded;
 use crate::platform::{Cache, Records, is_offline};
 use crate::progress::Reporter;
 use crate::train::{self, Source, TrainOptions, TrainResult};
-use crate::transport::{FIRST_PATIENCE, Transport, lock};
+use crate::transport::{FIRST_PATIENCE, Transport, is_local, lock};
 use crate::{Error, Progress, TokenSource};
 
 pub struct ClientOptions {
     pub token: Option<TokenSource>,
     pub backend: Backend,
-    pub policy: Policy,
+    pub policy: PolicyOptions,
 }
 
 impl Default for ClientOptions {
     fn default() -> Self {
-        Self { token: None, backend: Backend::Auto, policy: Policy::default() }
+        Self { token: None, backend: Backend::Auto, policy: PolicyOptions::default() }
     }
 }
 
@@ -33,6 +34,8 @@ impl Default for ClientOptions {
 pub(crate) struct Memory {
     /// A cohort that may have counted this client while the server was out of reach.
     pub unconfirmed: Option<(CohortId, Ticket)>,
+    /// The seat of an upload whose outcome it has not heard, in case its records fail.
+    pub last_upload: Option<(CohortId, Ticket)>,
     pub loaded: Option<Loaded>,
     /// The secret of its marks.
     pub secret: Option<Vec<u8>>,
@@ -50,8 +53,13 @@ pub struct Client {
 impl Client {
     /// Makes no request.
     pub fn connect(server: &str, options: ClientOptions) -> Result<Self, Error> {
-        let ClientOptions { token, backend, policy } = options;
-        let transport = Transport::new(server, token)?;
+        let ClientOptions { token, backend, policy: stated } = options;
+        let policy = stated.resolve(is_local(server));
+        if stated.max_delta.is_some() && policy.privacy.is_none() {
+            let fault = "policy.maxDelta demands nothing without policy.maxEpsilon";
+            return Err(Error::InvalidOptions(fault.into()));
+        }
+        let transport = Transport::new(server, token)?.allowing_http(policy.http)?;
         Ok(Self {
             transport,
             backend,
@@ -80,6 +88,12 @@ impl Client {
         let on_progress = Mutex::new(on_progress);
         let callback = |progress| lock(&on_progress)(progress);
         train::run(self, task, source, options, None, stop, &Reporter::new(&callback)).await
+    }
+
+    /// Gets a token, if the client has none. That tells whose records are its own.
+    pub async fn authenticate(&self) -> Result<(), Error> {
+        let patience = Some(if is_offline() { Duration::ZERO } else { FIRST_PATIENCE });
+        self.transport.authenticate(patience, None).await
     }
 
     /// What the aggregator tells clients of a task, as JSON.

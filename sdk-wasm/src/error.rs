@@ -4,7 +4,11 @@ use covey_engine::Error as EngineError;
 use covey_shared::Code;
 use covey_shared::encoding::ContributionError;
 use covey_shared::evaluation::TallyError;
+use covey_shared::policy::Shortfall;
 use covey_shared::secagg::client::Objection;
+
+/// The code of an app's function that failed. A token function is then tried again.
+pub const CALLBACK: &str = "callback";
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -17,11 +21,19 @@ pub enum Error {
     Tally(#[from] TallyError),
     #[error("left the cohort: {0}")]
     Objection(#[from] Objection),
+    /// The server or its task is weaker than the client's policy.
+    #[error("{0}")]
+    Policy(String),
     /// The aggregator's own error. A newer one may use codes that this client does not know.
     #[error("{message}")]
     Refused { code: String, message: String },
     #[error("cannot reach {url}: {cause}")]
-    Network { url: String, cause: String },
+    Network {
+        url: String,
+        cause: String,
+        /// Whether it was the app's token function that failed.
+        is_token: bool,
+    },
     #[error("the server does not answer as a Covey aggregator does: {0}")]
     Protocol(String),
     #[error("{0}")]
@@ -45,6 +57,17 @@ pub enum Error {
     Aborted,
 }
 
+impl From<Shortfall> for Error {
+    fn from(shortfall: Shortfall) -> Self {
+        Self::Policy(shortfall.explain(&consent(&shortfall)))
+    }
+}
+
+/// How this platform's user accepts what the policy refused.
+pub(crate) fn consent(shortfall: &Shortfall) -> String {
+    if cfg!(target_arch = "wasm32") { shortfall.page_line() } else { shortfall.flags() }
+}
+
 impl Error {
     pub fn code(&self) -> &str {
         match self {
@@ -61,16 +84,10 @@ impl Error {
             Self::Engine(EngineError::DeviceLost(_)) => "device-lost",
             Self::Contribution(ContributionError::NotFinite)
             | Self::Tally(TallyError::NotFinite) => "diverged",
-            Self::Objection(
-                Objection::SmallCohort { .. }
-                | Objection::WeakThreshold
-                | Objection::SparseTables
-                | Objection::NoNoise
-                | Objection::CentralNoise
-                | Objection::LittleNoise { .. },
-            ) => "policy",
+            Self::Policy(_) => "policy",
             Self::Objection(_) | Self::Protocol(_) => "protocol",
             Self::Refused { code, .. } | Self::Callback { code, .. } => code,
+            Self::Network { is_token: true, .. } => CALLBACK,
             Self::Network { .. } => "network",
             Self::Crypto(_) => "crypto",
             Self::Damaged(_) | Self::Storage(_) => "storage",

@@ -18,13 +18,13 @@ mod transport;
 
 pub use client::{Client, ClientOptions};
 pub use download::SharedModel;
-pub use error::Error;
+pub use error::{CALLBACK, Error};
 pub use futures_util::future::{AbortHandle, AbortRegistration};
 pub use model::{LocalModel, fit_options};
-pub use platform::{Records, TokenSource, http_client};
+pub use platform::{Records, TokenSource};
 #[cfg(not(target_arch = "wasm32"))]
-pub use platform::{http_builder, trust_only};
+pub use platform::{http_builder, http_client, trust_only};
 pub use progress::{Preview, Progress};
 pub use score::{Score, scoring};
 pub use train::{Evaluation, Source, TrainOptions, TrainResult, Wanted};
-pub use transport::Transport;
+pub use transport::{Transport, is_local};

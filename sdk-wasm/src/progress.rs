@@ -10,7 +10,8 @@ use crate::transport::lock;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Progress {
-    /// Waiting for leave to go on, from the `app`, an `other-tab`, its `last-round` or a busy `server`.
+    /// Waiting for leave to go on, from the `app`, an `other-tab`, its `last-round`, a busy `server`
+    /// or a task that is `paused`.
     Held {
         cause: String,
     },

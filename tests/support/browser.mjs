@@ -14,7 +14,8 @@ const TYPES = { ".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "a
 const PAGE = `<!doctype html><link rel="icon" href="data:,">
 <script type="module">globalThis.covey = await import("/dist/index.js");</script>`;
 
-export const LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost";
+export const LOOPBACK_ONLY =
+  "--host-resolver-rules=MAP fl.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost";
 
 /** Without a GPU, `webgpu` gives a software adapter. Without either there is none. */
 export function launch({ webgpu = true } = {}) {

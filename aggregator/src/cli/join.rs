@@ -4,14 +4,16 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use covey_engine::Backend;
 use covey_sdk::{
-    AbortHandle, Client, ClientOptions, Error, Evaluation, Progress, Records, TokenSource,
-    TrainOptions, Wanted,
+    AbortHandle, CALLBACK, Client, ClientOptions, Error, Evaluation, Progress, Records,
+    TokenSource, TrainOptions, Wanted, is_local,
 };
-use covey_shared::privacy::Demand;
-use covey_shared::secagg::client::Policy;
+use covey_shared::policy::PolicyOptions;
+use covey_shared::secagg::Fraction;
+use jsonwebtoken::dangerous::insecure_decode_claims;
+use serde::Deserialize;
 use serde_json::json;
 
 use super::{Output, fixed_token};
@@ -40,11 +42,28 @@ pub struct Args {
     #[arg(long)]
     schema: Option<String>,
     /// A folder for what must outlast this command, such as local parameters and the privacy spent
+    /// [default: the platform's state folder, or with a local server, none]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Refuse a task unless its clients add the noise for at most this epsilon
-    #[arg(long, value_name = "E", requires = "state_dir", value_parser = positive)]
+    /// Refuse a task unless its clients add the noise for at most this epsilon [default: 10, or with
+    /// a local server or --allow-exact, no limit]
+    #[arg(long, value_name = "E", value_parser = positive)]
     max_epsilon: Option<f64>,
+    /// Refuse a sum that may have fewer clients [default: 20, or with a local server, 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    min_clients: Option<u32>,
+    /// Refuse a cohort that does not withstand this share colluding with the server [default: 0.05]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    min_collusion: Option<Fraction>,
+    /// Contribute to sums without noise, or with the server's own
+    #[arg(long)]
+    allow_exact: bool,
+    /// Accept noise that the server adds, which nobody can check
+    #[arg(long)]
+    allow_central: bool,
+    /// Allow http:// for a server that is not local, as on a private network
+    #[arg(long)]
+    allow_http: bool,
     /// Train embedding tables, whose sum shows the server the keys that a cohort touched
     #[arg(long)]
     allow_tables: bool,
@@ -63,32 +82,73 @@ fn positive(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&number| number > 0.0).ok_or("it must be a positive number")
 }
 
+fn share(text: &str) -> Result<Fraction, &'static str> {
+    text.parse().ok().and_then(Fraction::new).ok_or("it must be at least 0 and below 1")
+}
+
+/// The file may be missing or empty for a moment while it is renewed, so that is tried again.
 fn token_in(path: PathBuf) -> TokenSource {
     Box::new(move || {
-        let token = std::fs::read_to_string(&path).map(|text| trimmed(&text).into());
-        let unread = |error| Error::InvalidOptions(format!("{}: {error}", path.display()));
+        let token = std::fs::read_to_string(&path).and_then(|text| match trimmed(&text) {
+            "" => Err(std::io::Error::other("it is empty")),
+            token => Ok(token.into()),
+        });
+        let unread = |error| Error::Callback {
+            code: CALLBACK.into(),
+            message: format!("{}: {error}", path.display()),
+        };
         Box::pin(std::future::ready(token.map_err(unread)))
+    })
+}
+
+/// Tells the records whose they are. The server checks the signature.
+fn claiming(records: Records, source: TokenSource) -> TokenSource {
+    #[derive(Deserialize)]
+    struct Claims {
+        sub: String,
+    }
+    Box::new(move || {
+        let (token, records) = (source(), records.clone());
+        Box::pin(async move {
+            let token = token.await?;
+            let claims = insecure_decode_claims::<Claims>(&token).ok();
+            records.claim(claims.map(|claims| claims.sub)).map(|()| token)
+        })
     })
 }
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
     let path = &args.source.data;
     let source = args.source.open(path, Set::Training)?;
-    let token = args.token_file.map(token_in).or(args.token.map(fixed_token));
-    let policy = Policy {
-        privacy: args.max_epsilon.map(Demand::new),
-        tables: args.allow_tables,
-        shards: args.allow_shard_fetch,
-        ..Policy::default()
+    let policy = PolicyOptions {
+        min_clients: args.min_clients,
+        min_collusion: args.min_collusion,
+        max_epsilon: args.max_epsilon,
+        allow_exact: args.allow_exact,
+        allow_central: args.allow_central,
+        allow_http: args.allow_http,
+        allow_tables: args.allow_tables,
+        allow_shard_fetch: args.allow_shard_fetch,
+        ..PolicyOptions::default()
     };
+    let forgets = args.state_dir.is_none() && is_local(&args.url);
+    ensure!(
+        !forgets || args.max_epsilon.is_none(),
+        "with a local server, --max-epsilon needs --state-dir, where the privacy spent is kept"
+    );
+    let records = match args.state_dir {
+        Some(path) => Records::folder(path, &args.url),
+        None => Records::default_for(&args.url)?,
+    };
+    let token = args.token_file.map(token_in).or(args.token.map(fixed_token));
+    let token = token.map(|source| claiming(records.clone(), source));
     let options = ClientOptions { token, backend: Backend::Cpu, policy };
-    let forgets = args.state_dir.is_none();
-    let records = args.state_dir.map(|path| Records::folder(path, &args.url)).unwrap_or_default();
     let client = Client::connect(&args.url, options)?.with_records(records.clone());
     let options = TrainOptions {
         evaluate: args.evaluate.then_some(Evaluation { version: None, is_device: true }),
         rounds: if args.evaluate { Some(1) } else { args.rounds.map(NonZeroU32::get) },
         max_wait: args.max_wait,
+        outlasts_pause: true,
         schema: args.schema,
         ..TrainOptions::default()
     };
@@ -123,6 +183,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
                 );
             }
         }
+        Progress::Held { cause } if cause == "paused" => eprintln!("The task is paused. Waiting."),
         Progress::Missed { cause } => tracing::warn!("missed a round: {cause}"),
         Progress::Offline { cause } => tracing::warn!("trying again: {cause}"),
         _ => {}

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use covey_engine::Backend;
 use covey_sdk::{Client, ClientOptions};
+use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
-use covey_shared::secagg::client::Policy;
 use covey_shared::task::Task;
 use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -76,8 +76,11 @@ impl Simulation {
 
     fn connect(&self) -> Result<Client> {
         // A simulation may try out settings that a real client's policy would refuse.
-        let policy =
-            Policy { min_collusion: Fraction::percent(0), tables: true, ..Policy::default() };
+        let policy = PolicyOptions {
+            min_collusion: Some(Fraction::percent(0)),
+            allow_tables: true,
+            ..PolicyOptions::default()
+        };
         Ok(Client::connect(
             &self.url,
             ClientOptions { token: None, backend: Backend::Cpu, policy },

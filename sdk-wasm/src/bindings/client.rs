@@ -3,15 +3,14 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use covey_shared::privacy::Demand;
+use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
-use covey_shared::secagg::client::Policy;
 use js_sys::Function;
 use wasm_bindgen::prelude::*;
 
 use super::model::WasmModel;
 use super::{Stop, convert, examples};
-use crate::platform::{Cache, Clerk, Gate, Records};
+use crate::platform::{Cache, Clerk, Gate, Records, within};
 use crate::progress::Reporter;
 use crate::train::Page;
 use crate::{
@@ -32,20 +31,18 @@ impl WasmClient {
         records: Records,
     ) -> Result<Self, Error> {
         let setting = |name| convert::field(&settings, name);
-        let default = Policy::default();
-        let policy = Policy {
-            min_clients: setting("minClients").as_f64().map_or(default.min_clients, |n| n as u32),
-            min_collusion: setting("minCollusion")
-                .as_f64()
-                .and_then(Fraction::new)
-                .unwrap_or(default.min_collusion),
-            tables: setting("allowTables").is_truthy(),
-            shards: setting("allowShardFetch").is_truthy(),
-            privacy: setting("maxEpsilon").as_f64().map(Demand::new).map(|default| Demand {
-                max_delta: setting("maxDelta").as_f64().unwrap_or(default.max_delta),
-                allow_central: setting("allowCentral").is_truthy(),
-                ..default
-            }),
+        let (number, flag) = (|name| setting(name).as_f64(), |name| setting(name).is_truthy());
+        let policy = PolicyOptions {
+            min_clients: number("minClients").map(|clients| clients as u32),
+            min_collusion: number("minCollusion").and_then(Fraction::new),
+            max_epsilon: number("maxEpsilon"),
+            max_delta: number("maxDelta"),
+            allow_exact: flag("allowExact"),
+            allow_central: flag("allowCentral"),
+            allow_http: flag("allowHttp"),
+            allow_tables: flag("allowTables"),
+            allow_shard_fetch: flag("allowShardFetch"),
+            allow_strings: flag("allowStrings"),
         };
         let token = token.map(|function| -> TokenSource {
             Box::new(move || {
@@ -77,6 +74,7 @@ impl WasmClient {
             evaluate: (convert::field(&settings, "work") == "evaluate")
                 .then(|| Evaluation { version, is_device: flag("exclusive") }),
             rounds: number("rounds").map(|rounds| rounds as u32),
+            outlasts_pause: number("rounds").is_none(),
             max_wait: number("maxWait").map(|millis| Duration::from_micros((millis * 1e3) as u64)),
             schema: convert::field(&settings, "schema").as_string(),
             preview: number("preview").map(|count| count as usize),
@@ -102,6 +100,12 @@ impl WasmClient {
             ("reason", result.reason.into()),
             ("version", result.version.into()),
         ]))
+    }
+
+    /// Gives up after `limit` milliseconds.
+    pub async fn authenticate(&self, limit: Option<u32>) -> Result<(), Error> {
+        let limit = limit.map(|millis| Duration::from_millis(millis.into()));
+        within(limit, self.0.authenticate()).await.unwrap_or(Ok(()))
     }
 
     pub async fn status(&self, task: String) -> Result<String, Error> {

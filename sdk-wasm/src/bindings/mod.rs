@@ -38,6 +38,11 @@ impl Stopper {
     }
 }
 
+#[wasm_bindgen(js_name = isLocal)]
+pub fn is_local(server: &str) -> bool {
+    crate::is_local(server)
+}
+
 /// SHA-256 in hexadecimal. WebCrypto is missing from a page without HTTPS.
 #[wasm_bindgen]
 pub fn digest(text: &str) -> String {

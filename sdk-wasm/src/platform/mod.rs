@@ -15,17 +15,48 @@ mod web_crypto;
 use std::pin::pin;
 use std::time::Duration;
 
+use bytes::Bytes;
+use covey_shared::wire::VIA_HEADER;
 use futures_util::future::{Either, select};
-pub(crate) use host::{PollSlot, agree, apply_masks, hash, sleep, yield_now};
-pub use host::{TokenSource, http_client};
+pub use host::TokenSource;
+pub(crate) use host::{Http, PollSlot, agree, apply_masks, hash, sleep, yield_now};
 #[cfg(not(target_arch = "wasm32"))]
-pub use host::{http_builder, trust_only};
+pub use host::{http_builder, http_client, trust_only};
 pub(crate) use page::{Cache, Clerk, Gate, is_offline};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 pub use records::Records;
+use reqwest::Url;
 
 use crate::Error;
+
+/// One request. No redirect is followed, but for that of a download in a browser.
+#[derive(Clone)]
+pub(crate) struct Outgoing {
+    pub url: Url,
+    /// Makes it a POST.
+    pub body: Option<Bytes>,
+    pub token: Option<String>,
+    pub timeout: Duration,
+    /// Makes it a download, which fails after this long without a byte.
+    pub silence: Option<Duration>,
+}
+
+const HEADERS: [&str; 3] = ["retry-after", VIA_HEADER, "location"];
+
+pub(crate) struct Incoming {
+    /// 0 for a redirect that a browser hides.
+    pub status: u16,
+    /// `Retry-After`, the node to go by, and `Location`.
+    pub headers: [Option<String>; HEADERS.len()],
+    pub body: Bytes,
+}
+
+pub(crate) enum SendError {
+    /// It is no value for a header.
+    Token,
+    Network(String),
+}
 
 /// ChaCha12, seeded by the system's generator, for noise, rounding and jitter. Keys do not come from it.
 pub(crate) fn fast_rng() -> Result<StdRng, Error> {

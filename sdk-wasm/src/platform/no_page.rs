@@ -2,9 +2,9 @@
 //! not report.
 
 use bytes::Bytes;
+use covey_shared::Digest;
 use covey_shared::statistics::{Answers, Survey};
 use covey_shared::wire::ModelInfo;
-use covey_shared::{CohortId, Digest, Ticket};
 
 use crate::Error;
 
@@ -27,11 +27,15 @@ impl Gate {
         match *self {}
     }
 
-    pub async fn last_upload(&self) -> Option<(CohortId, Ticket)> {
+    pub async fn take_turn(&self) -> bool {
         match *self {}
     }
 
-    pub async fn note_upload(&self, _: Option<(CohortId, Ticket)>) {
+    pub fn has_turn(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn is_alone(&self) -> bool {
         match *self {}
     }
 }

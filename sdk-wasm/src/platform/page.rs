@@ -2,9 +2,9 @@
 //! totals of its records.
 
 use bytes::Bytes;
+use covey_shared::Digest;
 use covey_shared::statistics::{Answers, Survey};
 use covey_shared::wire::{ModelInfo, Reply};
-use covey_shared::{CohortId, Digest, Ticket};
 use js_sys::{Array, Float64Array, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 
@@ -20,10 +20,14 @@ extern "C" {
     async fn js_hold(this: &Gate, idle: bool) -> JsValue;
     #[wasm_bindgen(method, js_name = heard)]
     async fn js_heard(this: &Gate);
-    #[wasm_bindgen(method, js_name = lastUpload)]
-    async fn js_last_upload(this: &Gate) -> JsValue;
-    #[wasm_bindgen(method, js_name = noteUpload)]
-    async fn js_note_upload(this: &Gate, seat: Option<Vec<u8>>);
+    #[wasm_bindgen(method, js_name = takeTurn)]
+    async fn js_take_turn(this: &Gate) -> JsValue;
+    /// What `take_turn` last gave.
+    #[wasm_bindgen(method, js_name = hasTurn)]
+    pub(crate) fn has_turn(this: &Gate) -> bool;
+    /// Whether every other client with these records is known to be held.
+    #[wasm_bindgen(method, js_name = isAlone)]
+    pub(crate) fn is_alone(this: &Gate) -> bool;
 
     /// `VersionCache` in `js/cache.ts`, whose methods never reject.
     #[wasm_bindgen(typescript_type = "object")]
@@ -82,15 +86,9 @@ impl Gate {
         self.js_heard().await;
     }
 
-    /// The seat from which an earlier call uploaded, if it never heard the outcome.
-    pub(crate) async fn last_upload(&self) -> Option<(CohortId, Ticket)> {
-        let seat = bytes(self.js_last_upload().await)?;
-        let (cohort, ticket) = seat.split_first_chunk()?;
-        Some((CohortId(*cohort), Ticket(ticket.try_into().ok()?)))
-    }
-
-    pub(crate) async fn note_upload(&self, seat: Option<(CohortId, Ticket)>) {
-        self.js_note_upload(seat.map(|(cohort, ticket)| [&cohort.0[..], &ticket.0].concat())).await;
+    /// Whether no other tab is at this work, apart from any that is frozen.
+    pub(crate) async fn take_turn(&self) -> bool {
+        self.js_take_turn().await.is_truthy()
     }
 }
 

@@ -5,12 +5,12 @@ use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use covey_shared::Digest;
+use covey_shared::{Code, Digest};
 
-use crate::Error;
 use crate::transport::lock;
+use crate::{Error, is_local};
 
 /// One device's records for one server. Clones share them. By default they last for the process.
 #[derive(Clone)]
@@ -20,10 +20,28 @@ pub struct Records(Place);
 enum Place {
     /// By kind and task.
     Memory(Arc<Mutex<BTreeMap<String, Vec<u8>>>>),
-    Folder {
-        path: PathBuf,
-        server: String,
-    },
+    Folder(Folder),
+}
+
+#[derive(Clone)]
+struct Folder {
+    path: PathBuf,
+    server: String,
+    /// That of the first token, which may have none.
+    subject: Arc<OnceLock<Option<String>>>,
+}
+
+impl Folder {
+    /// The record's file, and if there is a subject, the file that it has without one.
+    fn files(&self, task: &str, kind: &str) -> (PathBuf, Option<PathBuf>) {
+        let file = |subject: Option<&[u8]>| {
+            let parts = [self.server.as_bytes(), task.as_bytes()].into_iter().chain(subject);
+            let digest = Digest::of_parts("covey record", &Vec::from_iter(parts));
+            self.path.join(format!("{digest}.{kind}"))
+        };
+        let subject = self.subject.get().and_then(Option::as_deref).map(str::as_bytes);
+        (file(subject), subject.map(|_| file(None)))
+    }
 }
 
 impl Default for Records {
@@ -35,7 +53,35 @@ impl Default for Records {
 impl Records {
     /// The folder is made when the first record is written, and may serve several servers.
     pub fn folder(path: PathBuf, server: &str) -> Self {
-        Self(Place::Folder { path, server: server.trim_end_matches('/').into() })
+        let server = server.trim_end_matches('/').into();
+        Self(Place::Folder(Folder { path, server, subject: Arc::default() }))
+    }
+
+    /// The platform's state folder, or for a local server, memory. Node uses the same folder.
+    pub fn default_for(server: &str) -> Result<Self, Error> {
+        if is_local(server) {
+            return Ok(Self::default());
+        }
+        let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+        let usual =
+            if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/state" };
+        let base = chosen.filter(|path| path.is_absolute());
+        let base = base.or_else(|| Some(std::env::home_dir()?.join(usual))).ok_or_else(|| {
+            Error::Storage("this user has no home folder for its state; give --state-dir".into())
+        })?;
+        Ok(Self::folder(base.join("covey"), server))
+    }
+
+    /// Keeps a folder's records apart by a token's subject. They go with one subject's data, so
+    /// this fails for any other.
+    pub fn claim(&self, subject: Option<String>) -> Result<(), Error> {
+        match &self.0 {
+            Place::Folder(folder) if *folder.subject.get_or_init(|| subject.clone()) != subject => {
+                let message = "the token is now of another user, so start again".into();
+                Err(Error::Refused { code: Code::Unauthorized.as_str().into(), message })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether the task has turned out to need a ledger of privacy, and it is only in memory.
@@ -46,12 +92,14 @@ impl Records {
     pub(crate) async fn read(&self, task: &str, kind: &str) -> Result<Option<Vec<u8>>, Error> {
         match &self.0 {
             Place::Memory(all) => Ok(lock(all).get(&format!("{kind} {task}")).cloned()),
-            Place::Folder { path, server } => {
-                on_file(path.join(file_name(server, task, kind)), |file| {
-                    match std::fs::read(file) {
-                        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-                        read => read.map(Some),
+            Place::Folder(folder) => {
+                let (own, common) = folder.files(task, kind);
+                on_file(own, move |own| {
+                    // The first subject inherits what was stored under none, so nothing is lost.
+                    if let Some(common) = common.filter(|_| !own.exists()) {
+                        unless_missing(std::fs::rename(common, own))?;
                     }
+                    unless_missing(std::fs::read(own))
                 })
                 .await
             }
@@ -64,9 +112,8 @@ impl Records {
                 lock(all).insert(format!("{kind} {task}"), bytes);
                 Ok(())
             }
-            Place::Folder { path, server } => {
-                on_file(path.join(file_name(server, task, kind)), move |file| replace(file, &bytes))
-                    .await
+            Place::Folder(folder) => {
+                on_file(folder.files(task, kind).0, move |file| replace(file, &bytes)).await
             }
         }
     }
@@ -80,9 +127,13 @@ impl Records {
                 ledger.extend(entry);
                 Ok(ledger.clone())
             }
-            Place::Folder { path, server } => {
-                on_file(path.join(file_name(server, task, "ledger")), move |file| {
-                    append(file, &entry)
+            Place::Folder(folder) => {
+                let (own, common) = folder.files(task, "ledger");
+                on_file(own, move |own| {
+                    // What was spent under no subject counts against each, since it may be theirs.
+                    let common = common.map(|common| unless_missing(std::fs::read(common)));
+                    let common = common.transpose()?.flatten().unwrap_or_default();
+                    Ok([common, append(own, &entry)?].concat())
                 })
                 .await
             }
@@ -90,8 +141,11 @@ impl Records {
     }
 }
 
-fn file_name(server: &str, task: &str, kind: &str) -> String {
-    format!("{}.{kind}", Digest::of_parts("covey record", &[server.as_bytes(), task.as_bytes()]))
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 async fn on_file<T: Send + 'static>(

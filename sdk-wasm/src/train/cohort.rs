@@ -8,6 +8,7 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
 use super::budget::Budget;
+use super::notes::Notes;
 use super::work::Input;
 use crate::platform::{Gate, agree, apply_masks};
 use crate::progress::Reporter;
@@ -19,19 +20,25 @@ pub(super) struct Seat<'a> {
     pub endpoint: Endpoint<'a>,
     pub cohort: CohortId,
     pub ticket: Ticket,
+    /// Whether the aggregator may have the upload, and any privacy that it costs is spent.
+    pub has_uploaded: bool,
 }
 
-impl Seat<'_> {
+impl<'a> Seat<'a> {
+    pub fn new(endpoint: Endpoint<'a>, cohort: CohortId, ticket: Ticket) -> Self {
+        Self { endpoint, cohort, ticket, has_uploaded: false }
+    }
+
     /// Runs Share, Upload and Unmask. Returns only once it is certain whether the input counted,
     /// so that the client never counts twice.
     pub async fn aggregate(
-        &self,
+        &mut self,
         mut secrets: Advertised,
         roster: &Roster,
         budget: Budget<'_>,
         Input { terms, vector, preview }: Input,
         reporter: &Reporter<'_>,
-        gate: Option<&Gate>,
+        (gate, notes): (Option<&Gate>, Option<Notes<'_>>),
     ) -> Result<Outcome, Error> {
         let steps = async {
             reporter.report(Progress::Sharing).await;
@@ -46,9 +53,17 @@ impl Seat<'_> {
             reporter.report(Progress::Uploading { preview }).await;
             if let Some(gate) = gate {
                 gate.heard().await;
-                gate.note_upload(Some((self.cohort, self.ticket))).await;
+                // A tab that was frozen may wake to find another in this round in its place.
+                if !gate.take_turn().await {
+                    let cause = "another tab took over".into();
+                    return Ok(Reply::Outcome(Outcome::Aborted { cause }));
+                }
+            }
+            if let Some(notes) = notes {
+                notes.note_upload(Some((self.cohort, self.ticket))).await;
             }
             budget.spend().await?;
+            self.has_uploaded = true;
             let reply = self.exchange(Step::Upload, &Request::Upload(masked.as_bytes())).await?;
             let Reply::Dropouts(dropped) = reply else { return Ok(reply) };
 

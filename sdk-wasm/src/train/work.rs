@@ -30,6 +30,14 @@ pub(super) enum Work<'a, S: Source> {
 }
 
 impl<'a, S: Source> Work<'a, S> {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Train(_) => "train",
+            Self::Evaluate(_) => "evaluate",
+            Self::Report(_) => "report",
+        }
+    }
+
     /// The request for a place, once a plan has named a version or before.
     pub async fn check_in(&self, schema: Option<&'a str>, planned: Option<u32>) -> Request<'a> {
         match self {

@@ -1,0 +1,54 @@
+//! What a call leaves for the device's next one, in case it is cut off. Storage that fails loses
+//! only the note.
+
+use covey_shared::{CohortId, Ticket};
+
+use crate::Client;
+
+/// `js/records.ts` knows these kinds of record. An empty one is as none.
+const UPLOAD: &str = "upload";
+const TICKET: &str = "ticket-";
+
+#[derive(Clone, Copy)]
+pub(super) struct Notes<'a> {
+    pub client: &'a Client,
+    pub task: &'a str,
+    /// Whether the client counts as one with all others that share its records.
+    pub is_device: bool,
+}
+
+impl Notes<'_> {
+    /// The seat from which an earlier call uploaded, if it never heard the outcome.
+    pub async fn last_upload(self) -> Option<(CohortId, Ticket)> {
+        let stored = self.read(UPLOAD).await.and_then(|seat| {
+            let (cohort, ticket) = seat.split_first_chunk()?;
+            Some((CohortId(*cohort), Ticket(ticket.try_into().ok()?)))
+        });
+        stored.or(self.client.remember(self.task, |memory| memory.last_upload))
+    }
+
+    pub async fn note_upload(self, seat: Option<(CohortId, Ticket)>) {
+        self.client.remember(self.task, |memory| memory.last_upload = seat);
+        let bytes = seat.map(|(cohort, ticket)| [&cohort.0[..], &ticket.0].concat());
+        self.write(UPLOAD, bytes).await;
+    }
+
+    /// The ticket with which an earlier call checked in for this work, and did not leave.
+    pub async fn last_ticket(self, work: &str) -> Option<Ticket> {
+        self.read(&[TICKET, work].concat()).await?.try_into().ok().map(Ticket)
+    }
+
+    pub async fn note_ticket(self, work: &str, ticket: Option<Ticket>) {
+        self.write(&[TICKET, work].concat(), ticket.map(|ticket| ticket.0.into())).await;
+    }
+
+    async fn read(self, kind: &str) -> Option<Vec<u8>> {
+        if self.is_device { self.client.records.read(self.task, kind).await.ok()? } else { None }
+    }
+
+    async fn write(self, kind: &str, bytes: Option<Vec<u8>>) {
+        if self.is_device {
+            let _ = self.client.records.write(self.task, kind, bytes.unwrap_or_default()).await;
+        }
+    }
+}

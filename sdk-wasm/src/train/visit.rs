@@ -1,0 +1,366 @@
+//! The loop of a visit: pass the gate, get a place, do the work, and sit in a cohort.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use covey_shared::encoding::Encoding;
+use covey_shared::policy::{Offer, Shortfall};
+use covey_shared::secagg::client::{Advertised, Objection};
+use covey_shared::secagg::{Roster, Step};
+use covey_shared::wire::{Outcome, Reply, Request};
+use covey_shared::{Code, CohortId, Ticket};
+use futures_util::future::{Either, select};
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
+
+use super::budget::Budget;
+use super::cohort::Seat;
+use super::materials::Source;
+use super::notes::Notes;
+use super::place::Place;
+use super::wait::Wait;
+use super::work::Work;
+use super::{Exit, TrainOptions};
+use crate::platform::{Gate, sleep, within};
+use crate::progress::Reporter;
+use crate::transport::{Backoff, Endpoint};
+use crate::{Client, Error, Progress};
+
+/// How often the gate is asked while it holds the client back, and while it does not.
+const WHILE_HELD: Duration = Duration::from_millis(250);
+const WHILE_TRAINING: Duration = Duration::from_millis(500);
+/// Uploads that cost privacy and count in no round. Whatever fails the cohorts could else use up
+/// a client's whole budget.
+const MOST_PAID_FAILURES: u32 = 2;
+
+pub(super) struct Visit<'a, S: Source> {
+    client: &'a Client,
+    endpoint: Endpoint<'a>,
+    options: &'a TrainOptions,
+    work: Work<'a, S>,
+    gate: Option<&'a Gate>,
+    notes: Notes<'a>,
+    reporter: &'a Reporter<'a>,
+    /// Whether the gate has let the client try the server.
+    pub has_tried: bool,
+    /// Whether the aggregator may know the ticket.
+    checked_in: bool,
+    /// Kept until a cohort seats it, so that a client who was too late keeps its turn.
+    ticket: Ticket,
+    wait: Wait,
+    /// That of the last plan.
+    offer: Offer,
+    paid_failures: u32,
+    pub rounds: u32,
+    pub version: u32,
+}
+
+fn new_ticket() -> Ticket {
+    Ticket::random(&mut UnwrapErr(SysRng))
+}
+
+impl<'a, S: Source> Visit<'a, S> {
+    pub fn new(
+        notes: Notes<'a>,
+        endpoint: Endpoint<'a>,
+        options: &'a TrainOptions,
+        work: Work<'a, S>,
+        gate: Option<&'a Gate>,
+        reporter: &'a Reporter<'a>,
+    ) -> Self {
+        Self {
+            client: notes.client,
+            endpoint,
+            options,
+            work,
+            gate,
+            notes,
+            reporter,
+            has_tried: false,
+            checked_in: false,
+            ticket: new_ticket(),
+            wait: Wait::new(options.max_wait),
+            offer: Offer::default(),
+            paid_failures: 0,
+            rounds: 0,
+            version: 0,
+        }
+    }
+
+    pub async fn contribute(&mut self) -> Result<(), Exit> {
+        let mut backoff = Backoff::new();
+        while self.options.rounds.is_none_or(|wanted| self.rounds < wanted) {
+            let cause = match self.attempt().await {
+                Ok(Outcome::Committed { version, counted: true }) => {
+                    (self.rounds, self.version) = (self.rounds + 1, version);
+                    (self.wait, backoff) = (Wait::new(self.options.max_wait), Backoff::new());
+                    self.reporter
+                        .report(Progress::Committed { version, rounds: self.rounds })
+                        .await;
+                    continue;
+                }
+                Ok(Outcome::Committed { .. }) => {
+                    "the round closed before this client's upload".into()
+                }
+                Ok(Outcome::Aborted { cause }) => cause,
+                Err(Exit::Failed(error)) if error.is_miss() => error.to_string(),
+                Err(Exit::Failed(Error::Objection(objection))) => {
+                    self.refuse(std::slice::from_ref(&objection))?;
+                    return Err(Error::from(objection).into());
+                }
+                Err(exit) => return Err(exit),
+            };
+            self.miss(cause).await?;
+            backoff.pause().await?;
+        }
+        Ok(())
+    }
+
+    /// Tells the app that its work went into no round, and ends the visit if it may not try again.
+    async fn miss(&mut self, cause: String) -> Result<(), Exit> {
+        self.reporter.report(Progress::Missed { cause }).await;
+        if self.paid_failures >= MOST_PAID_FAILURES {
+            return Err(Exit::Over("cohorts-failed".into()));
+        }
+        self.wait.count_lost_work()
+    }
+
+    /// Fails if any of the objections is one of policy.
+    fn refuse(&self, objections: &[Objection]) -> Result<(), Error> {
+        let shortfall = Shortfall::new(objections, self.offer, &self.client.policy);
+        shortfall.map_or(Ok(()), |shortfall| Err(shortfall.into()))
+    }
+
+    fn budget(&self) -> Budget<'a> {
+        Budget { client: self.client, task: self.endpoint.task, promise: self.offer.privacy }
+    }
+
+    async fn attempt(&mut self) -> Result<Outcome, Exit> {
+        let task = self.endpoint.task;
+        if self.work.may_count_twice()
+            && let Some((cohort, ticket)) =
+                self.client.remember(task, |known| known.unconfirmed.take())
+        {
+            let seat = Seat::new(self.endpoint, cohort, ticket);
+            return self.confirm(&seat, seat.outcome().await);
+        }
+        // The app has no say once the cohort is sealed: leaving then would cost the others.
+        let (cohort, secrets, roster, encoding) = loop {
+            self.pass_gate().await?;
+            self.take_over().await?;
+            self.await_last_upload().await?;
+            let objection = objection(self.gate);
+            let joined = match select(pin!(self.join()), pin!(objection)).await {
+                Either::Left((joined, _)) => Some(joined),
+                Either::Right(_) => None,
+            };
+            match joined {
+                None => self.start_afresh().await,
+                // A late copy of an earlier request took the seat, from which nothing was shared.
+                Some(Err(Exit::Failed(error))) if error.code() == Code::Conflict.as_str() => {
+                    self.start_afresh().await;
+                    return Ok(Outcome::Aborted { cause: error.to_string() });
+                }
+                Some(joined) => break joined?,
+            }
+        };
+
+        let mut seat = Seat::new(self.endpoint, cohort, self.ticket);
+        let budget = self.budget().in_cohort(encoding, roster.sizing)?;
+        budget.check().await?;
+        let input = self.work.encode(cohort, encoding, &roster)?;
+        // The aggregator knows by their marks who has evaluated or reported.
+        let notes = self.work.may_count_twice().then_some(self.notes);
+        let outcome = seat
+            .aggregate(secrets, &roster, budget, input, self.reporter, (self.gate, notes))
+            .await;
+        let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
+        self.paid_failures += u32::from(seat.has_uploaded && budget.promise.is_some() && !counted);
+        let outcome = self.confirm(&seat, outcome)?;
+        if !seat.has_uploaded {
+            self.leave().await;
+        } else if let Some(notes) = notes.filter(|_| self.gate.is_none_or(Gate::has_turn)) {
+            notes.note_upload(None).await;
+        }
+        (self.ticket, self.checked_in) = (new_ticket(), false);
+        Ok(outcome)
+    }
+
+    /// Returns once the client has leave to go on, and a token, by which it knows whose records
+    /// are its own.
+    async fn pass_gate(&mut self) -> Result<(), Exit> {
+        let (gate, endpoint, reporter) = (self.gate, self.endpoint, self.reporter);
+        let has_tried = &mut self.has_tried;
+        let wait = async {
+            let mut reported = String::new();
+            loop {
+                let cause = match gate {
+                    Some(gate) => gate.hold(true).await,
+                    None => None,
+                };
+                let cause = match cause {
+                    Some(cause) if cause == "save-data" => return Err(Exit::Over(cause)),
+                    Some(cause) => cause,
+                    None => {
+                        *has_tried = true;
+                        endpoint.authenticate().await?;
+                        if takes_turn(gate).await {
+                            return Ok(());
+                        }
+                        "other-tab".into()
+                    }
+                };
+                if cause != reported {
+                    reported.clone_from(&cause);
+                    reporter.tell(Progress::Held { cause });
+                }
+                sleep(WHILE_HELD).await;
+            }
+        };
+        self.wait.on(wait).await
+    }
+
+    /// Gives up the place of a page that was closed, left or frozen while it had one. The
+    /// aggregator would keep this client out until that place expired.
+    async fn take_over(&mut self) -> Result<(), Exit> {
+        if self.checked_in || !self.gate.is_some_and(Gate::is_alone) {
+            return Ok(());
+        }
+        if let Some(ticket) = self.notes.last_ticket(self.work.name()).await {
+            self.wait.on(self.endpoint.post(None, &ticket, &Request::Leave)).await?;
+        }
+        self.notes.note_ticket(self.work.name(), Some(self.ticket)).await;
+        Ok(())
+    }
+
+    /// A round of several cohorts stays open after one is summed. A client that was stopped,
+    /// reloaded or restarted since its upload must not join that round again.
+    async fn await_last_upload(&mut self) -> Result<(), Exit> {
+        if !self.work.may_count_twice() {
+            return Ok(());
+        }
+        let Some((cohort, ticket)) = self.notes.last_upload().await else { return Ok(()) };
+        self.reporter.report(Progress::Held { cause: "last-round".into() }).await;
+        match self.wait.on(Seat::new(self.endpoint, cohort, ticket).outcome()).await {
+            Err(Exit::Failed(error)) if error.is_miss() => {}
+            outcome => drop(outcome?),
+        }
+        self.notes.note_upload(None).await;
+        Ok(())
+    }
+
+    /// Does the work, and waits until a cohort is sealed with this client in it.
+    async fn join(&mut self) -> Result<(CohortId, Advertised, Roster, Option<Encoding>), Exit> {
+        self.prepare().await?;
+        let (secrets, advert) = Advertised::new(&mut UnwrapErr(SysRng));
+        let request = Request::Advertise { version: self.version, advert: Box::new(advert) };
+        let Reply::Joined { cohort, joined, needed } =
+            self.wait.on(self.endpoint.post(None, &self.ticket, &request)).await?
+        else {
+            return Err(Error::unexpected_reply("advertise").into());
+        };
+        self.reporter.report(Progress::Waiting { joined, needed }).await;
+        let seat = Seat::new(self.endpoint, cohort, self.ticket);
+        let waiting = |joined, needed| self.reporter.tell(Progress::Waiting { joined, needed });
+        match self.wait.on(seat.poll(Step::Advertise, waiting)).await? {
+            Reply::Roster(roster, encoding) => Ok((cohort, secrets, roster, encoding)),
+            _ => Err(Error::unexpected_reply("advertise").into()),
+        }
+    }
+
+    /// Frees this client's place, if the aggregator can be told quickly.
+    pub async fn leave(&mut self) {
+        if self.checked_in {
+            let once = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..self.endpoint };
+            let request = once.post(None, &self.ticket, &Request::Leave);
+            let reply = within(Some(self.options.leave_timeout), request).await;
+            self.checked_in = !matches!(reply, Some(Ok(_)));
+        }
+    }
+
+    /// Leaves the next call no ticket to give up, unless the aggregator may still know this one.
+    pub async fn end(&self) {
+        if !self.checked_in && self.gate.is_some_and(Gate::is_alone) {
+            self.notes.note_ticket(self.work.name(), None).await;
+        }
+    }
+
+    async fn start_afresh(&mut self) {
+        self.leave().await;
+        (self.ticket, self.checked_in) = (new_ticket(), false);
+    }
+
+    /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
+    fn confirm(&self, seat: &Seat<'_>, outcome: Result<Outcome, Error>) -> Result<Outcome, Exit> {
+        let Err(Error::Network { .. }) = outcome else { return Ok(outcome?) };
+        if self.work.may_count_twice() {
+            let unconfirmed = Some((seat.cohort, seat.ticket));
+            self.client.remember(self.endpoint.task, |known| known.unconfirmed = unconfirmed);
+        }
+        Err(Exit::Over("unconfirmed".into()))
+    }
+
+    /// Waits for a place and does the work, starting again whenever the model moves on meanwhile.
+    async fn prepare(&mut self) -> Result<(), Exit> {
+        let schema = self.options.schema.as_deref();
+        let check_in = self.work.check_in(schema, None).await;
+        let (endpoint, ticket, budget) = (self.endpoint, self.ticket, self.budget());
+        let mut place = Place { endpoint, ticket, check_in, budget };
+        self.reporter.report(Progress::Queued).await;
+        self.checked_in = true;
+        let mut reply = self.wait.on(place.admission()).await?;
+        loop {
+            if let Reply::Closed { version, .. } = reply
+                && self.options.outlasts_pause
+            {
+                self.version = version;
+                reply = self.wait.on(place.outlast_pause(reply)).await?;
+            }
+            let pace;
+            (self.version, self.offer, pace) = match reply {
+                Reply::Plan(ref plan) => (plan.model.version, plan.offer(), plan.heartbeat),
+                Reply::Survey(ref survey) => (survey.window, survey.offer(), survey.heartbeat),
+                Reply::Closed { reason, version } => {
+                    self.version = version;
+                    return Err(Exit::Over(reason));
+                }
+                _ => return Err(Error::unexpected_reply("check-in").into()),
+            };
+            self.refuse(&self.client.policy.objections(self.offer))?;
+            self.budget().check().await?;
+            // A mark depends on the version.
+            let informed = self.work.check_in(schema, Some(self.version)).await;
+            if informed != place.check_in {
+                place.check_in = informed;
+                reply = self.wait.on(place.admission()).await?;
+                continue;
+            }
+            let training = self.work.prepare(&reply, self.reporter);
+            let news = match select(pin!(training), pin!(place.heartbeat(&reply, pace))).await {
+                Either::Left((trained, _)) => trained.map(|()| None),
+                Either::Right((news, _)) => news.map(Some),
+            };
+            let Some(news) = news? else { return Ok(()) };
+            if !matches!(news, Reply::Closed { .. }) {
+                self.miss("the task moved on before this client had finished".into()).await?;
+            }
+            reply = news;
+        }
+    }
+}
+
+async fn takes_turn(gate: Option<&Gate>) -> bool {
+    let Some(gate) = gate else { return true };
+    gate.take_turn().await
+}
+
+/// Returns once the gate no longer lets the client train.
+async fn objection(gate: Option<&Gate>) {
+    let Some(gate) = gate else { return std::future::pending().await };
+    loop {
+        sleep(WHILE_TRAINING).await;
+        if gate.hold(false).await.is_some() || !gate.take_turn().await {
+            return;
+        }
+    }
+}
