@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
-import { cpSync, existsSync, readdirSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, existsSync, readdirSync, rmSync } from "node:fs";
 import { createServer } from "node:http";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
@@ -11,13 +11,12 @@ import { promisify } from "node:util";
 
 import { freePort } from "../tools/daemons.mjs";
 import { sql } from "../tools/services.mjs";
-import { until } from "./support/server.mjs";
+import { refused } from "./support/blobs.mjs";
+import { startProxy, until } from "./support/server.mjs";
 import { hashes, newSite, newStorage } from "./support/site.mjs";
 
 const ADAM = '[server]\noptimizer = "adam"\n';
 const exec = promisify(execFile);
-const refused = (command, pattern) =>
-  assert.rejects(command, ({ stderr }) => (assert.match(stderr, pattern), true));
 
 /** A stopped server's folder, with two rounds. */
 async function trainedFolder(site) {
@@ -121,18 +120,14 @@ test("a move that fails leaves no task, can be repeated, and never overwrites", 
   const [site, { database, flags }] = await Promise.all([newSite(t), newStorage()]);
   const contents = await trainedFolder(site);
   const blobs = hashes(site.path("covey-data/blobs"));
-  const victim = site.path(
-    "covey-data/blobs",
-    Object.keys(blobs).find((name) => name.includes("/")),
-  );
   const move = async () => (await site.run(["move", ...flags]))[0];
 
-  renameSync(victim, site.path("aside"));
-  await refused(move(), /no task was copied: the blob store has no object/);
-  writeFileSync(victim, readFileSync(site.path("aside")).reverse());
-  await refused(move(), /the source does not match its hash/);
+  const isBlob = ({ method, url }) => method === "PUT" && /[0-9a-f]{32}$/.test(url);
+  let writes = 0;
+  const fails = (request) => isBlob(request) && ++writes > 2 && { status: 403 };
+  const AWS_ENDPOINT_URL = await startProxy(t, process.env.AWS_ENDPOINT_URL, fails);
+  await refused(site.run(["move", ...flags], { AWS_ENDPOINT_URL }), /no task was copied: cannot copy/);
   assert.equal(await sql(database, "SELECT COUNT(*) FROM tasks"), "0");
-  renameSync(site.path("aside"), victim);
 
   const moved = await move();
   assert.deepEqual([moved.tasks, moved.already], [1, false]);

@@ -44,3 +44,17 @@ INSERT INTO evaluators_2 SELECT task, name, version, cohort, counted FROM evalua
 DROP TABLE evaluators;
 ALTER TABLE evaluators_2 RENAME TO evaluators;
 CREATE INDEX evaluators_by_version ON evaluators (task, version);
+
+-- The size of the object; null for one of format 1.
+ALTER TABLE blobs ADD COLUMN bytes BIGINT;
+-- What the blob is and what a read found wrong with its object; null while it is whole.
+ALTER TABLE blobs ADD COLUMN damage TEXT;
+CREATE INDEX damaged_blobs ON blobs (task, damage) WHERE damage IS NOT NULL;
+
+-- Empty objects, each written after its row. One that has no row is another database's.
+CREATE TABLE stamps (
+    name TEXT PRIMARY KEY, -- of the object
+    number BIGINT NOT NULL, -- rises, though nodes that stamp together share one
+    written BIGINT NOT NULL DEFAULT 0 -- 1 once the blob store has taken it
+);
+CREATE INDEX stamps_by_number ON stamps (number);

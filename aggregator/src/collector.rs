@@ -1,11 +1,13 @@
 //! Frees storage in the background. A task's host prunes its blobs, and the oldest node sweeps.
+//! Every node stamps the blob store, by which an older copy of the database knows not to.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Cluster;
 use crate::retry::{BACKGROUND_LIMIT, in_time};
@@ -15,6 +17,12 @@ use crate::store::{Store, StoreError, StoredTask};
 const SWEEP_PERIOD: Duration = Duration::from_secs(60 * 60);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const LONGEST_PERIOD: Duration = Duration::from_secs(60);
+/// Changes that come closer together than this share a stamp.
+const STAMP_PERIOD: Duration = Duration::from_millis(500);
+/// How often an idle node looks for another copy's stamps.
+const COMPARE_PERIOD: Duration = Duration::from_secs(5);
+/// A server starts and stops without a stamp if the storage takes longer.
+const STAMP_LIMIT: Duration = Duration::from_secs(10);
 
 /// Since when each of a task's blobs has been unneeded, by digest.
 #[derive(Default)]
@@ -38,11 +46,48 @@ impl Unneeded {
     }
 }
 
-pub async fn run(cluster: Arc<Cluster>, grace: Duration) -> Infallible {
-    let period = (grace / 4).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
-    tokio::select! {
-        never = prune(&cluster, grace, period) => never,
-        never = sweep(&cluster, period) => never,
+pub struct Collector {
+    store: Store,
+    work: AbortOnDropHandle<Infallible>,
+}
+
+impl Collector {
+    pub async fn start(cluster: Arc<Cluster>, grace: Duration) -> Self {
+        // From here on, a server that runs on another copy of the database can tell.
+        let store = cluster.store.clone();
+        let is_stamped = stamp(&store).await;
+        let period = (grace / 4).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+        let work = async move {
+            tokio::select! {
+                never = prune(&cluster, grace, period) => never,
+                never = sweep(&cluster, period) => never,
+                never = keep_stamping(&cluster.store, is_stamped) => never,
+            }
+        };
+        Self { store, work: AbortOnDropHandle::new(tokio::spawn(work)) }
+    }
+
+    /// Stamps the last changes.
+    pub async fn stop(self) {
+        drop(self.work);
+        stamp(&self.store).await;
+    }
+}
+
+/// Returns whether it could.
+async fn stamp(store: &Store) -> bool {
+    let stamped = in_time(STAMP_LIMIT, store.stamp()).await;
+    stamped.inspect_err(|error| tracing::warn!("cannot stamp the blob store: {error}")).is_ok()
+}
+
+async fn keep_stamping(store: &Store, mut is_stamped: bool) -> Infallible {
+    loop {
+        if timeout(COMPARE_PERIOD, store.changed()).await.is_ok() || !is_stamped {
+            is_stamped = stamp(store).await;
+        } else if let Err(error) = in_time(STAMP_LIMIT, store.compare()).await {
+            tracing::warn!("cannot compare the database and the blob store: {error}");
+        }
+        sleep(STAMP_PERIOD).await;
     }
 }
 

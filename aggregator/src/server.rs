@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use covey_shared::task::{Mode, Task};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::access::tls::Certificate;
 use crate::cluster::Membership;
@@ -79,7 +80,7 @@ impl Server {
             // The capacity must fit the tasks before the first connection.
             biased;
             never = follow_tasks(&node, &capacity) => match never {},
-            failed = tokio::spawn(node.clone().run()) => match failed?? {},
+            failed = AbortOnDropHandle::new(tokio::spawn(node.clone().run())) => match failed?? {},
             served = door.serve(listener) => Ok(served?),
             never = wind_down => never,
         }

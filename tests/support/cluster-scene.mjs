@@ -55,7 +55,8 @@ class Scene {
       return lock.unlock;
     }
     visitors.send(ROUND);
-    const writes = ({ method, url }, isSum) => method === "PUT" && url.includes("/sums/") === isSum;
+    const writes = ({ method, url }, isSum) =>
+      method === "PUT" && /\/[0-9a-f]{32}$/.test(url) && url.includes("/sums/") === isSum;
     if (step === "sum") return store.hold(ROUND / COHORT, (request) => writes(request, true));
     if (step === "commit") return store.hold(1, (request) => writes(request, false));
     return front.hold(ROUND, ({ route }) => route === step);

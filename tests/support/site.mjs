@@ -67,9 +67,12 @@ export async function newSite(t) {
     return path(`${name}.toml`);
   }
 
-  async function serve(args) {
+  async function serve(args, more = {}) {
     const folderFlag = args.includes("--data-dir") ? [] : ["--data-dir", path("covey-data")];
-    const server = await startAggregator([...args, ...folderFlag, "--listen", "127.0.0.1:0"], env);
+    const server = await startAggregator([...args, ...folderFlag, "--listen", "127.0.0.1:0"], {
+      ...env,
+      ...more,
+    });
     running.push(server.kill);
     const admin = (...words) => run([...words, "--server", server.url]);
     const show = async (task) => (await admin("task", "show", task))[0];

@@ -60,6 +60,7 @@ pub async fn update(
     weakening: Weakening,
 ) -> Result<Vec<String>, Refusal> {
     let mut proposal = submission.propose_for(store, setup).await?;
+    store.mend(&setup.stored, &proposal.blobs()).await.map_err(refusal)?;
     if !adds_up(setup, &proposal) {
         return Err(Code::Conflict.because(
             "this changes what clients sum, or the `window` or `max_records` of [statistics], and \
@@ -145,12 +146,13 @@ pub async fn push(
     notes: Notes,
     if_version: Option<u32>,
 ) -> Result<u32, Refusal> {
-    let skeleton = store.blob(setup.name(), setup.first.graph).await?;
+    let skeleton = graph_for_push(store, setup, &model).await?;
     let weights = compute(move || {
         let weights = import::weights(&model, &Graph::from_skeleton(&skeleton.bytes)?)?;
         Ok((Blob::new(weights::to_bytes(&weights)), model.data()))
     });
     let (weights, stated) = weights.await?;
+    store.mend(&setup.stored, std::slice::from_ref(&setup.stored.data)).await.map_err(refusal)?;
     let known = store.data_of_weights(setup.name(), weights.digest).await?;
     check_meaning(setup, stated.into_iter().chain(known))?;
     let pushed = store.push(setup, weights, &notes, if_version).await;
@@ -159,6 +161,20 @@ pub async fn push(
             "the latest version is {latest}, and not the one that this push expects; nothing was done"
         ))
     })
+}
+
+/// The run's graph. If the blob store has lost it, a pushed ONNX file may bring it back.
+async fn graph_for_push(store: &Store, setup: &Setup, model: &ModelFiles) -> Result<Blob, Refusal> {
+    let read = || store.blob(setup.name(), setup.first.graph);
+    let found = read().await;
+    if let Err(StoreError::Lost(_)) = found {
+        let submission = Submission { model: Some(model.clone()), ..Submission::default() };
+        if let Ok(proposal) = submission.propose_for(store, setup).await {
+            store.mend(&setup.stored, &[proposal.graph]).await.map_err(refusal)?;
+            return Ok(read().await?);
+        }
+    }
+    Ok(found?)
 }
 
 /// Refuses weights that are known to go with some `[data]`, but only with such as mean something
@@ -186,7 +202,11 @@ pub async fn register(
         anyhow::bail!("task {name:?} comes from no file");
     };
     for _ in 0..REGISTER_ATTEMPTS {
-        let result = match store.setup(name).await? {
+        let setup = store.setup(name).await?;
+        if let Some(setup) = &setup {
+            store.mend(&setup.stored, &proposal.blobs()).await?;
+        }
+        let result = match setup {
             None if store.create(proposal).await? => Ok(()),
             None => continue,
             Some(setup) if setup.served.as_ref() == Some(fingerprint) => Ok(()),

@@ -94,6 +94,18 @@ pub struct TaskStatus {
     /// Settings that wait for the open round to end.
     #[schema(value_type = Option<Object>)]
     pub next_task: Option<Task>,
+    #[serde(flatten)]
+    pub storage: StorageFaults,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct StorageFaults {
+    /// Up to 20 of the task's blobs that have been found missing or altered, each as a sentence.
+    #[serde(default)]
+    pub damage: Vec<String>,
+    /// Only while the database and the blob store are from different times: what to do about it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mismatch: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

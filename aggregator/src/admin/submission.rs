@@ -17,7 +17,7 @@ use crate::store::{Proposal, Provenance, Setup, Store};
 use crate::task_file::{Fingerprint, TaskFile, check_statistics, parse_task};
 
 /// A model's file, and those in which an ONNX file keeps its weights.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ModelFiles {
     pub name: String,
     pub bytes: Bytes,

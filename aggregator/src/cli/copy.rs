@@ -1,17 +1,27 @@
-//! `covey backup` and `covey move`.
+//! `covey backup`, `covey move` and `covey reclaim`, which open the storage themselves.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Output;
 use crate::store::{Copied, Location, Store};
+
+/// The most lost blobs that an error names. `--json` has them all.
+const MOST_NAMED: usize = 20;
 
 #[derive(clap::Args)]
 pub struct BackupArgs {
     /// A new folder, which `covey serve --data-dir` and `covey move` can then read
     #[arg(value_name = "FOLDER")]
     target: PathBuf,
+    #[command(flatten)]
+    source: Storage,
+}
+
+#[derive(clap::Args)]
+pub struct Storage {
     /// The server's data folder
     #[arg(long, value_name = "DIR", default_value = "covey-data")]
     data_dir: PathBuf,
@@ -21,6 +31,13 @@ pub struct BackupArgs {
     /// Where the server keeps its models [default: the data folder]
     #[arg(long, value_name = "URL")]
     blob_url: Option<String>,
+}
+
+impl Storage {
+    async fn inspect(self) -> Result<Store> {
+        let Self { data_dir, database_url, blob_url } = self;
+        Store::inspect(&Location { folder: data_dir, database_url, blob_url }).await
+    }
 }
 
 #[derive(clap::Args)]
@@ -40,9 +57,7 @@ pub struct MoveArgs {
 }
 
 pub async fn backup(args: BackupArgs, output: Output) -> Result<()> {
-    let BackupArgs { target, data_dir, database_url, blob_url } = args;
-    let source = Store::inspect(&Location { folder: data_dir, database_url, blob_url }).await?;
-    copy(source, &Location::folder(&target), output).await
+    copy(args.source.inspect().await?, &Location::folder(&args.target), output).await
 }
 
 pub async fn move_to_cluster(args: MoveArgs, output: Output) -> Result<()> {
@@ -58,9 +73,31 @@ async fn copy(source: Store, target: &Location, output: Output) -> Result<()> {
     let target = Store::open(target).await?;
     let copied = source.copy_to(&target).await.context("no task was copied");
     tokio::join!(source.close(), target.close());
-    let copied @ Copied { tasks, rows, blobs, already } = copied?;
+    let copied = copied?;
+    let Copied { tasks, rows, blobs, already, lost } = &copied;
     output.print(&copied, || {
-        let done = if already { "already there" } else { "copied and verified" };
+        let done = if *already { "already there" } else { "copied and verified" };
         format!("{done}: tasks {tasks}, rows {rows}, blobs {blobs}")
-    })
+    })?;
+    ensure!(
+        lost.is_empty(),
+        "the copy has every task and all that is whole, but lacks {} of the source's blobs:\n{}",
+        lost.len(),
+        lost[..lost.len().min(MOST_NAMED)].join("\n")
+    );
+    Ok(())
+}
+
+pub async fn reclaim(storage: Storage, output: Output) -> Result<()> {
+    let store = storage.inspect().await?;
+    let differed = store.reclaim().await?;
+    let deleted = if differed { store.sweep(SystemTime::now()).await? } else { 0 };
+    store.close().await;
+    output.print(
+        &serde_json::json!({ "differed": differed, "deleted": deleted }),
+        || match differed {
+            true => format!("the blob store is this database's alone; deleted {deleted} objects"),
+            false => "the database and the blob store belong together; nothing was done".into(),
+        },
+    )
 }

@@ -20,6 +20,7 @@ use crate::access::tls::TlsArgs;
 use crate::access::{ClientTokens, TokenArgs};
 use crate::admin::Weakening;
 use crate::cluster::Membership;
+use crate::collector::Collector;
 use crate::http::{Access, Clients, Limits, monitor, parse_network};
 use crate::kernels::Kernels;
 use crate::server::Server;
@@ -146,7 +147,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         tracing::info!(url = format!("http://{}", listener.local_addr()?), "serving metrics");
         tokio::spawn(axum::serve(listener, monitor(server.node.clone())).into_future());
     }
-    tokio::spawn(crate::collector::run(server.node.cluster.clone(), args.blob_grace));
+    let collector = Collector::start(server.node.cluster.clone(), args.blob_grace).await;
     tracing::info!(kernels = Kernels::best().name, "ready");
     let url = format!("{}://{address}", if certificate.is_some() { "https" } else { "http" });
     output.print(&serde_json::json!({ "listening": url }), || format!("listening on {url}"))?;
@@ -154,6 +155,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         served = server.run_until(&stop, listener, access, certificate) => served?,
         cut_short = signals.enforce(&stop, args.stop_timeout) => cut_short?,
     }
+    collector.stop().await;
+    store.close().await;
     tracing::info!("stopped");
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
@@ -15,6 +16,9 @@ use crate::admin::Weakening;
 use crate::admin::replies::{Changed, EvaluationList, PAGE, Summary, TaskList, TaskStatus};
 use crate::admin::test_set::TestSet;
 use crate::task_file::{read_model, read_task};
+
+/// How long `covey task show` waits for the task's blobs to be read.
+const VERIFY_LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -111,7 +115,13 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             output.print_each(&tasks, || task_text::list(&tasks))
         }
         Command::Show { name } => {
+            // The status has what this finds. A blob store that is away must not hide the rest.
+            let verify = remote.request(Method::POST, &[&name, "verify"])?.timeout(VERIFY_LIMIT);
+            let verified = remote.send(verify).await;
             let status = show(&remote, &name, output.json).await?;
+            if let Err(error) = verified {
+                tracing::warn!("the task's blobs were not verified: {error:#}");
+            }
             output.print(&status, || task_text::status(&status))
         }
         Command::Records { name, run, after } => {

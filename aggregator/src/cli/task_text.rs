@@ -4,7 +4,7 @@ use covey_shared::encoding::Precision;
 use covey_shared::evaluation::Metrics;
 
 use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
-use crate::admin::replies::{Round, Served, Summary, TaskStatus};
+use crate::admin::replies::{Round, Served, StorageFaults, Summary, TaskStatus};
 use crate::record::Crowd;
 
 /// The text form shows this many of the latest rounds and failures.
@@ -84,6 +84,12 @@ pub fn status(status: &TaskStatus) -> String {
     lines.extend(status.privacy.map(super::privacy::spent_text));
     if status.next_task.is_some() {
         lines.push("New settings apply once this round ends.".into());
+    }
+    let StorageFaults { damage, mismatch } = &status.storage;
+    lines.extend(mismatch.as_ref().map(|text| format!("\nWarning: {}.", printable(text))));
+    if !damage.is_empty() {
+        lines.push("\nDamaged or lost:".into());
+        lines.extend(damage.iter().map(|text| printable(text)));
     }
     if !history.is_empty() {
         lines.push(format!("\n{}", table(ROUND_HEADER, history.iter().map(round_row))));

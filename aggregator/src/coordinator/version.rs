@@ -45,10 +45,12 @@ impl Version {
             None => None,
         };
         let version = Self::new(head, weights, optimizer, stored);
-        if let Some(blob) = version.quantized.clone()
-            && head.quantized != Some(blob.digest)
-        {
-            store.set_quantized(stored, head.version, blob).await?;
+        match version.quantized.clone() {
+            Some(blob) if head.quantized == Some(blob.digest) => {
+                store.mend(stored, &[blob]).await?
+            }
+            Some(blob) => store.set_quantized(stored, head.version, blob).await?,
+            None => {}
         }
         Ok(version)
     }

@@ -1,22 +1,37 @@
 //! Reaches the blob store, a folder or an S3 bucket, and ties it to one database.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
+use tokio::sync::OnceCell;
 
-use super::{Store, StoreError};
+use super::stamps::Generation;
+use super::{Store, StoreError, damaged};
+use crate::metrics::METRICS;
 
 /// The object that holds the database's id, and the setting that does.
 pub(super) const OWNER: &str = "database-id";
 /// The setting that says that a blob store has been given that object.
 pub(super) const PAIRED: &str = "has-blob-store";
+/// The object that is written to learn whether writes work.
+const PROBE: &str = "write-test";
+
+/// What a process knows of its blob store.
+#[derive(Default)]
+pub(super) struct Pairing {
+    database_id: OnceCell<String>,
+    has_failed_write: AtomicBool,
+    pub generation: Mutex<Generation>,
+}
 
 /// A blob store's address.
 pub enum Bucket {
@@ -64,6 +79,8 @@ fn s3(url: &Url) -> Result<Arc<dyn ObjectStore>> {
     // Its callers try again themselves, and a client's request must not wait for minutes.
     let retry = RetryConfig { max_retries: 1, ..RetryConfig::default() };
     let builder = AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry);
+    // Google's store lacks it, and objects are deleted one by one anyway.
+    let builder = builder.with_disable_bulk_delete(true);
     let value = |key| builder.get_config_value(&key).unwrap_or_default();
     // The library panics on these, which a file with Windows line endings leaves in a variable.
     for key in [Key::AccessKeyId, Key::SecretAccessKey, Key::Token, Key::Region, Key::Endpoint] {
@@ -122,9 +139,38 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    pub(super) async fn is_paired(&self) -> Result<bool, StoreError> {
-        let id = self.setting(OWNER).await?;
-        Ok(id.is_some() && id == self.owner().await?)
+    pub(super) async fn database_id(&self) -> Result<&str, StoreError> {
+        let read = async || self.setting(OWNER).await?.ok_or_else(|| damaged("it has no id"));
+        Ok(self.pairing.database_id.get_or_try_init(read).await?)
+    }
+
+    /// Fails unless what is at the blob store's address is still this database's blob store.
+    pub(super) async fn check_owner(&self) -> Result<(), StoreError> {
+        if self.owner().await?.as_deref() != Some(self.database_id().await?) {
+            METRICS.blob_errors.inc();
+            return Err(StoreError::WrongBlobStore);
+        }
+        Ok(())
+    }
+
+    /// Whether this node could store a round. It costs one small read while all is well.
+    pub async fn check_blobs(&self) -> Result<(), StoreError> {
+        match self.pairing.has_failed_write.load(Ordering::Relaxed) {
+            true => self.try_blob_write().await,
+            false => self.check_owner().await,
+        }
+    }
+
+    /// Whether this node can write to the blob store.
+    pub async fn try_blob_write(&self) -> Result<(), StoreError> {
+        self.check_owner().await?;
+        self.put(PROBE, Bytes::from_static(b"Covey tests its writes with this object.\n")).await
+    }
+
+    pub(super) async fn put(&self, object: &str, bytes: Bytes) -> Result<(), StoreError> {
+        let written = self.blobs.put(&object.into(), bytes.into()).await;
+        self.pairing.has_failed_write.store(written.is_err(), Ordering::Relaxed);
+        Ok(written.map(drop)?)
     }
 
     async fn owner(&self) -> Result<Option<String>, StoreError> {

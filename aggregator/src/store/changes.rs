@@ -93,6 +93,11 @@ impl Proposal {
         }
     }
 
+    /// All that a task stores of it.
+    pub fn blobs(&self) -> Vec<Blob> {
+        self.start().1.into_iter().map(|new| new.blob).collect()
+    }
+
     /// The first version of a run, and the blobs that the run needs.
     fn start(&self) -> (Head, Vec<NewBlob>) {
         let data = Blob::new(self.task.data.to_json());
@@ -314,6 +319,7 @@ impl Store {
 
     pub async fn delete(&self, task: &StoredTask) -> Result<(), StoreError> {
         let mut transaction = self.begin_on(task).await?;
+        transaction.allow_slow_queries();
         let mut objects = void_round(&mut transaction, task.name(), "the task was deleted").await?;
         let select = sqlx::query_scalar::<_, String>("SELECT object FROM blobs WHERE task = $1");
         objects.extend(select.bind(task.name()).fetch_all(&mut *transaction).await?);

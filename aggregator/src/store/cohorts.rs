@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::failures::insert_failure;
 use super::tasks::adopt_settings;
+use super::versions::require_version;
 use super::{
     Blob, NewBlob, NodeId, Store, StoreError, StoredTask, Transaction, damaged, evaluations,
     from_json, ledger, subjects, to_json, windows,
@@ -173,6 +174,9 @@ impl Store {
         };
         let json = to_json(charter);
         let mut transaction = self.begin_as_host(task).await?;
+        if !matches!(purpose, Purpose::Report(_)) {
+            require_version(&mut transaction, task.name(), purpose.version()).await?;
+        }
         let insert = "INSERT INTO cohorts (id, task, state, node, clients, sealed, charter, kind) \
                       VALUES ($1, $2, 'running', $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
         let insert = sqlx::query(insert)

@@ -2,6 +2,8 @@
 //!
 //! Objects go first, and the rows follow in one transaction. So a copy that is cut short leaves no
 //! task behind, and running it again takes up the objects that are there.
+//!
+//! A blob that the source has lost does not stop it. The copy records the loss, as a server would.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -9,13 +11,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use covey_shared::Digest;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::ObjectStoreExt;
 use serde::Serialize;
 use sqlx::Executor;
 
 use super::blobs::{NamedObject, named_objects};
 use super::bucket::{OWNER, PAIRED};
+use super::damage::{self, Fault};
+use super::orphans::is_sum;
+use super::stamps::GENERATION;
 use super::tables::{self, Checksum};
+use super::tasks::note_change;
 use super::{Store, Transaction};
 
 /// The setting by which a copy knows that it has been made before: a hash of the rows copied.
@@ -25,13 +30,16 @@ const OBJECTS_AT_ONCE: usize = 4;
 const SHORT_PASS: Duration = Duration::from_secs(2);
 const MOST_PASSES: usize = 10;
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Serialize)]
 pub struct Copied {
     pub tasks: u64,
     pub rows: u64,
     pub blobs: usize,
-    /// The target had this very copy, so nothing was written.
+    /// The target had this very copy, so no task was written.
     pub already: bool,
+    /// The blobs that could not be copied, each with its task and version.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lost: Vec<String>,
 }
 
 fn origin(checksums: &[Checksum]) -> String {
@@ -41,12 +49,12 @@ fn origin(checksums: &[Checksum]) -> String {
 impl Store {
     pub async fn copy_to(&self, target: &Store) -> Result<Copied> {
         let sqlite = if self.lock.is_some() { self } else { target };
-        let tables = tables::list(&mut *sqlite.database.acquire().await?).await?;
+        let tables = tables::list(&mut sqlite.database.acquire().await?).await?;
         let already = !target.epochs().await?.is_empty();
         let mut verified = HashSet::new();
         for _ in 0..if already { 0 } else { MOST_PASSES } {
             let began = Instant::now();
-            let named = named_objects(&mut *self.database.acquire().await?).await?;
+            let named = named_objects(&mut self.database.acquire().await?).await?;
             self.copy_objects(target, named, &mut verified).await?;
             if began.elapsed() < SHORT_PASS {
                 break;
@@ -54,7 +62,7 @@ impl Store {
         }
 
         let (mut from, mut to) = (self.begin_long().await?, target.begin_long().await?);
-        let named = named_objects(&mut from).await?;
+        let mut named = named_objects(&mut from).await?;
         let mut checksums = Vec::new();
         for table in &tables {
             let checksum = match already {
@@ -64,84 +72,121 @@ impl Store {
             checksums.push(checksum.with_context(|| format!("cannot copy `{}`", table.name))?);
         }
         let tasks = sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM tasks");
-        let copied = Copied {
+        let mut copied = Copied {
             tasks: tasks.fetch_one(&mut *from).await? as u64,
             rows: checksums.iter().map(|checksum| checksum.rows).sum(),
             blobs: named.len(),
             already,
+            lost: Vec::new(),
         };
         if already {
             let is_same = target.setting(ORIGIN).await? == Some(origin(&checksums));
             ensure!(is_same, "the target has tasks already, and nothing is overwritten");
-            return Ok(copied);
+            // The source may have got back what was lost the first time.
+            named = named_objects(&mut target.database.acquire().await?).await?;
+            named.retain(|named| named.damage.is_some());
+        } else {
+            copy_settings(&mut from, &mut to, origin(&checksums)).await?;
+            // A node that is up on the target may have taken early objects for orphans.
+            let present = target.objects(|_| true).await?;
+            verified.retain(|object| present.contains(object));
         }
-
-        // The target keeps its own identity, so the two can never share a blob store.
-        let select = "SELECT name, value FROM settings WHERE name NOT IN ($1, $2, $3)";
-        let select = sqlx::query_as(select).bind(OWNER).bind(PAIRED).bind(ORIGIN);
-        let mut settings: Vec<(String, String)> = select.fetch_all(&mut *from).await?;
-        settings.push((ORIGIN.into(), origin(&checksums)));
         from.rollback().await?;
-        for (name, value) in settings {
-            let insert =
-                "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-            sqlx::query(insert).bind(name).bind(value).execute(&mut *to).await?;
-        }
 
-        // A node that is up on the target may have taken early objects for orphans.
-        let present = target.objects(|_| true).await?;
-        verified.retain(|object| present.contains(object));
-        let missing = self.copy_objects(target, named, &mut verified).await?;
+        let suspects: Vec<_> =
+            named.iter().filter(|named| named.damage.is_some()).cloned().collect();
+        let mut faults = self.copy_objects(target, named, &mut verified).await?;
         // A sum is deleted as soon as its round commits. Without it, the copy runs that round again.
-        if let Some(NamedObject { object, .. }) = missing.iter().find(|named| !named.is_sum) {
-            anyhow::bail!(
-                "the blob store has no object {object}. If a server deleted it just now, try again \
-                 or raise its --blob-grace"
-            );
+        faults.retain(|(named, _)| !is_sum(&named.object));
+        self.confirm_lost(&faults).await?;
+        for named in suspects.iter().filter(|named| verified.contains(&named.object)) {
+            damage::clear(&mut to, named).await?;
+        }
+        copied.blobs -= faults.len();
+        copied.lost = damage::record(&mut to, faults).await?;
+        target.check_owner().await?;
+        if !already {
+            note_change(&mut to).await?;
         }
         to.commit().await?;
         Ok(copied)
     }
 
+    /// Fails if another attempt would find these blobs, or would not need them.
+    async fn confirm_lost(&self, faults: &[(NamedObject, Fault)]) -> Result<()> {
+        self.check_owner().await?;
+        for (NamedObject { task, object, digest, .. }, _) in faults {
+            ensure!(
+                self.named(task, *digest).await?.is_some_and(|now| now.object == *object),
+                "a server has deleted object {object} meanwhile; try again, or raise its --blob-grace"
+            );
+        }
+        Ok(())
+    }
+
     /// A transaction that sees one moment, and may take its time.
     async fn begin_long(&self) -> Result<Transaction> {
         let mut transaction = self.database.begin().await?;
-        if transaction.backend_name() == "PostgreSQL" {
+        transaction.allow_slow_queries();
+        if self.database.is_postgres() {
             transaction.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
             transaction.execute("SET LOCAL idle_in_transaction_session_timeout = 0").await?;
         }
         Ok(transaction)
     }
 
-    /// Gives those that the source does not have.
+    /// Gives those that the source does not have whole.
     async fn copy_objects(
         &self,
         target: &Store,
         mut named: Vec<NamedObject>,
         verified: &mut HashSet<String>,
-    ) -> Result<Vec<NamedObject>> {
+    ) -> Result<Vec<(NamedObject, Fault)>> {
         named.retain(|named| !verified.contains(&named.object));
         let copy = async |named: NamedObject| {
             let copied = self.copy_object(target, &named).await;
             anyhow::Ok((copied.with_context(|| format!("cannot copy {}", named.object))?, named))
         };
         let mut copies = stream::iter(named).map(copy).buffer_unordered(OBJECTS_AT_ONCE);
-        let mut missing = Vec::new();
-        while let Some((is_there, named)) = copies.try_next().await? {
-            if is_there { _ = verified.insert(named.object) } else { missing.push(named) }
+        let mut faults = Vec::new();
+        while let Some((fault, named)) = copies.try_next().await? {
+            match fault {
+                None => _ = verified.insert(named.object),
+                Some(fault) => faults.push((named, fault)),
+            }
         }
-        Ok(missing)
+        Ok(faults)
     }
 
-    /// Returns whether the target has it now, as read back and checked against its hash.
-    async fn copy_object(&self, target: &Store, named: &NamedObject) -> Result<bool> {
+    /// Without a fault, the target has it now, as read back and checked against its hash.
+    async fn copy_object(&self, target: &Store, named: &NamedObject) -> Result<Option<Fault>> {
         let NamedObject { object, digest, .. } = named;
         if target.get(object).await?.is_none() {
-            let Some(bytes) = self.get(object).await? else { return Ok(false) };
-            ensure!(Digest::of(&bytes) == *digest, "the source does not match its hash");
-            target.blobs.put(&object.as_str().into(), bytes.into()).await?;
+            match self.fetch(object, *digest).await {
+                Ok(Ok(blob)) => target.put(object, blob.bytes).await?,
+                Ok(Err(fault)) => return Ok(Some(fault)),
+                Err(error) => {
+                    // It is the object's fault only if the rest of the blob store works.
+                    self.check_owner().await?;
+                    tracing::warn!("{error}");
+                    return Ok(Some(Fault::Unreadable));
+                }
+            }
         }
         target.read(object, *digest).await.context("at the target")?;
-        Ok(true)
+        Ok(None)
     }
+}
+
+/// The target keeps its own identity, so the two can never share a blob store.
+async fn copy_settings(from: &mut Transaction, to: &mut Transaction, origin: String) -> Result<()> {
+    let select = sqlx::query_as("SELECT name, value FROM settings");
+    let mut settings: Vec<(String, String)> = select.fetch_all(&mut **from).await?;
+    settings.retain(|(name, _)| ![OWNER, PAIRED, GENERATION, ORIGIN].contains(&name.as_str()));
+    settings.push((ORIGIN.into(), origin));
+    for (name, value) in settings {
+        let insert = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        sqlx::query(insert).bind(name).bind(value).execute(&mut **to).await?;
+    }
+    Ok(())
 }

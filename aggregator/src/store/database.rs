@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::Url;
-use sqlx::any::AnyPoolOptions;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
-use sqlx::{AnyConnection, AnyPool, Connection, Executor, SqlSafeStr};
+use sqlx::postgres::PgConnectOptions;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
+use sqlx::{Executor, SqlSafeStr};
 
+use super::pool::Pool;
+use super::postgres::Address;
 use super::{Store, StoreError};
 
 /// In order. The number of each is its place in the list, from 1, and the last is the format.
@@ -20,13 +21,20 @@ const MIGRATIONS: [(&str, &str); 2] = [
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
 const LAST_MIGRATION: &str = "SELECT COALESCE(MAX(version), 0) FROM covey_migrations";
 
+/// The number is "covey" in ASCII.
+const LOCK_MIGRATIONS: &str = "SELECT 1 FROM pg_advisory_xact_lock(427071792505)";
+
 pub const SQLITE_FILE: &str = "covey.sqlite";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A database's address. It is displayed without its password.
 pub struct Database {
-    url: Url,
+    options: Options,
     name: String,
+}
+
+enum Options {
+    Sqlite(SqliteConnectOptions),
+    Postgres { options: PgConnectOptions, has_pooler: bool },
 }
 
 impl fmt::Display for Database {
@@ -36,34 +44,37 @@ impl fmt::Display for Database {
 }
 
 impl Database {
-    pub fn postgres(text: &str) -> Result<Self> {
-        const ADVICE: &str = "--database-url must be postgres://USER:PASSWORD@HOST:PORT/DATABASE, \
-                              with any of @ / ? # % in the password percent-encoded";
-        let url = Url::parse(text).context(ADVICE)?;
-        // A password with one of those characters spills over into the parts that messages show.
-        let spills = [Some(url.path()), url.query(), url.fragment()].into_iter().flatten();
-        let is_whole = !spills.collect::<String>().contains('@');
-        ensure!(is_whole && ["postgres", "postgresql"].contains(&url.scheme()), ADVICE);
-        let (host, port) = (url.host_str().unwrap_or_default(), url.port().unwrap_or(5432));
-        Ok(Self { name: format!("the database at {host}:{port}{}", url.path()), url })
+    pub async fn postgres(url: &str) -> Result<Self> {
+        let address = Address::parse(url)?;
+        let has_pooler = address.has_pooler().await;
+        let Address { options, name, .. } = address;
+        let has_pooler = has_pooler.with_context(|| format!("cannot read {name}"))?;
+        Ok(Self { options: Options::Postgres { options, has_pooler }, name })
     }
 
-    /// `options` are the query of a SQLite URI.
-    pub fn sqlite(folder: &Path, options: &str) -> Result<Self> {
+    pub fn sqlite(folder: &Path) -> Result<Self> {
+        Self::sqlite_with(folder, SqliteConnectOptions::new().journal_mode(SqliteJournalMode::Wal))
+    }
+
+    /// It changes not a byte. A connection that may write would fold a crash's log into the file,
+    /// and even one that may not would create a log.
+    pub fn untouched_sqlite(folder: &Path) -> Result<Self> {
+        let has_log = folder.join(format!("{SQLITE_FILE}-wal")).exists();
+        Self::sqlite_with(folder, SqliteConnectOptions::new().read_only(true).immutable(!has_log))
+    }
+
+    fn sqlite_with(folder: &Path, options: SqliteConnectOptions) -> Result<Self> {
         let file = folder.canonicalize()?.join(SQLITE_FILE);
-        let path = Url::from_file_path(&file).expect("a canonical path is absolute");
-        let url = Url::parse(&format!("sqlite://{}?{options}", path.path()))?;
-        Ok(Self { url, name: format!("the database {}", file.display()) })
-    }
-
-    fn is_sqlite(&self) -> bool {
-        self.url.scheme() == "sqlite"
+        let name = format!("the database {}", file.display());
+        Ok(Self { options: Options::Sqlite(options.filename(file)), name })
     }
 
     /// The last migration that it has had, if this release knows it. It only reads.
     pub async fn format(&self) -> Result<i64> {
-        let format =
-            self.read_format().await.map_err(|error| anyhow!("cannot read {self}: {error}"))?;
+        let pool = self.pool(1);
+        let format = read_format(&pool).await;
+        pool.close().await;
+        let format = format.map_err(|error| anyhow!("cannot read {self}: {error}"))?;
         ensure!(
             format <= FORMAT,
             "{self} is from a newer release of Covey: it has format {format}, and this release \
@@ -72,52 +83,44 @@ impl Database {
         Ok(format)
     }
 
-    async fn read_format(&self) -> Result<i64> {
-        sqlx::any::install_default_drivers();
-        // A pool would only say that it timed out, and not why.
-        let connect = AnyConnection::connect(self.url.as_str());
-        let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, connect)
-            .await
-            .context("it does not answer")??;
-        let find = match self.is_sqlite() {
-            true => "SELECT 1 FROM sqlite_master WHERE name = 'covey_migrations'",
-            false => "SELECT 1 WHERE to_regclass('covey_migrations') IS NOT NULL",
-        };
-        let last = sqlx::query_scalar(LAST_MIGRATION);
-        let format = match connection.fetch_optional(find).await? {
-            Some(_) => last.fetch_one(&mut connection).await?,
-            None => 0,
-        };
-        connection.close().await?;
-        Ok(format)
-    }
-
-    pub fn pool(&self, connections: u32) -> Result<AnyPool> {
-        let setup = match self.is_sqlite() {
-            true => "PRAGMA journal_mode = WAL",
-            // A node that freezes in a transaction must not keep its locks.
-            false => "SET idle_in_transaction_session_timeout = '5s'",
-        };
-        sqlx::any::install_default_drivers();
-        let options = AnyPoolOptions::new()
-            .max_connections(connections)
-            .acquire_timeout(CONNECT_TIMEOUT)
-            .after_connect(move |connection, _| {
-                Box::pin(async move { connection.execute(setup).await.map(drop) })
-            });
-        Ok(options.connect_lazy(self.url.as_str())?)
+    pub fn pool(&self, size: u32) -> Pool {
+        match &self.options {
+            Options::Sqlite(options) => Pool::sqlite(options.clone(), size),
+            Options::Postgres { options, has_pooler } => {
+                Pool::postgres(options.clone(), *has_pooler, size)
+            }
+        }
     }
 }
 
-/// Each migration is one transaction, and nodes that start together take turns.
-pub async fn migrate(pool: &AnyPool) -> Result<()> {
+async fn read_format(pool: &Pool) -> sqlx::Result<i64> {
+    let find = match pool.is_postgres() {
+        true => "SELECT 1 WHERE to_regclass('covey_migrations') IS NOT NULL",
+        false => "SELECT 1 FROM sqlite_master WHERE name = 'covey_migrations'",
+    };
+    match pool.fetch_optional(find).await? {
+        Some(_) => sqlx::query_scalar(LAST_MIGRATION).fetch_one(pool).await,
+        None => Ok(0),
+    }
+}
+
+/// It is one transaction, and nodes that start together take turns.
+pub async fn migrate(pool: &Pool) -> Result<()> {
     let migration = |(number, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(number, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
     };
     let mut migrator = Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect());
     // Under the library's own name, another program's migrations would pass for a newer format.
     migrator.dangerous_set_table_name("covey_migrations");
-    Ok(migrator.run(pool).await?)
+    // Its own lock belongs to a session, and PgBouncer may send the unlocking to another.
+    migrator.set_locking(false);
+    let mut transaction = pool.begin().await?;
+    transaction.allow_slow_queries();
+    if pool.is_postgres() {
+        transaction.execute(LOCK_MIGRATIONS).await?;
+    }
+    transaction.migrate(&migrator).await?;
+    Ok(transaction.commit().await?)
 }
 
 impl Store {

@@ -5,9 +5,9 @@ use covey_shared::Refusal;
 use covey_shared::task::Task;
 use serde::de::DeserializeOwned;
 use sqlx::any::AnyRow;
-use sqlx::{AnyConnection, AssertSqlSafe, Row};
+use sqlx::{AssertSqlSafe, Row};
 
-use super::{Head, Store, StoreError, StoredTask, Transaction, from_json, to_json};
+use super::{Connection, Head, Store, StoreError, StoredTask, Transaction, from_json, to_json};
 use crate::admin::replies::{Notes, Round, Summary, TaskState, TestScore, Version};
 
 /// Whether the version `v` can still be pulled.
@@ -47,7 +47,7 @@ fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<Option<T>, St
 }
 
 pub(super) async fn is_retained(
-    connection: &mut AnyConnection,
+    connection: &mut Connection,
     task: &str,
     version: u32,
 ) -> Result<bool, StoreError> {
@@ -195,7 +195,7 @@ impl Store {
     }
 
     pub async fn is_retained(&self, task: &str, version: u32) -> Result<bool, StoreError> {
-        is_retained(&mut *self.database.acquire().await?, task, version).await
+        is_retained(&mut self.database.acquire().await?, task, version).await
     }
 
     /// Adds to what the version has, if the whole stays within the limits.

@@ -9,6 +9,7 @@ mod bucket;
 mod changes;
 mod cohorts;
 mod copy;
+mod damage;
 mod database;
 mod evaluations;
 mod failures;
@@ -17,9 +18,12 @@ mod ledger;
 mod nodes;
 mod open;
 mod orphans;
+mod pool;
+mod postgres;
 mod retention;
 mod runs;
 mod shards;
+mod stamps;
 mod subjects;
 mod tables;
 mod tasks;
@@ -42,19 +46,17 @@ pub use history::Page;
 pub use nodes::{NodeId, NodeRow};
 use object_store::ObjectStore;
 pub use open::Location;
+use pool::{Connection, Pool, Transaction};
 use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use shards::TableChange;
-use sqlx::{Any, AnyPool};
 pub use tasks::{StoredTask, shape_of};
 pub use versions::{Commit, Head};
 
 use crate::metrics::METRICS;
-
-type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -62,8 +64,19 @@ pub enum StoreError {
     Database(sqlx::Error),
     #[error("the blob store failed: {0}")]
     Blobs(object_store::Error),
+    #[error(
+        "the blob store has lost its `database-id`, or has another database's: is its disk \
+         unmounted? Nothing is stored or deleted until it is back"
+    )]
+    WrongBlobStore,
     #[error("the stored data is damaged: {0}")]
     Damaged(String),
+    /// A blob's object is missing or altered. The text names no path, so anyone may hear it.
+    #[error(
+        "{0}. Copy that object from a backup, or send the same data again with `covey model push`, \
+         `covey task update` or `covey table import`"
+    )]
+    Lost(String),
     #[error("the database or the blob store does not answer")]
     Silent,
     /// Nothing was changed, and trying again cannot help.
@@ -90,7 +103,10 @@ impl From<object_store::Error> for StoreError {
 impl From<StoreError> for Refusal {
     fn from(error: StoreError) -> Self {
         tracing::error!("{error}");
-        Code::Unavailable.because("the aggregator's storage is failing; its log has the cause")
+        Code::Unavailable.because(match error {
+            StoreError::Lost(_) => error.to_string(),
+            _ => "the aggregator's storage is failing; its log has the cause".into(),
+        })
     }
 }
 
@@ -113,12 +129,13 @@ fn random_name() -> String {
 
 #[derive(Clone)]
 pub struct Store {
-    database: AnyPool,
+    database: Pool,
     /// For heartbeats alone, so that they never wait behind a crowd's queries.
-    pulse: AnyPool,
+    pulse: Pool,
     blobs: Arc<dyn ObjectStore>,
     /// Where those are, unless they are in S3.
     blob_folder: Option<PathBuf>,
+    pairing: Arc<bucket::Pairing>,
     /// Held on a SQLite database, which therefore has no other node.
     lock: Option<Arc<File>>,
 }

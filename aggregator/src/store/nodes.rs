@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use sqlx::AnyPool;
 
 use super::tasks::note_change;
-use super::{Store, StoreError, StoredTask, Transaction, random_name};
+use super::{Pool, Store, StoreError, StoredTask, Transaction, random_name};
 use crate::record::timestamp;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -92,7 +91,7 @@ impl Store {
         Self::read_nodes(&self.pulse).await
     }
 
-    async fn read_nodes(pool: &AnyPool) -> Result<Vec<NodeRow>, StoreError> {
+    async fn read_nodes(pool: &Pool) -> Result<Vec<NodeRow>, StoreError> {
         let select = "SELECT id, url, state, beat, lease_ms, started, release, via FROM nodes ORDER BY started";
         type Row = (String, String, String, i64, i64, String, String, Option<i64>);
         let rows: Vec<Row> = sqlx::query_as(select).fetch_all(pool).await?;

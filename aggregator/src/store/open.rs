@@ -5,14 +5,18 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use sqlx::{Executor, Row};
 
-use super::Store;
 use super::bucket::Bucket;
 use super::database::{Database, FORMAT, SQLITE_FILE, migrate};
+use super::{Store, StoreError};
 
 const CONNECTIONS: u32 = 8;
+/// Closing waits for every query, and one may be lost.
+const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 
 /// Where the data is. Whatever has no URL is in the folder.
 #[derive(Clone)]
@@ -44,34 +48,38 @@ impl Store {
     /// Makes what is missing, and migrates the database if it is old.
     pub async fn open(location: &Location) -> Result<Self> {
         let (bucket, folder) = (location.bucket()?, &location.folder);
-        let (database, lock) = match &location.database_url {
+        let (database, format, lock) = match &location.database_url {
             Some(url) => {
-                let database = Database::postgres(url)?;
-                database.format().await?;
-                (database, None)
+                let database = Database::postgres(url).await?;
+                let format = database.format().await?;
+                (database, format, None)
             }
             None => {
                 let context = || format!("cannot open the data folder {}", folder.display());
                 let lock = lock(folder).with_context(context)?;
-                check_untouched(folder).await?;
+                let format = untouched_format(folder).await?;
                 create_private(&folder.join(SQLITE_FILE)).with_context(context)?;
-                (Database::sqlite(folder, "mode=rwc")?, Some(Arc::new(lock)))
+                (Database::sqlite(folder)?, format, Some(Arc::new(lock)))
             }
         };
         let store = Self { lock, ..Self::connect(&database, &bucket).await? };
         migrate(&store.database).await.with_context(|| format!("cannot migrate {database}"))?;
         store.pair().await.with_context(|| format!("cannot use {}", bucket.name()))?;
+        if format == 1 {
+            store.compare_unstamped().await?;
+        }
+        store.compare().await?;
         Ok(store)
     }
 
-    /// Opens data that a server may be using, to read it.
+    /// Opens data that a server may be using, and neither makes nor migrates anything.
     pub async fn inspect(location: &Location) -> Result<Self> {
         location.require_data()?;
         let database = match &location.database_url {
-            Some(url) => Database::postgres(url)?,
+            Some(url) => Database::postgres(url).await?,
             None => {
-                check_untouched(&location.folder).await?;
-                Database::sqlite(&location.folder, "mode=rw")?
+                untouched_format(&location.folder).await?;
+                Database::sqlite(&location.folder)?
             }
         };
         match database.format().await? {
@@ -86,8 +94,12 @@ impl Store {
             bucket.name()
         );
         let store = Self::connect(&database, &bucket).await?;
-        ensure!(store.is_paired().await?, "{} does not belong to {database}", bucket.name());
-        Ok(store)
+        match store.check_owner().await {
+            Err(StoreError::WrongBlobStore) => {
+                bail!("{} does not belong to {database}", bucket.name())
+            }
+            checked => Ok(checked.map(|()| store)?),
+        }
     }
 
     async fn connect(database: &Database, bucket: &Bucket) -> Result<Self> {
@@ -97,17 +109,26 @@ impl Store {
         Ok(Self {
             blobs: bucket.open().await.with_context(|| format!("cannot open {}", bucket.name()))?,
             blob_folder: if let Bucket::Folder(path) = bucket { Some(path.clone()) } else { None },
-            database: database.pool(CONNECTIONS)?,
+            database: database.pool(CONNECTIONS),
             // The second stands in for one that has lost a query.
-            pulse: database.pool(2)?,
+            pulse: database.pool(2),
+            pairing: Arc::default(),
             lock: None,
         })
     }
 
     /// Leaves a SQLite database as one file.
     pub async fn close(self) {
-        self.pulse.close().await;
-        self.database.close().await;
+        // Closing does this too, but only if no other process has the database open.
+        if self.lock.is_some() {
+            match self.database.fetch_one("PRAGMA wal_checkpoint(TRUNCATE)").await {
+                Ok(row) if row.try_get::<i64, _>(0).is_ok_and(|busy| busy == 0) => {}
+                Ok(_) => tracing::warn!("{SQLITE_FILE} is in use, and needs its -wal file"),
+                Err(error) => tracing::warn!("{SQLITE_FILE} needs its -wal file: {error}"),
+            }
+        }
+        let closing = async { tokio::join!(self.pulse.close(), self.database.close()) };
+        let _ = tokio::time::timeout(CLOSE_LIMIT, closing).await;
     }
 }
 
@@ -130,13 +151,10 @@ fn lock(folder: &Path) -> Result<File> {
     }
 }
 
-/// Refuses a SQLite database of a newer format without changing a byte of it. A connection that may
-/// write would fold a crash's log into the file, and even one that may not would create a log.
-async fn check_untouched(folder: &Path) -> Result<()> {
-    if folder.join(SQLITE_FILE).exists() {
-        let has_log = folder.join(format!("{SQLITE_FILE}-wal")).exists();
-        let options = if has_log { "mode=ro" } else { "mode=ro&immutable=true" };
-        Database::sqlite(folder, options)?.format().await?;
+/// Refuses a SQLite database of a newer format without changing a byte of it.
+async fn untouched_format(folder: &Path) -> Result<i64> {
+    match folder.join(SQLITE_FILE).exists() {
+        true => Database::untouched_sqlite(folder)?.format().await,
+        false => Ok(0),
     }
-    Ok(())
 }

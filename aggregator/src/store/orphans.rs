@@ -1,14 +1,19 @@
-//! Deletes the objects that no row names: what crashes, lost races and outages left behind.
+//! Deletes the objects that no row names: those that rows have given up, and what crashes, lost
+//! races and outages left behind.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::SystemTime;
 use std::{fs, io};
 
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::{ObjectMeta, ObjectStoreExt};
 
 use super::blobs::{ORPHAN_AGE, named_objects};
-use super::{Store, StoreError, damaged};
+use super::{Store, StoreError};
+use crate::metrics::METRICS;
+
+const DELETES_AT_ONCE: usize = 16;
 
 /// Whether Covey could have given an object this name. Anything else in a bucket is left alone.
 fn is_ours(object: &str) -> bool {
@@ -18,31 +23,79 @@ fn is_ours(object: &str) -> bool {
     }
 }
 
+pub(super) fn is_sum(object: &str) -> bool {
+    object.contains("/sums/")
+}
+
 fn is_random(name: &str) -> bool {
     name.len() == 32 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Store {
-    /// Returns how many it found. It needs no lock: a writer names an object soon after writing it
-    /// or never, and a name that a row has given up is not used again.
+    /// Deletes objects that no row names any more, but for those that another copy of the database
+    /// may name. What it cannot delete stays as an orphan. Returns how many it deleted.
+    pub(super) async fn discard(&self, mut objects: Vec<String>) -> usize {
+        // A sum only waits for its round, so a round need not compare the stores to be rid of it.
+        let generation = match objects.iter().all(|object| is_sum(object)) {
+            true => Ok(self.generation()),
+            false => self.current_generation().await,
+        };
+        match generation {
+            Ok(generation) => {
+                objects.retain(|object| generation.may_delete(object));
+                self.delete_objects(objects).await
+            }
+            Err(error) => {
+                count_failed_deletes(objects.len(), &error);
+                0
+            }
+        }
+    }
+
+    pub(super) async fn delete_objects(&self, objects: Vec<String>) -> usize {
+        let (mut deleted, mut failed, mut cause) = (0, 0, None);
+        let delete = |object: String| async move { self.delete_object(&object).await };
+        let mut results = stream::iter(objects).map(delete).buffer_unordered(DELETES_AT_ONCE);
+        while let Some(result) = results.next().await {
+            match result {
+                Ok(()) => deleted += 1,
+                Err(error) => (failed, cause) = (failed + 1, Some(error)),
+            }
+        }
+        cause.inspect(|cause| count_failed_deletes(failed, cause));
+        deleted
+    }
+
+    pub(super) async fn delete_object(&self, object: &str) -> Result<(), StoreError> {
+        match self.blobs.delete(&object.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            deleted => Ok(deleted?),
+        }
+    }
+
+    /// Returns how many it deleted. It needs no lock: a writer names an object soon after writing
+    /// it or never, and a name that a row has given up is not used again.
+    ///
+    /// Its listing also shows which blobs are lost or cut short, and it records those.
     pub async fn sweep(&self, now: SystemTime) -> Result<usize, StoreError> {
-        if !self.is_paired().await? {
-            return Err(damaged("the blob store no longer belongs to this database"));
-        }
-        let before = now - ORPHAN_AGE;
-        let mut orphans = self.objects(|written| written < before).await?;
-        for named in named_objects(&mut *self.database.acquire().await?).await? {
-            orphans.remove(&named.object);
-        }
-        let found = orphans.len();
-        self.discard(orphans.into_iter().collect()).await;
+        self.check_owner().await?;
+        let (before, mut listed) = (now - ORPHAN_AGE, self.listing().await?);
+        let mut suspects = named_objects(&mut self.database.acquire().await?).await?;
+        suspects.retain(|named| {
+            let size = listed.remove(&named.object).map(|object| object.size);
+            let seems_whole = size.is_some() && named.bytes.is_none_or(|bytes| size == Some(bytes));
+            !is_sum(&named.object) && seems_whole == named.damage.is_some()
+        });
+        listed.retain(|_, object| SystemTime::from(object.last_modified) < before);
+        let deleted = self.discard(listed.into_keys().collect()).await;
         if let Some(folder) = self.blob_folder.clone() {
             let tidy = tokio::task::spawn_blocking(move || tidy(&folder, "", before));
             if let Err(error) = tidy.await.expect("tidying does not panic") {
                 tracing::warn!("cannot tidy the folder of blobs: {error}");
             }
         }
-        Ok(found)
+        self.examine(suspects).await?;
+        Ok(deleted)
     }
 
     /// Lists objects, chosen by when they were written.
@@ -50,14 +103,25 @@ impl Store {
         &self,
         is_wanted: impl Fn(SystemTime) -> bool,
     ) -> Result<HashSet<String>, StoreError> {
-        let (mut objects, mut listing) = (HashSet::new(), self.blobs.list(None));
+        let listed = self.listing().await?.into_iter();
+        let wanted = listed.filter(|(_, object)| is_wanted(object.last_modified.into()));
+        Ok(wanted.map(|(name, _)| name).collect())
+    }
+
+    async fn listing(&self) -> Result<HashMap<String, ObjectMeta>, StoreError> {
+        let (mut objects, mut listing) = (HashMap::new(), self.blobs.list(None));
         while let Some(object) = listing.try_next().await? {
-            if is_ours(object.location.as_ref()) && is_wanted(object.last_modified.into()) {
-                objects.insert(object.location.into());
+            if is_ours(object.location.as_ref()) {
+                objects.insert(object.location.to_string(), object);
             }
         }
         Ok(objects)
     }
+}
+
+fn count_failed_deletes(objects: usize, cause: &StoreError) {
+    METRICS.failed_deletes.inc_by(objects as u64);
+    tracing::warn!(objects, "cannot delete; a later sweep will try again: {cause}");
 }
 
 /// Removes what a folder has and no listing shows: half-written `NAME#1` files, and empty folders.

@@ -5,11 +5,13 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use covey_shared::task::{Mode, Task};
-use sqlx::{AnyConnection, AssertSqlSafe};
+use sqlx::any::AnyArguments;
+use sqlx::query::Query;
+use sqlx::{Any, AssertSqlSafe};
 
 use super::history::RETAINED;
 use super::runs::Runs;
-use super::{Head, Store, StoreError, StoredTask, Transaction};
+use super::{Connection, Head, Store, StoreError, StoredTask, Transaction};
 
 /// How long a client that lost its last reply can still learn whether it counted.
 const OUTCOME_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -18,9 +20,10 @@ const MOST_AT_ONCE: usize = 1000;
 
 /// A shard outlasts every manifest that names it, so a version that is retained has all of its rows.
 async fn unneeded(
-    connection: &mut AnyConnection,
+    connection: &mut Connection,
     stored: &StoredTask,
 ) -> Result<Vec<String>, StoreError> {
+    connection.allow_slow_queries();
     let Task { server, round, .. } = &*stored.task;
     let trained_on = if round.mode == Mode::Async { round.max_staleness + 1 } else { 1 };
     let runs = Runs::read(connection, stored.name()).await?;
@@ -73,7 +76,7 @@ pub(super) async fn mark_blobs(
 impl Store {
     /// The digests of the task's blobs that nothing needs now.
     pub async fn unneeded_blobs(&self, task: &StoredTask) -> Result<Vec<String>, StoreError> {
-        unneeded(&mut *self.database.acquire().await?, task).await
+        unneeded(&mut self.database.acquire().await?, task).await
     }
 
     /// Deletes those of the blobs that are still unneeded once the task is locked, which orders it
@@ -112,9 +115,21 @@ impl Store {
             "DELETE FROM evaluators WHERE EXISTS (SELECT 1 FROM versions v \
              WHERE v.task = evaluators.task AND v.version = evaluators.version AND NOT ({RETAINED}))"
         );
-        sqlx::query(AssertSqlSafe(delete)).execute(&self.database).await?;
+        self.delete_slowly(sqlx::query(AssertSqlSafe(delete))).await?;
         let before = humantime::format_rfc3339_millis(now - OUTCOME_AGE).to_string();
         let delete = "DELETE FROM cohorts WHERE state IN ('committed', 'failed') AND sealed < $1";
-        Ok(sqlx::query(delete).bind(before).execute(&self.database).await?.rows_affected())
+        self.delete_slowly(sqlx::query(delete).bind(before)).await
+    }
+
+    /// Returns how many rows it deleted.
+    async fn delete_slowly(&self, delete: Query<'_, Any, AnyArguments>) -> Result<u64, StoreError> {
+        let mut transaction = self.database.begin().await?;
+        transaction.allow_slow_queries();
+        let rows = delete.execute(&mut *transaction).await?.rows_affected();
+        // A commit has the blob store stamped, which would make every backup of an idle server old.
+        if rows > 0 {
+            transaction.commit().await?;
+        }
+        Ok(rows)
     }
 }

@@ -3,10 +3,12 @@
 
 use covey_shared::data::Data;
 use covey_shared::{Code, Refusal};
-use sqlx::{AnyConnection, AssertSqlSafe};
+use sqlx::AssertSqlSafe;
 
 use super::history::{RETAINED, is_retained};
-use super::{Head, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json};
+use super::{
+    Connection, Head, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json,
+};
 use crate::admin::replies::Served;
 use crate::statistics::need_model;
 
@@ -38,10 +40,7 @@ fn latest_trained<'a>(runs: impl Iterator<Item = &'a Run> + Clone) -> Option<u32
 }
 
 impl Runs {
-    pub(super) async fn read(
-        connection: &mut AnyConnection,
-        task: &str,
-    ) -> Result<Self, StoreError> {
+    pub(super) async fn read(connection: &mut Connection, task: &str) -> Result<Self, StoreError> {
         let select = format!(
             "SELECT r.run, r.first_version, v.version, r.data_schema, r.published, \
              CAST(CASE WHEN {RETAINED} THEN 1 ELSE 0 END AS BIGINT) \
@@ -172,7 +171,7 @@ async fn set_published(
 
 impl Store {
     pub async fn runs(&self, task: &str) -> Result<Runs, StoreError> {
-        Runs::read(&mut *self.database.acquire().await?, task).await
+        Runs::read(&mut self.database.acquire().await?, task).await
     }
 
     /// The version that a page of this schema gets, with the schema of its run: the one named, else

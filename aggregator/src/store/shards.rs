@@ -7,7 +7,7 @@ use super::blobs::insert_blobs;
 use super::changes::void_round;
 use super::history::set_notes;
 use super::versions::{Origin, insert_version};
-use super::{Head, NewBlob, Setup, Store, StoreError, Transaction};
+use super::{Blob, Head, NewBlob, Setup, Store, StoreError, Transaction};
 use crate::admin::replies::Notes;
 
 /// How a version's tables differ from those of the version before.
@@ -20,6 +20,8 @@ pub struct TableChange {
     pub shards: Vec<NewBlob>,
     pub old_rows: Vec<Digest>,
     pub old_slots: Vec<Digest>,
+    /// Blobs that were made again, with the bytes that they had.
+    pub unchanged: Vec<Blob>,
 }
 
 impl TableChange {
@@ -83,6 +85,7 @@ impl Store {
         notes: &Notes,
     ) -> Result<Option<u32>, StoreError> {
         change.write(self, &setup.stored.id).await?;
+        self.mend(&setup.stored, &change.unchanged).await?;
         let (name, (mut transaction, latest)) = (setup.name(), self.begin_from(setup).await?);
         if latest.version != base.version {
             return Ok(None);

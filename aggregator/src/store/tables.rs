@@ -5,11 +5,14 @@ use anyhow::{Result, ensure};
 use covey_shared::Digest;
 use futures_util::TryStreamExt;
 use sqlx::any::AnyRow;
-use sqlx::{AnyConnection, AssertSqlSafe, Row};
+use sqlx::{AssertSqlSafe, Row};
+
+use super::Connection;
 
 const ROWS_AT_ONCE: usize = 50;
 
-/// Each comes after those that it refers to. Nodes are processes, which no copy takes along.
+/// Each comes after those that it refers to. Nodes are processes and stamps belong to one blob
+/// store, so no copy takes those along.
 const TABLES: &str = r#"
     WITH RECURSIVE depths (name, depth) AS (
         SELECT name, 0 FROM sqlite_master WHERE type = 'table'
@@ -17,7 +20,7 @@ const TABLES: &str = r#"
         FROM sqlite_master child, pragma_foreign_key_list(child.name) key, depths
         WHERE key."table" = depths.name AND child.name != depths.name
     )
-    SELECT name FROM depths WHERE name NOT IN ('covey_migrations', 'settings', 'nodes')
+    SELECT name FROM depths WHERE name NOT IN ('covey_migrations', 'settings', 'nodes', 'stamps')
     GROUP BY name ORDER BY MAX(depth), name"#;
 
 pub struct Table {
@@ -41,7 +44,7 @@ impl Checksum {
     }
 }
 
-pub async fn list(sqlite: &mut AnyConnection) -> Result<Vec<Table>> {
+pub async fn list(sqlite: &mut Connection) -> Result<Vec<Table>> {
     let names: Vec<String> = sqlx::query_scalar(TABLES).fetch_all(&mut *sqlite).await?;
     let mut tables = Vec::new();
     for name in names {
@@ -66,7 +69,7 @@ impl Table {
         AssertSqlSafe(format!(r#"SELECT {columns} FROM "{}""#, self.name))
     }
 
-    pub async fn checksum(&self, connection: &mut AnyConnection) -> Result<Checksum> {
+    pub async fn checksum(&self, connection: &mut Connection) -> Result<Checksum> {
         let (mut checksum, mut rows) =
             (Checksum::default(), sqlx::query(self.select()).fetch(connection));
         while let Some(row) = rows.try_next().await? {
@@ -76,7 +79,7 @@ impl Table {
     }
 
     /// Into an empty table, which it then reads back.
-    pub async fn copy(&self, from: &mut AnyConnection, to: &mut AnyConnection) -> Result<Checksum> {
+    pub async fn copy(&self, from: &mut Connection, to: &mut Connection) -> Result<Checksum> {
         let mut checksum = Checksum::default();
         let mut batches = sqlx::query(self.select()).fetch(from).try_chunks(ROWS_AT_ONCE);
         while let Some(batch) = batches.try_next().await.map_err(|error| error.1)? {

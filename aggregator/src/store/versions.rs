@@ -126,6 +126,18 @@ pub(super) async fn insert_version(
     Ok(result.rows_affected() == 1)
 }
 
+/// A failover can take the database back to before a version that the task's host has in memory.
+/// The host then starts again from what the database has.
+pub(super) async fn require_version(
+    transaction: &mut Transaction,
+    task: &str,
+    version: u32,
+) -> Result<(), StoreError> {
+    let select = sqlx::query("SELECT run FROM versions WHERE task = $1 AND version = $2");
+    let select = select.bind(task).bind(i64::from(version));
+    select.fetch_optional(&mut **transaction).await?.map(drop).ok_or(StoreError::Superseded)
+}
+
 impl Store {
     /// It is safe to repeat after any failure: within an epoch only the host adds versions, so one
     /// that is there already is this commit's.
@@ -136,6 +148,7 @@ impl Store {
             tables.write(self, &task.id).await?;
         }
         let mut transaction = self.begin_as_host(task).await?;
+        require_version(&mut transaction, task.name(), head.version - 1).await?;
         if !insert_version(&mut transaction, task.name(), head, Origin::Round(record)).await? {
             return Ok(());
         }

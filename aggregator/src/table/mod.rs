@@ -124,6 +124,8 @@ impl<'a> Tables<'a> {
     pub fn finish(self) -> TableChange {
         let ((old_rows, old_slots), (rows, slots)) = (&self.stored, self.named());
         let mut seen: HashSet<Digest> = old_rows | old_slots;
+        let (new, unchanged): (Vec<_>, _) =
+            self.made.into_iter().partition(|blob| seen.insert(blob.digest));
         let now = &rows | &slots;
         let manifest = Blob::new(self.manifest.to_bytes());
         let index = Blob::new(serde_json::to_vec(&self.slots).expect("slots are plain data"));
@@ -133,12 +135,8 @@ impl<'a> Tables<'a> {
             indexes: [manifest.into(), index.into()],
             old_rows: (old_rows - &now).into_iter().collect(),
             old_slots: (&(old_slots - old_rows) - &now).into_iter().collect(),
-            shards: self
-                .made
-                .into_iter()
-                .filter(|blob| seen.insert(blob.digest))
-                .map(Into::into)
-                .collect(),
+            shards: new.into_iter().map(Into::into).collect(),
+            unchanged,
         }
     }
 }

@@ -48,6 +48,7 @@ fn described() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(tasks::resume))
         .routes(routes!(tasks::restart))
         .routes(routes!(reports::records))
+        .routes(routes!(reports::verify))
         .routes(routes!(results::evaluations))
         .routes(routes!(results::statistics))
         .routes(routes!(models::versions, models::push))

@@ -158,6 +158,7 @@ pub async fn publish(
     let store = app.node.store();
     let setup = name.with_model(store).await?;
     let head = choice.find_retained(store, &setup).await?;
+    store.require_whole(setup.name(), &head).await?;
     store.publish(&setup.stored, &head).await.map_err(refusal)?;
     tracing::info!(task = setup.name(), version = head.version, "published");
     summary(store, &setup).await

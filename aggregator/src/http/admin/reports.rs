@@ -16,7 +16,7 @@ use super::Reply;
 use super::extract::{Name, Paging, Params};
 use crate::admin::refusal;
 use crate::admin::replies::{
-    FailedRound, NodeList, NodeStatus, PAGE, RecordLine, TaskList, TaskStatus,
+    FailedRound, NodeList, NodeStatus, PAGE, RecordLine, StorageFaults, TaskList, TaskStatus,
 };
 use crate::http::App;
 use crate::http::error::HttpError;
@@ -82,7 +82,28 @@ pub async fn show(
         privacy,
         task,
         next_task,
+        storage: storage_faults(store, setup.name()).await?,
     }))
+}
+
+async fn storage_faults(store: &Store, task: &str) -> Result<StorageFaults, StoreError> {
+    Ok(StorageFaults { damage: store.damage(task).await?, mismatch: store.mismatch() })
+}
+
+/// Verify a task's blobs
+///
+/// It reads those of the latest version and of the versions that pages get, but for their tables'
+/// shards, and those that were damaged.
+#[utoipa::path(
+    post, path = "/v1/admin/tasks/{task}/verify", params(Name),
+    operation_id = "verify_task",
+    responses((status = 200, description = "What is wrong", body = StorageFaults))
+)]
+pub async fn verify(State(app): State<Arc<App>>, name: Name) -> Reply<StorageFaults> {
+    let store = app.node.store();
+    let setup = name.setup(store).await?;
+    store.verify(setup.name()).await.map_err(refusal)?;
+    Ok(Json(storage_faults(store, setup.name()).await?))
 }
 
 #[derive(Deserialize, IntoParams)]

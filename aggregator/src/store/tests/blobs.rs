@@ -1,10 +1,15 @@
-//! Blobs as clients get them.
+//! Blobs as clients get them, and the stamps beside them.
 
-use futures_util::TryStreamExt;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt};
 
 use super::*;
 
-on_both!(a_large_blob_comes_whole_and_a_test_set_not_at_all);
+on_both!(
+    a_large_blob_comes_whole_and_a_test_set_not_at_all,
+    a_large_blob_that_is_altered_never_comes_whole,
+    nodes_that_stamp_together_take_no_stamp_for_a_strangers,
+);
 
 async fn a_large_blob_comes_whole_and_a_test_set_not_at_all(site: &Site) {
     let store = site.open().await;
@@ -16,4 +21,33 @@ async fn a_large_blob_comes_whole_and_a_test_set_not_at_all(site: &Site) {
     let parts = store.open_blob("t", large.digest).await.unwrap().unwrap();
     assert!(parts.try_collect::<Vec<_>>().await.unwrap().concat() == large.bytes);
     assert!(store.open_blob("t", test.digest).await.unwrap().is_none());
+}
+
+async fn a_large_blob_that_is_altered_never_comes_whole(site: &Site) {
+    let (store, large) = (site.open().await, Blob::new(vec![1; 5_000_000]));
+    let bare = Proposal::bare(&named("t"), Shape(Vec::new()), large.clone(), Scale::FIRST);
+    store.create(&bare).await.unwrap();
+    let object = store.named("t", large.digest).await.unwrap().unwrap().object;
+
+    store.put(&object, vec![2; 5_000_000].into()).await.unwrap();
+    let parts: Vec<_> = store.open_blob("t", large.digest).await.unwrap().unwrap().collect().await;
+    assert!(matches!(parts[..], [Ok(_), Err(StoreError::Lost(_))]));
+    let damage = format!("the weights of version 0: object {object} does not match its hash");
+    assert_eq!(store.damage("t").await.unwrap(), [damage]);
+
+    store.put(&object, vec![1; 4_999_999].into()).await.unwrap();
+    assert!(matches!(store.open_blob("t", large.digest).await, Err(StoreError::Lost(_))));
+}
+
+async fn nodes_that_stamp_together_take_no_stamp_for_a_strangers(site: &Site) {
+    let store = site.open().await;
+    let node = async |_| {
+        for _ in 0..10 {
+            store.stamp().await.unwrap();
+        }
+    };
+    join_all((0..4).map(node)).await;
+    node(0).await;
+    assert_eq!(store.mismatch(), None);
+    assert_eq!(store.blobs.list(Some(&"stamps".into())).count().await, 2);
 }

@@ -160,5 +160,5 @@ async fn a_damaged_object_is_never_taken_for_a_blob(site: &Site) {
     for object in store.objects(|_| true).await.unwrap() {
         put(&store, &object, "weights 9").await;
     }
-    assert!(matches!(store.blob("t", weights(0).digest).await, Err(StoreError::Damaged(_))));
+    assert!(matches!(store.blob("t", weights(0).digest).await, Err(StoreError::Lost(_))));
 }

@@ -1,0 +1,254 @@
+//! Notices a database and a blob store that do not belong together in time, and from then on keeps
+//! what another copy of the database may need.
+//!
+//! After the database changes, a node adds a *stamp*: a row, and then an empty object of the same
+//! name. A stamp without a row was written for another copy of the database, so this one is older
+//! or is served beside that copy. A missing stamp means that the blob store is the older.
+//!
+//! Either way the database begins a new *generation*. Its objects get names with a new prefix, and
+//! it deletes no others until the operator runs `covey reclaim`. So retention goes on for what it
+//! writes itself, and what it keeps does not grow.
+
+use std::collections::HashSet;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use serde::{Deserialize, Serialize};
+
+use super::blobs::named_objects;
+use super::orphans::is_sum;
+use super::{Store, StoreError, from_json, random_name, to_json};
+use crate::hold::lock;
+use crate::metrics::METRICS;
+use crate::record::timestamp;
+
+/// The setting that holds the [`Generation`].
+pub(super) const GENERATION: &str = "generation";
+const FOLDER: &str = "stamps";
+const PREFIX_DIGITS: usize = 8;
+/// Rows outlive their objects by this many stamps, for a slow listing or a write that lands late.
+const SPARE_ROWS: i64 = 1000;
+
+const OLDER_DATABASE: &str = "another copy of the database has used the blob store, so this one is \
+                              older than its blobs or is served beside that copy";
+const OLDER_BLOBS: &str = "the blob store is older than the database";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Generation {
+    prefix: String,
+    /// Why it began, until the operator has said that no other copy matters.
+    mismatch: Option<String>,
+}
+
+impl Generation {
+    fn first(database_id: &str) -> Self {
+        Self { prefix: database_id.chars().take(PREFIX_DIGITS).collect(), mismatch: None }
+    }
+
+    pub fn new_name(&self) -> String {
+        self.prefix.clone() + &random_name()[self.prefix.len()..]
+    }
+
+    pub fn may_delete(&self, object: &str) -> bool {
+        self.mismatch.is_none() || self.has_written(object)
+    }
+
+    fn has_written(&self, object: &str) -> bool {
+        object.rsplit('/').next().is_some_and(|name| name.starts_with(&self.prefix))
+    }
+
+    fn new_stamp(&self, number: i64) -> String {
+        format!("{FOLDER}/{}-{number}-{}", self.prefix, &random_name()[..16])
+    }
+
+    fn warning(&self) -> Option<String> {
+        Some(format!(
+            "the database and the blob store differ: {}. Nothing that was stored before is deleted. \
+             If this is a mistake, stop the server and give it the database and the blobs that \
+             belong together. If it is a restore or a failover, and no other copy is in use or \
+             wanted, run `covey reclaim`",
+            self.mismatch.as_ref()?
+        ))
+    }
+}
+
+struct Stamp {
+    name: String,
+    number: i64,
+}
+
+/// What the two stores say of each other.
+struct Comparison {
+    generation: Generation,
+    /// Those in the blob store that bear on this generation.
+    stamps: Vec<Stamp>,
+    /// The number of the last that the database knows to have been written, or 0.
+    last: i64,
+    difference: Option<&'static str>,
+}
+
+impl Store {
+    /// As this process last read it.
+    pub(super) fn generation(&self) -> Generation {
+        lock(&self.pairing.generation).clone()
+    }
+
+    /// What an operator should hear if the two stores have been found to differ.
+    pub fn mismatch(&self) -> Option<String> {
+        self.generation().warning()
+    }
+
+    async fn read_generation(&self) -> Result<Generation, StoreError> {
+        match self.setting(GENERATION).await? {
+            Some(json) => from_json(&json),
+            None => Ok(Generation::first(self.database_id().await?)),
+        }
+    }
+
+    async fn stamps(&self) -> Result<Vec<Stamp>, StoreError> {
+        let parse = |object: object_store::ObjectMeta| {
+            let name = String::from(object.location);
+            Some(Stamp { number: name.split('-').nth(1)?.parse().ok()?, name })
+        };
+        let objects: Vec<_> = self.blobs.list(Some(&FOLDER.into())).try_collect().await?;
+        Ok(objects.into_iter().filter_map(parse).collect())
+    }
+
+    /// Other nodes go on stamping. So what must be listed is read before the listing, and what may
+    /// be listed after it.
+    async fn compare_once(&self) -> Result<Comparison, StoreError> {
+        let generation = self.read_generation().await?;
+        let select =
+            "SELECT COALESCE(MAX(number), 0) FROM stamps WHERE written = 1 AND name LIKE $1";
+        let select = sqlx::query_scalar(select).bind(format!("{FOLDER}/{}-%", generation.prefix));
+        let last: i64 = select.fetch_one(&self.database).await?;
+        let mut stamps = self.stamps().await?;
+        self.check_owner().await?;
+        stamps.retain(|stamp| generation.may_delete(&stamp.name));
+        let numbers = || stamps.iter().map(|stamp| stamp.number);
+        let select = sqlx::query_scalar("SELECT name FROM stamps WHERE number >= $1");
+        let select = select.bind(numbers().min().unwrap_or(i64::MAX));
+        let known: HashSet<String> = select.fetch_all(&self.database).await?.into_iter().collect();
+        let difference = if numbers().max().unwrap_or(0) < last {
+            Some(OLDER_BLOBS)
+        } else {
+            stamps.iter().any(|stamp| !known.contains(&stamp.name)).then_some(OLDER_DATABASE)
+        };
+        Ok(Comparison { generation, stamps, last, difference })
+    }
+
+    /// Gives a comparison without a difference, after a new generation has begun if need be.
+    async fn reconcile(&self) -> Result<Comparison, StoreError> {
+        loop {
+            let mut found = self.compare_once().await?;
+            if found.difference.is_some() {
+                // A listing is not of one moment.
+                found = self.compare_once().await?;
+            }
+            let Some(difference) = found.difference else {
+                self.adopt_generation(&found.generation);
+                return Ok(found);
+            };
+            self.begin_generation(&found.generation, difference).await?;
+        }
+    }
+
+    fn adopt_generation(&self, generation: &Generation) {
+        let before = std::mem::replace(&mut *lock(&self.pairing.generation), generation.clone());
+        METRICS.store_mismatch.set(generation.mismatch.is_some().into());
+        if let Some(warning) = generation.warning().filter(|_| before.prefix != generation.prefix) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// Compares the two stores, and gives the generation that says what may be deleted now.
+    pub(super) async fn current_generation(&self) -> Result<Generation, StoreError> {
+        Ok(self.reconcile().await?.generation)
+    }
+
+    /// Looks for another copy's stamps.
+    pub async fn compare(&self) -> Result<(), StoreError> {
+        self.reconcile().await.map(drop)
+    }
+
+    /// It does nothing if another node has ended `old` already.
+    async fn begin_generation(&self, old: &Generation, difference: &str) -> Result<(), StoreError> {
+        let mismatch = Some(format!("{difference} (found at {})", timestamp()));
+        let new = Generation { prefix: random_name()[..PREFIX_DIGITS].into(), mismatch };
+        let mut transaction = self.database.begin().await?;
+        let swap = "INSERT INTO settings (name, value) VALUES ($1, $2) \
+                    ON CONFLICT (name) DO UPDATE SET value = $2 WHERE settings.value LIKE $3";
+        let swap = sqlx::query(swap).bind(GENERATION).bind(to_json(&new));
+        let swapped = swap.bind(format!("%{}%", old.prefix)).execute(&mut *transaction).await?;
+        if swapped.rows_affected() == 1 {
+            // No database has a row for this one, so every copy that is left behind will notice.
+            self.put(&old.new_stamp(0), Bytes::new()).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Resolves once there is a change to stamp.
+    pub async fn changed(&self) {
+        self.database.committed().await;
+    }
+
+    /// Leaves a trace in the blob store that no earlier copy of the database has a row for.
+    pub async fn stamp(&self) -> Result<(), StoreError> {
+        let Comparison { generation, stamps, last, .. } = self.reconcile().await?;
+        let select = sqlx::query_scalar("SELECT COALESCE(MAX(number), 0) + 1 FROM stamps");
+        let number: i64 = select.fetch_one(&self.database).await?;
+        let name = generation.new_stamp(number);
+        let insert = sqlx::query("INSERT INTO stamps (name, number) VALUES ($1, $2)");
+        insert.bind(&name).bind(number).execute(&self.database).await?;
+        self.put(&name, Bytes::new()).await?;
+        self.check_owner().await?;
+        let update = sqlx::query("UPDATE stamps SET written = 1 WHERE name = $1");
+        update.bind(&name).execute(&self.database).await?;
+
+        let oldest = stamps.iter().map(|stamp| stamp.number).min().unwrap_or(number);
+        let delete = sqlx::query("DELETE FROM stamps WHERE number < $1");
+        delete.bind(oldest - SPARE_ROWS).execute(&self.database).await?;
+        let old = stamps.into_iter().filter(|stamp| stamp.number < last);
+        self.delete_objects(old.map(|stamp| stamp.name).collect()).await;
+        Ok(())
+    }
+
+    /// For data of format 1, which has no stamps. Blobs that no row names and that were written
+    /// after the database's last version are then the only sign of a newer copy.
+    pub(super) async fn compare_unstamped(&self) -> Result<(), StoreError> {
+        let select = sqlx::query_scalar("SELECT COALESCE(MAX(time), '') FROM versions");
+        let last: String = select.fetch_one(&self.database).await?;
+        let last = humantime::parse_rfc3339(&last).unwrap_or(SystemTime::UNIX_EPOCH);
+        let mut later = self.objects(|written| written > last).await?;
+        for named in named_objects(&mut self.database.acquire().await?).await? {
+            later.remove(&named.object);
+        }
+        if later.iter().any(|object| !is_sum(object)) {
+            self.begin_generation(&self.read_generation().await?, OLDER_DATABASE).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes this database the only one that matters, so that it may delete any object again.
+    /// Returns whether the two stores differed.
+    pub async fn reclaim(&self) -> Result<bool, StoreError> {
+        // The operator has heard the warning.
+        let known = self.read_generation().await?;
+        *lock(&self.pairing.generation) = known;
+        let mut generation = self.current_generation().await?;
+        if generation.mismatch.take().is_none() {
+            return Ok(false);
+        }
+        for stamp in self.stamps().await? {
+            if !generation.has_written(&stamp.name) {
+                self.delete_object(&stamp.name).await?;
+            }
+        }
+        let update =
+            sqlx::query("UPDATE settings SET value = $2 WHERE name = $1 AND value LIKE $3");
+        let update = update.bind(GENERATION).bind(to_json(&generation));
+        update.bind(format!("%{}%", generation.prefix)).execute(&self.database).await?;
+        Ok(true)
+    }
+}
