@@ -69,6 +69,8 @@ enum Command {
     Backup(copy::BackupArgs),
     /// Copy a single machine's data, or a backup, to a cluster
     Move(copy::MoveArgs),
+    /// After a restore or a failover, delete the blobs that only other copies of the database name
+    Reclaim(copy::Storage),
     /// Take part in a task with the data in a file
     Join(join::Args),
     /// Sign a client's token with the server's secret, for trying things out
@@ -161,6 +163,7 @@ async fn run(command: Command, output: Output) -> Result<()> {
         }
         Command::Backup(args) => copy::backup(args, output).await,
         Command::Move(args) => copy::move_to_cluster(args, output).await,
+        Command::Reclaim(args) => copy::reclaim(args, output).await,
         Command::Join(args) => join::run(args, output).await,
         Command::Token(args) => token::run(args, output),
         Command::Simulate(args) => simulate::run(args).await,
