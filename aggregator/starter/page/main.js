@@ -2,6 +2,8 @@
 
 import { connect } from "@covey/sdk";
 
+// Any other machine needs https://, and a task with [privacy] and larger rounds, or else this option of
+// `connect`: policy: { allowExact: true, minClients: 3 }. The README has both.
 const SERVER = "http://127.0.0.1:8470";
 const TASK = "starter";
 
