@@ -4,9 +4,9 @@ import assert from "node:assert/strict";
 import { renameSync } from "node:fs";
 import { test } from "node:test";
 
+import { startAggregator } from "../tools/aggregator.mjs";
 import { useFakeTime } from "../tools/setup.mjs";
 import { ADMIN_TOKEN, SECRET, bearer, files, sign } from "./support/operator.mjs";
-import { startAggregator } from "../tools/aggregator.mjs";
 import { field, report } from "./support/statistics.mjs";
 import { DENSE, THREE, examples, train } from "./support/updates.mjs";
 
@@ -67,6 +67,7 @@ test("a client counts once in a window, wherever the clock has been meanwhile", 
     windows.map(({ window, fields }) => [window - first, fields.digit.sum]),
     [[0, 111111], [1, 111], [2, 111000], [3, 111], [720, 111]],
   );
+  assert.equal((await server.get("")).statistics.at(-1).window, first, "the latest is not one to come");
 });
 
 test("after a round with the clock 30 days ahead, a subject waits for min_interval and no longer", async (t) => {

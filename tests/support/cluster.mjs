@@ -57,7 +57,7 @@ class Node {
   constructor(port, args, env) {
     this.url = urlOf(port);
     /** As its row has it. */
-    this.advertised = env.COVEY_ADVERTISE_URL ?? this.url;
+    this.advertised = env.COVEY_ADVERTISE_URL ? new URL(env.COVEY_ADVERTISE_URL).href : this.url;
     this.#args = [...args, "--listen", `127.0.0.1:${port}`];
     this.#env = { COVEY_ADMIN_TOKEN: ADMIN_TOKEN, ...env };
   }

@@ -1,5 +1,7 @@
 //! The totals of each window of a task's statistics. Who is in them is kept as for evaluations.
 
+use std::time::SystemTime;
+
 use futures_util::TryStreamExt;
 
 use super::failures::insert_failure;
@@ -79,11 +81,32 @@ impl Store {
     }
 
     /// The results of a page of windows, oldest first. Without a run, they are of the current one.
+    ///
+    /// The latest page leaves out windows that are yet to come. They are from a clock that was
+    /// ahead, and would pass for the newest until then.
     pub async fn windows(&self, task: &str, page: Page) -> Result<Vec<Results>, StoreError> {
+        let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let is_to_come = |results: &&Results| results.start.as_ref().is_some_and(|start| *start > now);
+        let mut before = i64::MAX;
+        loop {
+            let windows = self.windows_before(task, page, before).await?;
+            match windows.iter().find(is_to_come).filter(|_| page.after.is_none()) {
+                Some(first) => before = first.window.into(),
+                None => return Ok(windows),
+            }
+        }
+    }
+
+    async fn windows_before(
+        &self,
+        task: &str,
+        page: Page,
+        before: i64,
+    ) -> Result<Vec<Results>, StoreError> {
         let order = page.order();
         let select = format!(
             "SELECT results FROM windows WHERE task = $1 AND run = $2 AND number > $3 \
-             ORDER BY number {order} LIMIT $4"
+             AND number < $5 ORDER BY number {order} LIMIT $4"
         );
         let run = match page.run {
             Some(run) => run,
@@ -94,6 +117,7 @@ impl Store {
             .bind(i64::from(run))
             .bind(page.after.unwrap_or(-1))
             .bind(i64::from(page.limit))
+            .bind(before)
             .fetch(&self.database);
         let (mut windows, mut bytes) = (Vec::new(), 0);
         while bytes < Page::BYTES
