@@ -6,6 +6,7 @@ mod rounds;
 mod timeline;
 mod visit;
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +39,11 @@ pub struct Args {
     /// The share of each cohort that leaves just before the upload
     #[arg(long, value_name = "F", default_value_t = 0.0)]
     dropout: f64,
+    /// In every Nth round, one client's features are --outlier-scale times too large
+    #[arg(long, value_name = "N")]
+    outlier_every: Option<NonZeroU32>,
+    #[arg(long, value_name = "F", default_value_t = 255.0, requires = "outlier_every")]
+    outlier_scale: f32,
     /// Seeds the split, the speeds, the draws and the order of examples, and never a secret
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
@@ -52,6 +58,7 @@ pub async fn run(args: Args) -> Result<()> {
     task.rounds = args.rounds.or(task.rounds);
     (task.round.deadline, task.round.step_timeout) = (PATIENCE, PATIENCE);
     let dropout = check_dropout(task, args.dropout)?;
+    ensure!(args.outlier_scale.is_finite(), "--outlier-scale must be a finite number");
     let pace = pace(task, args.timeline.over_select)?;
     // Both ends of each connection are in this process, and the pool keeps spares.
     reserve_connections(4 * pace.at_once.max(pace.clients) as u64)?;
@@ -77,7 +84,8 @@ pub async fn run(args: Args) -> Result<()> {
     let url = format!("http://{}", listener.local_addr()?);
     let server = Server::alone(&store).await?.run(listener);
 
-    let simulation = Simulation { task: file.task, url, store, population, timeline, dropout, rng };
+    let (task, outlier) = (file.task, args.outlier_every.zip(Some(args.outlier_scale)));
+    let simulation = Simulation { task, url, store, population, timeline, dropout, outlier, rng };
     tokio::select! {
         result = simulation.run() => result,
         result = server => result,

@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "F", conflicts_with = "test_data")]
     test_share: Option<f64>,
     /// How many clients share the training set. Each round draws `round.clients` of them
-    /// [default: 100, or one for each value of the column]
+    /// [default: 100 or a round's, whichever is more; or one for each value of the column]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     clients: Option<u32>,
     /// How the data is split: iid, shards:N, dirichlet:A or column:NAME
@@ -91,7 +91,8 @@ impl Population {
                     has_classes || !matches!(partition, Partition::Dirichlet(_)),
                     "a dirichlet partition needs a loss with classes"
                 );
-                partition.deal(rows, &labels, count.unwrap_or(USUAL_CLIENTS), rng)?
+                let usual = USUAL_CLIENTS.max(file.task.round.clients as usize);
+                partition.deal(rows, &labels, count.unwrap_or(usual), rng)?
             }
         };
         // A client that is scored on rows of its own still needs one to train on.
@@ -110,8 +111,15 @@ impl Population {
         self.clients.len()
     }
 
-    pub fn client_data(&self, client: usize) -> Result<Dataset> {
-        self.training.take(&self.terms, &self.clients[client])
+    /// With its float inputs multiplied by `scale`.
+    pub fn client_data(&self, client: usize, scale: f32) -> Result<Dataset> {
+        let mut data = self.training.take(&self.terms, &self.clients[client])?;
+        for (_, values) in &mut data.inputs {
+            if let Values::F32(values) = values {
+                values.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        Ok(data)
     }
 
     /// How many examples a client goes through in a round.

@@ -1,6 +1,7 @@
 //! Plays the timeline's rounds with real clients, and prints a line for each.
 
 use std::collections::HashMap;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -10,14 +11,16 @@ use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use covey_shared::task::Task;
 use futures_util::future::try_join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::RngExt;
 use rand::rngs::StdRng;
+use rand::seq::IteratorRandom;
 use serde::Serialize;
 
 use super::population::Population;
 use super::timeline::{Timeline, Turn};
-use super::visit::{Visit, Visitor};
+use super::visit::{Visit, Visitor, has_diverged};
 use crate::cli::Output;
 use crate::dataset::score::Score;
 use crate::record::RoundRecord;
@@ -43,6 +46,8 @@ pub struct Simulation {
     pub population: Arc<Population>,
     pub timeline: Timeline,
     pub dropout: Fraction,
+    /// Every so many rounds, one client's features are multiplied by this.
+    pub outlier: Option<(NonZeroU32, f32)>,
     pub rng: StdRng,
 }
 
@@ -95,29 +100,33 @@ impl Simulation {
                 "too few clients have any of their `privacy.max_participations` left to fill it",
             )?;
             discarded += turn.discard.len();
-            self.play(turn, visits).await?;
+            self.play(round, turn, visits).await?;
             if let Some(record) = self.store.history(&self.task.name, 1, round).await?.pop() {
                 return Ok((record, discarded));
             }
         }
-        bail!("the updates did not fit the encoding in {ATTEMPTS} attempts")
+        bail!("the updates did not fit the encoding and its bounds in {ATTEMPTS} attempts")
+    }
+
+    fn begin(&mut self, index: usize) -> Result<Visit> {
+        Ok(Visit::begin(Visitor {
+            client: self.connect()?.with_records(self.population.records(index)),
+            task: self.task.name.clone(),
+            schema: self.task.data.schema.clone(),
+            shuffle_seed: self.rng.random(),
+            population: self.population.clone(),
+            index,
+        }))
     }
 
     async fn play(
         &mut self,
-        Turn { begin, discard, join }: Turn,
+        round: u32,
+        Turn { begin, discard, mut join }: Turn,
         visits: &mut Visits,
     ) -> Result<()> {
         for index in begin {
-            let visitor = Visitor {
-                client: self.connect()?.with_records(self.population.records(index)),
-                task: self.task.name.clone(),
-                schema: self.task.data.schema.clone(),
-                shuffle_seed: self.rng.random(),
-                population: self.population.clone(),
-                index,
-            };
-            visits.insert(index, Visit::begin(visitor));
+            visits.insert(index, self.begin(index)?);
         }
         try_join_all(visits.values_mut().map(Visit::downloaded)).await?;
         let mut take =
@@ -129,14 +138,30 @@ impl Simulation {
         let whole = self.task.round.clients;
         // The order of `join` is that of speed, which must not decide who leaves.
         let places = rand::seq::index::sample(&mut self.rng, join.len(), join.len());
-        let finish = |(client, place): (&usize, usize)| {
-            take(client).finish(move |joined, needed| {
+        let finish = async |visit: Visit, place: usize, scale| {
+            let leaves = move |joined, needed| {
                 // The seed cannot say who meets whom in a round of several cohorts.
                 let place = if needed == whole { place as u32 + 1 } else { joined };
                 place <= (dropout.floor_of(needed * 1000) + jitter) / 1000
-            })
+            };
+            (place, visit.finish(scale, leaves).await)
         };
-        try_join_all(join.iter().zip(places).map(finish)).await?;
+        // The outlier has the last place, and so never drops out.
+        let outlier = self.outlier.filter(|&(every, _)| round % every == 0);
+        let scale = |place| outlier.filter(|_| place + 1 == join.len()).map_or(1.0, |own| own.1);
+        let mut running: FuturesUnordered<_> = (join.iter().zip(places))
+            .map(|(client, place)| finish(take(client), place, scale(place)))
+            .collect();
+        while let Some((place, result)) = running.next().await {
+            let Err(error) = result else { continue };
+            // A client that diverges leaves, and an idle one takes its place, as on a real server.
+            let is_idle = |client: &usize| !join.contains(client) && !visits.contains_key(client);
+            let idle = (0..self.population.len()).filter(is_idle).choose(&mut self.rng);
+            let is_rare = has_diverged(&error) && join.len() < 2 * whole as usize;
+            let client = idle.filter(|_| is_rare).ok_or(error)?;
+            join.push(client);
+            running.push(finish(self.begin(client)?, place, 1.0));
+        }
         Ok(())
     }
 }

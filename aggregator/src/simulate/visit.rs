@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use covey_sdk::{AbortHandle, Client, Progress, TrainOptions};
-use covey_shared::encoding::{Overflow, Stall};
+use covey_shared::encoding::{Outliers, Overflow, Stall};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -17,9 +17,15 @@ type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
 
 pub struct Visit {
     has_version: Option<oneshot::Receiver<()>>,
-    go: oneshot::Sender<Leaves>,
+    /// Also gives what its features are multiplied by.
+    go: oneshot::Sender<(Leaves, f32)>,
     stop: AbortHandle,
     running: JoinHandle<Result<()>>,
+}
+
+/// Whether the visit failed because its client's training diverged, which leaves a round short.
+pub fn has_diverged(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|error: &covey_sdk::Error| error.code() == "diverged")
 }
 
 pub struct Visitor {
@@ -43,11 +49,12 @@ impl Visit {
             // A client asks for its data once it has been admitted and has its model.
             let data = |_| async {
                 _ = downloaded.send(());
-                _ = hand.send(told.await.map_err(|_| covey_sdk::Error::Aborted)?);
-                let data = population.client_data(index);
+                let (leaves, scale) = told.await.map_err(|_| covey_sdk::Error::Aborted)?;
+                _ = hand.send(leaves);
+                let data = population.client_data(index, scale);
                 data.map_err(|error| covey_sdk::Error::Data(format!("{error:#}")))
             };
-            let (mut leaving, mut missed) = (false, None);
+            let (mut leaving, mut missed, mut counted) = (false, None, false);
             let on_progress = |progress| match progress {
                 Progress::Waiting { joined, needed } => {
                     leaving |= leaves.try_recv().is_ok_and(|leaves| leaves(joined, needed));
@@ -58,6 +65,7 @@ impl Visit {
                     missed = Some(cause);
                     own_stop.abort();
                 }
+                Progress::Committed { .. } => counted = true,
                 _ => {}
             };
             let options = TrainOptions {
@@ -67,16 +75,22 @@ impl Visit {
                 ..TrainOptions::default()
             };
             let result = client.train(&task, data, &options, registration, on_progress).await;
-            let widened =
-                [Overflow.to_string(), StepError::Saturated.to_string(), Stall::GROWING.into()];
+            let widened = [
+                Overflow.to_string(),
+                Outliers.to_string(),
+                StepError::Saturated.to_string(),
+                Stall::GROWING.into(),
+            ];
             match (result, missed) {
-                // The server has widened its range or made more room for rows, and the round goes on or starts again.
+                // The server has another range, other bounds or more room for rows, and the round goes on or starts again.
                 (_, Some(cause)) if widened.contains(&cause) => Ok(()),
                 (_, Some(cause)) => bail!(cause),
                 (Ok(result), None) if result.rounds == 0 => {
                     bail!("client {index} stopped: {}", result.reason)
                 }
                 (Ok(_) | Err(covey_sdk::Error::Aborted), None) => Ok(()),
+                // Under noise it has uploaded zeros, and the round's record counts it.
+                (Err(error), None) if counted && error.code() == "diverged" => Ok(()),
                 (Err(error), None) => Err(error).with_context(|| format!("client {index}")),
             }
         });
@@ -94,10 +108,14 @@ impl Visit {
         Ok(())
     }
 
-    /// Trains and joins the open round, and returns when that has ended.
-    pub async fn finish(self, leaves: impl Fn(u32, u32) -> bool + Send + 'static) -> Result<()> {
+    /// Trains on its features times `scale` and joins the open round. Returns when that has ended.
+    pub async fn finish(
+        self,
+        scale: f32,
+        leaves: impl Fn(u32, u32) -> bool + Send + 'static,
+    ) -> Result<()> {
         // A visit that has failed gives its cause below.
-        _ = self.go.send(Box::new(leaves));
+        _ = self.go.send((Box::new(leaves), scale));
         self.running.await?
     }
 
