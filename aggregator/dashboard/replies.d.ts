@@ -6,6 +6,9 @@ export interface Round {
   time: string;
   clients: number;
   dropped: number;
+  diverged: number;
+  outliers: number;
+  scaled_by?: number;
   dropped_by_step: Record<string, number>;
   seconds: Record<string, number>;
   /** These three are null under differential privacy. */
@@ -102,6 +105,7 @@ export interface Status extends Summary {
   queued: number;
   admitted: number;
   joined: number;
+  diverged: number;
   history: Round[];
   failures: Failure[];
   task: {

@@ -20,6 +20,12 @@ const ROUNDS = [
   { title: "Took", kind: "number", cell: (round) => seconds(sum(Object.values(round.seconds))) },
   { title: "Clients", kind: "number", cell: ({ clients }) => count(clients) },
   { title: "Dropped", kind: "number", cell: ({ dropped }) => count(dropped) },
+  { title: "Diverged", kind: "number", cell: ({ diverged }) => count(diverged) },
+  {
+    title: "Outliers",
+    kind: "number",
+    cell: (round) => (round.scaled_by === undefined ? count(round.outliers) : "the mean"),
+  },
   { title: "Examples", kind: "number", cell: ({ examples }) => count(examples) },
   { title: "Loss", kind: "number", cell: ({ loss }) => decimal(loss) },
   { title: "Accuracy", kind: "number", cell: ({ accuracy }) => percent(accuracy) },

@@ -41,7 +41,9 @@ function summary({ run, round, rounds, version, published, last }, versions) {
 }
 
 /** @param {Status} status */
-function live({ state, round, queued, admitted, joined, task, next_task, failures, last, statistics }) {
+function live(status) {
+  const { state, round, queued, admitted, joined, diverged, task, next_task, failures, last, statistics } =
+    status;
   if (state === "ended") {
     return [html("h2", {}, "No open round"), html("p", { class: "note" }, "The task has run its rounds.")];
   }
@@ -55,6 +57,7 @@ function live({ state, round, queued, admitted, joined, task, next_task, failure
       !statistics && ["Queued", count(queued), "for a place"],
       ["Admitted", count(admitted), "with a place"],
       ["Joined", count(joined), `of ${count(clients)}`],
+      diverged > 0 && ["Diverged", count(diverged), "to NaN or infinity"],
     ]),
     progress("Clients joined", joined, clients),
     html("p", { class: "note" }, state === "paused" ? "No client is admitted while it is paused." : waits),

@@ -4,6 +4,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
+use covey_shared::encoding::Precision;
 use cpu_time::ProcessTime;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -41,6 +42,8 @@ pub struct Metrics {
     pub store_mismatch: Gauge,
     rounds: Counters<1>,
     updates: Counters<1>,
+    outliers: Counters<1>,
+    diverged: Counters<1>,
     cohorts: Counters<2>,
     dropouts: Counters<2>,
     upload_bytes: Counters<1>,
@@ -89,6 +92,8 @@ impl Metrics {
             store_mismatch: add(all, "store_mismatch", "1 if the database and the blobs differ"),
             rounds: add(all, "rounds", "Rounds that this node committed"),
             updates: add(all, "updates", "Clients' updates in those rounds"),
+            outliers: add(all, "outliers", "Updates in those rounds that gave up weight"),
+            diverged: add(all, "diverged", "Clients whose training reached NaN or infinity"),
             cohorts: add(all, "cohorts", "Cohorts that this node ran to their end"),
             dropouts: add(all, "dropouts", "Clients that were lost at a step"),
             upload_bytes: add(all, "upload_bytes", "Of the masked updates that this node summed"),
@@ -107,6 +112,15 @@ impl Metrics {
         self.rounds.get_or_create(&of_task).inc();
         self.updates.get_or_create(&of_task).inc_by(record.clients.into());
         self.count_dropouts(task, "train", record.report.dropped_by_step.train);
+        self.outliers.get_or_create(&of_task).inc_by(record.outliers.into());
+        // Without noise, each was counted as it left.
+        if record.precision == Precision::Noised {
+            self.count_diverged(task, record.diverged);
+        }
+    }
+
+    pub fn count_diverged(&self, task: &str, clients: u32) {
+        self.diverged.get_or_create(&labels([("task", task)])).inc_by(clients.into());
     }
 
     pub fn count_cohort(&self, task: &str, report: &Report, is_summed: bool) {
@@ -146,8 +160,10 @@ impl Metrics {
         let clients: Family<Labels<2>, Gauge> = add(all, "clients", "At the task's host");
         for (name, task) in &view.tasks {
             // A counter that first appears at 1 has no increase.
-            self.rounds.get_or_create_owned(&labels([("task", name)]));
-            let Some(Crowd { queued, admitted, joined }) = node.own_crowd(&task.id) else {
+            for counters in [&self.rounds, &self.diverged] {
+                counters.get_or_create_owned(&labels([("task", name)]));
+            }
+            let Some(Crowd { queued, admitted, joined, .. }) = node.own_crowd(&task.id) else {
                 continue;
             };
             let counts = [("queued", queued), ("admitted", admitted), ("joined", joined as usize)];

@@ -153,6 +153,8 @@ pub struct Crowd {
     pub queued: usize,
     pub admitted: usize,
     pub joined: u32,
+    /// Those that have left since the last round because their training reached NaN or infinity.
+    pub diverged: u32,
 }
 
 /// The time in RFC 3339.

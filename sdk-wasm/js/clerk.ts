@@ -2,7 +2,6 @@
 
 import type { Feed, RowsPiece } from "./data.js";
 import { CoveyError, describe, invalidData } from "./error.js";
-import type { ClientSettings } from "./messages.js";
 
 const TERMS = ["count", "sum", "squares", "logarithm", "negative", "zero", "bins"] as const;
 const KINDS = ["float", "integer", "string"] as const;
@@ -168,22 +167,17 @@ async function fill(form: Form, { names, rows }: Records, capacity: number, byte
 
 export interface Clerk {
   /** What `platform/page.rs` asks for a call's answers. It reads the records once. */
-  answer(json: string, capacity: number, bytes: number): Promise<Answers>;
+  answer(json: string, capacity: number, bytes: number, noised: boolean): Promise<Answers>;
   /** Why it answered with zeros. */
   fault?: CoveyError;
 }
 
-/** For an app that demands noise, records that do not fit fail the call only after it, out of the server's sight. */
-export function clerk(feed: Feed, { allowStrings, maxEpsilon }: ClientSettings): Clerk {
+/** Under noise, records that do not fit fail the call only after it, out of the server's sight. */
+export function clerk(feed: Feed): Clerk {
   let table: Promise<unknown> | undefined;
   let asked: string | undefined;
   return {
-    async answer(json, capacity, bytes) {
-      if (capacity && !allowStrings)
-        throw new CoveyError(
-          "policy",
-          "the server would see every string, which needs `policy.allowStrings`",
-        );
+    async answer(json, capacity, bytes, noised) {
       // Whether the records fit a form is a bit about them, and many such bits would spell them out.
       const question = [json, capacity, bytes].join();
       if ((asked ??= question) !== question)
@@ -198,8 +192,8 @@ export function clerk(feed: Feed, { allowStrings, maxEpsilon }: ClientSettings):
       };
       const none = await answer({ names: [], rows: [] });
       table ??= feed().then(feed);
-      return answer((await table) as Records).catch((error: CoveyError) => {
-        if (!maxEpsilon) throw error;
+      return (table as Promise<Records>).then(answer).catch((error: CoveyError) => {
+        if (!noised || error.code === "callback" || error.code === "aborted") throw error;
         this.fault = error;
         return none;
       });

@@ -151,7 +151,7 @@ export function serve(
           const data = receive(() => ask("data"));
           const asked = {
             ...options,
-            clerk: options.work === "report" && clerk(data, settings),
+            clerk: options.work === "report" && clerk(data),
           };
           const training = client.train(task, data, asked, gate, stopper.take(), report);
           const ended = (await training) as TrainResult;

@@ -142,6 +142,15 @@ export type Progress =
       rows: number;
     }
   | {
+      /**
+       * Training failed in a task with `[privacy]`. The client goes on with zeros, so that the server
+       * cannot tell, and the call rejects when it ends. Stopping it sooner would tell the server.
+       */
+      phase: "failed";
+      /** Why, as a sentence. */
+      cause: string;
+    }
+  | {
       /** The round went on without this client, which now tries the next. */
       phase: "missed";
       /** Why, as a sentence. */

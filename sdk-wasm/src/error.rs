@@ -103,6 +103,13 @@ impl Error {
             .any(|code| code.as_str() == self.code())
     }
 
+    /// Whether training on other data might have succeeded, once the data has been read.
+    pub(crate) fn may_depend_on_data(&self) -> bool {
+        // Local parameters are stored only if training succeeds.
+        matches!(self, Self::Engine(_) | Self::Contribution(_) | Self::Storage(_))
+            || self.code() == "invalid-data"
+    }
+
     pub(crate) fn unexpected_reply(to: &str) -> Self {
         Self::Protocol(format!("it gave the wrong kind of reply to {to}"))
     }

@@ -56,6 +56,11 @@ pub enum Progress {
         version: u32,
         rounds: u32,
     },
+    /// Training failed in a task with noise. The client goes on with zeros, so that the aggregator
+    /// cannot tell, and the call fails when it ends.
+    Failed {
+        cause: String,
+    },
     /// The round went on without this client, which now tries the next.
     Missed {
         cause: String,

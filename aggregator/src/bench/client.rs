@@ -122,7 +122,7 @@ impl Crowd {
         link.post(&Request::Share(shares)).await?;
         let Reply::Inbox(inbox) = link.poll(Step::Share).await? else { bail!("no shares came") };
         if leaves {
-            Link { cohort: None, ..link }.post(&Request::Leave).await?;
+            Link { cohort: None, ..link }.post(&Request::Leave { diverged: false }).await?;
             return Ok(None);
         }
 

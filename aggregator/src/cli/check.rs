@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use covey_shared::CohortId;
-use covey_shared::encoding::Scale;
+use covey_shared::encoding::{REVISION, Scale};
 use covey_shared::privacy::Calibration;
 use covey_shared::table::short_name;
 use covey_shared::task::Task;
@@ -83,8 +83,13 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let room =
         crate::table::start(task, tables.iter().map(|table| table.dim)).map(|(_, room)| room);
     let upload_bytes = |scale: Scale| {
-        let encoding =
-            task.encoding(&shape, scale.with_room(room), CohortId([0; 16]), sizing.clients());
+        let encoding = task.encoding(
+            &shape,
+            scale.with_room(room),
+            CohortId([0; 16]),
+            sizing.clients(),
+            REVISION,
+        );
         encoding.map(|encoding| encoding.layout().upload_bytes())
     };
     let listed = |statistic| {

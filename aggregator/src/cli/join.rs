@@ -184,6 +184,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             }
         }
         Progress::Held { cause } if cause == "paused" => eprintln!("The task is paused. Waiting."),
+        Progress::Failed { cause } => tracing::warn!("sending zeros for this round: {cause}"),
         Progress::Missed { cause } => tracing::warn!("missed a round: {cause}"),
         Progress::Offline { cause } => tracing::warn!("trying again: {cause}"),
         _ => {}

@@ -81,6 +81,9 @@ pub fn status(status: &TaskStatus) -> String {
         standing(summary),
         format!("Clients now: {queued} queued, {admitted} admitted, {joined} of {wanted} joined."),
     ];
+    if let diverged @ 1.. = status.crowd.diverged {
+        lines.push(format!("{diverged} clients have diverged to NaN or infinity in this round."));
+    }
     lines.extend(status.privacy.map(super::privacy::spent_text));
     if status.next_task.is_some() {
         lines.push("New settings apply once this round ends.".into());
@@ -163,13 +166,20 @@ const ROUND_HEADER: [&str; 10] = [
 ];
 
 fn round_row(Round { record, score, .. }: &Round) -> [String; ROUND_HEADER.len()] {
-    let remark = match record.precision {
-        Precision::Ok | Precision::Compressed | Precision::Noised => String::new(),
+    let precision = match record.precision {
+        Precision::Ok | Precision::Compressed | Precision::Noised => None,
         Precision::Saturated => {
-            format!("saturated: {} clients lowered their weights", record.saturated_clients)
+            Some(format!("saturated: {} clients lowered their weights", record.saturated_clients))
         }
-        Precision::Coarse => "coarse: the updates were too small for the encoding".into(),
+        Precision::Coarse => Some("coarse: the updates were too small for the encoding".into()),
     };
+    let counted = |count: u32, what| (count > 0).then(|| format!("{count} {what}"));
+    let remarks = [
+        counted(record.diverged, "diverged"),
+        counted(record.outliers, if record.outliers == 1 { "outlier" } else { "outliers" }),
+        record.scaled_by.map(|factor| format!("the mean was scaled by {factor:.1e}")),
+        precision,
+    ];
     [
         record.round.to_string(),
         record.version.to_string(),
@@ -180,6 +190,6 @@ fn round_row(Round { record, score, .. }: &Round) -> [String; ROUND_HEADER.len()
         percent_cell(record.accuracy),
         loss_cell(score.test_loss),
         percent_cell(score.test_accuracy),
-        remark,
+        Vec::from_iter(remarks.into_iter().flatten()).join("; "),
     ]
 }

@@ -60,7 +60,7 @@ impl Committer {
                 _ = views.changed(), if is_waiting => {}
                 work = queue.recv() => match work.ok_or(Superseded)? {
                     Work::Placed => {}
-                    Work::Overdue { cause } => {
+                    Work::Stalled { cause } => {
                         tracing::warn!(task = stored.name(), "{cause}");
                         persist!(cluster.store.record_failure(stored, &cause).await)?;
                     }
@@ -182,7 +182,7 @@ impl Committer {
                 tables,
                 outliers,
                 scaled_by,
-                diverged: aggregate.clipping.map_or(0, Clipping::diverged),
+                diverged: aggregate.clipping.map_or(turnout.diverged, Clipping::diverged),
                 staleness: turnout.staleness,
                 epsilon: spent.and_then(|spent| spent.epsilon),
                 // After a change of host, this one has not seen them all come.

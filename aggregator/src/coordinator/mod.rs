@@ -59,7 +59,7 @@ pub struct Coordinator {
 
 /// What the clock leaves to the committer.
 enum Work {
-    Overdue { cause: String },
+    Stalled { cause: String },
     Placed,
     Closed(Turnout),
 }
@@ -128,7 +128,7 @@ impl Coordinator {
                 while let Some(event) = rounds.advance(self.epoch.elapsed()) {
                     match event {
                         Event::Sealed(charter) => _ = charters.send(*charter),
-                        Event::Overdue { cause } => _ = work.send(Work::Overdue { cause }),
+                        Event::Stalled { cause } => _ = work.send(Work::Stalled { cause }),
                         Event::Closed(turnout) => _ = work.send(Work::Closed(turnout)),
                     }
                 }

@@ -17,6 +17,7 @@ use super::forward::{Here, Placed};
 use super::waiting::Hold;
 use super::{App, Target};
 use crate::coordinator::{Application, Subject};
+use crate::metrics::METRICS;
 use crate::node::{Node, Place};
 use crate::rounds::{hold_time, unknown_cohort};
 use crate::runner::Running;
@@ -85,8 +86,13 @@ pub async fn to_task(
         Request::Advertise { version, advert } => {
             coordinator.apply(|rounds, now| rounds.advertise(&ticket, version, &advert, now))?
         }
-        Request::Leave => {
-            let seat = coordinator.apply(|rounds, _| rounds.leave(&ticket));
+        Request::Leave { diverged } => {
+            let seat = coordinator.apply(|rounds, _| {
+                if diverged && rounds.count_diverged(&ticket) {
+                    METRICS.count_diverged(target.task.name(), 1);
+                }
+                rounds.leave(&ticket)
+            });
             if let Some(cohort) =
                 seat.or(coordinator.apply_to_sittings(|all, _| all.leave(&ticket)))
             {
@@ -116,8 +122,11 @@ async fn leave(node: &Node, target: &Target, id: CohortId, ticket: Ticket) -> Re
         Some(Place::Elsewhere(peer)) => {
             let path = format!("/v1/tasks/{}/cohorts/{id}/leave", target.task.name());
             let request = node.cluster.peers.request(&peer, Method::POST, &path);
-            let _ =
-                request.body(Request::Leave.encode(&ticket)).timeout(LEAVE_TIMEOUT).send().await;
+            let _ = request
+                .body(Request::Leave { diverged: false }.encode(&ticket))
+                .timeout(LEAVE_TIMEOUT)
+                .send()
+                .await;
         }
         _ => {}
     }
@@ -143,7 +152,7 @@ pub async fn to_cohort(
         Request::Unmask(reveal) => {
             running(&place)?.apply(|cohort, _| cohort.unmask(&ticket, &reveal))?
         }
-        Request::Leave => running(&place)?.apply(|cohort, _| cohort.leave(&ticket)),
+        Request::Leave { .. } => running(&place)?.apply(|cohort, _| cohort.leave(&ticket)),
         other => return Err(misrouted(&other).into()),
     }
     Ok(Reply::Accepted.encode())

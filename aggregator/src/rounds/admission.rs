@@ -125,6 +125,18 @@ impl Admission {
         std::mem::take(&mut self.turnout)
     }
 
+    pub fn diverged(&self) -> u32 {
+        self.turnout.diverged
+    }
+
+    /// Counts a visitor that says so, if it is still known. Returns whether it did.
+    pub fn count_diverged(&mut self, ticket: &Ticket) -> bool {
+        let has_trained =
+            self.visitors.get(ticket).is_some_and(|visitor| visitor.version.is_some());
+        self.turnout.diverged += u32::from(has_trained);
+        has_trained
+    }
+
     pub fn has_place(&self, ticket: &Ticket) -> bool {
         self.visitors.get(ticket).is_some_and(|visitor| visitor.state != State::Queued)
     }

@@ -66,13 +66,19 @@ impl Member {
     }
 }
 
+/// The keys, the commitment and the revision.
+#[derive(Serialize, Deserialize)]
+struct StoredAdvert([String; 2], Digest, #[serde(default)] u16);
+
 fn write_advert<S: Serializer>(advert: &Advert, serializer: S) -> Result<S::Ok, S::Error> {
-    (advert.keys.to_bytes().map(hex::encode), advert.commitment).serialize(serializer)
+    StoredAdvert(advert.keys.to_bytes().map(hex::encode), advert.commitment, advert.revision)
+        .serialize(serializer)
 }
 
 fn read_advert<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Advert, D::Error> {
-    let (keys, commitment) = <([String; 2], Digest)>::deserialize(deserializer)?;
+    let StoredAdvert(keys, commitment, revision) = StoredAdvert::deserialize(deserializer)?;
     let [channel, mask] = keys.map(|key| <[u8; 65]>::from_hex(key).ok());
     let keys = channel.zip(mask).and_then(|(channel, mask)| Keys::from_bytes(&channel, &mask));
-    Ok(Advert { keys: keys.ok_or_else(|| D::Error::custom("invalid public keys"))?, commitment })
+    let keys = keys.ok_or_else(|| D::Error::custom("invalid public keys"))?;
+    Ok(Advert { keys, commitment, revision })
 }

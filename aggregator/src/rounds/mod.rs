@@ -62,8 +62,9 @@ pub struct Basis {
 }
 
 pub enum Event {
-    /// The deadline passed with too few clients. The round stays open, and seals when it has them.
-    Overdue { cause: String },
+    /// The deadline passed with too few clients, or many have diverged. The round stays open, and
+    /// seals when it has its clients.
+    Stalled { cause: String },
     /// To be followed by [`Rounds::placed`] and then [`Rounds::settle`].
     Sealed(Box<Charter>),
     /// The round has all the sums that it will get, and at least one. To be followed by
@@ -77,6 +78,8 @@ pub struct Turnout {
     pub admitted: u32,
     /// Those that lost their places without a seat.
     pub lost: u32,
+    /// Those of them whose training reached NaN or infinity.
+    pub diverged: u32,
     pub gathering: Duration,
     /// By how many versions those with seats were behind, on average.
     pub staleness: f64,
@@ -123,6 +126,8 @@ struct Progress {
     /// The deadline runs while somebody has a place or a seat.
     began: Option<Duration>,
     overdue: bool,
+    /// How many had diverged when that was last recorded.
+    diverged: u32,
     last_seal: Duration,
 }
 
@@ -220,8 +225,8 @@ impl Rounds {
         if self.is_over() && !self.progress.has_sum && self.halt.is_none() {
             self.open(0);
         }
-        if let Some(cause) = self.gather(now) {
-            return Some(Event::Overdue { cause });
+        if let Some(cause) = self.gather(now).or_else(|| self.divergence()) {
+            return Some(Event::Stalled { cause });
         }
         if let Some(charter) = self.sealed.pop_front() {
             return Some(Event::Sealed(Box::new(charter)));
@@ -239,6 +244,19 @@ impl Rounds {
         }
         // The deadline may have ended the seating just now, with no cohort left to wait for.
         if self.is_over() && self.halt.is_none() { self.advance(now) } else { None }
+    }
+
+    /// A round in which every client diverges never has a record, so it leaves a failure: once
+    /// as many have diverged as could have sealed it, and again each time that their number doubles.
+    fn divergence(&mut self) -> Option<String> {
+        let diverged = self.admission.diverged();
+        (diverged >= self.task.round.min_clients.max(2 * self.progress.diverged)).then(|| {
+            self.progress.diverged = diverged;
+            format!(
+                "the training of {diverged} clients has reached NaN or infinity; scale the inputs \
+                 or lower `train.learning_rate`"
+            )
+        })
     }
 
     fn is_over(&self) -> bool {

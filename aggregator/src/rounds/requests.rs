@@ -182,6 +182,11 @@ impl Rounds {
         Ok(response)
     }
 
+    /// Hears that a client is about to leave because it diverged. Returns whether that counts.
+    pub fn count_diverged(&mut self, ticket: &Ticket) -> bool {
+        self.admission.count_diverged(ticket)
+    }
+
     /// Gives the cohort in which the client has a seat, which must be told too.
     pub fn leave(&mut self, ticket: &Ticket) -> Option<CohortId> {
         self.admission.leave(ticket);
@@ -200,6 +205,7 @@ impl Rounds {
             queued: self.admission.queued(),
             admitted: self.admission.placed(),
             joined: self.progress.seated + present,
+            diverged: self.admission.diverged(),
         }
     }
 }

@@ -88,7 +88,8 @@ impl Sealed {
         let (content, subject, secure) = match purpose {
             Purpose::Train(basis) => {
                 let model = basis.model;
-                let encoding = task.encoding(shape, basis.scale, id, size).ok()?;
+                let revision = members.iter().map(|member| member.advert.revision).min()?;
+                let encoding = task.encoding(shape, basis.scale, id, size, revision).ok()?;
                 let weights = window.as_ref().map_or(model.content(), Window::digest);
                 let subject = encoding.subject(&task.name, model.version, model.graph, weights);
                 (Content::Update(encoding), subject, task.secure)

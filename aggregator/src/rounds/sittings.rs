@@ -298,7 +298,7 @@ impl Sittings {
 
     pub fn crowd(&self) -> Crowd {
         let joined = self.open.values().map(|open| open.present).sum();
-        Crowd { queued: 0, admitted: self.places.len(), joined }
+        Crowd { queued: 0, admitted: self.places.len(), joined, diverged: 0 }
     }
 
     pub fn take_news(&mut self) -> HashSet<Topic> {

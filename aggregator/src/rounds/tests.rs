@@ -57,7 +57,7 @@ impl Test {
         for _ in 0..1000 {
             while let Some(event) = self.rounds.advance(self.now) {
                 match event {
-                    Event::Overdue { cause } => self.overdue.push(cause),
+                    Event::Stalled { cause } => self.overdue.push(cause),
                     Event::Closed(turnout) => self.closed = Some(turnout),
                     Event::Sealed(charter) => {
                         self.rounds.placed(charter.id);

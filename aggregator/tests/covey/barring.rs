@@ -65,7 +65,10 @@ impl Site {
                 }
                 Reply::Closed { reason, .. } => return Some(reason),
                 _ => {
-                    self.server.post("leave", Request::Leave.encode(&ticket)).await.unwrap();
+                    self.server
+                        .post("leave", Request::Leave { diverged: false }.encode(&ticket))
+                        .await
+                        .unwrap();
                     return None;
                 }
             }
@@ -115,7 +118,7 @@ impl Site {
             }
             Conduct::LeavesAtOnce => drop(member.poll(server, Step::Advertise).await),
         }
-        member.send(server, &Request::Leave).await.unwrap();
+        member.send(server, &Request::Leave { diverged: false }).await.unwrap();
         member.outcome(server).await
     }
 }

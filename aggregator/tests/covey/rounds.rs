@@ -83,7 +83,10 @@ async fn a_hundred_clients_use_the_sparse_graph_and_the_server_rate() {
         let (member, secrets) = Member::join(&server).await;
         let (uploaded, upload) = member.mask(&server, secrets, update, *examples).await;
         if *examples > 70 {
-            server.post("leave", Request::Leave.encode(&member.ticket)).await.unwrap();
+            server
+                .post("leave", Request::Leave { diverged: false }.encode(&member.ticket))
+                .await
+                .unwrap();
         } else {
             member.finish(&server, uploaded, &upload).await;
         }

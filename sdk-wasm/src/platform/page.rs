@@ -56,15 +56,16 @@ extern "C" {
         form: &str,
         strings: u32,
         bytes: u32,
+        noised: bool,
     ) -> Result<JsValue, JsValue>;
 }
 
 impl Clerk {
     pub(crate) async fn answer(
         &self,
-        Survey { form, strings, .. }: &Survey,
+        Survey { form, strings, privacy, .. }: &Survey,
     ) -> Result<Answers, Error> {
-        let parts = self.js_answer(form, strings.capacity, strings.bytes).await;
+        let parts = self.js_answer(form, strings.capacity, strings.bytes, privacy.is_some()).await;
         let parts: Array = parts.map_err(rejection)?.unchecked_into();
         let floats = |at| parts.get(at).unchecked_into::<Float64Array>().to_vec();
         Ok(Answers {

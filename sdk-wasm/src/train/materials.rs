@@ -69,6 +69,11 @@ impl<'a, S: Source> Materials<'a, S> {
         }
     }
 
+    /// The last version's graph, once the data has been asked for.
+    pub fn graph_with_data(&self) -> Option<&Graph> {
+        self.loaded.as_ref().filter(|_| self.source.is_none()).map(|loaded| loaded.model.graph())
+    }
+
     /// Downloads that version, and the first time reads the data.
     pub async fn ready(
         &mut self,
@@ -86,10 +91,12 @@ impl<'a, S: Source> Materials<'a, S> {
             self.reading = Some(Box::pin(source(Wanted { graph, data, options: options.clone() })));
         }
         if let Some(reading) = &mut self.reading {
-            self.data = Some(reading.await?);
+            let read = reading.await;
             self.reading = None;
+            self.data = Some(read?);
         }
-        let data = self.data.as_mut().expect("a visit ends if its data cannot be read");
+        let unread = || Error::Data("the data could not be read".into());
+        let data = self.data.as_mut().ok_or_else(unread)?;
         bind_inputs(model.graph(), &mut data.inputs)?;
         let Some(tables) = tables else {
             return Ok((Spread { model, weights, keys: Vec::new() }, data));

@@ -131,8 +131,8 @@ pub(crate) async fn run(
     let mut visit = Visit::new(notes, endpoint, options, work, gate, reporter);
     let ending =
         Abortable::new(visit.contribute(), stop).await.unwrap_or(Err(Error::Aborted.into()));
-    if ending.is_err() {
-        visit.leave().await;
+    if let Err(exit) = &ending {
+        visit.leave(matches!(exit, Exit::Failed(error) if error.code() == "diverged")).await;
     }
     visit.end().await;
     let reason = match ending {
@@ -143,6 +143,11 @@ pub(crate) async fn run(
         Err(Exit::Failed(error @ Error::BudgetSpent)) => error.code().into(),
         Err(Exit::Failed(error)) => return Err(error),
     };
+    if let Work::Train(trainer) = &mut visit.work
+        && let Some(failure) = trainer.failure.take()
+    {
+        return Err(failure);
+    }
     if let Some(error) = client.transport.never_reached().filter(|_| visit.has_tried) {
         return Err(error);
     }

@@ -1,8 +1,7 @@
 //! Turns a plan into this client's update.
 
 use covey_shared::CohortId;
-use covey_shared::encoding::{Contribution, ContributionError, Encoding};
-use covey_shared::secagg::client::Objection;
+use covey_shared::encoding::{Contribution, ContributionError, Encoding, Failure, allowance};
 use covey_shared::secagg::{Roster, Terms};
 use covey_shared::staleness::discount;
 use covey_shared::wire::Plan;
@@ -13,11 +12,11 @@ use super::TrainOptions;
 use super::materials::{Materials, Source};
 use super::update::{Update, effective_steps};
 use super::work::Input;
-use crate::Error;
 use crate::download::Purpose;
 use crate::model::fit_options;
 use crate::progress::Reporter;
 use crate::tables::{Spread, changed_rows};
+use crate::{Error, Progress};
 
 pub(super) struct Trainer<'a, S: Source> {
     materials: Materials<'a, S>,
@@ -25,22 +24,62 @@ pub(super) struct Trainer<'a, S: Source> {
     /// Until a cohort takes it. A restart of the server then costs no second training.
     trained: Option<(Plan, Contribution, Option<Vec<f32>>)>,
     rng: StdRng,
+    /// The first failure that zeros stood in for.
+    pub failure: Option<Error>,
 }
 
 impl<'a, S: Source> Trainer<'a, S> {
     pub fn new(materials: Materials<'a, S>, options: &'a TrainOptions, rng: StdRng) -> Self {
-        Self { materials, options, trained: None, rng }
+        Self { materials, options, trained: None, rng, failure: None }
     }
 
     pub async fn train(&mut self, plan: &Plan, reporter: &Reporter<'_>) -> Result<(), Error> {
         if self.trained.as_ref().is_some_and(|(done, ..)| done == plan) {
             return Ok(());
         }
+        let (contribution, preview) = match self.fit(plan, reporter).await {
+            Ok(trained) => trained,
+            Err(error) => (self.stand_in(plan, error, reporter)?, None),
+        };
+        self.trained = Some((plan.clone(), contribution, preview));
+        Ok(())
+    }
+
+    /// The server chooses the model and how the data is read, so it could make training fail for
+    /// just the data that it is curious about. Under noise the client therefore goes on as any
+    /// other does, with zeros, and only its app hears why.
+    fn stand_in(
+        &mut self,
+        plan: &Plan,
+        error: Error,
+        reporter: &Reporter<'_>,
+    ) -> Result<Contribution, Error> {
+        let is_hidden = plan.privacy.is_some() && error.may_depend_on_data();
+        let Some(graph) = self.materials.graph_with_data().filter(|_| is_hidden) else {
+            return Err(error);
+        };
+        // It must suit just the encodings that a true update would.
+        let weights = graph.initial_weights();
+        let Update { values, statistics } = Update::between(graph, weights, weights, 1.0);
+        let failure = if error.code() == "diverged" { Failure::Diverged } else { Failure::Other };
+        reporter.interrupt(Progress::Failed { cause: error.to_string() });
+        self.failure.get_or_insert(error);
+        Ok(Contribution::failed(values.len(), failure)
+            .with_statistics(statistics)
+            .with_steps(plan.training.normalize_steps.then_some(1.0)))
+    }
+
+    /// Also gives the start of the update, if the app asked to see it.
+    async fn fit(
+        &mut self,
+        plan: &Plan,
+        reporter: &Reporter<'_>,
+    ) -> Result<(Contribution, Option<Vec<f32>>), Error> {
         let seed = self.options.shuffle_seed.unwrap_or_else(|| self.rng.random());
         let options = fit_options(&plan.training, seed)?;
         let Materials { client, endpoint, .. } = self.materials;
-        if plan.model.tables.is_some() && !client.policy.tables {
-            return Err(Objection::SparseTables.into());
+        if plan.model.tables.is_some() && plan.privacy.is_some() {
+            return Err(Error::Protocol("its plan has tables, which cannot have noise".into()));
         }
         let (Spread { model, weights: old, keys }, data) =
             self.materials.ready(&plan.model, Purpose::Training, &options, reporter).await?;
@@ -62,11 +101,11 @@ impl<'a, S: Source> Trainer<'a, S> {
             result.accuracy.unwrap_or(0.0),
         )?;
         let rows = changed_rows(model.graph(), &keys, &old, &new, steps.unwrap_or(1.0));
-        let contribution =
-            contribution.with_statistics(statistics).with_steps(steps).with_rows(rows)?;
+        let contribution = (contribution.with_statistics(statistics).with_steps(steps))
+            .with_allowance(allowance(&plan.training, result.steps))
+            .with_rows(rows)?;
         client.records.keep_local(endpoint.task, model.graph(), &new).await?;
-        self.trained = Some((plan.clone(), contribution, preview));
-        Ok(())
+        Ok((contribution, preview))
     }
 
     /// Spends the contribution on one cohort.

@@ -37,7 +37,7 @@ pub(super) struct Visit<'a, S: Source> {
     client: &'a Client,
     endpoint: Endpoint<'a>,
     options: &'a TrainOptions,
-    work: Work<'a, S>,
+    pub work: Work<'a, S>,
     gate: Option<&'a Gate>,
     notes: Notes<'a>,
     reporter: &'a Reporter<'a>,
@@ -178,7 +178,7 @@ impl<'a, S: Source> Visit<'a, S> {
         self.paid_failures += u32::from(seat.has_uploaded && budget.promise.is_some() && !counted);
         let outcome = self.confirm(&seat, outcome)?;
         if !seat.has_uploaded {
-            self.leave().await;
+            self.leave(false).await;
         } else if let Some(notes) = notes.filter(|_| self.gate.is_none_or(Gate::has_turn)) {
             notes.note_upload(None).await;
         }
@@ -227,7 +227,9 @@ impl<'a, S: Source> Visit<'a, S> {
             return Ok(());
         }
         if let Some(ticket) = self.notes.last_ticket(self.work.name()).await {
-            self.wait.on(self.endpoint.post(None, &ticket, &Request::Leave)).await?;
+            self.wait
+                .on(self.endpoint.post(None, &ticket, &Request::Leave { diverged: false }))
+                .await?;
         }
         self.notes.note_ticket(self.work.name(), Some(self.ticket)).await;
         Ok(())
@@ -269,10 +271,11 @@ impl<'a, S: Source> Visit<'a, S> {
     }
 
     /// Frees this client's place, if the aggregator can be told quickly.
-    pub async fn leave(&mut self) {
+    pub async fn leave(&mut self, diverged: bool) {
         if self.checked_in {
             let once = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..self.endpoint };
-            let request = once.post(None, &self.ticket, &Request::Leave);
+            let leave = Request::Leave { diverged: diverged && self.offer.privacy.is_none() };
+            let request = once.post(None, &self.ticket, &leave);
             let reply = within(Some(self.options.leave_timeout), request).await;
             self.checked_in = !matches!(reply, Some(Ok(_)));
         }
@@ -286,7 +289,7 @@ impl<'a, S: Source> Visit<'a, S> {
     }
 
     async fn start_afresh(&mut self) {
-        self.leave().await;
+        self.leave(false).await;
         (self.ticket, self.checked_in) = (new_ticket(), false);
     }
 

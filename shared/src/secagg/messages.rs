@@ -32,6 +32,8 @@ pub struct Advert {
     pub keys: Keys,
     /// To the seed of the client's self mask.
     pub commitment: Digest,
+    /// The latest [revision](crate::encoding::REVISION) of the encodings that the client knows.
+    pub revision: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

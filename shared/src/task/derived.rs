@@ -3,6 +3,7 @@
 use std::cmp::min;
 
 use super::{Round, Task, TaskError};
+use crate::policy::MIN_SUM;
 use crate::privacy::{Calibration, Privacy};
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
 use crate::weights::Shape;
@@ -17,8 +18,6 @@ const QUANTILE: &str = "privacy.clip_quantile";
 const NOISE_TO_SIGNAL: f64 = 0.95;
 /// A full round over the smallest.
 const SPARE: f64 = 1.25;
-/// The smallest sum that a client adds to by default, unless the server is local.
-const SMALLEST_SUM: u32 = 20;
 
 impl Task {
     /// Notes which keys are to be derived, among those that the file's `table` lacks.
@@ -65,7 +64,7 @@ impl Task {
         let Some(noise) = Calibration::unchecked(self, shape)? else { return Ok(()) };
         let fewest = |holds: &dyn Fn(u32) -> bool| (MIN_CLIENTS..=MAX_CLIENTS).find(|&n| holds(n));
         let audible = fewest(&|clients| noise.noise_to_signal_in_one(clients) <= NOISE_TO_SIGNAL);
-        let accepted = fewest(&|clients| noise.survivors(clients) >= SMALLEST_SUM);
+        let accepted = fewest(&|clients| noise.survivors(clients) >= MIN_SUM);
         let enough = audible.zip(accepted).map(|(audible, accepted)| audible.max(accepted));
 
         if self.derives(CLIENTS) {

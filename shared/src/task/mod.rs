@@ -77,20 +77,27 @@ impl Task {
         self.rounds.is_some_and(|rounds| committed >= rounds)
     }
 
-    /// How a cohort of this size encodes its updates. It fails only as [`Calibration::of`] does.
+    /// How a cohort of this size encodes its updates, if all its members know this
+    /// [`revision`](crate::encoding::REVISION). It fails only as [`Calibration::of`] does.
     pub fn encoding(
         &self,
         shape: &Shape,
         scale: Scale,
         cohort: CohortId,
         clients: u32,
+        revision: u16,
     ) -> Result<Encoding, TaskError> {
-        Ok(match Calibration::of(self, shape)? {
+        let encoding = match Calibration::of(self, shape)? {
             Some(calibration) => calibration.encoding(scale, cohort, clients),
             None => scale
                 .encoding(shape, self.compression, cohort, clients)
                 .with_steps(self.train.normalize_steps),
-        })
+        };
+        let revised = || {
+            let bounded = || encoding.with_bounds(scale.update_bounds(&self.train));
+            encoding.counting_diverged().or_else(bounded)
+        };
+        Ok((revision >= 1).then(revised).flatten().unwrap_or(encoding))
     }
 
     /// The graph for a cohort of this size. A valid task has one for each size that it can reach.

@@ -2045,6 +2045,133 @@ impl<'a> Sparse {
 
 }
 
+// struct Bounds, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Bounds(pub [u8; 16]);
+impl Default for Bounds { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Bounds {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Bounds")
+      .field("trained", &self.trained())
+      .field("statistics", &self.statistics())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Bounds {}
+impl<'a> ::flatbuffers::Follow<'a> for Bounds {
+  type Inner = &'a Bounds;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Bounds>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Bounds {
+  type Inner = &'a Bounds;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Bounds>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Bounds {
+    type Output = Bounds;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Bounds as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Bounds {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Bounds {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    trained: f64,
+    statistics: f64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_trained(trained);
+    s.set_statistics(statistics);
+    s
+  }
+
+  pub fn trained(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_trained(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn statistics(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_statistics(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum CheckInOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2160,6 +2287,7 @@ impl<'a> Advertise<'a> {
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_KEYS: ::flatbuffers::VOffsetT = 6;
   pub const VT_COMMITMENT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2174,6 +2302,7 @@ impl<'a> Advertise<'a> {
     if let Some(x) = args.commitment { builder.add_commitment(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
     builder.add_version(args.version);
+    builder.add_revision(args.revision);
     builder.finish()
   }
 
@@ -2199,6 +2328,13 @@ impl<'a> Advertise<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Digest>(Advertise::VT_COMMITMENT, None).unwrap()}
   }
+  #[inline]
+  pub fn revision(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Advertise::VT_REVISION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Advertise<'_> {
@@ -2210,6 +2346,7 @@ impl ::flatbuffers::Verifiable for Advertise<'_> {
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
      .visit_field::<Keys>("keys", Self::VT_KEYS, true)?
      .visit_field::<Digest>("commitment", Self::VT_COMMITMENT, true)?
+     .visit_field::<u16>("revision", Self::VT_REVISION, false)?
      .finish();
     Ok(())
   }
@@ -2218,6 +2355,7 @@ pub struct AdvertiseArgs<'a> {
     pub version: u32,
     pub keys: Option<&'a Keys>,
     pub commitment: Option<&'a Digest>,
+    pub revision: u16,
 }
 impl<'a> Default for AdvertiseArgs<'a> {
   #[inline]
@@ -2226,6 +2364,7 @@ impl<'a> Default for AdvertiseArgs<'a> {
       version: 0,
       keys: None, // required field
       commitment: None, // required field
+      revision: 0,
     }
   }
 }
@@ -2246,6 +2385,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdvertiseBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_commitment(&mut self, commitment: &Digest) {
     self.fbb_.push_slot_always::<&Digest>(Advertise::VT_COMMITMENT, commitment);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u16) {
+    self.fbb_.push_slot::<u16>(Advertise::VT_REVISION, revision, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdvertiseBuilder<'a, 'b, A> {
@@ -2270,6 +2413,7 @@ impl ::core::fmt::Debug for Advertise<'_> {
       ds.field("version", &self.version());
       ds.field("keys", &self.keys());
       ds.field("commitment", &self.commitment());
+      ds.field("revision", &self.revision());
       ds.finish()
   }
 }
@@ -2694,6 +2838,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Leave<'a> {
 }
 
 impl<'a> Leave<'a> {
+  pub const VT_DIVERGED: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2702,12 +2847,21 @@ impl<'a> Leave<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args LeaveArgs
+    args: &'args LeaveArgs
   ) -> ::flatbuffers::WIPOffset<Leave<'bldr>> {
     let mut builder = LeaveBuilder::new(_fbb);
+    builder.add_diverged(args.diverged);
     builder.finish()
   }
 
+
+  #[inline]
+  pub fn diverged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Leave::VT_DIVERGED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Leave<'_> {
@@ -2716,16 +2870,19 @@ impl ::flatbuffers::Verifiable for Leave<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<bool>("diverged", Self::VT_DIVERGED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct LeaveArgs {
+    pub diverged: bool,
 }
 impl<'a> Default for LeaveArgs {
   #[inline]
   fn default() -> Self {
     LeaveArgs {
+      diverged: false,
     }
   }
 }
@@ -2735,6 +2892,10 @@ pub struct LeaveBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaveBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_diverged(&mut self, diverged: bool) {
+    self.fbb_.push_slot::<bool>(Leave::VT_DIVERGED, diverged, false);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeaveBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -2753,6 +2914,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaveBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Leave<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Leave");
+      ds.field("diverged", &self.diverged());
       ds.finish()
   }
 }
@@ -4490,6 +4652,8 @@ impl<'a> Encoding<'a> {
   pub const VT_STEPS: ::flatbuffers::VOffsetT = 12;
   pub const VT_NOISE: ::flatbuffers::VOffsetT = 14;
   pub const VT_SPARSE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_BOUNDS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_DIVERGED: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4502,10 +4666,12 @@ impl<'a> Encoding<'a> {
   ) -> ::flatbuffers::WIPOffset<Encoding<'bldr>> {
     let mut builder = EncodingBuilder::new(_fbb);
     builder.add_range(args.range);
+    if let Some(x) = args.bounds { builder.add_bounds(x); }
     if let Some(x) = args.sparse { builder.add_sparse(x); }
     if let Some(x) = args.noise { builder.add_noise(x); }
     if let Some(x) = args.sketch { builder.add_sketch(x); }
     builder.add_length(args.length);
+    builder.add_diverged(args.diverged);
     builder.add_steps(args.steps);
     builder.add_bits(args.bits);
     builder.finish()
@@ -4561,6 +4727,20 @@ impl<'a> Encoding<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Sparse>(Encoding::VT_SPARSE, None)}
   }
+  #[inline]
+  pub fn bounds(&self) -> Option<&'a Bounds> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Bounds>(Encoding::VT_BOUNDS, None)}
+  }
+  #[inline]
+  pub fn diverged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Encoding::VT_DIVERGED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Encoding<'_> {
@@ -4576,6 +4756,8 @@ impl ::flatbuffers::Verifiable for Encoding<'_> {
      .visit_field::<bool>("steps", Self::VT_STEPS, false)?
      .visit_field::<Noise>("noise", Self::VT_NOISE, false)?
      .visit_field::<Sparse>("sparse", Self::VT_SPARSE, false)?
+     .visit_field::<Bounds>("bounds", Self::VT_BOUNDS, false)?
+     .visit_field::<bool>("diverged", Self::VT_DIVERGED, false)?
      .finish();
     Ok(())
   }
@@ -4588,6 +4770,8 @@ pub struct EncodingArgs<'a> {
     pub steps: bool,
     pub noise: Option<&'a Noise>,
     pub sparse: Option<&'a Sparse>,
+    pub bounds: Option<&'a Bounds>,
+    pub diverged: bool,
 }
 impl<'a> Default for EncodingArgs<'a> {
   #[inline]
@@ -4600,6 +4784,8 @@ impl<'a> Default for EncodingArgs<'a> {
       steps: false,
       noise: None,
       sparse: None,
+      bounds: None,
+      diverged: false,
     }
   }
 }
@@ -4638,6 +4824,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EncodingBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Sparse>(Encoding::VT_SPARSE, sparse);
   }
   #[inline]
+  pub fn add_bounds(&mut self, bounds: &Bounds) {
+    self.fbb_.push_slot_always::<&Bounds>(Encoding::VT_BOUNDS, bounds);
+  }
+  #[inline]
+  pub fn add_diverged(&mut self, diverged: bool) {
+    self.fbb_.push_slot::<bool>(Encoding::VT_DIVERGED, diverged, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EncodingBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EncodingBuilder {
@@ -4662,6 +4856,8 @@ impl ::core::fmt::Debug for Encoding<'_> {
       ds.field("steps", &self.steps());
       ds.field("noise", &self.noise());
       ds.field("sparse", &self.sparse());
+      ds.field("bounds", &self.bounds());
+      ds.field("diverged", &self.diverged());
       ds.finish()
   }
 }

@@ -399,7 +399,11 @@ fn write_encoding<'b>(
         encoding.sparse().map(|Sparse { seed, capacity: Capacity { clients, dims, keys } }| {
             fb::Sparse::new(&seed, clients, &dims, &keys)
         });
+    let bounds =
+        encoding.bounds().map(|[trained, statistics]| fb::Bounds::new(trained, statistics));
     let encoding = fb::EncodingArgs {
+        bounds: bounds.as_ref(),
+        diverged: encoding.counts_diverged(),
         steps: encoding.has_steps(),
         bits: encoding.layout().width.bits(),
         range: encoding.range(),
@@ -468,9 +472,12 @@ fn read_encoding(encoding: fb::Encoding<'_>) -> Result<Encoding, Refusal> {
             keys: sparse.keys().into(),
         },
     });
+    let bounds = encoding.bounds().map(|bounds| [bounds.trained(), bounds.statistics()]);
     Encoding::new(encoding.bits(), encoding.range(), encoding.length(), sketch)
         .and_then(|encoding| noise.map_or(Some(encoding), |noise| encoding.with_noise(noise)))
         .and_then(|encoding| sparse.map_or(Some(encoding), |sparse| encoding.with_tables(sparse)))
+        .and_then(|encoding| bounds.map_or(Some(encoding), |bounds| encoding.with_bounds(bounds)))
+        .and_then(|valid| if encoding.diverged() { valid.counting_diverged() } else { Some(valid) })
         .map(|valid| valid.with_steps(encoding.steps()))
         .ok_or_else(|| Code::Malformed.because("the roster's encoding is not a known one"))
 }

@@ -37,7 +37,10 @@ pub enum Request<'a> {
     /// Waits for the answer to a step.
     Poll(Step),
     /// Spares the others the wait for a client that will not be back.
-    Leave,
+    Leave {
+        /// Whether that is because its training reached NaN or infinity.
+        diverged: bool,
+    },
 }
 
 impl<'a> Request<'a> {
@@ -52,7 +55,7 @@ impl<'a> Request<'a> {
             Self::Upload(_) => "upload",
             Self::Unmask(_) => "unmask",
             Self::Poll(_) => "poll",
-            Self::Leave => "leave",
+            Self::Leave { .. } => "leave",
         }
     }
 
@@ -83,6 +86,7 @@ impl<'a> Request<'a> {
                     version: *version,
                     keys: Some(keys),
                     commitment: Some(commitment),
+                    revision: advert.revision,
                 };
                 body!(b, Advertise, args)
             }
@@ -106,7 +110,7 @@ impl<'a> Request<'a> {
                 body!(b, Unmask, fb::UnmaskArgs { shares: Some(b.create_vector_from_iter(shares)) })
             }
             Self::Poll(step) => body!(b, Poll, fb::PollArgs { step: fb::Step(*step as u8) }),
-            Self::Leave => body!(b, Leave, fb::LeaveArgs {}),
+            &Self::Leave { diverged } => body!(b, Leave, fb::LeaveArgs { diverged }),
         };
         finish(&ticket.0, b, body)
     }
@@ -135,6 +139,7 @@ impl<'a> Request<'a> {
             let advert = Advert {
                 keys: advertise.keys().try_into()?,
                 commitment: advertise.commitment().into(),
+                revision: advertise.revision(),
             };
             Self::Advertise { version: advertise.version(), advert: Box::new(advert) }
         } else if let Some(share) = message.body_as_share() {
@@ -161,8 +166,8 @@ impl<'a> Request<'a> {
             Self::Poll(
                 *step.ok_or_else(|| Code::Malformed.because("the poll names no known step"))?,
             )
-        } else if message.body_as_leave().is_some() {
-            Self::Leave
+        } else if let Some(leave) = message.body_as_leave() {
+            Self::Leave { diverged: leave.diverged() }
         } else {
             return Err(Code::Malformed.because("the message is not a known request"));
         };

@@ -3,12 +3,14 @@
 mod accounting;
 mod cohort;
 mod compression;
+mod derived;
 mod encoding;
 mod evaluation;
 mod harness;
 mod iblt;
 mod noise;
 mod objections;
+mod outliers;
 mod refusals;
 mod sizing;
 mod statistics;

@@ -39,7 +39,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Request::Upload(&[9; 48]),
         Request::Unmask(cohort.make_reveal(0)),
         Request::Poll(Step::Upload),
-        Request::Leave,
+        Request::Leave { diverged: false },
     ];
     let model = ModelInfo {
         tables: Some(Digest::of(b"tables")),
@@ -132,7 +132,7 @@ fn wrong_bytes_get_typed_errors() {
     assert_eq!(refusal(&bytes), Code::Malformed);
 
     // The protocol is the root table's first field.
-    let mut bytes = Request::Leave.encode(&TICKET);
+    let mut bytes = Request::Leave { diverged: false }.encode(&TICKET);
     let table = Ticket::LEN + usize::from(bytes[Ticket::LEN]);
     let fields = table - usize::from(bytes[table]) + 4;
     let protocol = table + usize::from(bytes[fields]);

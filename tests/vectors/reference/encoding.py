@@ -139,7 +139,9 @@ class Encoding:
             tail, 64
         )
 
-    def encode(self, result: Json, clients: int, staleness_weight: float = 1) -> Json:
+    def encode(
+        self, result: Json, clients: int, staleness_weight: float = 1, share: float = 1
+    ) -> Json:
         """A client's input, if every random rounding goes up."""
         update, statistics, examples = (
             result["update"],
@@ -157,7 +159,8 @@ class Encoding:
             if self.narrow
             else max(map(abs, values))
         )
-        wanted = min(examples, result["max_weight"] or examples)
+        wanted = share * min(examples, result["max_weight"] or examples)
+        examples = math.floor(share * examples + 0.5)
         fitting = min([self.range / size] + [2**36 / abs(value) for value in exact])
         units = math.floor(min(wanted, fitting) * 2**24)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from random import Random
 
 import messages
+from bounds import bounded_updates, failures
 from cohorts import cohorts
 from encoding import Encoding, Json, Sketch, float32, lanes_of, pack, weight_block
 from evaluation import evaluations
@@ -134,6 +135,8 @@ def main() -> None:
         "rows": rows(),
         "noised": noised_updates(),
         "costs": costs(),
+        "bounded": bounded_updates(),
+        "failures": failures(),
         "evaluations": evaluations(),
         "reports": reports(),
     }

@@ -224,6 +224,14 @@ def of_features() -> list[Json]:
         ("Roster", ROSTER | {"encoding": ENCODING | {"sparse": sparse}}),
         ("Roster", ROSTER | {"encoding": ENCODING | {"steps": True}}),
         ("Roster", ROSTER | {"window": {"newest": 5, "weights": [draw(32), draw(32)]}}),
+        ("Advertise", ADVERT | {"revision": 1}),
+        ("Leave", {"diverged": True}),
+        (
+            "Roster",
+            ROSTER
+            | {"encoding": ENCODING | {"bounds": {"trained": 0.5, "statistics": 4.0}}},
+        ),
+        ("Roster", ROSTER | {"encoding": noised | {"noise": noise, "diverged": True}}),
     ]
     return [vector(kind, fields) for kind, fields in samples]
 

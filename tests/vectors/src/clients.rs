@@ -1,7 +1,7 @@
 //! Replays each client of the vectors' cohorts from its secrets, and compares all that it sends.
 
 use covey_shared::secagg::client::{Advertised, Masking, Policy, Uploaded};
-use covey_shared::secagg::{Agreements, Fraction, Masked, Roster, SharedSecret, Terms};
+use covey_shared::secagg::{Advert, Agreements, Fraction, Masked, Roster, SharedSecret, Terms};
 use covey_shared::vector::Vector;
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, Digest};
@@ -59,7 +59,8 @@ async fn replay(
     };
     let rng = &mut Script(secrets(client));
     let (mut advertised, advert) = Advertised::new(rng);
-    compare(Request::Advertise { version: count(&cohort["version"]), advert: Box::new(advert) });
+    let advert = Box::new(Advert { revision: 0, ..advert });
+    compare(Request::Advertise { version: count(&cohort["version"]), advert });
     if client.get("share").is_none() {
         return;
     }

@@ -52,7 +52,8 @@ fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
         }
         Request::Advertise { version, advert } => {
             let (keys, commitment) = (keys(&advert.keys), hex(advert.commitment.0));
-            ("Advertise", json!({ "version": version, "keys": keys, "commitment": commitment }))
+            let fields = json!({ "version": version, "keys": keys, "commitment": commitment });
+            ("Advertise", with(fields, json!({ "revision": advert.revision })))
         }
         Request::Share(shares) => {
             let sealed = Value::from_iter(shares.sealed.iter().map(|share| {
@@ -70,7 +71,7 @@ fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
             ("Unmask", json!({ "shares": Value::from_iter(shares) }))
         }
         Request::Poll(step) => ("Poll", json!({ "step": format!("{step:?}") })),
-        Request::Leave => ("Leave", json!({})),
+        Request::Leave { diverged } => ("Leave", with(json!({}), json!({ "diverged": diverged }))),
     }
 }
 
@@ -110,7 +111,7 @@ fn describe_reply(reply: &Reply) -> (&'static str, Value) {
 /// Adds the `optional` fields that do not have their defaults, since the vectors leave those out.
 fn with(mut fields: Value, optional: Value) -> Value {
     for (name, value) in optional.as_object().unwrap() {
-        if ![json!(null), json!(false), json!(0.0)].contains(value) {
+        if ![json!(null), json!(false), json!(0), json!(0.0)].contains(value) {
             fields[name] = value.clone();
         }
     }
@@ -206,6 +207,9 @@ fn encoding(encoding: Encoding) -> Value {
         "length": encoding.parameters(),
         "sketch": sketch,
     });
+    let bounds = (encoding.bounds())
+        .map(|[trained, statistics]| json!({ "trained": trained, "statistics": statistics }));
+    let fields = with(fields, json!({ "bounds": bounds, "diverged": encoding.counts_diverged() }));
     with(fields, json!({ "steps": encoding.has_steps(), "noise": noise, "sparse": sparse }))
 }
 

@@ -1,6 +1,6 @@
 //! Noised updates, and what a participation costs.
 
-use covey_shared::encoding::Contribution;
+use covey_shared::encoding::{Contribution, Failure};
 use covey_shared::privacy::{Promise, epsilon};
 use covey_shared::secagg::{Fraction, Sizing};
 use covey_shared::staleness::discount;
@@ -18,6 +18,10 @@ pub fn check_noised() {
             let weight = discount(count(&case["behind"]));
             assert_encodes(&contribution.unwrap().discounted(weight), &case);
         }
+    }
+    for case in parse(include_str!("../data/failures.json")) {
+        let failure = if case["diverged"] == true { Failure::Diverged } else { Failure::Other };
+        assert_encodes(&Contribution::failed(list(&case["values"]).len(), failure), &case);
     }
 }
 

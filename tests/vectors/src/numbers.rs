@@ -1,9 +1,10 @@
 //! Masks, encoded updates and weight blobs.
 
 use covey_shared::Digest;
-use covey_shared::encoding::{Capacity, Contribution, Encoding, Sketch, Sparse};
+use covey_shared::encoding::{Capacity, Contribution, Encoding, Sketch, Sparse, allowance};
 use covey_shared::privacy::{Mechanism, Noise};
 use covey_shared::secagg::Mask;
+use covey_shared::training::Training;
 use covey_shared::vector::{Segment, Sign, Width};
 use covey_shared::wire::ModelInfo;
 use serde_json::Value;
@@ -54,6 +55,13 @@ pub(crate) fn encoding(fields: &Value) -> Encoding {
         let capacity = Capacity { clients: count(&sparse["clients"]), dims, keys };
         encoding = encoding.with_tables(Sparse { seed: array(&sparse["seed"]), capacity }).unwrap();
     }
+    if let Some(bounds) = fields.get("bounds") {
+        let bounds = ["trained", "statistics"].map(|part| real(&bounds[part]));
+        encoding = encoding.with_bounds(bounds).unwrap();
+    }
+    if fields["diverged"] == true {
+        encoding = encoding.counting_diverged().unwrap();
+    }
     encoding
 }
 
@@ -86,6 +94,13 @@ pub(crate) fn assert_encodes(contribution: &Contribution, case: &Value) {
 pub fn check_updates() {
     for case in parse(include_str!("../data/updates.json")) {
         assert_encodes(&contribution(&case), &case);
+    }
+    for case in parse(include_str!("../data/bounded.json")) {
+        let (optimizer, momentum) = ("momentum".into(), real(&case["momentum"]));
+        let training = Training { optimizer, momentum, ..Training::default() };
+        let allowance = allowance(&training, count(&case["taken"]).into());
+        assert_subject(&case);
+        assert_encodes(&contribution(&case).with_allowance(allowance), &case);
     }
 }
 

@@ -65,7 +65,7 @@ impl<'a> Client<'a> {
     }
 
     fn leave(&self) {
-        self.send(&self.prepare(None, &Request::Leave), false);
+        self.send(&self.prepare(None, &Request::Leave { diverged: false }), false);
     }
 
     async fn attempt(&mut self) -> Result<(), Stop> {

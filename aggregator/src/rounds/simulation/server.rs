@@ -168,7 +168,7 @@ impl<'a> Server<'a> {
                 return rounds.poll(id, &ticket, step, now);
             }
             (Request::Poll(step), Some(id)) => return self.sealed(id)?.poll(&ticket, step),
-            (Request::Leave, None) => {
+            (Request::Leave { .. }, None) => {
                 if let Some(Ok(cohort)) = rounds.leave(&ticket).map(|id| self.cohort(id)) {
                     cohort.leave(&ticket);
                 }
@@ -220,7 +220,7 @@ impl<'a> Server<'a> {
 
     fn work(&mut self) {
         match self.work.pop_front().unwrap() {
-            Work::Host(rounds::Event::Overdue { .. }) => {}
+            Work::Host(rounds::Event::Stalled { .. }) => {}
             Work::Host(rounds::Event::Sealed(charter)) => {
                 let (id, now) = (charter.id, self.now());
                 let stored = serde_json::from_value(serde_json::json!(charter)).unwrap();

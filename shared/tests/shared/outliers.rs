@@ -1,0 +1,213 @@
+//! Rounds with and without wild updates, against the plain weighted mean of the others.
+
+use covey_shared::CohortId;
+use covey_shared::encoding::{
+    Aggregate, Bounded, Closing, Contribution, Failure, Outliers, REVISION, allowance,
+};
+use covey_shared::task::Task;
+use covey_shared::weights::{Shape, Tensor};
+use rand::RngExt;
+
+use crate::encoding::Rounds;
+
+const TRAINED: usize = 100;
+const LENGTH: usize = TRAINED + 4;
+
+/// A client's examples, and the lengths of its update's trained values and running statistics.
+type Client = (u64, f64, f64);
+const NORMAL: Client = (64, 1.0, 0.5);
+
+struct Run {
+    task: Task,
+    rounds: Rounds,
+    round: u32,
+    revision: u16,
+}
+
+struct Closed {
+    bounded: Bounded,
+    aggregate: Aggregate,
+    /// Each client's update.
+    updates: Vec<Vec<f32>>,
+}
+
+impl Closed {
+    /// The L2 distance of the mean from the plain one of these clients, and the length of that.
+    fn distance(&self, clients: &[Client]) -> (f64, f64) {
+        let total: u64 = clients.iter().map(|client| client.0).sum();
+        let plain = |at: usize| {
+            let each = clients.iter().zip(&self.updates);
+            each.map(|(client, update)| client.0 as f64 * f64::from(update[at])).sum::<f64>()
+                / total as f64
+        };
+        let gap = |at: usize| self.aggregate.sum[at] / self.aggregate.weight - plain(at);
+        ((0..LENGTH).map(gap).fold(0.0, f64::hypot), (0..LENGTH).map(plain).fold(0.0, f64::hypot))
+    }
+}
+
+impl Run {
+    fn new(settings: &str, revision: u16) -> Self {
+        let text = format!("name = 't'\nmodel = 'm'\n{settings}");
+        let tensors = [(0..TRAINED, false), (TRAINED..LENGTH, true)];
+        let shape = Shape(tensors.map(|(range, statistic)| Tensor { range, statistic }).into());
+        let rounds = Rounds { shape, ..Rounds::new(1) };
+        Self { task: Task::from_toml(&text).unwrap(), rounds, round: 1, revision }
+    }
+
+    fn update(&mut self, (_, trained, statistics): Client) -> Vec<f32> {
+        let mut draw = |count: usize, length: f64| {
+            let values = Vec::from_iter((0..count).map(|_| self.rounds.rng.random_range(0.0..1.0)));
+            let norm = values.iter().copied().fold(0.0, f64::hypot);
+            Vec::from_iter(values.iter().map(|value| (value / norm * length) as f32))
+        };
+        [draw(TRAINED, trained), draw(LENGTH - TRAINED, statistics)].concat()
+    }
+
+    fn close(&mut self, clients: &[Client]) -> Result<Closed, Outliers> {
+        let updates = Vec::from_iter(clients.iter().map(|&client| self.update(client)));
+        let (scale, statistics) = (self.rounds.scale, self.rounds.shape.statistics());
+        let contribution = |(&(examples, ..), update): (&Client, &Vec<f32>)| {
+            (Contribution::new(update.clone(), examples, None, 0.5, 0.5).unwrap())
+                .with_statistics(statistics.clone())
+                .with_allowance(allowance(&self.task.train, examples.div_ceil(32)))
+        };
+        let contributions = Vec::from_iter(clients.iter().zip(&updates).map(contribution));
+        let (cohort, size) = (CohortId(self.rounds.rng.random()), clients.len() as u32);
+        let encoding = self.task.encoding(&self.rounds.shape, scale, cohort, size, self.revision);
+        let mut aggregate = self.rounds.sum_in(encoding.unwrap(), &contributions).unwrap();
+        let (task, round, weights) = (&self.task, self.round, &[1.0; LENGTH]);
+        let bounded = aggregate.close_exact(&Closing {
+            task,
+            round,
+            scale,
+            weights,
+            statistics: &statistics,
+        });
+        self.rounds.scale = aggregate.next;
+        self.round += u32::from(bounded.is_ok());
+        Ok(Closed { bounded: bounded?, aggregate, updates })
+    }
+
+    fn assert_plain(&mut self, clients: &[Client]) {
+        let closed = self.close(clients).unwrap();
+        let (distance, length) = closed.distance(clients);
+        assert_eq!(closed.bounded, Bounded::default(), "before round {}", self.round);
+        assert!(distance <= 1e-3 * length, "{distance} before round {}", self.round);
+    }
+}
+
+#[test]
+fn a_client_with_far_more_data_is_no_outlier() {
+    // Every gradient has the same direction, which makes the longest updates that there can be.
+    let client = |examples: u64| {
+        let steps = examples.div_ceil(32);
+        (examples, 0.01 * steps as f64, 1.0 - 0.9f64.powi(steps as i32))
+    };
+    let mut run = Run::new("", REVISION);
+    for counts in [[1, 20, 100_000], [5, 5, 5], [5, 5, 5], [40, 7, 30_000], [9000, 9000, 1]] {
+        let closed = run.close(&counts.map(client)).unwrap();
+        assert_eq!(closed.bounded, Bounded::default(), "{counts:?}");
+    }
+}
+
+#[test]
+fn the_bounds_follow_the_learning_rate_and_new_settings() {
+    for revision in [0, REVISION] {
+        let mut run = Run::new("[schedule]\nwarmup = 40", revision);
+        (1..=40).for_each(|round| run.assert_plain(&[(64, f64::from(round), 0.5); 5]));
+        run.task.train.epochs = 50;
+        run.assert_plain(&[(64, 2000.0, 1.0); 5]);
+    }
+}
+
+#[test]
+fn the_few_clients_that_a_trained_model_still_gets_wrong_are_heard() {
+    let (sure, wrong) = ((1, 1e-7, 0.0), (1, 0.05, 0.0));
+    let mut run = Run::new("", REVISION);
+    for round in 0..100 {
+        let last = if round % 25 == 0 { wrong } else { sure };
+        let closed = run.close(&[sure, sure, sure, (1, 0.0, 0.0), last]).unwrap();
+        assert_eq!(closed.bounded, Bounded::default(), "round {round}");
+    }
+}
+
+#[test]
+fn outliers_move_the_mean_by_less_than_a_normal_step() {
+    for factor in [100.0, 255.0, 1e6, 1e18, 1e36] {
+        for wild in [(64, factor, 0.5), (64, 1.0, factor)] {
+            for (history, normal) in [(0, 4), (0, 3), (10, 4), (10, 3)] {
+                let mut run = Run::new("", REVISION);
+                (0..history).for_each(|_| run.assert_plain(&[NORMAL; 5]));
+                let clients: [Client; 5] =
+                    std::array::from_fn(|at| if at < normal { NORMAL } else { wild });
+                if history == 0 {
+                    assert!(run.close(&clients).is_err(), "nobody knew a bound");
+                }
+                for _ in 0..30 {
+                    let closed = run.close(&clients).unwrap();
+                    let (distance, length) = closed.distance(&clients[..normal]);
+                    assert!(distance < 2.0 * length, "{distance} for {wild:?} after {history}");
+                    assert_eq!(closed.bounded.outliers as usize, 5 - normal);
+                }
+                run.assert_plain(&[NORMAL; 5]);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_outliers_own_count_does_not_show_between_the_totals() {
+    let mut run = Run::new("", REVISION);
+    run.assert_plain(&[NORMAL; 3]);
+    let Closed { aggregate, .. } = run.close(&[NORMAL, NORMAL, (37, 1e9, 0.5)]).unwrap();
+    assert_eq!((aggregate.examples, aggregate.weight, aggregate.loss), (128, 128.0, 0.5));
+}
+
+#[test]
+fn the_mean_is_bounded_when_clients_keep_to_no_bound() {
+    for factor in [255.0, 1e6, 1e18] {
+        let mut run = Run::new("", 0);
+        (0..10).for_each(|_| run.assert_plain(&[NORMAL; 5]));
+        for _ in 0..30 {
+            let closed = run.close(&[NORMAL, NORMAL, NORMAL, NORMAL, (64, factor, 0.5)]).unwrap();
+            let step = closed.aggregate.sum.iter().map(|sum| sum / closed.aggregate.weight);
+            assert!(step.fold(0.0, f64::hypot) < 2.0, "for {factor}");
+            assert!(closed.bounded.scaled_by.is_some());
+        }
+        run.assert_plain(&[NORMAL; 5]);
+    }
+}
+
+#[test]
+fn a_lasting_rise_of_every_update_is_taken_after_a_few_rounds() {
+    let mut run = Run::new("", REVISION);
+    run.assert_plain(&[NORMAL; 3]);
+    let risen = [(64, 1000.0, 0.5); 3];
+    assert!(run.close(&risen).is_err());
+    (0..4).for_each(|_| drop(run.close(&risen)));
+    run.assert_plain(&risen);
+}
+
+#[test]
+fn a_noised_sum_counts_the_diverged_only_where_they_stand_out() {
+    for mechanism in ["distributed", "central"] {
+        let privacy =
+            format!("noise_multiplier = 1\nclip_quantile = 0.5\nmechanism = '{mechanism}'");
+        let Run { task, mut rounds, .. } =
+            Run::new(&format!("[round]\nclients = 50\n[privacy]\n{privacy}"), REVISION);
+        rounds.shape = Shape::flat(LENGTH);
+        let mut diverged = |count: usize| {
+            let failure = |at| if at < count { Failure::Diverged } else { Failure::Other };
+            let all = Vec::from_iter((0..50).map(|at| Contribution::failed(LENGTH, failure(at))));
+            let encoding =
+                task.encoding(&rounds.shape, rounds.scale, CohortId([1; 16]), 50, REVISION);
+            rounds.sum_in(encoding.unwrap(), &all).unwrap().clipping.unwrap().diverged()
+        };
+        // The noise has a deviation of at most 1.25.
+        let (none, some) = (Vec::from_iter((0..20).map(|_| diverged(0))), diverged(30));
+        assert!(none.iter().filter(|&&count| count > 0).count() <= 1, "{none:?}");
+        assert!((22..=38).contains(&some), "{some}");
+        let noised = Vec::from_iter((0..20).map(|_| diverged(30)));
+        assert!(noised.iter().any(|&count| count != noised[0]), "the count has no noise");
+    }
+}
