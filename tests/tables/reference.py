@@ -99,6 +99,13 @@ class Ftrl:
         self.z, self.n = torch.zeros_like(weight), torch.zeros_like(weight)
 
     @torch.no_grad()
+    def adopt(self, i: int) -> None:
+        """Gives a trained row the `z` from which its present weights follow."""
+        alpha, beta, l1, l2 = self.settings
+        w = self.weight[i]
+        self.z[i] = -w * ((beta + self.n[i].sqrt()) / alpha + l2) - w.sign() * l1
+
+    @torch.no_grad()
     def step(self) -> None:
         alpha, beta, l1, l2 = self.settings
         gradient = self.weight.grad.coalesce()
@@ -141,6 +148,8 @@ def optimize() -> dict:
         for step, (touched, update) in enumerate(zip(keys, updates, strict=True)):
             if step == 2:
                 weight.data[[1, 5]] = imported
+                if isinstance(optimizer, Ftrl):
+                    optimizer.adopt(1)
             gradient = torch.sparse_coo_tensor([touched], -update, weight.shape)
             is_dense = isinstance(optimizer, torch.optim.Adam)
             weight.grad = gradient.to_dense() if is_dense else gradient

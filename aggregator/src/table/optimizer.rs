@@ -52,7 +52,15 @@ pub fn next(
         RowOptimizer::Ftrl => {
             let before = keep(0, &|sum| sum).sqrt();
             let root = keep(0, &|sum| sum + square).sqrt();
-            let linear = keep(1, &|linear| linear + gradient - (root - before) / rate * value);
+            // The value follows from the slots, unless an import or new settings have come between.
+            // Then it is the value that stays.
+            let of_value = |linear: f64| match value {
+                _ if before == 0.0 => linear,
+                0.0 => linear.clamp(-l1, l1),
+                _ => -value * ((beta + before) / rate + l2) - l1.copysign(value),
+            };
+            let linear =
+                keep(1, &|linear| of_value(linear) + gradient - (root - before) / rate * value);
             match linear.abs() - l1 {
                 // No gradient has reached it yet, and the formula would be 0 ⁄ 0.
                 _ if root == 0.0 => value,

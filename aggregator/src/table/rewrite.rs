@@ -35,6 +35,11 @@ impl Edit<'_> {
     }
 }
 
+enum Fault {
+    Full(String),
+    Infinite(String),
+}
+
 /// Each row's values, and then its slots.
 type Rows = BTreeMap<u64, Vec<f32>>;
 
@@ -45,6 +50,9 @@ struct Rewrite<'a> {
     steps: u32,
     /// For each value.
     slots: usize,
+    /// How many more new keys may be stored, and how many could not.
+    room: u64,
+    unstored: usize,
 }
 
 impl Rewrite<'_> {
@@ -64,9 +72,14 @@ impl Rewrite<'_> {
     }
 
     /// `keys` are those of the edit that belong among these rows.
-    fn apply(&self, rows: &mut Rows, keys: &[u64]) -> Result<(), String> {
-        let Self { table, settings, edit, steps, slots: each } = *self;
+    fn apply(&mut self, rows: &mut Rows, keys: &[u64]) -> Result<(), String> {
+        let Self { table, settings, edit, steps, slots: each, .. } = *self;
         for &key in keys {
+            let Some(room) = self.room.checked_sub((!rows.contains_key(&key)).into()) else {
+                self.unstored += 1;
+                continue;
+            };
+            self.room = room;
             let row = rows.entry(key).or_insert_with(|| {
                 let mut row = vec![0.0; table.dim * (1 + each)];
                 table.initializer.fill(key, &mut row[..table.dim]);
@@ -119,13 +132,33 @@ impl Rewrite<'_> {
 }
 
 impl Tables<'_> {
-    /// The inner error says why the edit cannot be made.
+    /// The inner error says why the edit cannot be made. A step that would overfill the table moves
+    /// the rows that it has and the new ones that surely fit, so that training goes on.
     pub async fn edit(
+        &mut self,
+        index: usize,
+        table: (&str, &TableSettings),
+        edit: Edit<'_>,
+    ) -> Result<Result<TableRecord, String>, StoreError> {
+        let mut result = self.rewrite(index, table, edit, u64::MAX).await?;
+        if let (Err(Fault::Full(_)), Edit::Step(..)) = (&result, edit) {
+            let own = &self.manifest.0[index];
+            let by_bytes = MAX_BYTES.saturating_sub(own.bytes()) / own.row_bytes() as u64;
+            // Each new row may split a shard.
+            let by_shards = MAX_SHARDS.saturating_sub(own.shards.len()) as u64;
+            result = self.rewrite(index, table, edit, by_bytes.min(by_shards)).await?;
+        }
+        Ok(result.map_err(|(Fault::Full(cause) | Fault::Infinite(cause))| cause))
+    }
+
+    /// Stores at most `room` new keys.
+    async fn rewrite(
         &mut self,
         index: usize,
         (name, settings): (&str, &TableSettings),
         edit: Edit<'_>,
-    ) -> Result<Result<TableRecord, String>, StoreError> {
+        room: u64,
+    ) -> Result<Result<TableRecord, Fault>, StoreError> {
         let (table, mut slots) = (&self.manifest.0[index], self.slots[index].clone());
         if slots.optimizer != Some(settings.optimizer) {
             slots = Slots { optimizer: Some(settings.optimizer), ..Slots::default() };
@@ -133,7 +166,8 @@ impl Tables<'_> {
         let is_step = matches!(edit, Edit::Step(..));
         slots.steps += u32::from(is_step);
         let each = optimizer::slots(settings.optimizer);
-        let rewrite = Rewrite { table, settings, edit, steps: slots.steps, slots: each };
+        let steps = slots.steps;
+        let mut rewrite = Rewrite { table, settings, edit, steps, slots: each, room, unstored: 0 };
 
         let keys = edit.keys();
         let groups = keys.chunk_by(|&a, &b| table.shard_of(a) == table.shard_of(b));
@@ -169,7 +203,7 @@ impl Tables<'_> {
             });
             let parts = match parts {
                 Ok(parts) => parts,
-                Err(cause) => return Ok(Err(format!("table {name:?}: {cause}"))),
+                Err(cause) => return Ok(Err(Fault::Infinite(format!("table {name:?}: {cause}")))),
             };
             for (shard, rows, own) in parts {
                 written += usize::from(table.shards.get(at) != Some(&shard));
@@ -184,11 +218,20 @@ impl Tables<'_> {
         let table = Table { shards, ..*table };
         let (rows, shards) = (table.rows(), table.shards.len());
         if table.bytes() > MAX_BYTES || shards > MAX_SHARDS {
-            return Ok(Err(format!(
+            return Ok(Err(Fault::Full(format!(
                 "table {name:?} would have {rows} rows in {shards} shards, and the limits are {} MiB \
                  and {MAX_SHARDS} shards",
                 MAX_BYTES >> 20
-            )));
+            ))));
+        }
+        let unstored = rewrite.unstored;
+        if unstored > 0 {
+            tracing::warn!(
+                task,
+                table = name,
+                unstored,
+                "the table is full, and takes no new keys"
+            );
         }
         (self.manifest.0[index], self.slots[index]) = (table, slots);
         self.made.extend(made);

@@ -74,6 +74,27 @@ async fn each_optimizer_steps_as_its_reference_does() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_table_refuses_an_import_and_lets_a_round_go_on() {
+    let task = Task::from_toml("name = 't'\nmodel = 'm'\n[tables.items]\nshard_rows = 1").unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(&Location::folder(folder.path())).await.unwrap();
+    let bare = Proposal::bare(&task, Shape::flat(0), Blob::new(""), Scale::FIRST);
+    store.create(&bare.with_tables([2].into_iter())).await.unwrap();
+    commit(&store, &task, Edit::Set(&[(u64::MAX, vec![1.0, 2.0])].into())).await;
+    let mut tables = Tables::open(&store, "t", &store.head("t").await.unwrap()).await.unwrap();
+    let (items, keys) = (("items", &task.tables["items"]), (0..100_004).chain([u64::MAX]));
+
+    let rows = keys.clone().map(|key| (key, vec![0.5; 2])).collect();
+    let refusal = tables.edit(0, items, Edit::Set(&rows)).await.unwrap().unwrap_err();
+    assert!(refusal.contains("100005 rows"), "{refusal}");
+    let sums = keys.map(|key| (key, vec![0.5; 2])).collect();
+    let record = tables.edit(0, items, Edit::Step(&sums, 1.0)).await.unwrap().unwrap();
+    assert_eq!(record.rows, 100_000);
+    let known = &tables.made.last().unwrap().bytes;
+    assert_eq!(covey_shared::weights::from_bytes(&known[size_of::<u64>()..]), [1.5, 2.5]);
+}
+
 fn read(text: &str, dim: usize) -> anyhow::Result<Vec<(u64, Vec<f32>)>> {
     file::read(text.as_bytes(), ("items", dim), None, false).map(Vec::from_iter)
 }

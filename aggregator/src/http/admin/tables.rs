@@ -11,7 +11,6 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use covey_engine::Graph;
 use covey_shared::table::{MOST_WHOLE_BYTES, Table, parse_key, short_name};
-use covey_shared::task::RowOptimizer;
 use covey_shared::{Code, Refusal};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
@@ -143,13 +142,6 @@ pub async fn import(
         let edited = tables.edit(index, (own, settings), Edit::Set(&rows)).await?;
         let after = edited.map_err(|cause| Code::TooLarge.because(cause))?.rows;
         let (new, mut warnings) = (after - before, Vec::new());
-        if settings.optimizer == RowOptimizer::Ftrl && new < rows.len() as u64 {
-            warnings.push(
-                "FTRL works a trained row out from its slots, so its next step \
-                 undoes an import; `--replace` drops them"
-                    .into(),
-            );
-        }
         if tables.manifest.0.iter().map(Table::bytes).sum::<u64>() > MOST_WHOLE_BYTES {
             warnings.push(
                 "the tables are now too large to download whole, so \
