@@ -58,3 +58,14 @@ CREATE TABLE stamps (
     written BIGINT NOT NULL DEFAULT 0 -- 1 once the blob store has taken it
 );
 CREATE INDEX stamps_by_number ON stamps (number);
+
+-- JSON: the results as clients get them, in a task that finds frequent strings.
+ALTER TABLE windows ADD COLUMN public_results TEXT;
+-- Format 1 wrote a field's `min_clients`, its last key, as 1 if the task file left it out.
+UPDATE tasks SET
+    served_file = REPLACE(served_file, '"min_clients":1}', '"min_clients":null}'),
+    sent_file = REPLACE(sent_file, '"min_clients":1}', '"min_clients":null}');
+UPDATE tasks SET
+    definition = REPLACE(definition, '"min_clients":1}', '"min_clients":null}'),
+    next_definition = REPLACE(next_definition, '"min_clients":1}', '"min_clients":null}')
+    WHERE definition LIKE '%"frequent"%';

@@ -63,7 +63,7 @@ pub fn of_model(TaskFile { task, graph, .. }: &TaskFile) -> Vec<String> {
 pub fn of_statistics(task: &Task) -> Vec<String> {
     let mut warnings = Vec::from_iter(weak_cohort(task));
     let Some(statistics) = &task.statistics else { return warnings };
-    let lists_any = |field: &Field| field.has(Operator::Frequent) && field.min_clients == 1;
+    let lists_any = |field: &Field| field.has(Operator::Frequent) && field.min_clients == Some(1);
     let participations = task.privacy.map_or(0, |privacy| privacy.max_participations);
     warnings.extend(that_hold([
         (
@@ -73,8 +73,8 @@ pub fn of_statistics(task: &Task) -> Vec<String> {
         ),
         (
             statistics.public && statistics.fields.values().any(lists_any),
-            "with `statistics.public`, any client can read a string that only one other has; raise \
-             the field's `min_clients`",
+            "with `statistics.public`, any client can read a string that only one other has; leave \
+             out the field's `min_clients`, or raise it",
         ),
         (
             statistics.window.is_none() && participations > 3,

@@ -25,8 +25,8 @@ pub async fn show(
         status["evaluations"] =
             json!(store.evaluations(&task.name, Page::latest_results(None)).await?);
     }
-    if task.statistics.as_ref().is_some_and(|statistics| statistics.public) {
-        status["statistics"] = json!(store.windows(&task.name, Page::latest_results(None)).await?);
+    if let Some(statistics) = task.statistics.as_ref().filter(|statistics| statistics.public) {
+        status["statistics"] = json!(store.public_windows(&task.name, statistics).await?);
     }
     Ok(([(CACHE_CONTROL, "no-store")], Json(status)))
 }

@@ -96,6 +96,19 @@ pub struct Frequent {
     pub clients: u64,
 }
 
+impl Results {
+    /// Drops the strings that too few clients had by these settings, which may be newer than it.
+    pub fn withhold_rare_strings(&mut self, statistics: &Statistics) {
+        for (name, Summary { frequent, by, .. }) in &mut self.fields {
+            let least = statistics.fields.get(name).and_then(|field| field.min_clients);
+            let by_key = by.iter_mut().flatten().map(|(_, own)| &mut own.frequent);
+            for strings in by_key.chain([frequent]).flatten() {
+                strings.retain(|string| least.is_some_and(|least| string.clients >= least.into()));
+            }
+        }
+    }
+}
+
 impl Totals {
     pub fn results(&self, statistics: &Statistics, run: u32, window: u32) -> Results {
         let (form, mut start, mut fields) = (Form::of(statistics), 0, BTreeMap::new());
@@ -170,7 +183,7 @@ impl Totals {
             total.clients = clients;
         }
         let mut all = Vec::from_iter(all);
-        all.retain(|(_, seen)| seen.clients >= field.min_clients.into());
+        all.retain(|(_, seen)| seen.clients >= field.min_clients.unwrap_or(1).into());
         all.sort_by_key(|(_, seen)| std::cmp::Reverse(seen.count));
         let listed = |(text, Seen { count, clients }): (&String, _)| Frequent {
             text: text.clone(),

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use covey_shared::task::Statistics;
 use futures_util::TryStreamExt;
 
 use super::failures::insert_failure;
@@ -51,9 +52,11 @@ pub(super) async fn add(
         Some(before) => &from_json::<Totals>(&before)?.merge(totals),
         None => totals,
     };
-    let insert = "INSERT INTO windows (task, run, number, clients, totals, results) \
-                  VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (task, run, number) \
-                  DO UPDATE SET clients = $4, totals = $5, results = $6";
+    // The operator's most frequent strings may all be too rare for clients.
+    let public = || to_json(&totals.results(&statistics.for_clients(), run, window));
+    let insert = "INSERT INTO windows (task, run, number, clients, totals, results, public_results) \
+                  VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (task, run, number) \
+                  DO UPDATE SET clients = $4, totals = $5, results = $6, public_results = $7";
     sqlx::query(insert)
         .bind(task)
         .bind(i64::from(run))
@@ -61,6 +64,7 @@ pub(super) async fn add(
         .bind(totals.clients as i64)
         .bind(to_json(totals))
         .bind(to_json(&totals.results(statistics, run, window)))
+        .bind((statistics.strings().capacity > 0).then(public))
         .execute(&mut **transaction)
         .await?;
     Ok(())
@@ -81,15 +85,36 @@ impl Store {
     }
 
     /// The results of a page of windows, oldest first. Without a run, they are of the current one.
-    ///
+    pub async fn windows(&self, task: &str, page: Page) -> Result<Vec<Results>, StoreError> {
+        self.windows_as("results", task, page).await
+    }
+
+    /// The latest results, as far as any client may read them under these settings.
+    pub async fn public_windows(
+        &self,
+        task: &str,
+        statistics: &Statistics,
+    ) -> Result<Vec<Results>, StoreError> {
+        let (page, shown) = (Page::latest_results(None), statistics.for_clients());
+        let mut windows = self.windows_as("COALESCE(public_results, results)", task, page).await?;
+        windows.iter_mut().for_each(|results| results.withhold_rare_strings(&shown));
+        Ok(windows)
+    }
+
     /// The latest page leaves out windows that are yet to come. They are from a clock that was
     /// ahead, and would pass for the newest until then.
-    pub async fn windows(&self, task: &str, page: Page) -> Result<Vec<Results>, StoreError> {
+    async fn windows_as(
+        &self,
+        column: &'static str,
+        task: &str,
+        page: Page,
+    ) -> Result<Vec<Results>, StoreError> {
         let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let is_to_come = |results: &&Results| results.start.as_ref().is_some_and(|start| *start > now);
+        let is_to_come =
+            |results: &&Results| results.start.as_ref().is_some_and(|start| *start > now);
         let mut before = i64::MAX;
         loop {
-            let windows = self.windows_before(task, page, before).await?;
+            let windows = self.windows_before(column, task, page, before).await?;
             match windows.iter().find(is_to_come).filter(|_| page.after.is_none()) {
                 Some(first) => before = first.window.into(),
                 None => return Ok(windows),
@@ -99,13 +124,14 @@ impl Store {
 
     async fn windows_before(
         &self,
+        column: &'static str,
         task: &str,
         page: Page,
         before: i64,
     ) -> Result<Vec<Results>, StoreError> {
         let order = page.order();
         let select = format!(
-            "SELECT results FROM windows WHERE task = $1 AND run = $2 AND number > $3 \
+            "SELECT {column} FROM windows WHERE task = $1 AND run = $2 AND number > $3 \
              AND number < $5 ORDER BY number {order} LIMIT $4"
         );
         let run = match page.run {

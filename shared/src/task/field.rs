@@ -28,9 +28,10 @@ pub struct Field {
     pub by: Option<String>,
     pub bins: u32,
     pub quantiles: Vec<f64>,
-    /// How many of the frequent strings a result lists, and how many clients must have each.
+    /// How many of the frequent strings a result lists.
     pub top: u32,
-    pub min_clients: u32,
+    /// How many clients must have had each. `None`: one for the operator, and more for clients.
+    pub min_clients: Option<u32>,
 }
 
 impl Default for Field {
@@ -45,7 +46,7 @@ impl Default for Field {
             bins: 100,
             quantiles: vec![0.25, 0.5, 0.75],
             top: 10,
-            min_clients: 1,
+            min_clients: None,
         }
     }
 }
@@ -96,7 +97,7 @@ impl Field {
             ("length", self.length.unwrap_or(1)),
             ("bins", self.bins),
             ("top", self.top),
-            ("min_clients", self.min_clients),
+            ("min_clients", self.min_clients.unwrap_or(1)),
         ] {
             check((1..=MOST).contains(&count), key, &format!("must be between 1 and {MOST}"))?;
         }
@@ -110,7 +111,7 @@ impl Field {
             ("bins", self.bins == usual.bins, self.has_bins()),
             ("quantiles", self.quantiles == usual.quantiles, self.has(Operator::Quantiles)),
             ("top", self.top == usual.top, is_frequent),
-            ("min_clients", self.min_clients == usual.min_clients, is_frequent),
+            ("min_clients", self.min_clients.is_none_or(|count| count == 1), is_frequent),
         ] {
             check(is_usual || is_used, key, "has no effect on the field's `operators`")?;
         }

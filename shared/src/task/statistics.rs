@@ -17,6 +17,8 @@ use crate::statistics::{Form, MAX_STRING_BYTES, MAX_STRINGS, Strings};
 const MAX_TOTALS: usize = 100_000;
 /// Each check-in is answered with the form.
 const MAX_FORM_BYTES: usize = 200_000;
+/// A string that fewer clients had may be somebody's own, such as a name.
+const PUBLIC_MIN_CLIENTS: u32 = 10;
 const MAX_RECORDS: u32 = 1 << 24;
 const LONGEST_WINDOW: Duration = Duration::from_secs(366 * 86_400);
 
@@ -75,11 +77,23 @@ impl Statistics {
         if are_wanted { strings } else { Strings::default() }
     }
 
+    /// The settings that shape the results which clients may read.
+    pub fn for_clients(&self) -> Self {
+        let mut shown = self.clone();
+        for field in shown.fields.values_mut() {
+            field.min_clients.get_or_insert(PUBLIC_MIN_CLIENTS);
+        }
+        shown
+    }
+
     /// Whether totals under these settings add up with those under the `other`.
     pub fn adds_to(&self, other: &Self) -> bool {
         // These three only shape the results.
         let summed = |(name, field): (&String, &Field)| {
-            (name.clone(), Field { quantiles: Vec::new(), top: 0, min_clients: 0, ..field.clone() })
+            (
+                name.clone(),
+                Field { quantiles: Vec::new(), top: 0, min_clients: None, ..field.clone() },
+            )
         };
         (self.window, self.max_records, &self.keys)
             == (other.window, other.max_records, &other.keys)
