@@ -7,7 +7,7 @@ import { ensurePython } from "./python.mjs";
 import { useReleasedPackage } from "./released.mjs";
 import { main, root } from "./run.mjs";
 import { ensurePgBouncer, ensureServices } from "./services.mjs";
-import { ensureChromium, ensurePackages, ensureVulkan, usePython } from "./setup.mjs";
+import { ensureChromium, ensurePackages, ensureVulkan, useFakeTime, usePython } from "./setup.mjs";
 
 /** Gives a Python that has Prometheus's parser and a JWT library, which check Covey's own. */
 export function useOperatorPython() {
@@ -21,6 +21,7 @@ await main(import.meta.url, () => {
   ensurePython();
   useOperatorPython();
   useMovieLens();
+  useFakeTime();
   ensureServices();
   ensurePgBouncer();
   useReleasedPackage();

@@ -148,6 +148,7 @@ export function useFakeTime() {
   const find = () => folders.map((folder) => join(folder, "faketime/libfaketimeMT.so.1")).find(existsSync);
   if (!find()) tryApt(["libfaketime"]);
   const path = find();
-  if (!path) throw new Stop("The tests of a wrong clock need libfaketime. Run `sudo apt-get install libfaketime`.");
+  if (!path)
+    throw new Stop("The tests of a wrong clock need libfaketime. Run `sudo apt-get install libfaketime`.");
   return path;
 }

@@ -17,6 +17,9 @@ use crate::store::{Store, StoreError, StoredTask};
 const SWEEP_PERIOD: Duration = Duration::from_secs(60 * 60);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const LONGEST_PERIOD: Duration = Duration::from_secs(60);
+/// Besides the tasks that have changed, so many are pruned in turn in each period. That finds what a
+/// publication or a score has left unneeded.
+const IDLE_TASKS_AT_ONCE: usize = 20;
 /// Changes that come closer together than this share a stamp.
 const STAMP_PERIOD: Duration = Duration::from_millis(500);
 /// How often an idle node looks for another copy's stamps.
@@ -92,30 +95,62 @@ async fn keep_stamping(store: &Store, mut is_stamped: bool) -> Infallible {
 }
 
 async fn prune(cluster: &Cluster, grace: Duration, period: Duration) -> Infallible {
-    let mut tasks: HashMap<String, Unneeded> = HashMap::new();
+    // By name, the tasks that have blobs in their grace period or that could not be pruned.
+    let mut waiting: HashMap<String, Unneeded> = HashMap::new();
+    let (mut changes, mut idle) = (cluster.changes(), Vec::new());
     loop {
         sleep(period).await;
         let view = cluster.view();
-        let mut before = std::mem::take(&mut tasks);
-        for task in view.tasks.values().filter(|task| view.hosts(task)) {
-            let mut unneeded = before.remove(&task.id).unwrap_or_default();
+        if idle.is_empty() {
+            idle.extend(view.tasks.keys().cloned());
+        }
+        let some_idle = idle.drain(idle.len().saturating_sub(IDLE_TASKS_AT_ONCE)..);
+        for name in some_idle.chain(changes.take(&view.tasks)) {
+            waiting.entry(name).or_default();
+        }
+        for (name, mut unneeded) in std::mem::take(&mut waiting) {
+            let Some(task) = view.tasks.get(&name).filter(|task| view.hosts(task)) else {
+                continue;
+            };
             let pruning = unneeded.prune(&cluster.store, task, grace, Instant::now());
             match in_time(BACKGROUND_LIMIT, pruning).await {
+                Ok(0) if unneeded.0.is_empty() => continue,
                 Ok(0) | Err(StoreError::Superseded) => {}
-                Ok(blobs) => tracing::debug!(task = task.name(), blobs, "pruned"),
-                Err(error) => tracing::warn!(task = task.name(), "cannot prune: {error}"),
+                Ok(blobs) => tracing::debug!(task = name, blobs, "pruned"),
+                Err(error) => tracing::warn!(task = name, "cannot prune: {error}"),
             }
-            tasks.insert(task.id.clone(), unneeded);
+            waiting.insert(name, unneeded);
         }
     }
 }
 
+/// The time by which a sweep judges age. A clock that is ahead would make it delete what is new, so
+/// a leap forward is believed only once it has lasted from one sweep to the next.
+struct SteadyClock {
+    last: SystemTime,
+    read_at: Instant,
+}
+
+impl SteadyClock {
+    fn read(&mut self, time: SystemTime, now: Instant) -> SystemTime {
+        let Self { last, read_at } = std::mem::replace(self, Self { last: time, read_at: now });
+        time.min(last + (now - read_at))
+    }
+}
+
 async fn sweep(cluster: &Cluster, delay: Duration) -> Infallible {
+    let mut clock = SteadyClock { last: SystemTime::now(), read_at: Instant::now() };
     sleep(delay).await;
     loop {
-        let (view, store, now) = (cluster.view(), &cluster.store, SystemTime::now());
+        let (view, store) = (cluster.view(), &cluster.store);
         if view.nodes.first().is_some_and(|oldest| oldest.id == view.me) {
-            let sweeping = async { tokio::try_join!(store.sweep(now), store.forget_cohorts(now)) };
+            let sweeping = async {
+                // Objects are dated by the blob store's clock, which a fresh stamp shows.
+                stamp(store).await;
+                let stamped = store.last_stamped().await?.into_iter();
+                let now = clock.read(stamped.fold(SystemTime::now(), Ord::min), Instant::now());
+                tokio::try_join!(store.sweep(now), store.forget_cohorts(now))
+            };
             match in_time(SWEEP_PERIOD, sweeping).await {
                 Ok((0, 0)) => {}
                 Ok((orphans, cohorts)) => tracing::info!(orphans, cohorts, "swept"),
@@ -123,5 +158,21 @@ async fn sweep(cluster: &Cluster, delay: Duration) -> Infallible {
             }
         }
         sleep(SWEEP_PERIOD).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sweep_believes_a_leap_forward_only_once_it_has_lasted() {
+        let (start, began) = (SystemTime::UNIX_EPOCH, Instant::now());
+        let mut clock = SteadyClock { last: start, read_at: began };
+        // The true hour, the one that the clock shows, and the one to go by.
+        for (hour, shown, believed) in [(1, 721, 1), (2, 2, 2), (3, 723, 3), (4, 724, 724)] {
+            let [hour, shown, believed] = [hour, shown, believed].map(Duration::from_hours);
+            assert_eq!(clock.read(start + shown, began + hour), start + believed);
+        }
     }
 }

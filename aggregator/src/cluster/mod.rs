@@ -144,6 +144,11 @@ impl Cluster {
         join_all(view.others().map(|node| self.peers.wake(node))).await;
     }
 
+    /// To be called by a task's host when it has a new version, before it announces that.
+    pub fn note_version(&self, task: &StoredTask) {
+        lock(&self.changes).iter().for_each(|changes| changes.note_version(task));
+    }
+
     /// A node that has its lease may still be frozen, or cut off from this one.
     pub async fn probe_peers(&self) -> Infallible {
         loop {
@@ -174,7 +179,6 @@ impl Cluster {
 
     /// Hands a task of this node's to the one that should host it, if that is another.
     pub async fn rebalance(&self, task: &StoredTask) {
-        lock(&self.changes).iter().for_each(|changes| changes.note_version(task));
         let view = self.view();
         let Some(node) = view.preferred_host(task).filter(|node| node.id != view.me) else {
             return;

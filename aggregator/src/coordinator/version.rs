@@ -55,10 +55,11 @@ impl Version {
         Ok(version)
     }
 
-    /// Spares this node's clients the blob store.
+    /// Spares this node's clients the blob store, and has the version scored and older ones pruned.
     pub fn offer(&self, cluster: &Cluster, stored: &StoredTask) {
         let blobs = std::iter::once(&self.weights).chain(&self.quantized);
         cluster.downloads.keep(stored, &self.head, blobs);
+        cluster.note_version(stored);
     }
 
     pub fn download(&self) -> &Blob {

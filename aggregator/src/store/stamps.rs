@@ -76,6 +76,7 @@ impl Generation {
 struct Stamp {
     name: String,
     number: i64,
+    written: SystemTime,
 }
 
 /// What the two stores say of each other.
@@ -109,10 +110,19 @@ impl Store {
     async fn stamps(&self) -> Result<Vec<Stamp>, StoreError> {
         let parse = |object: object_store::ObjectMeta| {
             let name = String::from(object.location);
-            Some(Stamp { number: name.split('-').nth(1)?.parse().ok()?, name })
+            Some(Stamp {
+                number: name.split('-').nth(1)?.parse().ok()?,
+                name,
+                written: object.last_modified.into(),
+            })
         };
         let objects: Vec<_> = self.blobs.list(Some(&FOLDER.into())).try_collect().await?;
         Ok(objects.into_iter().filter_map(parse).collect())
+    }
+
+    /// When the last stamp was written, by the blob store's own clock.
+    pub async fn last_stamped(&self) -> Result<Option<SystemTime>, StoreError> {
+        Ok(self.stamps().await?.into_iter().map(|stamp| stamp.written).max())
     }
 
     /// Other nodes go on stamping. So what must be listed is read before the listing, and what may
