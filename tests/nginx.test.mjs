@@ -54,7 +54,10 @@ test("no log names a client or its cohort, and nginx's shows which node fails", 
 
   const failures = () => readFileSync(accessLog, "utf8");
   await until("nginx has logged the failure", () => failures().includes("status=502"));
-  assert.ok(failures().includes(`nodes="${dead}, ${new URL(server.url).host}" replies="502, 400"`), failures());
+  assert.ok(
+    failures().includes(`nodes="${dead}, ${new URL(server.url).host}" replies="502, 400"`),
+    failures(),
+  );
   assert.match(server.log(), /DEBUG.*request/);
   for (const log of [failures(), nginx.log(), server.log()])
     for (const secret of secrets) assert.ok(!log.includes(secret), `${secret} is in:\n${log}`);
@@ -64,7 +67,8 @@ test("no log names a client or its cohort, and nginx's shows which node fails", 
 function windowUpdates(bytes, stream) {
   const updates = [];
   for (let at = 0; at + 13 <= bytes.length; at += 9 + bytes.readUIntBE(at, 3)) {
-    if (bytes[at + 3] === 8 && bytes.readUInt32BE(at + 5) === stream) updates.push(bytes.readUInt32BE(at + 9));
+    if (bytes[at + 3] === 8 && bytes.readUInt32BE(at + 5) === stream)
+      updates.push(bytes.readUInt32BE(at + 9));
   }
   return updates;
 }

@@ -67,6 +67,7 @@ impl Node {
             error = self.cluster.keep_lease() => Err(error),
             never = self.cluster.keep_view() => Ok(never),
             never = self.cluster.probe_peers() => Ok(never),
+            never = self.cluster.check_blob_store() => Ok(never),
             never = self.start_cohorts() => Ok(never),
             never = crate::admin::scorer::run(&self.cluster) => Ok(never),
             result = self.clone().host_tasks() => result,

@@ -3,6 +3,7 @@
 //! The database is the only authority. Each node reads it into a [`View`] at every tick, and at once
 //! when a peer says that something changed. Losing such a message costs a tick and nothing else.
 
+mod blob_check;
 mod downloads;
 mod liveness;
 mod membership;

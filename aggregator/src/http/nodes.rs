@@ -17,6 +17,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
     Router::new()
         .route("/v1/nodes/{node}/wake", post(wake))
         .route("/v1/nodes/{node}/ready", get(ready))
+        .route("/v1/nodes/{node}/try-blobs", post(try_blobs))
         .route("/v1/nodes/{node}/crowds/{id}", get(crowd))
         .route_layer(from_fn_with_state(app, guard))
 }
@@ -46,6 +47,11 @@ async fn wake(State(app): State<Arc<App>>) -> Result<(), HttpError> {
 async fn ready(State(app): State<Arc<App>>) -> Result<(), HttpError> {
     let stopping = || Code::Unavailable.because("the node is stopping").into();
     (!app.node.cluster.is_leaving()).then_some(()).ok_or_else(stopping)
+}
+
+/// It writes, since a full store can still be read.
+async fn try_blobs(State(app): State<Arc<App>>) -> Result<(), HttpError> {
+    Ok(app.node.store().try_blob_write().await?)
 }
 
 async fn crowd(
