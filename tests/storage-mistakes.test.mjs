@@ -114,7 +114,7 @@ describe("storage", { concurrency: 3 }, () => {
       const own = () => Object.keys(objects(blobs)).filter((name) => !(name in newer));
       await until("its own old blobs are gone", () => own().length === 2);
       if (rounds === 1) {
-        await older.admin("task", "delete", "t", "--yes");
+        await older.admin("task", "delete", "t");
         await until("the task's blobs are gone", () => own().length === 0);
       }
       await stop(older);
@@ -184,7 +184,7 @@ describe("storage", { concurrency: 3 }, () => {
       await other.pull("t", version);
       assert.deepEqual((await other.show("t")).damage, []);
     }
-    await copy.admin("task", "delete", "t", "--yes");
+    await copy.admin("task", "delete", "t");
     await original.train("t", 1);
     await original.pull("t", 0);
     for (const server of [original, copy])

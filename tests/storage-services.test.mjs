@@ -126,10 +126,25 @@ describe("a database", { concurrency: 3 }, () => {
     await until("it says so", () => server.log().includes("the database and the blob store differ"));
     await server.train("t", 2);
     assert.deepEqual(await versions(server), [0, 1, 2, 3]);
-    await server.admin("task", "delete", "t", "--yes");
+    await server.admin("task", "delete", "t");
     await stop(server);
     const [{ tasks }] = await site.run(["backup", "rescued", ...storage(primary, blobs)]);
     assert.equal(tasks, 1);
+  });
+
+  it("that is a copy of a live one cannot delete its task", async (t) => {
+    const [site, { database, blobs, flags }, copy] = await Promise.all([
+      newSite(t),
+      newStorage(),
+      newStorage(),
+    ]);
+    const original = await site.serve([site.taskFile("t"), ...flags]);
+    const dump = execFileSync("pg_dump", ["--format=custom", "--exclude-table-data=nodes", database]);
+    execFileSync("pg_restore", ["--dbname", copy.database], { input: dump });
+    const trial = await site.serve(storage(copy.database, blobs));
+    await trial.admin("task", "delete", "t");
+    await until("both have noticed", () => [original, trial].every(({ log }) => log().includes("differ")));
+    await original.pull("t", 0);
   });
 
   for (const mode of ["session", "transaction"]) {
@@ -172,18 +187,11 @@ describe("a database", { concurrency: 3 }, () => {
       "basicConstraints=CA:FALSE",
     ];
     const signer = ["-CA", own.ca, "-CAkey", file("own-ca-key.pem")];
-    execFileSync("openssl", [
-      "req",
-      "-x509",
-      "-days",
-      "1",
-      "-key",
-      own.key,
-      "-out",
-      own.cert,
-      ...names,
-      ...signer,
-    ]);
+    execFileSync(
+      "openssl",
+      ["req", "-x509", "-days", "1", "-key", own.key, "-out", own.cert, ...names, ...signer],
+      { stdio: "pipe" },
+    );
     chmodSync(own.key, 0o600);
     if (account) chownSync(own.key, account.uid, account.gid);
     const tls = ["ssl=on", `ssl_cert_file=${own.cert}`, `ssl_key_file=${own.key}`];
