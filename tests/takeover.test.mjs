@@ -5,7 +5,7 @@ import { after, test } from "node:test";
 
 import { startBrowser } from "./support/browser.mjs";
 import { SECRET, serve, sign } from "./support/operator.mjs";
-import { until } from "./support/server.mjs";
+import { startProxy, until } from "./support/server.mjs";
 import { DENSE, examples, THREE, train } from "./support/updates.mjs";
 
 const browser = await startBrowser({ webgpu: false });
@@ -45,6 +45,18 @@ test("the page behind a link gets its user's place", async (t) => {
   const others = ["b", "c"].map(async (sub) => train(server.url, data, {}, { token: await sign({ sub }) }));
   const results = await Promise.all([tab.evaluate(() => globalThis.ended), ...others]);
   assert.deepEqual(results, Array(3).fill({ rounds: 1, reason: "done", version: 1 }));
+});
+
+test("a page that trains round after round gives up no place", async (t) => {
+  const [server, tab, routes] = [await start(t), await openTab(t), new Set()];
+  const url = await startProxy(t, server.url, ({ route }) => void routes.add(route));
+  const twice = async ([url, x, y]) => {
+    const client = await globalThis.covey.connect(url);
+    for (const rounds of [2, 1]) await client.train("t", { x, y }, { rounds });
+  };
+  const others = [1, 2].map(() => train(server.url, data, { rounds: 3 }));
+  await Promise.all([tab.evaluate(twice, [url, [...data.x], [...data.y]]), ...others]);
+  assert.deepEqual([routes.has("upload"), routes.has("leave")], [true, false]);
 });
 
 test("a tab takes over from one that is frozen, which then does not count in the same round", async (t) => {

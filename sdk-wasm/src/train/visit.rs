@@ -47,6 +47,8 @@ pub(super) struct Visit<'a, S: Source> {
     checked_in: bool,
     /// Kept until a cohort seats it, so that a client who was too late keeps its turn.
     ticket: Ticket,
+    /// The last ticket that this call left a note of.
+    noted: Option<Ticket>,
     wait: Wait,
     /// That of the last plan.
     offer: Offer,
@@ -79,6 +81,7 @@ impl<'a, S: Source> Visit<'a, S> {
             has_tried: false,
             checked_in: false,
             ticket: new_ticket(),
+            noted: None,
             wait: Wait::new(options.max_wait),
             offer: Offer::default(),
             paid_failures: 0,
@@ -226,12 +229,14 @@ impl<'a, S: Source> Visit<'a, S> {
         if self.checked_in || !self.gate.is_some_and(Gate::is_alone) {
             return Ok(());
         }
-        if let Some(ticket) = self.notes.last_ticket(self.work.name()).await {
+        let last = self.notes.last_ticket(self.work.name()).await;
+        if let Some(ticket) = last.filter(|_| last != self.noted) {
             self.wait
                 .on(self.endpoint.post(None, &ticket, &Request::Leave { diverged: false }))
                 .await?;
         }
-        self.notes.note_ticket(self.work.name(), Some(self.ticket)).await;
+        self.noted = Some(self.ticket);
+        self.notes.note_ticket(self.work.name(), self.noted).await;
         Ok(())
     }
 
@@ -306,6 +311,7 @@ impl<'a, S: Source> Visit<'a, S> {
     /// Waits for a place and does the work, starting again whenever the model moves on meanwhile.
     async fn prepare(&mut self) -> Result<(), Exit> {
         let schema = self.options.schema.as_deref();
+        let evaluates = matches!(self.work, Work::Evaluate(_));
         let check_in = self.work.check_in(schema, None).await;
         let (endpoint, ticket, budget) = (self.endpoint, self.ticket, self.budget());
         let mut place = Place { endpoint, ticket, check_in, budget };
@@ -321,7 +327,9 @@ impl<'a, S: Source> Visit<'a, S> {
             }
             let pace;
             (self.version, self.offer, pace) = match reply {
-                Reply::Plan(ref plan) => (plan.model.version, plan.offer(), plan.heartbeat),
+                Reply::Plan(ref plan) => {
+                    (plan.model.version, plan.offer(evaluates), plan.heartbeat)
+                }
                 Reply::Survey(ref survey) => (survey.window, survey.offer(), survey.heartbeat),
                 Reply::Closed { reason, version } => {
                     self.version = version;

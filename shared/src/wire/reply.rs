@@ -65,13 +65,14 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn offer(&self) -> Offer {
+    /// The client says what work it came for, since a server could dress up a plan as another.
+    pub fn offer(&self, is_evaluation: bool) -> Offer {
         Offer {
             privacy: self.privacy,
             sizes: self.sizes,
-            is_evaluation: self.scoring.is_some(),
+            is_evaluation,
             // A tally holds no keys.
-            has_tables: self.model.tables.is_some() && self.scoring.is_none(),
+            has_tables: self.model.tables.is_some() && !is_evaluation,
             has_strings: false,
         }
     }

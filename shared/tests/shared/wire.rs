@@ -68,6 +68,9 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         scoring: Scoring::new(10, 500),
         sizes: Some(CohortSizes { least: 28, most: 64, max_dropout: 0.3 }),
     };
+    let with_tables =
+        Plan { model: ModelInfo { tables: Some(model.graph), ..model }, ..plan.clone() };
+    assert!(with_tables.offer(false).has_tables, "scoring in its plan must not fool a trainer");
     let replies = vec![
         Reply::Model(model),
         Reply::Plan(Box::new(plan)),
