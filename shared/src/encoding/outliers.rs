@@ -19,7 +19,10 @@ use crate::training::Training;
 const HEADROOM: f64 = 8.0;
 /// How far a bound may rise in a round, so that even a round of outliers cannot bring itself in.
 const GROWTH: f64 = 4.0;
-/// How far it falls in a round in which no update comes near it.
+/// The same two for the mean, which varies less than one update, and has no median to go by.
+const MEAN_HEADROOM: f64 = 4.0;
+const MEAN_GROWTH: f64 = 1.25;
+/// How far a bound falls in a round in which no update comes near it.
 const DECAY: f64 = 0.95;
 /// One step with a gradient of this norm is never an outlier. A model that has learned well has
 /// gradients near zero on most clients, and the few others are those that it must hear.
@@ -157,9 +160,12 @@ impl Aggregate {
             // Such a sum says nothing of the range that the next one needs.
             self.next = scale;
         } else if self.weight > 0.0 {
-            let lately = former.mean.unwrap_or_default();
-            let bound = |part: usize| (HEADROOM * sizes[part]).max(DECAY * lately[part]);
-            next.mean = Some(each(|part| bound(part).max(least[part])));
+            next.mean = Some(each(|part| {
+                let wanted = MEAN_HEADROOM * sizes[part];
+                let near =
+                    |bounds: Sizes| wanted.clamp(DECAY * bounds[part], MEAN_GROWTH * bounds[part]);
+                former.mean.map_or(wanted, near).max(least[part] / f64::from(self.clients))
+            }));
         }
         let change = task.training_in(round + 1).learning_rate / training.learning_rate;
         for [trained, _] in next.updates.iter_mut().chain(&mut next.mean) {

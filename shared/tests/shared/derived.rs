@@ -1,6 +1,8 @@
 //! What a task with `[privacy]` gets for the keys that it leaves out.
 
-use covey_shared::privacy::Calibration;
+use covey_shared::CohortId;
+use covey_shared::encoding::Scale;
+use covey_shared::privacy::{Calibration, epsilon};
 use covey_shared::task::{Task, TaskError};
 use covey_shared::weights::Shape;
 use serde_json::json;
@@ -67,6 +69,15 @@ fn what_is_stated_stays() {
 fn noise_that_no_round_can_outgrow_is_refused() {
     let error = derive("[privacy]\nepsilon = 4", 20_000_000).unwrap_err().to_string();
     assert!(error.starts_with("`round.clients` is left out, and no round is large"), "{error}");
+}
+
+/// The figure in docs/privacy.md.
+#[test]
+fn invented_members_leave_a_client_its_own_noise_alone() {
+    let task = derive("[privacy]\nepsilon = 4\n[round]\nclients = 64", 1000).unwrap();
+    let encoding = task.encoding(&Shape::flat(1000), Scale::FIRST, CohortId([0; 16]), 64, 0);
+    let cost = encoding.unwrap().noise().unwrap().cost(1000, 1);
+    assert_eq!(epsilon(20.0 * cost, 1e-6).round(), 38.0);
 }
 
 #[test]
