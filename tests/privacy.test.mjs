@@ -205,7 +205,7 @@ test("a client counts an upload to a cohort that fails", async (t) => {
 
 test("neither new settings nor a restart of the task takes from a ledger", async (t) => {
   const server = await serveTask(t, DENSE, TWICE);
-  const change = (command, setting) => server.admin("task", command, "t", "--set", setting);
+  const change = (command, ...setting) => server.admin("task", command, "t", "--set", ...setting);
   const ledger = async () => (await server.status()).privacy;
   const policy = { maxEpsilon: 5.25 };
   const stateDir = temporaryFolder(t.after.bind(t));
@@ -216,7 +216,7 @@ test("neither new settings nor a restart of the task takes from a ledger", async
 
   await assert.rejects(change("update", "privacy.noise_multiplier=1e8"), /cannot fit a ring/);
   await change("update", "privacy.noise_multiplier=2");
-  await change("restart", "privacy.max_participations=2");
+  await change("restart", "privacy.max_participations=2", "--allow-weaker-privacy");
   assert.equal((await ledger()).epsilon, before.epsilon);
   // The new settings are within the policy, but not on top of what was spent under the old ones.
   assert.equal((await train(server.url, unread, {}, device(0))).reason, "budget-spent");
@@ -233,7 +233,16 @@ test("a push keeps the clipping norm, and an evaluation ends the bound", async (
   const { history, privacy } = await server.status();
   assert.ok(history[0].clip_norm === 1 && history[1].clip_norm !== 1 && privacy.epsilon > 0);
 
-  await server.admin("task", "update", "t", "--set", "privacy=", "--set", "evaluate.clients=3");
+  await server.admin(
+    "task",
+    "update",
+    "t",
+    "--allow-weaker-privacy",
+    "--set",
+    "privacy=",
+    "--set",
+    "evaluate.clients=3",
+  );
   const clients = await Promise.all(datasets.map(() => connect(server.url)));
   await Promise.all(clients.map((each, i) => each.evaluate("t", datasets[i]).finally(() => each.close())));
   const { epsilon, unnoised_cohorts } = (await server.status()).privacy;

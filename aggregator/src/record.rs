@@ -66,6 +66,9 @@ pub struct TableRecord {
     /// All of its shards, and those that were written anew.
     pub shards: usize,
     pub written: usize,
+    /// The new keys that a full table had no room for. Absent if there were none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unstored: Option<usize>,
 }
 
 /// What became of the members of one or more cohorts, and how long that took.

@@ -16,25 +16,41 @@ interface VersionRecord {
   blobs: Record<string, number>;
   /** Likewise, those of its tables' shards that are stored. It is whole without them. */
   shards?: Record<string, number>;
-  /** Whether it is the version that the server last gave when asked for none by number. */
-  current: boolean;
-  /** Whether `client.model` gave it. One that was only trained on goes when the next comes. */
+  /** The schemas for which the server last gave it when asked for no number, with "" for none. */
+  served: string[];
+  /** Whether `client.model` gave it. One that was only trained on goes when a later one comes. */
   asked: boolean;
   /** When it was last used, in milliseconds since 1970. */
   used: number;
 }
 
+/** The first release had no `served`. Its `current` was also set by training. */
+type StoredRecord = Omit<VersionRecord, "served"> & { served?: string[]; current?: boolean };
+
 async function records({ versions }: Stores): Promise<VersionRecord[]> {
-  const all = (await result(versions.getAll())) as VersionRecord[];
-  return all.filter(({ blobs }) => typeof blobs === "object" && blobs !== null);
+  const stored = (await result(versions.getAll())) as StoredRecord[];
+  const all = stored.filter(({ blobs }) => typeof blobs === "object" && blobs !== null);
+  const rank = ({ asked, current }: StoredRecord) => 2 * Number(asked) + Number(current === true);
+  all.sort((a, b) => rank(b) - rank(a) || b.used - a.used);
+  const known = new Set(all.filter(({ served }) => served).map(({ task }) => task));
+  return all.map((record) => {
+    const isLikeliest = !known.has(record.task);
+    known.add(record.task);
+    return { ...record, served: record.served ?? (isLikeliest ? [""] : []) };
+  });
 }
 
-/** The records to keep: `saved`, then current versions, then the most recently used. */
-function survivors(saved: VersionRecord, others: VersionRecord[]): VersionRecord[] {
+/** The records to keep: `saved`, then those that are served, then the most recently used. */
+function survivors(saved: VersionRecord, others: VersionRecord[], isWhole: boolean): VersionRecord[] {
+  const isServed = ({ served }: VersionRecord) => Number(served.length > 0);
   const ranked = others
-    .map((each) => (saved.current && each.task === saved.task ? { ...each, current: false } : each))
-    .filter(({ current, asked }) => current || asked)
-    .sort((a, b) => Number(b.current) - Number(a.current) || b.used - a.used);
+    .flatMap((each) => {
+      if (each.task !== saved.task) return each;
+      const served = each.served.filter((schema) => !saved.served.includes(schema));
+      const isOutdated = isWhole && each.version < saved.version && !each.asked && served.length === 0;
+      return isOutdated ? [] : { ...each, served };
+    })
+    .sort((a, b) => isServed(b) - isServed(a) || b.used - a.used);
   const kept = [saved];
   for (const record of ranked) {
     const bytes = Object.values(blobsOf([...kept, record])).reduce((sum, size) => sum + size, 0);
@@ -73,6 +89,10 @@ export class VersionCache {
   #stalled = 0;
   #closed = false;
   #saving: Promise<unknown> = Promise.resolve();
+  /** What the server has said of versions that are still being downloaded. */
+  #served: { task: string; version: number; schema: string }[] = [];
+  /** Whether this platform can store anything. */
+  readonly works = typeof indexedDB !== "undefined";
 
   constructor(databaseName: Database, shardBytes = SHARD_BYTES) {
     this.#name = databaseName;
@@ -83,13 +103,17 @@ export class VersionCache {
     return this.attempt("read", ({ blobs }) => result(blobs.get(digest)));
   }
 
-  /** The `info` of that version, or else of the current one, or else of the last used. */
-  version(task: string, version: number | undefined): Promise<unknown> {
-    return this.attempt("read", async (stores) => {
-      const own = (await records(stores)).filter((each) => each.task === task);
-      if (version !== undefined) return own.find((each) => each.version === version)?.info;
-      return (own.find(({ current }) => current) ?? own.sort((a, b) => b.used - a.used)[0])?.info;
-    });
+  /** The `info` of that version, or else of the one that the server last gave for the schema. */
+  version(task: string, version: number | undefined, schema: string): Promise<unknown> {
+    const isWanted = (each: VersionRecord) =>
+      each.task === task && (version === undefined ? each.served.includes(schema) : each.version === version);
+    return this.attempt("read", async (stores) => (await records(stores)).find(isWanted)?.info);
+  }
+
+  /** Makes this version the schema's, once it has been saved whole. */
+  serve(task: string, version: number, schema: string): void {
+    this.#served = this.#served.filter((each) => each.task !== task || each.schema !== schema);
+    this.#served.push({ task, version, schema });
   }
 
   /**
@@ -102,15 +126,18 @@ export class VersionCache {
     info: Uint8Array,
     blobs: Downloads,
     shards: Downloads,
-    purpose: "training" | "latest" | "numbered" | "part",
+    purpose: "training" | "asked" | "part",
   ): void {
+    const isWhole = purpose !== "part";
+    const due = this.#served.filter((each) => isWhole && each.task === task && each.version === version);
+    this.#served = this.#served.filter((each) => !due.includes(each));
     this.#saving = this.attempt("create", async (stores) => {
       const all = await records(stores);
       const known = blobsOf(all);
       const sizes = blobs.map(([digest, bytes]) => [digest, bytes?.length ?? known[digest]] as const);
       if (sizes.some(([, size]) => size === undefined)) return;
       const old = all.find((each) => each.task === task && each.version === version);
-      const asked = purpose === "latest" || purpose === "numbered";
+      const asked = purpose === "asked";
       // Training may get rounded weights, which must not replace the exact ones.
       const exact = !asked && old?.asked ? old : undefined;
       const stored = new Map(all.flatMap((each) => Object.entries(each.shards ?? {})));
@@ -125,13 +152,14 @@ export class VersionCache {
         info: exact?.info ?? info,
         blobs: exact?.blobs ?? (Object.fromEntries(sizes) as Record<string, number>),
         shards: own,
-        current: purpose === "training" || purpose === "latest" || old?.current === true,
+        served: [...new Set([...(old?.served ?? []), ...due.map(({ schema }) => schema)])],
         asked: asked || old?.asked === true,
         used: Date.now(),
       };
       const kept = survivors(
         saved,
         all.filter((each) => each !== old),
+        isWhole,
       );
       const needed = limitShards(kept, this.#shardBytes);
       for (const digest in blobsOf(kept)) needed.add(digest);

@@ -164,7 +164,7 @@ export async function connectWith(
       checkOpen();
       return host.holding(async () => {
         if (!account.isKnown) await identify(PATIENCE_WITH_CACHE);
-        return wrapModel(host, await host.call("model", [task, options.version]));
+        return wrapModel(host, await host.call("model", [task, options.version, options.schema]));
       });
     },
     async keep(name, model) {

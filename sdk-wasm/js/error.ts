@@ -38,6 +38,11 @@ export type ErrorCode =
   | "out-of-order"
   | (string & {});
 
+/** Leaves out the middle of a very long message, which may quote whatever the caller passed. */
+function abridged(message: string): string {
+  return message?.length > 2000 ? `${message.slice(0, 400)}…${message.slice(-400)}` : message;
+}
+
 /** Every failure of the SDK. Its `message` names the cause. */
 export class CoveyError extends Error {
   /** Tells it from other errors where `instanceof` cannot. */
@@ -47,7 +52,7 @@ export class CoveyError extends Error {
 
   /** A `data`, `token` or `mayTrain` function may throw one, which then is the call's error. */
   constructor(code: ErrorCode, message: string, options?: { cause?: unknown }) {
-    super(message, options);
+    super(abridged(message), options);
     this.code = code;
   }
 }

@@ -56,7 +56,7 @@ export interface Methods {
   /** Gets a token if there is none, for as long as a request would try or for so many milliseconds. */
   authenticate(limit: number | undefined): void;
   status(task: string): string;
-  model(task: string, version: number | undefined): LoadedModel;
+  model(task: string, version: number | undefined, schema: string | undefined): LoadedModel;
   keep(name: string, parts: ModelParts): void;
   kept(name: string): LoadedModel | undefined;
   discard(name: string): void;

@@ -70,7 +70,7 @@ const RULES = {
   },
   evaluate: { version: count(0), ...visit },
   report: visit,
-  model: { version: count(0) },
+  model: { version: count(0), schema: text },
   fit: {
     loss: [
       "a name, or { output: NAME }",

@@ -160,7 +160,8 @@ export function serve(
         });
       }),
     status: (_, task) => onClient(({ client }) => client.status(task)),
-    model: (_, task, version) => onClient(async ({ client }) => adopt(await client.model(task, version))),
+    model: (_, task, version, schema) =>
+      onClient(async ({ client }) => adopt(await client.model(task, version, schema))),
     async keep(_, name, parts) {
       await onKept(`keep "${name}"`, "create", (kept) => kept.put(parts, name));
     },

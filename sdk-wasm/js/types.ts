@@ -205,7 +205,7 @@ export interface TrainResult {
 
 /** The options of `client.evaluate`. */
 export interface EvaluateOptions extends Omit<TrainOptions, "rounds" | "preview"> {
-  /** Default: as for `client.model`, or the version that others began to score moments ago. */
+  /** Default: the published version, else the latest, or one that others began to score moments ago. */
   version?: number | undefined;
 }
 
@@ -214,8 +214,10 @@ export type ReportOptions = Omit<TrainOptions, "rounds" | "preview">;
 
 /** The options of `client.model`. */
 export interface ModelOptions {
-  /** Default: the latest. */
+  /** Default: the one that is published for the schema, or else its latest that has been trained. */
   version?: number | undefined;
+  /** The `data.schema` that this page's data has. It then never gets a model of another. */
+  schema?: string | undefined;
 }
 
 /** A client of one aggregator. */

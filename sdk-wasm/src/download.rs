@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
-use covey_shared::Digest;
 use covey_shared::wire::ModelInfo;
-use futures_util::future::try_join3;
+use covey_shared::{Code, Digest};
+use futures_util::future::{join, try_join3};
 
 use crate::platform::{hash, is_offline, within};
 use crate::tables::Tables;
 use crate::transport::{Endpoint, FIRST_PATIENCE};
-use crate::{Client, Error, LocalModel};
+use crate::{Client, Error, LocalModel, data};
 
 /// How long the server may take to name its version when a cached one could stand in.
 const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(2);
@@ -55,8 +55,8 @@ pub(crate) struct Loaded {
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Training,
-    Latest,
-    Numbered,
+    /// By the app, to predict with or to score.
+    Asked,
     /// Some of its shards, which changes nothing else.
     Part,
 }
@@ -66,47 +66,69 @@ impl Purpose {
     pub fn name(self) -> &'static str {
         match self {
             Self::Training => "training",
-            Self::Latest => "latest",
-            Self::Numbered => "numbered",
+            Self::Asked => "asked",
             Self::Part => "part",
         }
     }
 }
 
 impl Client {
-    /// Downloads that version, or the latest. With the server out of reach, gives a cached one.
-    pub async fn model(&self, task: &str, version: Option<u32>) -> Result<SharedModel, Error> {
+    /// Downloads that version, or else the one that the server has for data of this schema. With
+    /// the server out of reach, gives a cached one.
+    pub async fn model(
+        &self,
+        task: &str,
+        version: Option<u32>,
+        schema: Option<&str>,
+    ) -> Result<SharedModel, Error> {
+        let key = schema.unwrap_or_default();
         let cached = match &self.cache {
-            Some(cache) => cache.version(task, version).await,
+            Some(cache) => cache.version(task, version, key).await,
             None => None,
         };
         let hurried = cached.is_some() || is_offline();
         let patience = Some(if hurried { Duration::ZERO } else { FIRST_PATIENCE });
         let endpoint = Endpoint { transport: &self.transport, task, patience, reporter: None };
-        let purpose = if version.is_some() { Purpose::Numbered } else { Purpose::Latest };
 
         let limit = cached.is_some().then_some(PATIENCE_WITH_CACHE);
-        let fresh = match within(limit, endpoint.model(version)).await {
-            Some(Ok(info)) => self.shared(endpoint, &info, purpose).await,
+        let fresh = match within(limit, endpoint.model(version, schema)).await {
+            Some(Ok(info)) => {
+                if let (Some(cache), None) = (&self.cache, version) {
+                    cache.serve(task, info.version, key);
+                }
+                self.shared(endpoint, &info).await
+            }
             Some(Err(error)) => Err(error),
             None => Err(self.transport.unreachable("it does not answer".into())),
         };
-        match (fresh, cached) {
-            (Err(Error::Network { .. }), Some(info)) => self.shared(endpoint, &info, purpose).await,
-            (fresh, _) => fresh,
+        let (Err(Error::Network { .. }), Some(info)) = (&fresh, cached) else { return fresh };
+        let model = self.shared(endpoint, &info).await?;
+        // The server would have checked this of a version that was asked for by number.
+        if let (Some(_), Some(named)) = (version, schema)
+            && data::parse(&model.data)?.schema.is_some_and(|own| own != named)
+        {
+            let message = format!("version {} is not of schema {named:?}", info.version);
+            return Err(Error::Refused { code: Code::SchemaMismatch.as_str().into(), message });
         }
+        Ok(model)
     }
 
-    async fn shared(
-        &self,
-        endpoint: Endpoint<'_>,
-        info: &ModelInfo,
-        purpose: Purpose,
-    ) -> Result<SharedModel, Error> {
+    async fn shared(&self, endpoint: Endpoint<'_>, info: &ModelInfo) -> Result<SharedModel, Error> {
         let mut loaded = None;
-        self.load(endpoint, info, purpose, &mut loaded).await?;
+        self.load(endpoint, info, Purpose::Asked, &mut loaded).await?;
         let Loaded { model, data, tables, .. } = loaded.expect("it was just loaded");
         Ok(SharedModel { model, version: info.version, data, tables })
+    }
+
+    /// Whether a version that is trained on is also the one that pages get, and so may stand in for
+    /// the server. It is not while another is published.
+    async fn is_served(&self, endpoint: Endpoint<'_>, info: &ModelInfo, purpose: Purpose) -> bool {
+        if !matches!((purpose, &self.cache), (Purpose::Training, Some(cache)) if cache.works()) {
+            return false;
+        }
+        let endpoint = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..endpoint };
+        let answer = within(Some(PATIENCE_WITH_CACHE), endpoint.model(None, None)).await;
+        matches!(answer, Some(Ok(served)) if served.version == info.version)
     }
 
     /// Leaves that version in `slot`, reusing the graph that is there, and gives its weights,
@@ -125,8 +147,12 @@ impl Client {
             fresh.extend(downloaded.then(|| (digest, bytes.clone())));
             bytes
         };
-        let weights = self.blob(endpoint, info.weights);
-        let (loaded, weights) = match slot {
+        let weights = async {
+            let is_served = self.is_served(endpoint, info, purpose);
+            let (weights, is_served) = join(self.blob(endpoint, info.weights), is_served).await;
+            Ok::<_, Error>((weights?, is_served))
+        };
+        let (loaded, (weights, is_served)) = match slot {
             Some(loaded) => (loaded, weights.await?),
             empty => {
                 let (graph, data) =
@@ -138,6 +164,11 @@ impl Client {
                 (empty.insert(Loaded { model, data, tables: None, digests }), weights)
             }
         };
+        if let (Some(cache), true) = (&self.cache, is_served) {
+            for schema in ["", &data::parse(&loaded.data)?.schema.unwrap_or_default()] {
+                cache.serve(endpoint.task, info.version, schema);
+            }
+        }
         let weights = info.read_weights(&note(info.weights, weights));
         if let Some(digest) = info.tables {
             let manifest = note(digest, self.blob(endpoint, digest).await?);

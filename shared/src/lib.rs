@@ -2,6 +2,7 @@
 //! updates, both sides of secure aggregation and privacy accounting. Nothing here does I/O or reads
 //! a clock.
 
+mod abridge;
 pub mod data;
 pub mod encoding;
 pub mod evaluation;
@@ -20,6 +21,7 @@ pub mod training;
 pub mod weights;
 pub mod wire;
 
+pub use abridge::abridged;
 pub use covey_vector as vector;
 pub use ids::{CohortId, Digest, Ticket};
 pub use refusal::{Code, Refusal};

@@ -7,7 +7,7 @@ use covey_shared::data::Data;
 use covey_shared::privacy::{Calibration, Mechanism, Promise};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
-use covey_shared::{Code, Refusal};
+use covey_shared::{Code, Refusal, abridged};
 use serde_json::{Value, json};
 
 /// Keys of `[data]` that say how to read a file or which rows count, and not what a value means.
@@ -46,8 +46,8 @@ fn differences(key: &str, old: &Value, new: &Value) -> Vec<Difference> {
 pub fn log_changes(old: &Task, new: &Task) {
     let task = &new.name;
     for Difference { key, old, new } in differences("", &json!(old), &json!(new)) {
-        let [old, new] = [old, new].map(|value| Refusal::abridged(value.to_string()));
-        tracing::info!(task, key = Refusal::abridged(key), %old, %new, "changed a setting");
+        let [old, new] = [old, new].map(|value| abridged(value.to_string()));
+        tracing::info!(task, key = abridged(key), %old, %new, "changed a setting");
     }
 }
 

@@ -46,7 +46,7 @@ impl Logs {
 
     /// Says why the command failed.
     pub fn report(self, error: &anyhow::Error) {
-        let cause = covey_shared::Refusal::abridged(format!("{error:#}"));
+        let cause = covey_shared::abridged(format!("{error:#}"));
         match self.log_format {
             Format::Text => eprintln!("error: {cause}"),
             Format::Json => tracing::error!("{cause}"),

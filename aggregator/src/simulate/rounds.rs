@@ -65,7 +65,7 @@ impl Simulation {
         for round in 1..=rounds.unwrap_or(u32::MAX) {
             let committed = self.commit(round, &mut visits).await;
             let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
-            let mut model = reader.model(&name, Some(round)).await?;
+            let mut model = reader.model(&name, Some(round), None).await?;
             let score = self.population.score(&reader, &name, &mut model).await?;
             if let Some(accuracy) = score.test_accuracy {
                 bar.set_message(format!("test accuracy {:.2}%", accuracy * 100.0));

@@ -241,6 +241,7 @@ impl Tables<'_> {
             rows,
             shards,
             written,
+            unstored: (unstored > 0).then_some(unstored),
         }))
     }
 }

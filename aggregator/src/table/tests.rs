@@ -90,7 +90,7 @@ async fn a_full_table_refuses_an_import_and_lets_a_round_go_on() {
     assert!(refusal.contains("100005 rows"), "{refusal}");
     let sums = keys.map(|key| (key, vec![0.5; 2])).collect();
     let record = tables.edit(0, items, Edit::Step(&sums, 1.0)).await.unwrap().unwrap();
-    assert_eq!(record.rows, 100_000);
+    assert_eq!((record.rows, record.unstored), (100_000, Some(5)));
     let known = &tables.made.last().unwrap().bytes;
     assert_eq!(covey_shared::weights::from_bytes(&known[size_of::<u64>()..]), [1.5, 2.5]);
 }

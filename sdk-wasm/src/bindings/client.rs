@@ -112,7 +112,13 @@ impl WasmClient {
         self.0.status(&task).await
     }
 
-    pub async fn model(&self, task: String, version: Option<u32>) -> Result<WasmModel, Error> {
-        self.0.model(&task, version).await.map(|shared| WasmModel::shared(shared, &self.0))
+    pub async fn model(
+        &self,
+        task: String,
+        version: Option<u32>,
+        schema: Option<String>,
+    ) -> Result<WasmModel, Error> {
+        let shared = self.0.model(&task, version, schema.as_deref()).await;
+        shared.map(|shared| WasmModel::shared(shared, &self.0))
     }
 }

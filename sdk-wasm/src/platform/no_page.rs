@@ -47,7 +47,15 @@ impl Cache {
         match *self {}
     }
 
-    pub async fn version(&self, _task: &str, _: Option<u32>) -> Option<ModelInfo> {
+    pub async fn version(&self, _task: &str, _: Option<u32>, _schema: &str) -> Option<ModelInfo> {
+        match *self {}
+    }
+
+    pub fn serve(&self, _task: &str, _version: u32, _schema: &str) {
+        match *self {}
+    }
+
+    pub fn works(&self) -> bool {
         match *self {}
     }
 

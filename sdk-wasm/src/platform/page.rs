@@ -35,7 +35,12 @@ extern "C" {
     #[wasm_bindgen(method, js_name = blob)]
     async fn js_blob(this: &Cache, digest: String) -> JsValue;
     #[wasm_bindgen(method, js_name = version)]
-    async fn js_version(this: &Cache, task: &str, version: Option<u32>) -> JsValue;
+    async fn js_version(this: &Cache, task: &str, version: Option<u32>, schema: &str) -> JsValue;
+    /// Makes this version the schema's, once it has been saved.
+    #[wasm_bindgen(method)]
+    pub(crate) fn serve(this: &Cache, task: &str, version: u32, schema: &str);
+    #[wasm_bindgen(method, getter)]
+    pub(crate) fn works(this: &Cache) -> bool;
     #[wasm_bindgen(method, js_name = save)]
     fn js_save(
         this: &Cache,
@@ -102,9 +107,14 @@ impl Cache {
         bytes(self.js_blob(digest.to_string()).await).map(Bytes::from)
     }
 
-    /// That version, or else the one that the server last gave as its current one.
-    pub(crate) async fn version(&self, task: &str, version: Option<u32>) -> Option<ModelInfo> {
-        match Reply::decode(&bytes(self.js_version(task, version).await)?) {
+    /// That version, or else the one that the server last gave for the schema.
+    pub(crate) async fn version(
+        &self,
+        task: &str,
+        version: Option<u32>,
+        schema: &str,
+    ) -> Option<ModelInfo> {
+        match Reply::decode(&bytes(self.js_version(task, version, schema).await)?) {
             Ok(Reply::Model(info)) => Some(info),
             _ => None,
         }

@@ -64,9 +64,16 @@ impl Endpoint<'_> {
         Ok(reply)
     }
 
-    pub async fn model(self, version: Option<u32>) -> Result<ModelInfo, Error> {
+    pub async fn model(
+        self,
+        version: Option<u32>,
+        schema: Option<&str>,
+    ) -> Result<ModelInfo, Error> {
         let mut url = self.transport.url(&["tasks", self.task, "model"]);
         url.set_query(version.map(|version| format!("version={version}")).as_deref());
+        if let Some(schema) = schema {
+            url.query_pairs_mut().append_pair("schema", schema);
+        }
         match decode(&self.exchange(get(url, MESSAGE_TIMEOUT), true).await?)? {
             Reply::Model(info) => Ok(info),
             _ => Err(Error::unexpected_reply("a request for a model")),
