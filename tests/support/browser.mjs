@@ -26,11 +26,13 @@ export function launch({ webgpu = true } = {}) {
   });
 }
 
-/** Serves the checkout on loopback, and opens tabs on it. */
+/** Serves the checkout on loopback, with any more `folders` under their keys, and opens tabs on it. */
 export async function startBrowser(options) {
   const site = createServer(async (request, response) => {
     const { pathname } = new URL(request.url, "http://127.0.0.1");
-    const body = pathname === "/" ? PAGE : await readFile(join(root, pathname)).catch(() => undefined);
+    const [, first, ...rest] = pathname.split("/");
+    const file = join(options?.folders?.[first] ?? join(root, first), ...rest);
+    const body = pathname === "/" ? PAGE : await readFile(file).catch(() => undefined);
     response
       .writeHead(body ? 200 : 404, { "content-type": TYPES[extname(pathname)] ?? "text/html" })
       .end(body);
