@@ -45,7 +45,7 @@ impl Site {
     /// The requests from now on bear this subject's token.
     fn log_in(&mut self, subject: &str) {
         let claims = json!({ "sub": subject, "tasks": "t", "exp": get_current_timestamp() + 3600 });
-        let key = EncodingKey::from_secret(SECRET.as_bytes());
+        let key = EncodingKey::from_secret(SECRET.as_bytes()).unwrap();
         let token = jsonwebtoken::encode(&Header::default(), &claims, &key).unwrap();
         let headers =
             HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
