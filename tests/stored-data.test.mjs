@@ -11,7 +11,7 @@ import { promisify } from "node:util";
 
 import { freePort } from "../tools/daemons.mjs";
 import { sql } from "../tools/services.mjs";
-import { refused } from "./support/blobs.mjs";
+import { refused, stop } from "./support/blobs.mjs";
 import { startProxy, until } from "./support/server.mjs";
 import { hashes, newSite, newStorage } from "./support/site.mjs";
 
@@ -107,11 +107,14 @@ test("pg_dump and then a copy of the blobs restore a cluster", async (t) => {
     first.database,
   ]);
   await server.train("t", 1);
+  await stop(server);
   cpSync(site.path("blobs"), site.path("copy"), { recursive: true });
-  await server.kill();
 
   await exec("pg_restore", ["--dbname", second.database, site.path("dump")]);
   const restored = await site.serve(flags(second, "copy"));
+  assert.match((await restored.show("t")).mismatch, /older than its blobs/);
+  await site.run(["reclaim", ...flags(second, "copy")]);
+  await until("the warning has gone", async () => !(await restored.show("t")).mismatch);
   assert.deepEqual(await restored.contents(), contents);
   await assertTrainsOn(restored);
 });

@@ -1,5 +1,6 @@
 //! Frees storage in the background. A task's host prunes its blobs, and the oldest node sweeps.
-//! Every node stamps the blob store, by which an older copy of the database knows not to.
+//! Every node stamps the blob store, by which an older copy of the database learns that it is
+//! one and must delete nothing.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -11,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Cluster;
 use crate::retry::{BACKGROUND_LIMIT, in_time};
-use crate::store::{Store, StoreError, StoredTask};
+use crate::store::{COMPARE_PERIOD, Store, StoreError, StoredTask};
 
 /// A sweep lists the whole blob store.
 const SWEEP_PERIOD: Duration = Duration::from_secs(60 * 60);
@@ -22,8 +23,6 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(60);
 const IDLE_TASKS_AT_ONCE: usize = 20;
 /// Changes that come closer together than this share a stamp.
 const STAMP_PERIOD: Duration = Duration::from_millis(500);
-/// How often an idle node looks for another copy's stamps.
-const COMPARE_PERIOD: Duration = Duration::from_secs(5);
 /// A server starts and stops without a stamp if the storage takes longer.
 const STAMP_LIMIT: Duration = Duration::from_secs(10);
 

@@ -109,7 +109,12 @@ async fn score(
             }
         }
     };
-    let (weights, runtime) = (blob(head.weights).await?, Handle::current());
+    let weights = match blob(head.weights).await {
+        // The later versions must not wait for these.
+        Err(lost @ StoreError::Lost(_)) => return give_up(lost.into()),
+        weights => weights?,
+    };
+    let runtime = Handle::current();
     compute(move || runtime.block_on(exam.sit(&weights.bytes))).await.or_else(give_up)
 }
 

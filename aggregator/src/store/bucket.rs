@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -31,6 +32,8 @@ pub(super) struct Pairing {
     database_id: OnceCell<String>,
     has_failed_write: AtomicBool,
     pub generation: Mutex<Generation>,
+    /// When another server must have seen this one's first stamp.
+    pub noticed: OnceLock<Instant>,
 }
 
 /// A blob store's address.
@@ -168,6 +171,8 @@ impl Store {
     }
 
     pub(super) async fn put(&self, object: &str, bytes: Bytes) -> Result<(), StoreError> {
+        // Set first, so that a write which hangs until it is dropped counts too.
+        self.pairing.has_failed_write.store(true, Ordering::Relaxed);
         let written = self.blobs.put(&object.into(), bytes.into()).await;
         self.pairing.has_failed_write.store(written.is_err(), Ordering::Relaxed);
         Ok(written.map(drop)?)

@@ -328,7 +328,10 @@ impl Store {
         transaction.commit().await?;
         // There may be thousands, and what is left behind is collected as an orphan.
         let store = self.clone();
-        tokio::spawn(async move { store.discard(objects).await });
+        tokio::spawn(async move {
+            store.until_noticed().await;
+            store.discard(objects).await
+        });
         Ok(())
     }
 

@@ -53,6 +53,7 @@ use rand::rngs::SysRng;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use shards::TableChange;
+pub use stamps::COMPARE_PERIOD;
 pub use tasks::{StoredTask, shape_of};
 pub use versions::{Commit, Head};
 

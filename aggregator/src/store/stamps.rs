@@ -10,7 +10,7 @@
 //! writes itself, and what it keeps does not grow.
 
 use std::collections::HashSet;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -29,6 +29,13 @@ const FOLDER: &str = "stamps";
 const PREFIX_DIGITS: usize = 8;
 /// Rows outlive their objects by this many stamps, for a slow listing or a write that lands late.
 const SPARE_ROWS: i64 = 1000;
+
+/// What a blob store has refused to delete is tried again a few at a time.
+const MOST_DELETED: usize = 32;
+/// How often an idle node looks for another copy's stamps.
+pub const COMPARE_PERIOD: Duration = Duration::from_secs(5);
+/// Within this, a server that runs on another copy has seen a stamp and left one in answer.
+const NOTICE_TIME: Duration = COMPARE_PERIOD.saturating_mul(2);
 
 const OLDER_DATABASE: &str = "another copy of the database has used the blob store, so this one is \
                               older than its blobs or is served beside that copy";
@@ -215,13 +222,24 @@ impl Store {
         self.check_owner().await?;
         let update = sqlx::query("UPDATE stamps SET written = 1 WHERE name = $1");
         update.bind(&name).execute(&self.database).await?;
+        // A database that had no stamp yet has no copy that is being served.
+        let wait = if last > 0 { NOTICE_TIME } else { Duration::ZERO };
+        self.pairing.noticed.get_or_init(|| Instant::now() + wait);
 
         let oldest = stamps.iter().map(|stamp| stamp.number).min().unwrap_or(number);
         let delete = sqlx::query("DELETE FROM stamps WHERE number < $1");
         delete.bind(oldest - SPARE_ROWS).execute(&self.database).await?;
-        let old = stamps.into_iter().filter(|stamp| stamp.number < last);
+        let old = stamps.into_iter().filter(|stamp| stamp.number < last).take(MOST_DELETED);
         self.delete_objects(old.map(|stamp| stamp.name).collect()).await;
         Ok(())
+    }
+
+    /// Waits until a server that runs on another copy of the database must have noticed this one.
+    /// A copy of an idle database lacks no stamp, so until then it passes for the original.
+    pub(super) async fn until_noticed(&self) {
+        if let Some(&noticed) = self.pairing.noticed.get() {
+            tokio::time::sleep_until(noticed.into()).await;
+        }
     }
 
     /// For data of format 1, which has no stamps. Blobs that no row names and that were written
