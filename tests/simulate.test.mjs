@@ -1,4 +1,4 @@
-/** The simulator's clients: their speeds, and their local parameters. */
+/** The simulator's clients: their speeds, their local parameters, and their noise. */
 
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
@@ -10,7 +10,7 @@ import { promisify } from "node:util";
 
 import { covey } from "../tools/build.mjs";
 import { root } from "../tools/run.mjs";
-import { random } from "./support/updates.mjs";
+import { DENSE, examples, random } from "./support/updates.mjs";
 
 const folder = mkdtempSync(join(tmpdir(), "covey-test-"));
 after(() => rmSync(folder, { recursive: true }));
@@ -72,4 +72,20 @@ test("each client is scored with its own local parameters", async () => {
   const accuracy = async (more) => (await simulate(settings + more, "--rounds 3")).at(-1).test_accuracy;
   assert.ok((await accuracy("\nlocal = ['3']")) > 0.85);
   assert.ok((await accuracy("")) < 0.7);
+});
+
+test("a task that states only its epsilon learns", async () => {
+  const [{ x, y }, features] = [examples(4000, 1), Array.from({ length: 13 }, (_, i) => `x${i}`)];
+  const lines = Array.from(y, (label, row) => [...x.subarray(13 * row, 13 * row + 13), label]);
+  writeFileSync(join(folder, "wide.csv"), [[...features, "y"], ...lines].join("\n"));
+  const data = `[data]\nfeatures = ${JSON.stringify(features)}\nlabel = "y"`;
+  const task = `name = "t"\nmodel = ${JSON.stringify(DENSE)}\n${data}\n[train]\nlearning_rate = 1.0`;
+  const accuracy = async (settings) => {
+    writeFileSync(join(folder, "task.toml"), `${task}\n${settings}`);
+    const args = "simulate task.toml --data wide.csv --rounds 12".split(" ");
+    const { stdout } = await promisify(execFile)(covey, args, { cwd: folder });
+    return JSON.parse(stdout.trim().split("\n").pop()).test_accuracy;
+  };
+  const [exact, noised] = [await accuracy(""), await accuracy("[privacy]\nepsilon = 8")];
+  assert.ok(exact > 0.65 && noised > exact - 0.1, `${noised} with noise, and ${exact} without`);
 });

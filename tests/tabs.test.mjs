@@ -164,9 +164,9 @@ test("the bytes that a tab uploads are uniform and unrelated to its update", asy
   const data = examples(20, 1, 784);
   const results = await Promise.all(tabs.slice(0, 3).map((tab) => train(tab, url, data, { preview: 500 })));
 
-  // The first round has a 64-bit lane for each value and six more, and they end the message.
+  // The first round has a 64-bit lane for each value and 38 more, and they end the message.
   const update = await localUpdate(openFile(model), data);
-  const vectors = uploads.map((body) => body.subarray(-8 * (update.length + 6)));
+  const vectors = uploads.map((body) => body.subarray(-8 * (update.length + 38)));
   assert.equal(vectors.length, 3);
   assert.ok(uploads[0].length - vectors[0].length < 100);
   for (const { events } of results) {

@@ -39,7 +39,8 @@ fn check_shows_what_follows_from_a_task() {
     .unwrap();
     let figures = json!([report["parameters"], report["neighbours"], report["threshold"]]);
     assert_eq!(figures, json!([785 * 200 + 201 * 200 + 201 * 10, 74, 24]));
-    assert!((0..100).contains(&(report["upload_bytes"].as_i64().unwrap() - 4 * 199_210)));
+    // Whole blocks of 16 bytes, with 37 totals and the closing bits.
+    assert_eq!(report["upload_bytes"], 4 * 199_212 + 8 * 38);
 
     let external = task_folder("external.onnx", "");
     assert!(succeeds(&mut covey(external.path(), &["check", "task.toml"])).contains("is valid"));

@@ -89,7 +89,7 @@ async fn a_narrow_ring_is_packed_on_the_wire_and_recovers_from_an_overflow() {
 
     let history = server.status().await["history"].take();
     assert_eq!(json!([0, 1, 2, 3].map(|round| &history[round]["bits"])), json!([64, 11, 11, 64]));
-    assert_eq!(history[1]["upload_bytes"], (old.len() * 11).div_ceil(8) + 64);
+    assert_eq!(history[1]["upload_bytes"], (old.len() * 11).div_ceil(8) + 8 * 40);
 }
 
 fn bench(options: &str) -> Result<Value, String> {
