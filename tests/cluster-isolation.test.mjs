@@ -63,12 +63,28 @@ async function breakOneBlobStore(scene, role, decide) {
 
 const refuseWrites = ({ method }) => method === "PUT" && { status: 403 };
 
-describe("a cluster", { concurrency: 4 }, () => {
+describe("a cluster", { concurrency: 6 }, () => {
   for (const step of ["gathering", "share"])
     scenario(`goes on when its nodes lose each other at the ${step}`, (scene) => partition(scene, step));
 
   scenario("takes the cohorts of a node whose blob store is silent", (scene) =>
     breakOneBlobStore(scene, ROLES[1], () => "stall"),
+  );
+  scenario("takes the cohorts of a node whose writes of blobs hang", (scene) =>
+    breakOneBlobStore(scene, ROLES[1], ({ method }) => method === "PUT" && "stall"),
+  );
+  scenario(
+    "answers nginx in time while the blob store is silent, so as not to pass for frozen",
+    async (scene) => {
+      const { cluster, store, visitors } = await scene.start({ size: 1 });
+      await visitors.round();
+      const [{ weights }] = await cluster.rows("SELECT weights FROM versions WHERE version = 0");
+      const download = () => fetch(`${cluster.nginx.url}/v1/tasks/t/blobs/${weights}`);
+      const mend = store.answer(() => "stall");
+      assert.match((await (await download()).json()).message, /has no answer yet/);
+      mend();
+      assert.equal((await download()).status, 200);
+    },
   );
   scenario("takes the task of a node that may not write blobs", (scene) =>
     breakOneBlobStore(scene, ROLES[0], refuseWrites),

@@ -63,6 +63,18 @@ test("no log names a client or its cohort, and nginx's shows which node fails", 
     for (const secret of secrets) assert.ok(!log.includes(secret), `${secret} is in:\n${log}`);
 });
 
+test("an upload counts whose reply is trickled to a proxy that will not wait", async (t) => {
+  const server = await serve(t, [], { model: join(root, "examples/mnist/2nn.onnx") });
+  const impatient = await startProxy(t, server.url, ({ route, headers }) => {
+    if (route === "upload") headers.prefer = "wait=0";
+  });
+  const datasets = [1, 2, 3].map((seed) => examples(10, seed, 784));
+  const results = await Promise.all(datasets.map((data) => train(impatient, data)));
+  assert.deepEqual(results, Array(3).fill({ rounds: 1, reason: "done", version: 1 }));
+  const uploads = 'covey_http_requests_total{route="/v1/tasks/{task}/cohorts/{cohort}/upload",status="200"}';
+  assert.equal(await server.metric(uploads), 3);
+});
+
 /** The increments of HTTP/2's WINDOW_UPDATE frames for a stream (RFC 9113, sections 4.1 and 6.9). */
 function windowUpdates(bytes, stream) {
   const updates = [];

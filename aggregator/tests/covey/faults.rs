@@ -163,3 +163,27 @@ async fn a_slow_upload_makes_way_for_the_others_and_still_counts() {
     assert_eq!(join_all(members.into_iter().map(finish)).await, [COUNTED; 3]);
     assert_moved_by_the_honest(&server, &old).await;
 }
+
+#[tokio::test]
+async fn uploads_that_get_no_memory_are_read_into_files_and_still_count() {
+    let folder = task_folder(
+        "../../../examples/mnist/2nn.onnx",
+        "[round]\nclients = 8\nstep_timeout = '1m'",
+    );
+    let server = Server::spawn(Server::command(&folder).args(["--max-upload-memory", "1"]));
+    let old = server.weights().await;
+    let member = async |()| {
+        let (member, secrets) = Member::join(&server).await;
+        let (uploaded, upload) = member.mask(&server, secrets, &vec![0.25; old.len()], 1).await;
+        let body = Request::Upload(&upload).encode(&member.ticket);
+        let (mut socket, rest) = begin_upload(&server, &member, &body);
+        // Each has the memory for half a second in turn, so the last ones give up waiting for it.
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        socket.write_all(rest).unwrap();
+        let status = tokio::task::spawn_blocking(|| BufReader::new(socket).lines().next());
+        assert_eq!(status.await.unwrap().unwrap().unwrap(), "HTTP/1.1 200 OK");
+        member.finish(&server, uploaded, &upload).await
+    };
+    assert_eq!(join_all([(); 8].map(member)).await, [COUNTED; 8]);
+    assert_moved_by_the_honest(&server, &old).await;
+}
