@@ -106,6 +106,14 @@ test("without a token, a page opens the last user's storage only while it is off
   assert.deepEqual(await tab.evaluate(offline), [bias, bias]);
 });
 
+test("a model that was asked for arrives, though the client closes before its token does", async (t) => {
+  const { url } = await serveTask(t, MODEL, LOCAL.settings);
+  const client = await connect(url, { token: () => sign({ sub: "ann" }) });
+  const model = client.model("t");
+  client.close();
+  assert.equal((await model).version, 0);
+});
+
 test("with a server that is not local, a restarted Node program has its budget and parameters", async (t) => {
   const home = visitElsewhere(t);
   const server = await serveTask(t, MODEL, `${LOCAL.settings}${PRIVACY}1`);

@@ -1,8 +1,11 @@
 /** Whose storage a client uses: that of the app's `account`, or else that of its token's subject. */
 
-import { databaseName, erase, insist, LEDGERS, move, result, transact } from "./database.js";
+import { databaseName, erase, insist, LEDGERS, move, result, transact, within } from "./database.js";
 import { CoveyError } from "./error.js";
 import type { ConnectOptions } from "./types.js";
+
+/** How long the storage waits to hear whose it is. */
+export const TOKEN_PATIENCE = 30_000;
 
 /** What a browser remembers of a server's subjects, by the names of their databases. */
 interface Subjects {
@@ -86,7 +89,7 @@ export class Account {
 
   /** Erases the storage with `eraseRecords`, or else the database. */
   async forget(eraseRecords: (name: string) => Promise<void> = erase): Promise<void> {
-    if (!this.isKnown) await this.token().catch(() => undefined);
+    if (!this.isKnown) await within(TOKEN_PATIENCE, this.token()).catch(() => undefined);
     const name = await this.database(false);
     await eraseRecords(name);
     if (name === this.base) return;

@@ -1,6 +1,6 @@
 /** A client of one aggregator. */
 
-import { Account } from "./account.js";
+import { Account, TOKEN_PATIENCE } from "./account.js";
 import { feedExamples, feedRecords, type Feed } from "./data.js";
 import { CoveyError } from "./error.js";
 import { savesData } from "./gate.js";
@@ -78,7 +78,7 @@ export async function connectWith(
   }
 
   /** Learns whose storage to use. If that fails, the storage says so where it matters. */
-  async function identify(limit?: number): Promise<void> {
+  async function identify(limit: number): Promise<void> {
     if (account.isKnown) return;
     await host.call("authenticate", [limit]).catch(() => undefined);
   }
@@ -91,7 +91,7 @@ export async function connectWith(
   }
 
   function onKept<T>(call: () => Promise<T>): Promise<T> {
-    return inOrder(() => identify().then(call));
+    return inOrder(() => identify(TOKEN_PATIENCE).then(call));
   }
 
   async function visit(
@@ -163,7 +163,8 @@ export async function connectWith(
       checkOptions("model", options);
       checkOpen();
       return host.holding(async () => {
-        if (!account.isKnown) await identify(PATIENCE_WITH_CACHE);
+        // In order, so that a `close` meanwhile does not free the client before the call reaches it.
+        if (!account.isKnown) await inOrder(() => identify(PATIENCE_WITH_CACHE));
         return wrapModel(host, await host.call("model", [task, options.version, options.schema]));
       });
     },

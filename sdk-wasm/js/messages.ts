@@ -53,8 +53,8 @@ export interface TrainSettings extends GateRules {
 export interface Methods {
   connect(server: string, settings: ClientSettings): void;
   train(task: string, settings: TrainSettings): TrainResult;
-  /** Gets a token if there is none, for as long as a request would try or for so many milliseconds. */
-  authenticate(limit: number | undefined): void;
+  /** Gets a token if there is none, trying as a request does, for at most so many milliseconds. */
+  authenticate(limit: number): void;
   status(task: string): string;
   model(task: string, version: number | undefined, schema: string | undefined): LoadedModel;
   keep(name: string, parts: ModelParts): void;

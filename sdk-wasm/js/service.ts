@@ -144,7 +144,7 @@ export function serve(
     },
     authenticate: (_, limit) => onClient(({ client }) => client.authenticate(limit)),
     train: ({ stopper, report, ask }, task, options) =>
-      onClient(({ client, settings }) => {
+      onClient(({ client }) => {
         const activity = `${options.work}s ${task}`;
         return inTurn(activity, async () => {
           const gate = new Gate(options, ask);

@@ -103,8 +103,8 @@ impl WasmClient {
     }
 
     /// Gives up after `limit` milliseconds.
-    pub async fn authenticate(&self, limit: Option<u32>) -> Result<(), Error> {
-        let limit = limit.map(|millis| Duration::from_millis(millis.into()));
+    pub async fn authenticate(&self, limit: u32) -> Result<(), Error> {
+        let limit = Some(Duration::from_millis(limit.into()));
         within(limit, self.0.authenticate()).await.unwrap_or(Ok(()))
     }
 
