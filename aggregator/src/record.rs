@@ -41,7 +41,7 @@ pub struct RoundRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scaled_by: Option<f64>,
     /// The clients whose training reached NaN or infinity since the last round. Under `[privacy]`
-    /// it is an estimate, and 0 unless it stands out from the noise.
+    /// it is an estimate over up to 16 rounds, and 0 until that stands out from the noise.
     #[serde(default)]
     pub diverged: u32,
     pub bits: u8,

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use covey_shared::encoding::{Aggregate, Bounded, Clipping, Closing, Outliers};
+use covey_shared::encoding::{Aggregate, Bounded, Closing, Outliers};
 use covey_shared::{CohortId, weights};
 use tokio::sync::mpsc;
 
@@ -156,6 +156,8 @@ impl Committer {
         report.seconds.gather = seconds(turnout.gathering);
         report.dropped_by_step.train = turnout.lost;
         let Coordinator { cluster, stored, latest, .. } = &*self.coordinator;
+        let former = self.coordinator.rounds().basis().scale;
+        let diverged = aggregate.count_diverged(former).unwrap_or(turnout.diverged);
         let mut spent = None;
         if let Some(privacy) = &stored.task.privacy {
             aggregate.close_noised(privacy, stored.task.round.clients);
@@ -182,7 +184,7 @@ impl Committer {
                 tables,
                 outliers,
                 scaled_by,
-                diverged: aggregate.clipping.map_or(turnout.diverged, Clipping::diverged),
+                diverged,
                 staleness: turnout.staleness,
                 epsilon: spent.and_then(|spent| spent.epsilon),
                 // After a change of host, this one has not seen them all come.

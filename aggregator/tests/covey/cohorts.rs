@@ -79,7 +79,7 @@ async fn a_narrow_ring_is_packed_on_the_wire_and_recovers_from_an_overflow() {
         assert!(error(&old, &server.weights().await, &clients, 1.0) <= 0.04);
     }
     let old = server.weights().await;
-    let huge = vec![updates(old.len(), &[100], 5.0).remove(0); 20];
+    let huge = vec![updates(old.len(), &[100], 0.3).remove(0); 20];
     assert!(
         matches!(&server.round(&huge).await[0], Outcome::Aborted { cause } if cause.contains("did not fit"))
     );

@@ -11,6 +11,8 @@ use crate::vector::Vector;
 
 /// Noise alone passes this many of its deviations in one round of 30,000.
 const SIGNIFICANT: f64 = 4.0;
+/// A count that has not stood out after this many rounds is dropped, and its noise with it.
+const COUNTED_ROUNDS: u32 = 16;
 
 /// What noised sums say besides the update. Their other totals are unknown, and left at zero.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -18,11 +20,26 @@ pub struct Clipping {
     pub norm: f64,
     /// The updates that fitted the norm, less those that did not.
     votes: f64,
-    /// The clients that diverged, with noise of this variance.
     #[serde(default)]
-    diverged: f64,
-    #[serde(default)]
+    diverged: NoisedCount,
+}
+
+/// A count with noise of some variance, over some rounds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct NoisedCount {
+    count: f64,
     variance: f64,
+    rounds: u32,
+}
+
+impl NoisedCount {
+    fn add(self, other: Self) -> Self {
+        Self {
+            count: self.count + other.count,
+            variance: self.variance + other.variance,
+            rounds: self.rounds + other.rounds,
+        }
+    }
 }
 
 impl Clipping {
@@ -30,15 +47,8 @@ impl Clipping {
         Self {
             norm: self.norm,
             votes: self.votes + other.votes,
-            diverged: self.diverged + other.diverged,
-            variance: self.variance + other.variance,
+            diverged: self.diverged.add(other.diverged),
         }
-    }
-
-    /// An estimate, which is 0 unless it stands out from the noise.
-    pub fn diverged(self) -> u32 {
-        let stands_out = self.diverged > SIGNIFICANT * self.variance.sqrt();
-        if stands_out { self.diverged.round() as u32 } else { 0 }
     }
 }
 
@@ -63,16 +73,15 @@ impl Encoding {
         for ((place, run), lane) in sketch.picks(sum.len()).zip(lanes) {
             sum[place] = f64::from(lane) * (run as f64).sqrt() * self.range / noise.steps;
         }
-        let mut clipping = Clipping { norm: self.range, votes: 0.0, diverged: 0.0, variance: 0.0 };
+        let mut clipping = Clipping { norm: self.range, votes: 0.0, diverged: Default::default() };
         if noise.votes {
             clipping.votes = totals[0] as f64 / noise.vote() as f64;
         }
         if self.diverged {
             let draws = if noise.mechanism == Mechanism::Central { 1 } else { survivors };
             let one = noise.steps.floor();
-            clipping.diverged =
-                (totals[usize::from(noise.votes)] as f64 / one).min(survivors.into());
-            clipping.variance = noise.variance * f64::from(draws) / (one * one);
+            clipping.diverged.count = totals[usize::from(noise.votes)] as f64 / one;
+            clipping.diverged.variance = noise.variance * f64::from(draws) / (one * one);
         }
         Aggregate {
             sum,
@@ -97,6 +106,16 @@ impl Encoding {
 }
 
 impl Aggregate {
+    /// An estimate of the clients of a noised round that diverged. A count that does not stand out
+    /// from its noise gives 0, and is carried on from the `former` scale to the next.
+    pub fn count_diverged(&mut self, former: Scale) -> Option<u32> {
+        let all = self.clipping?.diverged.add(former.diverged.unwrap_or_default());
+        let stands_out = all.count > SIGNIFICANT * all.variance.sqrt();
+        let carried = NoisedCount { rounds: all.rounds + 1, ..all };
+        self.next.diverged = (!stands_out && carried.rounds < COUNTED_ROUNDS).then_some(carried);
+        Some(if stands_out { all.count.round() as u32 } else { 0 })
+    }
+
     /// Closes a private round that wanted this many `clients`. They are the denominator however
     /// many came, so a short round takes a shorter step, and not a noisier one.
     pub fn close_noised(&mut self, privacy: &Privacy, clients: u32) {

@@ -35,12 +35,14 @@ pub struct Outliers;
 /// What a task's rounds have shown to be normal.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Bounds {
-    /// Of the `[train]` that they hold for.
-    training: Digest,
+    /// Of the `[train]` and `[schedule]` that they hold for.
+    settings: Digest,
     /// `None` until a round's clients have all measured their updates.
     updates: Option<Sizes>,
-    /// `None` until a round has committed.
+    /// `None` until a round's mean has been taken as it was.
     mean: Option<Sizes>,
+    /// The rounds so far whose mean was scaled down.
+    scaled: i32,
 }
 
 /// How many clients had a size in each bin: of the trained values, and then of the statistics.
@@ -110,15 +112,15 @@ pub struct Closing<'a> {
 
 impl Scale {
     /// Other settings make updates of other sizes, so their bounds are found anew.
-    fn bounds_for(self, training: &Training) -> Bounds {
-        let training = Digest::of(serde_json::json!(training).to_string().as_bytes());
-        let known = self.bounds.filter(|bounds| bounds.training == training);
-        known.unwrap_or(Bounds { training, updates: None, mean: None })
+    fn bounds_for(self, Task { train, schedule, .. }: &Task) -> Bounds {
+        let settings = Digest::of(serde_json::json!([train, schedule]).to_string().as_bytes());
+        let known = self.bounds.filter(|bounds| bounds.settings == settings);
+        known.unwrap_or(Bounds { settings, updates: None, mean: None, scaled: 0 })
     }
 
     /// What a roster tells clients.
-    pub(crate) fn update_bounds(self, training: &Training) -> Sizes {
-        self.bounds_for(training).updates.unwrap_or([f64::INFINITY; 2])
+    pub(crate) fn update_bounds(self, task: &Task) -> Sizes {
+        self.bounds_for(task).updates.unwrap_or([f64::INFINITY; 2])
     }
 }
 
@@ -127,15 +129,22 @@ impl Aggregate {
     /// [`Self::next`] has the new bounds.
     pub fn close_exact(&mut self, closing: &Closing<'_>) -> Result<Bounded, Outliers> {
         let &Closing { task, round, scale, weights, statistics } = closing;
-        let (training, former) = (task.training_in(round), scale.bounds_for(&task.train));
-        let usual = allowance(&training, steps(&training, self.examples / u64::from(self.clients)));
+        let (training, former) = (task.training_in(round), scale.bounds_for(task));
+        let usual_steps = steps(&training, self.examples / u64::from(self.clients));
+        let usual = allowance(&training, usual_steps);
         let largest = allowance(&training, steps(&training, self.examples));
         let present = statistics.iter().map(|range| norm(&weights[range.clone()]));
         let ordinary = [ORDINARY_GRADIENT * training.learning_rate, present.fold(0.0, f64::hypot)];
         let least = each(|part| (ordinary[part] / usual[part]).max(top_of(0)));
 
         let (mut next, mut outliers) = (former, 0);
-        let mut limits = former.mean.unwrap_or([f64::INFINITY; 2]);
+        let mut limits = former.mean.unwrap_or_else(|| {
+            // With nothing to go by, a mean may be as long as the model, or as ordinary steps that
+            // all agree. That rises for as long as it is too little. Running statistics heal.
+            let model = trained_places(weights.len(), statistics).map(|at| f64::from(weights[at]));
+            let longest = model.fold(0.0, f64::hypot).max(ordinary[0] * usual_steps.max(1) as f64);
+            [longest * GROWTH.powi(former.scaled) / usual[0], f64::INFINITY]
+        });
         if let Some(sizes) = &self.sizes {
             let of_part = |part| former.updates.map(|bounds| bounds[part]);
             let bounds = each(|part| sizes.next_bound(part, of_part(part)).max(least[part]));
@@ -159,6 +168,7 @@ impl Aggregate {
             self.sum.iter_mut().chain(rows.flatten()).for_each(|value| *value *= kept);
             // Such a sum says nothing of the range that the next one needs.
             self.next = scale;
+            next.scaled = next.scaled.saturating_add(1);
         } else if self.weight > 0.0 {
             next.mean = Some(each(|part| {
                 let wanted = MEAN_HEADROOM * sizes[part];

@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::noised::NoisedCount;
 use super::outliers::Bounds;
 use super::sketch::span;
 use super::update::{RANGES, WEIGHT_UNIT, power};
@@ -81,6 +82,9 @@ pub struct Scale {
     room: Option<Capacity>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) bounds: Option<Bounds>,
+    /// Under noise, the clients that have diverged and are in no record yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) diverged: Option<NoisedCount>,
 }
 
 /// The root mean square of a sum's trained values, in a cohort of some size.
@@ -107,6 +111,7 @@ impl Scale {
         clip_norm: None,
         room: None,
         bounds: None,
+        diverged: None,
     };
     /// A scale at which every encoding has its smallest size.
     pub const SETTLED: Self = Self {

@@ -86,7 +86,8 @@ impl Task {
                                lower `privacy.max_participations`, or state it";
                 return Err(TaskError::value(CLIENTS, problem));
             }
-            self.round.clients = clients.max(self.round.min_clients);
+            let at_once = self.round.concurrency.unwrap_or(u32::MAX);
+            self.round.clients = clients.min(at_once).max(self.round.min_clients);
         }
         if self.derives(FEWEST) {
             let Round { clients, cohort_size, .. } = self.round;

@@ -94,7 +94,7 @@ impl Task {
                 .with_steps(self.train.normalize_steps),
         };
         let revised = || {
-            let bounded = || encoding.with_bounds(scale.update_bounds(&self.train));
+            let bounded = || encoding.with_bounds(scale.update_bounds(self));
             encoding.counting_diverged().or_else(bounded)
         };
         Ok((revision >= 1).then(revised).flatten().unwrap_or(encoding))

@@ -54,6 +54,7 @@ fn what_is_stated_stays() {
     assert_eq!(sizes(&format!("{private}\nclients = 50"), 100_000), (50, 50));
     assert_eq!(sizes(&format!("{private}\nmin_clients = 5000"), 100_000), (5000, 5000));
     assert_eq!(sizes("[privacy]\nnoise_multiplier = 0.01\n[round]\nclients = 10", 10), (10, 3));
+    assert_eq!(sizes(&format!("{private}\nmode = 'async'\nconcurrency = 30"), 100_000), (30, 30));
     assert_eq!(sizes("", 100_000), (10, 3));
 
     let clipping = |keys: &str| {

@@ -115,9 +115,13 @@ fn the_bounds_follow_the_learning_rate_and_new_settings() {
     for revision in [0, REVISION] {
         let mut run = Run::new("[schedule]\nwarmup = 40", revision);
         (1..=40).for_each(|round| run.assert_plain(&[(64, f64::from(round), 0.5); 5]));
-        run.task.train.epochs = 50;
-        run.assert_plain(&[(64, 2000.0, 1.0); 5]);
     }
+    let mut run = Run::new("[schedule]\nwarmup = 1000", REVISION);
+    run.assert_plain(&[(64, 0.001, 0.5); 5]);
+    run.task.schedule.warmup = 0;
+    run.assert_plain(&[NORMAL; 5]);
+    run.task.train.epochs = 50;
+    run.assert_plain(&[(64, 100.0, 1.0); 5]);
 }
 
 #[test]
@@ -192,25 +196,44 @@ fn a_lasting_rise_of_every_update_is_taken_after_a_few_rounds() {
 }
 
 #[test]
-fn a_noised_sum_counts_the_diverged_only_where_they_stand_out() {
+fn with_no_bound_known_a_mean_is_no_longer_than_the_model() {
+    let step = |closed: Closed| {
+        let mean = closed.aggregate.sum[..TRAINED].iter().map(|sum| sum / closed.aggregate.weight);
+        mean.fold(0.0, f64::hypot)
+    };
+    for factor in [255.0, 1e4, 1e6, 1e18] {
+        let mut run = Run::new("", 0);
+        // The model's 100 trained values are all 1.
+        assert!(step(run.close(&[NORMAL, NORMAL, (64, factor, 0.5)]).unwrap()) <= 10.0);
+        (0..2).for_each(|_| drop(run.close(&[NORMAL; 3])));
+        run.assert_plain(&[NORMAL; 3]);
+    }
+    let (mut run, large) = (Run::new("", 0), [(64, 1000.0, 0.5); 3]);
+    (0..4).for_each(|_| drop(run.close(&large)));
+    run.assert_plain(&large);
+}
+
+#[test]
+fn noised_rounds_count_the_diverged_once_they_stand_out() {
     for mechanism in ["distributed", "central"] {
-        let privacy =
-            format!("noise_multiplier = 1\nclip_quantile = 0.5\nmechanism = '{mechanism}'");
+        let privacy = format!("epsilon = 4\nmechanism = '{mechanism}'");
         let Run { task, mut rounds, .. } =
-            Run::new(&format!("[round]\nclients = 50\n[privacy]\n{privacy}"), REVISION);
+            Run::new(&format!("[round]\nclients = 20\n[privacy]\n{privacy}"), REVISION);
         rounds.shape = Shape::flat(LENGTH);
-        let mut diverged = |count: usize| {
-            let failure = |at| if at < count { Failure::Diverged } else { Failure::Other };
-            let all = Vec::from_iter((0..50).map(|at| Contribution::failed(LENGTH, failure(at))));
-            let encoding =
-                task.encoding(&rounds.shape, rounds.scale, CohortId([1; 16]), 50, REVISION);
-            rounds.sum_in(encoding.unwrap(), &all).unwrap().clipping.unwrap().diverged()
+        let mut diverged = |failure| {
+            let (scale, all) =
+                (rounds.scale, [(); 20].map(|()| Contribution::failed(LENGTH, failure)));
+            let encoding = task.encoding(&rounds.shape, scale, CohortId([1; 16]), 20, REVISION);
+            let mut aggregate = rounds.sum_in(encoding.unwrap(), &all).unwrap();
+            let count = aggregate.count_diverged(scale).unwrap();
+            rounds.scale = aggregate.next;
+            count
         };
-        // The noise has a deviation of at most 1.25.
-        let (none, some) = (Vec::from_iter((0..20).map(|_| diverged(0))), diverged(30));
+        // A round's noise has a deviation of about 7, so its 20 clients alone seldom stand out.
+        let none = Vec::from_iter((0..16).map(|_| diverged(Failure::Other)));
         assert!(none.iter().filter(|&&count| count > 0).count() <= 1, "{none:?}");
-        assert!((22..=38).contains(&some), "{some}");
-        let noised = Vec::from_iter((0..20).map(|_| diverged(30)));
-        assert!(noised.iter().any(|&count| count != noised[0]), "the count has no noise");
+        let all = Vec::from_iter((0..50).map(|_| diverged(Failure::Diverged)));
+        assert!((650..1300).contains(&all.iter().sum::<u32>()), "{all:?}");
+        assert!(all.iter().any(|count| count % 20 != 0), "the count has no noise");
     }
 }
