@@ -77,7 +77,7 @@ test("a route refuses a query or a body that it would not heed", async (t) => {
   const before = await server.status();
   assert.match((await call("POST", "/publish", '{"version": 0}')).message, /takes no body/);
   assert.match((await call("DELETE", "?run=1")).message, /takes no query/);
-  assert.match((await call("POST", "/restart?if_version=7")).message, /takes no query/);
+  assert.match((await call("POST", "/restart?if_version=7")).message, /unknown field `if_version`/);
   assert.deepEqual(await server.status(), before);
   assert.equal((await call("POST", "/publish?version=0", "{}")).published, 0);
 });

@@ -9,6 +9,8 @@ import { pathToFileURL } from "node:url";
 import * as present from "@covey/sdk";
 
 import { useReleasedPackage } from "../tools/released.mjs";
+import { root } from "../tools/run.mjs";
+import { SECRET, files, serve, sign } from "./support/operator.mjs";
 import { serveTask } from "./support/server.mjs";
 import { field, serveStatistics } from "./support/statistics.mjs";
 import {
@@ -27,6 +29,9 @@ const released = await import(pathToFileURL(join(useReleasedPackage(), "node.js"
 const pytorch = JSON.parse(readFileSync(fixture("dense.json")));
 const datasets = [40, 25, 60].map((rows, seed) => examples(rows, seed + 1));
 
+const PAIRS = join(root, "tests/tables/pairs.onnx");
+const pairs = JSON.parse(readFileSync(join(root, "tests/tables/rounds.json")));
+
 const COHORTS = {
   "released clients": [released, released, released],
   "released and present clients together": [released, present, released],
@@ -35,7 +40,7 @@ const COHORTS = {
 /** Gives what `use` makes of a new client of each package, and of its place in the list. */
 function withEach(packages, url, use, options) {
   const visit = async ({ connect }, place) => {
-    const client = await connect(url, options);
+    const client = await connect(url, typeof options === "function" ? options(place) : options);
     return use(client, place).finally(() => client.close());
   };
   return Promise.all(packages.map(visit));
@@ -68,6 +73,38 @@ for (const [who, packages] of Object.entries(COHORTS)) {
     const error = Math.hypot(...mean.map((value, i) => next[i] - old[i] - value)) / Math.hypot(...mean);
     // The noise alone is a few hundredths of the mean.
     assert.ok(error > 0.005 && error < 0.25, `the step is off by ${error}`);
+  });
+
+  test(`${who} train with tokens`, async (t) => {
+    const server = await serve(t, ["--jwt-secret", SECRET]);
+    const train = (client, i) => client.train("t", datasets[i], { rounds: 2 });
+    await withEach(packages, server.url, train, (i) => ({ token: () => sign({ sub: `user ${i}` }) }));
+    const { history } = await server.status();
+    assert.deepEqual(
+      history.map(({ clients, examples }) => [clients, examples]),
+      [
+        [3, 125],
+        [3, 125],
+      ],
+    );
+    await assert.rejects(withEach([released], server.url, train), { code: "unauthorized" });
+  });
+
+  test(`${who} train tables as PyTorch does`, async (t) => {
+    const training = "[train]\nloss = 'mse'\nlearning_rate = 0.1\nbatch_size = 4\nshuffle = false";
+    const settings = `[tables.items]\n[tables.bias]\n${training}\n[round]\nclients = 3`;
+    const [{ url, admin }, file] = [await serveTask(t, PAIRS, settings), files(t)];
+    for (const table of ["items", "bias"]) {
+      const lines = pairs.states[0][`${table}.weight`].map((row, key) => `${key}:${row.join(" ")}\n`);
+      await admin("table", "import", "t", table, file("rows.txt", lines.join("")));
+    }
+    const keys = (rows) => BigUint64Array.from(rows, BigInt);
+    const x = pairs.clients.map(({ item, seen }) => ({ item: keys(item), seen: keys(seen) }));
+    const train = (client, i) => client.train("t", { x: x[i], y: pairs.clients[i].y }, { rounds: 2 });
+    await withEach(packages, url, train, { policy: { allowTables: true } });
+    await withEach(packages, url, async (client, i) =>
+      assertClose(await (await client.model("t")).predict(x[i]), pairs.clients[i].predicted, "a score"),
+    );
   });
 
   test(`${who} evaluate`, async (t) => {

@@ -92,6 +92,30 @@ test("after a restart, pages keep the last run's model until the new one has tra
   assert.deepEqual(await versionsOf(url, [undefined, "v2"]), [4, 6]);
 });
 
+test("a schema that comes before any training holds no page to the untrained model", async (t) => {
+  const { url, admin } = await serveTask(t, DENSE, THREE);
+  await admin("task", "restart", "t", "--set", "data.schema=v1");
+  await round(url, "v1");
+  assert.deepEqual(await versionsOf(url, [undefined, "v1"]), [2, 2]);
+});
+
+test("a change of [data] that keeps its meaning reaches pages without a round", async (t) => {
+  const { url, admin } = await serveTask(t, DENSE, `rounds = 1\n${THREE}\n[evaluate]`);
+  await round(url);
+  const update = (setting) => admin("task", "update", "t", "--set", `data.${setting}`);
+  await refused(update('classes=["1","0","2"]'), /another `data.classes`/);
+  for (const setting of ['classes=["0","b","c"]', "missing=skip"]) await update(setting);
+  for (const options of [{}, { version: 1 }])
+    assert.deepEqual(await look(url, options, { key: "classes" }), ["0", "b", "c"]);
+  const cells = Array(13).fill(1);
+  const csv = [`${cells.map((_, i) => `x${i}`)},label`, `${cells},b`, `${cells.with(0, "")},c`].join("\n");
+  const evaluate = async () => {
+    const client = await connect(url);
+    return client.evaluate("t", { csv }).finally(() => client.close());
+  };
+  for (const { counted } of await Promise.all([evaluate(), evaluate(), evaluate()])) assert.ok(counted);
+});
+
 test("clients score a version of their own schema", async (t) => {
   const { url, admin } = await serveTask(t, DENSE, withData('schema = "v1"\n[evaluate]'));
   await admin("model", "publish", "t");
@@ -226,22 +250,24 @@ test("offline, each schema has its own version", async (t) => {
       [undefined, 1],
     ])
       assert.equal(await page.model({ schema }), version);
-    assert.equal(await page.model({ schema: "v2", version: 1 }), "schema-mismatch");
+    assert.equal(await page.model({ schema: "v2", version: 1 }), "network");
   });
 });
 
 test("of what the released package cached, the version that it was served comes first", async (t) => {
-  const server = await serveTask(t, DENSE, THREE, browser.origin);
+  const server = await serveTask(t, DENSE, withData('schema = "v1"'), browser.origin);
   await server.admin("model", "publish", "t");
-  await round(server.url);
+  await round(server.url, "v1");
   const page = await openPage(t, server);
   await page.tab.evaluate(async (url) => {
     globalThis.present = globalThis.client;
     globalThis.client = await (await import("/released/index.js")).connect(url);
   }, page.url);
   assert.equal(await page.model(), 0);
-  await page.train();
+  await page.train("v1");
   await page.tab.evaluate(() => void (globalThis.client = globalThis.present));
-  page.silence();
-  assert.deepEqual([await page.model(), await page.model({ version: 1 })], [0, 1]);
+  await offline(async () => {
+    const asked = [{}, { version: 1 }, { schema: "v1" }, { schema: "v2" }];
+    assert.deepEqual(await Promise.all(asked.map(page.model)), [0, 1, 0, "network"]);
+  });
 });

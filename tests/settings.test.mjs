@@ -1,10 +1,16 @@
 /** Changes of a task's settings that need the operator's word, their log, and errors that quote users. */
 
 import assert from "node:assert/strict";
+import { execFile, execFileSync } from "node:child_process";
+import { cpSync } from "node:fs";
+import { join } from "node:path";
 import { test } from "node:test";
+import { promisify } from "node:util";
 
 import { connect } from "@covey/sdk";
 
+import { covey } from "../tools/build.mjs";
+import { root } from "../tools/run.mjs";
 import { ADMIN_TOKEN, SECRET, bearer, files, run, serve, sign, taskText } from "./support/operator.mjs";
 import { until } from "./support/server.mjs";
 import { newSite } from "./support/site.mjs";
@@ -74,6 +80,40 @@ test("a server does not start on a file that has lost its [privacy]", async (t) 
   const weaker = await site.serve([task(ROUND), "--allow-weaker-privacy"]);
   assert.equal((await weaker.show("t")).task.privacy, null);
   await until("it is logged", () => /key="privacy.epsilon" old=4.0 new=null/.test(weaker.log()));
+});
+
+test("a file that format 1 has served changes nothing, whether or not it states `min_clients = 1`", async (t) => {
+  const height = { type: "integer", range: [0, 99], operators: ["sum", "variance", "quantiles"] };
+  for (const stated of [{}, { min_clients: 1 }]) {
+    const site = await newSite(t);
+    cpSync(join(root, "tests/formats/1"), site.path("covey-data"), { recursive: true });
+    // As if the API had changed the task since.
+    const edit =
+      "UPDATE tasks SET definition = json_set(definition, '$.round.clients', 7) WHERE name = 'counts'";
+    const sqlite = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
+    execFileSync("python3", ["-c", sqlite, site.path("covey-data/covey.sqlite"), edit]);
+    const text = `[statistics]${field("height", { ...height, ...stated })}[round]\nclients = 3`;
+    const server = await site.serve([site.statisticsFile("counts", text)]);
+    assert.equal((await server.show("counts")).task.round.clients, 7);
+  }
+});
+
+test("a terminal is asked before a task is deleted", async (t) => {
+  const server = await serve(t, []);
+  const inTerminal = `import os, pty, subprocess, sys
+keyboard, terminal = pty.openpty()
+os.write(keyboard, sys.argv[1].encode())
+subprocess.run(sys.argv[2:], stdin=terminal, stderr=terminal)`;
+  const tasksAfter = async (typed, name, ...flags) => {
+    const command = [covey, "task", "delete", name, "--server", server.url, ...flags];
+    const options = { env: { ...process.env, COVEY_ADMIN_TOKEN: ADMIN_TOKEN }, timeout: 60_000 };
+    await promisify(execFile)("python3", ["-c", inTerminal, typed, ...command], options);
+    return (await (await call(server.url, "")).json()).tasks.map(({ name }) => name);
+  };
+  await run(["task", "create", server.file("task.toml"), "--set", "name=u", "--server", server.url]);
+  assert.deepEqual(await tasksAfter("\n", "t"), ["t", "u"]);
+  assert.deepEqual(await tasksAfter("y\n", "t"), ["u"]);
+  assert.deepEqual(await tasksAfter("", "u", "--yes"), []);
 });
 
 test("a token for another audience is refused by a server that names none", async (t) => {

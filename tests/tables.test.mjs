@@ -238,7 +238,9 @@ test("an import is whole or nothing, an export round-trips, and pushes and resta
   await admin("task", "update", "t", "--set", "tables.items.optimizer=ftrl");
   await admin("task", "restart", "t");
   assert.equal((await server.get("items", [5]))[0].stored, false);
-  await until("it has pruned", async () => (await blobs()) === graphAndData + 1 + 2 + 5, 200);
+  // The last run's model stays for pages, but without its slots.
+  const kept = graphAndData + weights + manifests + shards;
+  await until("it has pruned", async () => (await blobs()) === kept, 200);
   await server.assertRows(0, "--version", "2");
 });
 

@@ -61,10 +61,11 @@ CREATE INDEX stamps_by_number ON stamps (number);
 
 -- JSON: the results as clients get them, in a task that finds frequent strings.
 ALTER TABLE windows ADD COLUMN public_results TEXT;
--- Format 1 wrote a field's `min_clients`, its last key, as 1 if the task file left it out.
+-- Format 1 wrote a field's `min_clients`, its last key, as 1 if the task file left it out. In what
+-- is remembered of a file, 0 stands for either.
 UPDATE tasks SET
-    served_file = REPLACE(served_file, '"min_clients":1}', '"min_clients":null}'),
-    sent_file = REPLACE(sent_file, '"min_clients":1}', '"min_clients":null}');
+    served_file = REPLACE(served_file, '"min_clients":1}', '"min_clients":0}'),
+    sent_file = REPLACE(sent_file, '"min_clients":1}', '"min_clients":0}');
 UPDATE tasks SET
     definition = REPLACE(definition, '"min_clients":1}', '"min_clients":null}'),
     next_definition = REPLACE(next_definition, '"min_clients":1}', '"min_clients":null}')

@@ -44,6 +44,18 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
+    /// Whether this is the file that was `stored`. Format 1 could not tell a field's
+    /// `min_clients = 1` from none, so its migration wrote 0, which stands for either.
+    pub fn is(&self, stored: Option<&Self>) -> bool {
+        let Some(mut stored) = stored.cloned() else { return false };
+        let own = self.task.statistics.iter().flat_map(|own| own.fields.values());
+        let fields = stored.task.statistics.iter_mut().flat_map(|old| old.fields.values_mut());
+        for (old, own) in fields.zip(own).filter(|(old, _)| old.min_clients == Some(0)) {
+            old.min_clients = own.min_clients.filter(|&count| count == 1);
+        }
+        stored == *self
+    }
+
     pub fn without_model(written: Task) -> Self {
         let nothing = Digest::of(&[]);
         Self { task: Box::new(written.as_written()), model: nothing, weights: nothing, test: None }

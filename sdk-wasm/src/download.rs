@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
+use covey_shared::Digest;
 use covey_shared::wire::ModelInfo;
-use covey_shared::{Code, Digest};
 use futures_util::future::{join, try_join3};
 
 use crate::platform::{hash, is_offline, within};
@@ -81,11 +81,7 @@ impl Client {
         version: Option<u32>,
         schema: Option<&str>,
     ) -> Result<SharedModel, Error> {
-        let key = schema.unwrap_or_default();
-        let cached = match &self.cache {
-            Some(cache) => cache.version(task, version, key).await,
-            None => None,
-        };
+        let cached = self.cached(task, version, schema).await;
         let hurried = cached.is_some() || is_offline();
         let patience = Some(if hurried { Duration::ZERO } else { FIRST_PATIENCE });
         let endpoint = Endpoint { transport: &self.transport, task, patience, reporter: None };
@@ -94,23 +90,35 @@ impl Client {
         let fresh = match within(limit, endpoint.model(version, schema)).await {
             Some(Ok(info)) => {
                 if let (Some(cache), None) = (&self.cache, version) {
-                    cache.serve(task, info.version, key);
+                    cache.serve(task, info.version, schema.unwrap_or_default());
                 }
                 self.shared(endpoint, &info).await
             }
             Some(Err(error)) => Err(error),
             None => Err(self.transport.unreachable("it does not answer".into())),
         };
-        let (Err(Error::Network { .. }), Some(info)) = (&fresh, cached) else { return fresh };
-        let model = self.shared(endpoint, &info).await?;
-        // The server would have checked this of a version that was asked for by number.
-        if let (Some(_), Some(named)) = (version, schema)
-            && data::parse(&model.data)?.schema.is_some_and(|own| own != named)
-        {
-            let message = format!("version {} is not of schema {named:?}", info.version);
-            return Err(Error::Refused { code: Code::SchemaMismatch.as_str().into(), message });
+        match (fresh, cached) {
+            (Err(Error::Network { .. }), Some(info)) => self.shared(endpoint, &info).await,
+            (fresh, _) => fresh,
         }
-        Ok(model)
+    }
+
+    /// The cached version that can stand in for the server's answer.
+    async fn cached(
+        &self,
+        task: &str,
+        version: Option<u32>,
+        schema: Option<&str>,
+    ) -> Option<ModelInfo> {
+        let cache = self.cache.as_ref()?;
+        let found = cache.version(task, version, schema.unwrap_or_default()).await;
+        if schema.is_none() || version.is_none() && found.is_some() {
+            return found;
+        }
+        // The server has not said that this one suits the schema, so its own `[data]` must.
+        let info = cache.version(task, version, "").await?;
+        let own = data::parse(&cache.blob(info.data).await?).ok()?.schema;
+        (own.as_deref() == schema || version.is_some() && own.is_none()).then_some(info)
     }
 
     async fn shared(&self, endpoint: Endpoint<'_>, info: &ModelInfo) -> Result<SharedModel, Error> {

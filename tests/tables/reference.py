@@ -97,10 +97,11 @@ class Ftrl:
     ) -> None:
         self.weight, self.settings = weight, (alpha, beta, l1, l2)
         self.z, self.n = torch.zeros_like(weight), torch.zeros_like(weight)
+        self.adopt(list(range(len(weight))))
 
     @torch.no_grad()
-    def adopt(self, i: int) -> None:
-        """Gives a trained row the `z` from which its present weights follow."""
+    def adopt(self, i: list[int]) -> None:
+        """Gives imported rows the `z` from which their weights follow."""
         alpha, beta, l1, l2 = self.settings
         w = self.weight[i]
         self.z[i] = -w * ((beta + self.n[i].sqrt()) / alpha + l2) - w.sign() * l1
@@ -149,7 +150,7 @@ def optimize() -> dict:
             if step == 2:
                 weight.data[[1, 5]] = imported
                 if isinstance(optimizer, Ftrl):
-                    optimizer.adopt(1)
+                    optimizer.adopt([1, 5])
             gradient = torch.sparse_coo_tensor([touched], -update, weight.shape)
             is_dense = isinstance(optimizer, torch.optim.Adam)
             weight.grad = gradient.to_dense() if is_dense else gradient

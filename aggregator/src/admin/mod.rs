@@ -15,8 +15,8 @@ use covey_shared::{Code, Refusal, weights};
 
 pub use self::import::float_values;
 use self::replies::Notes;
-pub use self::settings::Weakening;
-use self::settings::{change_of_meaning, log_changes};
+use self::settings::log_changes;
+pub use self::settings::{Weakening, change_of_meaning};
 pub use self::submission::{ModelFiles, Submission};
 use crate::store::{Blob, Proposal, Provenance, Setup, Store, StoreError};
 
@@ -209,8 +209,8 @@ pub async fn register(
         let result = match setup {
             None if store.create(proposal).await? => Ok(()),
             None => continue,
-            Some(setup) if setup.served.as_ref() == Some(fingerprint) => Ok(()),
-            Some(setup) if setup.sent.as_ref() == Some(fingerprint) => {
+            Some(setup) if fingerprint.is(setup.served.as_ref()) => Ok(()),
+            Some(setup) if fingerprint.is(setup.sent.as_ref()) => {
                 store.remember(&setup, &proposal.provenance).await
             }
             Some(setup) => {

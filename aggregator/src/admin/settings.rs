@@ -54,6 +54,13 @@ pub fn log_changes(old: &Task, new: &Task) {
 /// The first key of `[data]` by which weights that were trained with `old` would be misread with
 /// `new`. A key that a later release adds counts until it is listed above.
 pub fn change_of_meaning(old: &Data, new: &Data) -> Option<String> {
+    // Without classes a label was its own index, and it must stay there.
+    let is_moved = |(index, name): (usize, &String)| {
+        name.trim().parse::<f64>().is_ok_and(|number| number != index as f64)
+    };
+    if old.classes.is_none() && new.classes.iter().flatten().enumerate().any(is_moved) {
+        return Some("data.classes".into());
+    }
     let [old, new] = [old, new].map(|data| {
         let mut keys = json!(data);
         keys["label"] =

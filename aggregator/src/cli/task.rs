@@ -1,6 +1,6 @@
 //! `covey task`.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -70,7 +70,12 @@ enum Command {
     /// Begin a new run, from the model that the last one began with or from a task file's
     Restart(Change),
     /// Delete a task, with all its versions and records
-    Delete { name: String },
+    Delete {
+        name: String,
+        /// Do not ask first. Only a terminal is asked
+        #[arg(short, long)]
+        yes: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -148,11 +153,22 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             submit(Method::POST, &[&name, "restart"], change.settings.form(file)?, change.weakening)
                 .await
         }
-        Command::Delete { name } => {
+        Command::Delete { name, yes } => {
+            ensure!(yes || may_delete(&name)?, "task {name} was not deleted");
             remote.send(remote.request(Method::DELETE, &[&name])?).await?;
             output.print(&json!({ "deleted": name }), || format!("Deleted task {name}."))
         }
     }
+}
+
+/// Asks a person at a terminal. A script means what it says.
+fn may_delete(name: &str) -> Result<bool> {
+    if !std::io::stdin().is_terminal() || !std::io::stderr().is_terminal() {
+        return Ok(true);
+    }
+    eprint!("Delete task {name}, with all its versions and records? [y/N] ");
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
 /// With the latest rounds and evaluations, or with the `whole` run and all evaluations.

@@ -5,12 +5,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use covey_shared::Digest;
+use covey_shared::data::Data;
+use covey_shared::{Digest, Refusal};
 
 use super::View;
+use crate::admin::change_of_meaning;
 use crate::hold::lock;
 use crate::retry::{BACKGROUND_LIMIT, in_time};
-use crate::store::{Blob, Head, Store, StoreError, StoredTask};
+use crate::store::{Blob, Chosen, Head, Store, StoreError, StoredTask};
 
 type Cell = Arc<tokio::sync::Mutex<Option<Bytes>>>;
 
@@ -53,8 +55,33 @@ impl Downloads {
         }
     }
 
-    /// Keeps those of the version that the pages of a schema get.
-    pub fn keep_served(&self, task: &StoredTask, schema: Option<String>, head: &Head) {
+    /// The version that [`Store::served`] chooses. One of the current run comes with the task's
+    /// present `[data]` if that means the same, so that a new `delimiter` needs no round to arrive.
+    pub async fn served(
+        &self,
+        store: &Store,
+        task: &StoredTask,
+        version: Option<u32>,
+        schema: Option<&str>,
+    ) -> Result<Head, Refusal> {
+        let Chosen { head, schema, is_of_current_run } =
+            store.served(task, version, schema).await?;
+        if version.is_none() {
+            self.keep_served(task, schema, &head);
+        }
+        if !is_of_current_run || head.data == task.data.digest {
+            return Ok(head);
+        }
+        let own = match self.get(store, task, head.data).await? {
+            Some(bytes) => bytes,
+            None => store.blob(task.name(), head.data).await?.bytes,
+        };
+        let is_same = |own| change_of_meaning(&own, &task.task.data).is_none();
+        let follows = Data::from_json(&own).is_ok_and(is_same);
+        Ok(if follows { Head { data: task.data.digest, ..head } } else { head })
+    }
+
+    fn keep_served(&self, task: &StoredTask, schema: Option<String>, head: &Head) {
         let mut tasks = lock(&self.0);
         let kept = tasks.entry(task.id.clone()).or_default();
         kept.served.insert(schema, *head);

@@ -95,13 +95,14 @@ impl Coordinator {
         }
         if is_new || self.sittings().plan(version).is_none() {
             let schema = self.stored.task.data.schema.as_deref();
-            let model = match self.cluster.store.served(&self.stored, Some(version), schema).await {
+            let (store, downloads) = (&self.cluster.store, &self.cluster.downloads);
+            let model = match downloads.served(store, &self.stored, Some(version), schema).await {
                 // Its weights were removed while others gathered for it.
                 Err(refusal) if wanted.is_none() && refusal.code == Code::UnknownVersion => {
                     self.sittings().stop_following();
                     return come_back();
                 }
-                served => served?.0.model_info(),
+                head => head?.model_info(),
             };
             let scoring = self.scoring(&model, bins).await?;
             self.sittings().open(version, Matter::Scores(model, scoring));

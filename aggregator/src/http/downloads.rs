@@ -17,10 +17,8 @@ pub async fn model(
     target: Target,
 ) -> Result<impl IntoResponse, HttpError> {
     let (version, schema) = (target.query.version, target.query.schema.as_deref());
-    let (head, schema) = app.node.store().served(&target.task, version, schema).await?;
-    if version.is_none() {
-        app.node.cluster.downloads.keep_served(&target.task, schema, &head);
-    }
+    let downloads = &app.node.cluster.downloads;
+    let head = downloads.served(app.node.store(), &target.task, version, schema).await?;
     Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(head.model_info()).encode()))
 }
 

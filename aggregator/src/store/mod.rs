@@ -50,6 +50,7 @@ use pool::{Connection, Pool, Transaction};
 use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
+pub use runs::Chosen;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use shards::TableChange;

@@ -25,6 +25,19 @@ struct Run {
     published: Option<u32>,
 }
 
+impl Run {
+    fn has_trained(&self) -> bool {
+        self.last > self.first
+    }
+}
+
+/// The version that a page gets, and what is known of its run.
+pub struct Chosen {
+    pub head: Head,
+    pub schema: Option<String>,
+    pub is_of_current_run: bool,
+}
+
 /// Newest first, and never empty.
 pub struct Runs(Vec<Run>);
 
@@ -36,7 +49,7 @@ fn choose<'a>(runs: impl Iterator<Item = &'a Run> + Clone) -> Option<u32> {
 
 fn latest_trained<'a>(runs: impl Iterator<Item = &'a Run> + Clone) -> Option<u32> {
     let mut whole = runs.filter(|run| run.is_retained);
-    whole.clone().find(|run| run.last > run.first).or_else(|| whole.next()).map(|run| run.last)
+    whole.clone().find(|run| run.has_trained()).or_else(|| whole.next()).map(|run| run.last)
 }
 
 impl Runs {
@@ -71,9 +84,11 @@ impl Runs {
 
     /// The runs whose versions suit a page that names this schema, or none.
     fn suiting<'a>(&'a self, named: Option<&'a str>) -> Vec<&'a Run> {
+        let has_model =
+            |run: &&Run| named.is_some() || run.has_trained() || run.published.is_some();
         match Vec::from_iter(self.with(named)) {
-            own if !own.is_empty() => own,
-            // In a task that has always had a schema, this page may be of any.
+            own if own.iter().any(has_model) => own,
+            // The task has learned nothing without a schema, so this page may be of any.
             _ if named.is_none() => self.0.iter().collect(),
             // As in training, a task without a schema takes whichever a page names.
             _ if self.0[0].schema.is_none() => self.with(None).collect(),
@@ -103,10 +118,12 @@ impl Runs {
     /// What the pages of each schema get.
     pub fn served(&self) -> Vec<Served> {
         let served = |schema: Option<&str>| {
+            let suiting = self.suiting(schema);
+            let version = choose(suiting.iter().copied())?;
             Some(Served {
                 schema: schema.map(Into::into),
-                version: choose(self.with(schema))?,
-                published: self.published_for(schema).is_some(),
+                version,
+                published: suiting.iter().any(|run| run.published == Some(version)),
             })
         };
         self.schemas().into_iter().filter_map(served).collect()
@@ -174,14 +191,14 @@ impl Store {
         Runs::read(&mut self.database.acquire().await?, task).await
     }
 
-    /// The version that a page of this schema gets, with the schema of its run: the one named, else
-    /// the published one, else the latest that has been trained.
+    /// The version that a page of this schema gets: the one named, else the published one, else the
+    /// latest that has been trained.
     pub async fn served(
         &self,
         task: &StoredTask,
         named: Option<u32>,
         schema: Option<&str>,
-    ) -> Result<(Head, Option<String>), Refusal> {
+    ) -> Result<Chosen, Refusal> {
         need_model(&task.task)?;
         let (name, runs) = (task.name(), self.runs(task.name()).await?);
         let mismatch = |what: String| {
@@ -199,7 +216,9 @@ impl Store {
             return Err(mismatch(format!("version {version}")));
         }
         let head = self.version(name, version).await?.ok_or_else(unknown)?;
-        Ok((self.retained(name, head).await?, run.schema.clone()))
+        let (head, is_of_current_run) =
+            (self.retained(name, head).await?, head.run == runs.latest().0);
+        Ok(Chosen { head, schema: run.schema.clone(), is_of_current_run })
     }
 
     /// It takes the place of any for the same schema. Fails if the version is not retained. From

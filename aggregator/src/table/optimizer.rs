@@ -17,6 +17,20 @@ pub fn coasts(optimizer: RowOptimizer) -> bool {
     matches!(optimizer, RowOptimizer::Momentum | RowOptimizer::Adam)
 }
 
+/// The linear slot from which FTRL works out this value, given the root of its other slot.
+fn ftrl_linear(settings: &TableSettings, value: f64, root: f64) -> f64 {
+    let &TableSettings { beta, l1, l2, .. } = settings;
+    -value * ((beta + root) / settings.rate() + l2) - l1.copysign(value)
+}
+
+/// Fits the slots to an imported value, so that the next step starts from it.
+pub fn import(settings: &TableSettings, value: f32, slots: &mut [f32]) {
+    if let (RowOptimizer::Ftrl, [squares, linear]) = (settings.optimizer, slots) {
+        let root = f64::from(*squares).sqrt();
+        *linear = if value == 0.0 { 0.0 } else { ftrl_linear(settings, value.into(), root) as f32 };
+    }
+}
+
 /// The next value. `step` counts the table's steps under this optimizer, from 1.
 pub fn next(
     settings: &TableSettings,
@@ -52,12 +66,11 @@ pub fn next(
         RowOptimizer::Ftrl => {
             let before = keep(0, &|sum| sum).sqrt();
             let root = keep(0, &|sum| sum + square).sqrt();
-            // The value follows from the slots, unless an import or new settings have come between.
-            // Then it is the value that stays.
+            // New settings would give a trained row another value from its slots. The value stays.
             let of_value = |linear: f64| match value {
                 _ if before == 0.0 => linear,
                 0.0 => linear.clamp(-l1, l1),
-                _ => -value * ((beta + before) / rate + l2) - l1.copysign(value),
+                _ => ftrl_linear(settings, value, before),
             };
             let linear =
                 keep(1, &|linear| of_value(linear) + gradient - (root - before) / rate * value);

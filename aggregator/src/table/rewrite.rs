@@ -86,7 +86,11 @@ impl Rewrite<'_> {
                 row
             });
             if let Edit::Set(given) = edit {
-                row[..table.dim].copy_from_slice(&given[&key]);
+                let (values, slots) = row.split_at_mut(table.dim);
+                values.copy_from_slice(&given[&key]);
+                for (at, &value) in values.iter().enumerate() {
+                    optimizer::import(settings, value, &mut slots[at * each..][..each]);
+                }
             }
         }
         let Edit::Step(sums, factor) = edit else { return Ok(()) };
