@@ -23,6 +23,7 @@ pub struct Charter {
 
 /// What the members' inputs are.
 #[derive(Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "a cohort has one")]
 pub enum Purpose {
     Train(Basis),
     Evaluate(Exam),

@@ -63,6 +63,7 @@ impl From<Aggregate> for NewSum {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "a cohort has one")]
 pub enum Sum {
     Update(NewSum),
     Scores(Exam, Totals),
