@@ -17,6 +17,7 @@ export interface ReportResult {
     | "paused"
     | "budget-spent"
     | "cohorts-failed"
+    | "window-closed"
     | "barred"
     | "max-wait"
     | "unconfirmed"

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts};
-use covey_shared::secagg::{Abort, Recovery, Roster, Sizing, Step, Terms};
+use covey_shared::secagg::{Abort, Fraction, Recovery, Roster, Sizing, Step, Terms};
 use covey_shared::staleness::Window;
 use covey_shared::task::Task;
 use covey_shared::vector::Layout;
@@ -105,7 +105,8 @@ impl Sealed {
         };
         let clients = members.iter().map(|member| (member.receipt, member.advert)).collect();
         Some(Self {
-            cohort: Cohort::seal(&terms, sizing, clients, timeouts, now, rng),
+            cohort: Cohort::seal(&terms, sizing, clients, timeouts, now, rng)
+                .with_collusion(Fraction::new(secure.max_collusion)?),
             content,
             window,
             members,

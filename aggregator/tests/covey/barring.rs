@@ -106,8 +106,10 @@ impl Site {
                 return member.finish(server, uploaded, &upload).await;
             }
             Conduct::DealsAndLeaves => drop(member.mask(server, secrets, &self.update, 1).await),
-            Conduct::DealsNoiseAndLeaves => {
-                let Reply::Roster(roster, _) = member.poll(server, Step::Advertise).await else {
+            Conduct::DealsNoiseAndLeaves | Conduct::DealsNoiseAndUploads => {
+                let Reply::Roster(roster, Some(encoding)) =
+                    member.poll(server, Step::Advertise).await
+                else {
                     panic!("no roster")
                 };
                 let hash = covey_shared::Digest([7; 32]);
@@ -115,6 +117,11 @@ impl Site {
                 let shares =
                     Shares { sealed: vec![share; roster.peers.len()], own_seed_hash: hash };
                 member.send(server, &Request::Share(shares)).await.unwrap();
+                if matches!(conduct, Conduct::DealsNoiseAndUploads) {
+                    member.poll(server, Step::Share).await;
+                    let upload = vec![7; encoding.layout().upload_bytes()];
+                    member.send(server, &Request::Upload(&upload)).await.unwrap();
+                }
             }
             Conduct::LeavesAtOnce => drop(member.poll(server, Step::Advertise).await),
         }
@@ -128,6 +135,7 @@ enum Conduct {
     Honest,
     FalseSeed,
     DealsNoiseAndLeaves,
+    DealsNoiseAndUploads,
     DealsAndLeaves,
     LeavesAtOnce,
 }
@@ -136,7 +144,7 @@ use Conduct::*;
 
 #[tokio::test]
 async fn a_dealer_of_false_shares_is_barred_for_good_and_nobody_else_is() {
-    for conduct in [FalseSeed, DealsNoiseAndLeaves] {
+    for conduct in [FalseSeed, DealsNoiseAndLeaves, DealsNoiseAndUploads] {
         let mut site = Site::start(7).await;
         let mut subjects = Vec::from(["ann", "bob", "cy", "di", "ed"].map(|name| (name, Honest)));
         subjects.extend([("flo", DealsAndLeaves), ("mal", conduct)]);

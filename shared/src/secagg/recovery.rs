@@ -20,7 +20,7 @@ pub enum Abort {
     TooFewClients { step: Step, clients: u32, needed: u32 },
     #[error("too few clients revealed their shares to remove the masks")]
     TooFewShares,
-    /// With the receipts of those who dealt them. No other member can put one on this list.
+    /// With the receipts of those who dealt them.
     #[error("a client's shares do not rebuild the secret that it advertised")]
     FalseShares { dealers: Vec<Digest> },
     #[error("the masks did not cancel: an upload was corrupt, or was made for another model")]

@@ -12,7 +12,9 @@ use rand::seq::SliceRandom;
 use super::keys::{Context, Kind};
 use super::recovery::{Abort, Owner, Recovery};
 use super::shamir::Secret;
-use super::{Advert, Delivery, Peer, Reveal, RevealedShare, Roster, Shares, Sizing, Step, Terms};
+use super::{
+    Advert, Delivery, Fraction, Peer, Reveal, RevealedShare, Roster, Shares, Sizing, Step, Terms,
+};
 use crate::vector::{Layout, Vector, Width};
 use crate::{Code, Digest, Refusal, Ticket};
 
@@ -94,6 +96,8 @@ impl Member {
 pub struct Cohort {
     context: Context,
     sizing: Sizing,
+    /// How many members may lie together without getting an honest one blamed.
+    colluders: usize,
     layout: Layout,
     timeouts: Timeouts,
     members: Vec<Member>,
@@ -132,6 +136,7 @@ impl Cohort {
         Self {
             context: Context::new(terms, sizing),
             sizing,
+            colluders: sizing.clients() as usize,
             layout: terms.layout,
             timeouts,
             members: (0..).zip(&clients).map(member).collect(),
@@ -140,6 +145,12 @@ impl Cohort {
             step_began: now,
             sum: Some(Vector::zeros(terms.layout)),
         }
+    }
+
+    /// Lets a dealer be blamed on the word of more than this share of the cohort, and of at least two
+    /// members. Otherwise that takes a whole threshold.
+    pub fn with_collusion(self, collusion: Fraction) -> Self {
+        Self { colluders: collusion.ceil_of(self.sizing.clients()).max(1) as usize, ..self }
     }
 
     pub fn sizing(&self) -> Sizing {
@@ -344,20 +355,33 @@ impl Cohort {
         }
     }
 
-    /// A missing share may be its holder's fault. So a dropout is blamed only on the word of a whole
-    /// threshold of holders, who could as well rebuild its key, and who revealed others' shares.
+    /// A missing share may be its holder's fault, so a dealer is blamed only if more witnesses lack
+    /// its share than may collude. A witness is a holder that revealed some valid share.
     fn why_shares_lack(&self) -> Abort {
         let holders = |member: &Member| -> HashSet<u32> {
             member.collected.iter().map(|&(holder, _)| holder).collect()
         };
         let witnesses: HashSet<u32> = self.members.iter().flat_map(holders).collect();
-        let is_false = |member: &&Member| {
+        let threshold = self.sizing.threshold() as usize;
+        let suspect = |(id, member): (u32, &Member)| {
+            // One that could open no share either was most likely told other terms.
+            let is_astray = member.reveal.is_some() && !witnesses.contains(&id);
+            let is_short = member.shares.is_some() && member.collected.len() < threshold;
             let holders = holders(member);
-            let lacking = |id: &&u32| witnesses.contains(id) && !holders.contains(id);
-            member.neighbours.iter().filter(lacking).count() >= self.sizing.threshold() as usize
+            let lacks = |id: &&u32| witnesses.contains(id) && !holders.contains(id);
+            let lacking = member.neighbours.iter().filter(lacks).count();
+            (is_short && !is_astray).then_some((member.receipt, lacking))
         };
-        let dropouts = self.members.iter().filter(|m| m.shares.is_some() && m.upload.is_none());
-        let dealers = Vec::from_iter(dropouts.filter(is_false).map(|member| member.receipt));
+        let suspects = Vec::from_iter((0..).zip(&self.members).filter_map(suspect));
+        let lacked_by = |least: usize| -> Vec<Digest> {
+            suspects.iter().filter(|&&(_, lacking)| lacking >= least).map(|&(who, _)| who).collect()
+        };
+        let mut dealers = lacked_by(threshold.min(self.colluders + 1));
+        if dealers.len() > self.colluders {
+            // Either side has more liars than were allowed for. So that a few of them cannot have all
+            // the others blamed, it then takes as many witnesses as could rebuild a secret.
+            dealers = lacked_by(threshold);
+        }
         if dealers.is_empty() { Abort::TooFewShares } else { Abort::FalseShares { dealers } }
     }
 

@@ -89,7 +89,8 @@ impl Harness {
         alter(&mut adverts);
         let timeouts = Timeouts { silence: SILENCE, step: LONGEST_STEP };
         let adverts = adverts.iter().map(|(ticket, advert)| (ticket.receipt(), *advert)).collect();
-        let server = Cohort::seal(&terms, sizing, adverts, timeouts, Duration::ZERO, &mut rng);
+        let server = Cohort::seal(&terms, sizing, adverts, timeouts, Duration::ZERO, &mut rng)
+            .with_collusion(Fraction::percent(5));
         Self { server, terms, clients, now: Duration::ZERO, rng, ending: None }
     }
 

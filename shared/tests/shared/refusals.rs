@@ -115,14 +115,15 @@ fn with_dealt(alter: fn(&mut Shares)) -> Result<Vec<usize>, Abort> {
 #[test]
 fn a_badly_dealt_share_is_never_used() {
     assert_eq!(with_dealt(|_| ()), Ok(vec![0, 1, 2]));
-    let faults: [fn(&mut Shares); 5] = [
+    let faults: [fn(&mut Shares); 4] = [
         |shares| shares.sealed[0].ciphertext[0] ^= 1,
         |shares| shares.sealed[0].ciphertext[79] ^= 1,
         |shares| shares.sealed[0].seed_hash.0[0] ^= 1,
         |shares| shares.own_seed_hash.0[0] ^= 1,
-        |shares| shares.sealed.swap(0, 1),
     ];
-    assert_eq!(faults.map(with_dealt), [const { Err(Abort::TooFewShares) }; 5]);
+    assert_eq!(faults.map(with_dealt), [const { Err(Abort::TooFewShares) }; 4]);
+    let swapped = with_dealt(|shares| shares.sealed.swap(0, 1));
+    assert!(matches!(swapped, Err(Abort::FalseShares { .. })), "{swapped:?}");
 }
 
 #[test]
@@ -156,7 +157,9 @@ fn the_key_share_of_a_client_that_uploaded_is_not_taken() {
         cohort.server.unmask(&cohort.ticket(i), &reveal).unwrap();
     }
     cohort.step(Step::Unmask, [4]);
-    assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
+    // A whole threshold of holders has given no valid share of its seed.
+    let dealers = vec![cohort.ticket(4).receipt()];
+    assert_eq!(cohort.counted(), Err(Abort::FalseShares { dealers }));
 }
 
 #[test]
@@ -187,35 +190,55 @@ fn a_false_seed_aborts_and_the_other_secret_is_not_asked_for() {
 }
 
 #[test]
-fn a_dropout_whose_shares_nobody_can_open_is_named() {
-    for sizing in [sizing(10, 30, 5).unwrap(), small_ring()] {
+fn a_dealer_whose_shares_too_many_cannot_open_is_named() {
+    // Seven of ten rebuild a secret, and two of four on the ring.
+    let complete = sizing(10, 30, 5).unwrap();
+    for (sizing, spoilt, uploads) in [
+        (complete, 9, false),
+        (complete, 9, true),
+        (complete, 3, false),
+        (complete, 4, true),
+        (small_ring(), 3, false),
+    ] {
         let (mut cohort, count) = (Harness::with_sizing(sizing), sizing.clients() as usize);
         let mut shares = cohort.make_shares(0);
-        shares.sealed.iter_mut().for_each(|share| share.ciphertext[0] ^= 1);
+        shares.sealed[..spoilt].iter_mut().for_each(|share| share.ciphertext[0] ^= 1);
         cohort.server.share(&cohort.ticket(0), shares).unwrap();
-        for step in [Step::Share, Step::Upload, Step::Unmask] {
-            cohort.step(step, 1..count);
+        cohort.step(Step::Share, 1..count);
+        for step in [Step::Upload, Step::Unmask] {
+            cohort.step(step, usize::from(!uploads)..count);
         }
         let dealers = vec![cohort.ticket(0).receipt()];
-        assert_eq!(cohort.counted(), Err(Abort::FalseShares { dealers }));
+        assert_eq!(cohort.counted(), Err(Abort::FalseShares { dealers }), "{spoilt}, {uploads}");
+    }
+}
+
+/// Of ten honest dealers, three drop out. The `liars` then keep back the shares of the `victims`.
+fn with_liars(liars: usize, victims: std::ops::Range<usize>) -> Result<Vec<usize>, Abort> {
+    let mut cohort = Harness::new(10, 1);
+    cohort.step(Step::Share, 0..10);
+    cohort.step(Step::Upload, 0..7);
+    let victims = Vec::from_iter(victims.map(|victim| cohort.roster(victim).id));
+    for liar in 0..liars {
+        let mut reveal = cohort.make_reveal(liar);
+        reveal.retain(|share| !victims.contains(&share.owner));
+        cohort.server.unmask(&cohort.ticket(liar), &reveal).unwrap();
+    }
+    cohort.step(Step::Unmask, liars..7);
+    cohort.counted()
+}
+
+#[test]
+fn as_many_liars_as_may_collude_get_no_honest_dealer_named() {
+    for victims in [6..7, 9..10, 1..10] {
+        assert_eq!(with_liars(1, victims), Err(Abort::TooFewShares));
     }
 }
 
 #[test]
-fn holders_below_the_threshold_cannot_get_an_honest_dropout_named() {
-    // Seven of ten rebuild a secret. The honest holders either reveal or have gone.
-    for (liars, revealers) in [(3, 9), (6, 9), (6, 6)] {
-        let mut cohort = Harness::new(10, 1);
-        cohort.step(Step::Share, 0..10);
-        cohort.step(Step::Upload, 0..9);
-        let victim = cohort.roster(9).id;
-        for liar in 0..liars {
-            let mut reveal = cohort.make_reveal(liar);
-            reveal.retain(|share| share.owner != victim);
-            cohort.server.unmask(&cohort.ticket(liar), &reveal).unwrap();
-        }
-        cohort.step(Step::Unmask, liars..revealers);
-        assert_eq!(cohort.counted(), Err(Abort::TooFewShares));
+fn more_liars_below_the_threshold_cannot_get_several_named() {
+    for (liars, victims) in [(2, 8..10), (2, 2..10), (6, 6..10)] {
+        assert_eq!(with_liars(liars, victims), Err(Abort::TooFewShares));
     }
 }
 
