@@ -8,7 +8,7 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
 use super::budget::Budget;
-use super::notes::Notes;
+use super::device::Device;
 use super::work::Input;
 use crate::platform::{Gate, agree, apply_masks};
 use crate::progress::Reporter;
@@ -38,7 +38,7 @@ impl<'a> Seat<'a> {
         budget: Budget<'_>,
         Input { terms, vector, preview }: Input,
         reporter: &Reporter<'_>,
-        (gate, notes): (Option<&Gate>, Option<Notes<'_>>),
+        (gate, device): (Option<&Gate>, Option<Device<'_>>),
     ) -> Result<Outcome, Error> {
         let steps = async {
             reporter.report(Progress::Sharing).await;
@@ -59,8 +59,8 @@ impl<'a> Seat<'a> {
                     return Ok(Reply::Outcome(Outcome::Aborted { cause }));
                 }
             }
-            if let Some(notes) = notes {
-                notes.note_upload(Some((self.cohort, self.ticket))).await;
+            if let Some(device) = device {
+                device.note_upload(Some((self.cohort, self.ticket))).await;
             }
             budget.spend().await?;
             self.has_uploaded = true;

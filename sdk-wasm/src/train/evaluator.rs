@@ -5,7 +5,7 @@ use covey_shared::secagg::Terms;
 use covey_shared::vector::Vector;
 use covey_shared::wire::{Plan, Request};
 
-use super::mark::Marker;
+use super::device::Device;
 use super::materials::{Materials, Source};
 use super::work::Input;
 use crate::download::Purpose;
@@ -39,7 +39,7 @@ impl<'a, S: Source> Evaluator<'a, S> {
         let Evaluation { version, is_device } = self.wanted;
         let Materials { client, endpoint, .. } = self.materials;
         let mark =
-            Marker { client, task: endpoint.task, is_device }.mark(version.or(planned)).await;
+            Device { client, task: endpoint.task, is_device }.mark(version.or(planned)).await;
         Request::Evaluate { schema, version, mark }
     }
 

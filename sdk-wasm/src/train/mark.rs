@@ -5,19 +5,11 @@ use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
-use crate::Client;
+use super::device::Device;
 
 const RECORD: &str = "device";
 
-#[derive(Clone, Copy)]
-pub(super) struct Marker<'a> {
-    pub client: &'a Client,
-    pub task: &'a str,
-    /// Whether the client counts as one with all others that share its records.
-    pub is_device: bool,
-}
-
-impl Marker<'_> {
+impl Device<'_> {
     pub async fn mark(self, version: Option<u32>) -> Option<Mark> {
         let secret = self.secret().await;
         version.map(|version| Mark::new(&secret, self.task, version))

@@ -2,6 +2,7 @@
 
 mod budget;
 mod cohort;
+mod device;
 mod evaluator;
 mod mark;
 mod materials;
@@ -18,12 +19,11 @@ use std::time::Duration;
 
 use futures_util::future::{AbortRegistration, Abortable};
 
+use self::device::Device;
 pub use self::evaluator::Evaluation;
 use self::evaluator::Evaluator;
-use self::mark::Marker;
 use self::materials::Materials;
 pub use self::materials::{Source, Wanted};
-use self::notes::Notes;
 use self::respondent::Respondent;
 use self::trainer::Trainer;
 use self::visit::Visit;
@@ -118,17 +118,16 @@ pub(crate) async fn run(
         reporter: Some(reporter),
     };
     let materials = || Materials::new(client, endpoint, source);
+    let device = Device { client, task, is_device: page.is_none_or(|page| page.is_device) };
     let work = match (page, options.evaluate) {
-        (Some(Page { clerk: Some(clerk), is_device, .. }), _) => {
-            let marker = Marker { client, task, is_device };
-            Work::Report(Respondent { marker, clerk, rng, answered: None })
+        (Some(Page { clerk: Some(clerk), .. }), _) => {
+            Work::Report(Respondent { device, clerk, rng, answered: None })
         }
         (_, Some(wanted)) => Work::Evaluate(Evaluator::new(materials(), wanted)),
         (_, None) => Work::Train(Trainer::new(materials(), options, rng)),
     };
-    let notes = Notes { client, task, is_device: page.is_none_or(|page| page.is_device) };
     let gate = page.map(|page| page.gate);
-    let mut visit = Visit::new(notes, endpoint, options, work, gate, reporter);
+    let mut visit = Visit::new(device, endpoint, options, work, gate, reporter);
     let ending =
         Abortable::new(visit.contribute(), stop).await.unwrap_or(Err(Error::Aborted.into()));
     if let Err(exit) = &ending {

@@ -3,21 +3,13 @@
 
 use covey_shared::{CohortId, Ticket};
 
-use crate::Client;
+use super::device::Device;
 
 /// `js/records.ts` knows these kinds of record. An empty one is as none.
 const UPLOAD: &str = "upload";
 const TICKET: &str = "ticket-";
 
-#[derive(Clone, Copy)]
-pub(super) struct Notes<'a> {
-    pub client: &'a Client,
-    pub task: &'a str,
-    /// Whether the client counts as one with all others that share its records.
-    pub is_device: bool,
-}
-
-impl Notes<'_> {
+impl Device<'_> {
     /// The seat from which an earlier call uploaded, if it never heard the outcome.
     pub async fn last_upload(self) -> Option<(CohortId, Ticket)> {
         let stored = self.read(UPLOAD).await.and_then(|seat| {

@@ -6,13 +6,13 @@ use covey_shared::secagg::Terms;
 use covey_shared::statistics::{Answers, Survey};
 use rand::rngs::StdRng;
 
-use super::mark::Marker;
+use super::device::Device;
 use super::work::Input;
 use crate::Error;
 use crate::platform::Clerk;
 
 pub(super) struct Respondent<'a> {
-    pub marker: Marker<'a>,
+    pub device: Device<'a>,
     pub clerk: &'a Clerk,
     pub rng: StdRng,
     /// Until a cohort takes it.
@@ -30,7 +30,7 @@ impl Respondent<'_> {
         let (survey, answers) = self.answered.take().expect("a client answers before it joins");
         let vector = survey.encode(&answers, cohort, noised, &mut self.rng);
         let vector = vector.ok_or_else(|| Error::unexpected_reply("advertise"))?;
-        let subject = survey.subject(self.marker.task, noised);
+        let subject = survey.subject(self.device.task, noised);
         Ok(Input {
             terms: Terms { cohort, subject, layout: vector.layout() },
             vector,

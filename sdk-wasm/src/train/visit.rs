@@ -15,8 +15,8 @@ use rand::rngs::SysRng;
 
 use super::budget::Budget;
 use super::cohort::Seat;
+use super::device::Device;
 use super::materials::Source;
-use super::notes::Notes;
 use super::place::Place;
 use super::wait::Wait;
 use super::work::Work;
@@ -39,7 +39,7 @@ pub(super) struct Visit<'a, S: Source> {
     options: &'a TrainOptions,
     pub work: Work<'a, S>,
     gate: Option<&'a Gate>,
-    notes: Notes<'a>,
+    device: Device<'a>,
     reporter: &'a Reporter<'a>,
     /// Whether the gate has let the client try the server.
     pub has_tried: bool,
@@ -63,7 +63,7 @@ fn new_ticket() -> Ticket {
 
 impl<'a, S: Source> Visit<'a, S> {
     pub fn new(
-        notes: Notes<'a>,
+        device: Device<'a>,
         endpoint: Endpoint<'a>,
         options: &'a TrainOptions,
         work: Work<'a, S>,
@@ -71,12 +71,12 @@ impl<'a, S: Source> Visit<'a, S> {
         reporter: &'a Reporter<'a>,
     ) -> Self {
         Self {
-            client: notes.client,
+            client: device.client,
             endpoint,
             options,
             work,
             gate,
-            notes,
+            device,
             reporter,
             has_tried: false,
             checked_in: false,
@@ -173,17 +173,17 @@ impl<'a, S: Source> Visit<'a, S> {
         budget.check().await?;
         let input = self.work.encode(cohort, encoding, &roster)?;
         // The aggregator knows by their marks who has evaluated or reported.
-        let notes = self.work.may_count_twice().then_some(self.notes);
+        let device = self.work.may_count_twice().then_some(self.device);
         let outcome = seat
-            .aggregate(secrets, &roster, budget, input, self.reporter, (self.gate, notes))
+            .aggregate(secrets, &roster, budget, input, self.reporter, (self.gate, device))
             .await;
         let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
         self.paid_failures += u32::from(seat.has_uploaded && budget.promise.is_some() && !counted);
         let outcome = self.confirm(&seat, outcome)?;
         if !seat.has_uploaded {
             self.leave(false).await;
-        } else if let Some(notes) = notes.filter(|_| self.gate.is_none_or(Gate::has_turn)) {
-            notes.note_upload(None).await;
+        } else if let Some(device) = device.filter(|_| self.gate.is_none_or(Gate::has_turn)) {
+            device.note_upload(None).await;
         }
         (self.ticket, self.checked_in) = (new_ticket(), false);
         Ok(outcome)
@@ -229,14 +229,14 @@ impl<'a, S: Source> Visit<'a, S> {
         if self.checked_in || !self.gate.is_some_and(Gate::is_alone) {
             return Ok(());
         }
-        let last = self.notes.last_ticket(self.work.name()).await;
+        let last = self.device.last_ticket(self.work.name()).await;
         if let Some(ticket) = last.filter(|_| last != self.noted) {
             self.wait
                 .on(self.endpoint.post(None, &ticket, &Request::Leave { diverged: false }))
                 .await?;
         }
         self.noted = Some(self.ticket);
-        self.notes.note_ticket(self.work.name(), self.noted).await;
+        self.device.note_ticket(self.work.name(), self.noted).await;
         Ok(())
     }
 
@@ -246,13 +246,13 @@ impl<'a, S: Source> Visit<'a, S> {
         if !self.work.may_count_twice() {
             return Ok(());
         }
-        let Some((cohort, ticket)) = self.notes.last_upload().await else { return Ok(()) };
+        let Some((cohort, ticket)) = self.device.last_upload().await else { return Ok(()) };
         self.reporter.report(Progress::Held { cause: "last-round".into() }).await;
         match self.wait.on(Seat::new(self.endpoint, cohort, ticket).outcome()).await {
             Err(Exit::Failed(error)) if error.is_miss() => {}
             outcome => drop(outcome?),
         }
-        self.notes.note_upload(None).await;
+        self.device.note_upload(None).await;
         Ok(())
     }
 
@@ -289,7 +289,7 @@ impl<'a, S: Source> Visit<'a, S> {
     /// Leaves the next call no ticket to give up, unless the aggregator may still know this one.
     pub async fn end(&self) {
         if !self.checked_in && self.gate.is_some_and(Gate::is_alone) {
-            self.notes.note_ticket(self.work.name(), None).await;
+            self.device.note_ticket(self.work.name(), None).await;
         }
     }
 

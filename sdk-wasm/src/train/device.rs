@@ -1,0 +1,11 @@
+//! A client as one task's records know it: by its marks, and by the notes of its earlier calls.
+
+use crate::Client;
+
+#[derive(Clone, Copy)]
+pub(super) struct Device<'a> {
+    pub client: &'a Client,
+    pub task: &'a str,
+    /// Whether the client counts as one with all others that share its records.
+    pub is_device: bool,
+}
