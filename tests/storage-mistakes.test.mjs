@@ -201,6 +201,9 @@ describe("storage", { concurrency: 3 }, () => {
       const written = new Date(Date.parse(last) + (hasNewer ? 1000 : -86_400_000));
       writeFileSync(newer, "weights");
       utimesSync(newer, written, written);
+      // A first start migrates the database, and then finds the disk unmounted.
+      const empty = ["--blob-url", pathToFileURL(site.path("empty")).href];
+      await assert.rejects(site.serve(empty), /has no `database-id`/);
       const swept = watchSweep(blobs);
       const server = await site.serve(EAGER);
       await swept();

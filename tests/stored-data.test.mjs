@@ -140,6 +140,9 @@ test("a move that fails leaves no task, can be repeated, and never overwrites", 
   await cluster.train("t", 1);
   assert.deepEqual(await move(), { ...moved, already: true });
 
+  await refused(site.run(["serve", "--listen", "127.0.0.1:0"]), /moved to a cluster.*delete .*moved/);
+  await stop(await site.serve(flags));
+  rmSync(site.path("covey-data/moved"));
   const old = await site.serve([]);
   await refused(move(), /another `covey` is using it/);
   await old.train("t", 2);

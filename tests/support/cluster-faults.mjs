@@ -78,7 +78,8 @@ export async function lossyLink(scope, database) {
     upstream.pipe(client);
     client.on("data", (bytes) => {
       sent += bytes.toString("latin1");
-      if (doomed && sent.includes(doomed)) [doomed, isSilent, link.lost] = [undefined, true, link.lost + 1];
+      if (doomed && !isSilent && sent.includes(doomed))
+        [doomed, isSilent, link.lost] = [undefined, true, link.lost + 1];
       if (!isSilent) upstream.write(bytes);
     });
   });

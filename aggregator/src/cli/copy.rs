@@ -57,7 +57,7 @@ pub struct MoveArgs {
 }
 
 pub async fn backup(args: BackupArgs, output: Output) -> Result<()> {
-    copy(args.source.inspect().await?, &Location::folder(&args.target), output).await
+    report(&copy(args.source.inspect().await?, &Location::folder(&args.target)).await?, output)
 }
 
 pub async fn move_to_cluster(args: MoveArgs, output: Output) -> Result<()> {
@@ -66,16 +66,26 @@ pub async fn move_to_cluster(args: MoveArgs, output: Output) -> Result<()> {
     source.require_data()?;
     let target =
         Location { folder: data_dir, database_url: Some(database_url), blob_url: Some(blob_url) };
-    copy(Store::open(&source).await?, &target, output).await
+    let store = Store::open(&source).await?;
+    // A backup is there to be restored, and perhaps more than once.
+    let is_backup = store.is_backup().await?;
+    let copied = copy(store, &target).await?;
+    if !is_backup {
+        source.mark_moved()?;
+    }
+    report(&copied, output)
 }
 
-async fn copy(source: Store, target: &Location, output: Output) -> Result<()> {
+async fn copy(source: Store, target: &Location) -> Result<Copied> {
     let target = Store::open(target).await?;
     let copied = source.copy_to(&target).await.context("no task was copied");
     tokio::join!(source.close(), target.close());
-    let copied = copied?;
-    let Copied { tasks, rows, blobs, already, lost } = &copied;
-    output.print(&copied, || {
+    copied
+}
+
+fn report(copied: &Copied, output: Output) -> Result<()> {
+    let Copied { tasks, rows, blobs, already, lost } = copied;
+    output.print(copied, || {
         let done = if *already { "already there" } else { "copied and verified" };
         format!("{done}: tasks {tasks}, rows {rows}, blobs {blobs}")
     })?;
@@ -90,8 +100,8 @@ async fn copy(source: Store, target: &Location, output: Output) -> Result<()> {
 
 pub async fn reclaim(storage: Storage, output: Output) -> Result<()> {
     let store = storage.inspect().await?;
-    let differed = store.reclaim().await?;
-    let deleted = if differed { store.sweep(SystemTime::now()).await? } else { 0 };
+    let swept = store.reclaim(SystemTime::now()).await?;
+    let (differed, deleted) = (swept.is_some(), swept.unwrap_or(0));
     store.close().await;
     output.print(
         &serde_json::json!({ "differed": differed, "deleted": deleted }),

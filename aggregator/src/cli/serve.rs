@@ -119,6 +119,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         database_url: args.database_url,
         blob_url: args.blob_url,
     };
+    location.require_unmoved()?;
     let store = Store::open(&location).await?;
     store.find_schemas().await?;
     for file in files {

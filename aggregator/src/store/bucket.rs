@@ -120,11 +120,15 @@ impl Store {
     /// Makes sure that the blob store is this database's, and takes one that is nobody's if the
     /// database has none yet. Collection would otherwise delete what another database names.
     pub(super) async fn pair(&self) -> Result<()> {
-        let id = self.secret(OWNER).await?;
+        self.secret(OWNER).await?;
+        let id = self.database_id().await?.to_owned();
         // The row makes a node that starts at the same time wait until the object is written.
         let mut transaction = self.database.begin().await?;
         let insert = "INSERT INTO settings (name, value) VALUES ($1, '') ON CONFLICT DO NOTHING";
         let is_first = sqlx::query(insert).bind(PAIRED).execute(&mut *transaction).await?;
+        if is_first.rows_affected() == 1 {
+            self.begin_stamps(&mut transaction).await?;
+        }
         match self.owner().await? {
             Some(owner) => ensure!(
                 owner == id,

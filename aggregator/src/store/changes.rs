@@ -14,7 +14,7 @@ use super::runs::{Runs, insert_run, name_schema};
 use super::tasks::{adopt_settings, note_change};
 use super::versions::{Origin, insert_version};
 use super::{
-    Blob, Head, NewBlob, Store, StoreError, StoredTask, Transaction, damaged, from_json,
+    Blob, Head, NewBlob, Store, StoreError, StoredSum, StoredTask, Transaction, damaged, from_json,
     random_name, shape_of, shards, to_json, windows,
 };
 use crate::admin::replies::Notes;
@@ -320,11 +320,17 @@ impl Store {
     pub async fn delete(&self, task: &StoredTask) -> Result<(), StoreError> {
         let mut transaction = self.begin_on(task).await?;
         transaction.allow_slow_queries();
-        let mut objects = void_round(&mut transaction, task.name(), "the task was deleted").await?;
+        let select = "SELECT sum FROM cohorts WHERE task = $1 AND state = 'summed'";
+        let select = sqlx::query_scalar::<_, String>(select).bind(task.name());
+        let sums = select.fetch_all(&mut *transaction).await?;
+        let object = |sum: &String| from_json(sum).map(|sum: StoredSum| sum.object);
+        let mut objects: Vec<String> = sums.iter().map(object).collect::<Result<_, _>>()?;
         let select = sqlx::query_scalar::<_, String>("SELECT object FROM blobs WHERE task = $1");
         objects.extend(select.bind(task.name()).fetch_all(&mut *transaction).await?);
         let delete = sqlx::query("DELETE FROM tasks WHERE id = $1");
         delete.bind(&task.id).execute(&mut *transaction).await?;
+        // Last, since every other task's changes wait for this lock, and the rows may be millions.
+        note_change(&mut transaction).await?;
         transaction.commit().await?;
         // There may be thousands, and what is left behind is collected as an orphan.
         let store = self.clone();

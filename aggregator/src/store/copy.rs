@@ -47,6 +47,13 @@ fn origin(checksums: &[Checksum]) -> String {
 }
 
 impl Store {
+    /// Whether it is a copy that no server has run on.
+    pub async fn is_backup(&self) -> Result<bool> {
+        let is_served =
+            self.database.fetch_optional("SELECT name FROM stamps LIMIT 1").await?.is_some();
+        Ok(!is_served && self.setting(ORIGIN).await?.is_some())
+    }
+
     pub async fn copy_to(&self, target: &Store) -> Result<Copied> {
         let sqlite = if self.lock.is_some() { self } else { target };
         let tables = tables::list(&mut sqlite.database.acquire().await?).await?;

@@ -13,8 +13,11 @@ use sqlx::{Executor, Row};
 use super::bucket::Bucket;
 use super::database::{Database, FORMAT, SQLITE_FILE, migrate};
 use super::{Store, StoreError};
+use crate::record::timestamp;
 
 const CONNECTIONS: u32 = 8;
+/// The file that says that a folder's data lives on in a cluster.
+const MOVED_FILE: &str = "moved";
 /// Closing waits for every query, and one may be lost.
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -36,6 +39,26 @@ impl Location {
         self.blob_url.as_deref().map_or_else(default, Bucket::parse)
     }
 
+    pub fn mark_moved(&self) -> Result<()> {
+        let file = self.folder.join(MOVED_FILE);
+        let text = format!("`covey move` took this data to a cluster at {}.\n", timestamp());
+        std::fs::write(&file, text).with_context(|| format!("cannot write {}", file.display()))
+    }
+
+    /// For a server, which beside the cluster would spend the same clients' privacy a second time.
+    pub fn require_unmoved(&self) -> Result<()> {
+        let file = self.folder.join(MOVED_FILE);
+        ensure!(
+            self.database_url.is_some() || !file.exists(),
+            "the data in {} has been moved to a cluster; serve that, with its --database-url and \
+             --blob-url. To give the cluster up and go back to this folder, stop its nodes and \
+             delete {}",
+            self.folder.display(),
+            file.display()
+        );
+        Ok(())
+    }
+
     /// For a command that must not take a mistyped folder for an empty one.
     pub fn require_data(&self) -> Result<()> {
         let has_data = self.database_url.is_some() || self.folder.join(SQLITE_FILE).exists();
@@ -48,26 +71,24 @@ impl Store {
     /// Makes what is missing, and migrates the database if it is old.
     pub async fn open(location: &Location) -> Result<Self> {
         let (bucket, folder) = (location.bucket()?, &location.folder);
-        let (database, format, lock) = match &location.database_url {
+        let (database, lock) = match &location.database_url {
             Some(url) => {
                 let database = Database::postgres(url).await?;
-                let format = database.format().await?;
-                (database, format, None)
+                database.format().await?;
+                (database, None)
             }
             None => {
                 let context = || format!("cannot open the data folder {}", folder.display());
                 let lock = lock(folder).with_context(context)?;
-                let format = untouched_format(folder).await?;
+                check_untouched(folder).await?;
                 create_private(&folder.join(SQLITE_FILE)).with_context(context)?;
-                (Database::sqlite(folder)?, format, Some(Arc::new(lock)))
+                (Database::sqlite(folder)?, Some(Arc::new(lock)))
             }
         };
         let store = Self { lock, ..Self::connect(&database, &bucket).await? };
         migrate(&store.database).await.with_context(|| format!("cannot migrate {database}"))?;
         store.pair().await.with_context(|| format!("cannot use {}", bucket.name()))?;
-        if format == 1 {
-            store.compare_unstamped().await?;
-        }
+        store.compare_unstamped().await?;
         store.compare().await?;
         Ok(store)
     }
@@ -78,7 +99,7 @@ impl Store {
         let database = match &location.database_url {
             Some(url) => Database::postgres(url).await?,
             None => {
-                untouched_format(&location.folder).await?;
+                check_untouched(&location.folder).await?;
                 Database::sqlite(&location.folder)?
             }
         };
@@ -152,9 +173,9 @@ fn lock(folder: &Path) -> Result<File> {
 }
 
 /// Refuses a SQLite database of a newer format without changing a byte of it.
-async fn untouched_format(folder: &Path) -> Result<i64> {
-    match folder.join(SQLITE_FILE).exists() {
-        true => Database::untouched_sqlite(folder)?.format().await,
-        false => Ok(0),
+async fn check_untouched(folder: &Path) -> Result<()> {
+    if folder.join(SQLITE_FILE).exists() {
+        Database::untouched_sqlite(folder)?.format().await?;
     }
+    Ok(())
 }

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{self, BoxFuture, FutureExt, TryFutureExt};
+use futures_util::future::{self, BoxFuture, FutureExt};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use sqlx::any::{AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
 use sqlx::migrate::{MigrateError, Migrator};
@@ -270,13 +270,15 @@ impl<'c> Executor<'c> for &'c Pool {
     where
         'c: 'e,
     {
-        let replies = async move {
+        Box::pin(sqlx_core::try_stream! {
             let mut connection = self.acquire().await?;
-            let replies: Vec<_> = connection.fetch_many(query).try_collect().await?;
-            connection.commit().await?;
-            Ok(stream::iter(replies).map(Ok))
-        };
-        replies.try_flatten_stream().boxed()
+            let mut replies = connection.fetch_many(query);
+            while let Some(reply) = replies.try_next().await? {
+                r#yield!(reply);
+            }
+            drop(replies);
+            connection.commit().await
+        })
     }
 
     fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(

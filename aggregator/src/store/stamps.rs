@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blobs::named_objects;
 use super::orphans::is_sum;
-use super::{Store, StoreError, from_json, random_name, to_json};
+use super::{Connection, Store, StoreError, from_json, random_name, to_json};
 use crate::hold::lock;
 use crate::metrics::METRICS;
 use crate::record::timestamp;
@@ -147,10 +147,15 @@ impl Store {
         let select = sqlx::query_scalar("SELECT name FROM stamps WHERE number >= $1");
         let select = select.bind(numbers().min().unwrap_or(i64::MAX));
         let known: HashSet<String> = select.fetch_all(&self.database).await?.into_iter().collect();
+        // A backup that only ever adds objects brings back stamps whose rows are long gone.
+        let select = sqlx::query_scalar("SELECT COALESCE(MIN(number), 0) FROM stamps");
+        let forgotten = 1..select.fetch_one(&self.database).await?;
+        let is_foreign =
+            |stamp: &Stamp| !known.contains(&stamp.name) && !forgotten.contains(&stamp.number);
         let difference = if numbers().max().unwrap_or(0) < last {
             Some(OLDER_BLOBS)
         } else {
-            stamps.iter().any(|stamp| !known.contains(&stamp.name)).then_some(OLDER_DATABASE)
+            stamps.iter().any(is_foreign).then_some(OLDER_DATABASE)
         };
         Ok(Comparison { generation, stamps, last, difference })
     }
@@ -242,9 +247,22 @@ impl Store {
         }
     }
 
+    /// Stores the first generation, which says that stamps tell the database's whole story.
+    pub(super) async fn begin_stamps(&self, connection: &mut Connection) -> Result<(), StoreError> {
+        let insert = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        let first = to_json(&Generation::first(self.database_id().await?));
+        sqlx::query(insert).bind(GENERATION).bind(first).execute(connection).await?;
+        Ok(())
+    }
+
     /// For data of format 1, which has no stamps. Blobs that no row names and that were written
-    /// after the database's last version are then the only sign of a newer copy.
+    /// after the database's last version are then the only sign of a newer copy. Each start does
+    /// this until one has finished it.
     pub(super) async fn compare_unstamped(&self) -> Result<(), StoreError> {
+        if self.setting(GENERATION).await?.is_some() {
+            return Ok(());
+        }
+        let first = Generation::first(self.database_id().await?);
         let select = sqlx::query_scalar("SELECT COALESCE(MAX(time), '') FROM versions");
         let last: String = select.fetch_one(&self.database).await?;
         let last = humantime::parse_rfc3339(&last).unwrap_or(SystemTime::UNIX_EPOCH);
@@ -252,21 +270,24 @@ impl Store {
         for named in named_objects(&mut self.database.acquire().await?).await? {
             later.remove(&named.object);
         }
-        if later.iter().any(|object| !is_sum(object)) {
-            self.begin_generation(&self.read_generation().await?, OLDER_DATABASE).await?;
+        // A node that started at the same time may be writing already.
+        if later.iter().any(|object| !is_sum(object) && !first.has_written(object)) {
+            return self.begin_generation(&first, OLDER_DATABASE).await;
         }
-        Ok(())
+        let mut transaction = self.database.begin().await?;
+        self.begin_stamps(&mut transaction).await?;
+        Ok(transaction.commit().await?)
     }
 
     /// Makes this database the only one that matters, so that it may delete any object again.
-    /// Returns whether the two stores differed.
-    pub async fn reclaim(&self) -> Result<bool, StoreError> {
+    /// If the two stores differed, it sweeps, and gives how many objects that deleted.
+    pub async fn reclaim(&self, now: SystemTime) -> Result<Option<usize>, StoreError> {
         // The operator has heard the warning.
         let known = self.read_generation().await?;
         *lock(&self.pairing.generation) = known;
         let mut generation = self.current_generation().await?;
         if generation.mismatch.take().is_none() {
-            return Ok(false);
+            return Ok(None);
         }
         for stamp in self.stamps().await? {
             if !generation.has_written(&stamp.name) {
@@ -277,6 +298,9 @@ impl Store {
             sqlx::query("UPDATE settings SET value = $2 WHERE name = $1 AND value LIKE $3");
         let update = update.bind(GENERATION).bind(to_json(&generation));
         update.bind(format!("%{}%", generation.prefix)).execute(&self.database).await?;
-        Ok(true)
+        // Objects are dated by the blob store's clock, which a fresh stamp shows.
+        self.stamp().await?;
+        let now = self.last_stamped().await?.map_or(now, |stamped| stamped.min(now));
+        Ok(Some(self.sweep(now).await?))
     }
 }

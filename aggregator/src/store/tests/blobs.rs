@@ -1,6 +1,5 @@
-//! Blobs as clients get them, and the stamps beside them.
+//! Blobs as clients get them.
 
-use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::*;
@@ -8,7 +7,6 @@ use super::*;
 on_both!(
     a_large_blob_comes_whole_and_a_test_set_not_at_all,
     a_large_blob_that_is_altered_never_comes_whole,
-    nodes_that_stamp_together_take_no_stamp_for_a_strangers,
 );
 
 async fn a_large_blob_comes_whole_and_a_test_set_not_at_all(site: &Site) {
@@ -37,17 +35,4 @@ async fn a_large_blob_that_is_altered_never_comes_whole(site: &Site) {
 
     store.put(&object, vec![1; 4_999_999].into()).await.unwrap();
     assert!(matches!(store.open_blob("t", large.digest).await, Err(StoreError::Lost(_))));
-}
-
-async fn nodes_that_stamp_together_take_no_stamp_for_a_strangers(site: &Site) {
-    let store = site.open().await;
-    let node = async |_| {
-        for _ in 0..10 {
-            store.stamp().await.unwrap();
-        }
-    };
-    join_all((0..4).map(node)).await;
-    node(0).await;
-    assert_eq!(store.mismatch(), None);
-    assert_eq!(store.blobs.list(Some(&"stamps".into())).count().await, 2);
 }

@@ -43,6 +43,8 @@ mod blobs;
 mod collection;
 mod commits;
 mod formats;
+mod queries;
+mod stamps;
 
 /// A place for data that no other test has.
 struct Site {
