@@ -11,7 +11,7 @@ import { promisify } from "node:util";
 
 import { freePort } from "../tools/daemons.mjs";
 import { sql } from "../tools/services.mjs";
-import { refused, stop } from "./support/blobs.mjs";
+import { refused, sqlite, stop } from "./support/blobs.mjs";
 import { startProxy, until } from "./support/server.mjs";
 import { hashes, newSite, newStorage } from "./support/site.mjs";
 
@@ -78,12 +78,14 @@ for (const setUp of ["one machine", "a cluster"]) {
     const { history } = await server.show("t");
     await server.kill();
 
+    // The restored server may commit one more at once, from a sum that the backup has.
+    const [saved] = sqlite(site.path("saved/covey.sqlite"), "SELECT MAX(round) FROM versions");
     const target = await storage();
     if (target.length) await site.run(["move", "--data-dir", "saved", ...target]);
     const restored = await site.serve(["--data-dir", site.path("saved"), ...target]);
     const [{ status, versions }] = await restored.contents();
-    assert.ok(status.round >= 2 && versions.at(-1).weights);
-    assert.deepEqual(status.history.slice(0, history.length), history.slice(0, status.round));
+    assert.ok(saved >= 2 && versions.at(-1).weights);
+    assert.deepEqual(status.history.slice(0, saved), history.slice(0, saved));
     await assertTrainsOn(restored);
   });
 }
