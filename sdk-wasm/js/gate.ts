@@ -1,6 +1,6 @@
 /** Decides whether a client may train now. It runs beside the wasm module, which asks it. */
 
-import type { TurnState } from "./turn.js";
+import { holderOf, type TurnState } from "./turn.js";
 
 /** Whether the user has asked the browser to spare data. */
 export function savesData(): boolean {
@@ -46,7 +46,11 @@ export class Gate {
   }
 
   async takeTurn(): Promise<boolean> {
-    if (this.#turn !== "shared") this.#turn = (await this.#ask("takeTurn")) as TurnState | undefined;
+    const turn = this.#turn;
+    // A tab that still has its turn must not wait for the page's thread, which may be blocked.
+    const isKept =
+      typeof turn === "object" && (await holderOf(turn.name).catch(() => null)) === turn.clientId;
+    if (!isKept && turn !== "shared") this.#turn = (await this.#ask("takeTurn")) as TurnState | undefined;
     return this.hasTurn();
   }
 
@@ -56,7 +60,7 @@ export class Gate {
 
   /** Whether every other client with these records is known to be held. */
   isAlone(): boolean {
-    return this.#turn === "own";
+    return typeof this.#turn === "object";
   }
 
   /** A stop that the app made on hearing the last report arrives before this settles. */

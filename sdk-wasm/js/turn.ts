@@ -3,8 +3,19 @@
 /** `take` is called four times a second, and a tab that is silent this often has been frozen. */
 const MOST_UNANSWERED = 8;
 
+/** A Web Lock, and the page that holds it. */
+export interface Holding {
+  name: string;
+  clientId: string | undefined;
+}
+
 /** "shared": locks are denied, as without HTTPS, so tabs cannot know of each other and all take part. */
-export type TurnState = "own" | "shared" | "other-tab";
+export type TurnState = Holding | "shared" | "other-tab";
+
+/** A worker can ask this too. */
+export async function holderOf(name: string): Promise<string | undefined> {
+  return (await navigator.locks.query()).held?.find((lock) => lock.name === name)?.clientId;
+}
 
 /** Serves one call. */
 export class Turn {
@@ -12,6 +23,8 @@ export class Turn {
   /** On which those that wait ask whether the holder of the lock still runs. */
   #channel: BroadcastChannel | undefined;
   #unlock: (() => void) | undefined;
+  /** The name of the last lock that was asked for. */
+  #locked = "";
   #unanswered = 0;
   #closed = false;
 
@@ -20,9 +33,12 @@ export class Turn {
   }
 
   async take(): Promise<TurnState> {
-    if (this.#unlock) return "own";
     try {
-      return (await this.#lock(await this.#name())) ? "own" : "other-tab";
+      if (!this.#unlock && !(await this.#lock(await this.#name()))) return "other-tab";
+      const name = this.#locked;
+      const clientId = await holderOf(name);
+      // It may have been taken meanwhile.
+      return this.#unlock ? { name, clientId } : "other-tab";
     } catch {
       return "shared";
     }
@@ -41,6 +57,7 @@ export class Turn {
 
   #lock(name: string): Promise<boolean> {
     if (this.#closed) return Promise.resolve(false);
+    this.#locked = name;
     const channel = (this.#channel ??= new BroadcastChannel(name));
     channel.onmessage = ({ data }) => {
       if (data === "running") this.#unanswered = 0;
