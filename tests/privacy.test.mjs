@@ -49,27 +49,35 @@ test("check states epsilon and its unit, finds the noise, and warns when it drow
     writeFileSync(file, `name = "t"\nmodel = ${JSON.stringify(LINEAR)}\n[privacy]\n${settings}`);
     return JSON.parse(await run(root, covey, ["check", file, "--json", ...flags]));
   };
-  const small = await check("noise_multiplier = 1\nmax_participations = 1");
+  const small = await check("noise_multiplier = 1\nmax_participations = 1\n[round]\nclients = 10");
   assertClose([small.epsilon], [5.2215], "epsilon", 0.01);
   assert.equal(small.unit, "browser-profile");
   assert.match(small.warnings.join(), /noise will drown the signal: it is 11\.4 times/);
   assert.match(await run(root, covey, ["check", file]), /epsilon 5\.22\d at delta 1e-6/);
+
+  assert.deepEqual((await check("epsilon = 4")).warnings, []);
 
   const settings = "epsilon = 5.2215\nmax_participations = 1\n[round]\nclients = 200\nmin_clients = 200";
   const large = await check(settings, "--jwt-secret", SECRET);
   assertClose([large.noise_multiplier, large.epsilon], [1, 5.2215], "the noise", 0.01);
   assert.deepEqual([large.unit, large.warnings], ["subject", []]);
   for (const [settings, warning] of [
-    ["noise_multiplier = 1\n[round]\nclients = 200", /of a round that ends at its deadline.* 3 clients/],
+    [
+      "noise_multiplier = 1\n[round]\nclients = 200\nmin_clients = 3",
+      /of a round that ends at its deadline.* 3 clients/,
+    ],
     ["epsilon = 2\n[secure]\nmax_collusion = 0", /lowers their `policy/],
     ['epsilon = 2\n[server]\noptimizer = "adam"\nlearning_rate = 1.0', /leave the rate out/],
   ])
     assert.match((await check(settings)).warnings.join(), warning);
   await assert.rejects(
-    check("noise_multiplier = 3000\n[round]\nclients = 1000"),
+    check("noise_multiplier = 3000\n[round]\nclients = 1000\nmin_clients = 3"),
     /`round.min_clients` is too few/,
   );
-  await assert.rejects(check("epsilon = 1\n[compression]\nbits = 8"), /cannot fit a ring of 8 bits/);
+  await assert.rejects(
+    check("epsilon = 1\n[round]\nclients = 10\n[compression]\nbits = 8"),
+    /cannot fit a ring of 8 bits/,
+  );
 });
 
 test("a round is the mean of clipped updates, and its record has no totals", async (t) => {

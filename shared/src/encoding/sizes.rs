@@ -27,10 +27,12 @@ pub(super) fn top_of(bin: usize) -> f64 {
 /// How much longer than one step's an ordinary update of so many `steps` may be. A size is an L2
 /// norm divided by this, so that a client with much data is no outlier.
 pub fn allowance(training: &Training, steps: u64) -> Sizes {
-    let steps = steps.max(1) as f64;
     let decay = if training.optimizer == "momentum" { training.momentum } else { 0.0 };
+    // `powf` would add kilobytes to a page's download.
+    let left = decay.powi(steps.clamp(1, i32::MAX as u64) as i32);
+    let steps = steps.max(1) as f64;
     // What momentum makes of a constant gradient, counted in plain steps.
-    let plain = (steps - decay * (1.0 - decay.powf(steps)) / (1.0 - decay)) / (1.0 - decay);
+    let plain = (steps - decay * (1.0 - left) / (1.0 - decay)) / (1.0 - decay);
     // Steps that disagree add up as a random walk, and those that agree in a line. Running
     // statistics settle after a few.
     [plain.sqrt().max(plain / 8.0), steps.sqrt().min(4.0)]
