@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { readFileSync } from "node:fs";
+import { readdirSync, readFileSync, utimesSync, writeFileSync } from "node:fs";
 import { test } from "node:test";
 
 import { connect } from "@covey/sdk";
@@ -20,7 +20,7 @@ const HISTORY = `
     SELECT task, i, run, i, origin, time, graph, data, IIF(i = ${ROUNDS}, weights, digest), scale, record
     FROM versions, more WHERE version = 1;
   INSERT INTO blobs (task, digest, object, of_version)
-    SELECT task, more.digest, object, of_version FROM blobs, more
+    SELECT task, more.digest, substr(object, 1, 33) || printf('%032x', i), of_version FROM blobs, more
     WHERE i < ${ROUNDS} AND blobs.digest = (SELECT weights FROM versions WHERE version = 1);
   INSERT INTO evaluations SELECT 't', digest, i, '', hex(zeroblob(200)), '{
     "version": 0, "cohorts": 1, "clients": 3, "examples": 3, "loss": 1 }' FROM more;`;
@@ -40,7 +40,15 @@ test(
     const sqlite = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
     execFileSync("python3", ["-c", sqlite, site.path("covey-data/covey.sqlite"), HISTORY]);
 
+    // The hourly sweep does read every blob's row. An old orphan shows when the first has ended.
+    const folder = readdirSync(site.path("covey-data/blobs")).find((name) => /^[0-9a-f]{32}$/.test(name));
+    const object = (i) => site.path(`covey-data/blobs/${folder}/${i.toString(16).padStart(32, "0")}`);
+    for (let i = 1; i < ROUNDS; i++) writeFileSync(object(i), "");
+    const orphan = object(1);
+    utimesSync(orphan, new Date(Date.now() - 86_400_000), new Date(Date.now() - 86_400_000));
+
     const server = await site.serve(["--blob-grace", "0s", "--log-level", "debug"]);
+    await until("it has swept", () => server.log().includes("swept"));
     const client = await connect(server.url, { token: (await site.run(["token", "ann"]))[0].token });
     t.after(() => client.close());
     const bytesRead = () => Number(/rchar: (\d+)/.exec(readFileSync(`/proc/${server.pid}/io`, "utf8"))[1]);

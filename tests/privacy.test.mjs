@@ -57,7 +57,8 @@ test("check states epsilon and its unit, finds the noise, and warns when it drow
 
   assert.deepEqual((await check("epsilon = 4")).warnings, []);
 
-  const settings = "epsilon = 5.2215\nmax_participations = 1\n[round]\nclients = 200\nmin_clients = 200";
+  const settings =
+    "epsilon = 5.2215\nmax_participations = 1\nclip_norm = 1\n[round]\nclients = 200\nmin_clients = 200";
   const large = await check(settings, "--jwt-secret", SECRET);
   assertClose([large.noise_multiplier, large.epsilon], [1, 5.2215], "the noise", 0.01);
   assert.deepEqual([large.unit, large.warnings], ["subject", []]);

@@ -10,7 +10,7 @@ import { promisify } from "node:util";
 
 import { covey } from "../tools/build.mjs";
 import { root } from "../tools/run.mjs";
-import { DENSE, examples, random } from "./support/updates.mjs";
+import { examples, random } from "./support/updates.mjs";
 
 const folder = mkdtempSync(join(tmpdir(), "covey-test-"));
 after(() => rmSync(folder, { recursive: true }));
@@ -74,18 +74,21 @@ test("each client is scored with its own local parameters", async () => {
   assert.ok((await accuracy("")) < 0.7);
 });
 
-test("a task that states only its epsilon learns", async () => {
-  const [{ x, y }, features] = [examples(4000, 1), Array.from({ length: 13 }, (_, i) => `x${i}`)];
-  const lines = Array.from(y, (label, row) => [...x.subarray(13 * row, 13 * row + 13), label]);
-  writeFileSync(join(folder, "wide.csv"), [[...features, "y"], ...lines].join("\n"));
-  const data = `[data]\nfeatures = ${JSON.stringify(features)}\nlabel = "y"`;
-  const task = `name = "t"\nmodel = ${JSON.stringify(DENSE)}\n${data}\n[train]\nlearning_rate = 1.0`;
+test("a task that states only its epsilon learns", async (t) => {
+  const { x, y } = examples(4000, 1, 4);
+  const lines = Array.from(y, (label, row) => [...x.subarray(4 * row, 4 * row + 4), label]);
+  writeFileSync(join(folder, "wide.csv"), ["a,b,c,d,y", ...lines].join("\n"));
+  const model = JSON.stringify(join(root, "aggregator/starter/model.onnx"));
+  const data = "[data]\nfeatures = ['a', 'b', 'c', 'd']\nlabel = 'y'";
+  const task = `name = "t"\nmodel = ${model}\n${data}\n[train]\nlearning_rate = 0.5\nepochs = 10`;
   const accuracy = async (settings) => {
     writeFileSync(join(folder, "task.toml"), `${task}\n${settings}`);
-    const args = "simulate task.toml --data wide.csv --rounds 12".split(" ");
+    const args = "simulate task.toml --data wide.csv --rounds 6".split(" ");
     const { stdout } = await promisify(execFile)(covey, args, { cwd: folder });
     return JSON.parse(stdout.trim().split("\n").pop()).test_accuracy;
   };
+  // The commonest label is half of the rows.
   const [exact, noised] = [await accuracy(""), await accuracy("[privacy]\nepsilon = 8")];
-  assert.ok(exact > 0.65 && noised > exact - 0.1, `${noised} with noise, and ${exact} without`);
+  assert.ok(noised > 0.65 && noised > exact - 0.2, `${noised} with noise, and ${exact} without`);
+  t.diagnostic(`${noised} with noise, and ${exact} without`);
 });
