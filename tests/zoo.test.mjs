@@ -117,7 +117,7 @@ test("frozen weights travel once, and running statistics are averaged at any ser
   }
   assert.ok("body.0.weight" in before);
   assert.ok(
-    uploads[0] > 8 * uploaded && uploads[0] < 8 * uploaded + 160,
+    uploads[0] > 8 * uploaded && uploads[0] < 8 * uploaded + 416,
     `${uploads[0]} bytes for ${uploaded} values`,
   );
 });

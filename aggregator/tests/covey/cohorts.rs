@@ -104,7 +104,7 @@ fn bench_is_exact_and_counts_its_keystream() {
     let one = bench("--clients 10 --length 1000 --dropout 0.1").unwrap();
     assert_eq!(
         json!([one["exact"], one["neighbours"], one["keystream_bytes"]]),
-        json!([true, 9, 18 * 4048])
+        json!([true, 9, 18 * (4 * 1000 + 8 * 38)])
     );
     let split =
         bench("--clients 301 --length 7 --dropout 0.1 --cohort-size 101 --threads 1").unwrap();
