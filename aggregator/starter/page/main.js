@@ -36,3 +36,4 @@ button.addEventListener("click", async () => {
   status.value = await train().catch(String);
   button.disabled = false;
 });
+button.disabled = false;
