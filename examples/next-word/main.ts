@@ -36,10 +36,13 @@ let model = await client.model(TASK);
 const vocabulary = model.classes ?? [];
 const ids = new Map(vocabulary.map((word, id) => [word, id]));
 
+function split(text: string): string[] {
+  return text.toLowerCase().match(/\p{L}+/gu) ?? [];
+}
+
 /** The id of each word, after enough padding to give the first one a context. */
 function encode(text: string): number[] {
-  const words = text.toLowerCase().match(/\p{L}+/gu) ?? [];
-  return [...Array<number>(CONTEXT).fill(0), ...words.map((word) => ids.get(word) ?? 0)];
+  return [...Array<number>(CONTEXT).fill(0), ...split(text).map((word) => ids.get(word) ?? 0)];
 }
 
 function examples(text: string): { x: Int32Array; y: Int32Array } {
@@ -55,7 +58,17 @@ function examples(text: string): { x: Int32Array; y: Int32Array } {
   };
 }
 
+function showUnknownWords(): void {
+  const unknown = new Set(split(messages.value).filter((word) => !ids.has(word)));
+  document.querySelector("#unknown")!.textContent = unknown.size
+    ? `The model knows ${vocabulary.length - 1} words, and cannot learn these: ${[...unknown].join(", ")}`
+    : "";
+}
+
 async function suggest(): Promise<void> {
+  document.querySelector("#source")!.textContent = model.version
+    ? `Version ${model.version} of the shared model suggests:`
+    : "The model is untrained, and guesses blindly:";
   const scores = await model.predict(Int32Array.from(encode(beginning.value).slice(-CONTEXT)));
   const known = vocabulary.map((word, id) => ({ word, score: scores[id] ?? 0 })).slice(1);
   const best = known.sort((a, b) => b.score - a.score).slice(0, 3);
@@ -77,6 +90,7 @@ async function train(): Promise<string> {
   return `Took part in ${rounds} rounds (${reason}). The model is at version ${model.version}.`;
 }
 
+messages.addEventListener("input", showUnknownWords);
 beginning.addEventListener("input", () => void suggest());
 button.addEventListener("click", () => {
   button.disabled = true;
@@ -87,5 +101,6 @@ button.addEventListener("click", () => {
       button.disabled = false;
     });
 });
+showUnknownWords();
 await suggest();
 button.disabled = false;

@@ -12,43 +12,66 @@ const PATIENTS = [
 ];
 
 const picker = document.querySelector("input")!;
-const status = document.querySelector("output")!;
+const status = document.querySelector<HTMLOutputElement>("#status")!;
+const skipped = document.querySelector<HTMLOutputElement>("#skipped")!;
+const source = document.querySelector("#source")!;
+const risks = document.querySelector("ul")!;
+
+function describe(progress: Progress): string {
+  if (progress.phase === "waiting") return `${progress.joined} of ${progress.needed} hospitals are here.`;
+  if (progress.phase === "held" && progress.cause === "paused")
+    return "The task is paused. Training goes on when the operator resumes it.";
+  return "cause" in progress ? `${progress.phase}: ${progress.cause}` : `${progress.phase}…`;
+}
 
 function onProgress(progress: Progress): void {
-  if (progress.phase === "waiting")
-    status.value = `${progress.joined} of ${progress.needed} hospitals are here.`;
-  else status.value = `${progress.phase}…`;
+  if (progress.phase === "skipped")
+    skipped.value = `Rows left out because they lack a value: ${progress.rows}.`;
+  else status.value = describe(progress);
 }
 
 async function showRisks(client: Client): Promise<void> {
   const model = await client.model(TASK);
-  const logits = await model.predict({ rows: PATIENTS });
+  if (!model.version) {
+    source.textContent = "No round has trained the model, so there are no risks to show.";
+    return model.dispose();
+  }
+  const logits = await model.predict({ rows: PATIENTS }).finally(() => model.dispose());
   const items = PATIENTS.map((patient, row) => {
     const percent = Math.round(100 / (1 + Math.exp(-(logits[row] ?? 0))));
     const textContent = `Age ${patient.age}, ${patient["days in hospital"]} days in ${patient.ward}: ${percent}% come back`;
     return Object.assign(document.createElement("li"), { textContent });
   });
-  document.querySelector("ul")!.replaceChildren(...items);
+  source.textContent = `Version ${model.version} of the shared model expects:`;
+  risks.replaceChildren(...items);
 }
 
-async function takePart(csv: File): Promise<void> {
+async function takePart(csv: File): Promise<string> {
   // `exclusive: false` lets four tabs play the four hospitals.
   const client = await connect(SERVER, { exclusive: false });
-  picker.disabled = true;
   try {
-    const { rounds } = await client.train(TASK, { csv }, { rounds: "all", onProgress });
+    const { rounds, reason } = await client.train(TASK, { csv }, { rounds: "all", onProgress });
     await showRisks(client);
-    status.value = `Took part in ${rounds} rounds.`;
-  } catch (error) {
-    status.value = String(error);
-    // So that the mended file can be picked again.
-    picker.value = "";
+    const why = reason === "task-ended" ? "The task has ended." : `Training stopped (${reason}).`;
+    return `Took part in ${rounds} rounds. ${why}`;
   } finally {
-    picker.disabled = false;
     client.close();
   }
 }
 
 picker.addEventListener("change", () => {
-  if (picker.files?.[0]) void takePart(picker.files[0]);
+  const file = picker.files?.[0];
+  if (!file) return;
+  picker.disabled = true;
+  for (const shown of [status, skipped, source, risks]) shown.replaceChildren();
+  void takePart(file)
+    .catch((error: unknown) => {
+      // So that the mended file can be picked again.
+      picker.value = "";
+      return String(error);
+    })
+    .then((outcome) => {
+      status.value = outcome;
+      picker.disabled = false;
+    });
 });
