@@ -12,7 +12,8 @@ import { run } from "./support/app.mjs";
 import { launch } from "./support/browser.mjs";
 import { until } from "./support/server.mjs";
 
-const [demo, browser] = await Promise.all([startDemo(0), launch({ webgpu: false })]);
+const browser = await launch({ webgpu: false });
+let demo = await startDemo(0);
 after(() => Promise.all([browser.close(), demo.stop()]));
 const context = await browser.newContext({ viewport: { width: 1280, height: 900 } });
 context.setDefaultTimeout(150_000);
@@ -29,10 +30,38 @@ const accuracyPasses = (least) =>
 const pickFile = (name, text) =>
   page.locator("#file").setInputFiles({ name, mimeType: "text/csv", buffer: Buffer.from(text) });
 
-async function status(task) {
-  const args = ["task", "show", task, "--json", "--server", demo.aggregator.url];
+function admin(...args) {
   const env = { COVEY_ADMIN_TOKEN: readFileSync(demo.tokenFile, "utf8").trim() };
-  return JSON.parse(await run(root, covey, args, env));
+  return run(root, covey, ["task", ...args, "--server", demo.aggregator.url], env);
+}
+
+const status = async (task) => JSON.parse(await admin("show", task, "--json"));
+
+async function commitsRound(task) {
+  const { round } = await status(task);
+  await until("a round commits", async () => (await status(task)).round > round, 250);
+}
+
+/** Opens the demo in a profile of its own, which shares no locks or storage with the page's. */
+async function openProfile(t) {
+  const profile = await browser.newContext();
+  t.after(() => profile.close());
+  profile.setDefaultTimeout(150_000);
+  profile.on("weberror", (event) => errors.push(event.error()));
+  const tab = await profile.newPage();
+  await tab.goto(demo.url);
+  return tab;
+}
+
+/** Waits until the tabs run one round's worth of clients between them, and count in the same round. */
+async function shareRounds(...tabs) {
+  const steps = (tab) => tab.locator("#clients .step").allTextContents();
+  await until("the tabs share a round", async () => {
+    const each = await Promise.all(tabs.map(steps));
+    const all = each.flat();
+    const isShared = all.length === 6 && all.every((step) => /^Counted/.test(step) && step === all[0]);
+    return isShared && each.every(({ length }) => length > 0);
+  });
 }
 
 async function draw(...points) {
@@ -94,7 +123,7 @@ test("a round survives a client that leaves between sharing and uploading", asyn
   const round = Number(/\d+/.exec(await page.locator("#dropout").textContent()));
   const { history, failures } = await status("mnist");
   const { clients, dropped } = history.find((record) => record.round === round);
-  assert.deepEqual([clients, dropped, failures], [5, 1, []]);
+  assert.deepEqual([clients, dropped, failures.filter((each) => each.round === round)], [5, 1, []]);
   await checkLooks("digits");
 });
 
@@ -114,55 +143,160 @@ test("the shared model learns a drawing that only this visitor has", async () =>
   await draw([0.2, 0.5], [0.8, 0.5]);
   await shows("#guess", /[1-9]/);
   for (let i = 0; i < 4; i++) await button("Add as 0").press("Enter");
-  await shows("#added", "You train on 4 of your own");
+  await shows("#added", "has 4 of your own");
   await shows("#guess", "0");
 });
 
-test("a second tab joins in with other data", async (t) => {
-  const second = await context.newPage();
-  t.after(() => second.close());
-  await button("Remove a client").click();
-  await until("its slice is free", () =>
-    page.evaluate(async () => {
-      const { held } = await navigator.locks.query();
-      return held.filter(({ name }) => name.startsWith("mnist slice")).length === 5;
-    }),
-  );
-  await second.goto(demo.url);
-  await shows("#clients .rounds", /[1-9]/, second);
-  const slices = (tab) => tab.locator("#clients canvas").evaluateAll((all) => all.map(({ title }) => title));
-  assert.equal(new Set([...(await slices(page)), ...(await slices(second))]).size, 6);
-  await button("Add a client").click();
+test("a drawing shows its label, and a thumb can take it back", async () => {
+  const labels = () => page.locator("#drawings button").allTextContents();
+  for (const label of [7, 8, 9]) await button(`Add as ${label}`).click();
+  assert.deepEqual(await labels(), [..."9870000"]);
+  await checkLooks("drawings");
+  await page.setViewportSize({ width: 360, height: 900 });
+  for (const target of await page.locator("#mnist button").all()) {
+    const { width, height } = await target.boundingBox();
+    assert.ok(width >= 44 && height >= 44, `${await target.textContent()} is ${width} by ${height}`);
+  }
+  await button("Undo").click();
+  await button("Remove the drawing labelled 7").click();
+  assert.deepEqual(await labels(), [..."80000"]);
+  await shows("#added", "has 5 of your own");
+  await page.setViewportSize({ width: 1280, height: 900 });
 });
 
-test("Stop stops every client, and Start resumes", async () => {
+test("a second tab joins in with other data, and the first goes on when it closes", async (t) => {
+  const second = await context.newPage();
+  t.after(() => second.close());
+  await second.goto(demo.url);
+  await shareRounds(page, second);
+  const slices = (tab) => tab.locator("#clients canvas").evaluateAll((all) => all.map(({ title }) => title));
+  assert.equal(new Set([...(await slices(page)), ...(await slices(second))]).size, 6);
+  await second.close();
+  await shareRounds(page);
+});
+
+test("Remove holds until Add", async () => {
+  await button("Remove a client").click();
+  await shows("#company", "limited this tab to 5");
+  assert.equal(await page.locator("#clients tr").count(), 5);
+  await button("Add a client").click();
+  await shareRounds(page);
+});
+
+test("a round that fails after a dropout is not said to have survived", async () => {
+  await page.evaluate(() => {
+    const line = document.getElementById("dropout");
+    const observer = new MutationObserver(() => {
+      if (!line.textContent.includes("left round")) return;
+      observer.disconnect();
+      document.getElementById("stop").click();
+    });
+    observer.observe(line, { childList: true });
+  });
+  await button("Make a client drop out").click();
+  await shows("#dropout", "did not see how it ended");
+  assert.ok(await button("Make a client drop out").isDisabled());
+  await button("Start").click();
+  await shareRounds(page);
+  assert.doesNotMatch(await page.locator("#dropout").textContent(), /survived/);
+});
+
+test("the page says that it is offline for as long as it is", async () => {
+  await context.setOffline(true);
+  await shows("#notice", /./);
+  await context.setOffline(false);
+  await page.locator("#notice:empty").waitFor({ state: "attached" });
+  await shareRounds(page);
+});
+
+test("Stop stops every client, the trained model outlasts a switch of task, and Start resumes", async () => {
   await button("Stop").press("Space");
   await page.locator("#clients .step", { hasText: "Stopped" }).nth(5).waitFor();
   await until("the server has seen them go", async () => (await status("mnist")).joined === 0);
-  const { round } = await status("mnist");
+  await page.getByText("CSV file", { exact: true }).click();
+  await shows("#scored", "test penguins right before any training");
+  await shows("#sureness", "untrained");
+  await page.getByText("Digits", { exact: true }).click();
+  await shows("#scored", `after round ${(await status("mnist")).version}`);
+  await accuracyPasses(80);
   await button("Start").press("Space");
-  await until("a round commits", async () => (await status("mnist")).round > round);
+  await commitsRound("mnist");
 });
 
 test("a bad CSV file is refused with its row and column, as text", async () => {
   await page.getByRole("radio", { name: "Digits" }).press("ArrowRight");
-  await pickFile("<b>mine.csv", sample.replace("Adelie,Torgersen,40.3", "Adelie,Torgersen,<img src=x>"));
+  const lines = sample.split("\n");
+  await pickFile("<b>mine.csv", lines.with(3, "Adelie,Dream,<img src=x>,18,195,3250").join("\n"));
   await shows("#file-error", /Cannot use <b>mine\.csv: .*\b4\b.*bill_length_mm.*<img src=x>/);
   assert.equal(await page.locator("#file-error *, #clients tr").count(), 0);
 });
 
-test("the sample trains, and so does a spreadsheet's version of it", async () => {
+test("the sample trains, and the form names a penguin's species", async () => {
   await button("Use the sample").press("Enter");
-  // Two of the 344 penguins were not measured.
-  await shows("#file-status", "penguins.csv has 342 rows");
+  // A sixth of the 273 penguins that are not kept to test on.
+  await shows("#file-status", "penguins.csv has 46 rows");
   await accuracyPasses(85);
+  await shows("#species", "Gentoo");
+  // The first penguin of the Palmer data.
+  const adelie = { "Bill length": "39.1", "Bill depth": "18.7", Flipper: "181", "Body mass": "3750" };
+  for (const [label, value] of Object.entries(adelie)) await page.getByLabel(label).fill(value);
+  await shows("#species", "Adelie");
   await checkLooks("csv");
+  await page.getByLabel("Flipper").fill("");
+  await shows("#sureness", "Give four measurements");
+});
 
-  const saved = `\ufeffPenguins;;;;;\n${sample.replaceAll(",", ";").replaceAll(".", ",")}`;
-  await pickFile("saved.csv", saved.replaceAll("\n", "\r\n").replaceAll("_", " "));
-  await shows("#file-status", "saved.csv has 342 rows");
-  await shows("#clients .rounds", /[2-9]/);
-  await accuracyPasses(85);
+test("a file trains with all of its rows, whatever its quotes, title and dialect", async () => {
+  const [header, ...rows] = sample.trim().split("\n");
+  const tagged = rows.map((row, i) => `${row},${i === 2 || i === 40 ? 'tag 2" wide' : "none"}`);
+  const first = (count) => [header, ...rows.slice(0, count)].join("\r\n");
+  const saved = first(43).replaceAll(",", ";").replaceAll(".", ",").replaceAll("_", " ");
+  for (const [name, count, text] of [
+    ["title.csv", 44, `Penguins by flipper_length_mm\n${first(44)}`],
+    ["quotes.csv", 46, [`${header},note`, ...tagged].join("\n")],
+    ["saved.csv", 43, `\ufeffPenguins;;;;;\r\n${saved}`],
+  ]) {
+    await pickFile(name, text);
+    await shows("#file-status", `${name} has ${count} rows`);
+    // The stand-ins hold 227.
+    const isCounted = async () => (await status("penguins")).history.at(-1).examples === 227 + count;
+    await until(`a round has all of ${name}`, isCounted, 250);
+  }
+});
+
+test("another profile shares the rounds, and goes on alone when the first stops", async (t) => {
+  const other = await openProfile(t);
+  await other.getByText("CSV file", { exact: true }).click();
+  await other.getByRole("button", { name: "Use the sample" }).click();
+  await shows("#clients .data", "46 rows", other);
+  await shareRounds(page, other);
+  await button("Stop").click();
+  await shareRounds(other);
+  // Each now has about a round's worth of clients.
+  await button("Start").click();
+  await shareRounds(page, other);
+});
+
+test("a task that is paused or has ended says so, and offers no work", async () => {
+  await shareRounds(page);
+  await admin("pause", "penguins");
+  await shows("#notice", "paused");
+  await shows("#clients .step", "Task paused");
+  const rounds = (await status("penguins")).round + 1;
+  await admin("update", "penguins", "--set", `rounds=${rounds}`);
+  await admin("resume", "penguins");
+  await shows("#notice", `ended after ${rounds} rounds`);
+  await shows("#clients .step", "Task ended");
+  assert.equal(await page.locator("button:enabled:visible").count(), 0);
+  await checkLooks("ended");
+});
+
+test("an open tab goes on when the demo is started again", async () => {
+  await demo.stop();
+  await shows("#notice", "out of reach");
+  demo = await startDemo(Number(new URL(demo.url).port));
+  await shareRounds(page);
+  assert.ok((await status("penguins")).round > 0);
 });
 
 test("nothing went wrong meanwhile", async () => {

@@ -38,14 +38,25 @@ function readDigits(part) {
   };
 }
 
-function penguinsCsv() {
+/**
+ * Keeps every fifth penguin to test on, and deals the rest to the visitor's sample and five stand-ins.
+ * @param {string} site
+ */
+function writePenguins(site) {
   /** @type {Record<string, string | number | null>[]} */
   const penguins = JSON.parse(
     readFileSync(join(root, "node_modules/vega-datasets/data/penguins.json"), "utf8"),
   );
-  const rows = penguins.map((penguin) => Object.values(PENGUIN_COLUMNS).map((key) => penguin[key]));
-  const measured = rows.filter((row) => !row.includes(null));
-  return [Object.keys(PENGUIN_COLUMNS), ...measured].map((row) => `${row.join()}\n`).join("");
+  const names = Object.entries(PENGUIN_COLUMNS);
+  const measured = penguins
+    .map((penguin) => Object.fromEntries(names.map(([name, key]) => [name, penguin[key]])))
+    .filter((row) => !Object.values(row).includes(null));
+  const test = measured.filter((_, i) => i % 5 === 0);
+  const training = measured.filter((_, i) => i % 5 !== 0);
+  const part = (/** @type {number} */ client) => training.filter((_, i) => i % 6 === client);
+  const sample = [Object.keys(PENGUIN_COLUMNS), ...part(0).map((row) => Object.values(row))];
+  writeFileSync(join(site, "penguins.csv"), sample.map((row) => `${row.join()}\n`).join(""));
+  writeFileSync(join(site, "penguins.json"), JSON.stringify({ test, standIns: [1, 2, 3, 4, 5].map(part) }));
 }
 
 /** @param {string} site */
@@ -56,5 +67,5 @@ export function writeDemoData(site) {
   writeFileSync(join(site, "mnist", "test.bin"), test(0, 5));
   // A visitor may train on an example, so none is among those that are scored.
   writeFileSync(join(site, "mnist", "examples.bin"), test(1, 50));
-  writeFileSync(join(site, "penguins.csv"), penguinsCsv());
+  writePenguins(site);
 }

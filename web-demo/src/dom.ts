@@ -1,4 +1,4 @@
-/** Finds and makes elements. Text only ever goes in as text. */
+/** Finds and makes elements, downloads and waits. Text only ever goes in as text. */
 
 export function element<T extends HTMLElement>(id: string): T {
   return document.getElementById(id) as T;
@@ -22,10 +22,6 @@ export function describe(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
 
-export function fail(error: unknown): void {
-  say("notice", `Something went wrong: ${describe(error)}`);
-}
-
 export function context(canvas: HTMLCanvasElement): CanvasRenderingContext2D {
   return canvas.getContext("2d", { willReadFrequently: true }) as CanvasRenderingContext2D;
 }
@@ -47,4 +43,13 @@ export async function download(path: string): Promise<Response> {
   const response = await fetch(path);
   if (!response.ok) throw new Error(`${path} gave HTTP status ${response.status}`);
   return response;
+}
+
+/** Waits so many milliseconds, or until `signal` fires. */
+export function rest(milliseconds: number, signal: AbortSignal): Promise<void> {
+  return new Promise((resolve) => {
+    if (signal.aborted) return resolve();
+    signal.onabort = () => resolve();
+    setTimeout(resolve, milliseconds);
+  });
 }

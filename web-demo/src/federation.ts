@@ -1,104 +1,166 @@
-/** This tab's clients for one task, and the story of a dropout. */
+/**
+ * This tab's clients for one task: the visitor, and stand-ins for the visitors that a round lacks.
+ *
+ * Tabs know of each other only through the aggregator. Each adds stand-ins when seats stay empty, and
+ * withdraws one when a round had no seat for one of its clients. Together they come to one round's worth
+ * of clients, so that every visitor is in every sum.
+ */
+
+import type { Status } from "@covey/sdk";
 
 import { element, say } from "./dom.js";
+import { Dropout, tell } from "./dropout.js";
 import { clearPreview } from "./masks.js";
 import { Participant, type Listener } from "./participant.js";
 import { Scores } from "./scores.js";
-import type { Setting, Task } from "./task.js";
+import { ROUND_CLIENTS, type Setting, type Task } from "./task.js";
+import { Watcher } from "./watcher.js";
 
-interface Dropout {
-  leaver: Participant;
-  round: number;
-  /** This tab's clients that were counted in that round. */
-  survivors: number;
-}
-
-function tell(
-  text = "A round of six can lose one client, even in the middle of the protocol.",
-  state = "",
-): void {
-  say("dropout", text);
-  element("dropout").className = state;
-}
+const MOST_CLIENTS = 16;
+/** How long seats stay empty before they are filled, in milliseconds. Another tab's clients may be resting. */
+const PATIENCE = 4000;
 
 export class Federation {
   readonly #clients: Participant[] = [];
+  readonly #watcher: Watcher;
   readonly #scores: Scores;
-  /** The clients that are in a sealed cohort. When one of them misses a round, the cohort has failed. */
-  readonly #seated = new Set<Participant>();
+  /** The bounds on this tab's clients, which the visitor moves with Add and Remove. */
+  #fewest: number;
+  #most: number;
+  #status: Status | undefined;
   #dropout: Dropout | undefined;
+  #refill: ReturnType<typeof setTimeout> | undefined;
+  #emptySeats = 0;
+  #closed = false;
 
-  /** With no task, as before a file is picked, the cards are empty. */
   constructor(
     private readonly setting: Setting,
-    private readonly task: Task | undefined,
+    private readonly task: Task,
     private running: boolean,
+    unreachable: () => Promise<void>,
   ) {
-    this.#scores = new Scores(setting, task);
+    this.#most = Math.min(Math.max(1, setting.clients ?? MOST_CLIENTS), MOST_CLIENTS);
+    this.#fewest = setting.clients ? this.#most : 1;
+    this.#watcher = new Watcher(setting.server, task.name, (status) =>
+      status ? this.#follow(status) : void unreachable(),
+    );
+    this.#scores = new Scores(this.#watcher, task);
     clearPreview();
-    tell(task ? undefined : "Use the sample or pick a file, and the clients start.");
-    for (let i = 0; task && i < Math.min(task.clients, task.mostClients); i++) this.add();
+    tell();
+    this.#showControls();
   }
 
-  add(): void {
-    if (!this.task) return;
-    if (this.#clients.length >= this.task.mostClients)
-      return tell(`A tab runs at most ${this.task.mostClients} clients of this task.`);
-    const client = new Participant(this.setting, this.task, this.#clients.length, this.#listen);
-    this.#clients.push(client);
-    if (this.running) client.start();
-  }
-
-  remove(): void {
-    if (this.#clients.at(-1)?.willDropOut) tell();
-    this.#clients.pop()?.remove();
+  /** Adds or removes a client at the visitor's wish, which the tab then does not undo. */
+  resize(change: 1 | -1): void {
+    const count = this.#clients.length + change;
+    if (change > 0) [this.#fewest, this.#most] = [count, count < ROUND_CLIENTS ? count : MOST_CLIENTS];
+    else [this.#fewest, this.#most] = [1, count];
+    this.#setCount(count);
   }
 
   setRunning(running: boolean): void {
     this.running = running;
-    if (this.#clients.some(({ willDropOut }) => willDropOut)) tell();
+    this.#callOffDropout(this.#clients);
     for (const client of this.#clients) client[running ? "start" : "stop"]();
+    this.#showControls();
   }
 
   /** One at a time, which is what a cohort of six is sized for. */
   dropOne(): void {
     const leaver = this.#clients.at(-1);
-    if (!leaver) return;
-    if (!this.running) return tell("Start the clients first.");
+    if (!leaver || this.#clients.some(({ willDropOut }) => willDropOut)) return;
     leaver.willDropOut = true;
+    this.#dropout = undefined;
     tell(`${leaver.name} will leave once it has shared its secrets.`, "leaving");
   }
 
   close(): void {
-    while (this.#clients.length > 0) this.remove();
+    this.#closed = true;
+    clearTimeout(this.#refill);
+    for (const client of this.#clients) client.remove();
     this.#scores.close();
+    this.#watcher.close();
+  }
+
+  #follow(status: Status): void {
+    const before = this.#status;
+    this.#status = status;
+    this.#scores.heardOf(status.version);
+    if (status.state === "ended") this.#callOffDropout(this.#clients);
+    else if (this.#clients.length === 0 && this.task.hasData())
+      // Before the first round there is hardly anyone to wait for.
+      this.#setCount(status.round === 0 ? ROUND_CLIENTS : 1);
+    else if (before?.state === "ended") this.setRunning(this.running);
+    this.#showControls();
+  }
+
+  #setCount(wanted: number): void {
+    const count = Math.min(Math.max(wanted, this.#fewest), this.#most);
+    const leavers = this.#clients.splice(count);
+    this.#callOffDropout(leavers);
+    for (const client of leavers) client.remove();
+    while (this.#clients.length < count) {
+      const client = new Participant(this.setting, this.task, this.#clients.length, this.#listen);
+      this.#clients.push(client);
+      if (this.running) client.start();
+    }
+    this.#showControls();
+  }
+
+  #callOffDropout(clients: Participant[]): void {
+    if (clients.some(({ willDropOut }) => willDropOut)) tell();
+    for (const client of clients) client.willDropOut = false;
   }
 
   readonly #listen: Listener = (from, event) => {
-    if (event.phase === "sharing") this.#seated.add(from);
-    if (event.phase === "queued") this.#seated.delete(from);
+    if (this.#closed) return;
     if ("version" in event) this.#scores.heardOf(event.version);
-    if (event.phase === "ended")
-      say("notice", `The task has ended after ${event.version} rounds. Run npm start to begin afresh.`);
     if (event.phase === "dropped") {
-      this.#dropout = { leaver: from, round: event.round, survivors: 0 };
-      return tell(
-        `${from.name} left round ${event.round} after sharing secrets, before uploading.`,
-        "leaving",
-      );
-    }
-    const dropout = this.#dropout;
-    if (!dropout || dropout.leaver.willDropOut) return;
-    if (event.phase === "missed" && this.#seated.has(from) && dropout.survivors === 0) {
-      this.#dropout = undefined;
-      tell(`Round ${dropout.round} starts again: ${event.cause}`, "leaving");
-    } else if (event.phase === "committed" && event.version === dropout.round && from !== dropout.leaver) {
-      this.#scores.markDropout(dropout.round);
-      tell(
-        `Round ${dropout.round} survived. ${dropout.leaver.name} left before uploading, so the others ` +
-          `helped the server cancel its masks. Counted from this tab: ${++dropout.survivors}.`,
-        "survived",
-      );
-    }
+      // Each client reports from its own worker, so news of a seat may still be on its way.
+      const witnesses = new Set(this.#clients.filter(({ isSeated, isWaiting }) => isSeated || isWaiting));
+      this.#dropout = new Dropout(from.name, event.round, witnesses);
+    } else if (this.#dropout?.hear(from, event)) this.#scores.markDropout(this.#dropout.round);
+
+    const last = this.#clients.at(-1);
+    if (event.phase === "passed-over" && !last?.isSeated && !last?.willDropOut)
+      this.#setCount(this.#clients.length - 1);
+    this.#watchSeats(event.phase === "waiting" ? event.needed - event.joined : this.#emptySeats);
   };
+
+  /** Fills the seats that stay empty while all of this tab's clients wait. */
+  #watchSeats(empty: number): void {
+    const allWait = this.#clients.every(({ isWaiting }) => isWaiting);
+    if (!allWait || empty !== this.#emptySeats) {
+      clearTimeout(this.#refill);
+      this.#refill = undefined;
+    }
+    this.#emptySeats = empty;
+    if (allWait) this.#refill ??= setTimeout(() => this.#setCount(this.#clients.length + empty), PATIENCE);
+  }
+
+  #showControls(): void {
+    const count = this.#clients.length;
+    const hasEnded = this.#status?.state === "ended";
+    const isIdle = hasEnded || count === 0;
+    const disabled = {
+      stop: hasEnded,
+      labels: hasEnded,
+      files: hasEnded,
+      drop: isIdle || !this.running || this.#status?.state === "paused",
+      add: isIdle || count >= MOST_CLIENTS,
+      remove: isIdle || count <= 1,
+    };
+    for (const [id, value] of Object.entries(disabled)) element<HTMLButtonElement>(id).disabled = value;
+    say("company", hasEnded ? "The task has ended, so no client trains." : this.#describeCompany());
+  }
+
+  #describeCompany(): string {
+    if (!this.task.hasData()) return "Use the sample or pick a file, and the clients start.";
+    if (this.#most < ROUND_CLIENTS)
+      return (
+        `You have limited this tab to ${this.#most}. A round waits ten seconds for six clients, and then ` +
+        "needs three. Press Add, or open another tab."
+      );
+    return "A round takes six clients. Stand-ins fill the seats that stay empty, and make room for other visitors.";
+  }
 }

@@ -2,45 +2,48 @@
 
 import type { Model } from "@covey/sdk";
 
-import { element, fail, make, say } from "./dom.js";
+import { element, make, say } from "./dom.js";
+import { fail, notify } from "./notice.js";
+import { isMilestone } from "./scores.js";
 
 interface Guess {
   version: number;
   chances: number[];
-  digit: number;
+  best: number;
   percent: string;
 }
 
-async function guess(model: Model, pixels: Float32Array): Promise<Guess> {
-  const logits = [...(await model.predict(pixels))];
+/** The class that a model gives to one row. */
+export async function guess(model: Model, row: Parameters<Model["predict"]>[0]): Promise<Guess> {
+  const logits = [...(await model.predict(row))];
   const most = Math.max(...logits);
   const total = logits.reduce((sum, logit) => sum + Math.exp(logit - most), 0);
   return {
     version: model.version ?? 0,
     chances: logits.map((logit) => Math.exp(logit - most) / total),
-    digit: logits.indexOf(most),
+    best: logits.indexOf(most),
     percent: `${Math.round(100 / total)}%`,
   };
 }
 
 function show(guesses: Guess[]): void {
   const newest = guesses.at(-1);
-  say("guess", String(newest?.digit ?? "–"));
+  say("guess", String(newest?.best ?? "–"));
   say("confidence", newest ? `is its guess, ${newest.percent} sure` : "");
   element("labels")
     .querySelectorAll("button")
     .forEach((button, digit) => {
       button.style.setProperty("--chance", String(newest?.chances[digit] ?? 0));
-      button.classList.toggle("best", digit === newest?.digit);
+      button.classList.toggle("best", digit === newest?.best);
     });
-  const items = guesses.map(({ version, chances, digit, percent }) => {
+  const items = guesses.map(({ version, chances, best, percent }) => {
     const parts = [
       make("small", {}, String(version)),
-      make("b", {}, String(digit)),
+      make("b", {}, String(best)),
       make("small", {}, percent),
     ];
-    const item = make("li", { title: `After round ${version}: ${digit}, ${percent} sure` }, ...parts);
-    item.style.setProperty("--chance", String(chances[digit]));
+    const item = make("li", { title: `After round ${version}: ${best}, ${percent} sure` }, ...parts);
+    item.style.setProperty("--chance", String(chances[best]));
     return item;
   });
   element("history").replaceChildren(...items);
@@ -54,13 +57,19 @@ export class Guesses {
 
   constructor(private readonly drawing: () => Float32Array | undefined) {}
 
-  /** Takes the model over. One that is not the newest begins the history again. */
-  add(model: Model): void {
-    const version = (each?: Model) => each?.version ?? -1;
-    const [before, last] = [this.#models.at(-2), this.#models.at(-1)];
-    const keep = version(model) <= version(last) ? 0 : version(last) < 2 * version(before) ? -1 : Infinity;
-    for (const old of this.#models.splice(keep)) old.dispose();
-    this.#models.push(model);
+  /** Takes the model over. */
+  adopt(model: Model): void {
+    const all = [...this.#models, model].sort((a, b) => (a.version ?? 0) - (b.version ?? 0));
+    this.#keep(all, (each) => each === all.at(-1) || isMilestone(each.version ?? 0));
+  }
+
+  forget(): void {
+    this.#keep(this.#models, () => false);
+  }
+
+  #keep(models: Model[], isKept: (model: Model) => boolean): void {
+    this.#models = models.filter(isKept);
+    for (const model of models) if (!isKept(model)) model.dispose();
     this.refresh();
   }
 
@@ -73,7 +82,8 @@ export class Guesses {
         this.#queued = false;
         const pixels = this.drawing();
         show(pixels ? await Promise.all(this.#models.map((model) => guess(model, pixels))) : []);
+        notify(this);
       })
-      .catch(fail);
+      .catch((error: unknown) => fail(this, error));
   }
 }

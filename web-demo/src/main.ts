@@ -1,45 +1,61 @@
-/** The demo page. `?clients=N` sets how many clients train on digits, and `?backend=` their back end. */
+/** The demo page. `?clients=N` fixes how many clients the tab runs, and `?backend=` sets their back end. */
 
 import { setUpDigits } from "./digits.js";
-import { download, element, fail, say } from "./dom.js";
+import { download, element, say } from "./dom.js";
 import { Federation } from "./federation.js";
+import { fail } from "./notice.js";
 import { setUpPenguins } from "./penguins.js";
 import type { Setting, Task } from "./task.js";
 
+async function findServer(): Promise<string> {
+  return ((await (await download("config.json")).json()) as { server: string }).server;
+}
+
 async function start(): Promise<void> {
   const query = new URLSearchParams(location.search);
-  const { server } = (await (await download("config.json")).json()) as { server: string };
-  const setting = { server, backend: query.get("backend") ?? "auto" } as Setting;
-  const digits = await setUpDigits(query.has("clients") ? Number(query.get("clients")) : undefined);
-  let penguins: Task | undefined;
+  const setting = {
+    server: await findServer(),
+    backend: query.get("backend") ?? "auto",
+    clients: Number(query.get("clients")) || undefined,
+  } as Setting;
   let federation: Federation | undefined;
   let running = true;
+  const [digits, penguins] = await Promise.all([setUpDigits(), setUpPenguins(setting, startPenguins)]);
 
-  const chosen = () => document.querySelector<HTMLInputElement>("[name=task]:checked")?.value;
-  async function showTask(): Promise<void> {
-    const name = chosen();
-    const task = name === "mnist" ? await digits() : penguins;
-    if (name !== chosen()) return;
-    for (const id of ["mnist", "penguins"]) element(id).hidden = id !== name;
-    say("notice", "");
-    federation?.close();
-    federation = new Federation(setting, task, running);
+  function startPenguins(): void {
+    if (chosen() === penguins) showTask();
   }
 
-  element("tasks").onchange = () => showTask().catch(fail);
-  setUpPenguins(server, (task) => {
-    penguins = task;
-    if (chosen() === task.name) showTask().catch(fail);
-  });
+  function chosen(): Task {
+    const name = document.querySelector<HTMLInputElement>("[name=task]:checked")?.value;
+    return name === digits.name ? digits : penguins;
+  }
+
+  function showTask(): void {
+    const task = chosen();
+    for (const { name } of [digits, penguins]) element(name).hidden = name !== task.name;
+    federation?.close();
+    federation = new Federation({ ...setting }, task, running, followRestart);
+  }
+
+  /** A demo that is started again has its aggregator on another port. */
+  async function followRestart(): Promise<void> {
+    const server = await findServer().catch(() => setting.server);
+    if (server === setting.server) return;
+    setting.server = server;
+    showTask();
+  }
+
+  element("tasks").onchange = showTask;
   element("stop").onclick = () => {
     running = !running;
     say("stop", running ? "Stop" : "Start");
     federation?.setRunning(running);
   };
   element("drop").onclick = () => federation?.dropOne();
-  element("add").onclick = () => federation?.add();
-  element("remove").onclick = () => federation?.remove();
-  await showTask();
+  element("add").onclick = () => federation?.resize(1);
+  element("remove").onclick = () => federation?.resize(-1);
+  showTask();
 }
 
-start().catch(fail);
+start().catch((error: unknown) => fail(start, error));

@@ -47,25 +47,20 @@ export function picture(digits: Digit[], title: string): HTMLCanvasElement {
   });
 }
 
-/** In all of this profile's tabs. */
-export async function slicesTaken(): Promise<number> {
-  const { held = [] } = await navigator.locks.query();
-  return held.filter(({ name }) => name?.startsWith(SLICE_LOCK)).length;
-}
-
-/** The slice is held by a Web Lock until `signal` fires or the tab closes. */
-export async function claimSlice(signal: AbortSignal): Promise<number> {
+/** Fetches a free slice. It is held by a Web Lock until `signal` fires or the tab closes. */
+export async function claimSlice(signal: AbortSignal): Promise<{ slice: number; digits: Digit[] }> {
   const released = new Promise((resolve) => signal.addEventListener("abort", resolve));
   const start = Math.floor(Math.random() * SLICES);
   for (let i = 0; i < SLICES; i++) {
     const slice = (start + i) % SLICES;
-    const claimed = await new Promise<boolean>((resolve) => {
-      void navigator.locks.request(SLICE_LOCK + slice, { ifAvailable: true }, (lock) => {
-        resolve(lock !== null);
-        return lock && released;
-      });
+    const digits = await new Promise<Digit[] | undefined>((resolve, reject) => {
+      const hold = async (lock: Lock | null) => {
+        resolve(lock ? await fetchDigits(slice) : undefined);
+        if (lock) await released;
+      };
+      navigator.locks.request(SLICE_LOCK + slice, { ifAvailable: true }, hold).catch(reject);
     });
-    if (claimed) return slice;
+    if (digits) return { slice, digits };
   }
   throw new Error(`all ${SLICES} slices of the data are taken`);
 }

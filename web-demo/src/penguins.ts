@@ -1,73 +1,93 @@
 /** The second task: a CSV file that the visitor picks. The SDK reads it, as the task's `[data]` says. */
 
-import { connect, type Model } from "@covey/sdk";
+import { connect, type Data, type FitResult, type Model } from "@covey/sdk";
 
+import { Answer } from "./answer.js";
 import { describe, download, element, say } from "./dom.js";
-import { ROUND_CLIENTS, type Task } from "./task.js";
+import type { Setting, Task } from "./task.js";
 
 const NAME = "penguins";
 const MOST_MEGABYTES = 5;
-const FEWEST_ROWS = 30;
-const TEST_EVERY = 5;
+/** The task's `max_steps` times its `batch_size`. */
+const ROUND_ROWS = 160;
 
-/** With a learning rate of zero, `fit` only reads the file and scores the model. */
-async function evaluate(model: Model, csv: string): Promise<{ examples: number; accuracy?: number }> {
-  return model.fit({ csv }, { learningRate: 0 }).finally(() => model.dispose());
+/** The penguins that are not in the sample. */
+interface Others {
+  test: object[];
+  standIns: object[][];
 }
 
-/** Cuts a file into smaller ones, each under the same header. */
-function deal(csv: string): Pick<Task, "hold" | "testSet" | "score"> {
-  const lines = csv.match(/(?:"[^"]*"|[^\r\n])+/g) ?? [];
-  const header = lines.splice(0, 1 + lines.findIndex((line) => /flipper.length.mm/i.test(line)));
-  const rows = lines.filter((line) => /\w/.test(line));
-  const test = rows.filter((_, i) => i % TEST_EVERY === 0);
-  const training = rows.filter((_, i) => i % TEST_EVERY !== 0);
-  const file = (part: string[]) => [...header, ...part].join("\n");
-  return {
-    hold(client) {
-      const part = training.filter((_, i) => i % ROUND_CLIENTS === client);
-      return Promise.resolve({ summary: `${part.length} rows`, data: () => ({ csv: file(part) }) });
-    },
-    testSet: "the test rows",
-    score: async (model) => (await evaluate(model, file(test))).accuracy ?? 0,
-  };
+/** With a learning rate of zero, `fit` only reads the data and scores the model. */
+function evaluate(model: Model, data: Data): Promise<FitResult> {
+  return model.fit(data, { learningRate: 0 });
 }
 
-async function read(server: string, file: File): Promise<Task> {
+function countRows(rows: number): string {
+  return `${rows.toLocaleString("en")} ${rows === 1 ? "row" : "rows"}`;
+}
+
+/** Gives the file's bytes and its number of rows, once the SDK has read it without an error. */
+async function read(server: string, file: Blob): Promise<{ csv: ArrayBuffer; rows: number }> {
   if (file.size > MOST_MEGABYTES * 1e6)
     throw new Error(`this page takes files of up to ${MOST_MEGABYTES} MB`);
-  const [csv, client] = await Promise.all([file.text(), connect(server, { backend: "cpu" })]);
-  // The whole file is checked before it is cut, so that an error names the row as the visitor sees it.
-  const { examples } = await evaluate(await client.model(NAME).finally(() => client.close()), csv);
-  if (examples < FEWEST_ROWS) throw new Error(`it takes ${FEWEST_ROWS} rows, and there are ${examples}`);
-  say("file-status", `${file.name} has ${examples.toLocaleString("en")} rows.`);
-  return {
-    name: NAME,
-    clients: ROUND_CLIENTS,
-    mostClients: ROUND_CLIENTS,
-    tiling: { side: 13, columns: 1, rows: 1, caption: "Each square is the change to one weight." },
-    ...deal(csv),
-  };
+  const csv = await file.arrayBuffer();
+  const client = await connect(server, { backend: "cpu" });
+  const model = await client.model(NAME).finally(() => client.close());
+  const { examples } = await evaluate(model, { csv }).finally(() => model.dispose());
+  return { csv, rows: examples };
 }
 
-/** Sets up the card. `chosen` gets the task for each good file. */
-export function setUpPenguins(server: string, chosen: (task: Task) => void): void {
-  const open = (name: string, content: Promise<Blob>) => {
+/** `chosen` gets the visitor's data for each good file. */
+function setUpPicker(setting: Setting, chosen: (csv: ArrayBuffer, rows: number) => void): void {
+  let picks = 0;
+  async function open(name: string, file: Promise<Blob>): Promise<void> {
+    const pick = ++picks;
     say("file-error", "");
-    content
-      .then((blob) => read(server, new File([blob], name)))
-      .then(chosen, (error: unknown) => say("file-error", `Cannot use ${name}: ${describe(error)}`));
-  };
+    try {
+      const { csv, rows } = await read(setting.server, await file);
+      if (pick !== picks) return;
+      const drawn = rows > ROUND_ROWS ? ` Each round draws ${ROUND_ROWS} of them.` : "";
+      say("file-status", `${name} has ${countRows(rows)}.${drawn}`);
+      chosen(csv, rows);
+    } catch (error) {
+      if (pick === picks) say("file-error", `Cannot use ${name}: ${describe(error)}`);
+    }
+  }
   const input = element<HTMLInputElement>("file");
   input.onchange = () => {
     const file = input.files?.[0];
-    if (file) open(file.name, Promise.resolve(file));
+    if (file) void open(file.name, Promise.resolve(file));
     // So that the same file can be picked again, once it is mended.
     input.value = "";
   };
-  element("sample").onclick = () =>
-    open(
-      "penguins.csv",
-      download("penguins.csv").then((response) => response.blob()),
-    );
+  const sample = async () => (await download("penguins.csv")).blob();
+  element("sample").onclick = () => open("penguins.csv", sample());
+}
+
+/** Sets up the card. `ready` is called for the first good file. A later one takes its place from the next round. */
+export async function setUpPenguins(setting: Setting, ready: () => void): Promise<Task> {
+  const { test, standIns } = (await (await download("penguins.json")).json()) as Others;
+  const answer = new Answer();
+  const summary = new Text();
+  let own: Data | undefined;
+  setUpPicker(setting, (csv, rows) => {
+    const isFirst = !own;
+    own = { csv };
+    summary.data = countRows(rows);
+    if (isFirst) ready();
+  });
+  return {
+    name: NAME,
+    tiling: { side: 13, columns: 1, rows: 1, caption: "Each square is the change to one weight." },
+    hasData: () => own !== undefined,
+    hold(client) {
+      if (client === 0) return Promise.resolve({ summary, data: () => own as Data });
+      const rows = standIns[client % standIns.length] ?? [];
+      return Promise.resolve({ summary: countRows(rows.length), data: () => ({ rows }) });
+    },
+    testSet: `${test.length} test penguins`,
+    score: async (model) => (await evaluate(model, { rows: test })).accuracy ?? 0,
+    adopt: (model) => answer.adopt(model),
+    forget: () => answer.forget(),
+  };
 }

@@ -66,8 +66,9 @@ export class Row {
     this.#set("Dropped out", STEPS.indexOf("uploading"), "dropped");
   }
 
-  showStop(): void {
-    this.#set("Stopped", 0, "stopped");
+  showIdle(text: string): void {
+    this.#set(text, 0, "idle");
+    this.#speed.textContent = "–";
   }
 
   remove(): void {

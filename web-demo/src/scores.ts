@@ -1,10 +1,11 @@
 /** Scores versions of the shared model as they come, and draws the curve. */
 
-import { connect, type Client } from "@covey/sdk";
 import { Chart, Filler, LineController, LineElement, LinearScale, PointElement, Tooltip } from "chart.js";
 
-import { element, fail, say } from "./dom.js";
-import type { Setting, Task } from "./task.js";
+import { element, say } from "./dom.js";
+import { fail, notify } from "./notice.js";
+import type { Task } from "./task.js";
+import type { Watcher } from "./watcher.js";
 
 // These colours read on both the light and the dark page.
 const CURVE = "#3580e8";
@@ -19,52 +20,73 @@ interface Score {
   y: number;
 }
 
+/** The versions that are scored even if they were made before the tab opened: 0, 1, 2, 4, 8 and so on. */
+export function isMilestone(version: number): boolean {
+  return (version & (version - 1)) === 0;
+}
+
 export class Scores {
   readonly #points: Score[] = [];
   readonly #dropouts = new Set<number>();
   readonly #chart = this.#drawCurve();
-  #client: Promise<Client> | undefined;
   #latest = 0;
   #work = Promise.resolve();
+  #queued = false;
   #closed = false;
 
   constructor(
-    private readonly setting: Setting,
-    private readonly task: Task | undefined,
+    private readonly watcher: Watcher,
+    private readonly task: Task,
   ) {
     say("accuracy", "–");
     say("scored", "");
-    this.heardOf(0);
   }
 
+  /** A score that has failed is tried again with the next call. */
   heardOf(version: number): void {
     this.#latest = Math.max(this.#latest, version);
-    this.#work = this.#work.then(() => this.#catchUp()).catch(fail);
+    if (this.#queued) return;
+    this.#queued = true;
+    this.#work = this.#work
+      .then(() => this.#catchUp())
+      .then(
+        () => notify(this),
+        (error: unknown) => void (this.#closed || fail(this, error)),
+      );
   }
 
   markDropout(round: number): void {
     this.#dropouts.add(round);
+    this.#chart.update();
   }
 
   close(): void {
     this.#closed = true;
     this.#chart.destroy();
-    void this.#work.then(async () => (await this.#client)?.close());
+    this.task.forget();
+    notify(this);
   }
 
+  /** The newest comes first. Rounds can come faster than their scores, and some are then skipped. */
   async #catchUp(): Promise<void> {
+    this.#queued = false;
+    const milestones = [...Array(this.#latest).keys()].filter(isMilestone);
+    for (const version of [this.#latest, ...this.#dropouts, ...milestones])
+      if (!this.#closed && !this.#points.some(({ x }) => x === version)) await this.#score(version);
+  }
+
+  async #score(version: number): Promise<void> {
     const { task } = this;
-    for (let next; task && !this.#closed && (next = (this.#points.at(-1)?.x ?? -1) + 1) <= this.#latest;) {
-      // Rounds can come faster than their scores, and a tab can open late. It then skips some.
-      const version = next + Math.floor(Math.min(next, this.#latest - next) / 4);
-      const client = await (this.#client ??= connect(this.setting.server, { backend: "cpu" }));
-      const accuracy = 100 * (await task.score(await client.model(task.name, { version })));
-      if (this.#closed) return;
-      this.#points.push({ x: version, y: accuracy });
-      this.#chart.update();
-      say("accuracy", `${accuracy.toFixed(1)}%`);
-      say("scored", `of ${task.testSet} right after round ${version}`);
-    }
+    const model = await (await this.watcher.client()).model(task.name, { version });
+    const accuracy = 100 * (await task.score(model));
+    if (this.#closed) return model.dispose();
+    task.adopt(model);
+    this.#points.push({ x: version, y: accuracy });
+    this.#points.sort((a, b) => a.x - b.x);
+    this.#chart.update();
+    if (version !== this.#points.at(-1)?.x) return;
+    say("accuracy", `${accuracy.toFixed(1)}%`);
+    say("scored", `of ${task.testSet} right ${version ? `after round ${version}` : "before any training"}`);
   }
 
   #drawCurve(): Chart<"line", Score[]> {

@@ -2,12 +2,14 @@
 
 import type { ConnectOptions, Data, Model } from "@covey/sdk";
 
-/** The `round.clients` of both tasks, so that one tab alone fills a round. */
+/** The `round.clients` of both tasks. */
 export const ROUND_CLIENTS = 6;
 
 export interface Setting {
   server: string;
   backend: ConnectOptions["backend"];
+  /** How many clients the tab runs, whoever else is there. */
+  clients: number | undefined;
 }
 
 /** One client's part of the data. */
@@ -28,14 +30,17 @@ export interface Tiling {
 
 export interface Task {
   name: string;
-  /** How many clients the tab starts with, and the most that it may have. */
-  clients: number;
-  mostClients: number;
   tiling: Tiling;
-  /** Client 0 is the visitor. `left` fires when the client is removed. */
+  /** Whether the visitor has data to train on. Until then the tab runs no client. */
+  hasData(): boolean;
+  /** Client 0 is the visitor, and the others are stand-ins. `left` fires when the client is removed. */
   hold(client: number, left: AbortSignal): Promise<Holding>;
   /** What accuracy is measured on, such as "2,000 test digits". */
   testSet: string;
-  /** The share of the test set that a version gets right. The task now owns the model. */
+  /** The share of the test set that a version gets right. */
   score(model: Model): Promise<number>;
+  /** Takes a version over, to answer the visitor with. Versions come in any order. */
+  adopt(model: Model): void;
+  /** Drops the versions that it has taken over. */
+  forget(): void;
 }

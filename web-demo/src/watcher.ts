@@ -1,0 +1,58 @@
+/** Keeps asking the aggregator where a task stands, so that the page knows even while no client trains. */
+
+import { connect, type Client, type Status } from "@covey/sdk";
+
+import { rest } from "./dom.js";
+import { notify } from "./notice.js";
+
+const INTERVAL = 2000;
+
+/** A task's status, or nothing while the aggregator is out of reach. */
+type Listener = (status: Status | undefined) => void;
+
+function explain(status: Status | undefined): string | undefined {
+  if (!status) return "The aggregator is out of reach. The page goes on when it is back.";
+  if (status.state === "paused") return "The operator has paused the task.";
+  if (status.state !== "ended") return undefined;
+  return `The task has ended after ${status.round} rounds. Run npm start to begin afresh.`;
+}
+
+export class Watcher {
+  readonly #closed = new AbortController();
+  #client: Promise<Client> | undefined;
+
+  constructor(
+    private readonly server: string,
+    task: string,
+    listener: Listener,
+  ) {
+    void this.#watch(task, listener);
+  }
+
+  /** A client for what is not training. */
+  client(): Promise<Client> {
+    return (this.#client ??= connect(this.server, { backend: "cpu" }).catch((error: unknown) => {
+      this.#client = undefined;
+      throw error;
+    }));
+  }
+
+  close(): void {
+    this.#closed.abort();
+    notify(this);
+    void this.#client?.then((client) => client.close(), Boolean);
+  }
+
+  async #watch(task: string, listener: Listener): Promise<void> {
+    const { signal } = this.#closed;
+    while (!signal.aborted) {
+      const status = await this.client()
+        .then((client) => client.status(task))
+        .catch(() => undefined);
+      if (signal.aborted) return;
+      notify(this, explain(status));
+      listener(status);
+      await rest(INTERVAL, signal);
+    }
+  }
+}
