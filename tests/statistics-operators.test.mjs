@@ -198,10 +198,13 @@ test("a value that the task does not allow is an error in its client, or is clam
   );
   const { n, v, s } = (await lax.latest()).fields;
   assert.deepEqual([n.by.a, n.by[7].sum, n.by.true.sum], [{ count: 4, sum: 13, maximum: 10 }, 3, 1]);
-  assert.deepEqual(v.elements, [
-    { count: 7, sum: 3 },
-    { count: 8, sum: 0.5 },
-  ]);
+  assert.deepEqual(
+    v.elements.map(({ count, sum }) => ({ count, sum })),
+    [
+      { count: 7, sum: 3 },
+      { count: 8, sum: 0.5 },
+    ],
+  );
   assert.deepEqual(
     s.frequent.map(({ text, count }) => [text, count]),
     [

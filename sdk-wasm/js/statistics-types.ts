@@ -55,6 +55,11 @@ export interface FieldSummary {
   edges?: number[];
   /** How far a minimum, a maximum or a quantile can be off. It stands with the whole field. */
   resolution?: number;
+  /**
+   * How far each answer that is not exact may be off, by its name or its quantile's share: a bound, or under
+   * `[privacy]` the noise's standard deviation if that is larger.
+   */
+  errors?: Record<string, number>;
   /** The most frequent strings first. */
   frequent?: {
     /** The string. */

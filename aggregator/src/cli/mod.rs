@@ -2,6 +2,7 @@
 
 mod check;
 mod copy;
+mod digits;
 mod environment;
 mod init;
 mod join;

@@ -13,6 +13,7 @@ use reqwest::Method;
 use serde::Serialize;
 
 use super::Output;
+use super::digits::{ALL_DIGITS, DIGITS, answer};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Remote, cell, printable, table, word};
@@ -192,6 +193,12 @@ pub fn results_text(results: &Results) -> String {
             ));
         }
     }
+    if lines[1].contains(" ± ") {
+        lines.push(match results.noise {
+            Some(_) => "± gives the noise's standard deviation, or a bin's width if larger.".into(),
+            None => "± gives about how far the bins or rounding can move an answer.".into(),
+        });
+    }
     lines.extend(results.warning.iter().map(|warning| format!("Warning: {}", printable(warning))));
     lines.join("\n")
 }
@@ -211,37 +218,33 @@ fn flatten<'a>(name: &str, key: &'a str, summary: &'a Summary, rows: &mut Vec<Ro
 }
 
 fn row((name, key, summary): &Row) -> [String; 10] {
-    let sum = summary.sum.as_ref().map(|sum| match &summary.digits {
-        Some(digits) => digits.clone(),
-        None if sum.is_f64() => number(sum.as_f64()),
-        None => sum.to_string(),
+    let text = |name: &str, value: Option<f64>, most| {
+        value.map(|value| answer(value, summary.errors.get(name).copied(), most))
+    };
+    let sum = summary.sum.as_ref().and_then(|sum| match summary.errors.contains_key("sum") {
+        true => text("sum", sum.as_f64(), ALL_DIGITS),
+        false if sum.is_f64() => summary.digits.clone().or(text("sum", sum.as_f64(), DIGITS)),
+        false => Some(sum.to_string()),
     });
-    let beyond = summary.logarithm.map(|log| format!("±e^{}", number(Some(log))));
-    let quantile = |(share, &value): (&String, _)| format!("{share}: {}", number(Some(value)));
+    let beyond = text("logarithm", summary.logarithm, DIGITS).map(|log| format!("±e^({log})"));
+    let quantile = |(share, &value): (&String, _)| {
+        format!("{share}: {}", cell(text(share, Some(value), DIGITS)))
+    };
     let quantiles = Vec::from_iter(summary.quantiles.iter().flatten().map(quantile));
     [
         name.clone(),
         (*key).into(),
-        cell(summary.count),
+        cell(text("count", summary.count.map(|count| count as f64), ALL_DIGITS)),
         cell(sum),
-        number(summary.mean),
-        number(summary.variance),
-        summary.product.map_or(cell(beyond), |product| number(Some(product))),
-        number(summary.minimum),
-        number(summary.maximum),
+        cell(text("mean", summary.mean, DIGITS)),
+        cell(text("variance", summary.variance, DIGITS)),
+        cell(text("product", summary.product, DIGITS).or(beyond)),
+        cell(text("minimum", summary.minimum, DIGITS)),
+        cell(text("maximum", summary.maximum, DIGITS)),
         quantiles.join(", "),
     ]
 }
 
-/// To six digits, or all those before the point.
 fn number(value: Option<f64>) -> String {
-    cell(value.map(|value| {
-        let rounded: f64 = format!("{value:.5e}").parse().unwrap_or(value);
-        match value.abs() {
-            ..1e15 if value.fract() == 0.0 => value.to_string(),
-            1e5..1e15 => value.round().to_string(),
-            1e-4..1e5 => rounded.to_string(),
-            _ => format!("{rounded:e}"),
-        }
-    }))
+    cell(value.map(|value| answer(value, None, DIGITS)))
 }

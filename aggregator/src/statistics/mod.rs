@@ -1,6 +1,7 @@
 //! The aggregator's side of a task with `[statistics]`: what it asks of clients in each window, and
 //! what their sums say. Clients gather as they do for an evaluation, with a window for a version.
 
+mod errors;
 mod results;
 mod summary;
 #[cfg(test)]

@@ -75,6 +75,10 @@ pub struct Summary {
     /// How far a minimum, a maximum or a quantile can be off. It stands with the whole field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resolution: Option<f64>,
+    /// How far each answer that is not exact may be off, by its name or its quantile's share: a
+    /// bound, or under `[privacy]` the noise's standard deviation if that is larger.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub errors: BTreeMap<String, f64>,
     /// The most frequent first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub frequent: Option<Vec<Frequent>>,

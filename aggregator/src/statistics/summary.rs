@@ -29,8 +29,12 @@ impl Cell<'_> {
     pub fn grid(field: &Field, measure: &Measure) -> (Option<Vec<f64>>, Option<f64>) {
         let cell = Cell { field, measure, totals: vec![0; measure.cell_totals()], noise: 0.0 };
         let edges = || (0..=cell.part(Term::Bins).len()).map(|bin| cell.edge(bin)).collect();
-        let resolution = measure.bin_width - f64::from(field.kind == Kind::Integer);
+        let resolution = Self::resolution(field, measure);
         (field.has(Operator::Histogram).then(edges), field.has_bins().then_some(resolution))
+    }
+
+    pub fn resolution(field: &Field, measure: &Measure) -> f64 {
+        measure.bin_width - f64::from(field.kind == Kind::Integer)
     }
 
     pub fn summary(&self) -> Summary {
@@ -40,7 +44,7 @@ impl Cell<'_> {
         let (product, logarithm) = self.product().filter(|_| has(Operator::Product)).unzip();
         let quantile = |&share: &f64| Some((share.to_string(), self.quantile(share)?));
         let quantiles = || self.field.quantiles.iter().map(quantile).collect();
-        Summary {
+        let answers = Summary {
             count: Some(whole(self.total(Term::Count))),
             sum: has(Operator::Sum).then(|| self.sum()),
             digits: has(Operator::Sum).then(|| self.digits()).flatten(),
@@ -53,11 +57,12 @@ impl Cell<'_> {
             quantiles: has(Operator::Quantiles).then(quantiles).flatten(),
             histogram: has(Operator::Histogram).then(|| bins.iter().copied().map(whole).collect()),
             ..Summary::default()
-        }
+        };
+        Summary { errors: self.errors(&answers), ..answers }
     }
 
     /// Empty if clients do not send it.
-    fn part(&self, term: Term) -> &[i128] {
+    pub fn part(&self, term: Term) -> &[i128] {
         let mut rest = &self.totals[..];
         for part in &self.measure.parts {
             let (own, after) = rest.split_at(part.totals);
@@ -69,7 +74,7 @@ impl Cell<'_> {
         &[]
     }
 
-    fn total(&self, term: Term) -> i128 {
+    pub fn total(&self, term: Term) -> i128 {
         self.part(term).first().copied().unwrap_or(0)
     }
 
@@ -77,7 +82,7 @@ impl Cell<'_> {
         Some(self.total(Term::Count)).filter(|&count| count > 0)
     }
 
-    fn range(&self) -> [f64; 2] {
+    pub fn range(&self) -> [f64; 2] {
         self.measure.range.unwrap_or_default()
     }
 
@@ -100,7 +105,7 @@ impl Cell<'_> {
             .then(|| sum.to_string())
     }
 
-    fn mean(&self) -> Option<f64> {
+    pub fn mean(&self) -> Option<f64> {
         let [low, high] = self.range();
         Some((self.steps() as f64 * self.measure.step / self.count()? as f64).clamp(low, high))
     }
@@ -143,7 +148,7 @@ impl Cell<'_> {
     }
 
     /// The least value that this share of the values does not exceed, if those of a bin lie evenly.
-    fn quantile(&self, share: f64) -> Option<f64> {
+    pub fn quantile(&self, share: f64) -> Option<f64> {
         let counts = || self.part(Term::Bins).iter().map(|&count| count as f64);
         // A tenth of 30 is a little over 3 in floating point.
         let rank = (share * counts().sum::<f64>() * (1.0 - 1e-14)).ceil().max(1.0);
