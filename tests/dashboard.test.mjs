@@ -6,6 +6,7 @@ import { after, afterEach, before, beforeEach, test } from "node:test";
 
 import { sql } from "../tools/services.mjs";
 import { launch } from "./support/browser.mjs";
+import { run } from "./support/operator.mjs";
 import { until } from "./support/server.mjs";
 import { ADMIN_TOKEN, newSite, newStorage } from "./support/site.mjs";
 
@@ -51,6 +52,11 @@ const shows = (selector, pattern) =>
 const chart = (name) => page.getByRole("slider", { name, exact: true });
 const reading = (name) => chart(name).getAttribute("aria-valuetext");
 const shown = (number) => number.toLocaleString("en-US", { maximumSignificantDigits: 4 });
+
+/** Waits for so many refreshes of a task's page to begin. */
+async function polls(count) {
+  while (count--) await page.waitForResponse(/tasks\/[^/]+\?/);
+}
 
 /** Also checks that the page fits each width. */
 async function screenshots(name) {
@@ -98,8 +104,12 @@ test("by keyboard alone: a task's curves read as its records do, and it pauses a
   await tabTo(page.getByRole("link", { name: "plantés" }));
   await page.keyboard.press("Enter");
   await tabTo(page.getByRole("button", { name: "Pause" }));
-  for (const state of ["paused", "running"]) {
+  for (const [state, label] of [
+    ["paused", /^Resume$/],
+    ["running", /^Pause$/],
+  ]) {
     await page.keyboard.press("Enter");
+    await shows("#pause", label);
     await shows("#state", new RegExp(state));
     assert.equal((await server.show("plantés")).state, state);
   }
@@ -159,6 +169,50 @@ test("it follows a round as clients join, and a trainer's text stays text", asyn
   await shows("#problem", /no task named "<img src=x/);
 });
 
+test("every push keeps its points, and the lists have the score of the latest", async () => {
+  const before = (await server.versions("plantés")).length;
+  for (const [version, mark] of [
+    [4, 1],
+    [0, 2],
+  ])
+    await server.admin(
+      "model",
+      "push",
+      "plantés",
+      await server.pull("plantés", version),
+      "--metric",
+      `mark=${mark}`,
+    );
+  await until("they are scored", async () => (await server.versions("plantés")).at(-1).test_loss);
+  const versions = await server.versions("plantés");
+  const pushed = versions.slice(before);
+  // The last push is the untrained model.
+  const accuracy = 100 * versions[0].test_accuracy;
+  assert.notEqual(versions[0].test_accuracy, (await server.show("plantés")).last.test_accuracy);
+  await signIn();
+  await shows(
+    "#tasks",
+    new RegExp(`plantés running .* ${Number(accuracy.toFixed(1))}% ${pushed[1].version} `),
+  );
+  const list = await run(["task", "list", "--server", server.url], { COVEY_ADMIN_TOKEN: ADMIN_TOKEN });
+  assert.match(list, new RegExp(`plantés .* ${accuracy.toFixed(1)}%$`, "m"));
+
+  await page.getByRole("link", { name: "plantés" }).click();
+  for (const [title, expected] of [
+    ["Loss", ({ test_loss }) => `after a push ${shown(test_loss)}`],
+    ["Trainer: mark", ({ metrics }) => `mark ${metrics.mark}`],
+  ]) {
+    await chart(title).press("End");
+    for (const each of pushed.toReversed()) {
+      const spoken = await reading(title);
+      assert.ok(spoken.startsWith(`version ${each.version}, after round ${each.round}: `), spoken);
+      assert.ok(spoken.endsWith(expected(each)), spoken);
+      await page.keyboard.press("ArrowLeft");
+    }
+  }
+  await screenshots("pushes");
+});
+
 test("it shows the privacy spent, and no figure that privacy hides", async () => {
   await signIn("private");
   const { epsilon, max_epsilon } = (await server.show("private")).privacy;
@@ -204,4 +258,70 @@ test("it says when the aggregator is out of reach, and recovers", async () => {
   await shows("#problem", /No news from the aggregator/);
   await page.context().setOffline(false);
   await shows("#problem", /^$/);
+});
+
+test("a double click or a held key pauses once, however soon the reply comes", async (t) => {
+  t.after(() => server.admin("task", "resume", "private"));
+  await signIn("private");
+  const button = page.locator("#pause");
+  await button.hover();
+  for (const [label, press, again, release] of [
+    [
+      /^Resume$/,
+      () => button.click(),
+      () => page.mouse.down({ clickCount: 2 }),
+      () => page.mouse.up({ clickCount: 2 }),
+    ],
+    [
+      /^Pause$/,
+      () => page.keyboard.down("Enter"),
+      () => page.keyboard.down("Enter"),
+      () => page.keyboard.up("Enter"),
+    ],
+  ]) {
+    await press();
+    await shows("#pause", label);
+    await again();
+    await release();
+    await polls(2);
+    assert.match(await text(button), label);
+  }
+  assert.deepEqual(requests.join(" ").match(/pause(?= )|resume/g), ["pause", "resume"]);
+});
+
+test("a pause that is slow says so, and one that fails says so until the task is paused", async (t) => {
+  t.after(() => server.admin("task", "resume", "private"));
+  const held = [];
+  await page.route(/\/pause$/, (route) => void held.push(route));
+  await signIn("private");
+  await page.getByRole("button", { name: "Pause" }).press("Enter");
+  await page.keyboard.press("Enter");
+  await polls(2);
+  assert.deepEqual([await text(page.locator("#pause")), held.length], ["Pausing…", 1]);
+
+  await held[0].fulfill({ status: 503, json: { code: "unavailable", message: "the database is away" } });
+  await polls(3);
+  assert.equal(await text(page.locator("#failed")), "The request to pause failed: the database is away.");
+  assert.equal(await text(page.locator("#pause")), "Pause");
+  await screenshots("failed");
+  await server.admin("task", "pause", "private");
+  await shows("#failed", /^$/);
+});
+
+test("it says that it waits for an aggregator that hangs", async (t) => {
+  await signIn("private");
+  await shows("#summary", /Rounds 2 /);
+  t.after(() => process.kill(server.pid, "SIGCONT"));
+  process.kill(server.pid, "SIGSTOP");
+  await shows("#waiting", /^Waiting for the aggregator… What you see is from \d/);
+  process.kill(server.pid, "SIGCONT");
+  await shows("#waiting", /^$/);
+});
+
+test("the server's own address says what it is, and leads to the dashboard", async () => {
+  assert.equal((await page.goto(server.url)).status(), 200);
+  await shows("h1", /This is a Covey aggregator/);
+  await screenshots("home");
+  await page.getByRole("link", { name: "dashboard" }).click();
+  await page.getByLabel("Admin token").waitFor();
 });

@@ -214,8 +214,8 @@ test("a browser reports once over its tabs and reads the results, which the dash
   await page.goto(`${server.url}/dashboard#task=t`);
   await page.getByLabel("Admin token").fill(ADMIN_TOKEN);
   await page.keyboard.press("Enter");
-  const row = await page.getByRole("row", { name: /^Gentoo/ }).innerText();
-  assert.match(row, /^Gentoo\s+123\s+5.076.02\s/);
+  const row = await page.getByRole("row", { name: /^“Gentoo”/ }).innerText();
+  assert.match(row, /^“Gentoo”\s+123\s+5.076.02\s/);
   assert.ok((await page.getByRole("group", { name: markup }).innerText()).includes(`“${markup}” 1`));
   for (const width of [360, 1280]) {
     await page.setViewportSize({ width, height: 800 });

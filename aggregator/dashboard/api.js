@@ -13,6 +13,9 @@ export class Refused extends Error {
   }
 }
 
+/** @param {unknown} error */
+export const causeOf = (error) => (error instanceof Error ? error.message : String(error));
+
 export const session = {
   isOpen: () => sessionStorage.getItem(KEY) !== null,
   /** @param {string} token */

@@ -1,14 +1,17 @@
-/** A chart of figures by round, as lines or stacked bars. Its legend reads out the round under the cursor. */
+/** A chart of figures by version, as lines or stacked bars. Its legend reads out the step under the cursor. */
 
 import { html, show, svg } from "./dom.js";
 import { count } from "./format.js";
+import { isTrained } from "./history.js";
 
-/** @typedef {{ name: string, points: Map<number, number> }} Series Values by round. */
+/** @typedef {{ name: string, points: Map<number, number> }} Series Values by version. */
+/** @typedef {{ version: number, round: number, origin: string }} Step A place along the chart. */
 /** @typedef {{ mean: number, low: number, high: number }} Spread */
-/** @typedef {{ first: number, last: number, values: (Spread | undefined)[] }} Bucket */
+/** @typedef {{ first: number, last: number, values: (Spread | undefined)[] }} Bucket Of steps, by index. */
 
 const HEIGHT = 200;
 const MARGIN = { top: 8, right: 14, bottom: 22, left: 58 };
+const LABEL_WIDTH = 40;
 const COLOURS = 6;
 
 /**
@@ -28,30 +31,28 @@ function ticks(low, high, wanted, finest) {
 }
 
 /**
- * Groups the rounds into at most `most` buckets, so that the drawing's size does not grow with a task's age.
- * Buckets start at multiples of their size, so that a new round changes only the last.
+ * Groups the steps into at most `most` buckets, so that the drawing's size does not grow with a task's age.
+ * Buckets are counted from the first step, so that a new one changes only the last.
  * @param {Series[]} series
- * @param {number} first
- * @param {number} last
+ * @param {Step[]} steps
  * @param {number} most
  * @returns {Bucket[]}
  */
-function group(series, first, last, most) {
-  const size = Math.ceil((last - first + 1) / most);
+function group(series, steps, most) {
+  const size = Math.ceil(steps.length / most);
   const buckets = [];
-  for (let start = first; start <= last;) {
-    const end = Math.min(Math.ceil(start / size) * size, last);
+  for (let start = 0; start < steps.length; start += size) {
+    const own = steps.slice(start, start + size);
     const values = series.map(({ points }) => {
       let [sum, seen, low, high] = [0, 0, Infinity, -Infinity];
-      for (let round = start; round <= end; round++) {
-        const value = points.get(round);
+      for (const { version } of own) {
+        const value = points.get(version);
         if (value === undefined) continue;
         [sum, seen, low, high] = [sum + value, seen + 1, Math.min(low, value), Math.max(high, value)];
       }
       return seen ? { mean: sum / seen, low, high } : undefined;
     });
-    if (values.some(Boolean)) buckets.push({ first: start, last: end, values });
-    start = end + 1;
+    if (values.some(Boolean)) buckets.push({ first: start, last: start + own.length - 1, values });
   }
   return buckets;
 }
@@ -62,7 +63,7 @@ const total = (values) => values.reduce((sum, value) => sum + (value?.mean ?? 0)
 /** @param {number} index */
 const colour = (index) => `series-${index % COLOURS}`;
 
-/** @typedef {{ x: (round: number) => number, y: (value: number) => number }} Scales */
+/** @typedef {{ x: (step: number) => number, y: (value: number) => number }} Scales */
 
 /**
  * A line through each bucket's mean, in a band from its lowest value to its highest.
@@ -100,6 +101,19 @@ function bars(buckets, index, { x, y }) {
   return svg("path", { class: colour(index), d: boxes.join("") });
 }
 
+/** @param {Step[]} steps */
+function describe(steps) {
+  const [first, last] = [steps[0], steps.at(-1)];
+  if (!first || !last) return "latest";
+  if (first !== last) {
+    return first.round === last.round
+      ? `mean of versions ${count(first.version)}–${count(last.version)}`
+      : `mean of rounds ${count(first.round)}–${count(last.round)}`;
+  }
+  const round = `round ${count(first.round)}`;
+  return isTrained(first) ? round : `version ${count(first.version)}, after ${round}`;
+}
+
 export class Chart {
   #plot = svg("svg", { height: HEIGHT, "aria-hidden": "true" });
   #drawing = svg("g");
@@ -110,12 +124,13 @@ export class Chart {
   #options;
   /** @type {Series[]} */
   #series = [];
-  #range = { first: 0, last: 0 };
+  /** @type {Step[]} */
+  #steps = [];
   /** @type {Bucket[]} */
   #buckets = [];
   /** @type {Scales["x"]} */
   #x = () => 0;
-  /** @type {number | undefined} The round under the cursor. Without one, the legend has the latest values. */
+  /** @type {number | undefined} The step under the cursor. Without one, the legend has the latest values. */
   #chosen;
 
   /**
@@ -143,19 +158,26 @@ export class Chart {
 
   /**
    * @param {Series[]} series Their order gives their colours.
-   * @param {{ first: number, last: number }} range The rounds to show.
+   * @param {Step[]} steps Those to show, oldest first.
    */
-  set(series, range) {
-    [this.#series, this.#range] = [series, range];
+  set(series, steps) {
+    // The cursor stays on its version while older steps leave the chart.
+    const chosen = this.#steps[this.#chosen ?? -1]?.version;
+    if (chosen !== undefined)
+      this.#chosen = Math.max(
+        0,
+        steps.findLastIndex(({ version }) => version <= chosen),
+      );
+    [this.#series, this.#steps] = [series, steps];
     this.#draw();
   }
 
   #draw() {
     const { format, stacked, finest = 0 } = this.#options;
-    const { first, last } = this.#range;
+    const steps = this.#steps;
     const width = this.#area.clientWidth - MARGIN.left - MARGIN.right;
     if (width <= 0) return;
-    const buckets = group(this.#series, first, last, Math.ceil(width / (stacked ? 6 : 3)));
+    const buckets = group(this.#series, steps, Math.ceil(width / (stacked ? 6 : 3)));
     const extremes = buckets.flatMap(({ values }) =>
       stacked ? [0, total(values)] : values.flatMap((value) => (value ? [value.low, value.high] : [])),
     );
@@ -164,20 +186,27 @@ export class Chart {
     const bottom = HEIGHT - MARGIN.bottom;
     /** @type {Scales} */
     const scales = {
-      x: (round) => MARGIN.left + ((round - first + 0.5) / (last - first + 1)) * width,
+      x: (step) => MARGIN.left + ((step + 0.5) / steps.length) * width,
       y: (value) => bottom - ((value - low) / (high - low)) * (bottom - MARGIN.top),
     };
     const { x, y } = scales;
-    const rounds = ticks(first, last, width / 70, 1).filter((round) => round >= first && round <= last);
+    const rounds = ticks(steps[0]?.round ?? 0, steps.at(-1)?.round ?? 0, width / 70, 1)
+      .map((round) => ({ round, step: steps.findIndex((each) => each.round === round) }))
+      .filter(({ step }) => step >= 0);
+    // Many pushes can squeeze the rounds together, and their labels must not overlap.
+    let free = 0;
+    const labels = rounds.flatMap(({ round, step }) => {
+      if (x(step) < free) return [];
+      free = x(step) + LABEL_WIDTH;
+      return svg("text", { x: x(step), y: HEIGHT - 5, "text-anchor": "middle" }, count(round));
+    });
     show(
       this.#drawing,
       ...levels.flatMap((level) => [
         svg("line", { x1: MARGIN.left, x2: MARGIN.left + width, y1: y(level), y2: y(level) }),
         svg("text", { x: MARGIN.left - 6, y: y(level) + 4, "text-anchor": "end" }, format(level)),
       ]),
-      ...rounds.map((round) =>
-        svg("text", { x: x(round), y: HEIGHT - 5, "text-anchor": "middle" }, count(round)),
-      ),
+      ...labels,
       ...this.#series.map((_, index) => (stacked ? bars : line)(buckets, index, scales)),
     );
     [this.#buckets, this.#x] = [buckets, x];
@@ -210,9 +239,7 @@ export class Chart {
   /** @param {Bucket} [bucket] */
   #choose(bucket) {
     this.#chosen = bucket?.first;
-    const { first, last } = bucket ?? { first: this.#range.last, last: this.#range.last };
-    const span = first === last ? `round ${count(first)}` : `mean of rounds ${count(first)}–${count(last)}`;
-    const where = bucket ? span : "latest";
+    const where = describe(bucket ? this.#steps.slice(bucket.first, bucket.last + 1) : []);
     const readings = this.#series.flatMap(({ name, points }, index) => {
       const value = bucket ? bucket.values[index]?.mean : [...points.values()].at(-1);
       return points.size ? [{ name, index, text: this.#options.format(value) }] : [];
@@ -224,11 +251,14 @@ export class Chart {
         html("li", { class: colour(index) }, html("span", {}, name), " ", html("b", {}, text)),
       ),
     );
-    this.#cursor.setAttribute("transform", `translate(${bucket ? this.#x((first + last) / 2) : -10})`);
+    this.#cursor.setAttribute(
+      "transform",
+      `translate(${bucket ? this.#x((bucket.first + bucket.last) / 2) : -10})`,
+    );
     Object.assign(this.#area, {
-      ariaValueMin: this.#range.first,
-      ariaValueMax: this.#range.last,
-      ariaValueNow: last,
+      ariaValueMin: this.#steps[0]?.round,
+      ariaValueMax: this.#steps.at(-1)?.round,
+      ariaValueNow: this.#steps.at(bucket?.last ?? -1)?.round,
       ariaValueText: `${where}: ${readings.map(({ name, text }) => `${name} ${text}`).join(", ")}`,
     });
   }

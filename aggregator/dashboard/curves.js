@@ -3,13 +3,14 @@
 import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
 import { count, decimal, percent, seconds } from "./format.js";
+import { isTrained } from "./history.js";
 
 /** @import { Series } from "./chart.js" */
 /** @import { Evaluation, Round, Version } from "./replies.js" */
 /** @typedef {ConstructorParameters<typeof Chart>[0] & { series: Series[] }} Curves */
 
 /**
- * @template {{ round: number }} Row
+ * @template {{ version: number }} Row
  * @param {string} name
  * @param {Row[]} rows
  * @param {(row: Row) => number | null | undefined} read
@@ -19,14 +20,14 @@ function series(name, rows, read) {
   const points = new Map();
   for (const row of rows) {
     const value = read(row);
-    if (typeof value === "number") points.set(row.round, value);
+    if (typeof value === "number") points.set(row.version, value);
   }
   return { name, points };
 }
 
 /**
  * One series for each key that any row has.
- * @template {{ round: number }} Row
+ * @template {{ version: number }} Row
  * @param {Row[]} rows
  * @param {(row: Row) => Record<string, number> | undefined} read
  */
@@ -42,8 +43,8 @@ function seriesByKey(rows, read) {
  * @returns {Curves[]}
  */
 function curves(rounds, versions, evaluations) {
-  const trained = versions.filter(({ origin }) => origin === "start" || origin === "round");
-  const pushed = versions.filter(({ origin }) => origin === "push");
+  const trained = versions.filter(isTrained);
+  const pushed = versions.filter((version) => !isTrained(version));
   const byVersion = new Map(evaluations.map((evaluation) => [evaluation.version, evaluation]));
   /** @param {"loss" | "accuracy"} key */
   const learning = (key) => [
@@ -52,8 +53,8 @@ function curves(rounds, versions, evaluations) {
     series("test set, after a push", pushed, (version) => version[`test_${key}`]),
     series("evaluated by clients", versions, ({ version }) => byVersion.get(version)?.[key]),
   ];
-  const dropouts = seriesByKey(rounds, (round) => round.dropped_by_step);
-  const phases = seriesByKey(rounds, (round) => round.seconds);
+  const dropouts = seriesByKey(rounds, (round) => ({ ...round.dropped_by_step }));
+  const phases = seriesByKey(rounds, (round) => ({ ...round.seconds }));
   const clients = [
     series("counted", rounds, (round) => round.clients),
     ...dropouts.map(({ name, points }) => ({ name: `left at ${name}`, points })),
@@ -91,5 +92,12 @@ export function showCurves(rounds, versions, evaluations) {
   if (String([...charts.keys()]) !== String([...before.keys()])) {
     byId("charts").replaceChildren(...[...charts.values()].map((chart) => chart.element));
   }
-  for (const { title, series } of wanted) charts.get(title)?.set(series, { first, last });
+  for (const { title, series } of wanted) {
+    // A round may be followed by many pushes. Each has a step of its own in the charts that it has a figure for.
+    const steps = versions.filter(
+      (each) =>
+        each.round >= first && (isTrained(each) || series.some(({ points }) => points.has(each.version))),
+    );
+    charts.get(title)?.set(series, steps);
+  }
 }

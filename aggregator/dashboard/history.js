@@ -10,6 +10,12 @@ const RECENT = 20;
 /** A trainer may add metrics to any version, so all are read again after this many milliseconds. */
 const STALE = 60_000;
 
+/**
+ * The other versions come from a push or an import, and share their round with the one before.
+ * @param {{ origin: string }} version
+ */
+export const isTrained = ({ origin }) => origin === "start" || origin === "round";
+
 export class History {
   /** @type {Map<number, Round>} By version, oldest first. */
   #rounds = new Map();

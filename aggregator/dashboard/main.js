@@ -1,8 +1,10 @@
 /** Signs in, picks the view that the address names, and keeps it fresh. */
 
-import { Refused, call, session } from "./api.js";
+import { Refused, causeOf, session } from "./api.js";
 import { byId, show } from "./dom.js";
+import { when } from "./format.js";
 import { overview } from "./overview.js";
+import { enablePause } from "./pause.js";
 import { taskView } from "./task.js";
 
 /**
@@ -11,6 +13,8 @@ import { taskView } from "./task.js";
  */
 
 const PERIOD = 1000;
+/** After so many milliseconds without an answer, the page says that it waits. */
+const PATIENCE = 2000;
 const field = /** @type {HTMLInputElement} */ (byId("token"));
 
 /** @type {View | undefined} */
@@ -18,6 +22,10 @@ let view;
 let timer = 0;
 /** Counts refreshes, so that an answer that a later one has overtaken is dropped. */
 let turn = 0;
+/** @type {string | undefined} When the view was last drawn. */
+let drawn;
+/** Runs from the first request that is unanswered, however many overtake it. */
+let impatience = 0;
 
 /** @param {string} [id] */
 function reveal(id) {
@@ -35,31 +43,50 @@ function report(error) {
     navigate();
   }
   if (refused && error.status === 404) reveal();
-  const cause = error instanceof Error ? error.message : String(error);
+  const cause = causeOf(error);
   const text = refused ? `The aggregator refused: ${cause}.` : `No news from the aggregator (${cause}).`;
   show(byId("problem"), text);
+}
+
+function startWaiting() {
+  impatience ||= setTimeout(() => {
+    const age = drawn ? ` What you see is from ${when(drawn)}.` : "";
+    show(byId("waiting"), `Waiting for the aggregator…${age}`);
+  }, PATIENCE);
+}
+
+function stopWaiting() {
+  clearTimeout(impatience);
+  impatience = 0;
+  show(byId("waiting"));
 }
 
 async function refresh() {
   clearTimeout(timer);
   const [mine, shown] = [++turn, view];
-  if (!shown || document.hidden) return;
+  if (!shown || document.hidden) return stopWaiting();
+  startWaiting();
   try {
     const draw = await shown.load();
     if (mine !== turn) return;
     draw();
+    drawn = new Date().toISOString();
     reveal(shown.id);
     show(byId("problem"));
   } catch (error) {
     if (mine === turn) report(error);
   }
-  if (mine === turn) timer = setTimeout(refresh, PERIOD);
+  if (mine !== turn) return;
+  stopWaiting();
+  timer = setTimeout(refresh, PERIOD);
 }
 
 const chosenTask = () => new URLSearchParams(location.hash.slice(1)).get("task");
 
 function navigate() {
   const name = chosenTask();
+  drawn = undefined;
+  stopWaiting();
   view = session.isOpen() ? (name ? taskView(name) : overview) : undefined;
   document.title = `${view?.title ?? "Sign in"} · Covey`;
   reveal(view ? undefined : "sign-in");
@@ -77,10 +104,7 @@ byId("sign-out").addEventListener("click", () => {
   // A new page holds none of the data.
   location.reload();
 });
-byId("pause").addEventListener("click", () => {
-  const path = `tasks/${encodeURIComponent(byId("name").textContent)}/${byId("pause").dataset.action}`;
-  call("POST", path).then(refresh, report);
-});
+enablePause(refresh);
 for (const id of ["span", "window"]) byId(id).addEventListener("change", refresh);
 document.addEventListener("visibilitychange", refresh);
 addEventListener("hashchange", navigate);

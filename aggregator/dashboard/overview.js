@@ -23,7 +23,7 @@ const TASKS = [
   },
   { title: "Loss", kind: "number", cell: ({ last }) => decimal(last?.loss) },
   { title: "Accuracy", kind: "number", cell: ({ last }) => percent(last?.accuracy) },
-  { title: "Test accuracy", kind: "number", cell: ({ last }) => percent(last?.test_accuracy) },
+  { title: "Test accuracy", kind: "number", cell: ({ test_accuracy }) => percent(test_accuracy) },
   {
     title: "Version",
     kind: "number",

@@ -53,6 +53,7 @@ export interface Evaluation {
   loss: number;
   accuracy: number | null;
   auc: number | null;
+  auc_error: number | null;
   confusion: number[][] | null;
 }
 
@@ -70,6 +71,7 @@ export interface FieldSummary {
   histogram?: number[];
   edges?: number[];
   resolution?: number;
+  errors?: Record<string, number>;
   frequent?: { text: string; count: number }[];
   elements?: FieldSummary[];
   by?: Record<string, FieldSummary>;
@@ -96,6 +98,7 @@ export interface Summary {
   rounds: number | null;
   version: number;
   published: number | null;
+  test_accuracy?: number | null;
   last: Round | null;
   /** Only in a task with statistics. */
   reports?: number;
@@ -113,6 +116,8 @@ export interface Status extends Summary {
     data: { classes?: string[] | null };
     statistics?: { window: string | null } | null;
   };
+  damage?: string[];
+  mismatch?: string;
   next_task: object | null;
   privacy?: Privacy | null;
   evaluations?: Evaluation[];

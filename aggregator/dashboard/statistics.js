@@ -1,5 +1,6 @@
 /** A task that gathers statistics: where it stands, and a card for each field of the chosen window. */
 
+import { ALL_DIGITS, answer } from "./digits.js";
 import { byId, figures, html, show, svg, table } from "./dom.js";
 import { NONE, count, decimal, when } from "./format.js";
 
@@ -11,18 +12,45 @@ import { NONE, count, decimal, when } from "./format.js";
 const MOST_ROWS = 50;
 const MOST_BARS = 200;
 
-const precise = new Intl.NumberFormat(undefined, { maximumSignificantDigits: 6 }).format;
+const NOISED = "± gives the noise's standard deviation, or a bin's width if larger.";
+const ROUNDED = "± gives about how far the bins or rounding can move an answer.";
 
-/** @param {number | string | undefined} value A large sum is a string of digits. */
-function number(value) {
-  if (value === undefined) return NONE;
-  if (typeof value === "string" || Number.isSafeInteger(value)) return BigInt(value).toLocaleString();
-  return Math.abs(Math.log10(Math.abs(value))) < 6 ? precise(value) : decimal(value);
+const OPERATORS = /** @type {const} */ ([
+  "count",
+  "sum",
+  "mean",
+  "variance",
+  "product",
+  "logarithm",
+  "minimum",
+]);
+
+/**
+ * @param {FieldSummary} summary
+ * @param {(typeof OPERATORS)[number] | "maximum"} operator
+ */
+function operatorText(summary, operator) {
+  const [value, error] = [summary[operator], summary.errors?.[operator]];
+  if (typeof value !== "number") return undefined;
+  if (operator !== "sum") return answer(value, error);
+  // A sum has every digit that is known, which for integers is all of them.
+  if (error) return answer(value, error, ALL_DIGITS);
+  const isWhole = summary.digits || Number.isSafeInteger(value);
+  return isWhole ? BigInt(summary.digits ?? value).toLocaleString() : answer(value);
+}
+
+/**
+ * @param {FieldSummary} summary
+ * @param {string} share
+ */
+function quantileText({ quantiles, errors }, share) {
+  const value = quantiles?.[share];
+  return value === undefined ? undefined : answer(value, errors?.[share]);
 }
 
 /** @param {Status} status */
-export function standing({ run, reports, statistics = [], task }) {
-  const [latest, window] = [statistics.at(-1), task.statistics?.window];
+export function standing({ run, reports, statistics, task }) {
+  const [latest, window] = [statistics?.at(-1), task.statistics?.window];
   return [
     html("h2", {}, `Run ${count(run)}`),
     figures([
@@ -40,7 +68,8 @@ export function standing({ run, reports, statistics = [], task }) {
  */
 function rowsOf(label, summary) {
   const own = summary.elements?.map((element, i) => ({ label: `${label} [${i}]`, summary: element }));
-  const keyed = Object.entries(summary.by ?? {}).flatMap(([key, part]) => rowsOf(key, part));
+  // In quotation marks, no key can pass for the total.
+  const keyed = Object.entries(summary.by ?? {}).flatMap(([key, part]) => rowsOf(`“${key}”`, part));
   return [...(own ?? [{ label, summary }]), ...keyed];
 }
 
@@ -49,22 +78,20 @@ function rowsOf(label, summary) {
  * @param {Row[]} rows
  */
 function answers(name, rows) {
-  const operators = /** @type {const} */ (["count", "sum", "mean", "variance", "product", "logarithm"]);
   const shares = new Set(rows.flatMap(({ summary }) => Object.keys(summary.quantiles ?? {})));
-  /** @type {[string, (summary: FieldSummary) => number | string | undefined][]} */
+  /** @type {[string, (summary: FieldSummary) => string | undefined][]} */
   const readers = [];
-  for (const key of [...operators, /** @type {const} */ ("minimum")])
-    readers.push([key, (each) => (key === "sum" && each.digits) || each[key]]);
+  for (const operator of OPERATORS) readers.push([operator, (each) => operatorText(each, operator)]);
   for (const share of [...shares].sort())
-    readers.push([`quantile ${share}`, (each) => each.quantiles?.[share]]);
-  readers.push(["maximum", (each) => each.maximum]);
+    readers.push([`quantile ${share}`, (each) => quantileText(each, share)]);
+  readers.push(["maximum", (each) => operatorText(each, "maximum")]);
   /** @type {Column<Row>[]} */
   const columns = readers
     .filter(([, read]) => rows.some(({ summary }) => read(summary) !== undefined))
     .map(([title, read]) => ({
       title: title.replace(/./, (letter) => letter.toUpperCase()),
       kind: "number",
-      cell: ({ summary }) => number(read(summary)),
+      cell: ({ summary }) => read(summary) ?? NONE,
     }));
   if (rows.some(({ summary }) => summary.histogram))
     columns.push({ title: "Histogram", kind: "prose", cell: ({ summary }) => bars(summary.histogram ?? []) });
@@ -95,19 +122,23 @@ function bars(bins) {
   );
 }
 
-/** @param {[string, FieldSummary]} field */
-function card([name, field]) {
-  const [rows, { edges, resolution }] = [rowsOf("all", field), field];
+/**
+ * @param {[string, FieldSummary]} field
+ * @param {Results} results
+ */
+function card([name, field], { noise }) {
+  const [rows, { edges }] = [rowsOf(field.by ? "All keys" : "All values", field), field];
+  const listing = answers(name, rows);
   const notes = [
-    edges && `${count(edges.length - 1)} bins from ${number(edges[0])} to ${number(edges.at(-1))}.`,
-    resolution && `What comes from the bins is within ${number(resolution)}.`,
+    edges && `${count(edges.length - 1)} bins from ${answer(edges[0] ?? 0)} to ${answer(edges.at(-1) ?? 0)}.`,
+    listing.textContent.includes(" ± ") && (noise ? NOISED : ROUNDED),
     rows.length > MOST_ROWS && `The API has ${count(rows.length - MOST_ROWS)} more rows.`,
   ].filter(Boolean);
   const note = notes.length > 0 && html("p", { class: "note" }, notes.join(" "));
-  return html("section", { class: "card" }, html("h3", {}, name), answers(name, rows), note);
+  return html("section", { class: "card" }, html("h3", {}, name), listing, note);
 }
 
-/** @param {Results[] | undefined} windows Only a task with statistics has any. */
+/** @param {Status["statistics"]} windows Only a task with statistics has any. */
 export function showStatistics(windows) {
   byId("results").hidden = !windows?.length;
   const choice = /** @type {HTMLSelectElement} */ (byId("window"));
@@ -129,6 +160,6 @@ export function showStatistics(windows) {
     byId("fields"),
     html("p", { class: "note" }, `${notes.filter(Boolean).join(", ")}.`),
     results.warning && html("p", { class: "note warning" }, `Warning: ${results.warning}.`),
-    ...Object.entries(results.fields).map(card),
+    ...Object.entries(results.fields).map((field) => card(field, results)),
   );
 }

@@ -1,7 +1,7 @@
 /** A task's tables: its latest rounds, evaluations and failures. */
 
 import { byId, html, show, table } from "./dom.js";
-import { bytes, count, decimal, percent, seconds, when } from "./format.js";
+import { NONE, bytes, count, decimal, percent, seconds, when } from "./format.js";
 
 /** @import { Column } from "./dom.js" */
 /** @import { Evaluation, Failure, Round, Status } from "./replies.js" */
@@ -17,7 +17,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const ROUNDS = [
   { title: "Round", cell: ({ round }) => count(round) },
   { title: "Committed", cell: ({ time }) => when(time) },
-  { title: "Took", kind: "number", cell: (round) => seconds(sum(Object.values(round.seconds))) },
+  { title: "Took", kind: "number", cell: (round) => seconds(sum(Object.values(round.seconds ?? {}))) },
   { title: "Clients", kind: "number", cell: ({ clients }) => count(clients) },
   { title: "Dropped", kind: "number", cell: ({ dropped }) => count(dropped) },
   { title: "Diverged", kind: "number", cell: ({ diverged }) => count(diverged) },
@@ -33,6 +33,15 @@ const ROUNDS = [
   { title: "Precision", cell: ({ precision }) => precision },
 ];
 
+/**
+ * Scores are counted in bins, which may leave the area in doubt.
+ * @param {Evaluation} evaluation
+ */
+function area({ auc, auc_error }) {
+  if (auc === null || auc_error === null) return NONE;
+  return [...new Set([Math.max(0, auc - auc_error), auc + auc_error].map(decimal))].join(" to ");
+}
+
 /** @type {Column<Evaluation>[]} */
 const EVALUATIONS = [
   { title: "Version", cell: ({ version }) => count(version) },
@@ -40,7 +49,7 @@ const EVALUATIONS = [
   { title: "Examples", kind: "number", cell: ({ examples }) => count(examples) },
   { title: "Loss", kind: "number", cell: ({ loss }) => decimal(loss) },
   { title: "Accuracy", kind: "number", cell: ({ accuracy }) => percent(accuracy) },
-  { title: "AUC", kind: "number", cell: ({ auc }) => decimal(auc) },
+  { title: "AUC", kind: "number", cell: area },
 ];
 
 /** @type {Column<Failure>[]} */

@@ -1,9 +1,10 @@
 /** One task: where it stands, its open round, and its history. */
 
 import { showCurves } from "./curves.js";
-import { badge, byId, figures, html, show } from "./dom.js";
+import { byId, figures, html, show } from "./dom.js";
 import { count, decimal, percent, when } from "./format.js";
 import { History } from "./history.js";
+import { showState } from "./pause.js";
 import { showStatistics, standing } from "./statistics.js";
 import { showTables } from "./tables.js";
 
@@ -29,13 +30,17 @@ function summary({ run, round, rounds, version, published, last }, versions) {
   return [
     html("h2", {}, `Run ${count(run)}`),
     figures([
-      ["Rounds", count(round), rounds === null ? "until paused" : `of ${count(rounds)}`],
-      ["Version", count(version), published === null ? "none published" : `${count(published)} is published`],
+      ["Rounds", count(round), typeof rounds === "number" ? `of ${count(rounds)}` : "until paused"],
+      [
+        "Version",
+        count(version),
+        typeof published === "number" ? `${count(published)} is published` : "none published",
+      ],
       typeof accuracy === "number"
-        ? ["Accuracy", percent(accuracy), tested === accuracy ? "on the test set" : "in training"]
+        ? ["Accuracy", percent(accuracy), typeof tested === "number" ? "on the test set" : "in training"]
         : ["Loss", decimal(last?.loss), "in training"],
     ]),
-    rounds !== null && progress("Rounds committed", round, rounds),
+    typeof rounds === "number" && progress("Rounds committed", round, rounds),
     html("p", { class: "note" }, last ? `Last commit: ${when(last.time)}` : "No round has committed yet."),
   ];
 }
@@ -83,6 +88,15 @@ function ledger({ epsilon, max_epsilon, delta, participations, max_participation
   ];
 }
 
+/** @param {Status} status */
+function storageFaults({ damage = [], mismatch }) {
+  return [
+    mismatch && html("p", {}, `Warning: ${mismatch}.`),
+    damage.length > 0 && html("h2", {}, "Damaged or lost"),
+    damage.length > 0 && html("ul", {}, ...damage.map((text) => html("li", {}, text))),
+  ];
+}
+
 /**
  * @param {string} name
  * @returns {import("./main.js").View}
@@ -92,14 +106,9 @@ export function taskView(name) {
   async function load() {
     const { status, rounds, versions, evaluations } = await history.update();
     return () => {
-      const paused = status.state === "paused";
-      const button = byId("pause");
-      button.dataset.action = paused ? "resume" : "pause";
-      button.classList.toggle("primary", paused);
-      button.hidden = status.state === "ended";
-      show(button, paused ? "Resume" : "Pause");
       show(byId("name"), name);
-      show(byId("state"), badge(status.state));
+      showState(status);
+      show(byId("storage"), ...storageFaults(status));
       show(byId("summary"), ...(status.statistics ? standing(status) : summary(status, versions)));
       show(byId("live"), ...live(status));
       show(byId("privacy"), ...(status.privacy ? ledger(status.privacy) : []));

@@ -43,6 +43,9 @@ pub struct Summary {
     pub rounds: Option<u32>,
     /// The latest. It rises with every round, push and restart.
     pub version: u32,
+    /// That of the latest version, whether a round or a push made it.
+    #[serde(flatten)]
+    pub score: TestScore,
     /// The published version of the newest schema that has one.
     pub published: Option<u32>,
     /// What the pages of each `data.schema` get, newest first. Absent in a task without a model.

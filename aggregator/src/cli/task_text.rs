@@ -57,7 +57,7 @@ pub fn list(tasks: &[Summary]) -> String {
             cell(task.reports),
             cell(task.published),
             loss_cell(last.and_then(|last| last.record.loss)),
-            percent_cell(last.and_then(|last| last.score.test_accuracy)),
+            percent_cell(task.score.test_accuracy),
         ]
     };
     let header = [
@@ -105,6 +105,9 @@ pub fn status(status: &TaskStatus) -> String {
         let shown = status.evaluations.iter();
         lines
             .push(format!("\nEvaluated by clients:\n{}", table(header, shown.map(evaluation_row))));
+        if status.evaluations.iter().any(|metrics| auc_cell(metrics).contains(" to ")) {
+            lines.push("Scores are counted in bins, which leave the AUC within that range.".into());
+        }
         lines.extend(confusion(latest, task.data.classes.as_deref()));
     }
     if !failures.is_empty() {
@@ -122,15 +125,22 @@ pub fn status(status: &TaskStatus) -> String {
     lines.join("\n")
 }
 
+/// The error is that of the bins. After a ± it would pass for that of a sample.
+fn auc_cell(metrics: &Metrics) -> String {
+    cell(metrics.auc.zip(metrics.auc_error).map(|(auc, error)| {
+        let [least, most] = [auc - error, auc + error].map(|end| format!("{:.4}", end.abs()));
+        if least == most { least } else { format!("{least} to {most}") }
+    }))
+}
+
 fn evaluation_row(metrics: &Metrics) -> [String; 6] {
-    let auc = metrics.auc.zip(metrics.auc_error);
     [
         metrics.version.to_string(),
         metrics.clients.to_string(),
         metrics.examples.to_string(),
         loss_cell(Some(metrics.loss)),
         percent_cell(metrics.accuracy),
-        cell(auc.map(|(auc, error)| format!("{auc:.4} ± {error:.4}"))),
+        auc_cell(metrics),
     ]
 }
 

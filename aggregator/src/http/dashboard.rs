@@ -1,4 +1,5 @@
-//! The dashboard's files. They hold no data: the page asks the admin API, with the operator's token.
+//! The dashboard's files, and the page at `/` that leads to it.
+//! They hold no data: the dashboard asks the admin API, with the operator's token.
 
 use axum::Router;
 use axum::http::HeaderName;
@@ -28,19 +29,23 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str, &str)] = files! {
-    "text/html; charset=utf-8": "index.html";
+    "text/html; charset=utf-8": "home.html", "index.html";
     "text/css; charset=utf-8": "page.css", "cards.css";
     "image/svg+xml": "icon.svg";
     "text/javascript; charset=utf-8":
-        "api.js", "chart.js", "curves.js", "dom.js", "format.js", "history.js", "main.js",
-        "overview.js", "statistics.js", "tables.js", "task.js";
+        "api.js", "chart.js", "curves.js", "digits.js", "dom.js", "format.js", "history.js",
+        "main.js", "overview.js", "pause.js", "statistics.js", "tables.js", "task.js";
 };
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
     // The address is relative, so that a proxy may serve the aggregator under a prefix.
     let router = Router::new().route("/dashboard", get(async || Redirect::temporary("dashboard/")));
     FILES.iter().fold(router, |router, &(name, media_type, text)| {
-        let path = format!("/dashboard/{}", name.trim_end_matches("index.html"));
+        let path = match name {
+            "home.html" => "/".into(),
+            "index.html" => "/dashboard/".into(),
+            _ => format!("/dashboard/{name}"),
+        };
         router.route(&path, get(async move || (HEADERS, [(CONTENT_TYPE, media_type)], text)))
     })
 }

@@ -74,7 +74,7 @@ impl Store {
     /// settings, and any that wait for the open round.
     pub async fn outline(&self, name: &str) -> Result<(Summary, Task, Option<Task>), StoreError> {
         // One statement, so that a restart cannot come between the settings and the round.
-        let select = "SELECT definition, next_definition, paused, run, round, version, \
+        let select = "SELECT definition, next_definition, paused, run, round, version, score, \
                       (SELECT time FROM versions WHERE task = $1 ORDER BY version LIMIT 1) AS created \
                       FROM tasks JOIN versions ON task = name WHERE name = $1 \
                       ORDER BY version DESC LIMIT 1";
@@ -95,6 +95,7 @@ impl Store {
             round,
             rounds: task.rounds,
             version: number(&row, "version")?,
+            score: json(&row, "score")?.unwrap_or_default(),
             published: runs.published(),
             served: if task.statistics.is_none() { runs.served() } else { Vec::new() },
             last: None,
