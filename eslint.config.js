@@ -4,7 +4,15 @@ import globals from "globals";
 import typescript from "typescript-eslint";
 
 export default defineConfig(
-  { ignores: ["**/dist", "target", "sdk-wasm/js/wasm", "tests/packaging/types"] },
+  {
+    ignores: [
+      "**/dist",
+      "target",
+      "sdk-wasm/js/wasm",
+      "tests/packaging/types",
+      "aggregator/dashboard/openapi.d.ts",
+    ],
+  },
   js.configs.recommended,
   { files: ["**/*.{js,mjs}"], languageOptions: { globals: globals.node } },
   // Tests hand functions to the browser.

@@ -1,8 +1,9 @@
-/** `npm run lint`: formatters, linters and type checkers, with warnings as errors. `--built` trusts dist/. */
+/** `npm run lint`: formatters, linters and type checkers, with warnings as errors. `--built` trusts the last build. */
 
 import { dirname } from "node:path";
 
-import { buildPackage } from "./build.mjs";
+import { build } from "./build.mjs";
+import { writeDashboardTypes } from "./dashboard-types.mjs";
 import { Stop, main, output, run, runPackage } from "./run.mjs";
 import { checkSchemas } from "./schemas.mjs";
 import { WASM_TARGET, usePython } from "./setup.mjs";
@@ -43,9 +44,10 @@ function lintPython() {
   }
 }
 
-await main(import.meta.url, () => {
-  // This checks the SDK's types, and gives the demo its declarations.
-  if (!process.argv.includes("--built")) buildPackage();
+await main(import.meta.url, async () => {
+  // This checks the SDK's types, and gives the demo and the dashboard their declarations.
+  if (!process.argv.includes("--built")) build();
+  await writeDashboardTypes();
   lintRust();
   lintJavaScript();
   lintPython();
