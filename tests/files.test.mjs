@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
+import { gzipSync } from "node:zlib";
 
 import { connect, loadModel } from "@covey/sdk";
 
@@ -99,11 +100,95 @@ test("skipped rows are counted for the app", async (t) => {
   );
 });
 
+test("filled cells and unlisted words are counted for the app, and yes is 1", async (t) => {
+  const table = `${THREE}\n[data]\nfeatures = ${JSON.stringify(FEATURES.slice(0, 12))}
+fill = 0\nunlisted = "other"\ncategories = { f11 = ["red"] }`;
+  const server = await serveTask(t, DENSE, table);
+  const model = await sharedModel(t, server.url);
+  const plain = { ...Object.fromEntries(FEATURES.map((name) => [name, 1])), f11: "red", label: 0 };
+  assert.deepEqual(
+    await model.predict({ rows: [{ ...plain, f0: "yes", f1: "no" }] }),
+    await model.predict(Float32Array.of(1, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0)),
+  );
+  const rows = [plain, { ...plain, f0: null, f1: "NA" }, { ...plain, f11: "teal" }];
+  const { filled, unlisted } = await model.fit({ rows });
+  assert.deepEqual([filled, unlisted], [2, 1]);
+  const events = [];
+  await train(server.url, { rows }, { maxWait: 500, onProgress: (event) => events.push(event) });
+  assert.deepEqual(
+    events.filter(({ phase }) => phase === "replaced"),
+    [{ phase: "replaced", filled: 2, unlisted: 1 }],
+  );
+});
+
+/** Runs in a page, too: what a fit of each form of data gives, or why it fails. */
+async function fitEach([url, forms], covey = globalThis.covey) {
+  const client = await covey.connect(url);
+  const results = [];
+  for (const { bytes, ...form } of forms) {
+    const model = await client.model("t");
+    const data = bytes ? { csv: new Blob([Uint8Array.from(bytes)]), ...form } : form;
+    results.push(await model.fit(data, { shuffle: false }).catch(({ message }) => message));
+  }
+  await client.close();
+  return results;
+}
+
+const fitEverywhere = (url, forms) =>
+  Promise.all([fitEach([url, forms], { connect }), tab.evaluate(fitEach, [url, forms])]);
+
+test("a misspelt key is not filled, and one that is left out is", async (t) => {
+  const server = await serveTask(t, DENSE, `${TABLE}\nfill = 0`, browser.origin);
+  const rows = rowsOf(examples(4, 1)).map((row, id) => ({ id, ...row }));
+  const { f3, ...rest } = rows[2];
+  const changes = [{ ff3: f3 }, { F3: f3 }, {}, { f3: undefined, note: "not measured" }];
+  const forms = changes.map((change) => ({ rows: rows.with(2, { ...rest, ...change }) }));
+  for (const [misspelt, capital, ...sparse] of await fitEverywhere(server.url, forms)) {
+    assert.match(misspelt, /rows\[2\]: it has the key "ff3" and lacks "f3"/);
+    assert.match(capital, /rows\[2\]: it has the key "F3" and lacks "f3"/);
+    for (const { examples, filled } of sparse) assert.deepEqual([examples, filled], [4, 1]);
+  }
+});
+
+test("a file is decoded by its mark, the call's encoding or the task's", async (t) => {
+  const table = `${TABLE.replace("🐈", "œuf")}\nencoding = "windows-1252"`;
+  const server = await serveTask(t, DENSE, table, browser.origin);
+  const text = (kind) => `°C,kind,${FEATURES}\n±1,${kind}${",1".repeat(13)}`;
+  const file = (text, encoding) => ({ bytes: [...Buffer.from(text, encoding)] });
+  // Windows-1252 has "œ" at 0x9c, where Latin-1 has a control character.
+  const windows = file(text("\x9cuf"), "latin1");
+  const good = [
+    { csv: text("œuf") },
+    windows,
+    file(`\ufeff${text("œuf")}`, "utf8"),
+    file(`\ufeff${text("œuf")}`, "utf16le"),
+    { bytes: [...Buffer.from(`\ufeff${text("œuf")}`, "utf16le").swap16()] },
+    { ...file(text("œuf"), "utf8"), encoding: "utf-8" },
+  ];
+  const others = [
+    { ...file(text("ant"), "latin1"), encoding: "utf-8" },
+    { ...windows, encoding: "utf-8" },
+    { ...windows, encoding: "ansi" },
+    { bytes: [...gzipSync(text("ant"))] },
+    { bytes: [] },
+  ];
+  for (const results of await fitEverywhere(server.url, [...others, ...good])) {
+    const [unused, used, unknown, gzipped, empty, first, ...rest] = results;
+    assert.deepEqual([unused.examples, first.examples], [1, 1]);
+    assert.match(used, /row 2, column "kind".*set `encoding`/);
+    assert.match(unknown, /`encoding` must be a name .* not "ansi"/);
+    assert.match(gzipped, /gzipped; unpack it/);
+    assert.match(empty, /is empty/);
+    for (const result of rest) assert.deepEqual(result, first);
+  }
+});
+
 test("a character that straddles two pieces of text stays whole", async (t) => {
   const model = await sharedModel(t, (await serveTask(t, DENSE, TABLE)).url);
   const [header, row] = [`note,kind,${FEATURES}\n`, `,🐈${",1".repeat(13)}`];
   const csv = header + "x".repeat(2 ** 19 - header.length - 2) + row;
   assert.equal((await model.fit({ csv })).examples, 1);
+  assert.equal((await model.fit({ csv: Buffer.from(csv) })).examples, 1);
 });
 
 test("bad data is named by row and column, and its client joins no cohort", async (t) => {

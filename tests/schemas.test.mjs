@@ -136,7 +136,14 @@ test("a version keeps its [data], and another meaning takes a restart", async (t
   await update('classes=["a","b","c"]');
   assert.deepEqual(await classes({ version: 0 }), ["a", "b", "c"]);
   await round(url);
-  for (const harmless of ["delimiter=;", "missing=skip", "label=label", "fill=0", "schema=v1"])
+  for (const harmless of [
+    "delimiter=;",
+    "encoding=latin1",
+    "missing=skip",
+    "label=label",
+    "fill=0",
+    "schema=v1",
+  ])
     await update(harmless);
   const others = ['classes=["b","a","c"]', "classes=", "scale=2", "offset=1", "label=z", "fill=-1"];
   for (const setting of [...others, "schema=v2", "schema="])

@@ -14,8 +14,8 @@ const PIECE = { bytes: 2 ** 19, cells: 2 ** 13, pixels: 2 ** 19, images: 32 };
 
 export type Cell = number | string | undefined;
 
-export type Heading =
-  Tensors | { kind: "csv"; size: number; delimiter?: string; decimal?: string } | { kind: "rows" | "images" };
+type CsvHeading = { kind: "csv"; size: number; delimiter?: string; decimal?: string; encoding?: string };
+export type Heading = Tensors | CsvHeading | { kind: "rows" | "images" };
 
 export type CsvPiece = Blob | Uint8Array;
 /** `names` has the columns that first appear in these rows. */
@@ -49,7 +49,7 @@ function* csvPieces(csv: string | Uint8Array): Generator<CsvPiece, void> {
   }
 }
 
-function csvFeed({ csv, delimiter, decimal }: Record<string, unknown>): Feed {
+function csvFeed({ csv, delimiter, decimal, encoding }: Record<string, unknown>): Feed {
   const source = isBlob(csv) || typeof csv === "string" ? csv : asBytes(csv);
   if (source === undefined) throw invalidData("`csv` must be a File, a Blob, bytes or text");
   const size = isBlob(source) ? source.size : source.length;
@@ -60,7 +60,11 @@ function csvFeed({ csv, delimiter, decimal }: Record<string, unknown>): Feed {
     throw invalidData(`\`${name}\` must be one character`);
   };
   const dialect = { delimiter: character("delimiter", delimiter), decimal: character("decimal", decimal) };
-  return feed({ kind: "csv", size, ...dialect }, isBlob(source) ? [source].values() : csvPieces(source));
+  if (encoding !== undefined && typeof encoding !== "string")
+    throw invalidData("`encoding` must be a string");
+  // Text was decoded by the caller, and travels as UTF-8.
+  const heading = { size, ...dialect, encoding: typeof source === "string" ? "utf-8" : encoding };
+  return feed({ kind: "csv", ...heading }, isBlob(source) ? [source].values() : csvPieces(source));
 }
 
 function cell(value: unknown): Cell {
@@ -154,7 +158,7 @@ function* imagesPieces(images: unknown, labels: unknown): Generator<Promise<Imag
 }
 
 const KEYS = {
-  csv: ["csv", "delimiter", "decimal"],
+  csv: ["csv", "delimiter", "decimal", "encoding"],
   rows: ["rows"],
   images: ["images", "y"],
   x: ["x", "y", "weight"],

@@ -6,6 +6,11 @@ import type { Pixels } from "./types.js";
 
 const MOST_PIXELS = 2 ** 26;
 const FILE_SLICE = 2 ** 22;
+const ORDER_MARKS = [
+  { mark: [0xef, 0xbb, 0xbf], encoding: "utf-8" },
+  { mark: [0xff, 0xfe], encoding: "utf-16le" },
+  { mark: [0xfe, 0xff], encoding: "utf-16be" },
+];
 
 async function* pieces<T>(feed: Feed): AsyncGenerator<T, void> {
   for (let piece; (piece = await feed()) !== undefined;) yield piece as T;
@@ -24,6 +29,28 @@ async function* csvBytes(feed: Feed): AsyncGenerator<Uint8Array, void> {
         );
       }
   }
+}
+
+/** A byte-order mark outranks `encoding`, which a TextDecoder leaves to its caller. */
+function decoderFor(start: Uint8Array, encoding: string): TextDecoder {
+  const marked = ORDER_MARKS.find(({ mark }) => mark.every((byte, at) => start[at] === byte));
+  try {
+    return new TextDecoder(marked?.encoding ?? encoding);
+  } catch {
+    throw invalidData(`\`encoding\` must be a name such as "windows-1252" or "shift_jis", not "${encoding}"`);
+  }
+}
+
+async function* asUtf8(
+  file: AsyncIterable<Uint8Array>,
+  encoding = "utf-8",
+): AsyncGenerator<Uint8Array, void> {
+  let decoder: TextDecoder | undefined;
+  for await (const bytes of file) {
+    decoder ??= decoderFor(bytes, encoding);
+    yield new TextEncoder().encode(decoder.decode(bytes, { stream: true }));
+  }
+  yield new TextEncoder().encode(decoder?.decode());
 }
 
 async function decode(image: Blob | ImageBitmap | Pixels): Promise<Pixels> {
@@ -66,13 +93,17 @@ async function* rows(feed: Feed): AsyncGenerator<RowsPiece, void> {
   yield table;
 }
 
-/** The feed that `bindings/examples.rs` reads: the heading, then bytes, one table, or images. */
-export function receive(feed: Feed): Feed {
-  async function* items(): AsyncGenerator<unknown, void> {
+/**
+ * The feed that `bindings/examples.rs` reads: the heading, then UTF-8, one table, or images. It asks
+ * for a file's text with the task's `encoding`.
+ */
+export function receive(feed: Feed): (encoding?: string) => Promise<unknown> {
+  async function* items(): AsyncGenerator<unknown, void, string | undefined> {
     const heading = (await feed()) as Heading;
-    yield heading;
-    if (heading.kind !== "tensors") yield* { csv: csvBytes, rows, images }[heading.kind](feed);
+    const encoding = yield heading;
+    if (heading.kind === "csv") yield* asUtf8(csvBytes(feed), heading.encoding ?? encoding);
+    else if (heading.kind !== "tensors") yield* { rows, images }[heading.kind](feed);
   }
   const all = items();
-  return async () => (await all.next()).value;
+  return async (encoding) => (await all.next(encoding)).value;
 }

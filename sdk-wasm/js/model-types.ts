@@ -38,6 +38,8 @@ export interface CsvData {
   delimiter?: string | undefined;
   /** The decimal mark. Default: the task's, else the one that the file shows. */
   decimal?: "." | "," | undefined;
+  /** Of bytes without a byte-order mark, such as `"windows-1252"`. Default: the task's, else UTF-8. */
+  encoding?: string | undefined;
 }
 
 /** Records, read as the task's `[data]` says. */
@@ -158,6 +160,10 @@ export interface FitResult {
   examples: number;
   /** The rows that were left out, as the task's `[data]` says. */
   skipped: number;
+  /** The missing cells that got the task's `fill`. */
+  filled: number;
+  /** The words that became the other category, under `unlisted = "other"`. */
+  unlisted: number;
   /** The mean over the rows of all steps. */
   loss: number;
   /** The share of those rows that were classified right. Undefined if the loss has no classes. */

@@ -142,6 +142,14 @@ export type Progress =
       rows: number;
     }
   | {
+      /** The data had cells that the task's `[data]` says to replace. */
+      phase: "replaced";
+      /** The missing cells that got the task's `fill`. */
+      filled: number;
+      /** The words that became the other category, under `unlisted = "other"`. */
+      unlisted: number;
+    }
+  | {
       /**
        * Training failed in a task with `[privacy]`. The client goes on with zeros, so that the server
        * cannot tell, and the call rejects when it ends. Stopping it sooner would tell the server.

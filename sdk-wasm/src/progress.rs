@@ -28,6 +28,11 @@ pub enum Progress {
     Skipped {
         rows: usize,
     },
+    /// The data had so many cells that got the task's `fill`, and words that it does not list.
+    Replaced {
+        filled: usize,
+        unlisted: usize,
+    },
     Training {
         step: u64,
         steps: u64,

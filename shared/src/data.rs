@@ -27,6 +27,9 @@ pub struct Data {
     pub fill: Option<Fill>,
     pub delimiter: Option<char>,
     pub decimal: Option<char>,
+    /// Left out if unset, so that a task which does not use it is stored as it always was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<String>,
     pub image_shape: Option<Vec<u32>>,
     pub schema: Option<String>,
 }
@@ -48,6 +51,7 @@ impl Default for Data {
             fill: None,
             delimiter: None,
             decimal: None,
+            encoding: None,
             image_shape: None,
             schema: None,
         }

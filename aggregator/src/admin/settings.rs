@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 /// Keys of `[data]` that say how to read a file or which rows count, and not what a value means.
 /// `unlisted = "other"` adds a category, which only another model has room for.
-const OF_READING: [&str; 5] = ["delimiter", "decimal", "missing", "unlisted", "weight"];
+const OF_READING: [&str; 6] = ["delimiter", "decimal", "encoding", "missing", "unlisted", "weight"];
 /// Stating one of these for the first time only writes down what was left to the clients.
 const LEFT_OPEN: [&str; 4] = ["features", "classes", "fill", "schema"];
 

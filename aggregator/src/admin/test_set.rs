@@ -52,7 +52,9 @@ impl TestSet {
         let files = self.files()?;
         let file = |wanted| files.iter().find(|(name, _)| name == wanted).map(|&(_, bytes)| bytes);
         let source = match [CSV, IMAGES, LABELS].map(file) {
-            [Some(csv), None, None] => Source::Csv(csv.into(), Dialect::default()),
+            [Some(csv), None, None] => {
+                Source::Csv { bytes: csv.into(), encoding: None, dialect: Dialect::default() }
+            }
             [None, Some(images), Some(labels)] => {
                 let images = idx::parse(images).context("the images")?;
                 let labels = idx::parse(labels).context("the labels")?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use covey_engine::{Dataset, FitOptions, Graph, Port, Values};
-use covey_sdk::data::{Cell, Dialect, Image, Reader, check_csv_size};
+use covey_sdk::data::{Cell, Counts, Dialect, Image, Reader, check_csv_size};
 use covey_shared::data::Data;
 use covey_shared::task::Task;
 
@@ -23,6 +23,9 @@ pub struct Args {
     /// The CSV file's decimal mark [default: the task's, or found from the numbers]
     #[arg(long, value_name = "CHAR")]
     decimal: Option<char>,
+    /// The CSV file's encoding, if it has no byte-order mark [default: the task's, or utf-8]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
 }
 
 fn parse_delimiter(text: &str) -> Result<char> {
@@ -46,7 +49,7 @@ impl Terms {
 }
 
 pub enum Source {
-    Csv(Vec<u8>, Dialect),
+    Csv { bytes: Vec<u8>, encoding: Option<String>, dialect: Dialect },
     Images(idx::Examples),
 }
 
@@ -65,25 +68,34 @@ impl Args {
         let named = || path.display().to_string();
         check_csv_size(path.metadata().with_context(named)?.len()).with_context(named)?;
         let dialect = Dialect { delimiter: self.delimiter, decimal: self.decimal };
-        Ok(Source::Csv(std::fs::read(path).with_context(named)?, dialect))
+        let bytes = std::fs::read(path).with_context(named)?;
+        Ok(Source::Csv { bytes, encoding: self.encoding.clone(), dialect })
     }
 }
 
 impl Source {
     /// With a `column`, this also gives its text in each row.
     pub fn read(self, terms: &Terms, column: Option<&str>) -> Result<(Pool, Vec<String>)> {
-        let (bytes, dialect) = match (self, column) {
-            (Self::Csv(bytes, dialect), _) => (bytes, dialect),
+        let (bytes, encoding, dialect) = match (self, column) {
+            (Self::Csv { bytes, encoding, dialect }, _) => (bytes, encoding, dialect),
             (Self::Images(examples), None) => return Ok((Pool::Images(examples), Vec::new())),
             (Self::Images(_), Some(_)) => bail!("IDX files have no columns to split by"),
         };
         let mut reader = Reader::new(&terms.data, &terms.graph, Some(&terms.options))?;
+        let text = reader.decode(&bytes, encoding.as_deref())?;
         let keys = match column {
-            Some(column) => reader.open_csv(&bytes, dialect)?.read_keyed(column)?,
-            None => reader.csv(&bytes, dialect).map(|()| Vec::new())?,
+            Some(column) => reader.open_csv(&text, dialect)?.read_keyed(column)?,
+            None => reader.csv(&text, dialect).map(|()| Vec::new())?,
         };
-        if let skipped @ 1.. = reader.skipped() {
+        let Counts { skipped, filled, unlisted } = reader.counts();
+        if skipped > 0 {
             tracing::warn!("skipped {skipped} rows with a missing cell or an unlisted word");
+        }
+        if filled > 0 {
+            tracing::warn!("filled {filled} missing cells");
+        }
+        if unlisted > 0 {
+            tracing::warn!("took {unlisted} unlisted words for the other category");
         }
         Ok((Pool::Rows(reader.finish()?), keys))
     }

@@ -51,6 +51,8 @@ fn check_fits_the_data_table_to_the_model() {
         ("dense.onnx", "[data]\nimage_shape = [9, 9]".into(), "[9, 9] is not the shape"),
         ("dense.onnx", "[data]\nfill = { a = 1 }".into(), "`data.fill.a` is not among"),
         ("dense.onnx", "[data]\nmissing = 'zero'".into(), "`data.missing` is wrong"),
+        ("dense.onnx", "[data]\nencoding = 'ansi'".into(), "`encoding` must be a name"),
+        ("dense.onnx", "[data]\nencodng = 'latin1'".into(), "did you mean `data.encoding`?"),
         (ranker, numbers.into(), "the task needs `data.inputs.item.features`"),
         (ranker, format!("{both}\n[data.inputs.user]"), "`data.inputs.user` names no input"),
         (ranker, format!("{both}\nscales = 2"), "did you mean `data.inputs.item.scale`?"),
@@ -92,6 +94,19 @@ fn simulate_splits_a_csv_file_and_holds_a_share_back() {
     fails(&mut simulate(&["absent.csv"]), "absent.csv");
     std::fs::File::create(folder.path().join("huge.csv")).unwrap().set_len(1 << 30).unwrap();
     fails(&mut simulate(&["huge.csv"]), "the limit is 256 MiB");
+}
+
+#[test]
+fn the_encoding_flag_decodes_a_file() {
+    let folder = starter();
+    edit(&folder, "task.toml", "task.toml", |task| task.replace("\"ivy\"", "\"Šípek\""));
+    let sample = std::fs::read_to_string(folder.path().join("page/sample.csv")).unwrap();
+    let parts = Vec::from_iter(sample.split("ivy").map(str::as_bytes));
+    std::fs::write(folder.path().join("czech.csv"), parts.join(&b"\x8a\xedpek"[..])).unwrap();
+    let args = ["simulate", "task.toml", "--data", "czech.csv", "--rounds", "1", "--clients", "3"];
+    fails(&mut covey(folder.path(), &args), "set `encoding`");
+    let printed = succeeds(covey(folder.path(), &args).args(["--encoding", "windows-1250"]));
+    assert_eq!(lines(&printed)[0]["examples"], 240);
 }
 
 #[test]

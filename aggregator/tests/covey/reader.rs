@@ -1,7 +1,7 @@
 //! The client's reader, on files as people save them.
 
 use covey_engine::{Dataset, Graph, Values};
-use covey_sdk::data::{self, Cell, Dialect, Reader};
+use covey_sdk::data::{self, Cell, Counts, Dialect, Reader};
 use covey_shared::task::Task;
 
 /// The ONNX element types.
@@ -74,7 +74,8 @@ pub fn tensors(data: Dataset) -> (Vec<f32>, Vec<f32>) {
 }
 
 fn dataset(mut reader: Reader, file: &[u8]) -> Result<Dataset, String> {
-    reader.csv(file, Dialect::default()).and_then(|()| reader.finish()).map_err(|error| {
+    let read = reader.decode(file, None).and_then(|text| reader.csv(&text, Dialect::default()));
+    read.and_then(|()| reader.finish()).map_err(|error| {
         assert_eq!(error.code(), "invalid-data");
         error.to_string()
     })
@@ -122,7 +123,7 @@ fn a_file_as_people_save_it_gives_the_tensors_of_the_clean_one() {
         clean.replace("3750", "\"3,750\"").replace('-', "−").replace("1200", "1.2E+03"),
         "bill_length;mass;species\n39,5;3.750;Gentoo\n-0,25;1\u{202f}200,0;Émpereur".into(),
         "species,mass,bill_length\nGentoo,3750,39.5\nÉmpereur,1200,-.25".into(),
-        ",bill_length,note,mass,species,more\n0,39.5,\"a, \"\"b\"\"\nc;d\",3750,Gentoo,5\"\n1,-0.25,NA,1200,Émpereur".into(),
+        ",bill_length,note,mass,species,more\n0,39.5,\"a, \"\"b\"\"\nc;d\",3750,Gentoo,5\"\n1,-0.25,NA,1200,Émpereur,".into(),
     ];
     for file in files {
         let expected = (vec![39.5, 3750.0, -0.25, 1200.0], vec![1.0, 2.0]);
@@ -133,16 +134,16 @@ fn a_file_as_people_save_it_gives_the_tensors_of_the_clean_one() {
 #[test]
 fn a_bad_cell_is_named_by_its_line_and_column() {
     let cases = [
-        ("1,,Adelie", "row 6, column \"mass\": an empty cell is not a number"),
-        ("NA,1,Adelie", "row 6, column \"bill_length\": \"NA\" is not a number"),
-        ("1,heavy,Adelie", "row 6, column \"mass\": \"heavy\" is not a number"),
-        ("1,3 kg,Adelie", "\"3 kg\" is not a plain number"),
-        ("1,inf,Adelie", "row 6, column \"mass\": \"inf\" must be within"),
-        ("1,1e39,Adelie", "\"1e39\" must be within"),
-        ("1,\"2,5\",Adelie", "\"2,5\" has another decimal mark"),
-        ("1,2,Emu", "row 6, column \"species\": \"Emu\" is not among the task's classes"),
-        ("1,2,1", "\"1\" is not among the task's classes"),
-        ("1,2,", "row 6, column \"species\": an empty cell"),
+        ("1,,Adelie,", "row 6, column \"mass\": an empty cell stands for a missing value"),
+        ("NA,1,Adelie,", "row 6, column \"bill_length\": \"NA\" stands for a missing"),
+        ("1,heavy,Adelie,", "row 6, column \"mass\": \"heavy\" is not a number"),
+        ("1,3 kg,Adelie,", "\"3 kg\" is not a plain number"),
+        ("1,inf,Adelie,", "row 6, column \"mass\": \"inf\" must be within"),
+        ("1,1e39,Adelie,", "\"1e39\" must be within"),
+        ("1,\"2,5\",Adelie,", "\"2,5\" has another decimal mark"),
+        ("1,2,Emu,", "row 6, column \"species\": \"Emu\" is not among the task's classes"),
+        ("1,2,1,", "\"1\" is not among the task's classes"),
+        ("1,2,,", "row 6, column \"species\": an empty cell"),
         ("1,2", "row 6, column \"species\": the header has 4 cells, and the row has 2"),
         ("1,2,5,Adelie,x", "row 6: the header has 4 cells, and the row has 5"),
         ("1,2,5,Adelie,", "row 6: the header has 4 cells, and the row has 5"),
@@ -180,8 +181,6 @@ fn a_file_that_cannot_be_the_tasks_is_refused() {
         read(&dense(FLOAT, &[2], 3), "features = ['t', 'T']", "t,label\n1,0"),
         "could be either",
     );
-    let latin = [HEADER.as_bytes(), b"1,2,\xc9mpereur"].concat();
-    refused(dataset(reader(&dense(FLOAT, &[2], 3), KEYS, true), &latin), "row 2 is not UTF-8");
     assert!(data::check_csv_size(256 << 20).is_ok());
     refused(data::check_csv_size((256 << 20) + 1), "the limit is 256 MiB");
     refused(data::parse(br#"{"whiten":true}"#), "needs a newer version");
@@ -210,7 +209,7 @@ fn a_number_that_could_be_either_is_never_guessed() {
     refused(mass("missing = 'skip'\nfill = 0", semicolons), "could be");
 
     let mut overridden = reader(&dense(FLOAT, &[2], 3), &format!("{KEYS}decimal = ','"), true);
-    overridden.csv(semicolons.as_bytes(), Dialect { delimiter: None, decimal: Some('.') }).unwrap();
+    overridden.csv(semicolons, Dialect { delimiter: None, decimal: Some('.') }).unwrap();
     assert_eq!(tensors(overridden.finish().unwrap()).0, [1.0, 1234.0]);
 }
 
@@ -224,7 +223,7 @@ fn missing_cells_are_skipped_or_filled_where_the_task_says() {
         [1.0, 9.0, 3.0, 4.0]
     );
     refused(penguins("fill = 0", &format!("{HEADER}1,2,NA")), "column \"species\"");
-    refused(penguins("fill = 0", &format!("{HEADER}1,[Date],Adelie")), "not a plain number");
+    refused(penguins("fill = 0", &format!("{HEADER}1,[Date],Adelie")), "not a number");
     refused(
         penguins("fill = 0", &format!("{HEADER}1,2,Adelie\nTotal,2,Adelie")),
         "it holds totals",
@@ -236,6 +235,94 @@ fn missing_cells_are_skipped_or_filled_where_the_task_says() {
         penguins("unlisted = 'skip'", &format!("{HEADER}1,2,Emu\n3,4,Adelie")).unwrap().0,
         [3.0, 4.0]
     );
+}
+
+#[test]
+fn yes_and_no_are_numbers_and_no_other_word_is_missing() {
+    let answers = format!("{HEADER}yes,No,Adelie\n YES ,true,Adelie");
+    for keys in ["", "fill = 7", "missing = 'skip'"] {
+        assert_eq!(penguins(keys, &answers).unwrap().0, [1.0, 0.0, 1.0, 1.0]);
+        for word in ["maybe", "ja", "Y", "-", "#REF!"] {
+            let file = format!("{answers}\n1,{word},Adelie");
+            refused(penguins(keys, &file), &format!("column \"mass\": \"{word}\" is not a number"));
+        }
+    }
+}
+
+#[test]
+fn a_missing_cell_is_refused_with_the_cure_that_fits() {
+    let cause = "\"?\" stands for a missing value";
+    let fill = format!("{cause}; the task needs a `fill` for this column");
+    let (feature, label) = (format!("{HEADER}1,?,Adelie"), format!("{HEADER}1,2,?"));
+    refused(penguins("", &feature), &format!("{fill}, or `missing = \"skip\"`"));
+    refused(penguins("fill = 0", &label), &format!("{cause}; remove the row"));
+    let predicting = reader(&dense(FLOAT, &[2], 3), KEYS, false);
+    assert!(dataset(predicting, feature.as_bytes()).unwrap_err().ends_with(&fill));
+}
+
+#[test]
+fn replaced_cells_are_counted_in_the_rows_that_are_kept() {
+    let keys = "features = ['age', 'region']\ncategories = { region = ['EU'] }\n\
+        fill = { age = 3, region = 'EU' }\nunlisted = 'other'\nmissing = 'skip'";
+    let mut reader = reader(&dense(FLOAT, &[3], 2), keys, true);
+    let file = "age,region,label\n1,EU,0\n,,0\nNA,Asia,1\n,Asia,\n2,Mars,1";
+    reader.csv(file, Dialect::default()).unwrap();
+    assert_eq!(reader.counts(), Counts { skipped: 1, filled: 3, unlisted: 2 });
+}
+
+#[test]
+fn a_row_that_lacks_a_cell_is_never_shifted() {
+    let read = |file: &str| penguins("fill = 0", file).map(|(x, _)| x);
+    let noted = "species,bill_length,mass,year\nAdelie,1,2,2007\nAdelie,2,2007";
+    refused(read(noted), "row 3: the header has 4 cells, and the row has 3");
+    refused(penguins("missing = 'skip'", noted), "row 3: the header has 4");
+    let ended = "species,bill_length,mass\nAdelie,1,2,\n";
+    refused(read(&format!("{ended}Adelie,2,")), "row 3: the first row has 4 cells");
+    refused(read("species,bill_length,mass,\nAdelie,2,"), "row 2: the header has 4 cells");
+    assert_eq!(read(&format!("{ended}Adelie,3,4\nAdelie,5,,")).unwrap(), [1., 2., 3., 4., 5., 0.]);
+}
+
+fn encoded(keys: &str, file: &[u8]) -> Result<Vec<f32>, String> {
+    let reader = reader(&dense(FLOAT, &[2], 3), &format!("{KEYS}{keys}"), true);
+    dataset(reader, file).map(|data| tensors(data).1)
+}
+
+#[test]
+fn text_is_decoded_by_its_mark_or_its_encoding_and_never_guessed() {
+    let (latin, stated) = (b"bill_length,mass,species\n1,2,\xc9mpereur", "encoding = 'latin1'");
+    assert_eq!(encoded(stated, latin), Ok(vec![2.0]));
+    for keys in ["", "unlisted = 'skip'"] {
+        let expected = "row 2, column \"species\": \"\u{fffd}mpereur\" has a byte that is not";
+        refused(encoded(keys, latin), expected);
+    }
+    assert_eq!(encoded("", b"bill_length,\xb0C,mass,species\n1,\xb1,2,Gentoo"), Ok(vec![1.0]));
+    refused(encoded("", b"bill_length,ma\xdf,species\n1,2,Gentoo"), "set `encoding`");
+    refused(encoded("encoding = 'ansi'", latin), "`encoding` must be a name such as");
+
+    let marked = format!("\u{feff}{HEADER}1,2,Émpereur");
+    let wide = |order: fn(u16) -> [u8; 2]| Vec::from_iter(marked.encode_utf16().flat_map(order));
+    for file in [marked.clone().into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+        assert_eq!([encoded("", &file), encoded(stated, &file)], [Ok(vec![2.0]), Ok(vec![2.0])]);
+    }
+    let unmarked = &wide(u16::to_le_bytes)[2..];
+    refused(encoded("", unmarked), "If it is text in UTF-16, set `encoding`");
+    assert_eq!(encoded("encoding = 'utf-16le'", unmarked), Ok(vec![2.0]));
+}
+
+#[test]
+fn a_binary_file_is_refused_as_what_it_is() {
+    let noise = Vec::from_iter((1..=255).cycle().take(2000));
+    for (file, expected) in [
+        (&b"\x1f\x8b\x08\0\0\0\0\0\0\x03KL"[..], "the file is gzipped; unpack it"),
+        (b"PK\x03\x04\x14\0\x06\0", "a workbook or a ZIP archive; save the sheet as CSV"),
+        (b"PAR1\x15\x04\x15", "a Parquet file"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", "the file is binary"),
+        (&noise, "the file is binary"),
+    ] {
+        refused(encoded("", file), expected);
+        refused(encoded("encoding = 'windows-1252'", file), expected);
+    }
+    assert_eq!(encoded("", b"bill_length,mass,species,note\n1,2,Gentoo,a\0b"), Ok(vec![1.0]));
 }
 
 #[test]
@@ -341,7 +428,7 @@ fn rows_are_read_as_a_file_is() {
         reader.finish().map(tensors)
     };
     assert_eq!(read(2).unwrap(), (vec![1.5, 2.0, 3.0, 4.0], vec![1.0, 2.0]));
-    refused(read(3), "rows[2], column \"mass\": NaN is not a number");
+    refused(read(3), "rows[2], column \"mass\": NaN stands for a missing value");
     refused(read(0), "no examples");
 }
 

@@ -10,6 +10,7 @@ use wasm_bindgen::prelude::*;
 
 use super::model::WasmModel;
 use super::{Stop, convert, examples};
+use crate::data::Counts;
 use crate::platform::{Cache, Clerk, Gate, Records, within};
 use crate::progress::Reporter;
 use crate::train::Page;
@@ -83,10 +84,13 @@ impl WasmClient {
         let callback = convert::progress_callback(&on_progress);
         let reporter = &Reporter::new(&callback);
         let source = |wanted: Wanted| async move {
-            let (data, rows) =
+            let (data, Counts { skipped, filled, unlisted }) =
                 examples::read(&data, &wanted.graph, &wanted.data, Some(&wanted.options)).await?;
-            if rows > 0 {
-                reporter.tell(Progress::Skipped { rows });
+            if skipped > 0 {
+                reporter.tell(Progress::Skipped { rows: skipped });
+            }
+            if filled + unlisted > 0 {
+                reporter.tell(Progress::Replaced { filled, unlisted });
             }
             Ok(data)
         };

@@ -50,8 +50,12 @@ pub fn backend(name: Option<&str>) -> Result<Backend, Error> {
 
 /// Calls an async function of the TypeScript layer, which rejects with a code and a message.
 pub async fn call(function: &Function) -> Result<JsValue, Error> {
-    let result = async { JsFuture::from(Promise::resolve(&function.call0(&JsValue::NULL)?)).await };
-    result.await.map_err(rejection)
+    call_with(function, JsValue::UNDEFINED).await
+}
+
+pub async fn call_with(function: &Function, argument: JsValue) -> Result<JsValue, Error> {
+    let promise = function.call1(&JsValue::NULL, &argument).map_err(rejection)?;
+    JsFuture::from(Promise::resolve(&promise)).await.map_err(rejection)
 }
 
 pub fn rejection(error: JsValue) -> Error {
@@ -70,6 +74,9 @@ fn progress(progress: Progress) -> JsValue {
         Progress::Held { cause } => event("held", &[("cause", cause.into())]),
         Progress::Offline { cause } => event("offline", &[("cause", cause.into())]),
         Progress::Skipped { rows } => event("skipped", &[("rows", rows.into())]),
+        Progress::Replaced { filled, unlisted } => {
+            event("replaced", &[("filled", filled.into()), ("unlisted", unlisted.into())])
+        }
         Progress::Queued => event("queued", &[]),
         Progress::Downloading { version } => event("downloading", &[("version", version.into())]),
         Progress::Training { step, steps, backend, examples, examples_per_second } => event(

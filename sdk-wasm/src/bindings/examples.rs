@@ -7,37 +7,37 @@ use js_sys::{Array, BigInt64Array, Float32Array, Function, Int32Array, Uint8Arra
 use wasm_bindgen::prelude::*;
 use web_time::Instant;
 
-use super::convert::{call, field};
-use crate::data::{self, Cell, Dialect, Image, Reader};
+use super::convert::{call, call_with, field};
+use crate::data::{self, Cell, Counts, Dialect, Image, Reader};
 use crate::{Error, platform};
 
 const SLICE: Duration = Duration::from_millis(30);
 const ROWS_AT_ONCE: u32 = 4096;
 
 /// `table` is the task's `[data]`, which arrays do not need. Prediction has no `training`.
-/// Also gives the number of rows that were skipped.
 pub async fn read(
     feed: &Function,
     graph: &Graph,
     table: &[u8],
     training: Option<&FitOptions>,
-) -> Result<(Dataset, usize), Error> {
+) -> Result<(Dataset, Counts), Error> {
     let heading = call(feed).await?;
     let kind = field(&heading, "kind");
     if kind == "tensors" {
-        return Ok((tensors(&heading), 0));
+        return Ok((tensors(&heading), Counts::default()));
     }
-    let mut reader = Reader::new(&data::parse(table)?, graph, training)?;
+    let table = data::parse(table)?;
+    let mut reader = Reader::new(&table, graph, training)?;
     let mut pace = Pace(Instant::now());
     if kind == "csv" {
-        csv(feed, &heading, &mut reader, &mut pace).await?;
+        csv(feed, &heading, table.encoding.as_deref(), &mut reader, &mut pace).await?;
     } else if kind == "rows" {
         rows(&call(feed).await?, &mut reader, &mut pace).await?;
     } else {
         images(feed, &mut reader, &mut pace).await?;
     }
-    let skipped = reader.skipped();
-    Ok((reader.finish()?, skipped))
+    let counts = reader.counts();
+    Ok((reader.finish()?, counts))
 }
 
 /// Gives heartbeats and a stop their turn during a long read.
@@ -56,14 +56,16 @@ fn count(object: &JsValue, name: &str) -> usize {
     field(object, name).as_f64().unwrap_or(0.0) as usize
 }
 
+/// Tells the feed the task's `encoding`, and gets the file as UTF-8.
 async fn csv(
     feed: &Function,
     heading: &JsValue,
+    encoding: Option<&str>,
     reader: &mut Reader,
     pace: &mut Pace,
 ) -> Result<(), Error> {
     let mut bytes = Vec::with_capacity(count(heading, "size"));
-    while let Ok(piece) = call(feed).await?.dyn_into::<Uint8Array>() {
+    while let Ok(piece) = call_with(feed, encoding.into()).await?.dyn_into::<Uint8Array>() {
         // The size of text is known only once it is encoded.
         data::check_csv_size(bytes.len() as u64 + u64::from(piece.length()))?;
         bytes.extend(piece.to_vec());
@@ -71,7 +73,8 @@ async fn csv(
     }
     let character = |name| field(heading, name).as_string()?.chars().next();
     let dialect = Dialect { delimiter: character("delimiter"), decimal: character("decimal") };
-    let mut file = reader.open_csv(&bytes, dialect)?;
+    let text = str::from_utf8(&bytes).expect("a TextEncoder wrote it");
+    let mut file = reader.open_csv(text, dialect)?;
     while file.advance()? {
         pace.breathe().await;
     }
@@ -87,6 +90,9 @@ async fn rows(table: &JsValue, reader: &mut Reader, pace: &mut Pace) -> Result<(
     let list = |name| field(table, name).unchecked_into::<Array>();
     let names: Vec<String> = list("names").iter().filter_map(|name| name.as_string()).collect();
     let rows = list("rows");
+    // A key that an object lacks is a hole in its row.
+    let has = |row: usize, column: usize| JsValue::from(column as u32).js_in(&rows.get(row as u32));
+    reader.check_keys(&names, rows.length() as usize, &has)?;
     for start in (0..rows.length()).step_by(ROWS_AT_ONCE as usize) {
         let at = |row: usize, column: usize| {
             cell(rows.get(start + row as u32).unchecked_into::<Array>().get(column as u32))

@@ -129,16 +129,18 @@ impl WasmModel {
         let callback = convert::progress_callback(&on_progress);
         let reporter = Reporter::new(&callback);
         let run = async {
-            let (mut data, skipped) =
+            let (mut data, counts) =
                 examples::read(&feed, self.model.graph(), &self.data, Some(&options)).await?;
             bind_inputs(self.model.graph(), &mut data.inputs)?;
-            Ok::<_, Error>((self.model.fit(&data, &options, &reporter).await?, skipped))
+            Ok::<_, Error>((self.model.fit(&data, &options, &reporter).await?, counts))
         };
-        let (done, skipped) = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
+        let (done, counts) = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
         Ok(convert::object(&[
             ("steps", convert::count(done.steps)),
             ("examples", convert::count(done.examples)),
-            ("skipped", skipped.into()),
+            ("skipped", counts.skipped.into()),
+            ("filled", counts.filled.into()),
+            ("unlisted", counts.unlisted.into()),
             ("loss", done.loss.into()),
             ("accuracy", done.accuracy.into()),
         ]))

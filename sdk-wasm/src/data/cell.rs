@@ -15,7 +15,7 @@ pub enum Cell<'a> {
 }
 
 impl Cell<'_> {
-    pub(super) fn is_blank(&self) -> bool {
+    pub fn is_blank(&self) -> bool {
         match self {
             Self::Missing => true,
             Self::Number(number) => number.is_nan(),
@@ -35,9 +35,10 @@ impl Cell<'_> {
 
 /// Why a cell gives no value. The task may let a row with one of the first two go by.
 pub(super) enum Flaw {
-    /// Holds what the column takes.
-    Missing(&'static str),
+    Missing,
     Unlisted,
+    /// Text without a digit, where a number belongs.
+    Word,
     /// Holds the rest of a sentence about the cell.
     Wrong(String),
 }

@@ -2,12 +2,13 @@
 
 use covey_shared::data::DELIMITERS;
 
-use super::cell::{Cell, Flaw};
+use super::cell::{Cell, Flaw, quote};
 use super::layout::Layout;
 use super::number::{self, Decimal};
-use super::records::{Records, line_at};
+use super::records::Records;
 use super::table::{Columns, Fault, position};
 use super::tensors::Tensors;
+use super::text::{BAD_BYTE, BAD_BYTE_CURE, check_text};
 use super::words::{Found, Words};
 use crate::Error;
 
@@ -32,11 +33,13 @@ pub struct CsvFile<'a> {
     records: Records<'a>,
     /// How many cells the first row has.
     width: Option<usize>,
+    /// Whether the file has any, which spares most files a search of each cell.
+    has_bad_bytes: bool,
 }
 
 impl<'a> CsvFile<'a> {
     pub(super) fn open(
-        bytes: &'a [u8],
+        text: &'a str,
         dialect: Dialect,
         layout: &Layout,
         tensors: &'a mut Tensors,
@@ -49,14 +52,16 @@ impl<'a> CsvFile<'a> {
         if !matches!(decimal, None | Some('.' | ',')) {
             return Err(r#"`decimal` must be "." or ",""#.into());
         }
-        let text = str::from_utf8(bytes).map_err(|error| {
-            let line = line_at(bytes, error.valid_up_to());
-            format!("row {line} is not UTF-8 text; save the file as \"CSV UTF-8\"")
-        })?;
+        check_text(text, "set `encoding`")?;
         let text = text.trim_start_matches('\u{feff}');
 
         let header = Header::find(text, delimiter, layout)?;
-        let columns = Columns::find(layout, &header.names)?;
+        let columns = Columns::find(layout, &header.names).map_err(|problem| {
+            match header.names.iter().find(|name| name.contains(BAD_BYTE)) {
+                Some(name) => format!("{problem}. The name {} {BAD_BYTE_CURE}", quote(name)),
+                None => problem,
+            }
+        })?;
         let has_commas = header.delimiter == ',';
         let shown = || {
             // A file of whole numbers would otherwise be cut up twice.
@@ -73,7 +78,8 @@ impl<'a> CsvFile<'a> {
         };
         let decimal = Decimal::choose(decimal, shown, has_commas);
         let records = Records::new(text, header.end, header.delimiter);
-        Ok(Self { tensors, header, columns, decimal, records, width: None })
+        let has_bad_bytes = text[header.end..].contains(BAD_BYTE);
+        Ok(Self { tensors, header, columns, decimal, records, width: None, has_bad_bytes })
     }
 
     /// Reads the next slice of the file, and returns whether there is more.
@@ -93,6 +99,7 @@ impl<'a> CsvFile<'a> {
         let (mut keys, before) = (Vec::new(), self.tensors.kept);
         while self.next_row()? {
             if self.tensors.kept > before + keys.len() {
+                self.check_bytes(at).map_err(|fault| Error::Data(self.records.locate(fault)))?;
                 keys.push(self.records.cell(at).trim().into());
             }
         }
@@ -107,19 +114,39 @@ impl<'a> CsvFile<'a> {
         read.map_err(|fault| Error::Data(self.records.locate(fault)))
     }
 
+    /// A spoilt word must not pass for one that is merely not listed.
+    fn check_bytes(&self, at: usize) -> Result<(), Fault> {
+        let cell = self.records.cell(at);
+        if !cell.contains(BAD_BYTE) {
+            return Ok(());
+        }
+        let problem = format!("{} {BAD_BYTE_CURE}", quote(cell));
+        Err(Fault { column: Some(self.header.names[at].clone()), problem })
+    }
+
     fn read_row(&mut self) -> Result<(), Fault> {
-        let Self { tensors, header, columns, decimal, records, width } = self;
+        if self.has_bad_bytes && !self.header.is_repeated_by(&self.records) {
+            self.columns.used().try_for_each(|at| self.check_bytes(at))?;
+        }
+        let Self { tensors, header, columns, decimal, records, width, .. } = self;
         let (count, named) = (records.count, header.names.len());
-        let ragged = || format!("the header has {named} cells, and the row has {count}");
+        let width = named.max(*width.get_or_insert(count));
+        let ragged = || match count == named {
+            true => format!("the first row has {width} cells, and this one has {count}"),
+            false => format!("the header has {named} cells, and the row has {count}"),
+        };
         // Empty cells past the header are harmless only if the first row has as many.
-        if records.filled() > named || count > named.max(*width.get_or_insert(count)) {
+        if records.filled() > named || count > width {
             Err(ragged().into())
         } else if header.is_repeated_by(records) {
             Ok(())
         } else if let Some(at) = columns.first_from(count) {
             // Its cells may have shifted, so no fill can mend it.
             let column = Some(header.names[at].clone());
-            tensors.skip(&Flaw::Missing(""), ragged).map_err(|problem| Fault { column, problem })
+            tensors.skip(&Flaw::Missing, ragged).map_err(|problem| Fault { column, problem })
+        } else if count < width && records.filled() < header.filled() {
+            // Nothing shows which cell it lacks, so one in use may hold its neighbour's value.
+            Err(ragged().into())
         } else if is_total(records) && !columns.has_words_in(0) {
             Err("it holds totals, which are not an example; remove it".to_string().into())
         } else {
@@ -183,6 +210,11 @@ impl Header {
             }
             (Some((_, header)), _) => Ok(header),
         }
+    }
+
+    /// The number of columns up to the last that has a name.
+    fn filled(&self) -> usize {
+        self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |at| at + 1)
     }
 
     fn has_numbers(&self) -> bool {

@@ -45,6 +45,15 @@ pub(super) enum Kind {
     },
 }
 
+/// Where a field's values came from.
+#[derive(Clone, Copy)]
+pub(super) enum Origin {
+    Cell,
+    Fill,
+    /// The category for words that are not listed.
+    Other,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Scaling {
     pub scale: f64,
@@ -111,15 +120,23 @@ impl Field {
     }
 
     /// Appends the cell's values, or the fill's.
-    pub fn read(&self, cell: &Cell, decimal: Decimal, out: &mut Vec<f32>) -> Result<(), Flaw> {
+    pub fn read(&self, cell: &Cell, decimal: Decimal, out: &mut Vec<f32>) -> Result<Origin, Flaw> {
         if let Kind::Key = self.kind {
-            let key = key(self.fill.as_ref().filter(|_| cell.is_blank()).unwrap_or(cell))?;
+            let fill = self.fill.as_ref().filter(|_| cell.is_blank());
+            let key = key(fill.unwrap_or(cell))?;
             out.extend((0..KEY_PARTS).map(|part| f32::from((key >> (16 * part)) as u16)));
-            return Ok(());
+            return Ok(fill.map_or(Origin::Cell, |_| Origin::Fill));
         }
-        let value = match (self.value(cell, decimal), &self.fill) {
-            (Err(Flaw::Missing(_)), Some(fill)) => self.value(fill, Decimal::Stated('.'))?,
-            (value, _) => value?,
+        let (value, origin) = match (self.value(cell, decimal), &self.fill, &self.kind) {
+            (Err(Flaw::Missing), Some(fill), _) => {
+                (self.value(fill, Decimal::Stated('.'))?, Origin::Fill)
+            }
+            (Ok(place), _, Kind::Category { words, .. })
+                if place as usize == words.listed.len() =>
+            {
+                (place, Origin::Other)
+            }
+            (value, ..) => (value?, Origin::Cell),
         };
         match self.kind {
             Kind::Category { one_hot: true, .. } | Kind::Class { one_hot: true, .. } => {
@@ -127,7 +144,7 @@ impl Field {
             }
             _ => out.push(value as f32),
         }
-        Ok(())
+        Ok(origin)
     }
 
     /// The scaled number, or the word's place in its list.
@@ -137,7 +154,7 @@ impl Field {
                 let raw = match cell {
                     Cell::Text(text) => decimal.read(text)?,
                     Cell::Number(number) if !number.is_nan() => *number,
-                    _ => return Err(Flaw::Missing("a number")),
+                    _ => return Err(Flaw::Missing),
                 };
                 let value = scaling.apply(raw);
                 let Some(rule) = range.broken_rule(value) else { return Ok(value) };
@@ -167,12 +184,15 @@ impl Field {
         match (flaw, &self.kind) {
             (Flaw::Wrong(problem), _) => format!("{subject} {problem}"),
             (
-                Flaw::Missing(_),
+                Flaw::Word,
                 Kind::Number { range: Range::Label { kind: Labels::Classes(_), .. }, .. },
-            ) if !cell.is_blank() => {
+            ) => {
                 format!("{subject} is not a number, and the task lists no `classes`")
             }
-            (Flaw::Missing(wanted), _) => format!("{subject} is not {wanted}"),
+            (Flaw::Word, _) => format!(
+                "{subject} is not a number; write one, or leave the cell empty if it is missing"
+            ),
+            (Flaw::Missing, _) => format!("{subject} stands for a missing value"),
             (Flaw::Unlisted, Kind::Class { words, .. }) => {
                 format!("{subject} is not among the task's classes: {}", list(&words.listed))
             }
@@ -189,7 +209,7 @@ impl Field {
 /// Any other spelling, such as a spreadsheet's `1.2E+18`, may have lost digits.
 fn key(cell: &Cell) -> Result<u64, Flaw> {
     let key = match cell {
-        _ if cell.is_blank() => return Err(Flaw::Missing("a key")),
+        _ if cell.is_blank() => return Err(Flaw::Missing),
         Cell::Number(number) if number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64 => {
             Some(*number as i64 as u64)
         }
@@ -221,7 +241,7 @@ fn place(words: &Words, cell: &Cell) -> Result<f64, Flaw> {
     match found {
         Found::At(index) => Ok(index as f64),
         // A listed "NA" or "None" is a word like any other, so this comes second.
-        _ if cell.is_blank() => Err(Flaw::Missing("a value")),
+        _ if cell.is_blank() => Err(Flaw::Missing),
         Found::Twice => Err(Flaw::Wrong("is like several listed words, and equal to none".into())),
         Found::Nowhere => Err(Flaw::Unlisted),
     }

@@ -13,6 +13,7 @@ mod number;
 mod records;
 mod table;
 mod tensors;
+mod text;
 mod words;
 
 use covey_engine::{Dataset, FitOptions, Graph};
@@ -25,7 +26,11 @@ pub use self::image::Image;
 use self::layout::Layout;
 use self::number::Decimal;
 use self::table::{Columns, Place};
+pub use self::tensors::Counts;
 use self::tensors::Tensors;
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::text::decode;
+pub use self::text::{BAD_BYTE, check_text};
 use crate::Error;
 
 pub const MAX_CSV_BYTES: usize = 256 << 20;
@@ -52,6 +57,8 @@ pub fn parse(json: &[u8]) -> Result<Data, Error> {
 /// Checks what `data` states against the model. What it leaves out may never be needed, because
 /// clients can bring arrays.
 pub fn check(data: &Data, graph: &Graph, options: &FitOptions) -> Result<(), String> {
+    #[cfg(not(target_arch = "wasm32"))]
+    decode(&[], data.encoding.as_deref())?;
     Layout::new(data, graph, Some(options))?.check()
 }
 
@@ -90,9 +97,20 @@ impl Reader {
         Ok(Self { tensors: Tensors::new(&layout), layout, frame: None, shown: None })
     }
 
+    /// A file's text. `encoding` overrides the task's.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn decode<'a>(
+        &self,
+        bytes: &'a [u8],
+        encoding: Option<&str>,
+    ) -> Result<std::borrow::Cow<'a, str>, Error> {
+        let encoding = encoding.or(self.layout.data.encoding.as_deref());
+        Ok(decode(bytes, encoding).map_err(Error::Data)?.0)
+    }
+
     /// What `dialect` sets overrides the task's keys.
-    pub fn csv(&mut self, bytes: &[u8], dialect: Dialect) -> Result<(), Error> {
-        let mut file = self.open_csv(bytes, dialect)?;
+    pub fn csv(&mut self, text: &str, dialect: Dialect) -> Result<(), Error> {
+        let mut file = self.open_csv(text, dialect)?;
         while file.advance()? {}
         Ok(())
     }
@@ -100,11 +118,26 @@ impl Reader {
     /// Like [`Self::csv`], for a caller who has other things to do between slices of the file.
     pub fn open_csv<'a>(
         &'a mut self,
-        bytes: &'a [u8],
+        text: &'a str,
         dialect: Dialect,
     ) -> Result<CsvFile<'a>, Error> {
-        check_csv_size(bytes.len() as u64)?;
-        CsvFile::open(bytes, dialect, &self.layout, &mut self.tensors).map_err(Error::Data)
+        check_csv_size(text.len() as u64)?;
+        CsvFile::open(text, dialect, &self.layout, &mut self.tensors).map_err(Error::Data)
+    }
+
+    /// Refuses objects with a misspelt key, whose cell would pass for a missing one. `has` takes
+    /// a row and an index into `names`.
+    pub fn check_keys(
+        &self,
+        names: &[String],
+        count: usize,
+        has: &dyn Fn(usize, usize) -> bool,
+    ) -> Result<(), Error> {
+        if count == 0 {
+            return Ok(());
+        }
+        let columns = Columns::find(&self.layout, names).map_err(Error::Data)?;
+        columns.check_keys(names, count, has).map_err(Error::Data)
     }
 
     /// `cell` takes a row and an index into `names`, and is asked only for the columns in use.
@@ -123,7 +156,7 @@ impl Reader {
         self.shown = self.shown.or_else(shown);
         let decimal = Decimal::choose(self.layout.data.decimal, || self.shown, true);
         for row in 0..count {
-            let place = Place::Item("rows", self.tensors.kept + self.tensors.skipped);
+            let place = Place::Item("rows", self.tensors.seen());
             let read = columns.read(&|at| cell(row, at), decimal, &mut self.tensors);
             read.map_err(|fault| Error::Data(fault.at(place)))?;
         }
@@ -136,13 +169,12 @@ impl Reader {
             Some(frame) => frame,
             empty => empty.insert(Frame::new(&self.layout).map_err(Error::Data)?),
         };
-        let place = Place::Item("images", self.tensors.kept + self.tensors.skipped);
+        let place = Place::Item("images", self.tensors.seen());
         frame.read(image, &label, &mut self.tensors).map_err(|fault| Error::Data(fault.at(place)))
     }
 
-    /// How many rows were left out, as `missing` and `unlisted` allow.
-    pub fn skipped(&self) -> usize {
-        self.tensors.skipped
+    pub fn counts(&self) -> Counts {
+        self.tensors.counts
     }
 
     pub fn finish(self) -> Result<Dataset, Error> {

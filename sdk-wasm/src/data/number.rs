@@ -2,10 +2,13 @@
 //!
 //! A table has one decimal mark. `1,234` alone does not show which, but `1,5` or `1.234,5` does.
 
-use super::cell::Flaw;
+use super::cell::{Cell, Flaw};
 
 /// Besides the point or comma that is not the decimal mark.
 const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'];
+
+/// The words that are numbers.
+const TRUTHS: [(&str, f64); 4] = [("false", 0.0), ("true", 1.0), ("no", 0.0), ("yes", 1.0)];
 
 /// A table's decimal mark, and how it is known.
 #[derive(Clone, Copy)]
@@ -45,14 +48,17 @@ impl Decimal {
                 parse(text, '.').filter(|_| !has_doubt)
             }
         };
-        let truth = || ["false", "true"].iter().position(|word| word.eq_ignore_ascii_case(text));
-        number.or_else(|| truth().map(|truth| truth as f64)).ok_or_else(|| self.flaw(text))
+        let truth = || TRUTHS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+        number.or_else(|| truth().map(|truth| truth.1)).ok_or_else(|| self.flaw(text))
     }
 
     fn flaw(self, text: &str) -> Flaw {
-        // "12 kg", "5%" or an app's "[Array]" holds a value, which a fill must not replace in silence.
-        if !text.contains(|c: char| c.is_numeric() || c == '[') || text == "#DIV/0!" {
-            return Flaw::Missing("a number");
+        // Any other text, such as "high" or "12 kg", says something that a fill must not replace.
+        if Cell::Text(text.into()).is_blank() || text == "#DIV/0!" {
+            return Flaw::Missing;
+        }
+        if !text.contains(char::is_numeric) {
+            return Flaw::Word;
         }
         Flaw::Wrong(match (self, parse(text, '.'), parse(text, ',')) {
             (_, None, None) => "is not a plain number".into(),

@@ -102,7 +102,7 @@ impl<'a> Records<'a> {
 }
 
 /// Counts from 1, as an editor does.
-pub(super) fn line_at(bytes: &[u8], offset: usize) -> usize {
+fn line_at(bytes: &[u8], offset: usize) -> usize {
     let ends_line = |&at: &usize| match bytes[at] {
         b'\r' => bytes.get(at + 1) != Some(&b'\n'),
         byte => byte == b'\n',

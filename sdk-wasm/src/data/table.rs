@@ -1,7 +1,7 @@
 //! Finds the task's columns among a table's names, and reads rows through them.
 
-use super::cell::{Cell, list, quote};
-use super::field::Field;
+use super::cell::{Cell, Flaw, list, quote};
+use super::field::{Field, Origin};
 use super::layout::Layout;
 use super::number::{Decimal, shown_mark};
 use super::tensors::Tensors;
@@ -39,8 +39,13 @@ impl Fault {
     }
 }
 
-/// Each field, with the index of its column.
-pub(super) struct Columns(Vec<(Field, usize)>);
+pub(super) struct Columns {
+    /// Each field, with the index of its column.
+    fields: Vec<(Field, usize)>,
+    /// How many of them, at the front, are features.
+    features: usize,
+    is_training: bool,
+}
 
 impl Columns {
     /// The names that a header must have. It is empty for a prediction with no `features`.
@@ -70,6 +75,7 @@ impl Columns {
             let features = feed.keys.features.clone().unwrap_or_else(|| rest(layout, &header));
             fields.extend(layout.features(&feed, &features)?);
         }
+        let features = fields.len();
         fields.extend(layout.labels(layout.label_names())?);
         fields.extend(layout.weight());
         let mut users = vec![None; names.len()];
@@ -84,23 +90,58 @@ impl Columns {
             }
             placed.push((field, at));
         }
-        Ok(Self(placed))
+        Ok(Self { fields: placed, features, is_training: layout.training.is_some() })
+    }
+
+    /// The indexes of the columns in use.
+    pub fn used(&self) -> impl Iterator<Item = usize> {
+        self.fields.iter().map(|&(_, at)| at)
+    }
+
+    /// An object may leave a key out. But a key of no use that never appears beside one in use
+    /// stands in its place.
+    pub fn check_keys(
+        &self,
+        names: &[String],
+        count: usize,
+        has: &dyn Fn(usize, usize) -> bool,
+    ) -> Result<(), String> {
+        let mut is_used = vec![false; names.len()];
+        self.used().for_each(|at| is_used[at] = true);
+        for unused in (0..names.len()).filter(|&at| !is_used[at]) {
+            let mut rows = (0..count).filter(|&row| has(row, unused)).peekable();
+            let Some(&first) = rows.peek() else { continue };
+            let mut unmet: Vec<usize> = self.used().collect();
+            while let (false, Some(row)) = (unmet.is_empty(), rows.next()) {
+                unmet.retain(|&at| !has(row, at));
+            }
+            if let Some(&at) = unmet.first() {
+                let (lacked, other) = (quote(&names[at]), quote(&names[unused]));
+                let problem = format!(
+                    "it has the key {other} and lacks {lacked}; mend the spelling, or set {lacked} to null if it is missing"
+                );
+                return Err(Fault::from(problem).at(Place::Item("rows", first)));
+            }
+        }
+        Ok(())
     }
 
     pub fn has_words_in(&self, column: usize) -> bool {
-        self.0.iter().any(|(field, at)| *at == column && !field.is_number())
+        self.fields.iter().any(|(field, at)| *at == column && !field.is_number())
     }
 
     /// The first column in use that a row with this many cells does not reach.
     pub fn first_from(&self, count: usize) -> Option<usize> {
-        self.0.iter().map(|&(_, at)| at).filter(|&at| at >= count).min()
+        self.used().filter(|&at| at >= count).min()
     }
 
     /// The decimal mark, if a number in this row shows it.
     pub fn decimal_mark<'a>(&self, cell: &dyn Fn(usize) -> Cell<'a>) -> Option<char> {
-        self.0.iter().filter(|(field, _)| field.is_number()).find_map(|&(_, at)| match cell(at) {
-            Cell::Text(text) => shown_mark(&text),
-            _ => None,
+        self.fields.iter().filter(|(field, _)| field.is_number()).find_map(|&(_, at)| {
+            match cell(at) {
+                Cell::Text(text) => shown_mark(&text),
+                _ => None,
+            }
         })
     }
 
@@ -112,16 +153,37 @@ impl Columns {
         tensors: &mut Tensors,
     ) -> Result<(), Fault> {
         tensors.begin()?;
-        for (field, at) in &self.0 {
+        // A row that is skipped adds nothing to the counts of cells.
+        let mut counts = tensors.counts;
+        for (index, (field, at)) in self.fields.iter().enumerate() {
             let cell = cell(*at);
-            if let Err(flaw) = field.read(&cell, decimal, &mut tensors.values[field.tensor]) {
-                let cause = || field.explain(&cell, &flaw);
-                let fault = |problem| Fault { column: Some(field.name.clone()), problem };
-                return tensors.skip(&flaw, cause).map_err(fault);
+            match field.read(&cell, decimal, &mut tensors.values[field.tensor]) {
+                Ok(Origin::Cell) => {}
+                Ok(Origin::Fill) => counts.filled += 1,
+                Ok(Origin::Other) => counts.unlisted += 1,
+                Err(flaw) => {
+                    let skipped = tensors.skip(&flaw, || field.explain(&cell, &flaw));
+                    return skipped.map_err(|cause| Fault {
+                        column: Some(field.name.clone()),
+                        problem: cause + self.cure(index, &flaw),
+                    });
+                }
             }
         }
-        tensors.kept += 1;
+        (tensors.kept, tensors.counts) = (tensors.kept + 1, counts);
         Ok(())
+    }
+
+    /// Only features are filled, and only training skips rows.
+    fn cure(&self, field: usize, flaw: &Flaw) -> &'static str {
+        match (flaw, field < self.features, self.is_training) {
+            (Flaw::Missing, true, true) => {
+                "; the task needs a `fill` for this column, or `missing = \"skip\"`"
+            }
+            (Flaw::Missing, true, false) => "; the task needs a `fill` for this column",
+            (Flaw::Missing, false, _) => "; remove the row, or set the task's `missing = \"skip\"`",
+            _ => "",
+        }
     }
 }
 

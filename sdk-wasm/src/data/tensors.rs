@@ -10,13 +10,23 @@ use super::layout::Layout;
 /// 512 MiB. A small file can pass it, because a word may stand for thousands of values.
 const MAX_VALUES: usize = 1 << 27;
 
+/// What the task's `fill`, `missing` and `unlisted` made of the data.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counts {
+    /// Rows that were left out.
+    pub skipped: usize,
+    /// In the other rows, cells that got the fill, and words that became the other category.
+    pub filled: usize,
+    pub unlisted: usize,
+}
+
 pub(super) struct Tensors {
     /// The model's inputs, then the labels, then the weights.
     pub values: Vec<Vec<f32>>,
     /// How many values a row has in each.
     widths: Vec<usize>,
     pub kept: usize,
-    pub skipped: usize,
+    pub counts: Counts,
     /// Why the first row was skipped, in case all of them are.
     first_skip: String,
     skips_missing: bool,
@@ -38,12 +48,17 @@ impl Tensors {
             values: vec![Vec::new(); widths.len()],
             widths,
             kept: 0,
-            skipped: 0,
+            counts: Counts::default(),
             first_skip: String::new(),
             // A prediction's rows must line up with the caller's.
             skips_missing: training.is_some() && data.missing == Missing::Skip,
             skips_unlisted: training.is_some() && data.unlisted == Unlisted::Skip,
         }
+    }
+
+    /// The rows so far, kept or not.
+    pub fn seen(&self) -> usize {
+        self.kept + self.counts.skipped
     }
 
     /// Makes room for a row.
@@ -60,14 +75,14 @@ impl Tensors {
     /// Takes back the row that was begun, if the task lets one with this flaw go by.
     pub fn skip(&mut self, flaw: &Flaw, cause: impl FnOnce() -> String) -> Result<(), String> {
         match flaw {
-            Flaw::Missing(_) if self.skips_missing => {}
+            Flaw::Missing if self.skips_missing => {}
             Flaw::Unlisted if self.skips_unlisted => {}
             _ => return Err(cause()),
         }
-        if self.skipped == 0 {
+        if self.counts.skipped == 0 {
             self.first_skip = cause();
         }
-        self.skipped += 1;
+        self.counts.skipped += 1;
         for (values, width) in self.values.iter_mut().zip(&self.widths) {
             values.truncate(self.kept * width);
         }
@@ -75,7 +90,7 @@ impl Tensors {
     }
 
     pub fn finish(mut self, layout: &Layout) -> Result<Dataset, String> {
-        if self.kept == 0 && self.skipped > 0 {
+        if self.kept == 0 && self.counts.skipped > 0 {
             return Err(format!("every row was skipped, the first because {}", self.first_skip));
         }
         if self.kept == 0 && layout.training.is_some() {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Field, TableSettings, Task, TaskError};
-use crate::data::Input;
+use crate::data::{Data, Input};
 use crate::weights::Shape;
 
 /// In bytes: the longest line that an error shows with a mark under its fault.
@@ -49,6 +49,7 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> TaskError {
 fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
     // Absent options serialize as null, so the default task lists every key.
     let defaults = Task {
+        data: Data { encoding: Some(String::new()), ..Data::default() },
         privacy: Some(Default::default()),
         evaluate: Some(Default::default()),
         statistics: Some(Default::default()),

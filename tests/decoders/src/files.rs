@@ -67,7 +67,7 @@ fn csv(input: &[u8]) -> bool {
     let options = covey_sdk::fit_options(&Training::default(), 0).unwrap();
     let read = || {
         let mut reader = Reader::new(&data::parse(json)?, &GRAPH, Some(&options))?;
-        reader.csv(&file[1..], Dialect::default())?;
+        reader.csv(&reader.decode(&file[1..], None)?, Dialect::default())?;
         reader.finish()
     };
     let Ok(dataset) = read() else { return false };
