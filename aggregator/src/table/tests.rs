@@ -131,6 +131,8 @@ fn a_word_is_hashed_without_what_ends_or_quotes_it() {
         ("cat:0.5 -2\nhttp://a:1 2", &["cat", "http://a"]),
         ("cat: 0.5, -2\ndog: 1, 2", &["cat", "dog"]),
         ("cat,0.5,-2\n\"a, b\",1,2", &["cat", "a, b"]),
+        ("cat,0.5,-2\nnew york,1,2\n rye , 1, 2", &["cat", "new york", "rye"]),
+        ("cat 0,5 -2,0", &["cat"]),
         ("cat;0,5;-2\ndog;1;2", &["cat", "dog"]),
         ("\"cat\" 0.5 -2\n\"new york\" 1 2", &["cat", "new york"]),
         ("\"cat\",\"[0.5, -2]\"", &["cat"]),
@@ -138,6 +140,59 @@ fn a_word_is_hashed_without_what_ends_or_quotes_it() {
         let rows = file::read(text.as_bytes(), ("items", 2), None, true).unwrap();
         assert_eq!(rows[&file::word_key("cat")], [0.5, -2.0], "{text:?}");
         assert!(words.iter().all(|word| rows.contains_key(&file::word_key(word))), "{text:?}");
+    }
+}
+
+fn read_words(bytes: &[u8], format: Option<Format>) -> Result<BTreeMap<u64, Vec<f32>>, String> {
+    file::read(bytes, ("items", 3), format, true).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_heading_is_no_word() {
+    let rows = [("tea", vec![0.5, -1.0, 2.0]), ("rye", vec![0.25, 3.0, -4.0])];
+    let expected = Ok(rows.map(|(word, row)| (file::word_key(word), row)).into());
+    let body = "tea,0.5,-1,2\n,,,\nrye,0.25,3,-4\n";
+    for heading in [
+        "",
+        ",0,1,2",
+        ",1,2,3",
+        "0,1,2",
+        "word,x,y,z",
+        "Word,0,1,2",
+        "token,1,2,3",
+        "\"\",\"V1\",\"V2\",\"V3\"",
+        "My vectors,,,\n\nword,dim_0,dim_1,dim_2",
+    ] {
+        for separator in [",", ";", "\t"] {
+            let text = format!("{heading}\n{body}").replace(',', separator);
+            assert_eq!(read_words(text.as_bytes(), None), expected, "{text:?}");
+        }
+    }
+    let wide = format!("\u{feff}{body}");
+    let wide = Vec::from_iter(wide.encode_utf16().flat_map(u16::to_le_bytes));
+    assert_eq!(read_words(&wide, None), expected);
+    assert_eq!(read_words(&[b"word,x\xb0,y,z\n", body.as_bytes()].concat(), None), expected);
+}
+
+#[test]
+fn a_first_word_is_never_dropped_for_a_heading() {
+    for (bytes, fault) in [
+        (&b"oat,0,1,2\ntea,1,1,1"[..], "line 1 could be a row or the numbers of columns"),
+        (b"oat,NA,NA,NA\ntea,1,1,1", "line 1: \"NA\" is not a finite number"),
+        (b"oat,(1),(2),3-\ntea,1,1,1", "line 1: \"(1)\" is not a finite number"),
+        (b"oat 1, 2, 3, 4", "line 1 has 4 values"),
+        (b"oat,1,x,2\ntea,1,1,1", "line 1: \"x\" is not a finite number"),
+        (b"tea,1,1,1\ncaf\xe9,1,1,1", "line 2: \"caf\u{fffd}\" is not UTF-8"),
+        (b"\x1f\x8b\x08\0", "the file is gzipped; unpack it"),
+        (b"1 3\ntea \0\0\x80?\0\0\x80?\0\0\x80?", "the file is binary"),
+    ] {
+        let error = read_words(bytes, None).unwrap_err();
+        assert!(error.contains(fault), "{error}");
+    }
+    assert_eq!(read_words(b"oat,0,1,2\ntea,1,1,1", Some(Format::Text)).unwrap().len(), 2);
+    for text in ["word 1 2 3\ntea 1 1 1", ", 0.5 1 2\n\u{fffd} 1 1 1", "1 3\ntea 1 1 1\n"] {
+        let count = if text.starts_with('1') { 1 } else { 2 };
+        assert_eq!(read_words(text.as_bytes(), None).unwrap().len(), count, "{text:?}");
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use covey_sdk::data::{BAD_BYTE, Cell, check_text, decode};
 use covey_shared::table::parse_key;
 
 use super::file::{Format, word_key};
@@ -10,6 +11,9 @@ use super::file::{Format, word_key};
 /// Besides white space and the comma, which may also be a decimal mark. Parentheses are not among
 /// them, since a spreadsheet may put a negative number in those.
 const SEPARATORS: [char; 8] = [':', ';', '|', '=', '[', ']', '"', '\''];
+
+/// What people and pandas call the column of words.
+const WORD_COLUMNS: [&str; 7] = ["word", "token", "term", "key", "id", "index", "name"];
 
 fn shown(cell: &str) -> String {
     format!("{:?}", cell.chars().take(40).collect::<String>())
@@ -35,23 +39,67 @@ fn number(cell: &str) -> Option<f32> {
     cell.parse().or_else(|_| cell.replacen(',', ".", 1).replace('−', "-").parse()).ok()
 }
 
-/// Whether a line above the rows is a title, or the names or numbers of columns.
+/// Whether the cells are the numbers of `dim` columns, counted from `first`.
+fn count_from(first: usize, cells: &[&str], dim: usize) -> bool {
+    cells.iter().map(|cell| cell.parse().ok()).eq((first..first + dim).map(Some))
+}
+
+/// Whether a line above rows with keys is a title, or the names or numbers of columns.
 fn is_heading(line: &str, dim: usize) -> bool {
     let cells = &cells(line, dim)[..];
-    let counts = |cells: &[&str]| cells.iter().map(|cell| cell.parse().ok()).eq((0..dim).map(Some));
+    let counts = |cells: &[&str]| count_from(0, cells, dim);
     let is_row = cells.len() > dim.min(2) && cells[1..].iter().all(|cell| number(cell).is_some());
     (dim > 1 && counts(cells) && !line.contains(':'))
         || (number(cells[0]).is_none() && (!is_row || counts(&cells[1..])))
 }
 
+/// The same above rows with words. Any text may be a word, so only what follows it can tell.
+fn is_heading_of_words(line: &str, dim: usize) -> bool {
+    let cells = &cells(line, dim)[..];
+    let Some((name, rest)) = cells.split_first() else { return false };
+    // A value that is spoilt, as `(1.5)` or `NA` is, must not pass for a column's name.
+    let is_name = |cell: &&str| {
+        let is_value = number(cell).is_some() || Cell::Text((*cell).into()).is_blank();
+        cell.is_empty() || (cell.starts_with(char::is_alphabetic) && !is_value)
+    };
+    let counts = |cells| (0..2).any(|first| count_from(first, cells, dim));
+    // The exception is word2vec's header.
+    let is_unnamed = counts(cells) && line != "1 2";
+    let is_named = WORD_COLUMNS.iter().any(|known| known.eq_ignore_ascii_case(name))
+        && line.contains([',', ';', '\t', '|'])
+        && counts(rest);
+    // A word such as "," leaves no cell, and then the first cell is a value.
+    is_unnamed || is_named || (number(name).is_none() && rest.iter().all(is_name))
+}
+
+/// Whether a first row might as well number the columns.
+fn may_be_heading(line: &str, dim: usize, words: bool) -> bool {
+    let cells = &cells(line, dim)[..];
+    let counts = match words {
+        true => dim > 1 && cells.get(1..).is_some_and(|values| count_from(0, values, dim)),
+        false => count_from(0, cells, dim + 1),
+    };
+    counts && !line.contains(':')
+}
+
+/// Whether the line is a word and `dim` values between marks, as in a CSV file, whose words may
+/// have spaces without quotes.
+fn is_cut_by(mark: char, line: &str, dim: usize) -> bool {
+    let mut parts = line.split(mark).map(|part| number(part.trim().rsplit(' ').next()?));
+    parts.next() == Some(None) && parts.map(|value| value.is_some()).eq((0..dim).map(|_| true))
+}
+
 /// What follows the word on every one of these lines, if that is more than a space.
-fn word_ending<'a>(lines: impl Iterator<Item = &'a str> + Clone) -> Option<char> {
+fn word_ending<'a>(lines: impl Iterator<Item = &'a str> + Clone, dim: usize) -> Option<char> {
     let ends = |mark: char, line: &str| match line
         .strip_prefix('"')
         .and_then(|rest| rest.rsplit_once('"'))
     {
         Some((_, rest)) => rest.starts_with(mark) || line.contains(&format!("\"{mark}")),
-        None => line.split([' ', '\t']).next().is_some_and(|first| first.contains(mark)),
+        None => {
+            line.split([' ', '\t']).next().is_some_and(|first| first.contains(mark))
+                || (mark != ':' && is_cut_by(mark, line, dim))
+        }
     };
     [':', ';', '|', '=', ','].into_iter().find(|&mark| lines.clone().all(|line| ends(mark, line)))
 }
@@ -68,9 +116,9 @@ fn split_word(line: &str, ending: Option<char>, are_bare: bool) -> Option<(Strin
     let end = match ending {
         ' ' => Some(first.len()),
         ':' => first.rfind(ending),
-        _ => first.find(ending),
+        _ => line.find(ending),
     }?;
-    Some((line[..end].into(), &line[end..]))
+    Some((line[..end].trim_ascii_end().into(), &line[end..]))
 }
 
 /// With `words`, a line's first word is hashed to its key. `format` is what the user said it is.
@@ -80,22 +128,21 @@ pub fn read(
     format: Option<Format>,
     words: bool,
 ) -> Result<BTreeMap<u64, Vec<f32>>> {
-    let text = str::from_utf8(bytes).map_err(|error| {
-        let at = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-        anyhow!(
-            "line {at} is not UTF-8 text, and this is no whole safetensors file; save text as UTF-8"
-        )
-    })?;
+    let (text, has_bad_bytes) = decode(bytes, None).map_err(anyhow::Error::msg)?;
+    check_text(&text, "save it as UTF-8")
+        .map_err(|cause| anyhow!("it is neither text nor a whole safetensors file: {cause}"))?;
     let text = text.trim_start_matches('\u{feff}');
     let lines = text
         .split(if text.contains('\n') { '\n' } else { '\r' })
         .map(|line| if words { line.trim_ascii() } else { line.trim() })
         .zip(1..);
-    let is_blank =
-        |line: &str| line.starts_with('#') || cells(line, dim).iter().all(|cell| cell.is_empty());
-    let mut lines =
-        lines.filter(|(line, _)| if words { !line.is_empty() } else { !is_blank(line) }).peekable();
-    while !words && lines.next_if(|(line, _)| is_heading(line, dim)).is_some() {}
+    let is_blank = |line: &str| {
+        let is_mark = |c: char| c.is_whitespace() || c == ',' || SEPARATORS.contains(&c);
+        line.chars().all(is_mark) || (!words && line.starts_with('#'))
+    };
+    let mut lines = lines.filter(|(line, _)| !is_blank(line)).peekable();
+    let is_heading = if words { is_heading_of_words } else { is_heading };
+    while lines.next_if(|(line, _)| is_heading(line, dim)).is_some() {}
 
     let header = lines.peek().and_then(|&(line, at)| {
         let (count, length) = line.split_once(char::is_whitespace)?;
@@ -122,15 +169,14 @@ pub fn read(
     };
 
     if let Some(&(line, at)) = lines.peek().filter(|_| format.is_none() && header.is_none()) {
-        let numbers = cells(line, dim).into_iter().map(|cell| cell.parse().ok());
         ensure!(
-            words || line.contains(':') || !numbers.eq((0..=dim).map(Some)),
+            !may_be_heading(line, dim, words),
             "line {at} could be a row or the numbers of columns; remove it, or set the format to text"
         );
     }
 
     let all = lines.clone().map(|(line, _)| line);
-    let ending = (words && header.is_none()).then(|| word_ending(all.clone())).flatten();
+    let ending = (words && header.is_none()).then(|| word_ending(all.clone(), dim)).flatten();
     let are_bare = ending.is_none() && !all.into_iter().all(|line| line.starts_with('"'));
     let (mut rows, mut marks) = (BTreeMap::new(), [None; 2]);
     for (line, at) in lines {
@@ -138,6 +184,12 @@ pub fn read(
         let rest = word.as_ref().map(|(_, values)| format!("0 {values}"));
         let cells = cells(rest.as_deref().unwrap_or(line), dim);
         let name = word.as_ref().map_or(cells.first().copied().unwrap_or(line), |(word, _)| word);
+        // Published vocabularies do have words with this character, in files that are sound.
+        ensure!(
+            !(has_bad_bytes && name.contains(BAD_BYTE)),
+            "line {at}: {} is not UTF-8 text; save the file as UTF-8",
+            shown(name)
+        );
         let key =
             if words { Some(word_key(name)) } else { parse_key(name) }.with_context(|| {
                 let cure = match number(name) {
