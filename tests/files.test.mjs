@@ -311,3 +311,57 @@ test("images of every kind predict and train as their pixels do", async (t) => {
     datasets.map(({ x, y }) => ({ x, y })),
   );
 });
+
+/** A tab with a `model` for 8 × 8 pictures, whose worker has run `quirk`. */
+async function tabWithQuirk(t, quirk) {
+  const server = await serveTask(t, fixture("conv.onnx"), PICTURES, browser.origin);
+  const page = await browser.tab();
+  t.after(() => page.close());
+  await page.evaluate(async (url) => {
+    globalThis.model = await (await globalThis.covey.connect(url)).model("t");
+  }, server.url);
+  await page.workers()[0].evaluate(quirk);
+  return page;
+}
+
+test("a browser that makes pixels up is refused", async (t) => {
+  const page = await tabWithQuirk(t, () => {
+    OffscreenCanvasRenderingContext2D.prototype.getImageData = (x, y, width, height) =>
+      new ImageData(
+        new Uint8ClampedArray(4 * width * height).map((_, at) => (at * 97) % 256),
+        width,
+      );
+  });
+  const message = await page.evaluate(() => {
+    const { canvas } = new OffscreenCanvas(8, 8).getContext("2d");
+    return globalThis.model.predict({ images: [canvas] }).catch(({ message }) => message);
+  });
+  assert.match(message, /images\[0\].*resistFingerprinting/);
+});
+
+test("a photo of 24 megapixels is read within a phone's canvas, and turned as its EXIF says", async (t) => {
+  const page = await tabWithQuirk(t, () => {
+    const { getContext } = OffscreenCanvas.prototype;
+    OffscreenCanvas.prototype.getContext = function (...options) {
+      return this.width * this.height > 4096 ** 2 ? null : getContext.apply(this, options);
+    };
+  });
+  const [output, expected] = await page.evaluate(async () => {
+    const context = new OffscreenCanvas(6016, 4000).getContext("2d", { alpha: false });
+    context.fillStyle = "white";
+    context.fillRect(0, 0, 3008, 4000);
+    const jpeg = await context.canvas.convertToBlob({ type: "image/jpeg", quality: 1 });
+    // One tag, orientation 6: a quarter turn clockwise, which brings the left half to the top.
+    const tiff = [77, 77, 0, 42, 0, 0, 0, 8, 0, 1, 1, 18, 0, 3, 0, 0, 0, 1, 0, 6, 0, 0, 0, 0, 0, 0];
+    const photo = new Blob([
+      Uint8Array.of(255, 216, 255, 225, 0, 34),
+      "Exif\0\0",
+      Uint8Array.from(tiff),
+      jpeg.slice(2),
+    ]);
+    const upright = { width: 1, height: 2, data: Uint8Array.of(255, 0) };
+    const predict = async (image) => [...(await globalThis.model.predict({ images: [image] }))];
+    return [await predict(photo), await predict(upright)];
+  });
+  assertClose(output, expected, "the output");
+});

@@ -2,9 +2,9 @@
 
 import type { Cell, CsvPiece, Feed, Heading, ImagesPiece, RowsPiece } from "./data.js";
 import { describe, invalidData } from "./error.js";
+import { pixelsOf } from "./pixels.js";
 import type { Pixels } from "./types.js";
 
-const MOST_PIXELS = 2 ** 26;
 const FILE_SLICE = 2 ** 22;
 const ORDER_MARKS = [
   { mark: [0xef, 0xbb, 0xbf], encoding: "utf-8" },
@@ -53,28 +53,11 @@ async function* asUtf8(
   yield new TextEncoder().encode(decoder?.decode());
 }
 
-async function decode(image: Blob | ImageBitmap | Pixels): Promise<Pixels> {
-  if ("data" in image) return image;
-  if (typeof OffscreenCanvas === "undefined")
-    throw new Error("there is no image decoder here, so give its pixels as { data, width, height }");
-  const bitmap = image instanceof Blob ? await createImageBitmap(image) : image;
-  try {
-    const { width, height } = bitmap;
-    if (width * height > MOST_PIXELS) throw new Error(`it is past the limit of ${MOST_PIXELS} pixels`);
-    const context = new OffscreenCanvas(width, height).getContext("2d", { willReadFrequently: true });
-    if (!context) throw new Error("there is no memory for it");
-    context.drawImage(bitmap, 0, 0);
-    return { width, height, data: new Uint8Array(context.getImageData(0, 0, width, height).data.buffer) };
-  } finally {
-    bitmap.close();
-  }
-}
-
 async function* images(feed: Feed): AsyncGenerator<Pixels & { label: Cell }, void> {
   let index = 0;
   for await (const piece of pieces<ImagesPiece>(feed)) {
     for (const { image, label } of piece) {
-      const pixels = await decode(image).catch((error: unknown) => {
+      const pixels = await pixelsOf(image).catch((error: unknown) => {
         const name = "name" in image ? ` (${String(image.name)})` : "";
         throw invalidData(`\`images[${index}]\`${name} cannot be read: ${describe(error)}`);
       });

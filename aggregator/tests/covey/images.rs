@@ -65,7 +65,15 @@ fn a_canvas_drawing_is_light_on_dark_whatever_its_ink() {
                 "{ink:?} on {paper:?}"
             );
         }
+        let planes = input(&[3, 28, 28], "", image(280, 280, &pixels)).unwrap();
+        assert_eq!(planes, expected.repeat(3), "{ink:?} on {paper:?}");
     }
+}
+
+#[test]
+fn a_dark_colour_stays_itself_for_an_rgb_model() {
+    let green = image(2, 1, &[0, 100, 0, 255, 0, 0, 0, 0]);
+    assert_eq!(input(&[3, 1, 2], "", green).unwrap(), [0.0, 0.0, 100.0, 0.0, 0.0, 0.0]);
 }
 
 #[test]

@@ -12,6 +12,10 @@ use super::tensors::Tensors;
 /// ITU-R BT.601, which Pillow and torchvision use for grey.
 const LUMA: [f64; 3] = [0.299, 0.587, 0.114];
 
+/// Ink is dark if each channel is below this. An RGB model can tell a dark colour from black.
+const DARK_IN_GREY: u8 = 128;
+const DARK_IN_RGB: u8 = 64;
+
 /// Rows of pixels from the top, with a byte for each channel.
 #[derive(Clone, Copy)]
 pub struct Image<'a> {
@@ -139,7 +143,7 @@ fn resize(image: Image, shape: Shape) -> Vec<f32> {
     if (image.width, image.height, image.channels, channels) == (width, height, 1, 1) {
         return image.pixels.iter().map(|&grey| grey.into()).collect();
     }
-    let is_ink = channels == 1 && is_dark_drawing(image);
+    let is_ink = is_dark_drawing(image, if channels == 1 { DARK_IN_GREY } else { DARK_IN_RGB });
     let columns: Vec<Vec<_>> =
         (0..width).map(|x| covered(x, width, image.width).collect()).collect();
     let mut values = vec![0.0; channels * height * width];
@@ -193,9 +197,9 @@ fn colour(pixel: &[u8], is_ink: bool) -> [f32; 3] {
 }
 
 /// A canvas starts transparent and draws in black, which would leave nothing to see over black.
-fn is_dark_drawing(image: Image) -> bool {
+fn is_dark_drawing(image: Image, dark: u8) -> bool {
     let pixels = || image.pixels.as_chunks::<4>().0.iter();
     // The colour of a nearly transparent pixel is mostly rounding error.
-    let is_dark = |&[r, g, b, alpha]: &[u8; 4]| alpha < 16 || r.max(g).max(b) < 128;
+    let is_dark = |&[r, g, b, alpha]: &[u8; 4]| alpha < 16 || r.max(g).max(b) < dark;
     image.channels == 4 && pixels().any(|pixel| pixel[3] == 0) && pixels().all(is_dark)
 }
