@@ -133,6 +133,7 @@ fn a_word_is_hashed_without_what_ends_or_quotes_it() {
         ("cat,0.5,-2\n\"a, b\",1,2", &["cat", "a, b"]),
         ("cat,0.5,-2\nnew york,1,2\n rye , 1, 2", &["cat", "new york", "rye"]),
         ("cat 0,5 -2,0", &["cat"]),
+        ("cat\t0,5 -2,0", &["cat"]),
         ("cat;0,5;-2\ndog;1;2", &["cat", "dog"]),
         ("\"cat\" 0.5 -2\n\"new york\" 1 2", &["cat", "new york"]),
         ("\"cat\",\"[0.5, -2]\"", &["cat"]),

@@ -85,7 +85,7 @@ fn may_be_heading(line: &str, dim: usize, words: bool) -> bool {
 /// Whether the line is a word and `dim` values between marks, as in a CSV file, whose words may
 /// have spaces without quotes.
 fn is_cut_by(mark: char, line: &str, dim: usize) -> bool {
-    let mut parts = line.split(mark).map(|part| number(part.trim().rsplit(' ').next()?));
+    let mut parts = line.split(mark).map(|part| number(part.trim().rsplit([' ', '\t']).next()?));
     parts.next() == Some(None) && parts.map(|value| value.is_some()).eq((0..dim).map(|_| true))
 }
 
