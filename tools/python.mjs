@@ -1,8 +1,8 @@
-/** Finds or installs the PyTorch with which the tests run the tutorial and the export scripts. */
+/** Finds or installs the Python that runs the tutorial and the export scripts, and makes the ONNX cases. */
 
 import { join } from "node:path";
 
-import { Stop, output, run } from "./run.mjs";
+import { Stop, main, output, run } from "./run.mjs";
 import { cache, useConda } from "./setup.mjs";
 
 const TORCH = "2.13";
@@ -27,3 +27,5 @@ export function ensurePython() {
     throw new Stop(`The tests need micromamba, or a \`python\` with: pip install ${MODULES.join(" ")}`);
   }
 }
+
+await main(import.meta.url, ensurePython);

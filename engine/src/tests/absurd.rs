@@ -2,7 +2,8 @@
 
 use prost::Message;
 
-use super::operators::{cases, with_buffers, with_constants};
+use super::onnx_cases::cases;
+use super::operators::{with_buffers, with_constants};
 use crate::lower::{self, Mode, Source, Training};
 use crate::onnx::proto::{self, Attribute, Entry, Model, Node};
 use crate::{FitOptions, Graph, Loss, Values, cpu, limits, plan};

@@ -3,5 +3,6 @@
 mod absurd;
 mod kernels;
 mod machine;
+mod onnx_cases;
 mod operators;
 mod plans;

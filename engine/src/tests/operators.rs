@@ -1,9 +1,10 @@
-//! Every operator against the ONNX project's own cases, which `onnx_cases/pack.py` packs.
+//! Every operator against the ONNX project's own cases.
 
 use pollster::block_on;
 use prost::Message;
 
 use super::machine::{machines, start};
+use super::onnx_cases::cases;
 use crate::device::{Device, Key};
 use crate::error::Result;
 use crate::lower::{self, Mode, Source};
@@ -11,17 +12,6 @@ use crate::onnx::proto;
 use crate::onnx::tensor::{Data, Known};
 use crate::step::Job;
 use crate::{Parameter, plan};
-
-pub fn cases() -> Vec<proto::Model> {
-    let mut rest = &include_bytes!("../../tests/fixtures/onnx_cases/cases.bin")[..];
-    let mut cases = Vec::new();
-    while let Some((len, after)) = rest.split_first_chunk() {
-        let case;
-        (case, rest) = after.split_at(u32::from_le_bytes(*len) as usize);
-        cases.push(proto::Model::decode(case).unwrap());
-    }
-    cases
-}
 
 fn numbers(known: &Known) -> Vec<f32> {
     match &known.data {
