@@ -31,6 +31,12 @@ pub(crate) struct Column<'a> {
     pub width: usize,
 }
 
+impl Column<'_> {
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.values[row * self.width..][..self.width]
+    }
+}
+
 /// The model's inputs in its own order; for training, then any labels, and any weights.
 pub(crate) struct Table<'a> {
     pub columns: Vec<Column<'a>>,

@@ -1,5 +1,7 @@
 //! One interface over the two back ends, and the cache of plans that each keeps ready to run.
 
+use std::ops::Range;
+
 use crate::data::Column;
 use crate::error::{Error, Result};
 #[cfg(feature = "gpu")]
@@ -63,6 +65,28 @@ impl Device {
         }
     }
 
+    /// New buffers of these lengths on the same back end, which on a GPU share its compiled shaders.
+    pub async fn beside(&self, lens: &[usize]) -> Result<Self> {
+        Ok(match self {
+            Self::Cpu(_) => Self::Cpu(cpu::Device::new(lens)?),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(device) => {
+                Self::Gpu(Box::new(gpu::Device::new(device.context.clone(), lens).await?))
+            }
+        })
+    }
+
+    /// Takes them laid out as [`Graph::initial_weights`].
+    pub fn write_weights(&mut self, graph: &Graph, weights: &[f32]) -> Result<()> {
+        let mut parameters = graph.parameters().iter().enumerate();
+        parameters.try_for_each(|(index, one)| self.write(index, &weights[one.range.clone()]))
+    }
+
+    pub fn write_frozen(&mut self, graph: &Graph) -> Result<()> {
+        let mut frozen = (graph.parameters().len()..).zip(graph.frozen_values());
+        frozen.try_for_each(|(index, values)| self.write(index, &values?))
+    }
+
     /// Overwrites a whole shared buffer.
     pub fn write(&mut self, shared: usize, values: &[f32]) -> Result<()> {
         match self {
@@ -97,15 +121,15 @@ impl Device {
         Ok(())
     }
 
-    /// The first `count` shared buffers, end to end.
-    pub async fn read(&mut self, count: usize) -> Result<Vec<f32>> {
+    /// Those shared buffers, end to end.
+    pub async fn read(&mut self, shared: Range<usize>) -> Result<Vec<f32>> {
         match self {
             Self::Cpu(device) => {
-                let buffers: Vec<&[f32]> = device.shared[..count].iter().map(|b| &b[..]).collect();
+                let buffers: Vec<&[f32]> = device.shared[shared].iter().map(|b| &b[..]).collect();
                 Ok(buffers.concat())
             }
             #[cfg(feature = "gpu")]
-            Self::Gpu(device) => device.read(0..count).await,
+            Self::Gpu(device) => device.read(shared).await,
         }
     }
 
@@ -120,11 +144,19 @@ impl Device {
         let batch = batch.min(rows);
         let sizes = [batch, rows % batch].into_iter().filter(|&size| size > 0);
         let keys: Vec<Key> = sizes.map(|rows| Key { job: job.clone(), rows }).collect();
-        let plan = &|key: &Key| step::plan(graph, &key.job, key.rows);
+        self.start_plans(&keys, &|key| step::plan(graph, &key.job, key.rows), columns)
+    }
+
+    pub fn start_plans<'a>(
+        &'a mut self,
+        keys: &[Key],
+        plan: &Planner,
+        columns: Vec<Column<'a>>,
+    ) -> Result<Run<'a>> {
         Ok(match self {
-            Self::Cpu(device) => Run::Cpu(device.start(&keys, plan, columns)?),
+            Self::Cpu(device) => Run::Cpu(device.start(keys, plan, columns)?),
             #[cfg(feature = "gpu")]
-            Self::Gpu(device) => Run::Gpu(device.start(&keys, plan, &columns)?),
+            Self::Gpu(device) => Run::Gpu(device.start(keys, plan, &columns)?),
         })
     }
 }
@@ -146,6 +178,16 @@ impl Run<'_> {
             Self::Cpu(_) => Ok(()),
             #[cfg(feature = "gpu")]
             Self::Gpu(run) => run.wait().await,
+        }
+    }
+
+    /// Like [`Self::result`], but a GPU may hold values back to save a round trip. A later call
+    /// gives them before its own.
+    pub async fn result_so_far(&mut self, rows: usize, len: usize) -> Result<Vec<f32>> {
+        match self {
+            Self::Cpu(_) => self.result(rows, len).await,
+            #[cfg(feature = "gpu")]
+            Self::Gpu(run) => run.result_so_far(rows, len).await,
         }
     }
 

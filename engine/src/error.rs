@@ -16,8 +16,8 @@ pub enum Error {
     /// There is no such device, or the work does not fit in its memory.
     #[error("The back end cannot be used: {0}.")]
     BackendUnavailable(String),
-    /// The GPU failed, and the weights on it are gone.
-    #[error("The GPU device was lost: {0}.")]
+    /// The GPU failed or computes wrongly, and the weights on it are gone.
+    #[error("The GPU failed: {0}.")]
     DeviceLost(String),
 }
 

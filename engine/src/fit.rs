@@ -48,15 +48,7 @@ impl<'a> Fit<'a> {
             weights.map(|all| all.values.chunks(all.width).map(|row| row.iter().sum()).collect());
         let all_steps = rows.div_ceil(size) as u64 * u64::from(options.epochs);
 
-        let totals = State::Totals.index(graph);
-        // Each word of the noise's key is a whole number that an `f32` holds.
-        let mut random = fastrand::Rng::with_seed(!options.seed);
-        let [low, high] = [0; 2].map(|_| random.u32(..1 << 24) as f32);
-        device.write(totals, &[0.0; 2])?;
-        device.write(State::Settings.index(graph), &step::settings(options))?;
-        device.write(State::Clock.index(graph), &[low, high, 0.0, 0.0, 0.0])?;
-        device.reset(State::first_moment(graph), &step::buffer_lens(graph, &recipe))?;
-        device.copy(&step::anchors(graph, &recipe))?;
+        prepare(graph, device, &recipe, options)?;
         Ok(Self {
             run: device.start(graph, Job::Train(recipe), table.columns, (rows, size))?,
             batches: Batches {
@@ -65,7 +57,7 @@ impl<'a> Fit<'a> {
                 size,
                 shuffler: options.shuffle.then(|| fastrand::Rng::with_seed(options.seed)),
             },
-            totals,
+            totals: State::Totals.index(graph),
             objective: Objective::new(graph, options)?,
             weights,
             weight_seen: 0.0,
@@ -109,6 +101,23 @@ impl<'a> Fit<'a> {
             accuracy: self.objective.has_accuracy().then(|| mean(totals[1]).clamp(0.0, 1.0)),
         })
     }
+}
+
+/// Puts the scores, the noise and the optimizer at the start of a fit.
+pub(crate) fn prepare(
+    graph: &Graph,
+    device: &mut Device,
+    recipe: &Recipe,
+    options: &FitOptions,
+) -> Result<(), Error> {
+    // Each word of the noise's key is a whole number that an `f32` holds.
+    let mut random = fastrand::Rng::with_seed(!options.seed);
+    let [low, high] = [0; 2].map(|_| random.u32(..1 << 24) as f32);
+    device.write(State::Totals.index(graph), &[0.0; 2])?;
+    device.write(State::Settings.index(graph), &step::settings(options))?;
+    device.write(State::Clock.index(graph), &[low, high, 0.0, 0.0, 0.0])?;
+    device.reset(State::first_moment(graph), &step::buffer_lens(graph, recipe))?;
+    device.copy(&step::anchors(graph, recipe))
 }
 
 /// The rows of each step, epoch after epoch.

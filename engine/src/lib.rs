@@ -6,6 +6,7 @@
 //!
 //! The crate reads no files, no clock and no source of randomness.
 
+mod check;
 mod cpu;
 mod data;
 mod device;

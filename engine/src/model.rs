@@ -1,8 +1,9 @@
 //! A graph with weights on a back end.
 
-use crate::device::Device;
+use crate::check::Trial;
+use crate::device::{Device, Key};
 use crate::error::Error;
-use crate::step::Job;
+use crate::step::{self, Job, Recipe};
 use crate::{Backend, Dataset, Fit, FitOptions, Graph, Values, data};
 
 /// Prediction takes as many rows at once as fit in about this many values of memory.
@@ -12,18 +13,17 @@ const MOST_PREDICTED_ROWS: u64 = 256;
 pub struct Model {
     graph: Graph,
     device: Device,
+    /// The jobs for which the GPU has passed its check, each on so many rows.
+    trusted: Vec<Key>,
 }
 
 impl Model {
     /// Starts from the graph's initial weights. A back end asked for by name is used, or this fails.
     pub async fn new(graph: Graph, backend: Backend) -> Result<Self, Error> {
-        let device = Device::new(&graph, backend).await?;
-        let mut model = Self { graph: graph.clone(), device };
-        model.set_weights(graph.initial_weights())?;
-        for (index, values) in (graph.parameters().len()..).zip(graph.frozen_values()) {
-            model.device.write(index, &values?)?;
-        }
-        Ok(model)
+        let mut device = Device::new(&graph, backend).await?;
+        device.write_weights(&graph, graph.initial_weights())?;
+        device.write_frozen(&graph)?;
+        Ok(Self { graph, device, trusted: Vec::new() })
     }
 
     pub fn graph(&self) -> &Graph {
@@ -38,14 +38,11 @@ impl Model {
     /// Takes them laid out as [`Graph::initial_weights`].
     pub fn set_weights(&mut self, weights: &[f32]) -> Result<(), Error> {
         self.graph.check_weights(weights)?;
-        for (index, parameter) in self.graph.parameters().iter().enumerate() {
-            self.device.write(index, &weights[parameter.range.clone()])?;
-        }
-        Ok(())
+        self.device.write_weights(&self.graph, weights)
     }
 
     pub async fn weights(&mut self) -> Result<Vec<f32>, Error> {
-        self.device.read(self.graph.parameters().len()).await
+        self.device.read(0..self.graph.parameters().len()).await
     }
 
     /// The named output, or else the first, row-major, for any number of rows. An output that
@@ -67,18 +64,19 @@ impl Model {
         })?;
 
         let fitting = PREDICTION_MEMORY / self.graph.row_cost().memory.max(1);
-        let (batch, whole) = if self.graph.has_rows(output) {
-            (fitting.clamp(1, MOST_PREDICTED_ROWS) as usize, None)
-        } else {
-            let forward = self.graph.forward(rows, None)?;
-            (rows, Some(forward.tape.len(forward.outputs[output].0)))
-        };
+        let most = fitting.clamp(1, MOST_PREDICTED_ROWS) as usize;
+        let batch = if self.graph.has_rows(output) { most } else { rows };
         let job = Job::Predict { output };
         let mut run = self.device.start(&self.graph, job, table.columns, (rows, batch))?;
         let order: Vec<u32> = (0..rows as u32).collect();
-        for chunk in order.chunks(batch) {
+        for (index, chunk) in order.chunks(batch).enumerate() {
             run.step(chunk).await?;
-            values.extend(run.result(chunk.len(), whole.unwrap_or(chunk.len() * width)).await?);
+            let len = output_len(&self.graph, output, chunk.len())?;
+            values.extend(if (index + 1) * batch < rows {
+                run.result_so_far(chunk.len(), len).await?
+            } else {
+                run.result(chunk.len(), len).await?
+            });
         }
         Ok(values)
     }
@@ -91,4 +89,52 @@ impl Model {
     ) -> Result<Fit<'a>, Error> {
         Fit::new(&self.graph, &mut self.device, data, options)
     }
+
+    /// Fails with [`Error::DeviceLost`] unless the GPU predicts a few of these rows as the CPU does.
+    /// A job that has passed is not checked again, and the model stays as it is.
+    pub async fn check_predict(
+        &mut self,
+        inputs: &[(String, Values)],
+        output: Option<&str>,
+    ) -> Result<(), Error> {
+        let (graph, output) = (self.graph.clone(), self.graph.output(output)?);
+        let table = data::inputs(inputs, &graph)?;
+        if table.rows == 0 {
+            return Ok(());
+        }
+        self.check(Trial::new(&graph, Job::Predict { output }, (&table, table.rows), None)?).await
+    }
+
+    /// Likewise for a step of training.
+    pub async fn check_fit(&mut self, data: &Dataset, options: &FitOptions) -> Result<(), Error> {
+        options.validate()?;
+        let graph = self.graph.clone();
+        let table = data.table(&graph, options)?;
+        let job = Job::Train(Recipe::new(&graph, options, table.weighted)?);
+        self.check(Trial::new(&graph, job, (&table, options.batch_size), Some(options))?).await
+    }
+
+    /// Makes every job take its check again.
+    pub fn distrust(&mut self) {
+        self.trusted.clear();
+    }
+
+    async fn check(&mut self, trial: Trial<'_>) -> Result<(), Error> {
+        let covers = |key: &Key| key.job == trial.key.job && key.rows >= trial.key.rows;
+        if !self.trusted.iter().any(covers) {
+            let gpu = self.device.beside(&step::shared_lens(&self.graph)).await?;
+            trial.check(gpu, self.weights().await?).await?;
+            self.trusted.extend(trial.is_telling.then_some(trial.key));
+        }
+        Ok(())
+    }
+}
+
+/// How many values that output has for a batch of `rows`.
+pub(crate) fn output_len(graph: &Graph, output: usize, rows: usize) -> Result<usize, Error> {
+    if graph.has_rows(output) {
+        return Ok(rows * graph.outputs()[output].row_len());
+    }
+    let forward = graph.forward(rows, None)?;
+    Ok(forward.tape.len(forward.outputs[output].0))
 }

@@ -4,12 +4,15 @@ import { buffersOf } from "./data.js";
 import type { ToService } from "./messages.js";
 import { serve } from "./service.js";
 import init from "./wasm/covey.js";
+import { fitWebGpu } from "./webgpu.js";
 
 /** The compiled module, or why there is none. Calls may arrive before it. */
 export interface Loaded {
   type: "loaded";
   module: WebAssembly.Module | string;
 }
+
+fitWebGpu();
 
 let hand: (module: Loaded["module"]) => void;
 /** Exported so that a test can watch the module's memory. */

@@ -9,6 +9,7 @@ mod download;
 mod error;
 mod local;
 mod model;
+mod pace;
 mod platform;
 mod progress;
 mod score;

@@ -1,19 +1,16 @@
 //! A model on this device. It trains in short slices, so that progress, heartbeats and a stop get
-//! their turn, and it moves to the CPU if its GPU fails.
-
-use std::time::Duration;
+//! their turn, and it moves to the CPU if its GPU fails or computes wrongly.
 
 use covey_engine::{Backend, Dataset, Element, FitOptions, FitReport, Graph, Model, Values};
 use covey_shared::encoding::ContributionError;
 use covey_shared::training::{Loss, Training};
 use web_time::Instant;
 
+use crate::pace::{Pace, SLICE};
 use crate::progress::{Reporter, backend_name};
 use crate::{Error, Progress};
 
 type EngineResult<T> = Result<T, covey_engine::Error>;
-
-const SLICE: Duration = Duration::from_millis(80);
 
 /// The engine's form of these settings. `seed` orders the examples and drives dropout.
 pub fn fit_options(training: &Training, seed: u64) -> EngineResult<FitOptions> {
@@ -41,7 +38,8 @@ pub fn fit_options(training: &Training, seed: u64) -> EngineResult<FitOptions> {
 
 pub struct LocalModel {
     model: Model,
-    asked: Backend,
+    /// Whether work that is too large for the GPU may move to the CPU.
+    allows_cpu: bool,
     /// A lost device takes its weights along, so work resumes from these. Unused on the CPU.
     checkpoint: Vec<f32>,
     /// Whether the device has trained since the checkpoint.
@@ -50,8 +48,12 @@ pub struct LocalModel {
 
 impl LocalModel {
     pub async fn new(graph: Graph, backend: Backend) -> Result<Self, Error> {
-        let model = Model::new(graph, backend).await?;
-        let mut new = Self { model, asked: backend, checkpoint: Vec::new(), ahead: false };
+        let model = match Model::new(graph.clone(), backend).await {
+            Err(error @ covey_engine::Error::DeviceLost(_)) => on_cpu(graph, error).await?,
+            model => model?,
+        };
+        let allows_cpu = matches!(backend, Backend::Auto);
+        let mut new = Self { model, allows_cpu, checkpoint: Vec::new(), ahead: false };
         if new.on_gpu() {
             new.checkpoint = new.graph().initial_weights().to_vec();
         }
@@ -66,7 +68,11 @@ impl LocalModel {
         self.model.backend()
     }
 
-    fn on_gpu(&self) -> bool {
+    pub(crate) fn allow_cpu(&mut self) {
+        self.allows_cpu = true;
+    }
+
+    pub(crate) fn on_gpu(&self) -> bool {
         matches!(self.backend(), Backend::WebGpu)
     }
 
@@ -75,13 +81,13 @@ impl LocalModel {
         let curable = match error {
             covey_engine::Error::DeviceLost(_) => true,
             // Such as a tensor that is too large for the adapter.
-            covey_engine::Error::BackendUnavailable(_) => matches!(self.asked, Backend::Auto),
+            covey_engine::Error::BackendUnavailable(_) => self.allows_cpu,
             _ => false,
         };
         if !curable || !self.on_gpu() {
             return Err(error.into());
         }
-        self.model = Model::new(self.graph().clone(), Backend::Cpu).await?;
+        self.model = on_cpu(self.graph().clone(), error).await?;
         Ok(self.model.set_weights(&std::mem::take(&mut self.checkpoint))?)
     }
 
@@ -115,11 +121,25 @@ impl LocalModel {
         output: Option<&str>,
     ) -> Result<Vec<f32>, Error> {
         loop {
-            match self.model.predict(inputs, output).await {
+            match self.predict_once(inputs, output).await {
                 Ok(values) => return Ok(values),
                 Err(error) => self.recover(error).await?,
             }
         }
+    }
+
+    async fn predict_once(
+        &mut self,
+        inputs: &[(String, Values)],
+        output: Option<&str>,
+    ) -> EngineResult<Vec<f32>> {
+        if !self.on_gpu() {
+            return self.model.predict(inputs, output).await;
+        }
+        self.save_checkpoint().await?;
+        self.model.check_predict(inputs, output).await?;
+        let values = self.model.predict(inputs, output).await?;
+        if values.iter().any(|value| value.is_nan()) { Err(not_finite()) } else { Ok(values) }
     }
 
     pub(crate) async fn fit(
@@ -158,11 +178,14 @@ impl LocalModel {
         reporter: &Reporter<'_>,
     ) -> EngineResult<FitReport> {
         self.save_checkpoint().await?;
-        let backend = backend_name(self.backend());
+        let (backend, on_gpu) = (backend_name(self.backend()), self.on_gpu());
+        if on_gpu {
+            self.model.check_fit(data, options).await?;
+        }
         let rows = self.rows(data);
         let mut run = self.model.fit(data, options)?;
         self.ahead = true;
-        let (mut step, steps, mut slice) = (0, run.total_steps(), 1u64);
+        let (mut step, steps, mut pace) = (0, run.total_steps(), Pace::new(on_gpu));
         let (started, batch) = (Instant::now(), options.batch_size as u64);
         let progress = |step| {
             let per_epoch = rows.div_ceil(batch);
@@ -174,18 +197,38 @@ impl LocalModel {
         let mut reported = Instant::now();
         while step < steps {
             let began = Instant::now();
-            step = run.advance(slice).await?;
-            let growth = SLICE.as_secs_f64() / began.elapsed().as_secs_f64().max(1e-6);
-            slice = ((slice as f64 * growth.min(8.0)) as u64).max(1);
+            step = run.advance(pace.steps).await?;
+            pace.adjust(began.elapsed());
             if step == steps || reported.elapsed() >= SLICE / 2 {
                 reporter.report(progress(step)).await;
                 reported = Instant::now();
             }
         }
         let result = run.finish().await?;
-        self.save_checkpoint().await?;
+        if on_gpu {
+            let weights = self.model.weights().await?;
+            if !(result.loss.is_finite() && weights.iter().all(|weight| weight.is_finite())) {
+                return Err(not_finite());
+            }
+            // This is what a GPU gives that has stopped working since its check.
+            if weights == self.checkpoint || result.loss == 0.0 {
+                self.model.distrust();
+                self.model.check_fit(data, options).await?;
+            }
+            (self.checkpoint, self.ahead) = (weights, false);
+        }
         Ok(result)
     }
+}
+
+/// The GPU's `failure` stands if the CPU has no room for the model.
+async fn on_cpu(graph: Graph, failure: covey_engine::Error) -> EngineResult<Model> {
+    Model::new(graph, Backend::Cpu).await.map_err(|_| failure)
+}
+
+/// A driver may give NaN where none is due, so only the CPU is believed that a model diverges.
+fn not_finite() -> covey_engine::Error {
+    covey_engine::Error::DeviceLost("its results are not finite".into())
 }
 
 /// Gives an unnamed input the name of the graph's only one, and integers the type that it wants.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_engine::{Dataset, FitOptions, Graph, Labels, Loss, Values};
+use covey_engine::{Dataset, FitOptions, Graph, Labels, Loss, Port, Values};
 use covey_shared::evaluation::{Scoring, Tally};
 use web_time::Instant;
 
@@ -10,8 +10,10 @@ use crate::progress::Reporter;
 use crate::{Error, LocalModel, Progress};
 
 const SLICE: Duration = Duration::from_millis(40);
-/// Each prediction costs a GPU a round trip.
 const FEWEST_ROWS: usize = 64;
+/// Each prediction costs a GPU a round trip, so it takes more rows, up to this many values of them.
+const MOST_GPU_ROWS: usize = 2048;
+const MOST_GPU_VALUES: usize = 1 << 22;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Score {
@@ -40,6 +42,12 @@ impl LocalModel {
         Ok(Score { loss, accuracy })
     }
 
+    fn rows_at_once(&self) -> usize {
+        let ports = self.graph().inputs().iter().chain(self.graph().outputs());
+        let fitting = MOST_GPU_VALUES / ports.map(Port::row_len).fold(1, usize::saturating_add);
+        if self.on_gpu() { fitting.clamp(FEWEST_ROWS, MOST_GPU_ROWS) } else { FEWEST_ROWS }
+    }
+
     /// `scoring` must be what [`scoring`] gives.
     pub(crate) async fn tally(
         &mut self,
@@ -54,7 +62,7 @@ impl LocalModel {
         let (output, batch) = match &options.loss {
             // It may be a mean over its batch, so the batches are those of training.
             Loss::Output(name) => (Some(name), options.batch_size),
-            _ => (options.output.as_ref(), options.batch_size.max(FEWEST_ROWS)),
+            _ => (options.output.as_ref(), options.batch_size.max(self.rows_at_once())),
         };
         let mut tally = Tally::new(scoring, rows);
         let (mut scores, mut reported) = (Vec::new(), None::<Instant>);

@@ -158,6 +158,12 @@ impl Tables {
         Ok(self.spread(client, endpoint, (dense.graph(), &weights), inputs).await?.model)
     }
 
+    /// The model that had the rows for the last inputs.
+    #[cfg(target_arch = "wasm32")]
+    pub fn last_model(&self) -> Option<&LocalModel> {
+        self.roomy.as_ref().map(|(model, _)| model)
+    }
+
     /// Puts places for the keys in `inputs`, and gives a model that has their rows there, and
     /// otherwise the `weights` of the model that the version was loaded into.
     pub async fn spread(

@@ -1,7 +1,7 @@
 //! The wgpu device: its buffers and pipelines, waiting for it, and hearing of its failures.
 
 use std::ops::Deref;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use futures_channel::oneshot;
 use wgpu::BufferUsages as Usage;
@@ -26,6 +26,8 @@ impl Drop for Buffer {
     }
 }
 
+/// Its clones are the same device.
+#[derive(Clone)]
 pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -38,10 +40,19 @@ pub struct Context {
     pub call_layout: wgpu::BindGroupLayout,
     /// The rows of a batch, as in `feed.wgsl`.
     pub batch_layout: wgpu::BindGroupLayout,
-    /// By entry point.
-    pipelines: Vec<(&'static str, wgpu::ComputePipeline)>,
+    owner: Arc<Owner>,
     /// The first failure. After it nothing on the device can be trusted.
     failure: Arc<OnceLock<Error>>,
+}
+
+/// Destroys the device when the last context is dropped.
+struct Owner {
+    device: wgpu::Device,
+    /// By entry point.
+    pipelines: Mutex<Vec<(&'static str, wgpu::ComputePipeline)>>,
+    /// Natively wgpu reports an error within the call that caused it.
+    #[cfg(target_arch = "wasm32")]
+    scopes: super::scopes::Scopes,
 }
 
 impl Context {
@@ -57,6 +68,7 @@ impl Context {
         let adapter = adapter.map_err(|_| unavailable("there is no WebGPU adapter here".into()))?;
 
         let offered = adapter.limits();
+        // A browser is asked for the first two alone, by `sdk-wasm/js/webgpu.ts`.
         let required_limits = wgpu::Limits {
             max_buffer_size: offered.max_buffer_size,
             max_storage_buffer_binding_size: offered.max_storage_buffer_binding_size,
@@ -78,6 +90,16 @@ impl Context {
             on_loss.get_or_init(|| Error::DeviceLost(message));
         });
 
+        #[allow(clippy::arc_with_non_send_sync, reason = "natively it is both")]
+        let owner = Arc::new(Owner {
+            device: device.clone(),
+            pipelines: Mutex::default(),
+            #[cfg(target_arch = "wasm32")]
+            scopes: Default::default(),
+        });
+        #[cfg(target_arch = "wasm32")]
+        owner.scopes.renew(&device);
+
         let storage = |read_only| wgpu::BufferBindingType::Storage { read_only };
         let mut call = vec![wgpu::BufferBindingType::Uniform, storage(false)];
         call.extend([storage(true); 5]);
@@ -89,7 +111,7 @@ impl Context {
             largest_buffer: (bytes.min(u32::MAX.into()) / 4) as usize,
             call_layout: layout(&device, &call, false),
             batch_layout: layout(&device, &[storage(true)], true),
-            pipelines: Vec::new(),
+            owner,
             failure,
             device,
             queue,
@@ -127,8 +149,9 @@ impl Context {
     }
 
     /// Compiles an entry point the first time that it is needed.
-    pub fn pipeline(&mut self, launch: &Launch) -> wgpu::ComputePipeline {
-        if let Some((_, found)) = self.pipelines.iter().find(|(entry, _)| *entry == launch.entry) {
+    pub fn pipeline(&self, launch: &Launch) -> wgpu::ComputePipeline {
+        let mut pipelines = self.owner.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, found)) = pipelines.iter().find(|(entry, _)| *entry == launch.entry) {
             return found.clone();
         }
         let module = self.device.create_shader_module(wgpu::ShaderModuleDescriptor {
@@ -152,7 +175,7 @@ impl Context {
             },
             cache: None,
         });
-        self.pipelines.push((launch.entry, pipeline.clone()));
+        pipelines.push((launch.entry, pipeline.clone()));
         pipeline
     }
 
@@ -160,14 +183,18 @@ impl Context {
     pub async fn wait(&self) -> Result<()> {
         let (sender, receiver) = oneshot::channel();
         self.queue.on_submitted_work_done(move || sender.send(()).unwrap_or(()));
-        self.settle(receiver).await
+        self.settle(receiver).await?;
+        self.verify().await
     }
 
     /// The first `len` values of each buffer, end to end.
     pub async fn read(&self, parts: &[(&Buffer, usize)]) -> Result<Vec<f32>> {
+        self.fetch(&self.copy_out(parts)?).await
+    }
+
+    /// Copies the first `len` values of each buffer to where [`Self::fetch`] can read them.
+    pub fn copy_out(&self, parts: &[(&Buffer, usize)]) -> Result<Vec<Buffer>> {
         self.check()?;
-        let total = parts.iter().map(|&(_, len)| len).sum();
-        let mut values = Vec::with_capacity(total);
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut copies = Vec::new();
         for &(buffer, len) in parts {
@@ -176,9 +203,14 @@ impl Context {
             copies.push(copy);
         }
         self.queue.submit([encoder.finish()]);
+        Ok(copies)
+    }
+
+    pub async fn fetch(&self, copies: &[Buffer]) -> Result<Vec<f32>> {
+        let mut values = Vec::with_capacity(copies.iter().map(|one| one.size() as usize / 4).sum());
         // All the mappings are asked for before any is awaited, so they share one round trip.
         let mut receivers = Vec::new();
-        for copy in &copies {
+        for copy in copies {
             let (sender, receiver) = oneshot::channel();
             copy.map_async(wgpu::MapMode::Read, .., move |done| sender.send(done).unwrap_or(()));
             receivers.push(receiver);
@@ -188,7 +220,19 @@ impl Context {
             let view = copy.get_mapped_range(..).map_err(|cause| self.fail(cause.to_string()))?;
             values.extend(view.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
         }
-        Ok(values)
+        self.verify().await.map(|()| values)
+    }
+
+    /// Fails if anything so far has failed. Work that a device skipped leaves values that look fine.
+    async fn verify(&self) -> Result<()> {
+        #[cfg(target_arch = "wasm32")]
+        {
+            self.owner.scopes.renew(&self.device);
+            if let Some(error) = self.owner.scopes.error().await {
+                return Err(self.fail(error.to_string()));
+            }
+        }
+        self.check()
     }
 
     /// Awaits a callback. Natively that blocks the thread, since only polling runs callbacks.
@@ -208,7 +252,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for Owner {
     fn drop(&mut self) {
         self.device.destroy();
     }

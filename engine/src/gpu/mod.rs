@@ -3,6 +3,8 @@
 
 mod context;
 mod program;
+#[cfg(target_arch = "wasm32")]
+mod scopes;
 mod shader;
 
 use std::ops::Range;
@@ -21,6 +23,9 @@ const MOST_STEPS_PER_SUBMISSION: u64 = 32;
 const MOST_WORK_PER_SUBMISSION: u64 = 1 << 32;
 /// Enough to keep the device busy while the next are recorded, without queueing a whole run.
 const MOST_SUBMISSIONS_IN_FLIGHT: usize = 8;
+/// Results are read together, since each wait for them takes Firefox 100 ms.
+const MOST_RESULTS_HELD: usize = 32;
+const MOST_VALUES_HELD: usize = 1 << 22;
 
 pub struct Device {
     shared: Vec<Buffer>,
@@ -50,6 +55,8 @@ pub struct Run<'a> {
     rows_buffer: Buffer,
     rows_group: wgpu::BindGroup,
     in_flight: usize,
+    /// Copies of the results that have not been read.
+    held: Vec<Buffer>,
 }
 
 impl Device {
@@ -146,6 +153,7 @@ impl Device {
             rows_buffer,
             rows_group,
             in_flight: 0,
+            held: Vec::new(),
         })
     }
 }
@@ -201,11 +209,24 @@ impl Run<'_> {
         self.context.wait().await
     }
 
+    pub async fn result_so_far(&mut self, rows: usize, len: usize) -> Result<Vec<f32>> {
+        if self.held.len() + 1 >= MOST_RESULTS_HELD.min(MOST_VALUES_HELD / len) {
+            return self.result(rows, len).await;
+        }
+        self.hold_result(rows, len).map(|()| Vec::new())
+    }
+
     pub async fn result(&mut self, rows: usize, len: usize) -> Result<Vec<f32>> {
+        self.hold_result(rows, len)?;
+        self.context.fetch(&std::mem::take(&mut self.held)).await
+    }
+
+    fn hold_result(&mut self, rows: usize, len: usize) -> Result<()> {
         self.submit();
         self.in_flight = 0;
         let program = &self.programs[device::position(self.programs, rows)].1;
-        self.context.read(&[(&program.locals[program.results[0]], len)]).await
+        self.held.extend(self.context.copy_out(&[(&program.locals[program.results[0]], len)])?);
+        Ok(())
     }
 
     pub async fn shared(&mut self, index: usize) -> Result<Vec<f32>> {

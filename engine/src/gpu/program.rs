@@ -25,7 +25,7 @@ pub struct Dispatches {
 }
 
 impl Dispatches {
-    pub fn new(context: &mut Context, requests: &[Request]) -> Result<Self> {
+    pub fn new(context: &Context, requests: &[Request]) -> Result<Self> {
         let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::STORAGE;
         let settings = context.buffer(requests.len().max(1) * ALIGNMENT, usage)?;
         let mut words: Vec<u32> = Vec::new();
@@ -89,7 +89,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(context: &mut Context, shared: &[Buffer], plan: Plan) -> Result<Self> {
+    pub fn new(context: &Context, shared: &[Buffer], plan: Plan) -> Result<Self> {
         let mut locals = Vec::new();
         for local in &plan.locals {
             let buffer = context.storage(local.len())?;

@@ -4,7 +4,7 @@ mod loss;
 mod optimizer;
 
 pub use loss::{Labels, Objective};
-pub use optimizer::{anchors, buffer_lens, settings};
+pub use optimizer::{anchors, buffer_lens, moment_lens, settings};
 
 use crate::error::{Error, Result, ensure};
 use crate::ir::{Func, Id, Op, Tape, Update};

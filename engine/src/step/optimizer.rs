@@ -31,7 +31,7 @@ impl Recipe {
 }
 
 /// The length of each parameter's buffer of moments. A GPU has no empty buffers.
-fn moment_lens(graph: &Graph, recipe: &Recipe) -> Vec<usize> {
+pub fn moment_lens(graph: &Graph, recipe: &Recipe) -> Vec<usize> {
     let each = match recipe.rule() {
         Rule::Shrink => return Vec::new(),
         Rule::Momentum => 1,

@@ -1,5 +1,7 @@
 //! The engine through its public interface. `fixtures/generate.py` writes the expected values.
 
+#[cfg(feature = "gpu")]
+mod check;
 mod exports;
 mod files;
 mod freezing;

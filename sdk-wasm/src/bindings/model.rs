@@ -99,7 +99,8 @@ impl WasmModel {
     }
 
     pub fn backend(&self) -> String {
-        backend_name(self.model.backend()).into()
+        let served = self.tables.as_ref().and_then(|(_, tables)| tables.last_model());
+        backend_name(served.unwrap_or(&self.model).backend()).into()
     }
 
     pub fn describe(&self) -> JsValue {

@@ -84,6 +84,11 @@ impl<'a, S: Source> Trainer<'a, S> {
         let (Spread { model, weights: old, keys }, data) =
             self.materials.ready(&plan.model, Purpose::Training, &options, reporter).await?;
 
+        if plan.privacy.is_some() {
+            // An error would be hidden behind zeros.
+            model.allow_cpu();
+        }
+
         let result = model.fit(data, &options, reporter).await?;
         let new = model.weights().await?;
         if !new.iter().all(|weight| weight.is_finite()) {
