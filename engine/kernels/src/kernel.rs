@@ -1,6 +1,7 @@
 //! What each kernel is asked to do, on either back end.
 
 use crate::Func;
+use crate::integers::IntFunc;
 
 /// The most axes that a tensor may have.
 pub const RANK: usize = 8;
@@ -40,6 +41,17 @@ pub struct Lookup {
     pub strides: [usize; 3],
 }
 
+/// Running totals along the middle axis of integers `[outer, len, inner]`, of which the last `kept`
+/// are written. Both tensors come as their three [parts](crate::integers::split), one after another.
+#[derive(Clone, Copy, Debug)]
+pub struct Scan {
+    pub func: IntFunc,
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+    pub kept: usize,
+}
+
 /// Tensors are row-major unless strides are given. A second result follows the first in `out`.
 #[derive(Clone, Debug)]
 pub enum Kernel {
@@ -56,6 +68,7 @@ pub enum Kernel {
         len: usize,
     },
     MatMul(Product),
+    Scan(Scan),
     Take(Lookup),
     /// With a scale it is `out += scale * sums`, which touches only the entries that are named.
     Scatter(Lookup),
@@ -131,6 +144,8 @@ pub enum RowFunc {
     Normalize = 2,
     /// Takes the normalized rows, their gradient and their factors.
     NormalizeGradient = 3,
+    /// Gives zeros, and not NaN, for a row that is all minus infinity.
+    MaskedSoftmax = 4,
 }
 
 /// `optimizer.wgsl` switches on these numbers.

@@ -3,6 +3,7 @@
 
 mod elementwise;
 mod func;
+pub mod integers;
 mod kernel;
 mod lookup;
 mod matmul;
@@ -35,6 +36,7 @@ pub fn execute(
         Kernel::Noise { stream, len } => elementwise::noise(*stream, a, &mut out[..*len]),
         Kernel::Rows { func, rows, len } => rows::apply(*func, *len, [&a[..rows * len], b, c], out),
         Kernel::MatMul(product) => matmul::multiply(isa, product, inputs, out, packed),
+        Kernel::Scan(scan) => integers::scan(scan, a, out),
         Kernel::Take(lookup) => lookup::take(lookup, a, b, out),
         Kernel::Scatter(lookup) => lookup::scatter(lookup, a, b, scale, out),
         Kernel::Unfold(window) => window::unfold(window, a, out),

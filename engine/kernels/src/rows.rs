@@ -15,7 +15,13 @@ pub fn apply(func: RowFunc, len: usize, [a, b, c]: [&[f32]; 3], out: &mut [f32])
     let (out, second) = out.split_at_mut(a.len());
     for (row, (a, out)) in a.chunks(len).zip(out.chunks_mut(len)).enumerate() {
         match func {
-            RowFunc::Softmax => drop(softmax(a, 1.0, out)),
+            RowFunc::Softmax | RowFunc::MaskedSoftmax => {
+                let is_masked = |&logit: &f32| logit == f32::NEG_INFINITY;
+                let (peak, _) = softmax(a, 1.0, out);
+                if func == RowFunc::MaskedSoftmax && is_masked(&peak) && a.iter().all(is_masked) {
+                    out.fill(0.0);
+                }
+            }
             RowFunc::SoftmaxGradient => softmax_gradient(a, &b[row * len..][..len], out),
             RowFunc::Normalize => second[row] = normalize(a, b[0], out),
             RowFunc::NormalizeGradient => {
@@ -50,7 +56,7 @@ fn softmax(logits: &[f32], scale: f32, out: &mut [f32]) -> (f32, f32) {
     (peak, total)
 }
 
-/// A row that is all masked has a softmax of NaN, which attention replaces with zeros. Its
+/// A row that is all masked has a softmax of NaN, which a model may replace with zeros. Its
 /// gradient is then 0, and must stay 0.
 fn softmax_gradient(y: &[f32], g: &[f32], out: &mut [f32]) {
     for ((out, y), &g) in out.iter_mut().zip(y).zip(g) {

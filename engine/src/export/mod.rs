@@ -3,12 +3,16 @@
 
 mod channels;
 mod dynamo;
+mod formulas;
 mod legacy;
 mod restore;
+mod ties;
 
 use std::collections::{HashMap, HashSet};
 
 pub use channels::restore_channel_dropout;
+pub use formulas::correct_formulas;
+pub use ties::mark_ties;
 
 use crate::error::{Error, Result, ensure, invalid};
 use crate::limits;

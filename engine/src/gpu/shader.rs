@@ -1,7 +1,7 @@
 //! The compute shaders, and how each kernel is dispatched to one.
 
 use crate::ir::{Reduction, Window};
-use crate::plan::{Axis, Kernel, Lookup, Product};
+use crate::plan::{Axis, Kernel, Lookup, Product, Scan};
 
 /// The threads of a workgroup, as in `common.wgsl`.
 const THREADS: usize = 64;
@@ -22,6 +22,7 @@ macro_rules! source {
 }
 
 static FEED: &str = source!("feed.wgsl");
+static INTEGERS: &str = source!("integers.wgsl");
 static LOOKUP: &str = source!("lookup.wgsl");
 static LOSS: &str = source!("loss.wgsl");
 static MAP: &str = source!("strided.wgsl" "map.wgsl");
@@ -85,6 +86,10 @@ impl Launch {
                 Self::new(ROWS, "rows", rows, vec![func as usize, len]).looping(3 * len)
             }
             Kernel::MatMul(ref product) => matmul(product, is_hardware),
+            Kernel::Scan(Scan { func, outer, len, inner, kept }) => {
+                let settings = vec![func as usize, len, inner, kept];
+                Self::new(INTEGERS, "scan", outer * inner, settings).looping(len)
+            }
             Kernel::Take(ref l) => lookup("take", l.outer * l.count * l.inner, l, [0; 3]),
             Kernel::Scatter(ref lookup) => return scatter(lookup, has_scale),
             Kernel::Unfold(ref w) => {

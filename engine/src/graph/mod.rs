@@ -126,7 +126,7 @@ impl Graph {
         let mut ports = Ports::new(&source, baked_rows)?;
 
         for (input, port) in source.model.graph.input.iter().enumerate() {
-            if onnx::is_boolean(port) {
+            if onnx::element(port) == proto::BOOL {
                 ports.bounds[input] = vec![2];
             }
         }
@@ -288,6 +288,8 @@ impl fmt::Debug for Graph {
 fn decode(bytes: &[u8]) -> Result<proto::Model, Error> {
     let mut model = onnx::decode(bytes)?;
     export::restore_channel_dropout(&mut model.graph);
+    export::correct_formulas(&mut model.graph);
+    export::mark_ties(&mut model.graph);
     tidy::tidy(&mut model.graph);
     lower::check_operators(&model.graph)?;
     Ok(model)

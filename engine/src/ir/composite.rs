@@ -1,6 +1,6 @@
 //! Functions of several primitives that operators and losses share.
 
-use super::{Func, Id, Op, Reduction, RowFunc, Tape, around};
+use super::{Bounds, Func, Id, Op, Reduction, RowFunc, Tape, around};
 use crate::error::{Result, ensure};
 use crate::limits;
 
@@ -14,7 +14,8 @@ impl Tape {
 
     pub fn mean(&mut self, x: Id, axes: &[usize]) -> Result<Id> {
         let total = self.sum(x, axes)?;
-        self.scale(total, self.len(total) as f32 / self.len(x) as f32)
+        // A product with the reciprocal would leave a constant row a little off its own mean.
+        self.with_scalar(Func::Div, total, (self.len(x) / self.len(total)) as f32)
     }
 
     pub fn square(&mut self, x: Id) -> Result<Id> {
@@ -29,7 +30,7 @@ impl Tape {
     pub fn select(&mut self, condition: Id, then: Id, otherwise: Id) -> Result<Id> {
         let then = self.binary(Func::Gate, then, condition)?;
         let otherwise = self.binary(Func::Unless, otherwise, condition)?;
-        self.binary(Func::Add, then, otherwise)
+        self.either(then, otherwise)
     }
 
     /// 0, 1, 2… along one axis of a shape whose other axes have length 1.
@@ -53,7 +54,8 @@ impl Tape {
         }
         let ranks = self.binary(Func::Unless, ranks, below)?;
         let best = self.reduce(Reduction::Max, ranks, &[axis])?;
-        if last { Ok(best) } else { self.scalar_with(Func::Sub, end, best) }
+        let best = if last { best } else { self.scalar_with(Func::Sub, end, best)? };
+        Ok(self.within(best, Bounds(0.0, end.into())))
     }
 
     /// The entries of an axis that `indexes` names, whose shape takes the axis's place.
@@ -83,14 +85,27 @@ impl Tape {
         self.binary(Func::Sub, x, peak)
     }
 
-    pub fn softmax(&mut self, x: Id, axis: usize) -> Result<Id> {
+    /// A maximum to shift by. Values that are all masked then stay minus infinity, and not NaN.
+    pub fn finite_shift(&mut self, peak: Id) -> Result<Id> {
+        let peak = self.with_scalar(Func::Max, peak, f32::MIN)?;
+        self.detach(peak)
+    }
+
+    /// One of the two softmaxes, on any axis.
+    pub fn softmax(&mut self, func: RowFunc, x: Id, axis: usize) -> Result<Id> {
         let shape = self.shape(x);
         if axis + 1 == shape.len() && shape[axis] <= LONGEST_ROW {
-            return self.push(Op::Rows(RowFunc::Softmax), &[x], shape);
+            return self.push(Op::Rows(func), &[x], shape);
         }
-        let shifted = self.shifted(x, axis)?;
+        let peak = self.reduce(Reduction::Max, x, &[axis])?;
+        let peak = self.finite_shift(peak)?;
+        let shifted = self.binary(Func::Sub, x, peak)?;
         let powers = self.unary(Func::Exp, shifted)?;
-        let total = self.sum(powers, &[axis])?;
+        let mut total = self.sum(powers, &[axis])?;
+        if func == RowFunc::MaskedSoftmax {
+            // The peak's own power is 1, so only a row that is all masked has less.
+            total = self.scalar_with(Func::Max, 0.5, total)?;
+        }
         self.binary(Func::Div, powers, total)
     }
 

@@ -25,6 +25,7 @@ impl Tape {
                 node.op,
                 Op::Detach
                     | Op::Second
+                    | Op::Scan(_)
                     | Op::Noise { .. }
                     | Op::Map(Func::Less | Func::AtMost | Func::Equal)
             );
@@ -141,7 +142,7 @@ impl Tape {
                 let share = self.binary(Func::Div, g, ties)?;
                 self.binary(Func::Mul, winners, share)
             }
-            Op::Rows(RowFunc::Softmax) => {
+            Op::Rows(RowFunc::Softmax | RowFunc::MaskedSoftmax) => {
                 self.push(Op::Rows(RowFunc::SoftmaxGradient), &[y, g], shape)
             }
             Op::Rows(RowFunc::Normalize) => {

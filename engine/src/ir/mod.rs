@@ -8,11 +8,14 @@
 
 mod composite;
 mod gradient;
+mod integers;
 mod op;
 
 use std::collections::HashMap;
 
+pub use covey_kernels::integers::IntFunc;
 pub use covey_kernels::{ADAM_RATES, Func, Reduction, RowFunc, Rule, Setting, Window};
+pub use integers::Bounds;
 pub use op::{Descent, Op, Update};
 
 use crate::error::{Result, ensure};
@@ -26,6 +29,9 @@ pub struct Node {
     pub op: Op,
     pub args: Vec<Id>,
     pub shape: Vec<usize>,
+    /// These two mean something only for [integers].
+    bounds: Bounds,
+    parts: Option<[Id; 3]>,
 }
 
 #[derive(Default)]
@@ -39,9 +45,10 @@ impl Tape {
     /// Appends a node. The caller answers for `shape` agreeing with the arguments.
     pub fn push(&mut self, op: Op, args: &[Id], shape: Vec<usize>) -> Result<Id> {
         ensure!(limits::values(&shape)? > 0, "a tensor of shape {shape:?} is empty");
+        let (bounds, parts) = self.follow(&op, args, &shape)?;
         let limit = limits::PRIMITIVES;
         ensure!(self.nodes.len() < limit, "a step is past the limit of {limit} operations");
-        self.nodes.push(Node { op, args: args.to_vec(), shape });
+        self.nodes.push(Node { op, args: args.to_vec(), shape, bounds, parts });
         Ok(Id(self.nodes.len() - 1))
     }
 
@@ -144,11 +151,26 @@ impl Tape {
     }
 
     /// What `x` repeats, if it is a broadcast: a function of it need not be computed many times.
-    fn unrepeated(&self, mut x: Id) -> Id {
+    pub fn unrepeated(&self, mut x: Id) -> Id {
         while let Op::Broadcast = self.nodes[x.0].op {
             x = self.nodes[x.0].args[0];
         }
         x
+    }
+
+    /// The number that fills `x`, where that is plain to see.
+    pub fn uniform(&self, x: Id) -> Option<f32> {
+        let mut node = &self.nodes[x.0];
+        for _ in 0..limits::RANK {
+            match &node.op {
+                Op::Constant(values) if values.len() == 1 => return Some(values[0]),
+                Op::Reshape | Op::Broadcast | Op::Slice { .. } | Op::Detach => {
+                    node = &self.nodes[node.args[0].0]
+                }
+                _ => break,
+            }
+        }
+        None
     }
 
     pub fn unary(&mut self, func: Func, x: Id) -> Result<Id> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Func, Id, Reduction, RowFunc, Rule, Window};
+use super::{Func, Id, IntFunc, Reduction, RowFunc, Rule, Window};
 
 #[derive(Clone)]
 pub enum Op {
@@ -34,6 +34,9 @@ pub enum Op {
     Rows(RowFunc),
     /// `[batch, m, k]` times `[batch, k, n]`.
     MatMul,
+    /// From the three parts of integers, as `[3, outer, len, inner]`, gives those of their running
+    /// totals along `len`: as many of the last as the node's shape has.
+    Scan(IntFunc),
     /// From a table `[outer, len, inner]` and indexes `[outer, count, inner]`, gives the entries
     /// that they name on the middle axis. A negative index counts from the end, and one that is
     /// out of range gives NaN.

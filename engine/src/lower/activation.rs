@@ -5,7 +5,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::arithmetic::unary;
 use super::{Node, Outputs, Table};
 use crate::error::Result;
-use crate::ir::{Func, Id, Tape};
+use crate::ir::{Func, Id, IntFunc, Tape};
+use crate::onnx::notes;
 
 pub const OPERATORS: Table = &[
     ("Celu", |node| exponential(node, node.float("alpha", 1.0), true, 1.0)),
@@ -57,14 +58,18 @@ fn exponential(node: &mut Node, alpha: f32, is_celu: bool, gamma: f32) -> Result
     Ok(tape.scale(y, gamma)?.into())
 }
 
-/// A value on a bound gets no gradient, as in Hardtanh and ReLU6. The file does not tell those
-/// from `clamp`, which would pass it.
+/// A value on a bound gets the gradient in `clamp`, and none in Hardtanh and ReLU6, which have both
+/// bounds.
 fn clip(node: &mut Node) -> Result<Outputs> {
-    let mut x = node.any(0)?;
-    for (input, func) in [(1, Func::Max), (2, Func::Min)] {
-        if let Some(bound) = node.optional(input)? {
-            x = node.tape.binary(func, x, bound)?;
-        }
+    let (mut x, is_float) = (node.any(0)?, node.value(0)?.is_float());
+    let is_clamp = node.is_marked(notes::FIRST) || node.has(1) != node.has(2);
+    for (input, func, exact) in [(1, Func::Max, IntFunc::Max), (2, Func::Min, IntFunc::Min)] {
+        x = match node.optional(input)? {
+            None => x,
+            Some(bound) if !is_float => node.tape.exact(exact, x, bound)?,
+            Some(bound) if is_clamp => node.tape.binary(func, bound, x)?,
+            Some(bound) => node.tape.binary(func, x, bound)?,
+        };
     }
     Ok(node.like(0, x)?.into())
 }

@@ -1,48 +1,57 @@
 //! Elementwise arithmetic, on floats and on integers.
 
-use super::{Node, Outputs, Table, Value};
+use super::{Node, Outputs, Table, Value, singular};
 use crate::error::{Result, ensure, invalid};
-use crate::ir::{self, Func, Id, Op, Tape};
+use crate::ir::{self, Func, Id, IntFunc, Tape};
+use crate::limits;
+use crate::onnx::notes;
 use crate::onnx::tensor::{Data, Known};
 
 pub const OPERATORS: Table = &[
     ("Abs", |node| unary(node, Func::Abs)),
-    ("Add", |node| binary(node, Func::Add, i64::checked_add)),
+    ("Add", |node| binary(node, Func::Add, IntFunc::Add)),
     ("Ceil", ceil),
     ("Cos", |node| unary(node, Func::Cos)),
-    ("Div", divide),
+    ("Div", |node| binary(node, Func::Div, IntFunc::Div)),
     ("Erf", |node| unary(node, Func::Erf)),
     ("Exp", |node| unary(node, Func::Exp)),
     ("Floor", |node| unary(node, Func::Floor)),
     ("Log", log),
-    ("Max", |node| combine(node, Func::Max)),
+    ("Max", |node| combine(node, Func::Max, IntFunc::Max)),
     ("Mean", mean),
-    ("Min", |node| combine(node, Func::Min)),
+    ("Min", |node| combine(node, Func::Min, IntFunc::Min)),
     ("Mod", modulo),
-    ("Mul", |node| binary(node, Func::Mul, i64::checked_mul)),
+    ("Mul", |node| binary(node, Func::Mul, IntFunc::Mul)),
     ("Neg", |node| unary(node, Func::Neg)),
     ("Pow", pow),
     ("Reciprocal", reciprocal),
     ("Round", |node| unary(node, Func::Round)),
     ("Sign", |node| unary(node, Func::Sign)),
     ("Sin", |node| unary(node, Func::Sin)),
-    ("Sqrt", |node| unary(node, Func::Sqrt)),
-    ("Sub", |node| binary(node, Func::Sub, i64::checked_sub)),
-    ("Sum", |node| combine(node, Func::Add)),
+    ("Sqrt", square_root),
+    ("Sub", |node| binary(node, Func::Sub, IntFunc::Sub)),
+    ("Sum", |node| combine(node, Func::Add, IntFunc::Add)),
 ];
 
-/// Integer arithmetic, with `None` for an overflow.
-type Exact = fn(i64, i64) -> Option<i64>;
-
 pub fn unary(node: &mut Node, func: Func) -> Result<Outputs> {
-    let keeps_whole = matches!(func, Func::Abs | Func::Neg | Func::Sign | Func::Relu);
-    let x = if keeps_whole { node.any(0)? } else { node.tensor(0)? };
-    let y = node.tape.unary(func, x)?;
-    Ok(node.like(0, y)?.into())
+    let is_float = node.value(0)?.is_float();
+    let y = match func {
+        Func::Abs | Func::Neg | Func::Relu if !is_float => {
+            let (x, zero) = (node.any(0)?, node.tape.scalar(0.0)?);
+            let other =
+                if func == Func::Relu { zero } else { node.tape.exact(IntFunc::Sub, zero, x)? };
+            if func == Func::Neg { other } else { node.tape.exact(IntFunc::Max, x, other)? }
+        }
+        _ => {
+            let x = if func == Func::Sign { node.any(0)? } else { node.tensor(0)? };
+            node.tape.unary(func, x)?
+        }
+    };
+    Ok(Value::of_kind(is_float, y).into())
 }
 
-/// Folds known integers exactly, since a shape or a bound may be past what `f32` holds.
-fn fold(node: &mut Node, exact: Exact) -> Result<Option<Outputs>> {
+/// Folds known integers without a plan, since they hold shapes and may be an empty list.
+fn fold(node: &mut Node, exact: IntFunc) -> Result<Option<Outputs>> {
     let (a, b) = (node.value(0)?, node.value(1)?);
     ensure!(a.is_float() == b.is_float(), "the inputs differ in element type");
     let (Value::Known(a), Value::Known(b), false) = (&a, &b, a.is_float()) else { return Ok(None) };
@@ -52,18 +61,20 @@ fn fold(node: &mut Node, exact: Exact) -> Result<Option<Outputs>> {
     else {
         return Ok(None);
     };
-    let values: Option<_> = a.iter().zip(&*b).map(|(&a, &b)| exact(a, b)).collect();
-    let values = values.ok_or_else(|| invalid!("integers overflow, or divide by 0"))?;
+    let values: Option<_> = a.iter().zip(&*b).map(|(&a, &b)| exact.apply(a, b)).collect();
+    let values = values.ok_or_else(|| invalid!("an integer is divided by 0"))?;
     Ok(Some(Known::ints(shape, values).into()))
 }
 
-fn binary(node: &mut Node, func: Func, exact: Exact) -> Result<Outputs> {
+fn binary(node: &mut Node, func: Func, exact: IntFunc) -> Result<Outputs> {
     if let Some(folded) = fold(node, exact)? {
         return Ok(folded);
     }
     let (a, b) = (node.any(0)?, node.any(1)?);
-    let y = node.tape.binary(func, a, b)?;
-    Ok(node.like(0, y)?.into())
+    Ok(match node.value(0)?.is_float() {
+        true => node.tape.binary(func, a, b)?.into(),
+        false => Value::Whole(node.tape.exact(exact, a, b)?).into(),
+    })
 }
 
 /// `a / b`, rounded down or towards 0. A GPU's quotient may be off in its last places, so it is
@@ -84,23 +95,11 @@ fn quotient(tape: &mut Tape, a: Id, b: Id, towards_zero: bool) -> Result<Id> {
     tape.detach(whole)
 }
 
-fn divide(node: &mut Node) -> Result<Outputs> {
-    if node.value(0)?.is_float() {
-        return binary(node, Func::Div, i64::checked_div);
-    }
-    if let Some(folded) = fold(node, i64::checked_div)? {
-        return Ok(folded);
-    }
-    let (a, b) = (node.any(0)?, node.any(1)?);
-    Ok(Value::Whole(quotient(node.tape, a, b, true)?).into())
-}
-
 /// The remainder has the sign of the divisor, or with `fmod` that of the dividend.
 fn modulo(node: &mut Node) -> Result<Outputs> {
     let towards_zero = node.int("fmod", 0) != 0;
-    let floored: Exact = |a, b| a.checked_rem(b)?.checked_add(b)?.checked_rem(b);
-    if let Some(folded) = fold(node, if towards_zero { i64::checked_rem } else { floored })? {
-        return Ok(folded);
+    if !node.value(0)?.is_float() {
+        return binary(node, Func::Div, if towards_zero { IntFunc::Rem } else { IntFunc::Mod });
     }
     let (a, b) = (node.any(0)?, node.any(1)?);
     let times = quotient(node.tape, a, b, towards_zero)?;
@@ -110,41 +109,57 @@ fn modulo(node: &mut Node) -> Result<Outputs> {
 }
 
 /// Folds any number of inputs from the left.
-fn reduce_inputs(node: &mut Node, func: Func) -> Result<Id> {
-    let mut all = node.any(0)?;
+fn reduce_inputs(node: &mut Node, func: Func, exact: IntFunc) -> Result<Id> {
+    let (mut all, is_float) = (node.any(0)?, node.value(0)?.is_float());
+    // Prediction needs no slope.
+    let (is_clamp, trains) = (node.is_marked(notes::FIRST), node.mode.training.is_some());
     for input in 1..node.inputs.len() {
-        let (before, next) = (all, node.any(input)?);
-        all = node.tape.binary(func, before, next)?;
-        if func != Func::Add && node.value(0)?.is_float() {
+        let next = node.any(input)?;
+        let tape = &mut *node.tape;
+        all = if !is_float {
+            tape.exact(exact, all, next)?
+        } else if func == Func::Add || is_clamp || !trains {
+            tape.binary(func, next, all)?
+        } else if func == Func::Max
+            && let Some(log) = singular::floored_log(tape, all, next)?
+        {
+            log
+        } else {
             // PyTorch halves the gradient between equal values, and each order gives it to one.
-            let other = node.tape.binary(func, next, before)?;
-            let (one, other) = (node.tape.scale(all, 0.5)?, node.tape.scale(other, 0.5)?);
-            all = node.tape.binary(Func::Add, one, other)?;
-        }
+            let (one, other) = (tape.binary(func, all, next)?, tape.binary(func, next, all)?);
+            let (one, other) = (tape.scale(one, 0.5)?, tape.scale(other, 0.5)?);
+            tape.binary(Func::Add, one, other)?
+        };
     }
     Ok(all)
 }
 
-fn combine(node: &mut Node, func: Func) -> Result<Outputs> {
-    let all = reduce_inputs(node, func)?;
+fn combine(node: &mut Node, func: Func, exact: IntFunc) -> Result<Outputs> {
+    let all = reduce_inputs(node, func, exact)?;
     Ok(node.like(0, all)?.into())
 }
 
 fn mean(node: &mut Node) -> Result<Outputs> {
-    let sum = reduce_inputs(node, Func::Add)?;
+    let sum = reduce_inputs(node, Func::Add, IntFunc::Add)?;
     Ok(node.tape.scale(sum, 1.0 / node.inputs.len() as f32)?.into())
 }
 
-/// Exporters write `logsigmoid` as two nodes, and the sigmoid between them underflows to 0.
 fn log(node: &mut Node) -> Result<Outputs> {
     let x = node.tensor(0)?;
-    let source = &node.tape.nodes[x.0];
-    let (Op::Map(Func::Sigmoid), &[logit]) = (&source.op, &source.args[..]) else {
-        return unary(node, Func::Log);
-    };
-    let negated = node.tape.unary(Func::Neg, logit)?;
-    let soft = node.tape.unary(Func::Softplus, negated)?;
-    Ok(node.tape.unary(Func::Neg, soft)?.into())
+    Ok(singular::log(node.tape, x)?.into())
+}
+
+fn is_norm(node: &Node, x: Id) -> bool {
+    node.mode.training.is_some() && singular::is_under_norm(node.tape, x)
+}
+
+fn square_root(node: &mut Node) -> Result<Outputs> {
+    let x = node.tensor(0)?;
+    if is_norm(node, x) {
+        Ok(singular::root(node.tape, x, 0.5)?.into())
+    } else {
+        unary(node, Func::Sqrt)
+    }
 }
 
 fn ceil(node: &mut Node) -> Result<Outputs> {
@@ -157,6 +172,10 @@ fn ceil(node: &mut Node) -> Result<Outputs> {
 /// Squares and cubes, as in a norm or an approximate Gelu, are many times faster as products.
 fn pow(node: &mut Node) -> Result<Outputs> {
     let (x, exponent) = (node.any(0)?, node.any(1)?);
+    let is_float = node.value(0)?.is_float();
+    if !is_float && !node.value(1)?.is_float() {
+        return Ok(Value::Whole(node.tape.exact(IntFunc::Pow, x, exponent)?).into());
+    }
     let shape = ir::broadcast(&node.shape(0)?, &node.shape(1)?)?;
     let mut y = match node.uniform(&node.value(1)?) {
         Some(2.0) => node.tape.square(x)?,
@@ -164,10 +183,19 @@ fn pow(node: &mut Node) -> Result<Outputs> {
             let square = node.tape.square(x)?;
             node.tape.binary(Func::Mul, square, x)?
         }
+        Some(power) if power > 0.0 && power < 1.0 && is_norm(node, x) => {
+            singular::root(node.tape, x, power)?
+        }
         _ => node.tape.binary(Func::Pow, x, exponent)?,
     };
-    if !node.value(0)?.is_float() {
-        y = node.tape.unary(Func::Round, y)?;
+    if !is_float {
+        // An integer to the power of a float, which no exporter of PyTorch's writes, is computed in
+        // floats. It has no value where those are not exact.
+        let tape = &mut *node.tape;
+        let (size, nan) = (tape.unary(Func::Abs, y)?, tape.scalar(f32::NAN)?);
+        let is_exact = tape.with_scalar(Func::Less, size, (limits::WHOLE / 16) as f32)?;
+        let rounded = tape.unary(Func::Round, y)?;
+        y = tape.select(is_exact, rounded, nan)?;
     }
     let y = node.tape.broadcast(y, &shape)?;
     Ok(node.like(0, y)?.into())

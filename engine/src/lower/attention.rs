@@ -3,7 +3,7 @@
 use super::linear::multiply;
 use super::{Node, Outputs, Table, Value};
 use crate::error::{Result, ensure, invalid};
-use crate::ir::{Func, Id, Tape};
+use crate::ir::{Func, Id, RowFunc, Tape};
 
 pub const OPERATORS: Table = &[("Attention", attention)];
 
@@ -78,13 +78,8 @@ fn attention(node: &mut Node) -> Result<Outputs> {
         capped = tape.scale(capped, cap)?;
     }
     let masked = mask(node, capped, earlier)?;
-    let mut shares = node.tape.softmax(masked, 3)?;
-    if node.has(3) {
-        // As in PyTorch, a query that may see no key gives zeros.
-        let peak = node.tape.reduce(crate::ir::Reduction::Max, masked, &[3])?;
-        let is_blind = node.tape.with_scalar(Func::Less, peak, f32::MIN)?;
-        shares = node.tape.binary(Func::Unless, shares, is_blind)?;
-    }
+    // As in PyTorch, a query that may see no key gives zeros.
+    let shares = node.tape.softmax(RowFunc::MaskedSoftmax, masked, 3)?;
     let repeated = repeat_heads(node.tape, values, shape[1])?;
     let mut y = multiply(node.tape, shares, repeated)?;
     if let [batch, tokens, _] = node.shape(0)?[..] {

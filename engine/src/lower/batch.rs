@@ -118,7 +118,7 @@ impl Batch {
             let kept = position.filter(has_rows);
             if kept.is_none() && of(0).is_some() {
                 self.crosses_rows |= matches!(node.op, Op::Slice { .. });
-                self.pools_rows |= matches!(node.op, Op::Reduce(_) | Op::MatMul);
+                self.pools_rows |= matches!(node.op, Op::Reduce(_) | Op::MatMul | Op::Scan(_));
             }
             self.positions.push(kept);
         }
@@ -210,9 +210,12 @@ impl Node<'_> {
                 with_rows[rank - 1 - axis] && shape[axis] == baked && joined != Some(axis)
             };
             let Some(axis) = (0..rank).find(is_stale) else { continue };
-            let row = match self.uniform(&value) {
+            let row = match self.filler(&value) {
                 Some(number) => self.tape.scalar(number)?,
-                None if baked == 1 => self.any(input)?,
+                None if baked == 1 || self.uniform(&value).is_some() => {
+                    let x = self.any(input)?;
+                    self.tape.slice(x, axis, 0, 1)?
+                }
                 None => continue,
             };
             shape[axis] = rows;

@@ -31,7 +31,7 @@ pub fn bounds(forward: &Forward, inputs: &[Port]) -> Vec<Vec<usize>> {
 fn origin(tape: &Tape, mut x: Id, mut at: usize, steps: &mut usize) -> Option<(usize, usize)> {
     loop {
         *steps = steps.checked_sub(1)?;
-        let Node { op, args, shape } = &tape.nodes[x.0];
+        let Node { op, args, shape, .. } = &tape.nodes[x.0];
         if let Op::Feed(input) = *op {
             return Some((input, at));
         }

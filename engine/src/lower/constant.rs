@@ -1,8 +1,10 @@
 //! Constants, casts, and the arithmetic on shapes that exporters emit, folded at planning.
 
+use covey_kernels::integers::truncate;
+
 use super::{Node, Outputs, Table, Value};
 use crate::error::{Result, ensure, invalid};
-use crate::ir::Func;
+use crate::ir::{Bounds, Func};
 use crate::limits;
 use crate::onnx::proto;
 use crate::onnx::tensor::{Data, Known};
@@ -64,6 +66,8 @@ fn eye_like(node: &mut Node) -> Result<Outputs> {
 fn range(node: &mut Node) -> Result<Outputs> {
     let (start, end, step) = (node.number(0)?, node.number(1)?, node.number(2)?);
     ensure!(step != 0.0, "the step is 0");
+    let is_exact = start.abs().max(end.abs()) < (1u64 << 52) as f64;
+    ensure!(is_exact || node.value(0)?.is_float(), "a bound is past 2^52");
     let shape = vec![((end - start) / step).ceil() as usize];
     node.spend(&shape)?;
     let values = (0..shape[0]).map(|at| start + at as f64 * step);
@@ -91,7 +95,7 @@ fn cast_like(node: &mut Node) -> Result<Outputs> {
     convert(node, if node.value(1)?.is_float() { proto::FLOAT } else { proto::INT64 })
 }
 
-/// Doubles are held as floats, and integers of every width alike.
+/// Doubles are held as floats. An integer is brought into the range of its type afterwards.
 fn convert(node: &mut Node, to: i32) -> Result<Outputs> {
     let value = node.value(0)?;
     let to_float = matches!(to, proto::FLOAT | proto::DOUBLE);
@@ -105,12 +109,13 @@ fn convert(node: &mut Node, to: i32) -> Result<Outputs> {
         (to == proto::BOOL, &value)
     {
         node.spend(shape)?;
-        return Ok(Known::ints(shape.clone(), values.iter().map(|&x| x as i64).collect()).into());
+        return Ok(Known::ints(shape.clone(), values.iter().map(|&x| truncate(x)).collect()).into());
     }
     let x = node.any(0)?;
     let tape = &mut *node.tape;
     if to_float {
-        return Ok(x.into());
+        // The floats leave the parts of their integers behind.
+        return Ok(if tape.is_rounded(x) { tape.detach(x)? } else { x }.into());
     }
     let whole = if to == proto::BOOL {
         let is_zero = tape.not(x)?;
@@ -119,7 +124,10 @@ fn convert(node: &mut Node, to: i32) -> Result<Outputs> {
         let x = tape.detach(x)?;
         let (size, sign) = (tape.unary(Func::Abs, x)?, tape.unary(Func::Sign, x)?);
         let size = tape.unary(Func::Floor, size)?;
-        tape.binary(Func::Mul, size, sign)?
+        let whole = tape.binary(Func::Mul, size, sign)?;
+        // PyTorch leaves open what becomes of a float outside this range.
+        let range = Bounds(i32::MIN.into(), i32::MAX.into());
+        if to == proto::INT32 { tape.within(whole, range) } else { whole }
     };
     Ok(Value::Whole(whole).into())
 }

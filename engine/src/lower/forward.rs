@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
+use covey_kernels::integers::join;
+
 use super::batch::{Baked, Batch};
+use super::widths::{Widths, wrap};
 use super::{Lowering, Node, Outputs, TABLES, Value, arithmetic, find, logic};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::ir::{Id, Op, Tape};
@@ -62,9 +65,14 @@ pub fn forward(source: &Source, mode: Mode) -> Result<Forward> {
     let mut forward = Forward::default();
     let tape = &mut forward.tape;
     let mut values: HashMap<&str, Value> = HashMap::new();
+    let mut widths = Widths::new(graph);
     for (index, port) in source.inputs.iter().enumerate() {
         let id = tape.push(Op::Feed(index), &[], [&[mode.rows], &port.row_shape[..]].concat())?;
-        let value = if port.element == Element::F32 { Value::Float(id) } else { Value::Whole(id) };
+        let value = if port.element == Element::F32 {
+            Value::Float(id)
+        } else {
+            Value::Whole(tape.within(id, widths.bounds(&port.name)))
+        };
         ensure!(values.insert(&port.name, value).is_none(), "\"{}\" is defined twice", port.name);
     }
     for (index, parameter) in source.parameters.iter().chain(&source.frozen).enumerate() {
@@ -89,7 +97,9 @@ pub fn forward(source: &Source, mode: Mode) -> Result<Forward> {
             }
             other => other,
         })?;
+        let kind = widths.follow(proto);
         for (name, value) in proto.output.iter().zip(outputs).filter(|(name, _)| !name.is_empty()) {
+            let value = wrap(value, kind, tape, &mut forward.notes)?;
             ensure!(values.insert(name, value).is_none(), "\"{name}\" is defined twice");
         }
     }
@@ -138,7 +148,12 @@ fn fold(node: &mut Node, lowering: Lowering) -> Result<Option<Outputs>> {
     let Outputs(mut outputs) = lowered?;
 
     let is_sequence = |value: &Value| matches!(value, Value::Sequence(_));
-    let ids: Vec<Id> = outputs.iter().filter_map(Value::id).collect();
+    let mut ids: Vec<Id> = Vec::new();
+    for id in outputs.iter().filter_map(Value::id) {
+        for which in 0..if tape.is_rounded(id) { 3 } else { 1 } {
+            ids.push(tape.part(id, which)?);
+        }
+    }
     let lens: Vec<usize> = ids.iter().map(|&id| tape.len(id)).collect();
     let total = lens.iter().fold(0usize, |sum, &len| sum.saturating_add(len));
     let is_random = tape.nodes.iter().any(|node| matches!(node.op, Op::Shared(_)));
@@ -159,15 +174,24 @@ fn fold(node: &mut Node, lowering: Lowering) -> Result<Option<Outputs>> {
     }
     node.spend(&[cost as usize])?;
 
-    let pending = outputs.iter_mut().filter(|value| value.id().is_some());
-    for ((output, id), values) in pending.zip(ids).zip(cpu::evaluate(plan, &lens)?) {
-        let shape = tape.shape(id);
+    let mut results = cpu::evaluate(plan, &lens)?.into_iter();
+    for output in &mut outputs {
+        let Some(id) = output.id() else { continue };
+        let (shape, mut next) = (tape.shape(id), || results.next().unwrap_or_default());
+        let nearest = next();
         *output = Value::Known(if output.is_float() {
-            Known::floats(shape, values)
+            Known::floats(shape, nearest)
         } else {
-            let is_exact = |value: &f32| value.abs() <= limits::WHOLE as f32;
-            ensure!(values.iter().all(is_exact), "an integer is out of range");
-            Known::ints(shape, values.iter().map(|&value| value as i64).collect())
+            let parts = if tape.is_rounded(id) { [next(), next()] } else { Default::default() };
+            let mut values = Vec::new();
+            for (at, &nearest) in nearest.iter().enumerate() {
+                let [high, low] = parts.each_ref().map(|part| part.get(at).copied().unwrap_or(0.0));
+                values.push(
+                    join([nearest, high, low])
+                        .ok_or_else(|| invalid!("an integer has no value"))?,
+                );
+            }
+            Known::ints(shape, values)
         });
     }
     Ok(Some(Outputs(outputs)))

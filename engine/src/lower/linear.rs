@@ -2,7 +2,7 @@
 
 use super::{Node, Outputs, Table};
 use crate::error::{Result, ensure, invalid};
-use crate::ir::{self, Func, Id, Tape};
+use crate::ir::{self, Func, Id, IntFunc, Tape};
 
 pub const OPERATORS: Table = &[("Einsum", einsum), ("Gemm", gemm), ("MatMul", matmul)];
 
@@ -30,12 +30,33 @@ fn matrix(node: &mut Node, input: usize, transposed: &str) -> Result<Id> {
 }
 
 fn matmul(node: &mut Node) -> Result<Outputs> {
-    let (a, b) = (node.tensor(0)?, node.tensor(1)?);
-    Ok(multiply(node.tape, a, b)?.into())
+    let (a, b) = (node.any(0)?, node.any(1)?);
+    let is_float = node.value(0)?.is_float();
+    ensure!(is_float == node.value(1)?.is_float(), "the inputs differ in element type");
+    let y = multiply_by(node.tape, a, b, if is_float { Tape::matmul } else { exact_product })?;
+    Ok(node.like(0, y)?.into())
+}
+
+/// [`Tape::matmul`] for integers, but for an axis of length 1 in its result.
+fn exact_product(tape: &mut Tape, a: Id, b: Id) -> Result<Id> {
+    let (left, right) = (tape.shape(a), tape.shape(b));
+    let a = tape.reshape(a, &[left[0], left[1], left[2], 1])?;
+    let b = tape.reshape(b, &[right[0], 1, right[1], right[2]])?;
+    let terms = tape.exact(IntFunc::Mul, a, b)?;
+    tape.exact_along(IntFunc::Add, terms, 2, false)
 }
 
 /// NumPy's `matmul`.
 pub fn multiply(tape: &mut Tape, a: Id, b: Id) -> Result<Id> {
+    multiply_by(tape, a, b, Tape::matmul)
+}
+
+fn multiply_by(
+    tape: &mut Tape,
+    a: Id,
+    b: Id,
+    product: fn(&mut Tape, Id, Id) -> Result<Id>,
+) -> Result<Id> {
     let (left, right) = (tape.shape(a), tape.shape(b));
     ensure!(!left.is_empty() && !right.is_empty(), "an input is a scalar");
     // A vector counts as one row on the left and one column on the right, and loses that axis.
@@ -56,7 +77,7 @@ pub fn multiply(tape: &mut Tape, a: Id, b: Id) -> Result<Id> {
         let b = tape.broadcast(b, &[&batch, right_matrix].concat())?;
         (tape.reshape(a, &[count, m, k])?, tape.reshape(b, &[count, k, n])?)
     };
-    let product = tape.matmul(a, b)?;
+    let product = product(tape, a, b)?;
     tape.reshape(product, &shape)
 }
 

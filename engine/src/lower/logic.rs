@@ -2,7 +2,8 @@
 
 use super::{Node, Outputs, Table, Value};
 use crate::error::Result;
-use crate::ir::{self, Func, Id, Tape};
+use crate::ir::{self, Bounds, Func, Id, Tape};
+use crate::onnx::notes;
 
 pub const OPERATORS: Table = &[
     ("And", |node| test(node, |tape, a, b| tape.binary(Func::Min, a, b))),
@@ -22,7 +23,13 @@ pub const OPERATORS: Table = &[
 fn test(node: &mut Node, apply: fn(&mut Tape, Id, Id) -> Result<Id>) -> Result<Outputs> {
     let a = node.any(0)?;
     let b = node.optional(1)?.unwrap_or(a);
-    Ok(Value::Whole(apply(node.tape, a, b)?).into())
+    let (a, b) = node.tape.comparable(a, b)?;
+    let y = apply(node.tape, a, b)?;
+    Ok(boolean(node.tape, y))
+}
+
+fn boolean(tape: &mut Tape, x: Id) -> Outputs {
+    Value::Whole(tape.within(x, Bounds::BOOLEAN)).into()
 }
 
 fn differ(tape: &mut Tape, a: Id, b: Id) -> Result<Id> {
@@ -38,10 +45,14 @@ fn is_infinite(node: &mut Node) -> Result<Outputs> {
     let (low, high) =
         (tape.with_scalar(Func::Less, x, f32::MIN)?, tape.scalar_with(Func::Less, f32::MAX, x)?);
     let (low, high) = (tape.scale(low, below)?, tape.scale(high, above)?);
-    Ok(Value::Whole(tape.binary(Func::Add, low, high)?).into())
+    let either = tape.binary(Func::Add, low, high)?;
+    Ok(boolean(tape, either))
 }
 
 fn choose(node: &mut Node) -> Result<Outputs> {
+    if node.is_marked(notes::MASKED) {
+        return Ok(node.value(2)?.into());
+    }
     let (condition, then, otherwise) = (node.any(0)?, node.any(1)?, node.any(2)?);
     let shape = ir::broadcast(&node.shape(1)?, &node.shape(2)?)?;
     let shape = ir::broadcast(&node.shape(0)?, &shape)?;

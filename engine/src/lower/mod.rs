@@ -19,6 +19,8 @@ mod parts;
 mod recurrent;
 mod reduce;
 mod shape;
+mod singular;
+mod widths;
 mod window;
 
 pub use batch::Baked;

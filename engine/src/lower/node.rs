@@ -6,14 +6,14 @@ use super::forward::{Mode, Notes};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::ir::{Id, Op, Tape};
 use crate::limits;
-use crate::onnx::proto;
 use crate::onnx::tensor::{Data, Known};
+use crate::onnx::{notes, proto};
 
 #[derive(Clone)]
 pub enum Value {
     Known(Known),
     Float(Id),
-    /// Integers, or booleans as 0 and 1, that a step computes. The tape holds them as `f32`.
+    /// Integers, or booleans as 0 and 1, that a step computes. The tape holds the nearest `f32`.
     Whole(Id),
     Sequence(Rc<[Value]>),
 }
@@ -39,22 +39,22 @@ impl Value {
         let Self::Known(known) = self else {
             return self.id().ok_or_else(|| invalid!("a sequence is used as a tensor"));
         };
-        if let Some(number) = known.uniform() {
-            return tape.filled(number, &known.shape);
-        }
-        let values = match &known.data {
-            Data::Floats(values) => values.clone(),
-            Data::Ints(values) => {
-                notes.spend(&[values.len() / 16])?;
-                values.iter().map(|&value| value as f32).collect()
+        match (&known.data, known.uniform()) {
+            (Data::Floats(_), Some(number)) => tape.filled(number, &known.shape),
+            (Data::Floats(all), None) => {
+                tape.push(Op::Constant(all.clone()), &[], known.shape.clone())
             }
-        };
-        tape.push(Op::Constant(values), &[], known.shape.clone())
+            (Data::Ints(all), Some(_)) => tape.integers(&all[..1], &known.shape),
+            (Data::Ints(all), None) => {
+                notes.spend(&[all.len() / 16])?;
+                tape.integers(all, &known.shape)
+            }
+        }
     }
 }
 
 impl Notes {
-    fn spend(&mut self, shape: &[usize]) -> Result<()> {
+    pub fn spend(&mut self, shape: &[usize]) -> Result<()> {
         self.folded += limits::values(shape)?;
         let limit = limits::FOLDED;
         ensure!(self.folded <= limit, "constants fold to more than {limit} values");
@@ -151,17 +151,18 @@ impl<'a> Node<'a> {
         if let Value::Known(known) = value {
             return known.uniform();
         }
-        let mut node = &self.tape.nodes[value.id()?.0];
-        for _ in 0..limits::RANK {
-            match &node.op {
-                Op::Constant(values) if values.len() == 1 => return Some(values[0]),
-                Op::Reshape | Op::Broadcast | Op::Slice { .. } => {
-                    node = &self.tape.nodes[node.args[0].0]
-                }
-                _ => break,
-            }
-        }
-        None
+        self.tape.uniform(value.id()?)
+    }
+
+    /// The same, unless it is an integer that a float may have rounded.
+    pub fn filler(&self, value: &Value) -> Option<f32> {
+        self.uniform(value).filter(|x| value.is_float() || x.abs() < limits::WHOLE as f32)
+    }
+
+    /// Whether the node has one of Covey's [notes].
+    #[inline(never)]
+    pub fn is_marked(&self, key: &str) -> bool {
+        notes::get(self.proto, key).is_some()
     }
 
     /// An input that must be known when the model is planned.

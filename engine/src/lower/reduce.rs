@@ -1,9 +1,10 @@
 //! Reductions, running sums and softmaxes.
 
 use super::node::axis;
-use super::{Node, Outputs, Table, Value};
+use super::{Node, Outputs, Table, Value, singular};
 use crate::error::{Result, ensure};
-use crate::ir::{Func, Id, Reduction, Tape};
+use crate::ir::{Func, Id, IntFunc, Reduction, RowFunc, Tape, around};
+use crate::onnx::notes;
 use crate::onnx::tensor::{Data, Known};
 
 pub const OPERATORS: Table = &[
@@ -17,11 +18,11 @@ pub const OPERATORS: Table = &[
     ("ReduceL2", |node| reduce(node, &|tape, x, axes| norm(tape, x, axes, 2))),
     ("ReduceLogSum", |node| reduce(node, &log_sum)),
     ("ReduceLogSumExp", |node| reduce(node, &log_sum_exp)),
-    ("ReduceMax", |node| reduce(node, &max)),
-    ("ReduceMean", |node| node.tensor(0).and_then(|_| reduce(node, &Tape::mean))),
-    ("ReduceMin", |node| reduce(node, &min)),
+    ("ReduceMax", |node| extreme(node, IntFunc::Max)),
+    ("ReduceMean", |node| reduce(node, &Tape::mean)),
+    ("ReduceMin", |node| extreme(node, IntFunc::Min)),
     ("ReduceProd", reduce_product),
-    ("ReduceSum", |node| reduce(node, &Tape::sum)),
+    ("ReduceSum", |node| reduce_any(node, &Tape::sum, IntFunc::Add)),
     ("ReduceSumSquare", |node| reduce(node, &sum_of_squares)),
     ("Softmax", softmax),
 ];
@@ -33,10 +34,29 @@ fn max(tape: &mut Tape, x: Id, axes: &[usize]) -> Result<Id> {
     tape.reduce(Reduction::Max, x, axes)
 }
 
-fn min(tape: &mut Tape, x: Id, axes: &[usize]) -> Result<Id> {
-    let negated = tape.unary(Func::Neg, x)?;
-    let peak = max(tape, negated, axes)?;
-    tape.unary(Func::Neg, peak)
+/// The maximum, whose gradient goes to the first of equal values in row-major order.
+fn first_max(tape: &mut Tape, mut x: Id, axes: &[usize]) -> Result<Id> {
+    for axis in (0..tape.shape(x).len()).rev().filter(|axis| axes.contains(axis)) {
+        let (peak, best) = (max(tape, x, &[axis])?, tape.arg_max(x, axis, false)?);
+        let best = tape.reshape(best, &around(&tape.shape(peak), axis))?;
+        let taken = tape.take(x, axis, best)?;
+        let taken = tape.reshape(taken, &tape.shape(peak))?;
+        // They are equal, unless a NaN made the peak NaN.
+        let peak = tape.detach(peak)?;
+        x = tape.binary(Func::Max, peak, taken)?;
+    }
+    Ok(x)
+}
+
+fn extreme(node: &mut Node, func: IntFunc) -> Result<Outputs> {
+    let picks_first = node.is_marked(notes::FIRST) && node.mode.training.is_some();
+    let max = if picks_first { first_max } else { max };
+    let min = |tape: &mut Tape, x: Id, axes: &[usize]| {
+        let negated = tape.unary(Func::Neg, x)?;
+        let peak = max(tape, negated, axes)?;
+        tape.unary(Func::Neg, peak)
+    };
+    reduce_any(node, if func == IntFunc::Max { &max } else { &min }, func)
 }
 
 /// `|x|` to the power `p`.
@@ -48,18 +68,9 @@ pub fn power(tape: &mut Tape, x: Id, p: i64) -> Result<Id> {
     if p == 1 { Ok(size) } else { tape.with_scalar(Func::Pow, size, p as f32) }
 }
 
-/// The `p`th root. As in PyTorch's norms, its slope at 0 is 0 and not infinite.
+/// The `p`th root, as in a norm.
 pub fn root(tape: &mut Tape, x: Id, p: i64) -> Result<Id> {
-    if p == 1 {
-        return Ok(x);
-    }
-    let is_zero = tape.not(x)?;
-    let safe = tape.binary(Func::Add, x, is_zero)?;
-    let root = match p {
-        2 => tape.unary(Func::Sqrt, safe)?,
-        _ => tape.with_scalar(Func::Pow, safe, 1.0 / p as f32)?,
-    };
-    tape.binary(Func::Unless, root, is_zero)
+    if p == 1 { Ok(x) } else { singular::root(tape, x, 1.0 / p as f32) }
 }
 
 fn norm(tape: &mut Tape, x: Id, axes: &[usize], p: i64) -> Result<Id> {
@@ -80,9 +91,7 @@ fn log_sum(tape: &mut Tape, x: Id, axes: &[usize]) -> Result<Id> {
 
 fn log_sum_exp(tape: &mut Tape, x: Id, axes: &[usize]) -> Result<Id> {
     let peak = max(tape, x, axes)?;
-    // Values that are all masked then give minus infinity, and not NaN.
-    let peak = tape.with_scalar(Func::Max, peak, f32::MIN)?;
-    let peak = tape.detach(peak)?;
+    let peak = tape.finite_shift(peak)?;
     let shifted = tape.binary(Func::Sub, x, peak)?;
     let powers = tape.unary(Func::Exp, shifted)?;
     let log = log_sum(tape, powers, axes)?;
@@ -112,10 +121,25 @@ fn reduce_product(node: &mut Node) -> Result<Outputs> {
         let shape = vec![1; usize::from(node.int("keepdims", 1) != 0)];
         return Ok(Known::ints(shape, vec![product]).into());
     }
-    reduce(node, &product)
+    reduce_any(node, &product, IntFunc::Mul)
 }
 
 fn reduce(node: &mut Node, apply: Reducer) -> Result<Outputs> {
+    node.tensor(0)?;
+    reduce_axes(node, apply)
+}
+
+/// For the reductions that also take integers.
+fn reduce_any(node: &mut Node, apply: Reducer, exact: IntFunc) -> Result<Outputs> {
+    if node.value(0)?.is_float() {
+        return reduce_axes(node, apply);
+    }
+    reduce_axes(node, &|tape, x, axes| {
+        axes.iter().try_fold(x, |x, &axis| tape.exact_along(exact, x, axis, false))
+    })
+}
+
+fn reduce_axes(node: &mut Node, apply: Reducer) -> Result<Outputs> {
     let (x, rank) = (node.any(0)?, node.shape(0)?.len());
     let mut axes = node.axes(1, rank)?;
     if axes.is_empty() && node.int("noop_with_empty_axes", 0) == 0 {
@@ -134,7 +158,12 @@ fn drop_axes(node: &mut Node, x: Id, axes: &[usize]) -> Result<Id> {
 }
 
 fn arg_extreme(node: &mut Node, first: Func) -> Result<Outputs> {
-    let (x, axis, last) = (node.any(0)?, node.axis(0)?, node.int("select_last_index", 0) != 0);
+    let (mut x, axis, last) = (node.any(0)?, node.axis(0)?, node.int("select_last_index", 0) != 0);
+    if node.tape.is_rounded(x) {
+        let func = if first == Func::Neg { IntFunc::Min } else { IntFunc::Max };
+        let best = node.tape.exact_along(func, x, axis, false)?;
+        x = node.tape.exact(IntFunc::Compare, x, best)?;
+    }
     let x = node.tape.unary(first, x)?;
     let best = node.tape.arg_max(x, axis, last)?;
     Ok(Value::Whole(drop_axes(node, best, &[axis])?).into())
@@ -146,7 +175,7 @@ fn global_pool(node: &mut Node, apply: Reducer) -> Result<Outputs> {
     Ok(apply(node.tape, x, &Vec::from_iter(2..rank))?.into())
 }
 
-/// Adds the tensor to itself shifted by 1, 2, 4… entries.
+/// For floats, adds the tensor to itself shifted by 1, 2, 4… entries.
 fn running_sum(node: &mut Node) -> Result<Outputs> {
     let (mut x, shape) = (node.any(0)?, node.shape(0)?);
     let axis = axis(node.number(1)? as i64, shape.len())?;
@@ -162,16 +191,31 @@ fn running_sum(node: &mut Node) -> Result<Outputs> {
     if node.int("exclusive", 0) != 0 {
         x = shift(node.tape, x, 1)?;
     }
+    if !node.value(0)?.is_float() {
+        let flip = |tape: &mut Tape, x: Id| {
+            if !backwards {
+                return Ok(x);
+            }
+            let places = tape.iota(len, 0, 1)?;
+            let places = tape.scalar_with(Func::Sub, (len - 1) as f32, places)?;
+            tape.gather(x, axis, places)
+        };
+        let x = flip(node.tape, x)?;
+        let sums = node.tape.exact_along(IntFunc::Add, x, axis, true)?;
+        return Ok(Value::Whole(flip(node.tape, sums)?).into());
+    }
     for by in (0..).map(|round| 1 << round).take_while(|&by| by < len) {
         let shifted = shift(node.tape, x, by)?;
         x = node.tape.binary(Func::Add, x, shifted)?;
     }
-    Ok(node.like(0, x)?.into())
+    Ok(x.into())
 }
 
 fn softmax(node: &mut Node) -> Result<Outputs> {
     let (x, axis) = (node.tensor(0)?, node.axis(-1)?);
-    Ok(node.tape.softmax(x, axis)?.into())
+    let func =
+        if node.is_marked(notes::MASKED) { RowFunc::MaskedSoftmax } else { RowFunc::Softmax };
+    Ok(node.tape.softmax(func, x, axis)?.into())
 }
 
 fn log_softmax(node: &mut Node) -> Result<Outputs> {

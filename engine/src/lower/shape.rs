@@ -111,7 +111,7 @@ fn transpose(node: &mut Node) -> Result<Outputs> {
 
 fn expand(node: &mut Node) -> Result<Outputs> {
     // A recurrent layer's zeros have the baked batch size, and are expanded to the real one.
-    let filler = node.mode.baked.and(node.uniform(&node.value(0)?));
+    let filler = node.mode.baked.and(node.filler(&node.value(0)?));
     let resolve = |input: &[usize], target: &[i64]| {
         let target = limits::shape(target)?;
         ir::broadcast(input, &target).or_else(|error| filler.map(|_| target).ok_or(error))

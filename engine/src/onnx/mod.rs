@@ -119,7 +119,8 @@ pub fn inputs(graph: &proto::Graph) -> Result<(Vec<Port>, Option<usize>)> {
     Ok((ports, baked))
 }
 
-pub fn is_boolean(port: &proto::ValueInfo) -> bool {
+/// The ONNX element type of a tensor, or 0.
+pub fn element(port: &proto::ValueInfo) -> i32 {
     let tensor = port.kind.as_ref().and_then(|kind| kind.tensor_type.as_ref());
-    tensor.is_some_and(|tensor| tensor.elem_type == proto::BOOL)
+    tensor.map_or(0, |tensor| tensor.elem_type)
 }

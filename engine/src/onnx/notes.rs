@@ -6,6 +6,11 @@ use super::proto::{Entry, Node};
 pub const PADDING: &str = "covey.padding_idx";
 /// On an `Identity` through which no gradient passes.
 pub const DETACH: &str = "covey.detach";
+/// On attention's `Softmax`, which then gives zeros for a row that is all masked, and on the `Where`
+/// after it, which gives those zeros in other runtimes.
+pub const MASKED: &str = "covey.masked";
+/// On a maximum, a minimum or a `Clip` whose gradient goes to the first of equal values.
+pub const FIRST: &str = "covey.first";
 
 const LONGEST_PATH: usize = 256;
 

@@ -1,7 +1,7 @@
 //! Turns a tape into kernel calls: drops what is not needed, and chooses layouts.
 
 use super::view::{View, axes};
-use super::{Call, Feed, Kernel, Local, Lookup, Place, Plan, Product, Slot, buffers};
+use super::{Call, Feed, Kernel, Local, Lookup, Place, Plan, Product, Scan, Slot, buffers};
 use crate::error::{Result, ensure};
 use crate::ir::{Descent, Func, Id, Node, Op, RowFunc, Tape, Update};
 use crate::limits;
@@ -108,7 +108,7 @@ impl Emitter<'_> {
     }
 
     fn emit(&mut self, node: &Node) -> Tensor {
-        let Node { op, args, shape } = node;
+        let Node { op, args, shape, .. } = node;
         let len = shape.iter().product();
         let plain = |view| Tensor { view, maker: None };
         match *op {
@@ -147,6 +147,11 @@ impl Emitter<'_> {
                 let kernel = Kernel::Rows { func, rows: len / row, len: row };
                 let extra = if func == RowFunc::Normalize { len / row } else { 0 };
                 self.row_major_call(kernel, node, extra)
+            }
+            Op::Scan(func) => {
+                let len = self.tape.shape(args[0])[2];
+                let scan = Scan { func, outer: shape[1], len, inner: shape[3], kept: shape[2] };
+                self.row_major_call(Kernel::Scan(scan), node, 0)
             }
             Op::Take | Op::Scatter => {
                 let (a, indexes) = (self.packed(args[0]), self.view(args[1]));

@@ -7,7 +7,7 @@ mod view;
 
 use std::sync::Arc;
 
-pub use covey_kernels::{A, Axis, B, C, GATE, Kernel, Lookup, Product, SCALE};
+pub use covey_kernels::{A, Axis, B, C, GATE, Kernel, Lookup, Product, SCALE, Scan};
 pub use emit::compile;
 
 /// A buffer of `f32`.
@@ -86,6 +86,7 @@ impl Plan {
             Kernel::Rows { rows, len, .. } | Kernel::CrossEntropy { rows, classes: len } => {
                 product(&[*rows, *len])
             }
+            Kernel::Scan(s) => product(&[s.outer, s.len, s.inner]),
             Kernel::Take(l) | Kernel::Scatter(l) => product(&[l.outer, l.count, l.inner]),
             Kernel::Noise { len, .. } | Kernel::Moments(_, len) | Kernel::Descend(_, len) => {
                 *len as u64

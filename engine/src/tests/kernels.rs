@@ -295,7 +295,7 @@ fn long_loops_reach_their_end() {
     let scores = bench.tape.push(Op::Second, &[gradient], vec![1, 2]).unwrap();
     results.extend([(gradient, expected.clone()), (scores, vec![std::f32::consts::LN_2, 1.0])]);
     expected[classes - 1] = 0.5;
-    results.push((bench.tape.softmax(logits, 1).unwrap(), expected));
+    results.push((bench.tape.softmax(RowFunc::Softmax, logits, 1).unwrap(), expected));
 
     let (ones, indexes) = (vec![1.0; 90_000], (0..90_000u32).map(|at| (at % 3) as f32).collect());
     let args = [bench.given(&[1, 90_000, 1], ones), bench.given(&[1, 90_000, 1], indexes)];
@@ -314,6 +314,24 @@ fn lookups_wrap_once_and_give_nan_out_of_range() {
     let sums = bench.tape.gradients(y, g, &[table]).unwrap()[0].unwrap();
     let rows = [&[5.0, 6.0, 1.0, 2.0][..], &[f32::NAN; 6], &[5.0, 6.0]].concat();
     bench.check(&[(y, rows), (sums, vec![3.0, 4.0, 0.0, 0.0, 12.0, 14.0])], 0.0);
+}
+
+#[test]
+fn a_masked_softmax_gives_zeros_only_for_a_row_that_is_all_masked() {
+    for len in [2, 3000] {
+        let mut bench = Bench::new();
+        let rows = |firsts: [f32; 3], rest: [f32; 3]| -> Vec<f32> {
+            (0..3 * len).map(|at| [firsts, rest][usize::from(at % len > 0)][at / len]).collect()
+        };
+        let masked = f32::NEG_INFINITY;
+        let x = bench.given(&[3, len], rows([masked, 7.0, f32::NAN], [masked; 3]));
+        let y = bench.tape.softmax(RowFunc::MaskedSoftmax, x, 1).unwrap();
+        let g = bench.given(&[3, len], rows([1.0; 3], [2.0; 3]));
+        let slopes = bench.tape.gradients(y, g, &[x]).unwrap()[0].unwrap();
+        let slopes = bench.tape.slice(slopes, 0, 0, 2).unwrap();
+        let expected = rows([0.0, 1.0, f32::NAN], [0.0, 0.0, f32::NAN]);
+        bench.check(&[(y, expected), (slopes, vec![0.0; 2 * len])], 1e-6);
+    }
 }
 
 #[test]

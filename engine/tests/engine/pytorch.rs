@@ -95,6 +95,8 @@ cases! {
     encoder encoder_23 encoder_legacy stack stack_optimized
     decoder decoder_23 decoder_legacy tied_legacy tied_optimized
     activations activations_legacy layout layout_legacy last_token classes_last
+    hashing hashing_optimized hashing_legacy buckets buckets_legacy singular singular_legacy
+    left_padded left_padded_23 left_padded_optimized left_padded_legacy
     binary_cross_entropy mse mae hinge hinge_zero_one multi_margin
     ranking ranking_scalar contrastive saturated second_output
     sgd_decay sgd_clipped momentum momentum_tuned adam adam_decay adamw adamw_frozen

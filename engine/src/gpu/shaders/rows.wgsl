@@ -16,18 +16,20 @@ fn softmax(first: u32, end: u32) {
     }
     // WGSL does not promise that exp passes NaN on, nor that infinity less itself is NaN.
     var is_faulty = (bitcast<u32>(peak) & 0x7f800000u) == 0x7f800000u;
+    var is_blind = s.operation == 4u;
     var total = 0.0;
     for (var at = first; at < end; at++) {
         total += decay(a[s.at.a + at] - peak);
         is_faulty = is_faulty || is_nan(a[s.at.a + at]);
+        is_blind = is_blind && bitcast<u32>(a[s.at.a + at]) == 0xff800000u;
     }
     for (var at = first; at < end; at++) {
         let probability = decay(a[s.at.a + at] - peak) / total;
-        out[s.at.out + at] = select(probability, not_a_number(s.at), is_faulty);
+        out[s.at.out + at] = select(select(probability, not_a_number(s.at), is_faulty), 0.0, is_blind);
     }
 }
 
-// A row that is all masked has a softmax of NaN, which attention replaces with zeros. Its
+// A row that is all masked has a softmax of NaN, which a model may replace with zeros. Its
 // gradient is then 0, and must stay 0.
 fn times(y: f32, g: f32) -> f32 {
     return select(y * g, 0.0, (bitcast<u32>(g) << 1u) == 0u);
@@ -82,7 +84,7 @@ fn rows(grid: Grid, @builtin(local_invocation_index) lane: u32) {
     let first = row * s.len;
     let end = first + s.len;
     switch s.operation {
-        case 0u: { softmax(first, end); }
+        case 0u, 4u: { softmax(first, end); }
         case 1u: { softmax_gradient(first, end); }
         case 2u: { out[s.at.out + s.at.items * s.len + row] = normalize_row(first, end); }
         default: { normalize_gradient(first, end, c[s.at.c + row]); }

@@ -1,0 +1,201 @@
+//! Corrects the formulas in which PyTorch's exporters give another result than PyTorch does.
+//!
+//! The corrections are made of ONNX's own operators, so any runtime that is given a saved model
+//! computes the same. They go by a formula's form, so they also reach a skeleton that was stored
+//! without them, and they leave a corrected graph as it is.
+
+use std::collections::HashMap;
+
+use crate::onnx::notes::{self, Call};
+use crate::onnx::proto::{self, Attribute, Node};
+
+/// The nodes that the old formulas leave unused are for `tidy` to drop.
+pub fn correct_formulas(graph: &mut proto::Graph) {
+    let old = std::mem::take(&mut graph.node);
+    let mut makers = Makers { nodes: &old, places: HashMap::new() };
+    for (at, node) in old.iter().enumerate() {
+        if let [output] = &node.output[..] {
+            makers.places.insert(output, at);
+        }
+    }
+    // By the name of a softmax's result, the `Where` that replaces its NaN.
+    let mut guards: HashMap<&str, usize> = HashMap::new();
+    for (at, node) in old.iter().enumerate() {
+        if let Some([is_nan, _, shares]) = inputs(node, "Where")
+            && makers.inputs(is_nan, "IsNaN") == Some([shares])
+            && makers.attention(shares).is_some()
+        {
+            guards.insert(shares, at);
+        }
+    }
+
+    for (at, node) in old.iter().enumerate() {
+        let Some(name) = node.output.first() else { continue };
+        let mut writer = Writer { nodes: &mut graph.node, name };
+        let mut last = node.clone();
+        if let Some((scores, mask)) = makers.attention(name) {
+            last = writer.attention(last, scores, mask, guards.contains_key(name.as_str()));
+        } else if node.input.get(2).and_then(|shares| guards.get(shares.as_str())) == Some(&at) {
+            notes::set(&mut last, notes::MASKED, String::new());
+        } else if let Some((x, y, is_zero)) = makers.xlogy(node) {
+            writer.xlogy(&mut last, x, y, is_zero);
+        } else if let Some((a, b, is_floored)) = makers.quotient(node) {
+            // The optimizer rounds a constant divisor to a float.
+            let call =
+                makers.node(&node.input[0]).and_then(Call::of).filter(|_| node.op_type == "Cast");
+            let given = call.and_then(|call| call.arguments().nth(1)?.parse().ok());
+            let b = given.map_or_else(|| b.into(), |value| writer.integer(value));
+            writer.quotient(&mut last, a, &b, is_floored);
+        }
+        graph.node.push(last);
+    }
+}
+
+/// The inputs of a node, if it is that operator and has so many.
+fn inputs<'a, const N: usize>(node: &'a Node, operator: &str) -> Option<[&'a str; N]> {
+    (node.op_type == operator && node.input.len() == N)
+        .then(|| std::array::from_fn(|at| node.input[at].as_str()))
+}
+
+fn is_from(node: &Node, function: &str) -> bool {
+    Call::of(node).is_some_and(|call| call.function == function)
+}
+
+/// Finds the node that makes a tensor.
+struct Makers<'a> {
+    nodes: &'a [Node],
+    places: HashMap<&'a str, usize>,
+}
+
+impl<'a> Makers<'a> {
+    #[inline(never)]
+    fn node(&self, name: &str) -> Option<&'a Node> {
+        Some(&self.nodes[*self.places.get(name)?])
+    }
+
+    fn inputs<const N: usize>(&self, name: &str, operator: &str) -> Option<[&'a str; N]> {
+        inputs(self.node(name)?, operator)
+    }
+
+    /// The scores and the mask of a softmax in `scaled_dot_product_attention`, which is known by its
+    /// scaling both the queries and the keys, unless the scale is 1.
+    fn attention(&self, shares: &str) -> Option<(&'a str, &'a str)> {
+        let softmax = self.node(shares).filter(|node| notes::get(node, notes::MASKED).is_none())?;
+        let [masked] = inputs(softmax, "Softmax")?;
+        let [scores, mask] = self.inputs(masked, "Add")?;
+        let factors: [&str; 2] = self.inputs(scores, "MatMul")?;
+        let are_scaled = factors.iter().all(|name| self.inputs::<2>(name, "Mul").is_some());
+        (are_scaled || is_from(softmax, "scaled_dot_product_attention")).then_some((scores, mask))
+    }
+
+    /// `x`, `y` and `x == 0`, from `where(x == 0, x, where(isnan(y), y, x * log(y)))`.
+    fn xlogy(&self, node: &'a Node) -> Option<(&'a str, &'a str, &'a str)> {
+        let [is_zero, x, rest] = inputs(node, "Where")?;
+        let [is_nan, y, product] = self.inputs(rest, "Where")?;
+        let ([tested, _], [factor, log]) =
+            (self.inputs(is_zero, "Equal")?, self.inputs(product, "Mul")?);
+        let of_y = [self.inputs(is_nan, "IsNaN"), self.inputs(log, "Log")] == [Some([y]); 2];
+        (of_y && tested == x && factor == x).then_some((x, y, is_zero))
+    }
+
+    /// The integers that `div` with a rounding mode casts to floats and divides, and whether it
+    /// rounds down.
+    fn quotient(&self, node: &'a Node) -> Option<(&'a str, &'a str, bool)> {
+        let rounded = node.input.first()?;
+        let floored = self.inputs(rounded, "Floor");
+        let [ratio] = floored.or_else(|| {
+            let [_, sign] = self.inputs(rounded, "Mul")?;
+            self.inputs(sign, "Sign")
+        })?;
+        let [a, b] = self.inputs(ratio, "Div")?;
+        let [a] = self.inputs(a, "Cast")?;
+        let b = self.inputs(b, "Cast").map_or(b, |[b]| b);
+        // The optimizer replaces the `CastLike` with a `Cast` that has no notes.
+        let is_replaced = node.op_type == "Cast" && Call::of(node).is_none();
+        let is_div = inputs(node, "CastLike") == Some([rounded, a])
+            || (is_replaced && is_from(self.node(rounded)?, "div"));
+        is_div.then_some((a, b, floored.is_some()))
+    }
+}
+
+/// Adds nodes before the one that gives the tensor `name`.
+struct Writer<'a> {
+    nodes: &'a mut Vec<Node>,
+    name: &'a str,
+}
+
+impl Writer<'_> {
+    #[inline(never)]
+    fn add(&mut self, operator: &str, role: &str, input: &[&str]) -> String {
+        let name = format!("{}.{role}", self.name);
+        let mut node = Node { name: name.clone(), output: vec![name.clone()], ..Node::default() };
+        replace(&mut node, operator, input);
+        self.nodes.push(node);
+        name
+    }
+
+    fn constant(&mut self, role: &str, value: Attribute) -> String {
+        let name = self.add("Constant", role, &[]);
+        self.nodes.last_mut().expect("it was just added").attribute.push(value);
+        name
+    }
+
+    #[inline(never)]
+    fn number(&mut self, role: &str, value: f32) -> String {
+        let (name, f, kind) = ("value_float".into(), Some(value), proto::ONE_FLOAT);
+        self.constant(role, Attribute { name, f, kind, ..Attribute::default() })
+    }
+
+    fn integer(&mut self, value: i64) -> String {
+        let (name, i, kind) = ("value_int".into(), Some(value), proto::INT);
+        self.constant("integer", Attribute { name, i, kind, ..Attribute::default() })
+    }
+
+    /// A query that may see no key gets zeros in PyTorch. After a float mask the exporters give it
+    /// NaN. After a boolean one they replace NaN, but the default exporter masks with the least
+    /// float, so the query sees every key. Gives the node that takes the softmax's place.
+    fn attention(&mut self, mut softmax: Node, scores: &str, mask: &str, is_boolean: bool) -> Node {
+        notes::set(&mut softmax, notes::MASKED, String::new());
+        if is_boolean {
+            let least = self.number("least", f32::MIN);
+            let infinite = self.number("infinite", f32::NEG_INFINITY);
+            let is_hidden = self.add("Equal", "hidden", &[mask, &least]);
+            let mask = self.add("Where", "mask", &[&is_hidden, &infinite, mask]);
+            softmax.input[0] = self.add("Add", "masked", &[scores, &mask]);
+            return softmax;
+        }
+        let shares = format!("{}.shares", self.name);
+        let output = std::mem::replace(&mut softmax.output, vec![shares.clone()]);
+        self.nodes.push(softmax);
+        let (is_nan, zero) = (self.add("IsNaN", "blind", &[&shares]), self.number("zero", 0.0));
+        let mut guard = Node { name: format!("{}.guard", self.name), output, ..Node::default() };
+        replace(&mut guard, "Where", &[&is_nan, &zero, &shares]);
+        notes::set(&mut guard, notes::MASKED, String::new());
+        guard
+    }
+
+    /// Where `x` is 0, the exporter's formula has a slope of 1 or NaN, and PyTorch has `log(y)` or 0.
+    fn xlogy(&mut self, last: &mut Node, x: &str, y: &str, is_zero: &str) {
+        let (zero, one) = (self.number("zero", 0.0), self.number("one", 1.0));
+        let has_no_log = self.add("LessOrEqual", "outside", &[y, &zero]);
+        let is_left_out = self.add("And", "left_out", &[is_zero, &has_no_log]);
+        let y = self.add("Where", "inside", &[&is_left_out, &one, y]);
+        replace(last, "Mul", &[x, &self.add("Log", "log", &[&y])]);
+    }
+
+    fn quotient(&mut self, last: &mut Node, a: &str, b: &str, is_floored: bool) {
+        let (mut whole, b) = (a.to_owned(), self.add("CastLike", "divisor", &[b, a]));
+        if is_floored {
+            let left = self.add("Mod", "remainder", &[a, &b]);
+            whole = self.add("Sub", "multiple", &[a, &left]);
+        }
+        replace(last, "Div", &[&whole, &b]);
+    }
+}
+
+#[inline(never)]
+fn replace(node: &mut Node, operator: &str, input: &[&str]) {
+    node.op_type = operator.into();
+    node.input = input.iter().map(|&name| name.into()).collect();
+    node.attribute.clear();
+}
