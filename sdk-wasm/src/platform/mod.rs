@@ -11,6 +11,8 @@ mod poll_slot;
 mod records;
 #[cfg(target_arch = "wasm32")]
 mod web_crypto;
+#[cfg(target_arch = "wasm32")]
+mod web_url;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -18,15 +20,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_shared::wire::VIA_HEADER;
 use futures_util::future::{Either, select};
-pub use host::TokenSource;
 pub(crate) use host::{Http, PollSlot, agree, apply_masks, hash, sleep, yield_now};
+pub use host::{TokenSource, Url};
 #[cfg(not(target_arch = "wasm32"))]
 pub use host::{http_builder, http_client, trust_only};
 pub(crate) use page::{Cache, Clerk, Gate, is_offline};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 pub use records::Records;
-use reqwest::Url;
 
 use crate::Error;
 

@@ -6,8 +6,9 @@ use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Agreements, Masked, SharedSecret};
 use futures_util::future::BoxFuture;
+use reqwest::Certificate;
+pub use reqwest::Url;
 use reqwest::redirect::Policy;
-use reqwest::{Certificate, Url};
 pub(crate) use tokio::task::yield_now;
 pub(crate) use tokio::time::sleep;
 

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use js_sys::{Array, Promise, Uint8Array};
-use reqwest::Url;
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
 pub(crate) use super::poll_slot::PollSlot;
 pub(crate) use super::web_crypto::{agree, apply_masks, hash};
+pub use super::web_url::Url;
 use super::{HEADERS, Incoming, Outgoing, SendError};
 use crate::Error;
 

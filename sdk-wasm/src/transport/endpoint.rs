@@ -5,11 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_shared::wire::{ModelInfo, Reply, Request};
 use covey_shared::{CohortId, Digest, Ticket};
-use reqwest::Url;
 
-use super::{Errand, MESSAGE_TIMEOUT, TRANSFER_TIMEOUT, Transport};
+use super::{Errand, MESSAGE_TIMEOUT, TRANSFER_TIMEOUT, Transport, with_query};
 use crate::Error;
-use crate::platform::{self, Outgoing, PollSlot};
+use crate::platform::{self, Outgoing, PollSlot, Url};
 use crate::progress::Reporter;
 
 /// Between polls that the server may not hold.
@@ -54,7 +53,9 @@ impl Endpoint<'_> {
         let slot =
             if may_be_held { PollSlot::take(self.transport.server.as_str()).await } else { None };
         let brief = may_be_held && slot.is_none();
-        url.set_query(brief.then_some("brief=true"));
+        if brief {
+            url = with_query(&url, "brief", "true");
+        }
         let request = Outgoing { body, ..get(url, timeout) };
         let reply = decode(&self.exchange(request, cohort.is_none()).await?)?;
         if brief && matches!(reply, Reply::Pending { .. } | Reply::ComeBack(_) | Reply::Queued(..))
@@ -70,9 +71,11 @@ impl Endpoint<'_> {
         schema: Option<&str>,
     ) -> Result<ModelInfo, Error> {
         let mut url = self.transport.url(&["tasks", self.task, "model"]);
-        url.set_query(version.map(|version| format!("version={version}")).as_deref());
+        if let Some(version) = version {
+            url = with_query(&url, "version", &version.to_string());
+        }
         if let Some(schema) = schema {
-            url.query_pairs_mut().append_pair("schema", schema);
+            url = with_query(&url, "schema", schema);
         }
         match decode(&self.exchange(get(url, MESSAGE_TIMEOUT), true).await?)? {
             Reply::Model(info) => Ok(info),

@@ -2,19 +2,20 @@
 
 mod endpoint;
 
+use std::net::Ipv4Addr;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
 use covey_shared::policy::Shortfall;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rand::RngExt;
-use reqwest::Url;
 use serde::Deserialize;
 use web_time::Instant;
 
 pub(crate) use self::endpoint::Endpoint;
 use crate::error::{CALLBACK, consent};
-use crate::platform::{self, Http, Incoming, Outgoing, SendError, TokenSource};
+use crate::platform::{self, Http, Incoming, Outgoing, SendError, TokenSource, Url};
 use crate::progress::Reporter;
 use crate::{Error, Progress};
 
@@ -25,6 +26,8 @@ const MESSAGE_TIMEOUT: Duration = Duration::from_secs(45);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const LONGEST_RETRY_AFTER: u64 = 60 * 60;
 const MOST_REDIRECTS: u32 = 5;
+/// All but RFC 3986's unreserved characters.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Doubling pauses with jitter, so that clients do not return to a restarted server all at once.
 pub(crate) struct Backoff(Duration);
@@ -71,10 +74,18 @@ struct Errand {
 
 /// Whether the server is on this machine. The URL's parser gives each host one spelling.
 pub fn is_local(server: &str) -> bool {
-    Url::parse(server).is_ok_and(|url| match (url.domain(), url.host_str()) {
-        (Some(domain), _) => domain == "localhost",
-        (None, address) => address.is_some_and(|own| own.starts_with("127.") || own == "[::1]"),
-    })
+    let is_loopback = |host: &str| {
+        matches!(host, "localhost" | "[::1]")
+            || host.parse::<Ipv4Addr>().is_ok_and(|address| address.is_loopback())
+    };
+    Url::parse(server).is_ok_and(|url| url.host_str().is_some_and(is_loopback))
+}
+
+/// The URL with one more field in its query.
+fn with_query(url: &Url, key: &str, value: &str) -> Url {
+    let joint = if url.as_str().contains('?') { '&' } else { '?' };
+    let text = format!("{}{joint}{key}={}", url.as_str(), utf8_percent_encode(value, ESCAPED));
+    Url::parse(&text).expect("a URL stays one with escaped text after it")
 }
 
 /// The connection to one aggregator.
@@ -134,13 +145,14 @@ impl Transport {
 
     /// The URL of a route. Each segment is escaped, so a name cannot change the path.
     pub fn url(&self, segments: &[&str]) -> Url {
-        let mut url = self.server.clone();
-        url.path_segments_mut()
-            .expect("an HTTP URL has a path")
-            .pop_if_empty()
-            .push("v1")
-            .extend(segments);
-        url
+        let base = self.server.as_str().split(['?', '#']).next().unwrap_or_default();
+        let mut text = format!("{}/v1", base.strip_suffix('/').unwrap_or(base));
+        // These two keep their meaning in a path even when they are escaped.
+        for segment in segments.iter().filter(|&&segment| !matches!(segment, "." | "..")) {
+            text.push('/');
+            text.extend(utf8_percent_encode(segment, ESCAPED));
+        }
+        Url::parse(&text).expect("a URL stays one with escaped text after it")
     }
 
     /// Retries for up to `patience`, or without end if that is `None`.
@@ -170,7 +182,7 @@ impl Transport {
     }
 
     fn given_up(&self, Setback { cause, is_token, .. }: Setback) -> Error {
-        Error::Network { url: self.server.to_string(), cause, is_token }
+        Error::Network { url: self.server.as_str().into(), cause, is_token }
     }
 
     /// Without an errand, it only gets a token.
@@ -281,8 +293,8 @@ impl Transport {
     /// Only a download follows a redirect, since its hash vouches for it. The policy was chosen for
     /// the server's URL, and a redirect may lead to another host, or off HTTPS.
     async fn send(&self, mut request: Outgoing) -> Result<Result<Incoming, String>, Error> {
-        if request.body.is_some() {
-            request.url = self.steer(request.url);
+        if let (Some(_), Some(via)) = (&request.body, *lock(&self.via)) {
+            request.url = with_query(&request.url, "via", &via.to_string());
         }
         for _ in 0..=MOST_REDIRECTS {
             let response = match self.http.send(request.clone()).await {
@@ -307,16 +319,8 @@ impl Transport {
         Err(Error::Policy(format!(
             "{} redirects, which may lead to another host or off HTTPS. Connect to the aggregator's \
              own address, or have a proxy there pass the requests on",
-            self.server
+            self.server.as_str()
         )))
-    }
-
-    fn steer(&self, mut url: Url) -> Url {
-        if let Some(via) = *lock(&self.via) {
-            let query = url.query().map_or(String::new(), |query| format!("{query}&"));
-            url.set_query(Some(&format!("{query}via={via}")));
-        }
-        url
     }
 
     async fn token(&self) -> Result<Option<String>, Error> {
