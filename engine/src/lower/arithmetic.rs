@@ -14,6 +14,7 @@ pub const OPERATORS: Table = &[
     ("Cos", |node| unary(node, Func::Cos)),
     ("Div", |node| binary(node, Func::Div, IntFunc::Div)),
     ("Erf", |node| unary(node, Func::Erf)),
+    ("Erfc", complement),
     ("Exp", |node| unary(node, Func::Exp)),
     ("Floor", |node| unary(node, Func::Floor)),
     ("Log", log),
@@ -160,6 +161,13 @@ fn square_root(node: &mut Node) -> Result<Outputs> {
     } else {
         unary(node, Func::Sqrt)
     }
+}
+
+/// ONNX has no `Erfc`, but tf2onnx leaves TensorFlow's in the file, for Keras's `gelu`.
+fn complement(node: &mut Node) -> Result<Outputs> {
+    let x = node.tensor(0)?;
+    let erf = node.tape.unary(Func::Erf, x)?;
+    Ok(node.tape.scalar_with(Func::Sub, 1.0, erf)?.into())
 }
 
 fn ceil(node: &mut Node) -> Result<Outputs> {

@@ -12,6 +12,7 @@ pub const OPERATORS: Table = &[
     ("Gather", gather),
     ("GatherElements", gather_elements),
     ("GatherND", gather_nd),
+    ("OneHot", one_hot),
     ("ScatterND", scatter_nd),
     ("Slice", slice),
     ("Trilu", triangle),
@@ -200,6 +201,24 @@ fn slice(node: &mut Node) -> Result<Outputs> {
         pick(node, axis, &[taken], &|entry| (start + entry as i64 * step) as usize)?;
     }
     Ok(node.value(0)?.into())
+}
+
+/// A negative index counts from the end, and one that is out of range marks nothing.
+fn one_hot(node: &mut Node) -> Result<Outputs> {
+    let (indexes, mut shape, values) = (node.any(0)?, node.shape(0)?, node.any(2)?);
+    let (depth, axis) = (node.number(1)? as usize, axis(node.int("axis", -1), shape.len() + 1)?);
+    ensure!(depth > 0 && node.shape(2)? == [2], "it needs a depth above 0, and two values");
+    shape.insert(axis, 1);
+    let tape = &mut *node.tape;
+    let indexes = tape.reshape(indexes, &shape)?;
+    let places = tape.iota(depth, axis, shape.len())?;
+    let from_end = tape.with_scalar(Func::Sub, places, depth as f32)?;
+    let forwards = tape.binary(Func::Equal, indexes, places)?;
+    let backwards = tape.binary(Func::Equal, indexes, from_end)?;
+    let is_marked = tape.binary(Func::Max, forwards, backwards)?;
+    let (off, on) = (tape.slice(values, 0, 0, 1)?, tape.slice(values, 0, 1, 1)?);
+    let chosen = tape.select(is_marked, on, off)?;
+    Ok(node.like(2, chosen)?.into())
 }
 
 fn triangle(node: &mut Node) -> Result<Outputs> {

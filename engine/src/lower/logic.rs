@@ -2,11 +2,11 @@
 
 use super::{Node, Outputs, Table, Value};
 use crate::error::Result;
-use crate::ir::{self, Bounds, Func, Id, Tape};
+use crate::ir::{self, Bounds, Func, Id, IntFunc, Tape};
 use crate::onnx::notes;
 
 pub const OPERATORS: Table = &[
-    ("And", |node| test(node, |tape, a, b| tape.binary(Func::Min, a, b))),
+    ("And", both),
     ("Equal", |node| test(node, |tape, a, b| tape.binary(Func::Equal, a, b))),
     ("Greater", |node| test(node, |tape, a, b| tape.binary(Func::Less, b, a))),
     ("GreaterOrEqual", |node| test(node, |tape, a, b| tape.binary(Func::AtMost, b, a))),
@@ -26,6 +26,13 @@ fn test(node: &mut Node, apply: fn(&mut Tape, Id, Id) -> Result<Id>) -> Result<O
     let (a, b) = node.tape.comparable(a, b)?;
     let y = apply(node.tape, a, b)?;
     Ok(boolean(node.tape, y))
+}
+
+/// A product, because the TorchScript exporter takes a running sum of booleans for booleans, and
+/// so writes `mask.cumsum(1) * mask` as `And`.
+fn both(node: &mut Node) -> Result<Outputs> {
+    let (a, b) = (node.any(0)?, node.any(1)?);
+    Ok(Value::Whole(node.tape.exact(IntFunc::Mul, a, b)?).into())
 }
 
 fn boolean(tape: &mut Tape, x: Id) -> Outputs {

@@ -13,8 +13,20 @@ pub const OPERATORS: Table = &[
     ("SoftmaxCrossEntropyLoss", cross_entropy),
 ];
 
+/// ONNX allows only indexes, but PyTorch's exporters also pass on a probability for each class.
+fn is_soft(node: &Node) -> Result<bool> {
+    let shape = node.shape(0)?;
+    Ok(node.value(1)?.is_float() && shape.len() >= 2 && node.shape(1)? == shape)
+}
+
 fn scores(node: &mut Node) -> Result<Id> {
     let (shape, labels) = (node.shape(0)?, node.shape(1)?);
+    // Only the rewriting of `label_smoothing` gives such labels to this operator.
+    ensure!(
+        !is_soft(node)?,
+        "probabilities as labels cannot be smoothed here; smooth them in the data, and leave out \
+         label_smoothing"
+    );
     ensure!(
         shape.len() >= 2 && labels == [&shape[..1], &shape[2..]].concat(),
         "labels of shape {labels:?} do not fit scores of shape {shape:?}"
@@ -24,9 +36,27 @@ fn scores(node: &mut Node) -> Result<Id> {
 }
 
 fn cross_entropy(node: &mut Node) -> Result<Outputs> {
-    let logits = scores(node)?;
+    let is_soft = is_soft(node)?;
+    let logits = if is_soft { node.tensor(0)? } else { scores(node)? };
     let logs = log_probabilities(node.tape, logits, 1)?;
-    Ok(Outputs(vec![Value::Float(likelihood(node, logs)?), Value::Float(logs)]))
+    let loss = if is_soft { expectation(node, logs)? } else { likelihood(node, logs)? };
+    Ok(Outputs(vec![Value::Float(loss), Value::Float(logs)]))
+}
+
+/// With probabilities as labels, PyTorch's mean counts each example once, whatever the weights.
+fn expectation(node: &mut Node, logs: Id) -> Result<Id> {
+    let (labels, mut shape, by_class) = (node.any(1)?, node.shape(1)?, node.optional(2)?);
+    let [rows, classes, inner] = around(&shape, 1);
+    let tape = &mut *node.tape;
+    let terms = tape.binary(Func::Mul, logs, labels)?;
+    let mut terms = tape.reshape(terms, &[rows, classes, inner])?;
+    if let Some(by_class) = by_class {
+        let by_class = tape.reshape(by_class, &[classes, 1])?;
+        terms = tape.binary(Func::Mul, terms, by_class)?;
+    }
+    let (sums, counts) = (tape.sum(terms, &[1])?, tape.filled(1.0, &[rows, 1, inner])?);
+    shape.remove(1);
+    reduce(node, sums, counts, &shape)
 }
 
 fn likelihood(node: &mut Node, logs: Id) -> Result<Id> {
@@ -37,7 +67,6 @@ fn likelihood(node: &mut Node, logs: Id) -> Result<Id> {
         "the weights do not fit the classes"
     );
     let ignored = node.attribute("ignore_index").map(|label| label.i() as f32);
-    let reduction = node.text("reduction").unwrap_or(b"mean");
     let tape = &mut *node.tape;
 
     let labels = tape.reshape(labels, &[rows, 1, inner])?;
@@ -60,9 +89,16 @@ fn likelihood(node: &mut Node, logs: Id) -> Result<Id> {
     // The class that stands in for an ignored label may be masked with minus infinity.
     let picked = tape.binary(Func::Unless, picked, is_ignored)?;
     let weighted = tape.binary(Func::Mul, picked, weights)?;
+    reduce(node, weighted, weights, &shape)
+}
+
+/// Takes the weighted log-likelihoods and their weights, both as `[rows, 1, inner]`.
+fn reduce(node: &mut Node, weighted: Id, weights: Id, shape: &[usize]) -> Result<Id> {
+    let reduction = node.text("reduction").unwrap_or(b"mean");
+    let tape = &mut *node.tape;
     let losses = tape.unary(Func::Neg, weighted)?;
     let total = match reduction {
-        b"none" => return tape.reshape(losses, &shape),
+        b"none" => return tape.reshape(losses, shape),
         b"sum" => tape.sum(losses, &[0, 2])?,
         b"mean" => {
             let (total, count) = (tape.sum(losses, &[0, 2])?, tape.sum(weights, &[0, 2])?);

@@ -20,6 +20,7 @@ mod recurrent;
 mod reduce;
 mod shape;
 mod singular;
+mod trigonometry;
 mod widths;
 mod window;
 
@@ -29,7 +30,7 @@ pub use forward::{Forward, Mode, Source, Training, forward};
 use node::{Node, Outputs, Value};
 
 use crate::error::{Error, Result};
-use crate::onnx::{self, proto};
+use crate::onnx::{self, notes, proto};
 
 type Lowering = fn(&mut Node) -> Result<Outputs>;
 type Table = &'static [(&'static str, Lowering)];
@@ -48,6 +49,7 @@ const TABLES: &[Table] = &[
     recurrent::OPERATORS,
     reduce::OPERATORS,
     shape::OPERATORS,
+    trigonometry::OPERATORS,
     window::OPERATORS,
 ];
 
@@ -63,7 +65,8 @@ pub fn keeps_axes(node: &proto::Node) -> bool {
     others.contains(&node.op_type.as_str())
         || node.op_type.ends_with("Pool")
         || matches!(node.op_type.as_str(), "GroupNormalization" | "InstanceNormalization")
-        || find(&[activation::OPERATORS, arithmetic::OPERATORS], node).is_some()
+        || find(&[activation::OPERATORS, arithmetic::OPERATORS, trigonometry::OPERATORS], node)
+            .is_some()
 }
 
 #[cfg(test)]
@@ -71,18 +74,23 @@ pub fn operators() -> impl Iterator<Item = &'static str> {
     TABLES.iter().copied().flatten().map(|&(name, _)| name)
 }
 
-/// Refuses a graph with operators that have no lowering, and names them all.
+/// Refuses a graph with operators that have no lowering, and names them all, each with the first
+/// module that uses it.
 pub fn check_operators(graph: &proto::Graph) -> Result<()> {
     const MOST_NAMED: usize = 200;
-    let mut missing: Vec<String> = Vec::new();
+    let (mut missing, mut named): (Vec<String>, Vec<String>) = Default::default();
     for node in graph.node.iter().filter(|node| find(TABLES, node).is_none()) {
         let name = match onnx::is_standard(&node.domain) {
             true => node.op_type.clone(),
             false => format!("{}.{}", node.domain, node.op_type),
         };
         if missing.len() < MOST_NAMED && !missing.contains(&name) {
+            named.push(match notes::module(node).strip_suffix('.') {
+                Some(module) => format!("{name} (in \"{module}\")"),
+                None => name.clone(),
+            });
             missing.push(name);
         }
     }
-    if missing.is_empty() { Ok(()) } else { Err(Error::UnsupportedOperator(missing.join(", "))) }
+    if missing.is_empty() { Ok(()) } else { Err(Error::UnsupportedOperator(named.join(", "))) }
 }

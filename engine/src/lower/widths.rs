@@ -45,6 +45,7 @@ impl<'a> Widths<'a> {
                 attributes.find_map(|one| one.t.as_ref()).map_or(0, |value| value.data_type)
             }
             "CastLike" | "Where" => self.of(node.input.get(1)),
+            "OneHot" => self.of(node.input.get(2)),
             "Shape" | "Size" | "ArgMax" | "ArgMin" | "EyeLike" => proto::INT64,
             _ => self.of(node.input.first()),
         };

@@ -119,6 +119,19 @@ fn the_onnx_cases_pass_as_kernels_and_when_folded() {
 }
 
 #[test]
+fn erfc_is_the_c_library_s() {
+    let mut case = cases().into_iter().find(|case| case.graph.name == "test_erf").unwrap();
+    case.graph.node[0].op_type = "Erfc".into();
+    let x = numbers(&Known::read(&case.graph.initializer[0]).unwrap());
+    case.graph.initializer[1].raw_data =
+        x.iter().flat_map(|&x| libm::erfcf(x).to_le_bytes()).collect();
+    let ((source, buffers), mut runs) = (with_buffers(&case).unwrap(), 0);
+    for (name, mut device) in machines(&[]) {
+        assert_eq!(check(&source, &buffers, &mut device, &mut runs), Ok(None), "{name}");
+    }
+}
+
+#[test]
 fn every_operator_has_a_case_and_is_in_the_manual() {
     // ONNX's cases for these give or take a sequence. The "decoder" fixture has both.
     let decoder =
@@ -128,7 +141,9 @@ fn every_operator_has_a_case_and_is_in_the_manual() {
         cases().into_iter().flat_map(|case| case.graph.node).chain(sequences).collect();
     let manual = include_str!("../../../docs/engine.md");
     for name in lower::operators() {
-        assert!(nodes.iter().any(|node| node.op_type == name), "no case uses {name}");
+        // `Erfc` is not ONNX's, and has a test of its own.
+        let has_case = name == "Erfc" || nodes.iter().any(|node| node.op_type == name);
+        assert!(has_case, "no case uses {name}");
         assert!(manual.contains(&format!("`{name}`")), "docs/engine.md leaves out {name}");
     }
 }

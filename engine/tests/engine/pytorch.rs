@@ -98,6 +98,7 @@ cases! {
     hashing hashing_optimized hashing_legacy buckets buckets_legacy singular singular_legacy
     left_padded left_padded_23 left_padded_optimized left_padded_legacy
     binary_cross_entropy mse mae hinge hinge_zero_one multi_margin
+    angles positions_legacy soft_labels
     ranking ranking_scalar contrastive saturated second_output
     sgd_decay sgd_clipped momentum momentum_tuned adam adam_decay adamw adamw_frozen
     proximal proximal_clipped
