@@ -6,7 +6,7 @@ import { once } from "node:events";
 import { chownSync, closeSync, mkdtempSync, openSync, readFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { Stop, output } from "./run.mjs";
@@ -90,7 +90,7 @@ export async function freePort() {
  */
 export async function startDaemon(program, args, { folder, signal, ready }) {
   // A pipe would fill while this process waits for another, and block the server.
-  const logFile = join(folder, `${program}.log`);
+  const logFile = join(folder, `${basename(program)}.log`);
   const [file, log] = [openSync(logFile, "a"), () => readFileSync(logFile, "utf8")];
   const child = spawn(program, args, {
     ...account,

@@ -7,7 +7,14 @@ import { ensurePython } from "./python.mjs";
 import { useReleasedPackage } from "./released.mjs";
 import { main, root } from "./run.mjs";
 import { ensurePgBouncer, ensureServices } from "./services.mjs";
-import { ensureChromium, ensurePackages, ensureVulkan, useFakeTime, usePython } from "./setup.mjs";
+import {
+  ensureChromium,
+  ensureFirefox,
+  ensurePackages,
+  ensureVulkan,
+  useFakeTime,
+  usePython,
+} from "./setup.mjs";
 
 /** Gives a Python that has Prometheus's parser and a JWT library, which check Covey's own. */
 export function useOperatorPython() {
@@ -16,6 +23,7 @@ export function useOperatorPython() {
 
 await main(import.meta.url, () => {
   ensureChromium();
+  ensureFirefox();
   ensureVulkan();
   ensurePackages(join(root, "tests", "packaging"));
   ensurePython();

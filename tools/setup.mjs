@@ -111,13 +111,34 @@ export function ensureRust() {
   }
 }
 
+/**
+ * The first of these programs on the PATH, or else the app at that path of a Mac.
+ * @param {string[]} names
+ * @param {string} app
+ */
+function findBrowser(names, app) {
+  const folders = (process.env.PATH ?? "").split(delimiter);
+  return [...names.flatMap((name) => folders.map((folder) => join(folder, name))), app].find(existsSync);
+}
+
 /** @returns {string | undefined} */
 export function findChromium() {
-  if (process.env.CHROMIUM) return process.env.CHROMIUM;
-  const folders = (process.env.PATH ?? "").split(delimiter);
-  const names = ["chromium", "chromium-browser", "google-chrome"];
-  const paths = names.flatMap((name) => folders.map((folder) => join(folder, name)));
-  return [...paths, "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"].find(existsSync);
+  const app = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome";
+  return process.env.CHROMIUM || findBrowser(["chromium", "chromium-browser", "google-chrome"], app);
+}
+
+/** @returns {string | undefined} */
+export function findFirefox() {
+  const app = "/Applications/Firefox.app/Contents/MacOS/firefox";
+  return process.env.FIREFOX || findBrowser(["firefox", "firefox-esr"], app);
+}
+
+export function ensureFirefox() {
+  if (!findFirefox()) tryApt(["firefox-esr"]);
+  if (!findFirefox())
+    throw new Stop(
+      "The tests need Firefox. Run `sudo apt-get install firefox-esr`, or set FIREFOX to its path.",
+    );
 }
 
 export function ensureChromium() {

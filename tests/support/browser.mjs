@@ -26,19 +26,26 @@ export function launch({ webgpu = true } = {}) {
   });
 }
 
-/** Serves the checkout on loopback, with any more `folders` under their keys, and opens tabs on it. */
-export async function startBrowser(options) {
+/** Serves the checkout on loopback, with `page` at its root and any more `folders` under their keys. */
+export async function serveCheckout({ page = PAGE, folders, onPost } = {}) {
   const site = createServer(async (request, response) => {
+    if (onPost && request.method === "POST") return onPost(request, response);
     const { pathname } = new URL(request.url, "http://127.0.0.1");
     const [, first, ...rest] = pathname.split("/");
-    const file = join(options?.folders?.[first] ?? join(root, first), ...rest);
-    const body = pathname === "/" ? PAGE : await readFile(file).catch(() => undefined);
+    const file = join(folders?.[first] ?? join(root, first), ...rest);
+    const body = pathname === "/" ? page : await readFile(file).catch(() => undefined);
     response
       .writeHead(body ? 200 : 404, { "content-type": TYPES[extname(pathname)] ?? "text/html" })
       .end(body);
   });
   await once(site.listen(0, "127.0.0.1"), "listening");
-  const origin = `http://127.0.0.1:${site.address().port}`;
+  return { origin: `http://127.0.0.1:${site.address().port}`, close: () => site.close() };
+}
+
+/** Opens tabs on the checkout. */
+export async function startBrowser(options) {
+  const site = await serveCheckout(options);
+  const { origin } = site;
   const browser = await launch(options);
   const context = await browser.newContext();
   return {
