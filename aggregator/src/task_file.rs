@@ -26,7 +26,7 @@ pub const MAX_MODEL_BYTES: u64 = 512 << 20;
 
 pub struct TaskFile {
     pub task: Task,
-    /// With the parameters of `train.freeze` and `train.local`, and any tables, frozen.
+    /// With what `train.trainable`, `train.freeze` and `train.local` say, and any tables, frozen.
     pub graph: Graph,
     pub test: Option<TestSet>,
     /// Of the model's file.
@@ -37,10 +37,10 @@ pub struct TaskFile {
 /// their hash, so that it still matches when a later release adds a key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
-    task: Box<Task>,
-    model: Digest,
-    weights: Digest,
-    test: Option<Digest>,
+    pub task: Box<Task>,
+    pub model: Digest,
+    pub weights: Digest,
+    pub test: Option<Digest>,
 }
 
 impl Fingerprint {
@@ -111,12 +111,7 @@ impl TaskFile {
     }
 
     /// Takes the graph as its file has it, with nothing frozen.
-    pub fn new(
-        task: Task,
-        mut graph: Graph,
-        source: Digest,
-        test: Option<TestSet>,
-    ) -> Result<Self> {
+    pub fn new(task: Task, graph: Graph, source: Digest, test: Option<TestSet>) -> Result<Self> {
         let unknown = |key, error| TaskError::value(key, format!("is wrong: {error}"));
         if let training::Loss::Named(name) = &task.train.loss {
             name.parse::<Loss>().map_err(|error| unknown("train.loss", error))?;
@@ -126,10 +121,10 @@ impl TaskFile {
             .parse::<Optimizer>()
             .map_err(|error| unknown("train.optimizer", error))?;
 
-        if !task.train.freeze.is_empty() {
-            graph =
-                graph.freeze(&task.train.freeze).map_err(|error| unknown("train.freeze", error))?;
-        }
+        let graph = (graph.train_only(&task.train.trainable))
+            .map_err(|error| unknown("train.trainable", error))?;
+        let graph =
+            graph.freeze(&task.train.freeze).map_err(|error| unknown("train.freeze", error))?;
         let graph =
             graph.set_aside(&task.train.local).map_err(|error| unknown("train.local", error))?;
         let tables = Vec::from_iter(task.tables.keys().map(String::as_str));
@@ -205,15 +200,28 @@ pub fn read_task(path: &Path) -> Result<(Vec<u8>, Task)> {
     parse_task(&bytes).map(|task| (bytes, task))
 }
 
-/// An ONNX file, and the files beside it that turn out to hold its weights.
 pub fn read_model(path: &Path) -> Result<(ModelFiles, Graph)> {
+    let (files, graph) = read_and_judge(path)?;
+    Ok((files, graph?))
+}
+
+/// For a server to judge, which may have a run that began with a file that is now refused.
+pub fn read_model_files(path: &Path) -> Result<ModelFiles> {
+    Ok(read_and_judge(path)?.0)
+}
+
+/// An ONNX file, and the files beside it that turn out to hold its weights.
+fn read_and_judge(path: &Path) -> Result<(ModelFiles, Result<Graph>)> {
     let (bytes, mut external) = (read_limited(path, MAX_MODEL_BYTES)?, BTreeMap::new());
+    let mut is_whole = true;
     let graph = Graph::from_onnx_with(&bytes, &mut |name| {
         let beside = read_limited(&path.with_file_name(name), MAX_MODEL_BYTES);
+        is_whole &= beside.is_ok();
         let beside = beside.map_err(|error| error.to_string())?;
         external.insert(name.into(), Bytes::copy_from_slice(&beside));
         Ok(beside)
-    })?;
+    });
+    let graph = if is_whole { graph.map_err(Into::into) } else { Ok(graph?) };
     Ok((ModelFiles { name: "model.onnx".into(), bytes: bytes.into(), external }, graph))
 }
 

@@ -110,6 +110,8 @@ pub struct FitOptions {
     pub output: Option<String>,
     /// Patterns as for [`Graph::freeze`](crate::Graph::freeze), for this fit only.
     pub freeze: Vec<String>,
+    /// Likewise for [`Graph::train_only`](crate::Graph::train_only).
+    pub trainable: Vec<String>,
 }
 
 impl Default for FitOptions {
@@ -130,6 +132,7 @@ impl Default for FitOptions {
             ignore_label: Some(-100),
             output: None,
             freeze: Vec::new(),
+            trainable: Vec::new(),
         }
     }
 }

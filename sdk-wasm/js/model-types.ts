@@ -134,6 +134,8 @@ export interface FitOptions {
   proximal?: number | undefined;
   /** Parameters to leave as they are: names, prefixes up to a dot, or patterns with `*`. */
   freeze?: readonly string[] | undefined;
+  /** The opposite of `freeze`: only these parameters train. Default: all. */
+  trainable?: readonly string[] | undefined;
   /** Default: 0.01. */
   learningRate?: number | undefined;
   /** Passes over the data. Default: 1. */

@@ -40,6 +40,11 @@ const visit = {
   ...watched,
 };
 
+const patterns: Rule = [
+  "a list of names",
+  (value) => Array.isArray(value) && value.every((name) => typeof name === "string"),
+];
+
 const RULES = {
   connect: {
     token: ofType("string", "function"),
@@ -83,10 +88,8 @@ const RULES = {
     weightDecay: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
     maxGradNorm: number("a positive number", (n) => n > 0),
     proximal: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
-    freeze: [
-      "a list of names",
-      (value) => Array.isArray(value) && value.every((name) => typeof name === "string"),
-    ],
+    freeze: patterns,
+    trainable: patterns,
     optimizer: text,
     learningRate: number("a finite number from 0", (n) => n >= 0 && n < Infinity),
     epochs: count(1),

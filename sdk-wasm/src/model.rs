@@ -32,6 +32,7 @@ pub fn fit_options(training: &Training, seed: u64) -> EngineResult<FitOptions> {
         shuffle: training.shuffle,
         max_steps: training.max_steps.map(u64::from),
         freeze: training.freeze.clone(),
+        trainable: training.trainable.clone(),
         seed,
     })
 }

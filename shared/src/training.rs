@@ -36,6 +36,8 @@ pub struct Training {
     pub max_steps: Option<u32>,
     /// Not in a plan: a task's graph comes with these parameters frozen already.
     pub freeze: Vec<String>,
+    /// Likewise: with any patterns here, all other parameters are frozen.
+    pub trainable: Vec<String>,
     /// Likewise, the graph marks these as trained and kept on the device.
     pub local: Vec<String>,
 }
@@ -58,6 +60,7 @@ impl Default for Training {
             shuffle: true,
             max_steps: None,
             freeze: Vec::new(),
+            trainable: Vec::new(),
             local: Vec::new(),
         }
     }

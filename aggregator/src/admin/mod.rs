@@ -1,6 +1,7 @@
 //! What an operator does to a task: makes it, changes it, starts it again and gives it weights.
 //! The routes in `http/admin` and `covey serve` both come here.
 
+mod earlier;
 mod import;
 pub mod replies;
 pub mod scorer;
@@ -13,6 +14,7 @@ use covey_engine::Graph;
 use covey_shared::data::Data;
 use covey_shared::{Code, Refusal, weights};
 
+pub use self::earlier::ServedFile;
 pub use self::import::float_values;
 use self::replies::Notes;
 use self::settings::log_changes;
@@ -59,7 +61,7 @@ pub async fn update(
     submission: Submission,
     weakening: Weakening,
 ) -> Result<Vec<String>, Refusal> {
-    let mut proposal = submission.propose_for(store, setup).await?;
+    let mut proposal = earlier::propose(store, setup, submission).await?;
     store.mend(&setup.stored, &proposal.blobs()).await.map_err(refusal)?;
     if !adds_up(setup, &proposal) {
         return Err(Code::Conflict.because(

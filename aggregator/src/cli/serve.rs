@@ -18,14 +18,13 @@ use super::stop::Signals;
 use super::{Output, TOKEN_VARIABLE};
 use crate::access::tls::TlsArgs;
 use crate::access::{ClientTokens, TokenArgs};
-use crate::admin::Weakening;
+use crate::admin::{ServedFile, Weakening};
 use crate::cluster::Membership;
 use crate::collector::Collector;
 use crate::http::{Access, Clients, Limits, monitor, parse_network};
 use crate::kernels::Kernels;
 use crate::server::Server;
 use crate::store::{Location, Proposal, Store};
-use crate::task_file::Definition;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -100,12 +99,17 @@ fn parse_origin(text: &str) -> Result<HeaderValue> {
 }
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
-    let read = |path: &PathBuf| Definition::read(path).map(Definition::served);
-    let files: Vec<Proposal> = args.tasks.iter().map(read).collect::<Result<_>>()?;
+    let folder = &args.data_dir;
+    let location = Location {
+        folder: folder.clone(),
+        database_url: args.database_url,
+        blob_url: args.blob_url,
+    };
+    let read = |path: &PathBuf| ServedFile::read(path, location.require_data().is_ok());
+    let files: Vec<ServedFile> = args.tasks.iter().map(read).collect::<Result<_>>()?;
     let mut names = HashSet::new();
-    for Proposal { task, warnings, .. } in &files {
-        warnings.iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
-        ensure!(names.insert(&task.name), "two task files have the `name` {:?}", task.name);
+    for ServedFile { name, .. } in &files {
+        ensure!(names.insert(name), "two task files have the `name` {name:?}");
     }
     let cannot_listen = || format!("cannot listen on {}", args.listen);
     let addresses: Vec<_> = lookup_host(&args.listen).await.with_context(cannot_listen)?.collect();
@@ -113,17 +117,17 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let clients = clients(args.tokens.load().await?, args.allow_anonymous, is_local)?;
     let certificate = args.tls.load().await?;
     let listener = TcpListener::bind(&*addresses).await.with_context(cannot_listen)?;
-    let folder = &args.data_dir;
-    let location = Location {
-        folder: folder.clone(),
-        database_url: args.database_url,
-        blob_url: args.blob_url,
-    };
     location.require_unmoved()?;
     let store = Store::open(&location).await?;
     store.find_schemas().await?;
+    let mut proposals = Vec::new();
     for file in files {
-        crate::admin::register(&store, &file, args.weakening).await?;
+        proposals.extend(file.proposal(&store).await?);
+    }
+    for proposal in proposals {
+        let Proposal { task, warnings, .. } = &proposal;
+        warnings.iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
+        crate::admin::register(&store, &proposal, args.weakening).await?;
     }
     let admin_token = admin_token(&store, folder, is_local).await?;
     let access =

@@ -15,7 +15,7 @@ use super::{Output, statistics, task_text};
 use crate::admin::Weakening;
 use crate::admin::replies::{Changed, EvaluationList, PAGE, Summary, TaskList, TaskStatus};
 use crate::admin::test_set::TestSet;
-use crate::task_file::{read_model, read_task};
+use crate::task_file::{read_model_files, read_task};
 
 /// How long `covey task show` waits for the task's blobs to be read.
 const VERIFY_LIMIT: Duration = Duration::from_secs(20);
@@ -251,8 +251,9 @@ impl Settings {
         }
         let given = |pointer| patch.pointer(pointer).map(|path| path.as_str().map(PathBuf::from));
         if let Some(path) = given("/model").unwrap_or(model) {
-            let read = read_model(&path).with_context(|| format!("`model` {}", path.display()));
-            form = with_model(form, read?.0);
+            let read =
+                read_model_files(&path).with_context(|| format!("`model` {}", path.display()));
+            form = with_model(form, read?);
         }
         if let Some(path) = given("/test/data").unwrap_or(test) {
             for (name, bytes) in TestSet::read(&path)?.files()? {

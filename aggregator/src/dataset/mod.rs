@@ -43,7 +43,8 @@ pub struct Terms {
 impl Terms {
     /// For a graph that is frozen already, as a client has it.
     pub fn of(task: &Task, graph: Graph) -> Result<Self> {
-        let options = FitOptions { freeze: Vec::new(), ..covey_sdk::fit_options(&task.train, 0)? };
+        let stated = covey_sdk::fit_options(&task.train, 0)?;
+        let options = FitOptions { freeze: Vec::new(), trainable: Vec::new(), ..stated };
         Ok(Self { data: task.data.clone(), graph, options })
     }
 }

@@ -4,9 +4,10 @@
 use std::collections::{HashMap, HashSet};
 
 use super::restore::{Origin, Restorer, recurrent_names};
-use super::{Warnings, changed, is_uniform, statistics};
+use super::{Findings, changed, is_uniform, label, modes, statistics};
 use crate::error::{Error, Result};
 use crate::onnx::notes::{self, Call};
+use crate::onnx::refusals::When;
 use crate::onnx::roles::{Role, Roles};
 use crate::onnx::{EXPORT_LINE, proto};
 
@@ -65,15 +66,14 @@ impl<'a> Listed<'a> {
     }
 }
 
-pub fn roles(graph: &mut proto::Graph, signature: &str, warnings: &mut Warnings) -> Result<Roles> {
+pub fn roles(graph: &mut proto::Graph, signature: &str, findings: &mut Findings) -> Result<Roles> {
     let listed = Listed::new(signature);
     restore(graph, &listed)?;
-    mark(graph, warnings);
-    check_gradients(graph, &listed, warnings);
-    let constants = check_constants(graph, &listed, warnings)?;
+    check_mutations(graph, &listed, findings);
+    let constants = check_constants(graph, &listed, findings)?;
 
     let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| &tensor.name[..]).collect();
-    let statistics: HashSet<&str> = statistics(graph).collect();
+    let statistics: HashSet<&str> = graph.node.iter().flat_map(statistics).collect();
     let mut used = HashSet::new();
     // A module that reads another's parameter, under a name that it has too, is tied to it.
     let mut ties: HashMap<String, &str> = HashMap::new();
@@ -89,7 +89,7 @@ pub fn roles(graph: &mut proto::Graph, signature: &str, warnings: &mut Warnings)
         && !constants
         && all_notes.clone().all(|note| !note.key.starts_with("pkg.onnxscript."));
 
-    let (mut roles, mut absent, mut mutated) = (Roles::new(), Vec::new(), Vec::new());
+    let (mut roles, mut absent) = (Roles::new(), Vec::new());
     for &Line { kind, name, is_saved, .. } in &listed.lines {
         let is_counter = name.ends_with("num_batches_tracked");
         let is_running = name.ends_with("running_mean") || name.ends_with("running_var");
@@ -109,23 +109,17 @@ pub fn roles(graph: &mut proto::Graph, signature: &str, warnings: &mut Warnings)
                 return Err(changed("folded or merged the running statistic", name));
             }
             _ => {
-                absent.extend((is_saved && matches!(kind, "PARAMETER" | "BUFFER")).then_some(name));
-                let is_lost =
-                    kind == "BUFFER_MUTATION" && !is_counter && !statistics.contains(name);
-                mutated.extend(is_lost.then_some(name));
+                let is_state = is_saved && matches!(kind, "PARAMETER" | "BUFFER");
+                absent.extend(is_state.then(|| name.to_owned()));
                 continue;
             }
         };
         roles.push((name.into(), role));
     }
-    warnings.about(
+    findings.warn(
         &absent,
         "The file leaves out {}, as unused or as folded into a constant. Load the trained state \
          with load_state_dict(state, strict=False).",
-    );
-    warnings.about(
-        &mutated,
-        "The module changes {} as it runs. Covey leaves these buffers as they are.",
     );
     Ok(roles)
 }
@@ -160,10 +154,12 @@ fn restore(graph: &mut proto::Graph, listed: &Listed) -> Result<()> {
             used.iter().rfind(|name| name.ends_with(leaf)).map(|&name| name.to_owned())
         };
         let function = Call::of(&node).map_or("", |call| call.function).to_owned();
-        if function == "instance_norm" && find("running_mean").is_some() {
-            return Err(Error::UnsupportedOperator(
-                "InstanceNormalization (with track_running_stats)".into(),
-            ));
+        let has_statistics = function == "instance_norm" && find("running_mean").is_some();
+        if has_statistics && !modes::is_kept_in_eval(&node) {
+            return Err(Error::UnsupportedOperator(format!(
+                "InstanceNormalization (with track_running_stats, in \"{}\"; leave that out)",
+                label(&node)
+            )));
         }
         let mut layer = 0;
         if recurrent_names(&node, 1, 0).is_some() {
@@ -207,83 +203,67 @@ fn restore(graph: &mut proto::Graph, listed: &Listed) -> Result<()> {
     Ok(())
 }
 
-/// Keeps what the calls say about training and the nodes do not.
-fn mark(graph: &mut proto::Graph, warnings: &mut Warnings) {
-    let mut undropped = Vec::new();
-    for node in &mut graph.node {
-        let Some(call) = Call::of(node) else { continue };
-        let classes = notes::get(node, "pkg.torch.onnx.class_hierarchy").unwrap_or_default();
-        let is_positive = |text: &str| text.parse::<u32>().is_err() && text != "0.0";
-        let (note, is_undropped) = match (node.op_type.as_str(), call.function) {
-            ("Gather", "embedding") => {
-                let row = call.arguments().nth(2).filter(|row| row.parse::<u32>().is_ok());
-                (row.map(|row| (notes::PADDING, row.to_owned())), false)
-            }
-            ("Identity", "detach") => (Some((notes::DETACH, String::new())), false),
-            ("Identity", _) => (None, classes.contains("modules.dropout.")),
-            ("LSTM" | "GRU", _) => (None, call.arguments().nth_back(3).is_some_and(is_positive)),
-            ("Attention", _) => (None, call.arguments().nth(4).is_some_and(is_positive)),
-            _ => continue,
-        };
-        let module = notes::module(node).trim_end_matches('.').to_owned();
-        if is_undropped && undropped.last() != Some(&module) {
-            undropped.push(module);
-        }
-        if let Some((key, value)) = note {
-            notes::set(node, key, value);
+/// Covey moves the running statistics of a BatchNorm, and no other state that `forward` changes.
+fn check_mutations(graph: &proto::Graph, listed: &Listed, findings: &mut Findings) {
+    let statistics: HashSet<&str> = graph.node.iter().flat_map(statistics).collect();
+    let used: HashSet<&str> = graph.node.iter().flat_map(|node| listed.used_by(node)).collect();
+    let unsaved = listed.lines.iter().filter(|line| !line.is_saved).map(|line| line.name);
+    let scratch: HashSet<&str> = unsaved.filter(|name| !used.contains(name)).collect();
+    let (mut spectral, mut others) = (Vec::new(), Vec::new());
+    for &Line { name, .. } in listed.lines.iter().filter(|line| line.kind.ends_with("MUTATION")) {
+        let is_known = statistics.contains(name) || name.ends_with("num_batches_tracked");
+        if !is_known && !scratch.contains(name) && listed.kinds.contains_key(name) {
+            let is_spectral =
+                ["._u", "._v", "weight_u", "weight_v"].iter().any(|end| name.ends_with(end));
+            if is_spectral { &mut spectral } else { &mut others }.push(("", name.into()));
         }
     }
-    warnings.about(
-        &undropped,
-        "The file has no dropout for {}. If there should be some, call model.train() before the \
-         export, use an opset below 23 for attention, and put nn.Dropout between recurrent layers.",
+    findings.refuse(
+        When::Always,
+        &spectral,
+        "spectral norm changes {} in each step, which Covey does not; remove it, or use weight_norm",
     );
-}
-
-/// Warns where the module may have stopped a gradient that the file lets through.
-fn check_gradients(graph: &proto::Graph, listed: &Listed, warnings: &mut Warnings) {
-    let calls = graph.node.iter().filter_map(|node| Some((node, Call::of(node)?)));
-    let mut seen: HashSet<&str> = calls.clone().map(|(_, call)| call.result).collect();
-    seen.extend(graph.input.iter().map(|port| port.name.as_str()));
-    let (mut unrecorded, mut removed, mut named) = (Vec::new(), Vec::new(), HashSet::new());
-    for (node, call) in calls {
-        // Such a block is traced as a function of its own, whose source is generated. So is one
-        // under `autocast` or `enable_grad`, which is why this cannot simply stop the gradient.
-        let trace = notes::get(node, "pkg.torch.onnx.stack_trace").unwrap_or_default();
-        if trace.starts_with("File \"<eval_with_key>") {
-            let mut names = listed.used_by(node);
-            names.extend(names.is_empty().then_some(call.result));
-            unrecorded.extend(names.into_iter().filter(|&name| named.insert(name)));
-        }
-        // Of `detach().clone()`, only the second name is left.
-        let is_copy = |name: &&str| matches!(name.split('_').next(), Some("detach" | "clone"));
-        removed.extend(call.arguments().filter(is_copy).filter(|&name| seen.insert(name)));
-    }
-    warnings.about(
-        &unrecorded,
-        "The module seems to use {} under torch.no_grad(), which the file does not record, so \
-         Covey passes gradients through. Replace the block with .detach() on its results, or \
-         freeze its parameters.",
-    );
-    warnings.about(
-        &removed,
-        &format!(
-            "The exporter's optimizer removed {{}}. If the module calls detach(), Covey passes \
-             gradients through it; export with {EXPORT_LINE}."
-        ),
+    findings.refuse(
+        When::Always,
+        &others,
+        "the module changes {} as it runs, which Covey does not; take that change out of forward",
     );
 }
 
 /// Gives whether the optimizer left float constants, into which it may have folded parameters.
-fn check_constants(graph: &proto::Graph, listed: &Listed, warnings: &mut Warnings) -> Result<bool> {
+fn check_constants(graph: &proto::Graph, listed: &Listed, findings: &mut Findings) -> Result<bool> {
     let floats = graph.initializer.iter().filter(|tensor| tensor.data_type == proto::FLOAT);
     let constants = floats.clone().filter(|tensor| !listed.kinds.contains_key(&tensor.name[..]));
-    let suspects: Vec<&str> = constants
-        .clone()
-        .filter(|tensor| !is_uniform(tensor))
-        .map(|tensor| &tensor.name[..])
+    let sources: HashMap<&str, &str> = (graph.value_info.iter())
+        .filter_map(|value| {
+            let note =
+                value.metadata_props.iter().find(|note| note.key.ends_with("folded_from"))?;
+            Some((value.name.as_str(), note.value.as_str()))
+        })
         .collect();
-    warnings.about(
+    let (mut suspects, mut folded) = (Vec::new(), Vec::new());
+    for tensor in constants.clone() {
+        let (name, is_uniform) = (tensor.name.as_str(), is_uniform(tensor));
+        match sources.get(name) {
+            // These take only a parameter's shape or type.
+            _ if is_uniform && ["val_", "new_", "_like"].iter().any(|part| name.contains(part)) => {
+            }
+            // As in `['fc.weight', 'val_0']`.
+            Some(list) => {
+                let parameters = list.split('\'').filter(|name| listed.is_parameter(name));
+                folded.extend(parameters.map(|name| (name, name.into())));
+            }
+            None => suspects.extend((!is_uniform).then(|| name.to_owned())),
+        }
+    }
+    findings.refuse(
+        When::Gradient,
+        &folded,
+        &format!(
+            "the exporter's optimizer folded a use of {{}} into a constant; export it with {EXPORT_LINE}"
+        ),
+    );
+    findings.warn(
         &suspects,
         &format!(
             "The exporter's optimizer computed the constants {{}}, which Covey does not train. If \

@@ -6,8 +6,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::restore::{Origin, Restorer, recurrent_names, transposed};
-use super::{Warnings, by_use, changed, is_uniform};
+use super::{Findings, by_use, changed, is_uniform};
 use crate::error::Result;
+use crate::onnx::refusals::When;
 use crate::onnx::roles::{Role, Roles};
 use crate::onnx::{EXPORT_LINE, notes, proto, tensor};
 
@@ -20,11 +21,14 @@ fn is_folded(name: &str) -> bool {
     name.starts_with("onnx::") || name.starts_with("val_")
 }
 
-pub fn roles(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles> {
-    let mut ties = restore(graph, warnings)?;
-    mark_padding(graph, warnings);
+pub fn roles(graph: &mut proto::Graph, findings: &mut Findings) -> Result<Roles> {
+    let mut ties = restore(graph, findings)?;
+    mark_padding(graph, findings);
     let (mut roles, mut trained, mut fixed) = (Roles::new(), Vec::new(), Vec::new());
     let is_mask = masks(graph);
+    let losses = graph.node.iter().filter(|node| node.op_type.ends_with("Loss"));
+    let class_weights: HashSet<&str> =
+        losses.filter_map(|node| Some(&node.input.get(2)?[..])).collect();
     for ((name, mut role), tensor) in by_use(graph).into_iter().zip(&graph.initializer) {
         if is_folded(&name) {
             let is_literal = name.starts_with("val_") && tensor.dims.is_empty();
@@ -36,8 +40,13 @@ pub fn roles(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles>
         let own = name.rsplit('.').next().unwrap_or(&name);
         if role == Role::Parameter {
             let is_named = own.contains("weight") || own.contains("bias");
-            if is_mask.contains(name.as_str())
-                || (!is_named && own.split('_').any(|word| BUFFER_WORDS.contains(&word)))
+            if own == "pos_weight" || class_weights.contains(name.as_str()) {
+                // PyTorch's losses take no gradient for these.
+                role = Role::Buffer;
+            } else if is_mask.contains(name.as_str())
+                || (!is_named
+                    && !own.starts_with("log")
+                    && own.split('_').any(|word| BUFFER_WORDS.contains(&word)))
             {
                 role = Role::Buffer;
                 fixed.push(name.clone());
@@ -53,21 +62,47 @@ pub fn roles(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles>
     let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| &tensor.name[..]).collect();
     roles.extend(ties.into_iter().filter(|(name, _)| !stored.contains(name.as_str())));
 
+    check_input_scales(graph, &trained, findings);
     let doubt = "The file does not tell parameters from buffers. Covey";
     let advice = format!("To be sure, export with {EXPORT_LINE}.");
-    warnings
-        .about(&trained, &format!("{doubt} trains {{}}; freeze any that is a buffer. {advice}"));
-    warnings.about(
+    findings.warn(&trained, &format!("{doubt} trains {{}}; freeze any that is a buffer. {advice}"));
+    findings.warn(
         &fixed,
         &format!("{doubt} takes {{}} for buffers, and does not train them. {advice}"),
     );
     let has_dropout = graph.node.iter().any(|node| node.op_type == "Dropout");
     let dropout = if has_dropout { "" } else { "dropout, " };
-    warnings.0.push(format!(
+    findings.warnings.push(format!(
         "With dynamo=False the exporter removes {dropout}detach() and torch.no_grad(). If the \
          module has any, export with {EXPORT_LINE}."
     ));
     Ok(roles)
+}
+
+/// What shifts or scales an input before any layer is far more often its mean or deviation than a
+/// parameter.
+fn check_input_scales(graph: &proto::Graph, unnamed: &[String], findings: &mut Findings) {
+    let unnamed: HashSet<&str> = unnamed.iter().map(String::as_str).collect();
+    let mut raw: HashSet<&str> = graph.input.iter().map(|port| &port.name[..]).collect();
+    let mut places = Vec::new();
+    for node in graph.node.iter().filter(|node| matches!(&node.op_type[..], "Sub" | "Div" | "Mul"))
+    {
+        if let ([x, by], [result]) = (&node.input[..], &node.output[..])
+            && raw.contains(x.as_str())
+        {
+            raw.insert(result);
+            let is_statistic = node.op_type != "Mul" && unnamed.contains(by.as_str());
+            places.extend(is_statistic.then(|| (by.as_str(), by.clone())));
+        }
+    }
+    findings.refuse(
+        When::Unchosen,
+        &places,
+        &format!(
+            "the file does not say whether {{}} are parameters or buffers; list what should \
+             train in `trainable`, or export it with {EXPORT_LINE}"
+        ),
+    );
 }
 
 /// The tensors that are only compared, cast or sliced on their way to a comparison, as a causal
@@ -86,7 +121,7 @@ fn masks(graph: &proto::Graph) -> HashSet<&str> {
 }
 
 /// Gives the names that turned out to be tied to another.
-fn restore(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles> {
+fn restore(graph: &mut proto::Graph, findings: &mut Findings) -> Result<Roles> {
     let adds = graph.node.iter().filter(|node| node.op_type == "Add" && node.input.len() == 2);
     let sides = adds.flat_map(|node| [0, 1].map(|side| (&node.input[side], &node.input[1 - side])));
     let weights: HashMap<String, String> = sides
@@ -162,7 +197,7 @@ fn restore(graph: &mut proto::Graph, warnings: &mut Warnings) -> Result<Roles> {
         restorer.keep(node);
     }
     restorer.finish(graph);
-    warnings.about(
+    findings.warn(
         &guessed,
         &format!(
             "The exporter transposed and renamed some weights. Covey trains them as {{}}, which \
@@ -202,7 +237,7 @@ fn tied_table(
 }
 
 /// PyTorch fills an embedding's `padding_idx` with zeros, which is the only trace of it here.
-fn mark_padding(graph: &mut proto::Graph, warnings: &mut Warnings) {
+fn mark_padding(graph: &mut proto::Graph, findings: &mut Findings) {
     let reads_rows = |node: &proto::Node| {
         node.op_type == "Gather" && node.attribute.iter().all(|attribute| attribute.i() == 0)
     };
@@ -227,7 +262,7 @@ fn mark_padding(graph: &mut proto::Graph, warnings: &mut Warnings) {
             notes::set(node, notes::PADDING, row.to_string());
         }
     }
-    warnings.about(
+    findings.warn(
         &names,
         &format!(
             "One row of {{}} is all zeros, so Covey takes it for the padding_idx and does not train \

@@ -1,10 +1,16 @@
 //! Judges a file by who wrote it: finds its parameters, undoes what an exporter did to them where
-//! that is certain, and refuses or warns about the rest.
+//! that is certain, and refuses what would still differ. It warns only where the file cannot tell.
 
+mod adapters;
+mod arguments;
+mod build;
 mod channels;
 mod dynamo;
+mod foreign;
 mod formulas;
+mod gradients;
 mod legacy;
+mod modes;
 mod restore;
 mod ties;
 
@@ -16,41 +22,82 @@ pub use ties::mark_ties;
 
 use crate::error::{Error, Result, ensure, invalid};
 use crate::limits;
+use crate::onnx::notes::{self, Call};
+use crate::onnx::refusals::{self, Refusal, When};
 use crate::onnx::roles::{self, Role, Roles};
 use crate::onnx::tensor::{self, Known};
 use crate::onnx::{EXPORT_LINE, proto};
 
-/// Sentences for the person who exported the model.
+/// What the person who exported the model is to hear.
 #[derive(Default)]
-pub struct Warnings(pub Vec<String>);
+struct Findings {
+    warnings: Vec<String>,
+    refusals: Vec<proto::Entry>,
+}
 
-impl Warnings {
+impl Findings {
     /// One warning about all of `names`, if there are any.
-    fn about(&mut self, names: &[impl AsRef<str>], text: &str) {
-        const MOST_NAMED: usize = 8;
-        let named: Vec<&str> = names.iter().take(MOST_NAMED).map(AsRef::as_ref).collect();
-        let mut list = format!("\"{}\"", named.join("\", \""));
-        if names.len() > MOST_NAMED {
-            list += &format!(" and {} more", names.len() - MOST_NAMED);
+    fn warn(&mut self, names: &[String], text: &str) {
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        self.warnings.extend((!names.is_empty()).then(|| refusals::about(text, &names)));
+    }
+
+    /// One refusal to train for all of `places`, if there are any.
+    fn refuse(&mut self, when: When, places: &[(&str, String)], text: &str) {
+        if !places.is_empty() {
+            let places = places.iter().map(|(tensor, label)| (*tensor, &label[..])).collect();
+            self.refusals.push(Refusal { when, text, places }.entry(self.refusals.len()));
         }
-        self.0.extend((!names.is_empty()).then(|| text.replace("{}", &list)));
     }
 }
 
-/// Writes the roles of the model's tensors into it.
+/// Reads what is gone once the graph has been tidied and its operators checked.
+pub fn prepare(model: &mut proto::Model) -> Result<()> {
+    if roles::are_written(&model.graph) {
+        model.graph.value_info.clear();
+        return Ok(());
+    }
+    modes::note(&mut model.graph, model.producer_name == "pytorch");
+    arguments::check_embeddings(&model.graph)
+}
+
+/// Writes the roles of the model's tensors into it, and any reasons not to train it.
 pub fn interpret(model: &mut proto::Model) -> Result<Vec<String>> {
-    let mut warnings = Warnings::default();
-    let graph = &mut model.graph;
-    let roles = if let Some(signature) = dynamo::signature(graph) {
-        dynamo::roles(graph, &signature, &mut warnings)?
+    let mut findings = Findings::default();
+    let mut roles = if let Some(signature) = dynamo::signature(&model.graph) {
+        let graph = &mut model.graph;
+        let roles = dynamo::roles(graph, &signature, &mut findings)?;
+        gradients::check_blocks(graph, &mut findings);
+        arguments::check_counts(graph, &mut findings);
+        gradients::check_removed(graph, &mut findings);
+        gradients::mark(graph, &mut findings);
+        modes::restore_dropout(graph, &mut findings);
+        arguments::restore(graph, model.opset_import.first().map_or(0, |opset| opset.version))?;
+        roles
     } else if model.producer_name == "pytorch" {
-        legacy::roles(graph, &mut warnings)?
+        legacy::roles(&mut model.graph, &mut findings)?
     } else {
-        by_use(graph)
+        let mut roles = by_use(&model.graph);
+        foreign::judge(model, &mut roles, &mut findings);
+        foreign::fix_second_biases(model);
+        roles
     };
+    let graph = &mut model.graph;
     check_statistics(graph, &roles)?;
+    modes::fix_statistics(graph, &mut roles, model.producer_name == "pytorch", &mut findings);
+    adapters::check(&roles, &mut findings);
     roles::write(graph, roles);
-    Ok(warnings.0)
+    graph.metadata_props.extend(findings.refusals);
+    Ok(findings.warnings)
+}
+
+/// What a message calls a node: its module, or in the model's own `forward` its call.
+fn label(node: &proto::Node) -> String {
+    let mut module = notes::module(node);
+    match module.pop() {
+        Some(_) => module,
+        None => Call::of(node).map_or(&node.name[..], |call| call.result).into(),
+    }
 }
 
 fn changed(change: &str, name: &str) -> Error {
@@ -60,15 +107,15 @@ fn changed(change: &str, name: &str) -> Error {
     )
 }
 
-/// The running means and variances that the graph's nodes read.
-fn statistics(graph: &proto::Graph) -> impl Iterator<Item = &str> {
-    let layers = graph.node.iter().filter(|node| node.op_type == "BatchNormalization");
-    layers.flat_map(|node| node.input.iter().skip(3).map(String::as_str))
+/// The running mean and variance that a node reads, if it is a BatchNorm.
+fn statistics(node: &proto::Node) -> impl Iterator<Item = &str> {
+    let first = if node.op_type == "BatchNormalization" { 3 } else { usize::MAX };
+    node.input.iter().skip(first).map(String::as_str)
 }
 
 fn check_statistics(graph: &proto::Graph, roles: &Roles) -> Result<()> {
     let roles: HashMap<&str, &Role> = roles.iter().map(|(name, role)| (&name[..], role)).collect();
-    for name in statistics(graph) {
+    for name in graph.node.iter().flat_map(statistics) {
         ensure!(
             roles.get(name) != Some(&&Role::Parameter),
             "\"{name}\" is both a parameter and a running statistic; export it with {EXPORT_LINE}"
@@ -88,7 +135,7 @@ fn is_uniform(tensor: &proto::Tensor) -> bool {
 /// Where a file does not say, every float tensor is a parameter, unless it is a running
 /// statistic, an operator's setting, or a mask with infinities.
 fn by_use(graph: &proto::Graph) -> Roles {
-    let statistics: HashSet<&str> = statistics(graph).collect();
+    let statistics: HashSet<&str> = graph.node.iter().flat_map(statistics).collect();
     let settings = graph.node.iter().flat_map(|node| {
         let first = match node.op_type.as_str() {
             "Range" => 0,

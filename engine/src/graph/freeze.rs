@@ -1,9 +1,12 @@
-//! Freezing parameters by their names.
+//! Choosing by their names the parameters that are frozen, or those that train.
 
 use std::collections::{HashMap, HashSet};
 
 use super::Graph;
+use crate::FitOptions;
 use crate::error::Error;
+use crate::onnx::proto::{Entry, Tensor};
+use crate::onnx::refusals::{self, When};
 use crate::onnx::roles::{self, Role};
 
 /// `*` stands for any run of characters.
@@ -22,6 +25,14 @@ fn matches(pattern: &str, name: &str) -> bool {
     fits(pattern, name) || name.match_indices('.').any(|(at, _)| fits(pattern, &name[..at]))
 }
 
+/// What a list of patterns picks.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Choice {
+    Frozen,
+    Local,
+    Trained,
+}
+
 impl Graph {
     /// The same model with the matching tensors frozen at their initial values. A pattern is a
     /// name, in which `*` stands for anything, and it also matches what is under that name.
@@ -29,15 +40,33 @@ impl Graph {
     /// Frozen tensors are not among the parameters or the flat weights, and are not
     /// differentiated. A BatchNorm whose running statistics are frozen uses them in training too.
     pub fn freeze(&self, patterns: &[String]) -> Result<Self, Error> {
+        self.choose(patterns, Choice::Frozen)
+    }
+
+    /// The opposite of [`Graph::freeze`]: every tensor that no pattern matches is frozen. An empty
+    /// list freezes nothing.
+    pub fn train_only(&self, patterns: &[String]) -> Result<Self, Error> {
+        self.choose(patterns, Choice::Trained)
+    }
+
+    fn choose(&self, patterns: &[String], choice: Choice) -> Result<Self, Error> {
         if patterns.is_empty() {
             return Ok(self.clone());
         }
-        let moves = self.parameters().iter().zip(self.spared(patterns, "freeze")?);
+        let moves = self.parameters().iter().zip(self.spared(patterns, choice)?);
         let trained: HashSet<&str> =
             moves.filter(|pair| pair.1).map(|pair| &pair.0.name[..]).collect();
-        let is_frozen =
-            |tensor: &crate::onnx::proto::Tensor| !trained.contains(tensor.name.as_str());
-        Self::new(self.filled(), &is_frozen, true, self.0.warnings.clone())
+        let mut model = self.filled();
+        if choice == Choice::Trained
+            && refusals::read(&model.graph).any(|one| one.when == When::Unchosen)
+        {
+            model
+                .graph
+                .metadata_props
+                .push(Entry { key: refusals::CHOSEN.into(), value: String::new() });
+        }
+        let is_frozen = |tensor: &Tensor| !trained.contains(tensor.name.as_str());
+        Self::new(model, &is_frozen, true, self.0.warnings.clone())
     }
 
     /// The names and shapes of the frozen tensors.
@@ -45,18 +74,33 @@ impl Graph {
         self.0.source.frozen.iter().map(|one| (one.name.clone(), one.shape.clone())).collect()
     }
 
-    /// For each parameter, whether no pattern matches it under any of its names. Errors say
-    /// that the patterns are "to `verb`".
-    pub(crate) fn spared(&self, patterns: &[String], verb: &str) -> Result<Vec<bool>, Error> {
+    /// For each parameter, whether a fit that scores this output changes it. Refuses a fit that
+    /// would not be PyTorch's.
+    pub(crate) fn moves(&self, options: &FitOptions, output: usize) -> Result<Vec<bool>, Error> {
+        let mut moves = self.spared(&options.freeze, Choice::Frozen)?;
+        let chosen = self.spared(&options.trainable, Choice::Trained)?;
+        moves.iter_mut().zip(chosen).for_each(|(moves, is_chosen)| *moves &= is_chosen);
+        self.check_refusals(output, &moves, !options.trainable.is_empty())?;
+        Ok(moves)
+    }
+
+    /// For each parameter, whether it stays among the trained ones. A pattern may match it under
+    /// any of its names.
+    pub(super) fn spared(&self, patterns: &[String], choice: Choice) -> Result<Vec<bool>, Error> {
+        let verb = ["freeze", "keep local", "train"][choice as usize];
+        let picks_trained = choice == Choice::Trained;
         let tensors = self.tensors().enumerate().map(|(at, tensor)| (tensor.name.as_str(), at));
         let places: HashMap<&str, usize> = tensors.collect();
-        let mut moves = vec![true; places.len()];
+        let mut moves = vec![!picks_trained || patterns.is_empty(); places.len()];
         for pattern in patterns {
             let mut is_used = false;
-            for (name, role) in roles::read(&self.0.source.model.graph) {
+            let named = roles::read(&self.0.source.model.graph);
+            for (name, role) in named.filter(|(name, _)| matches(pattern, name)) {
                 let own = if let Role::Tied(other) = &role { other } else { name };
-                if let Some(&at) = places.get(own).filter(|_| matches(pattern, name)) {
-                    (moves[at], is_used) = (false, true);
+                match places.get(own) {
+                    Some(&at) => (moves[at], is_used) = (picks_trained, true),
+                    // A buffer is as good as frozen.
+                    None => is_used |= role == Role::Buffer && !picks_trained,
                 }
             }
             if !is_used {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::Graph;
+use super::freeze::Choice;
 use crate::error::Error;
 use crate::onnx::proto::Tensor;
 use crate::onnx::roles;
@@ -15,7 +16,8 @@ impl Graph {
             return Ok(self.clone());
         }
         let (mut model, mut trained) = (self.filled(), HashSet::new());
-        for (parameter, stays) in self.parameters().iter().zip(self.spared(patterns, "keep local")?)
+        for (parameter, stays) in
+            self.parameters().iter().zip(self.spared(patterns, Choice::Local)?)
         {
             if stays {
                 trained.insert(parameter.name.as_str());

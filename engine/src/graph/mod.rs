@@ -4,6 +4,7 @@ mod doubts;
 mod freeze;
 mod local;
 mod ports;
+mod refusals;
 mod state;
 mod tables;
 
@@ -287,6 +288,7 @@ impl fmt::Debug for Graph {
 
 fn decode(bytes: &[u8]) -> Result<proto::Model, Error> {
     let mut model = onnx::decode(bytes)?;
+    export::prepare(&mut model)?;
     export::restore_channel_dropout(&mut model.graph);
     export::correct_formulas(&mut model.graph);
     export::mark_ties(&mut model.graph);

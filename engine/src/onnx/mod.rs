@@ -3,6 +3,7 @@
 pub mod external;
 pub mod notes;
 pub mod proto;
+pub mod refusals;
 pub mod roles;
 pub mod tensor;
 pub mod tidy;
@@ -71,7 +72,9 @@ fn count_fields(mut bytes: &[u8], part: Part, count: &mut usize) -> Option<()> {
             (Part::Node, 5) => Some(Part::Attribute),
             (Part::ValueInfo, 2) => Some(Part::Type),
             (Part::Type, 1) => Some(Part::TensorType),
-            (Part::Graph | Part::Attribute, 5) | (Part::TensorType, 2) => Some(Part::Leaf),
+            (Part::Graph | Part::Attribute, 5) | (Part::Graph, 13) | (Part::TensorType, 2) => {
+                Some(Part::Leaf)
+            }
             _ => None,
         };
         match inner {

@@ -49,6 +49,19 @@ impl<'a> Call<'a> {
     }
 }
 
+/// Reads `2`, `0.25` or `1e-05`, as Python writes them. The standard parser would add its tables
+/// to the wasm.
+pub fn number(text: &str) -> Option<f32> {
+    let (sign, text) = text.strip_prefix('-').map_or((1.0, text), |rest| (-1.0, rest));
+    let (digits, power) = text.split_once('e').unwrap_or((text, "0"));
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let mut digits = whole.chars().chain(fraction.chars());
+    let value =
+        digits.try_fold(0.0, |rest, digit| Some(rest * 10.0 + f64::from(digit.to_digit(10)?)))?;
+    let power = power.parse::<i32>().ok()?.saturating_sub(fraction.len() as i32);
+    (!whole.is_empty()).then(|| (sign * value * 10f64.powi(power)) as f32)
+}
+
 /// The path of the module that a node came from, with a dot after it unless it is the root.
 pub fn module(node: &Node) -> String {
     let mut path = String::new();

@@ -18,6 +18,7 @@ pub const INTEGERS: [i32; 5] = [UINT8, INT8, INT16, INT32, INT64];
 /// Kinds of attribute.
 pub const ONE_FLOAT: i32 = 1;
 pub const INT: i32 = 2;
+pub const TEXT: i32 = 3;
 pub const INTS: i32 = 7;
 
 #[derive(Clone, PartialEq, Message)]
@@ -62,6 +63,9 @@ pub struct Graph {
     pub input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub output: Vec<ValueInfo>,
+    /// Read for the exporter's notes, and never written.
+    #[prost(message, repeated, tag = "13")]
+    pub value_info: Vec<ValueNotes>,
     #[prost(message, repeated, tag = "16")]
     pub metadata_props: Vec<Entry>,
 }
@@ -139,6 +143,15 @@ pub struct ValueInfo {
     pub name: String,
     #[prost(message, optional, tag = "2")]
     pub kind: Option<Type>,
+}
+
+/// A `ValueInfo` without its type.
+#[derive(Clone, PartialEq, Message)]
+pub struct ValueNotes {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, repeated, tag = "4")]
+    pub metadata_props: Vec<Entry>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -5,6 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::proto::{self, Entry};
+use super::refusals;
 use crate::error::{Result, ensure, invalid};
 use crate::{Parameter, limits};
 
@@ -38,6 +39,7 @@ pub fn write(graph: &mut proto::Graph, roles: Roles) {
     for node in &mut graph.node {
         node.metadata_props.retain(|note| note.key.starts_with("covey."));
     }
+    graph.value_info.clear();
     graph.metadata_props = vec![Entry { key: MARK.into(), value: "1".into() }];
     let mut written = HashSet::new();
     for (name, role) in roles.into_iter().filter(|(name, _)| written.insert(name.clone())) {
@@ -56,11 +58,10 @@ pub fn mark_local(graph: &mut proto::Graph, name: &str) {
     graph.metadata_props.push(Entry { key: format!("{LOCAL}{name}"), value: String::new() });
 }
 
-/// A saved model may go to a task with other local parameters and tables, or none.
+/// A saved model may go to a task with other trained and local parameters and tables, or none.
 pub fn unmark(graph: &mut proto::Graph) {
-    graph
-        .metadata_props
-        .retain(|Entry { key, .. }| !key.starts_with(LOCAL) && !key.starts_with(TABLE));
+    let marks = [LOCAL, TABLE, refusals::CHOSEN];
+    graph.metadata_props.retain(|entry| !marks.iter().any(|mark| entry.key.starts_with(mark)));
 }
 
 pub fn read(graph: &proto::Graph) -> impl Iterator<Item = (&str, Role)> {

@@ -36,14 +36,15 @@ pub struct Recipe {
 impl Recipe {
     pub fn new(graph: &Graph, options: &FitOptions, weighted: bool) -> Result<Self> {
         options.validate()?;
+        let objective = Objective::new(graph, options)?;
         Ok(Self {
-            objective: Objective::new(graph, options)?,
+            moves: graph.moves(options, objective.output)?,
+            objective,
             optimizer: options.optimizer,
             weighted,
             decays: options.decay() > 0.0,
             clips: options.max_grad_norm.is_some(),
             pulls: options.proximal > 0.0,
-            moves: graph.spared(&options.freeze, "freeze")?,
         })
     }
 }

@@ -40,9 +40,20 @@ fn a_baked_batch_size_that_may_be_used_as_a_number_is_a_warning() {
 }
 
 #[test]
-fn a_gradient_that_the_file_does_not_stop_is_a_warning() {
-    assert_warns("warned_no_grad", &["\"backbone.weight\", \"backbone.bias\" under", ".detach()"]);
-    assert_warns("warned_detach", &["removed \"detach\", \"clone\"", LINE]);
+fn what_the_file_shows_to_differ_is_refused_for_training() {
+    for (name, cause) in [
+        ("warned_no_grad", "set freeze = [\"backbone\"]"),
+        ("warned_detach", "removed \"detach\""),
+        ("warned_batch_size", "\"var\" seems to count the rows"),
+    ] {
+        let error = graph(name).check_training(&FitOptions::default()).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_stop_of_the_gradient_that_the_file_cannot_show_is_a_warning() {
+    assert_warns("warned_detach", &["removed \"clone\"", LINE]);
     assert_warns("dropout_legacy", &["removes detach() and torch.no_grad()", LINE]);
     assert!(graph("ranking").warnings().iter().all(|warning| !warning.contains("detach")));
 }

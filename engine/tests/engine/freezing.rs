@@ -69,6 +69,25 @@ fn patterns_match_names_modules_and_tied_names() {
 }
 
 #[test]
+fn trainable_is_the_opposite_of_freeze() {
+    let residual = graph("residual");
+    let only = |patterns: &[&str]| {
+        residual.train_only(&Vec::from_iter(patterns.iter().map(|&one| one.into())))
+    };
+    let others = freeze(&residual, &["b*"]).unwrap();
+    assert_eq!(only(&["head"]).unwrap().skeleton(), others.skeleton());
+    assert_eq!(only(&[]).unwrap().skeleton(), residual.skeleton());
+    let tied = graph("decoder").train_only(&["words".into()]).unwrap();
+    assert_eq!(Vec::from_iter(tied.parameters().iter().map(|one| &one.name)), ["head.weight"]);
+    for (pattern, cause) in
+        [("hea", "\"hea\" to train matches no"), ("*running*", "nothing to train")]
+    {
+        let error = only(&[pattern]).unwrap_err();
+        assert!(matches!(&error, Error::InvalidOptions(why) if why.contains(cause)), "{error}");
+    }
+}
+
+#[test]
 fn freezing_in_the_options_lasts_for_one_fit() {
     let Case { graph, data, options, .. } = case("adamw_frozen");
     let first = graph.parameters()[0].range.clone();

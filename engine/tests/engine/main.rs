@@ -7,6 +7,7 @@ mod files;
 mod freezing;
 mod layers;
 mod memory;
+mod modules;
 mod pytorch;
 mod support;
 mod training;

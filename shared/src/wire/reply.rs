@@ -370,6 +370,7 @@ fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
         proximal: training.proximal(),
         normalize_steps: training.normalize_steps(),
         freeze: Vec::new(),
+        trainable: Vec::new(),
         local: Vec::new(),
     };
     let privacy = plan.privacy().map(read_promise).transpose()?;
