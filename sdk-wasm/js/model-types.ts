@@ -188,7 +188,7 @@ export interface Port {
 
 /** A model on this device. Its calls run one after another. */
 export interface Model {
-  /** Becomes `"cpu"` if the GPU is lost. */
+  /** Becomes `"cpu"` if the GPU fails or computes wrongly. */
   readonly backend: Backend;
   /** What the graph takes. */
   readonly inputs: readonly Port[];
