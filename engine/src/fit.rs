@@ -23,6 +23,8 @@ pub struct Fit<'a> {
     batches: Batches,
     /// The shared buffer in which the steps add up their scores.
     totals: usize,
+    /// How many of the first shared buffers hold weights.
+    parameters: usize,
     objective: Objective,
     /// The sum of the weights of each row's labels, if they have weights.
     weights: Option<Vec<f32>>,
@@ -58,6 +60,7 @@ impl<'a> Fit<'a> {
                 shuffler: options.shuffle.then(|| fastrand::Rng::with_seed(options.seed)),
             },
             totals: State::Totals.index(graph),
+            parameters: graph.parameters().len(),
             objective: Objective::new(graph, options)?,
             weights,
             weight_seen: 0.0,
@@ -86,6 +89,18 @@ impl<'a> Fit<'a> {
         }
         self.run.wait().await?;
         Ok(self.steps)
+    }
+
+    /// Whether the losses so far and the weights are finite. It reads each tensor by itself, which
+    /// is slow on a GPU.
+    pub async fn is_finite(&mut self) -> Result<bool, Error> {
+        let mut is_finite = true;
+        for shared in (0..self.parameters).chain([self.totals]) {
+            // A fold has no early exit, so it is vectorized.
+            let values = self.run.shared(shared).await?;
+            is_finite &= values.iter().fold(true, |all, value| all & value.is_finite());
+        }
+        Ok(is_finite)
     }
 
     /// Takes the steps that are left.

@@ -19,6 +19,13 @@ pub enum Error {
     Contribution(#[from] ContributionError),
     #[error(transparent)]
     Tally(#[from] TallyError),
+    /// A result of the model that no learning rate would mend.
+    #[error(
+        "{0} has NaN or infinity; look for inputs or weights that are too large, and in the model \
+         for a logarithm of 0, a division by 0, a softmax whose values are all masked, or a computed \
+         index that is out of range"
+    )]
+    NotFinite(String),
     #[error("left the cohort: {0}")]
     Objection(#[from] Objection),
     /// The server or its task is weaker than the client's policy.
@@ -83,6 +90,7 @@ impl Error {
             Self::Engine(EngineError::BackendUnavailable(_)) => "backend-unavailable",
             Self::Engine(EngineError::DeviceLost(_)) => "device-lost",
             Self::Contribution(ContributionError::NotFinite)
+            | Self::NotFinite(_)
             | Self::Tally(TallyError::NotFinite) => "diverged",
             Self::Policy(_) => "policy",
             Self::Objection(_) | Self::Protocol(_) => "protocol",
@@ -106,8 +114,10 @@ impl Error {
     /// Whether training on other data might have succeeded, once the data has been read.
     pub(crate) fn may_depend_on_data(&self) -> bool {
         // Local parameters are stored only if training succeeds.
-        matches!(self, Self::Engine(_) | Self::Contribution(_) | Self::Storage(_))
-            || self.code() == "invalid-data"
+        matches!(
+            self,
+            Self::Engine(_) | Self::Contribution(_) | Self::NotFinite(_) | Self::Storage(_)
+        ) || self.code() == "invalid-data"
     }
 
     pub(crate) fn unexpected_reply(to: &str) -> Self {

@@ -7,6 +7,7 @@ mod client;
 pub mod data;
 mod download;
 mod error;
+mod finite;
 mod local;
 mod model;
 mod pace;

@@ -8,7 +8,7 @@ use web_time::Instant;
 
 use crate::pace::{Pace, SLICE};
 use crate::progress::{Reporter, backend_name};
-use crate::{Error, Progress};
+use crate::{Error, Progress, finite};
 
 type EngineResult<T> = Result<T, covey_engine::Error>;
 
@@ -123,7 +123,7 @@ impl LocalModel {
     ) -> Result<Vec<f32>, Error> {
         loop {
             match self.predict_once(inputs, output).await {
-                Ok(values) => return Ok(values),
+                Ok(values) => return finite::check_prediction(self.graph(), output, values),
                 Err(error) => self.recover(error).await?,
             }
         }
@@ -151,8 +151,7 @@ impl LocalModel {
     ) -> Result<FitReport, Error> {
         loop {
             match self.fit_in_slices(data, options, reporter).await {
-                Ok(result) if result.loss.is_finite() => return Ok(result),
-                Ok(_) => return Err(ContributionError::NotFinite.into()),
+                Ok(result) => return result,
                 Err(error) => self.recover(error).await?,
             }
         }
@@ -172,12 +171,13 @@ impl LocalModel {
         data.inputs.first().and_then(rows).unwrap_or(1) as u64
     }
 
+    /// The inner error is that of a fit that ran, and diverged.
     async fn fit_in_slices(
         &mut self,
         data: &Dataset,
         options: &FitOptions,
         reporter: &Reporter<'_>,
-    ) -> EngineResult<FitReport> {
+    ) -> EngineResult<Result<FitReport, Error>> {
         self.save_checkpoint().await?;
         let (backend, on_gpu) = (backend_name(self.backend()), self.on_gpu());
         if on_gpu {
@@ -196,10 +196,19 @@ impl LocalModel {
         };
         reporter.report(progress(step)).await;
         let mut reported = Instant::now();
+        // A fit that has diverged goes on, since under noise its duration must not give that away.
+        let mut divergence = None;
         while step < steps {
+            let is_first = step == 0;
             let began = Instant::now();
             step = run.advance(pace.steps).await?;
             pace.adjust(began.elapsed());
+            if !on_gpu && (is_first || step == steps) && !run.is_finite().await? {
+                divergence.get_or_insert(match is_first {
+                    true => Error::NotFinite("the very first step of training".into()),
+                    false => ContributionError::NotFinite.into(),
+                });
+            }
             if step == steps || reported.elapsed() >= SLICE / 2 {
                 reporter.report(progress(step)).await;
                 reported = Instant::now();
@@ -218,7 +227,10 @@ impl LocalModel {
             }
             (self.checkpoint, self.ahead) = (weights, false);
         }
-        Ok(result)
+        // A model may start with an infinite weight, as a mask. Only its loss tells then.
+        let has_mask = || self.graph().initial_weights().iter().any(|weight| weight.is_infinite());
+        let divergence = divergence.filter(|_| !(result.loss.is_finite() && has_mask()));
+        Ok(divergence.map_or(Ok(result), Err))
     }
 }
 

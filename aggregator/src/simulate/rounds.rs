@@ -66,7 +66,11 @@ impl Simulation {
             let committed = self.commit(round, &mut visits).await;
             let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
             let mut model = reader.model(&name, Some(round), None).await?;
-            let score = self.population.score(&reader, &name, &mut model).await?;
+            let score = match self.population.score(&reader, &name, &mut model).await {
+                // A version whose predictions are not finite has no score.
+                Err(error) if has_diverged(&error) => Default::default(),
+                score => score?,
+            };
             if let Some(accuracy) = score.test_accuracy {
                 bar.set_message(format!("test accuracy {:.2}%", accuracy * 100.0));
             }
