@@ -6,8 +6,9 @@
 
 use std::collections::HashMap;
 
+use super::build::{Nodes, int};
 use crate::onnx::notes::{self, Call};
-use crate::onnx::proto::{self, Attribute, Node};
+use crate::onnx::proto::{self, Node};
 
 /// The nodes that the old formulas leave unused are for `tidy` to drop.
 pub fn correct_formulas(graph: &mut proto::Graph) {
@@ -29,26 +30,27 @@ pub fn correct_formulas(graph: &mut proto::Graph) {
         }
     }
 
+    let mut nodes = Nodes::new("formula");
     for (at, node) in old.iter().enumerate() {
-        let Some(name) = node.output.first() else { continue };
-        let mut writer = Writer { nodes: &mut graph.node, name };
-        let mut last = node.clone();
+        let (name, mut last) = (node.output.first().map_or("", String::as_str), node.clone());
         if let Some((scores, mask)) = makers.attention(name) {
-            last = writer.attention(last, scores, mask, guards.contains_key(name.as_str()));
+            attention(&mut nodes, last, scores, mask, guards.contains_key(name));
+            continue;
         } else if node.input.get(2).and_then(|shares| guards.get(shares.as_str())) == Some(&at) {
             notes::set(&mut last, notes::MASKED, String::new());
         } else if let Some((x, y, is_zero)) = makers.xlogy(node) {
-            writer.xlogy(&mut last, x, y, is_zero);
+            xlogy(&mut nodes, &mut last, x, y, is_zero);
         } else if let Some((a, b, is_floored)) = makers.quotient(node) {
             // The optimizer rounds a constant divisor to a float.
             let call =
                 makers.node(&node.input[0]).and_then(Call::of).filter(|_| node.op_type == "Cast");
             let given = call.and_then(|call| call.arguments().nth(1)?.parse().ok());
-            let b = given.map_or_else(|| b.into(), |value| writer.integer(value));
-            writer.quotient(&mut last, a, &b, is_floored);
+            let exact = given.map(|value| nodes.add("Constant", &[], &[int("value_int", value)]));
+            quotient(&mut nodes, &mut last, a, exact.as_deref().unwrap_or(b), is_floored);
         }
-        graph.node.push(last);
+        nodes.all.push(last);
     }
+    graph.node = nodes.all;
 }
 
 /// The inputs of a node, if it is that operator and has so many.
@@ -118,79 +120,42 @@ impl<'a> Makers<'a> {
     }
 }
 
-/// Adds nodes before the one that gives the tensor `name`.
-struct Writer<'a> {
-    nodes: &'a mut Vec<Node>,
-    name: &'a str,
+/// A query that may see no key gets zeros in PyTorch. After a float mask the exporters give it NaN.
+/// After a boolean one they replace NaN, but the default exporter masks with the least float, so
+/// the query sees every key.
+fn attention(nodes: &mut Nodes, mut softmax: Node, scores: &str, mask: &str, is_boolean: bool) {
+    notes::set(&mut softmax, notes::MASKED, String::new());
+    if is_boolean {
+        let (least, infinite) = (nodes.number(f32::MIN), nodes.number(f32::NEG_INFINITY));
+        let is_hidden = nodes.add("Equal", &[mask, &least], &[]);
+        let mask = nodes.add("Where", &[&is_hidden, &infinite, mask], &[]);
+        softmax.input[0] = nodes.add("Add", &[scores, &mask], &[]);
+        return nodes.all.push(softmax);
+    }
+    nodes.follow(softmax, &|nodes, shares| {
+        let (is_nan, zero) = (nodes.add("IsNaN", &[shares], &[]), nodes.number(0.0));
+        nodes.add("Where", &[&is_nan, &zero, shares], &[]);
+        let guard = nodes.all.last_mut().expect("it was just added");
+        notes::set(guard, notes::MASKED, String::new());
+    });
 }
 
-impl Writer<'_> {
-    #[inline(never)]
-    fn add(&mut self, operator: &str, role: &str, input: &[&str]) -> String {
-        let name = format!("{}.{role}", self.name);
-        let mut node = Node { name: name.clone(), output: vec![name.clone()], ..Node::default() };
-        replace(&mut node, operator, input);
-        self.nodes.push(node);
-        name
-    }
+/// Where `x` is 0, the exporter's formula has a slope of 1 or NaN, and PyTorch has `log(y)` or 0.
+fn xlogy(nodes: &mut Nodes, last: &mut Node, x: &str, y: &str, is_zero: &str) {
+    let (zero, one) = (nodes.number(0.0), nodes.number(1.0));
+    let has_no_log = nodes.add("LessOrEqual", &[y, &zero], &[]);
+    let is_left_out = nodes.add("And", &[is_zero, &has_no_log], &[]);
+    let y = nodes.add("Where", &[&is_left_out, &one, y], &[]);
+    replace(last, "Mul", &[x, &nodes.add("Log", &[&y], &[])]);
+}
 
-    fn constant(&mut self, role: &str, value: Attribute) -> String {
-        let name = self.add("Constant", role, &[]);
-        self.nodes.last_mut().expect("it was just added").attribute.push(value);
-        name
+fn quotient(nodes: &mut Nodes, last: &mut Node, a: &str, b: &str, is_floored: bool) {
+    let (mut whole, b) = (a.to_owned(), nodes.add("CastLike", &[b, a], &[]));
+    if is_floored {
+        let left = nodes.add("Mod", &[a, &b], &[]);
+        whole = nodes.add("Sub", &[a, &left], &[]);
     }
-
-    #[inline(never)]
-    fn number(&mut self, role: &str, value: f32) -> String {
-        let (name, f, kind) = ("value_float".into(), Some(value), proto::ONE_FLOAT);
-        self.constant(role, Attribute { name, f, kind, ..Attribute::default() })
-    }
-
-    fn integer(&mut self, value: i64) -> String {
-        let (name, i, kind) = ("value_int".into(), Some(value), proto::INT);
-        self.constant("integer", Attribute { name, i, kind, ..Attribute::default() })
-    }
-
-    /// A query that may see no key gets zeros in PyTorch. After a float mask the exporters give it
-    /// NaN. After a boolean one they replace NaN, but the default exporter masks with the least
-    /// float, so the query sees every key. Gives the node that takes the softmax's place.
-    fn attention(&mut self, mut softmax: Node, scores: &str, mask: &str, is_boolean: bool) -> Node {
-        notes::set(&mut softmax, notes::MASKED, String::new());
-        if is_boolean {
-            let least = self.number("least", f32::MIN);
-            let infinite = self.number("infinite", f32::NEG_INFINITY);
-            let is_hidden = self.add("Equal", "hidden", &[mask, &least]);
-            let mask = self.add("Where", "mask", &[&is_hidden, &infinite, mask]);
-            softmax.input[0] = self.add("Add", "masked", &[scores, &mask]);
-            return softmax;
-        }
-        let shares = format!("{}.shares", self.name);
-        let output = std::mem::replace(&mut softmax.output, vec![shares.clone()]);
-        self.nodes.push(softmax);
-        let (is_nan, zero) = (self.add("IsNaN", "blind", &[&shares]), self.number("zero", 0.0));
-        let mut guard = Node { name: format!("{}.guard", self.name), output, ..Node::default() };
-        replace(&mut guard, "Where", &[&is_nan, &zero, &shares]);
-        notes::set(&mut guard, notes::MASKED, String::new());
-        guard
-    }
-
-    /// Where `x` is 0, the exporter's formula has a slope of 1 or NaN, and PyTorch has `log(y)` or 0.
-    fn xlogy(&mut self, last: &mut Node, x: &str, y: &str, is_zero: &str) {
-        let (zero, one) = (self.number("zero", 0.0), self.number("one", 1.0));
-        let has_no_log = self.add("LessOrEqual", "outside", &[y, &zero]);
-        let is_left_out = self.add("And", "left_out", &[is_zero, &has_no_log]);
-        let y = self.add("Where", "inside", &[&is_left_out, &one, y]);
-        replace(last, "Mul", &[x, &self.add("Log", "log", &[&y])]);
-    }
-
-    fn quotient(&mut self, last: &mut Node, a: &str, b: &str, is_floored: bool) {
-        let (mut whole, b) = (a.to_owned(), self.add("CastLike", "divisor", &[b, a]));
-        if is_floored {
-            let left = self.add("Mod", "remainder", &[a, &b]);
-            whole = self.add("Sub", "multiple", &[a, &left]);
-        }
-        replace(last, "Div", &[&whole, &b]);
-    }
+    replace(last, "Div", &[&whole, &b]);
 }
 
 #[inline(never)]

@@ -136,8 +136,8 @@ fn a_step_on_the_cpu_allocates_nothing() {
     for name in CASES {
         let Case { graph, data, options, .. } = case(name);
         let mut model = model(&graph, Backend::Cpu);
-        let mut fit =
-            model.fit(&data, &FitOptions { epochs: 9, shuffle: true, ..options.clone() }).unwrap();
+        let options = FitOptions { epochs: 27, shuffle: true, ..options };
+        let mut fit = model.fit(&data, &options).unwrap();
         // `block_on` allocates, and on the CPU one poll is enough.
         let mut steps = pin!(fit.advance(27));
         let used = allocation_counter::measure(|| {
