@@ -277,9 +277,26 @@ fn a_row_that_lacks_a_cell_is_never_shifted() {
     refused(read(noted), "row 3: the header has 4 cells, and the row has 3");
     refused(penguins("missing = 'skip'", noted), "row 3: the header has 4");
     let ended = "species,bill_length,mass\nAdelie,1,2,\n";
-    refused(read(&format!("{ended}Adelie,2,")), "row 3: the first row has 4 cells");
-    refused(read("species,bill_length,mass,\nAdelie,2,"), "row 2: the header has 4 cells");
+    refused(read(&format!("{ended}Adelie,2,")), "row 3: an earlier row has 4 cells");
+    let cut = "species,bill_length,mass\nAdelie,1,2\nAdelie,2";
+    refused(penguins("missing = 'skip'", cut), "row 3, column \"mass\": the header has 3 cells");
     assert_eq!(read(&format!("{ended}Adelie,3,4\nAdelie,5,,")).unwrap(), [1., 2., 3., 4., 5., 0.]);
+}
+
+#[test]
+fn a_delimiter_after_the_header_alone_asks_for_no_cell() {
+    let read =
+        |rows| penguins("fill = 9", &format!("species,bill_length,mass,\n{rows}")).map(|(x, _)| x);
+    assert_eq!(read("Adelie,2,\nAdelie,3,4\nAdelie,5,").unwrap(), [2., 9., 3., 4., 5., 9.]);
+    refused(
+        read("Adelie,3,4,\nAdelie,2,"),
+        "row 3: an earlier row has 4 cells, and this one has 3",
+    );
+    refused(
+        read("Adelie,2,\nAdelie,3,4,"),
+        "row 3: an earlier row has 3 cells, and this one has 4",
+    );
+    refused(read("Adelie,2"), "row 2, column \"mass\": the header has 4 cells");
 }
 
 fn encoded(keys: &str, file: &[u8]) -> Result<Vec<f32>, String> {

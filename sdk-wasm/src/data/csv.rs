@@ -2,7 +2,7 @@
 
 use covey_shared::data::DELIMITERS;
 
-use super::cell::{Cell, Flaw, quote};
+use super::cell::{Cell, quote};
 use super::layout::Layout;
 use super::number::{self, Decimal};
 use super::records::Records;
@@ -33,6 +33,9 @@ pub struct CsvFile<'a> {
     records: Records<'a>,
     /// How many cells the first row has.
     width: Option<usize>,
+    /// The most cells of any row so far, and the fewest of a row whose last cell is empty.
+    most: usize,
+    fewest: usize,
     /// Whether the file has any, which spares most files a search of each cell.
     has_bad_bytes: bool,
 }
@@ -79,7 +82,8 @@ impl<'a> CsvFile<'a> {
         let decimal = Decimal::choose(decimal, shown, has_commas);
         let records = Records::new(text, header.end, header.delimiter);
         let has_bad_bytes = text[header.end..].contains(BAD_BYTE);
-        Ok(Self { tensors, header, columns, decimal, records, width: None, has_bad_bytes })
+        let (width, most, fewest) = (None, 0, usize::MAX);
+        Ok(Self { tensors, header, columns, decimal, records, width, most, fewest, has_bad_bytes })
     }
 
     /// Reads the next slice of the file, and returns whether there is more.
@@ -125,33 +129,43 @@ impl<'a> CsvFile<'a> {
     }
 
     fn read_row(&mut self) -> Result<(), Fault> {
-        if self.has_bad_bytes && !self.header.is_repeated_by(&self.records) {
+        if self.header.is_repeated_by(&self.records) {
+            return Ok(());
+        }
+        if self.has_bad_bytes {
             self.columns.used().try_for_each(|at| self.check_bytes(at))?;
         }
-        let Self { tensors, header, columns, decimal, records, width, .. } = self;
-        let (count, named) = (records.count, header.names.len());
-        let width = named.max(*width.get_or_insert(count));
-        let ragged = || match count == named {
-            true => format!("the first row has {width} cells, and this one has {count}"),
-            false => format!("the header has {named} cells, and the row has {count}"),
-        };
-        // Empty cells past the header are harmless only if the first row has as many.
-        if records.filled() > named || count > width {
-            Err(ragged().into())
-        } else if header.is_repeated_by(records) {
-            Ok(())
-        } else if let Some(at) = columns.first_from(count) {
-            // Its cells may have shifted, so no fill can mend it.
-            let column = Some(header.names[at].clone());
-            tensors.skip(&Flaw::Missing, ragged).map_err(|problem| Fault { column, problem })
-        } else if count < width && records.filled() < header.filled() {
-            // Nothing shows which cell it lacks, so one in use may hold its neighbour's value.
-            Err(ragged().into())
-        } else if is_total(records) && !columns.has_words_in(0) {
-            Err("it holds totals, which are not an example; remove it".to_string().into())
-        } else {
-            columns.read(&|at| Cell::Text(records.cell(at).into()), *decimal, tensors)
+        self.check_length()?;
+        let Self { tensors, columns, decimal, records, .. } = self;
+        if is_total(records) && !columns.has_words_in(0) {
+            return Err("it holds totals, which are not an example; remove it".to_string().into());
         }
+        columns.read(&|at| Cell::Text(records.cell(at).into()), *decimal, tensors)
+    }
+
+    /// The cells of a row of the wrong length may have shifted, so it is neither filled nor skipped.
+    fn check_length(&mut self) -> Result<(), Fault> {
+        let (count, filled) = (self.records.count, self.records.filled());
+        let named = self.header.names.len();
+        let width = named.max(*self.width.get_or_insert(count));
+        // Empty cells past the header are harmless only if the first row has as many.
+        if filled > named || count > width || count < self.header.filled() {
+            let column = self.columns.first_from(count).map(|at| self.header.names[at].clone());
+            let problem = format!("the header has {named} cells, and the row has {count}");
+            return Err(Fault { column, problem });
+        }
+        // Where other rows end with a delimiter, an empty last cell may be that, after a lost cell.
+        self.most = self.most.max(count);
+        if filled < self.header.filled() {
+            self.fewest = self.fewest.min(count);
+        }
+        if self.fewest < self.most {
+            let other = if count == self.fewest { self.most } else { self.fewest };
+            return Err(
+                format!("an earlier row has {other} cells, and this one has {count}").into()
+            );
+        }
+        Ok(())
     }
 }
 
@@ -227,5 +241,6 @@ impl Header {
     fn is_repeated_by(&self, records: &Records) -> bool {
         let cell = |at| records.cell(at).trim_start_matches('\u{feff}').trim();
         self.names.iter().enumerate().all(|(at, name)| cell(at) == name)
+            && records.filled() <= self.names.len()
     }
 }
