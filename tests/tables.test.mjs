@@ -191,6 +191,15 @@ test("with `normalize_steps`, clients that take the same steps move rows as with
   );
 });
 
+test("a file of words is imported in the encoding that is given", async (t) => {
+  const { admin, file } = await serve(t, settings(""));
+  const words = ["t", "items", file("words.csv", Buffer.from("café,1,2,3", "latin1")), "--words"];
+  await assert.rejects(admin("table", "import", ...words), /line 1: .* `--encoding`/);
+  await admin("table", "import", ...words, "--encoding", "windows-1252");
+  const [{ stored, values }] = await admin("table", "get", "t", "items", "café", "--words");
+  assert.deepEqual([stored, values], [true, [1, 2, 3]]);
+});
+
 test("an import is whole or nothing, an export round-trips, and pushes and restarts know of tables", async (t) => {
   const server = await serve(t, settings("[server]\nkeep_versions = 1"), ["--blob-grace", "0s"]);
   const { admin, file } = server;

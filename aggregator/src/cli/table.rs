@@ -43,6 +43,9 @@ enum Command {
         /// Hash each line's first word to its key, with 64-bit FNV-1a
         #[arg(long)]
         words: bool,
+        /// The text's encoding, if it has no byte-order mark [default: utf-8]
+        #[arg(long)]
+        encoding: Option<String>,
         /// Drop the table's other rows, and all of its slots
         #[arg(long)]
         replace: bool,
@@ -108,10 +111,11 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
                 ),
             })
         }
-        Command::Import { name, table, file, format, words, replace } => {
+        Command::Import { name, table, file, format, words, encoding, replace } => {
             let named = || file.display().to_string();
             let bytes = read_limited(&file, MAX_FILE_BYTES as u64).with_context(named)?;
             let request = request(Method::POST, &name, &table, &[])?.query(&[("format", format)]);
+            let request = request.query(&[("encoding", encoding)]);
             let request = request.query(&[("words", words), ("replace", replace)]).body(bytes);
             let done: Imported = remote.call(request).await.with_context(named)?;
             let Imported { version, imported, new, rows, warnings } = &done;

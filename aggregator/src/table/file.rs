@@ -37,22 +37,32 @@ pub fn word_key(word: &str) -> u64 {
     })
 }
 
-/// Without a `format`, the bytes tell it. `name` finds the table in a whole model's file.
+/// What the user says of a file.
+#[derive(Clone, Copy, Default)]
+pub struct Reading<'a> {
+    /// `None`: the bytes tell it.
+    pub format: Option<Format>,
+    /// Whether a line's first word is hashed to its key.
+    pub words: bool,
+    /// Of text without a byte-order mark. `None`: UTF-8.
+    pub encoding: Option<&'a str>,
+}
+
+/// `name` finds the table in a whole model's file.
 pub fn read(
     bytes: &[u8],
     (name, dim): (&str, usize),
-    format: Option<Format>,
-    words: bool,
+    reading: Reading,
 ) -> Result<BTreeMap<u64, Vec<f32>>> {
-    let rows = match (format, SafeTensors::deserialize(bytes)) {
+    let rows = match (reading.format, SafeTensors::deserialize(bytes)) {
         (None | Some(Format::Safetensors), Ok(file)) => {
-            ensure!(!words, "a safetensors file has no words to hash");
+            ensure!(!reading.words, "a safetensors file has no words to hash");
             read_tensors(&file, name, dim)?
         }
         (Some(Format::Safetensors), Err(error)) => {
             bail!("it is not a whole safetensors file ({error})")
         }
-        _ => text::read(bytes, dim, format, words)?,
+        _ => text::read(bytes, dim, reading)?,
     };
     ensure!(!rows.is_empty(), "the file has no rows");
     Ok(rows)

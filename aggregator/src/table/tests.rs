@@ -5,7 +5,7 @@ use covey_shared::weights::Shape;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::file::{self, Format};
+use super::file::{self, Format, Reading};
 use super::*;
 use crate::admin::replies::Notes;
 use crate::store::{Location, Proposal};
@@ -33,7 +33,7 @@ async fn commit(store: &Store, task: &Task, edit: Edit<'_>) -> (BTreeMap<u64, Ve
         blobs.push(tables.blob(shard.digest).await.unwrap());
     }
     let text = file::write(table, &blobs, Format::Text).unwrap();
-    (file::read(&text, ("items", 2), None, false).unwrap(), record.written)
+    (file::read(&text, ("items", 2), Reading::default()).unwrap(), record.written)
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -96,7 +96,11 @@ async fn a_full_table_refuses_an_import_and_lets_a_round_go_on() {
 }
 
 fn read(text: &str, dim: usize) -> anyhow::Result<Vec<(u64, Vec<f32>)>> {
-    file::read(text.as_bytes(), ("items", dim), None, false).map(Vec::from_iter)
+    file::read(text.as_bytes(), ("items", dim), Reading::default()).map(Vec::from_iter)
+}
+
+fn words(format: Option<Format>) -> Reading<'static> {
+    Reading { format, words: true, encoding: None }
 }
 
 #[test]
@@ -119,14 +123,14 @@ fn text_is_read_as_people_write_it() {
         );
     }
     // The published test vectors of FNV-1a.
-    let words =
-        file::read("2 1\na 1\nfoobar 2\n".as_bytes(), ("items", 1), Some(Format::Word2vec), true);
-    assert!(words.unwrap().into_keys().eq([0x8594_4171_f739_67e8, 0xaf63_dc4c_8601_ec8c]));
+    let rows =
+        file::read("2 1\na 1\nfoobar 2\n".as_bytes(), ("items", 1), words(Some(Format::Word2vec)));
+    assert!(rows.unwrap().into_keys().eq([0x8594_4171_f739_67e8, 0xaf63_dc4c_8601_ec8c]));
 }
 
 #[test]
 fn a_word_is_hashed_without_what_ends_or_quotes_it() {
-    for (text, words) in [
+    for (text, listed) in [
         ("cat 0.5 -2\n, 1 2\n\" 1 2\na:b 1 2", &["cat", ",", "\"", "a:b"][..]),
         ("cat:0.5 -2\nhttp://a:1 2", &["cat", "http://a"]),
         ("cat: 0.5, -2\ndog: 1, 2", &["cat", "dog"]),
@@ -138,14 +142,14 @@ fn a_word_is_hashed_without_what_ends_or_quotes_it() {
         ("\"cat\" 0.5 -2\n\"new york\" 1 2", &["cat", "new york"]),
         ("\"cat\",\"[0.5, -2]\"", &["cat"]),
     ] {
-        let rows = file::read(text.as_bytes(), ("items", 2), None, true).unwrap();
+        let rows = file::read(text.as_bytes(), ("items", 2), words(None)).unwrap();
         assert_eq!(rows[&file::word_key("cat")], [0.5, -2.0], "{text:?}");
-        assert!(words.iter().all(|word| rows.contains_key(&file::word_key(word))), "{text:?}");
+        assert!(listed.iter().all(|word| rows.contains_key(&file::word_key(word))), "{text:?}");
     }
 }
 
 fn read_words(bytes: &[u8], format: Option<Format>) -> Result<BTreeMap<u64, Vec<f32>>, String> {
-    file::read(bytes, ("items", 3), format, true).map_err(|error| error.to_string())
+    file::read(bytes, ("items", 3), words(format)).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -198,6 +202,17 @@ fn a_first_word_is_never_dropped_for_a_heading() {
 }
 
 #[test]
+fn words_are_decoded_as_the_encoding_says() {
+    let read = |bytes: &[u8], encoding| {
+        file::read(bytes, ("items", 2), Reading { encoding: Some(encoding), ..words(None) })
+    };
+    let expected = BTreeMap::from([(file::word_key("café"), vec![1.0, 2.0])]);
+    assert_eq!(read(b"caf\xe9,1,2", "windows-1252").unwrap(), expected);
+    assert_eq!(read("\u{feff}café,1,2".as_bytes(), "windows-1252").unwrap(), expected);
+    assert!(read(b"tea,1,2", "klingon").unwrap_err().to_string().contains("`encoding` must be"));
+}
+
+#[test]
 fn a_faulty_file_is_refused_with_its_line() {
     for (text, dim, fault) in [
         ("1:1 2\n\n2:1 2 3\n", 2, "line 3 has 3 values, and the table's rows have 2"),
@@ -235,8 +250,9 @@ fn a_state_dict_gives_rows_keyed_from_zero() {
         None,
     )
     .unwrap();
-    let read =
-        |name, dim| file::read(&model, (name, dim), None, false).map_err(|error| error.to_string());
+    let read = |name, dim| {
+        file::read(&model, (name, dim), Reading::default()).map_err(|error| error.to_string())
+    };
     assert_eq!(read("items", 2), Ok([(0, vec![1.0, 2.0]), (1, vec![3.0, 4.0])].into()));
     assert!(read("items", 4).unwrap_err().contains("the shape [2, 2]"));
     assert!(read("users", 2).unwrap_err().contains("no tensor \"users\""));

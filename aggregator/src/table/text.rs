@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use covey_sdk::data::{BAD_BYTE, Cell, check_text, decode};
 use covey_shared::table::parse_key;
 
-use super::file::{Format, word_key};
+use super::file::{Format, Reading, word_key};
 
 /// Besides white space and the comma, which may also be a decimal mark. Parentheses are not among
 /// them, since a spreadsheet may put a negative number in those.
@@ -121,15 +121,13 @@ fn split_word(line: &str, ending: Option<char>, are_bare: bool) -> Option<(Strin
     Some((line[..end].trim_ascii_end().into(), &line[end..]))
 }
 
-/// With `words`, a line's first word is hashed to its key. `format` is what the user said it is.
 pub fn read(
     bytes: &[u8],
     dim: usize,
-    format: Option<Format>,
-    words: bool,
+    Reading { format, words, encoding }: Reading,
 ) -> Result<BTreeMap<u64, Vec<f32>>> {
-    let (text, has_bad_bytes) = decode(bytes, None).map_err(anyhow::Error::msg)?;
-    check_text(&text, "save it as UTF-8")
+    let (text, has_bad_bytes) = decode(bytes, encoding).map_err(anyhow::Error::msg)?;
+    check_text(&text, "give `--encoding utf-16le`")
         .map_err(|cause| anyhow!("it is neither text nor a whole safetensors file: {cause}"))?;
     let text = text.trim_start_matches('\u{feff}');
     let lines = text
@@ -187,8 +185,9 @@ pub fn read(
         // Published vocabularies do have words with this character, in files that are sound.
         ensure!(
             !(has_bad_bytes && name.contains(BAD_BYTE)),
-            "line {at}: {} is not UTF-8 text; save the file as UTF-8",
-            shown(name)
+            "line {at}: {} is not {} text; give the file's `--encoding`, such as windows-1252",
+            shown(name),
+            encoding.unwrap_or("UTF-8")
         );
         let key =
             if words { Some(word_key(name)) } else { parse_key(name) }.with_context(|| {

@@ -99,6 +99,8 @@ pub struct Reading {
     /// Hashes each line's first word to its key, with 64-bit FNV-1a
     #[serde(default)]
     words: bool,
+    /// Of text without a byte-order mark, such as `windows-1252`. Left out: UTF-8
+    encoding: Option<String>,
     /// Drops all other rows, and all slots
     #[serde(default)]
     replace: bool,
@@ -118,7 +120,7 @@ pub async fn import(
     State(app): State<Arc<App>>,
     name: Name,
     Path(table): Path<TableName>,
-    Params(Reading { format, words, replace }): Params<Reading>,
+    Params(Reading { format, words, encoding, replace }): Params<Reading>,
     body: Body,
 ) -> Result<(StatusCode, Json<Imported>), HttpError> {
     let (store, bytes) = (app.node.store(), read_body(&app, body, MAX_FILE_BYTES).await?);
@@ -126,8 +128,11 @@ pub async fn import(
     let (task, index) = (setup.name(), table.find(store, &setup, &setup.first).await?);
     let (own, settings) = setup.settings.tables.iter().nth(index).expect("it was found among them");
     let dim = Tables::rows_of(store, task, &setup.first).await?.manifest.0[index].dim;
-    let rows =
-        compute(move || file::read(&bytes, (short_name(&table.table), dim), format, words)).await?;
+    let rows = compute(move || {
+        let reading = file::Reading { format, words, encoding: encoding.as_deref() };
+        file::read(&bytes, (short_name(&table.table), dim), reading)
+    })
+    .await?;
 
     for _ in 0..IMPORT_ATTEMPTS {
         let head = store.head(task).await.map_err(refusal)?;
