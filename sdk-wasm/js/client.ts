@@ -11,7 +11,15 @@ import { checkName, checkOptions, checkTask, serverAddress } from "./options.js"
 import type { Owner, OwnRecords } from "./records.js";
 import { readStatus } from "./status.js";
 import { Turn } from "./turn.js";
-import type { Client, ConnectOptions, EvaluateOptions, TrainOptions, TrainResult } from "./types.js";
+import type {
+  Client,
+  ConnectOptions,
+  EvaluateOptions,
+  EvaluateResult,
+  ReportResult,
+  TrainOptions,
+  TrainResult,
+} from "./types.js";
 
 const ACTIVITIES = { train: "training", evaluate: "evaluating", report: "reporting to" };
 /** How long a token may take when a cached model could stand in. */
@@ -147,11 +155,11 @@ export async function connectWith(
     train: (task, data, options = {}) => visit(task, data, options, "train"),
     async evaluate(task, data, options = {}) {
       const { rounds, reason, version } = await visit(task, data, options, "evaluate");
-      return { counted: rounds > 0, reason, version };
+      return { counted: rounds > 0, reason: reason as EvaluateResult["reason"], version };
     },
     async report(task, records, options = {}) {
       const { rounds, reason, version } = await visit(task, records, options, "report");
-      return { counted: rounds > 0, reason, window: version };
+      return { counted: rounds > 0, reason: reason as ReportResult["reason"], window: version };
     },
     async status(task) {
       checkTask(task);

@@ -35,8 +35,7 @@ export type ErrorCode =
   | "too-large"
   | "not-found"
   | "conflict"
-  | "out-of-order"
-  | (string & {});
+  | "out-of-order";
 
 /** Leaves out the middle of a very long message, which may quote whatever the caller passed. */
 function abridged(message: string): string {
@@ -50,10 +49,10 @@ export class CoveyError extends Error {
   /** Stable between releases. */
   readonly code: ErrorCode;
 
-  /** A `data`, `token` or `mayTrain` function may throw one, which then is the call's error. */
-  constructor(code: ErrorCode, message: string, options?: { cause?: unknown }) {
+  /** A `data`, `token` or `mayTrain` function may throw one, with any code, which then is the call's error. */
+  constructor(code: ErrorCode | (string & {}), message: string, options?: { cause?: unknown }) {
     super(abridged(message), options);
-    this.code = code;
+    this.code = code as ErrorCode;
   }
 }
 

@@ -7,7 +7,7 @@ export interface EvaluateResult {
   /** Whether this call's counts are in the version's results. */
   counted: boolean;
   /** Why it ended. Later releases may add reasons. */
-  reason: "done" | "already-evaluated" | "max-wait" | "unconfirmed" | "save-data" | "barred" | (string & {});
+  reason: "done" | "already-evaluated" | "max-wait" | "unconfirmed" | "save-data" | "barred";
   /** The version that it was to score, or 0 if it heard of none. */
   version: number;
 }
@@ -39,7 +39,7 @@ export interface Evaluation {
 /** What `client.status` gives. */
 export interface Status {
   /** Later releases may add states. */
-  state: "running" | "paused" | "ended" | (string & {});
+  state: "running" | "paused" | "ended";
   /** The rounds that have been committed. */
   round: number;
   /** The latest version. */

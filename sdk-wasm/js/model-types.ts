@@ -35,7 +35,7 @@ export interface CsvData {
   /** A File or Blob, bytes, or the text itself. At most 256 MiB. */
   csv: Blob | Uint8Array | ArrayBuffer | string;
   /** The character between cells. Default: the task's, else the one that the file shows. */
-  delimiter?: string | undefined;
+  delimiter?: "," | ";" | "\t" | "|" | undefined;
   /** The decimal mark. Default: the task's, else the one that the file shows. */
   decimal?: "." | "," | undefined;
   /** Of bytes without a byte-order mark, such as `"windows-1252"`. Default: the task's, else UTF-8. */

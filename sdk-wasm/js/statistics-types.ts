@@ -21,8 +21,7 @@ export interface ReportResult {
     | "barred"
     | "max-wait"
     | "unconfirmed"
-    | "save-data"
-    | (string & {});
+    | "save-data";
   /** The window that it counted in, or was to. It is 0 in a task without windows, and if the server named none. */
   window: number;
 }

@@ -82,7 +82,7 @@ export type Progress =
       /** Waiting for leave to go on. */
       phase: "held";
       /** `mayTrain` said no, another client of this profile trains the task, the server is busy, or the task is paused. */
-      cause: "app" | "other-tab" | "last-round" | "server" | "paused" | (string & {});
+      cause: "app" | "other-tab" | "last-round" | "server" | "paused";
     }
   | {
       /** Requests fail and are being retried. The former phase is reported again afterwards. */
@@ -205,8 +205,7 @@ export interface TrainResult {
     | "save-data"
     | "budget-spent"
     | "cohorts-failed"
-    | "barred"
-    | (string & {});
+    | "barred";
   /** The newest version of the model that the call heard of, or 0 if it heard of none. */
   version: number;
 }

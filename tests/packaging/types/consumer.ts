@@ -37,6 +37,32 @@ exactly<Record<string, Float32Array>>()(await model.weights());
 exactly<"webgpu" | "cpu">()(model.backend);
 exactly<ErrorCode>()(new CoveyError("code", "message").code);
 
+// Each of these would compile, and never be true, if its type were any string.
+const status = await client.status("t");
+const [evaluated, reported] = [await client.evaluate("t", data), await client.report("t", [])];
+declare const [progress, error]: [Progress, CoveyError];
+void (result.reason === "max-wait" && error.code === "invalid-data" && status.state === "paused");
+// @ts-expect-error: max-wait
+void (result.reason === "max_wait");
+// @ts-expect-error: only a report has this reason
+void (evaluated.reason === "already-reported");
+// @ts-expect-error: window-closed
+void (reported.reason === "windowClosed");
+// @ts-expect-error: invalid-data
+void (error.code === "invalid_data");
+// @ts-expect-error: ended
+void (status.state === "finished");
+// @ts-expect-error: committed
+void (progress.phase === "commited");
+// @ts-expect-error: other-tab
+void (progress.phase === "held" && progress.cause === "other_tab");
+// @ts-expect-error: webgpu
+void (model.backend === "gpu");
+// @ts-expect-error: cross-entropy
+await model.fit(data, { loss: "cross_entropy" });
+// @ts-expect-error: a tab is "\t"
+await model.fit({ csv: "", delimiter: "tab" });
+
 // @ts-expect-error: no such back end
 await connect("https://fl.example.com", { backend: "webgl" });
 // @ts-expect-error: a misspelt option
