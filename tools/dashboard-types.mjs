@@ -6,20 +6,22 @@ import { join } from "node:path";
 import { covey } from "./build.mjs";
 import { Stop, main, output, root } from "./run.mjs";
 
-export async function writeDashboardTypes() {
+/** The text of a module that exports each schema under its name. */
+export async function describedTypes() {
   const description = output(covey, ["openapi"]);
   if (!description) throw new Stop("`covey openapi` failed. Run `npm run build`.");
-  const { components } = JSON.parse(description);
+  // A reference with other keys beside it would become a copy of its type, under a numbered name.
+  const { components } = JSON.parse(description, (_, value) =>
+    value?.$ref ? { $ref: value.$ref.replace("components/schemas", "$defs") } : value,
+  );
   // It may have been installed only now.
   const { compile } = await import("json-schema-to-typescript");
-  const names = Object.keys(components.schemas);
-  const properties = Object.fromEntries(
-    names.map((name) => [name, { $ref: `#/components/schemas/${name}` }]),
-  );
-  const types = await compile({ type: "object", properties, required: names, components }, "Schemas", {
-    additionalProperties: false,
-  });
-  writeFileSync(join(root, "aggregator", "dashboard", "openapi.d.ts"), types);
+  const options = { additionalProperties: false, unreachableDefinitions: true };
+  return compile({ type: "object", $defs: components.schemas }, "Schemas", options);
+}
+
+export async function writeDashboardTypes() {
+  writeFileSync(join(root, "aggregator", "dashboard", "openapi.d.ts"), await describedTypes());
 }
 
 await main(import.meta.url, writeDashboardTypes);

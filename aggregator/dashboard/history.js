@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 
-/** @import { Evaluation, Round, Status, Version } from "./replies.js" */
+/** @import { Evaluation, Round, TaskStatus, Version } from "./openapi.js" */
 
 const PAGE = 1000;
 /** A test score arrives a little after its version, so each poll reads this many versions again. */
@@ -32,11 +32,11 @@ export class History {
     this.#path = `tasks/${encodeURIComponent(task)}`;
   }
 
-  /** @returns {Promise<{ status: Status, rounds: Round[], versions: Version[], evaluations: Evaluation[] }>} */
+  /** @returns {Promise<{ status: TaskStatus, rounds: Round[], versions: Version[], evaluations: Evaluation[] }>} */
   async update() {
     // A poll that a restart overtakes then fills maps that nobody reads.
     const [rounds, versions, evaluations] = [this.#rounds, this.#versions, this.#evaluations];
-    /** @type {Status} */
+    /** @type {TaskStatus} */
     let status;
     do {
       status = await call("GET", `${this.#path}?limit=${PAGE}&after=${[...rounds.keys()].at(-1) ?? 0}`);

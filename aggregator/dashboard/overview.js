@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { badge, byId, html, show, table } from "./dom.js";
 import { NONE, count, decimal, percent, when } from "./format.js";
 
-/** @import { ClusterNode, Summary } from "./replies.js" */
+/** @import { NodeStatus, Summary } from "./openapi.js" */
 
 /** @param {string} task */
 const link = (task) => html("a", { href: `#${new URLSearchParams({ task })}` }, task);
@@ -33,7 +33,7 @@ const TASKS = [
   { title: "Last commit", kind: "number", cell: ({ last }) => when(last?.time) },
 ];
 
-/** @type {import("./dom.js").Column<ClusterNode>[]} */
+/** @type {import("./dom.js").Column<NodeStatus>[]} */
 const NODES = [
   { title: "Node", cell: ({ id }) => id.slice(0, 8) },
   { title: "State", cell: ({ state }) => badge(state) },

@@ -3,7 +3,7 @@
 import { Refused, call, causeOf } from "./api.js";
 import { badge, byId, show } from "./dom.js";
 
-/** @import { Summary } from "./replies.js" */
+/** @import { Summary } from "./openapi.js" */
 
 const ACTIONS = {
   pause: { label: "Pause", waiting: "Pausing…", gives: "paused" },

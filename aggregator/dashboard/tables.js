@@ -4,7 +4,7 @@ import { byId, html, show, table } from "./dom.js";
 import { NONE, bytes, count, decimal, percent, seconds, when } from "./format.js";
 
 /** @import { Column } from "./dom.js" */
-/** @import { Evaluation, Failure, Round, Status } from "./replies.js" */
+/** @import { Evaluation, Failure, Round, TaskStatus } from "./openapi.js" */
 
 const ROWS = 10;
 /** A larger confusion matrix is not readable on a page. */
@@ -13,6 +13,24 @@ const MOST_CLASSES = 20;
 /** @param {number[]} values */
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
+/**
+ * Under noise it is an estimate, and unknown until it stands out.
+ * @param {Round} round
+ */
+function diverged({ diverged, precision }) {
+  if (precision !== "noised") return count(diverged);
+  return diverged ? `about ${count(diverged)}` : NONE;
+}
+
+/**
+ * Under noise every update is clipped, and nobody counts them.
+ * @param {Round} round
+ */
+function outliers({ outliers, scaled_by, precision }) {
+  if (precision === "noised") return NONE;
+  return count(outliers) + (scaled_by ? `, mean × ${decimal(scaled_by)}` : "");
+}
+
 /** @type {Column<Round>[]} */
 const ROUNDS = [
   { title: "Round", cell: ({ round }) => count(round) },
@@ -20,12 +38,8 @@ const ROUNDS = [
   { title: "Took", kind: "number", cell: (round) => seconds(sum(Object.values(round.seconds ?? {}))) },
   { title: "Clients", kind: "number", cell: ({ clients }) => count(clients) },
   { title: "Dropped", kind: "number", cell: ({ dropped }) => count(dropped) },
-  { title: "Diverged", kind: "number", cell: ({ diverged }) => count(diverged) },
-  {
-    title: "Outliers",
-    kind: "number",
-    cell: (round) => (round.scaled_by === undefined ? count(round.outliers) : "the mean"),
-  },
+  { title: "Diverged", kind: "number", cell: diverged },
+  { title: "Outliers", kind: "number", cell: outliers },
   { title: "Examples", kind: "number", cell: ({ examples }) => count(examples) },
   { title: "Loss", kind: "number", cell: ({ loss }) => decimal(loss) },
   { title: "Accuracy", kind: "number", cell: ({ accuracy }) => percent(accuracy) },
@@ -38,7 +52,7 @@ const ROUNDS = [
  * @param {Evaluation} evaluation
  */
 function area({ auc, auc_error }) {
-  if (auc === null || auc_error === null) return NONE;
+  if (typeof auc !== "number" || typeof auc_error !== "number") return NONE;
   return [...new Set([Math.max(0, auc - auc_error), auc + auc_error].map(decimal))].join(" to ");
 }
 
@@ -91,7 +105,7 @@ function confusion(evaluation, classes) {
 }
 
 /**
- * @param {Status} status
+ * @param {TaskStatus} status
  * @param {Round[]} rounds
  */
 export function showTables({ task, failures, evaluations = [] }, rounds) {
@@ -99,7 +113,7 @@ export function showTables({ task, failures, evaluations = [] }, rounds) {
   show(
     byId("evaluations"),
     ...latest("Evaluated by clients", EVALUATIONS, evaluations),
-    ...confusion(evaluations.at(-1), task.data.classes ?? []),
+    ...confusion(evaluations.at(-1), task.data?.classes ?? []),
   );
   show(byId("failures"), ...latest("Latest failures", FAILURES.slice(task.statistics ? 1 : 0), failures));
 }

@@ -8,20 +8,24 @@ import { showState } from "./pause.js";
 import { showStatistics, standing } from "./statistics.js";
 import { showTables } from "./tables.js";
 
-/** @import { Privacy, Status, Version } from "./replies.js" */
+/** @import { Spent, TaskStatus, Version } from "./openapi.js" */
 
-/** @param {number | null} limit */
-const outOf = (limit) => (limit === null ? "no limit" : `of ${decimal(limit)}`);
+/** @param {number | null | undefined} limit */
+const outOf = (limit) => (typeof limit === "number" ? `of ${decimal(limit)}` : "no limit");
 
 /**
+ * Nothing unless both are known.
  * @param {string} label
- * @param {number} value
- * @param {number} max
+ * @param {number | null | undefined} value
+ * @param {number | null | undefined} max
  */
-const progress = (label, value, max) => html("progress", { value, max, "aria-label": label });
+const progress = (label, value, max) =>
+  typeof value === "number" &&
+  typeof max === "number" &&
+  html("progress", { value, max, "aria-label": label });
 
 /**
- * @param {Status} status
+ * @param {TaskStatus} status
  * @param {Version[]} versions
  */
 function summary({ run, round, rounds, version, published, last }, versions) {
@@ -40,22 +44,23 @@ function summary({ run, round, rounds, version, published, last }, versions) {
         ? ["Accuracy", percent(accuracy), typeof tested === "number" ? "on the test set" : "in training"]
         : ["Loss", decimal(last?.loss), "in training"],
     ]),
-    typeof rounds === "number" && progress("Rounds committed", round, rounds),
+    progress("Rounds committed", round, rounds),
     html("p", { class: "note" }, last ? `Last commit: ${when(last.time)}` : "No round has committed yet."),
   ];
 }
 
-/** @param {Status} status */
+/** @param {TaskStatus} status */
 function live(status) {
   const { state, round, queued, admitted, joined, diverged, task, next_task, failures, last, statistics } =
     status;
   if (state === "ended") {
     return [html("h2", {}, "No open round"), html("p", { class: "note" }, "The task has run its rounds.")];
   }
-  const { clients, min_clients } = task.round;
+  const { clients, min_clients } = task.round ?? {};
   const failure = failures.findLast(({ kind }) => kind !== "evaluate");
   const failing = failure && failure.time > (last?.time ?? statistics?.at(-1)?.updated ?? "");
-  const waits = `It seals with ${count(clients)} clients, or with ${count(min_clients)} at its deadline.`;
+  const fewer = min_clients === clients ? "" : `, or with ${count(min_clients)} at its deadline`;
+  const waits = `It seals with ${count(clients)} clients${fewer}.`;
   return [
     html("h2", {}, statistics ? "Next cohort" : `Round ${count(round + 1)}`),
     figures([
@@ -71,7 +76,7 @@ function live(status) {
   ];
 }
 
-/** @param {Privacy} privacy */
+/** @param {Spent} privacy */
 function ledger({ epsilon, max_epsilon, delta, participations, max_participations, unnoised_cohorts }) {
   const unbounded = `${count(unnoised_cohorts)} cohorts were summed without noise, so ε has no bound.`;
   return [
@@ -81,14 +86,14 @@ function ledger({ epsilon, max_epsilon, delta, participations, max_participation
       ["δ", decimal(delta)],
       ["Participations", count(participations), outOf(max_participations)],
     ]),
-    epsilon !== null && max_epsilon !== null && progress("Privacy spent", epsilon, max_epsilon),
+    progress("Privacy spent", epsilon, max_epsilon),
     unnoised_cohorts
       ? html("p", { class: "note warning" }, unbounded)
       : html("p", { class: "note" }, "The most that any one client has spent."),
   ];
 }
 
-/** @param {Status} status */
+/** @param {TaskStatus} status */
 function storageFaults({ damage = [], mismatch }) {
   return [
     mismatch && html("p", {}, `Warning: ${mismatch}.`),

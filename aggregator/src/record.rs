@@ -31,7 +31,6 @@ pub struct RoundRecord {
     pub clip_norm: Option<f64>,
     /// By how many versions its clients were behind, on average. Only asynchronous rounds have any.
     pub staleness: f64,
-    #[schema(value_type = String)]
     pub precision: Precision,
     pub saturated_clients: u32,
     /// The clients whose updates were so far above the normal ones that they gave up weight.
@@ -88,7 +87,6 @@ pub struct Report {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub stalled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<Object>)]
     pub next_room: Option<Capacity>,
 }
 

@@ -10,6 +10,7 @@ pub const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 
 /// Unknown keys are refused, because a client that ignored one would train on other tensors.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Data {
     pub features: Option<Vec<String>>,
@@ -60,6 +61,7 @@ impl Default for Data {
 
 /// What feeds one input of the model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Input {
     pub features: Option<Vec<String>>,
@@ -74,6 +76,7 @@ impl Default for Input {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(untagged, expecting = "expected a number or a list of numbers")]
 pub enum PerFeature {
     All(f64),
@@ -90,6 +93,7 @@ impl PerFeature {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(untagged, expecting = "expected a column's name or a list of names")]
 pub enum Label {
     One(String),
@@ -107,6 +111,7 @@ impl Label {
 
 /// What becomes of a word that is not among its column's categories.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Unlisted {
     Error,
@@ -117,6 +122,7 @@ pub enum Unlisted {
 
 /// What becomes of a row with a missing cell that has no fill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Missing {
     Error,
@@ -124,6 +130,7 @@ pub enum Missing {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(untagged, expecting = "expected a number, or a table such as { age = 30 }")]
 pub enum Fill {
     /// For every feature that is a number.
@@ -132,6 +139,7 @@ pub enum Fill {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(untagged)]
 pub enum Filler {
     Number(f64),

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(untagged, deny_unknown_fields, expecting = "expected a name, or { output = \"NAME\" }")]
 pub enum Loss {
     Named(String),
@@ -14,6 +15,7 @@ pub enum Loss {
 
 /// The engine knows which losses and optimizers exist, and checks their names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Training {
     pub loss: Loss,

@@ -83,19 +83,15 @@ pub struct TaskStatus {
     /// The run's latest 100.
     pub failures: Vec<Failure>,
     /// The results of federated evaluation for the highest 20 versions that have some, lowest first.
-    #[schema(value_type = Vec<Object>)]
     pub evaluations: Vec<Metrics>,
     /// Only in a task with `[statistics]`: the results of the run's latest windows, oldest first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub statistics: Option<Vec<Results>>,
     /// The privacy spent, over all runs. Null for a task that has never had `[privacy]`.
-    #[schema(value_type = Option<Object>)]
     pub privacy: Option<Spent>,
     /// The settings in force: the keys of a task file, with their defaults filled in.
-    #[schema(value_type = Object)]
     pub task: Task,
     /// Settings that wait for the open round to end.
-    #[schema(value_type = Option<Object>)]
     pub next_task: Option<Task>,
     #[serde(flatten)]
     pub storage: StorageFaults,
@@ -120,7 +116,6 @@ pub struct WindowList {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct EvaluationList {
     /// One page, lowest version first.
-    #[schema(value_type = Vec<Object>)]
     pub evaluations: Vec<Metrics>,
 }
 

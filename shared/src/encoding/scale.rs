@@ -29,6 +29,7 @@ const RING_DECAY: f64 = 0.9;
 
 /// The task file's `[compression]`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Compression {
     /// The width of a narrow ring.
@@ -53,6 +54,7 @@ impl Compression {
 
 /// How well a round's encoding suited its updates, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Precision {
     /// The weighted mean, to a relative L2 error of 10⁻³.

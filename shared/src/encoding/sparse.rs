@@ -17,6 +17,7 @@ pub(super) const MAX_LANES: u64 = 1 << 24;
 
 /// How many distinct keys a cohort has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 pub struct Capacity {
     pub clients: u32,
     /// By table, with zeros after the last.

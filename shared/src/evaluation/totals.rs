@@ -18,8 +18,9 @@ pub struct Totals {
     cells: Vec<f64>,
 }
 
-/// docs/evaluation.md defines each.
+/// How a version did on the clients' held-out data. docs/evaluation.md defines each figure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Evaluation))]
 pub struct Metrics {
     pub version: u32,
     pub cohorts: u32,

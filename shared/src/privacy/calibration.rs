@@ -23,6 +23,7 @@ const NUMBERS: std::ops::RangeInclusive<f64> = 1e-9..=1e9;
 
 /// The task file's `[privacy]`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Privacy {
     pub mechanism: Mechanism,

@@ -13,6 +13,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 pub struct Spent {
     /// `None`: there is no bound, because of the `unnoised_cohorts`.
     pub epsilon: Option<f64>,

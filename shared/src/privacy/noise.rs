@@ -11,6 +11,7 @@ pub(super) const MAX_VARIANCE: f64 = (1u64 << 45) as f64;
 const VOTE: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Mechanism {
     /// Clients add Skellam noise before they mask.

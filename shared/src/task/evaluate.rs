@@ -9,6 +9,7 @@ use crate::policy::CohortSizes;
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Evaluate {
     /// `None`: as many as a round's cohort.

@@ -10,6 +10,7 @@ use crate::training::Training;
 
 /// What the aggregator does with a round's mean update (Reddi et al. 2021).
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(from = "GivenServer")]
 pub struct Server {
     pub optimizer: ServerOptimizer,
@@ -23,6 +24,7 @@ pub struct Server {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum ServerOptimizer {
     #[default]
@@ -73,6 +75,7 @@ impl Default for Server {
 
 /// How the clients' learning rate changes from round to round.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Schedule {
     pub decay: Decay,
@@ -84,6 +87,7 @@ pub struct Schedule {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Decay {
     None,

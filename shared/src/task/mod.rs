@@ -48,6 +48,7 @@ impl TaskError {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Task {
     pub name: String,
@@ -107,6 +108,7 @@ impl Task {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = RoundSettings))]
 #[serde(default)]
 pub struct Round {
     pub mode: Mode,
@@ -115,12 +117,15 @@ pub struct Round {
     pub cohort_size: Option<u32>,
     pub min_clients: u32,
     #[serde(with = "duration")]
+    #[cfg_attr(feature = "server", schema(value_type = Period, default = json!(Period(Round::default().deadline))))]
     pub deadline: Duration,
     #[serde(with = "duration")]
+    #[cfg_attr(feature = "server", schema(value_type = Period, default = json!(Period(Round::default().step_timeout))))]
     pub step_timeout: Duration,
     pub max_weight: Option<u32>,
     /// Between two contributions of one token's subject.
     #[serde(with = "duration")]
+    #[cfg_attr(feature = "server", schema(value_type = Period, default = json!(Period(Round::default().min_interval))))]
     pub min_interval: Duration,
     /// How many clients train at once in asynchronous rounds. `None`: three times `clients`.
     pub concurrency: Option<u32>,
@@ -129,6 +134,7 @@ pub struct Round {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// A round's clients all train on its version.
@@ -182,6 +188,7 @@ impl Default for Round {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Secure {
     pub max_dropout: f64,
@@ -202,6 +209,7 @@ impl Default for Secure {
 
 /// The operator's own examples, on which the server scores each version.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Test {
     /// A CSV file or a folder of IDX files, relative to the task file.

@@ -23,6 +23,7 @@ const MAX_RECORDS: u32 = 1 << 24;
 const LONGEST_WINDOW: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(default)]
 pub struct Statistics {
     /// `None`: a run has one result.
@@ -61,9 +62,11 @@ impl Default for Statistics {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(value_type = String))]
 pub struct Period(#[serde(with = "duration")] pub Duration);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum OutOfRange {
     Error,
