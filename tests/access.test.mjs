@@ -190,7 +190,11 @@ test("a subject contributes again once round.min_interval has passed", async (t)
 
 test("`covey token` and the manual's back ends sign tokens that are accepted", async (t) => {
   const [file, env] = [files(t), { COVEY_JWT_SECRET: SECRET }];
-  const secrets = [file("old", SECRET.toUpperCase()), file("new", `${SECRET}\r\n`)];
+  // The second is as Windows PowerShell saves it.
+  const secrets = [
+    file("old", SECRET.toUpperCase()),
+    file("new", Buffer.from(`\uFEFF${SECRET}\r\n`, "utf16le")),
+  ];
   const server = await serve(t, [], { env: { COVEY_JWT_SECRET_FILE: secrets.join(",") } });
   const minted = await run(["token", "a", "--task", "t,u", "--expires-in", "2h"], env);
   const { payload } = await jwtVerify(minted, Buffer.from(SECRET));

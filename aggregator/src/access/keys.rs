@@ -37,7 +37,6 @@ impl Key {
 
     /// All the keys in a PEM or JWKS file.
     pub fn public_keys(text: &str) -> Result<Vec<Self>> {
-        let text = super::trimmed(text);
         let keys =
             if text.starts_with('{') { Self::from_jwks(text)? } else { Self::from_pem(text)? };
         ensure!(!keys.is_empty(), "it must have {KINDS}, as PEM or JWKS");

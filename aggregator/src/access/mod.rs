@@ -5,10 +5,19 @@ pub mod tls;
 mod tokens;
 mod watched;
 
+use std::io;
+use std::path::Path;
+
+use covey_sdk::data::decode;
+
 pub use self::keys::check_secret;
 pub use self::tokens::{ALL_TASKS, ClientTokens, TokenArgs};
 
-/// A key or a token, without what an editor may have put around it.
-pub fn trimmed(text: &str) -> &str {
-    text.trim_start_matches('\u{feff}').trim()
+/// A file of keys or of a token, without what an editor may have put around them. It may be
+/// UTF-16, as Windows PowerShell's `>` writes it.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    match decode(&std::fs::read(path)?, None).map_err(io::Error::other)? {
+        (text, false) => Ok(text.trim_start_matches('\u{feff}').trim().into()),
+        (_, true) => Err(io::Error::other("it is not text; save it as UTF-8")),
+    }
 }

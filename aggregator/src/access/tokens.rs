@@ -62,7 +62,7 @@ impl TokenArgs {
             let mut keys = Vec::from_iter(secret.context("cannot use --jwt-secret")?);
             for (index, File { path, text }) in files.iter().enumerate() {
                 let found = if index < secret_files {
-                    Key::secret(super::trimmed(text)).map(|key| vec![key])
+                    Key::secret(text).map(|key| vec![key])
                 } else {
                     Key::public_keys(text)
                 };

@@ -55,7 +55,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
 async fn read(paths: &[PathBuf]) -> Result<Vec<File>> {
     let mut files = Vec::new();
     for path in paths {
-        let text = tokio::fs::read_to_string(path).await;
+        let own = path.clone();
+        let text = tokio::task::spawn_blocking(move || super::read_text(&own)).await?;
         let text = text.with_context(|| format!("cannot read {}", path.display()))?;
         files.push(File { path: path.clone(), text });
     }

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Output, fixed_token};
-use crate::access::trimmed;
+use crate::access::read_text;
 use crate::dataset::idx::Set;
 use crate::dataset::{self, Terms};
 
@@ -89,9 +89,9 @@ fn share(text: &str) -> Result<Fraction, &'static str> {
 /// The file may be missing or empty for a moment while it is renewed, so that is tried again.
 fn token_in(path: PathBuf) -> TokenSource {
     Box::new(move || {
-        let token = std::fs::read_to_string(&path).and_then(|text| match trimmed(&text) {
-            "" => Err(std::io::Error::other("it is empty")),
-            token => Ok(token.into()),
+        let token = read_text(&path).and_then(|token| match token.is_empty() {
+            true => Err(std::io::Error::other("it is empty")),
+            false => Ok(token),
         });
         let unread = |error| Error::Callback {
             code: CALLBACK.into(),

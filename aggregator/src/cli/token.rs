@@ -8,7 +8,7 @@ use jsonwebtoken::{EncodingKey, Header, get_current_timestamp};
 use serde_json::json;
 
 use super::Output;
-use crate::access::{ALL_TASKS, check_secret, trimmed};
+use crate::access::{ALL_TASKS, check_secret, read_text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,9 +36,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: Output) -> Result<()> {
     let secret = match args.jwt_secret_file.first() {
-        Some(path) => std::fs::read_to_string(path)
-            .map(|text| trimmed(&text).into())
-            .with_context(|| format!("cannot read {}", path.display()))?,
+        Some(path) => read_text(path).with_context(|| format!("cannot read {}", path.display()))?,
         None => args.jwt_secret.unwrap_or_default(),
     };
     check_secret(&secret)?;
