@@ -6,6 +6,7 @@ import "../page.css";
 
 const SERVER = (import.meta.env.VITE_COVEY_URL as string | undefined) ?? "http://127.0.0.1:8470";
 const TASK = "next-word";
+const SCHEMA = "vocab-1";
 const CONTEXT = 3;
 const SAMPLES = [
   "see you tomorrow morning",
@@ -32,7 +33,7 @@ addEventListener("error", ({ message }) => (status.textContent = message));
 
 // `exclusive: false` makes each tab a visitor. Leave it out on a real site.
 const client = await connect(SERVER, { exclusive: false });
-let model = await client.model(TASK);
+let model = await client.model(TASK, { schema: SCHEMA });
 const vocabulary = model.classes ?? [];
 const ids = new Map(vocabulary.map((word, id) => [word, id]));
 
@@ -80,11 +81,11 @@ async function train(): Promise<string> {
     rounds: 3,
     // Nobody stays to wait for company.
     maxWait: 45_000,
-    schema: "vocab-1",
+    schema: SCHEMA,
     onProgress: ({ phase }) => (status.textContent = `${phase}…`),
   });
   const old = model;
-  model = await client.model(TASK);
+  model = await client.model(TASK, { schema: SCHEMA });
   old.dispose();
   await suggest();
   return `Took part in ${rounds} rounds (${reason}). The model is at version ${model.version}.`;

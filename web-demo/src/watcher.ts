@@ -1,9 +1,9 @@
 /** Keeps asking the aggregator where a task stands, so that the page knows even while no client trains. */
 
-import { connect, type Client, type Status } from "@covey/sdk";
+import { CoveyError, connect, type Client, type Status } from "@covey/sdk";
 
 import { rest } from "./dom.js";
-import { notify } from "./notice.js";
+import { fail, notify } from "./notice.js";
 
 const INTERVAL = 2000;
 
@@ -46,11 +46,14 @@ export class Watcher {
   async #watch(task: string, listener: Listener): Promise<void> {
     const { signal } = this.#closed;
     while (!signal.aborted) {
+      let failure: unknown;
       const status = await this.client()
         .then((client) => client.status(task))
-        .catch(() => undefined);
+        .catch((error: unknown) => void (failure = error));
       if (signal.aborted) return;
-      notify(this, explain(status));
+      if (status || (failure instanceof CoveyError && failure.code === "network"))
+        notify(this, explain(status));
+      else fail(this, failure);
       listener(status);
       await rest(INTERVAL, signal);
     }
