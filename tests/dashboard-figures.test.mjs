@@ -85,6 +85,30 @@ test("exact statistics have all their digits, and approximate ones no others", a
   );
 });
 
+test("a histogram's bars are as high as its counts, and outlast a refresh", async (t) => {
+  const x = field("x", { range: [0, 4], bins: 4, operators: ["histogram"] });
+  const server = await serveStatistics(t, `[statistics]${x}[round]\nclients = 3`);
+  const clients = [
+    [0.5, 1.5, 1.5],
+    [1.5, 1.5],
+    [3.5, 3.5],
+  ];
+  await reportAll(
+    server.url,
+    clients.map((values) => values.map((x) => ({ x }))),
+  );
+  const page = await open(t, server.url, operator.ADMIN_TOKEN);
+  const bars = page.getByRole("img", { name: "A histogram whose highest bar is 4" }).locator(".point");
+  await page.getByRole("img", { name: "A histogram" }).scrollIntoViewIfNeeded();
+  await bars.first().waitFor();
+  for (let polls = 0; polls < 2; polls++) await page.waitForResponse(/tasks\/t\?/);
+  const heights = await bars.evaluateAll((all) => all.map((bar) => bar.getBBox().height));
+  assert.deepEqual(
+    heights.map((height) => Math.round((4 * height) / heights[1])),
+    [1, 4, 0, 2],
+  );
+});
+
 test("noised statistics state the deviation that they have, and are rounded to it", async (t) => {
   // Each element is another draw of the noise on the same values.
   const [length, values] = [400, Array.from({ length: 300 }, (_, i) => 20.05 + i / 5)];

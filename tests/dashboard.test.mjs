@@ -128,6 +128,52 @@ test("by keyboard alone: a task's curves read as its records do, and it pauses a
   assert.match(await reading("Time by phase"), /gather \d.*share.*upload.*unmask.*recover.*commit/);
 });
 
+test("a chart draws every point, answers the pointer, and follows the width and the colour scheme", async () => {
+  await signIn();
+  await shows("#tasks", /plantés/);
+  assert.ok(!requests.some((url) => url.includes("plotly")), "the list of tasks needs no chart library");
+  // The first try fails, as on a bad network.
+  await page.route(/plotly\.js$/, (route) => route.abort());
+  await page.getByRole("link", { name: "plantés" }).click();
+  const dots = chart("Loss").locator(".trace").first().locator(".point");
+  await dots.first().waitFor();
+  const { history } = await server.show("plantés");
+  const centres = () =>
+    dots.evaluateAll((all) =>
+      all
+        .map((dot) => dot.getBoundingClientRect())
+        .map((box) => [box.x + box.width / 2, box.y + box.height / 2]),
+    );
+  const places = await centres();
+  assert.equal(places.length, history.length);
+  const share = (values, i) => (values[i] - values[0]) / (values.at(-1) - values[0]);
+  for (const [i, { round, loss }] of history.entries()) {
+    const [drawn, recorded] = [places.map(([, y]) => y), history.map(({ loss }) => loss)];
+    assert.ok(Math.abs(share(drawn, i) - share(recorded, i)) < 0.02, `round ${round} is misplaced`);
+    await page.mouse.move(...places[i]);
+    await until(`it reads round ${round}`, async () =>
+      (await reading("Loss")).startsWith(`round ${round}: training ${shown(loss)},`),
+    );
+  }
+  await page.mouse.move(0, 0);
+  assert.match(await reading("Loss"), /^latest/);
+
+  const fill = () => dots.first().evaluate((dot) => getComputedStyle(dot).fill);
+  const light = await fill();
+  await page.emulateMedia({ colorScheme: "dark" });
+  await until("it is dark", async () => (await fill()) !== light);
+  await page.setViewportSize({ width: 360, height: 900 });
+  await until("it fits a phone", async () => (await centres()).every(([x]) => x < 360));
+});
+
+test("the chart library comes compressed, and a browser that has it is not sent it again", async () => {
+  const url = `${server.url}/dashboard/plotly.js`;
+  const first = await fetch(url);
+  assert.match(await first.text(), /plotly\.js v\d/);
+  assert.equal(first.headers.get("content-encoding"), "gzip");
+  assert.equal((await fetch(url, { headers: { "if-none-match": first.headers.get("etag") } })).status, 304);
+});
+
 test("it follows a round as clients join, and a trainer's text stays text", async () => {
   await signIn("plantés");
   const early = ["ann", "bob"].map((name) => server.client("plantés", name, 1));
@@ -219,6 +265,8 @@ test("it shows the privacy spent, and no figure that privacy hides", async () =>
   await shows("#privacy", new RegExp(`${shown(epsilon)} of ${shown(max_epsilon)} .* Participations 2 of 20`));
   assert.equal(await reading("Privacy spent"), `latest: ε ${shown(epsilon)}`);
   assert.equal(await chart("Loss").count(), 0);
+  // Clients and dropouts are counted. Who diverged, outliers, examples, loss and accuracy are not.
+  await shows("#rounds", / 3 0 – – – – – /);
   await screenshots("private");
 });
 
@@ -239,6 +287,7 @@ test("5,000 rounds make a small drawing and small polls, and a restart clears th
     .map(Number);
   assert.ok(last > first);
   assert.equal(mean, 5001 - (first + last) / 2);
+  await chart("Time by phase").locator(".point").first().waitFor({ state: "attached" });
   assert.ok((await page.locator("#charts").innerHTML()).length < 150_000);
   const poll = await page.waitForResponse(/tasks\/long\?/);
   assert.deepEqual((await poll.json()).history, []);

@@ -1,34 +1,25 @@
 /** A chart of figures by version, as lines or stacked bars. Its legend reads out the step under the cursor. */
 
-import { html, show, svg } from "./dom.js";
+import { html, show } from "./dom.js";
 import { count } from "./format.js";
 import { isTrained } from "./history.js";
+import { Plot } from "./plot.js";
 
 /** @typedef {{ name: string, points: Map<number, number> }} Series Values by version. */
 /** @typedef {{ version: number, round: number, origin: string }} Step A place along the chart. */
 /** @typedef {{ mean: number, low: number, high: number }} Spread */
 /** @typedef {{ first: number, last: number, values: (Spread | undefined)[] }} Bucket Of steps, by index. */
 
-const HEIGHT = 200;
-const MARGIN = { top: 8, right: 14, bottom: 22, left: 58 };
-const LABEL_WIDTH = 40;
-const COLOURS = 6;
-
 /**
- * Round numbers that cover a range in about `wanted` steps.
- * @param {number} low
- * @param {number} high
- * @param {number} wanted
- * @param {number} finest The smallest step allowed.
+ * @typedef {object} Options
+ * @property {string} title
+ * @property {import("./format.js").Format} format
+ * @property {boolean} [stacked]
+ * @property {object} [axis] Plotly's settings for the axis of values.
  */
-function ticks(low, high, wanted, finest) {
-  const rough = Math.max((high - low || Math.abs(high) || 1) / wanted, finest);
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
-  const first = Math.floor(low / step);
-  const steps = Math.max(Math.ceil(high / step) - first, 1);
-  return Array.from({ length: steps + 1 }, (_, i) => (first + i) * step);
-}
+
+const [MOST_POINTS, MOST_BARS, MOST_DOTS] = [200, 50, 30];
+const COLOURS = 6;
 
 /**
  * Groups the steps into at most `most` buckets, so that the drawing's size does not grow with a task's age.
@@ -57,48 +48,53 @@ function group(series, steps, most) {
   return buckets;
 }
 
-/** @param {(Spread | undefined)[]} values */
-const total = (values) => values.reduce((sum, value) => sum + (value?.mean ?? 0), 0);
-
 /** @param {number} index */
 const colour = (index) => `series-${index % COLOURS}`;
 
-/** @typedef {{ x: (step: number) => number, y: (value: number) => number }} Scales */
+/**
+ * Where a bucket lies on the axis, which is at its round until a push takes a step of its own.
+ * @param {Bucket} bucket
+ * @param {Step[]} steps
+ */
+const place = ({ first, last }, steps) => (steps[0]?.round ?? 0) + (first + last) / 2;
 
 /**
- * A line through each bucket's mean, in a band from its lowest value to its highest.
- * @param {Bucket[]} buckets
- * @param {number} index
- * @param {Scales} scales
+ * A series as bars, or as a line through each bucket's mean in a band from its lowest value to its highest.
+ * @param {(Spread & { x: number, width: number })[]} points
+ * @param {string} color
+ * @param {boolean} [stacked]
+ * @returns {object[]}
  */
-function line(buckets, index, { x, y }) {
-  const points = buckets.flatMap(({ first, last, values }) => {
-    const value = values[index];
-    return value ? [{ at: x((first + last) / 2), ...value }] : [];
-  });
-  /** @param {keyof Spread} key */
-  const trace = (key) => points.map((point) => `${point.at},${y(point[key])}`);
-  const dots = points.length <= 30 ? points : [];
-  return svg(
-    "g",
-    { class: colour(index) },
-    svg("polygon", { class: "band", points: [...trace("high"), ...trace("low").reverse()].join(" ") }),
-    svg("polyline", { points: trace("mean").join(" ") }),
-    ...dots.map(({ at, mean }) => svg("circle", { cx: at, cy: y(mean), r: 2.5 })),
-  );
+function traces(points, color, stacked) {
+  const [x, y] = [points.map(({ x }) => x), points.map(({ mean }) => mean)];
+  // The legend is the tooltip.
+  const shared = { x, y, hoverinfo: "none", marker: { color, size: 5 } };
+  if (stacked) return [{ ...shared, type: "bar", width: points.map(({ width }) => 0.85 * width) }];
+  const line = {
+    ...shared,
+    mode: x.length > MOST_DOTS ? "lines" : "lines+markers",
+    line: { color, width: 2 },
+  };
+  if (points.every(({ low, high }) => low === high)) return [line];
+  const outline = [...points.map(({ high }) => high), ...points.map(({ low }) => low).reverse()];
+  const band = { x: [...x, ...x.toReversed()], y: outline, mode: "none", fill: "toself", fillcolor: color };
+  return [{ ...band, opacity: 0.2, hoverinfo: "skip" }, line];
 }
 
-/**
- * @param {Bucket[]} buckets
- * @param {number} index
- * @param {Scales} scales
- */
-function bars(buckets, index, { x, y }) {
-  const boxes = buckets.map(({ first, last, values }) => {
-    const [bottom, top] = [total(values.slice(0, index)), total(values.slice(0, index + 1))];
-    return `M${x(first - 0.5) + 0.5},${y(bottom)}V${y(top)}H${x(last + 0.5) - 0.5}V${y(bottom)}Z`;
-  });
-  return svg("path", { class: colour(index), d: boxes.join("") });
+/** @param {Step[]} steps */
+function axisOf(steps) {
+  const start = steps[0]?.round ?? 0;
+  const labels = steps.map((step, i) => [
+    start + i,
+    isTrained(step) ? count(step.round) : `v${step.version}`,
+  ]);
+  return {
+    range: [start - 0.5, start + steps.length - 0.5],
+    // No more than there are steps, so that none falls between two.
+    nticks: Math.min(steps.length, 7),
+    tickformat: "d",
+    labelalias: Object.fromEntries(labels),
+  };
 }
 
 /** @param {Step[]} steps */
@@ -115,12 +111,10 @@ function describe(steps) {
 }
 
 export class Chart {
-  #plot = svg("svg", { height: HEIGHT, "aria-hidden": "true" });
-  #drawing = svg("g");
-  #cursor = svg("line", { class: "cursor", y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom });
   #legend = html("ul", { class: "legend", "aria-hidden": "true" });
   #where = html("span", { class: "note", "aria-hidden": "true" });
   #area;
+  #plot;
   #options;
   /** @type {Series[]} */
   #series = [];
@@ -128,32 +122,30 @@ export class Chart {
   #steps = [];
   /** @type {Bucket[]} */
   #buckets = [];
-  /** @type {Scales["x"]} */
-  #x = () => 0;
   /** @type {number | undefined} The step under the cursor. Without one, the legend has the latest values. */
   #chosen;
 
-  /**
-   * @param {{ title: string, format: import("./format.js").Format, stacked?: boolean, finest?: number }} options
-   */
+  /** @param {Options} options */
   constructor(options) {
     this.#options = options;
-    this.#plot.append(this.#drawing, this.#cursor);
+    const drawing = html("div", { "aria-hidden": "true" });
+    this.#plot = new Plot(drawing, () => this.#point(this.#current()));
     // As a slider over rounds, it has its values spoken as the arrow keys move.
-    this.#area = html("div", { class: "plot", role: "slider", tabindex: 0, "aria-label": options.title });
-    this.#area.append(this.#plot);
+    this.#area = html(
+      "div",
+      { class: "plot", role: "slider", tabindex: 0, "aria-label": options.title },
+      drawing,
+    );
     const caption = html("figcaption", {}, html("h3", {}, options.title), this.#where);
     this.element = html("figure", { class: "card chart" }, caption, this.#legend, this.#area);
 
-    new ResizeObserver(() => this.#draw()).observe(this.#area);
+    this.#plot.onhover = (x) => this.#choose(this.#buckets.find((each) => place(each, this.#steps) === x));
     this.#area.addEventListener("keydown", (event) => this.#press(event));
-    for (const type of /** @type {const} */ (["pointerdown", "pointermove"])) {
-      this.#area.addEventListener(type, ({ clientX }) => {
-        const at = clientX - this.#area.getBoundingClientRect().left;
-        this.#choose(this.#buckets.findLast(({ first }) => this.#x(first - 0.5) <= at) ?? this.#buckets[0]);
-      });
-    }
-    for (const type of ["mouseleave", "blur"]) this.#area.addEventListener(type, () => this.#choose());
+    for (const type of ["mouseleave", "blur"]) this.#area.addEventListener(type, () => this.#point());
+  }
+
+  close() {
+    this.#plot.close();
   }
 
   /**
@@ -169,48 +161,33 @@ export class Chart {
         steps.findLastIndex(({ version }) => version <= chosen),
       );
     [this.#series, this.#steps] = [series, steps];
-    this.#draw();
+    this.#buckets = group(series, steps, this.#options.stacked ? MOST_BARS : MOST_POINTS);
+    this.#choose(this.#current());
+    this.#plot.show((palette) => this.#figure(palette));
   }
 
-  #draw() {
-    const { format, stacked, finest = 0 } = this.#options;
-    const steps = this.#steps;
-    const width = this.#area.clientWidth - MARGIN.left - MARGIN.right;
-    if (width <= 0) return;
-    const buckets = group(this.#series, steps, Math.ceil(width / (stacked ? 6 : 3)));
-    const extremes = buckets.flatMap(({ values }) =>
-      stacked ? [0, total(values)] : values.flatMap((value) => (value ? [value.low, value.high] : [])),
-    );
-    const levels = buckets.length ? ticks(Math.min(...extremes), Math.max(...extremes), 5, finest) : [];
-    const [low = 0, high = 1] = [levels[0], levels.at(-1)];
-    const bottom = HEIGHT - MARGIN.bottom;
-    /** @type {Scales} */
-    const scales = {
-      x: (step) => MARGIN.left + ((step + 0.5) / steps.length) * width,
-      y: (value) => bottom - ((value - low) / (high - low)) * (bottom - MARGIN.top),
-    };
-    const { x, y } = scales;
-    const rounds = ticks(steps[0]?.round ?? 0, steps.at(-1)?.round ?? 0, width / 70, 1)
-      .map((round) => ({ round, step: steps.findIndex((each) => each.round === round) }))
-      .filter(({ step }) => step >= 0);
-    // Many pushes can squeeze the rounds together, and their labels must not overlap.
-    let free = 0;
-    const labels = rounds.flatMap(({ round, step }) => {
-      if (x(step) < free) return [];
-      free = x(step) + LABEL_WIDTH;
-      return svg("text", { x: x(step), y: HEIGHT - 5, "text-anchor": "middle" }, count(round));
+  /** @param {import("./plot.js").Palette} palette */
+  #figure(palette) {
+    const { stacked, axis } = this.#options;
+    const data = this.#series.flatMap((_, index) => {
+      const points = this.#buckets.flatMap((bucket) => {
+        const [value, width] = [bucket.values[index], bucket.last - bucket.first + 1];
+        return value ? [{ ...value, x: place(bucket, this.#steps), width }] : [];
+      });
+      return points.length ? traces(points, palette(colour(index)), stacked) : [];
     });
-    show(
-      this.#drawing,
-      ...levels.flatMap((level) => [
-        svg("line", { x1: MARGIN.left, x2: MARGIN.left + width, y1: y(level), y2: y(level) }),
-        svg("text", { x: MARGIN.left - 6, y: y(level) + 4, "text-anchor": "end" }, format(level)),
-      ]),
-      ...labels,
-      ...this.#series.map((_, index) => (stacked ? bars : line)(buckets, index, scales)),
-    );
-    [this.#buckets, this.#x] = [buckets, x];
-    this.#choose(this.#current());
+    const plain = { fixedrange: true, zeroline: false, gridcolor: palette("line") };
+    const cursor = { showspikes: true, spikemode: "across", spikedash: "solid", spikethickness: -1 };
+    const layout = {
+      margin: { t: 8, r: 14, b: 22, l: 52 },
+      barmode: "stack",
+      hovermode: "x",
+      hoverdistance: -1,
+      dragmode: false,
+      xaxis: { ...plain, ...axisOf(this.#steps), ...cursor, spikecolor: palette("ink"), showgrid: false },
+      yaxis: { ...plain, nticks: 6, automargin: true, exponentformat: "e", ticklabelstandoff: 4, ...axis },
+    };
+    return { data, layout };
   }
 
   #current() {
@@ -233,7 +210,13 @@ export class Chart {
     }[event.key];
     if (to === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
-    this.#choose(this.#buckets[Math.max(0, Math.min(to, end))]);
+    this.#point(this.#buckets[Math.max(0, Math.min(to, end))]);
+  }
+
+  /** @param {Bucket} [bucket] */
+  #point(bucket) {
+    this.#choose(bucket);
+    this.#plot.point(bucket && place(bucket, this.#steps));
   }
 
   /** @param {Bucket} [bucket] */
@@ -250,10 +233,6 @@ export class Chart {
       ...readings.map(({ name, index, text }) =>
         html("li", { class: colour(index) }, html("span", {}, name), " ", html("b", {}, text)),
       ),
-    );
-    this.#cursor.setAttribute(
-      "transform",
-      `translate(${bucket ? this.#x((bucket.first + bucket.last) / 2) : -10})`,
     );
     Object.assign(this.#area, {
       ariaValueMin: this.#steps[0]?.round,

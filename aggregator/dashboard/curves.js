@@ -6,8 +6,10 @@ import { count, decimal, percent, seconds } from "./format.js";
 import { isTrained } from "./history.js";
 
 /** @import { Series } from "./chart.js" */
-/** @import { Evaluation, Round, Version } from "./replies.js" */
-/** @typedef {ConstructorParameters<typeof Chart>[0] & { series: Series[] }} Curves */
+/** @import { Evaluation, Round, Version } from "./openapi.js" */
+/** @typedef {import("./chart.js").Options & { series: Series[] }} Curves */
+
+const SHARES = { tickformat: ".4~%", autorangeoptions: { clipmin: -0.01, clipmax: 1.02 } };
 
 /**
  * @template {{ version: number }} Row
@@ -61,9 +63,9 @@ function curves(rounds, versions, evaluations) {
   ];
   return [
     { title: "Loss", format: decimal, series: learning("loss") },
-    { title: "Accuracy", format: percent, finest: 0.001, series: learning("accuracy") },
-    { title: "Clients and dropouts", format: count, stacked: true, finest: 1, series: clients },
-    { title: "Time by phase", format: seconds, stacked: true, series: phases },
+    { title: "Accuracy", format: percent, axis: SHARES, series: learning("accuracy") },
+    { title: "Clients and dropouts", format: count, stacked: true, axis: { nticks: 4 }, series: clients },
+    { title: "Time by phase", format: seconds, stacked: true, axis: { ticksuffix: " s" }, series: phases },
     { title: "Privacy spent", format: decimal, series: [series("ε", rounds, (round) => round.epsilon)] },
     ...seriesByKey(versions, (version) => version.metrics).map((metric) => ({
       title: `Trainer: ${metric.name}`,
@@ -89,6 +91,7 @@ export function showCurves(rounds, versions, evaluations) {
   );
   const before = charts;
   charts = new Map(wanted.map((each) => [each.title, before.get(each.title) ?? new Chart(each)]));
+  for (const [title, chart] of before) if (!charts.has(title)) chart.close();
   if (String([...charts.keys()]) !== String([...before.keys()])) {
     byId("charts").replaceChildren(...[...charts.values()].map((chart) => chart.element));
   }

@@ -1,16 +1,16 @@
 /** A task that gathers statistics: where it stands, and a card for each field of the chosen window. */
 
 import { ALL_DIGITS, answer } from "./digits.js";
-import { byId, figures, html, show, svg, table } from "./dom.js";
+import { byId, figures, html, show, table } from "./dom.js";
 import { NONE, count, decimal, when } from "./format.js";
+import { histogram } from "./histogram.js";
 
 /** @import { Column } from "./dom.js" */
-/** @import { FieldSummary, Results, Status } from "./replies.js" */
+/** @import { FieldSummary, Results, TaskStatus } from "./openapi.js" */
 /** @typedef {{ label: string, summary: FieldSummary }} Row */
 
-/** More rows are left to the API, and more bins are drawn together. */
+/** More rows are left to the API. */
 const MOST_ROWS = 50;
-const MOST_BARS = 200;
 
 const NOISED = "± gives the noise's standard deviation, or a bin's width if larger.";
 const ROUNDED = "± gives about how far the bins or rounding can move an answer.";
@@ -48,7 +48,7 @@ function quantileText({ quantiles, errors }, share) {
   return value === undefined ? undefined : answer(value, errors?.[share]);
 }
 
-/** @param {Status} status */
+/** @param {TaskStatus} status */
 export function standing({ run, reports, statistics, task }) {
   const [latest, window] = [statistics?.at(-1), task.statistics?.window];
   return [
@@ -94,32 +94,16 @@ function answers(name, rows) {
       cell: ({ summary }) => read(summary) ?? NONE,
     }));
   if (rows.some(({ summary }) => summary.histogram))
-    columns.push({ title: "Histogram", kind: "prose", cell: ({ summary }) => bars(summary.histogram ?? []) });
+    columns.push({
+      title: "Histogram",
+      kind: "prose",
+      cell: ({ summary }) => summary.histogram && histogram(summary.histogram),
+    });
   /** @param {Row} row */
   const strings = ({ summary }) => summary.frequent?.map((each) => `“${each.text}” ${count(each.count)}`);
   if (rows.some(strings))
     columns.push({ title: "Most frequent", kind: "prose", cell: (row) => strings(row)?.join(", ") });
   return table(name, [{ title: "Of", cell: ({ label }) => label }, ...columns], rows.slice(0, MOST_ROWS));
-}
-
-/** @param {number[]} bins */
-function bars(bins) {
-  const size = Math.ceil(bins.length / MOST_BARS);
-  const heights = Array.from({ length: Math.ceil(bins.length / size) }, (_, i) =>
-    Math.max(
-      0,
-      bins.slice(i * size, (i + 1) * size).reduce((sum, each) => sum + each),
-    ),
-  );
-  const top = Math.max(1, ...heights);
-  const d = heights.map((height, i) => `M${i} ${top}v${-height}h0.9v${height}z`).join("");
-  const label = `A histogram whose highest bar is ${count(top)}`;
-  const viewBox = `0 0 ${heights.length} ${top}`;
-  return svg(
-    "svg",
-    { class: "bins series-0", viewBox, preserveAspectRatio: "none", role: "img", "aria-label": label },
-    svg("path", { d }),
-  );
 }
 
 /**
@@ -138,7 +122,7 @@ function card([name, field], { noise }) {
   return html("section", { class: "card" }, html("h3", {}, name), listing, note);
 }
 
-/** @param {Status["statistics"]} windows Only a task with statistics has any. */
+/** @param {TaskStatus["statistics"]} windows Only a task with statistics has any. */
 export function showStatistics(windows) {
   byId("results").hidden = !windows?.length;
   const choice = /** @type {HTMLSelectElement} */ (byId("window"));

@@ -1,16 +1,21 @@
 //! The dashboard's files, and the page at `/` that leads to it.
 //! They hold no data: the dashboard asks the admin API, with the operator's token.
 
+use std::sync::LazyLock;
+
 use axum::Router;
-use axum::http::HeaderName;
 use axum::http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+    CACHE_CONTROL, CONTENT_ENCODING, CONTENT_SECURITY_POLICY, CONTENT_TYPE, ETAG, IF_NONE_MATCH,
+    REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
-use axum::response::Redirect;
+use axum::http::{HeaderMap, HeaderName, StatusCode};
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
+use covey_shared::Digest;
 
 /// Trusted Types with no policy make every way of turning a string into markup throw.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+/// Plotly tries a `data:` image as it loads.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -33,13 +38,30 @@ const FILES: &[(&str, &str, &str)] = files! {
     "text/css; charset=utf-8": "page.css", "cards.css";
     "image/svg+xml": "icon.svg";
     "text/javascript; charset=utf-8":
-        "api.js", "chart.js", "curves.js", "digits.js", "dom.js", "format.js", "history.js",
-        "main.js", "overview.js", "pause.js", "statistics.js", "tables.js", "task.js";
+        "api.js", "chart.js", "curves.js", "digits.js", "dom.js", "format.js", "histogram.js",
+        "history.js", "main.js", "overview.js", "pause.js", "plot.js", "statistics.js", "tables.js",
+        "task.js";
 };
+
+/// From build.rs. Every browser takes gzip, so no other form is kept.
+const PLOTLY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plotly.js.gz"));
+
+/// It is large, so a browser that has it is told to use that.
+async fn plotly(request: HeaderMap) -> Response {
+    static TAG: LazyLock<String> = LazyLock::new(|| format!("\"{}\"", Digest::of(PLOTLY)));
+    let tag = [(ETAG, TAG.as_str())];
+    let known = request.get(IF_NONE_MATCH).and_then(|tags| tags.to_str().ok());
+    if known.is_some_and(|tags| tags.contains(TAG.as_str())) {
+        return (StatusCode::NOT_MODIFIED, HEADERS, tag).into_response();
+    }
+    let form = [(CONTENT_TYPE, "text/javascript; charset=utf-8"), (CONTENT_ENCODING, "gzip")];
+    (HEADERS, tag, form, PLOTLY).into_response()
+}
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
     // The address is relative, so that a proxy may serve the aggregator under a prefix.
     let router = Router::new().route("/dashboard", get(async || Redirect::temporary("dashboard/")));
+    let router = router.route("/dashboard/plotly.js", get(plotly));
     FILES.iter().fold(router, |router, &(name, media_type, text)| {
         let path = match name {
             "home.html" => "/".into(),
