@@ -10,6 +10,7 @@ use flate2::read::MultiGzDecoder;
 const MAX_BYTES: u64 = 4 << 30;
 /// Two zero bytes, then the code for unsigned bytes. The number of dimensions follows.
 const MAGIC: [u8; 3] = [0, 0, 8];
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 
 pub struct Examples {
     /// With the channels last.
@@ -124,6 +125,7 @@ pub fn parse(mut reader: impl Read) -> Result<Array> {
         Ok(word)
     };
     let [magic @ .., rank] = word()?;
+    ensure!(!magic.starts_with(GZIP_MAGIC), "it is gzipped; unpack it, or end its name with .gz");
     ensure!(magic == MAGIC && rank > 0, "it is not an IDX file of unsigned bytes");
     let shape: Vec<u64> =
         (0..rank).map(|_| Ok(u32::from_be_bytes(word()?).into())).collect::<Result<_>>()?;
@@ -137,4 +139,13 @@ pub fn parse(mut reader: impl Read) -> Result<Array> {
     reader.take(size + 1).read_to_end(&mut values)?;
     ensure!(values.len() as u64 == size, "its length does not match its shape {shape:?}");
     Ok((shape.iter().map(|&axis| axis as usize).collect(), values))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_gzipped_file_that_has_lost_its_ending_is_refused_as_such() {
+        let error = super::parse(&b"\x1f\x8b\x08\0"[..]).unwrap_err();
+        assert!(error.to_string().contains("end its name with .gz"), "{error}");
+    }
 }

@@ -15,6 +15,8 @@ const SEPARATORS: [char; 8] = [':', ';', '|', '=', '[', ']', '"', '\''];
 /// What people and pandas call the column of words.
 const WORD_COLUMNS: [&str; 7] = ["word", "token", "term", "key", "id", "index", "name"];
 
+const SAMPLED_LINES: usize = 1000;
+
 fn shown(cell: &str) -> String {
     format!("{:?}", cell.chars().take(40).collect::<String>())
 }
@@ -85,11 +87,12 @@ fn may_be_heading(line: &str, dim: usize, words: bool) -> bool {
 /// Whether the line is a word and `dim` values between marks, as in a CSV file, whose words may
 /// have spaces without quotes.
 fn is_cut_by(mark: char, line: &str, dim: usize) -> bool {
-    let mut parts = line.split(mark).map(|part| number(part.trim().rsplit([' ', '\t']).next()?));
+    let parts = line.strip_suffix(mark).unwrap_or(line).split(mark);
+    let mut parts = parts.map(|part| number(part.trim().rsplit([' ', '\t']).next()?));
     parts.next() == Some(None) && parts.map(|value| value.is_some()).eq((0..dim).map(|_| true))
 }
 
-/// What follows the word on every one of these lines, if that is more than a space.
+/// What follows the word on these lines, if that is more than a space.
 fn word_ending<'a>(lines: impl Iterator<Item = &'a str> + Clone, dim: usize) -> Option<char> {
     let ends = |mark: char, line: &str| match line
         .strip_prefix('"')
@@ -101,7 +104,14 @@ fn word_ending<'a>(lines: impl Iterator<Item = &'a str> + Clone, dim: usize) -> 
                 || (mark != ':' && is_cut_by(mark, line, dim))
         }
     };
-    [':', ';', '|', '=', ','].into_iter().find(|&mark| lines.clone().all(|line| ends(mark, line)))
+    let on_all = |&mark: &char| lines.clone().all(|line| ends(mark, line));
+    // One faulty line, or a word such as "route 66", must not change how the others are read.
+    let on_most = |&mark: &char| {
+        let sample = lines.clone().take(SAMPLED_LINES);
+        2 * sample.clone().filter(|line| is_cut_by(mark, line, dim)).count() >= sample.count()
+    };
+    let found = [':', ';', '|', '=', ','].into_iter().find(on_all);
+    found.or_else(|| [';', '|', ',', '\t'].into_iter().find(on_most))
 }
 
 /// A line's word, and its values. Where words `are_bare`, as GloVe's, a quote is part of one.
@@ -175,7 +185,8 @@ pub fn read(
 
     let all = lines.clone().map(|(line, _)| line);
     let ending = (words && header.is_none()).then(|| word_ending(all.clone(), dim)).flatten();
-    let are_bare = ending.is_none() && !all.into_iter().all(|line| line.starts_with('"'));
+    let are_bare =
+        matches!(ending, None | Some('\t')) && !all.into_iter().all(|line| line.starts_with('"'));
     let (mut rows, mut marks) = (BTreeMap::new(), [None; 2]);
     for (line, at) in lines {
         let word = words.then(|| split_word(line, ending, are_bare)).flatten();
