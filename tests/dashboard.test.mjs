@@ -288,6 +288,13 @@ test("5,000 rounds make a small drawing and small polls, and a restart clears th
   assert.ok(last > first);
   assert.equal(mean, 5001 - (first + last) / 2);
   await chart("Time by phase").locator(".point").first().waitFor({ state: "attached" });
+  // Every round has the same accuracy.
+  assert.equal(
+    await chart("Accuracy")
+      .locator(".js-line")
+      .evaluate((line) => line.getBBox().height),
+    0,
+  );
   assert.ok((await page.locator("#charts").innerHTML()).length < 150_000);
   const poll = await page.waitForResponse(/tasks\/long\?/);
   assert.deepEqual((await poll.json()).history, []);

@@ -66,7 +66,8 @@ const place = ({ first, last }, steps) => (steps[0]?.round ?? 0) + (first + last
  * @returns {object[]}
  */
 function traces(points, color, stacked) {
-  const [x, y] = [points.map(({ x }) => x), points.map(({ mean }) => mean)];
+  // The axis would magnify the rounding errors of a flat line's means.
+  const [x, y] = [points.map(({ x }) => x), points.map(({ mean }) => Number(mean.toPrecision(10)))];
   // The legend is the tooltip.
   const shared = { x, y, hoverinfo: "none", marker: { color, size: 5 } };
   if (stacked) return [{ ...shared, type: "bar", width: points.map(({ width }) => 0.85 * width) }];
