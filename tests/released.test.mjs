@@ -147,3 +147,13 @@ test("a released page predicts with its published model, also after a restart wi
     assertClose(await model.predict(pytorch.x), pytorch.output, "the output");
   });
 });
+
+test("a released client keeps a BatchNorm in eval mode, and trains only the adapters", async (t) => {
+  const adapters = THREE.replace("[round]", 'trainable = ["*lora_*"]\n[round]');
+  const narrow = [1, 2, 3].map((seed) => examples(20, seed, 4));
+  for (const [name, settings] of Object.entries({ modes: THREE, lora: adapters })) {
+    const { url } = await serveTask(t, fixture(`exports/${name}.onnx`), settings);
+    await withEach(COHORTS["released clients"], url, (client, i) => client.train("t", narrow[i]));
+    await assertMean(url, 1, narrow);
+  }
+});

@@ -34,8 +34,8 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
     let is_tensorflow = |name: &str| model.producer_name == "tf2onnx" || name.ends_with(":0");
     let stored: HashMap<&str, usize> =
         graph.initializer.iter().map(|one| &one.name[..]).zip(0..).collect();
-    let [mut products, mut read, mut constant, mut unsure] =
-        [(); 4].map(|()| HashSet::<&str>::new());
+    let [mut products, mut read, mut reread, mut constant, mut unsure] =
+        [(); 5].map(|()| HashSet::<&str>::new());
     for node in &graph.node {
         let operator = node.op_type.as_str();
         let follows_product = node.input.iter().any(|name| products.contains(name.as_str()));
@@ -49,20 +49,20 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
                 || (matches!(operator, "Add" | "Sum")
                     && !follows_product
                     && !node.name.ends_with("BiasAdd"));
+        let has_sign = |name: &str| FOLDED.iter().any(|sign| name.contains(sign));
+        let is_folding = has_sign(&node.name);
+        let is_preparing = (is_arithmetic || operator == "Add") && prepares(&node.name);
         for name in node.input.iter().map(String::as_str) {
             let Some(tensor) = stored.get(name).map(|&at| &graph.initializer[at]) else { continue };
             let is_variable = name.contains(VARIABLE);
             let is_scalar = tensor.dims.is_empty() && is_tensorflow(name);
-            let is_folded = operator != "BatchNormalization"
-                && FOLDED.iter().any(|sign| node.name.contains(sign) || name.contains(sign));
+            let is_folded = operator != "BatchNormalization" && (is_folding || has_sign(name));
             // tf2onnx merges tensors that are equal, as those of fresh layers are.
             let is_merged = !read.insert(name)
                 && is_tensorflow(name)
-                && !unsure.contains(name)
+                && reread.insert(name)
                 && is_uniform(tensor);
-            if (is_scalar && !is_variable)
-                || ((is_arithmetic || operator == "Add") && prepares(&node.name))
-            {
+            if (is_scalar && !is_variable) || is_preparing {
                 constant.insert(name);
             } else if is_folded || is_merged || (is_arithmetic && !is_variable) {
                 unsure.insert(name);

@@ -4,7 +4,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::build::Nodes;
-use super::{Findings, label};
+use super::{Findings, label, shortened};
+use crate::limits;
 use crate::onnx::notes::{self, Call};
 use crate::onnx::refusals::When;
 use crate::onnx::{EXPORT_LINE, proto};
@@ -89,11 +90,12 @@ pub fn check_blocks(graph: &proto::Graph, findings: &mut Findings) {
     }
     let (mut places, mut cast) = (Vec::new(), Vec::new());
     for node in graph.node.iter().filter(|node| block(node).is_some()) {
+        let label = label(node);
         if stops(node) {
             let results = node.output.iter().filter(|name| outside.contains(name.as_str()));
-            places.extend(results.map(|name| (name.as_str(), label(node))));
+            places.extend(results.map(|name| (name.as_str(), label.clone())));
         } else {
-            cast.push(label(node));
+            cast.push(label);
         }
     }
     findings.refuse(
@@ -132,6 +134,7 @@ pub fn check_removed(graph: &mut proto::Graph, findings: &mut Findings) {
         // Of `detach().clone()`, only the second name is left.
         copies.extend(removed("clone"));
         let Some(detach) = removed("detach") else { continue };
+        let label = notes::module(node) + &shortened(detach);
         let given =
             |name: &&String| !name.is_empty() && makers.get(&name[..]) != Some(&call.result);
         let is_named = |name: &&String| {
@@ -142,8 +145,9 @@ pub fn check_removed(graph: &mut proto::Graph, findings: &mut Findings) {
         let mut others = node.input.iter().filter(given).filter(|name| !is_named(name));
         let is_unnamed = others.any(|name| !name.starts_with("val_"));
         for (input, name) in node.input.iter().enumerate() {
-            if given(&name) && !(is_unnamed && is_named(&name)) {
-                inputs.push((at, input, detach.to_owned()));
+            // A graph with more such inputs is past the limit on nodes.
+            if given(&name) && !(is_unnamed && is_named(&name)) && inputs.len() <= limits::NODES {
+                inputs.push((at, input, label.clone()));
             }
         }
     }
@@ -159,10 +163,9 @@ pub fn check_removed(graph: &mut proto::Graph, findings: &mut Findings) {
     let (mut nodes, mut places) = (Nodes::new("removed"), Vec::new());
     let mut inputs = inputs.into_iter().peekable();
     for (at, mut node) in std::mem::take(&mut graph.node).into_iter().enumerate() {
-        while let Some((_, input, detach)) = inputs.next_if(|next| next.0 == at) {
+        while let Some((_, input, label)) = inputs.next_if(|next| next.0 == at) {
             node.input[input] = nodes.add("Identity", &[&node.input[input]], &[]);
-            let module = notes::module(&node);
-            places.push((node.input[input].clone(), module + &detach));
+            places.push((node.input[input].clone(), label));
         }
         nodes.all.push(node);
     }

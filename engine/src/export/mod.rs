@@ -83,6 +83,8 @@ pub fn interpret(model: &mut proto::Model) -> Result<Vec<String>> {
         roles
     };
     let graph = &mut model.graph;
+    // A client reads the rewritten graph within the same limit.
+    ensure!(graph.node.len() <= limits::NODES, "it has more than {} nodes", limits::NODES);
     check_statistics(graph, &roles)?;
     modes::fix_statistics(graph, &mut roles, model.producer_name == "pytorch", &mut findings);
     adapters::check(&roles, &mut findings);
@@ -96,8 +98,13 @@ fn label(node: &proto::Node) -> String {
     let mut module = notes::module(node);
     match module.pop() {
         Some(_) => module,
-        None => Call::of(node).map_or(&node.name[..], |call| call.result).into(),
+        None => shortened(Call::of(node).map_or(&node.name[..], |call| call.result)),
     }
+}
+
+/// A label is copied for each of a node's tensors.
+fn shortened(name: &str) -> String {
+    name.chars().take(128).collect()
 }
 
 fn changed(change: &str, name: &str) -> Error {

@@ -94,7 +94,7 @@ pub fn fix_statistics(
         let is_extreme =
             |one: &proto::Attribute| one.name == "momentum" && matches!(one.f(), 0.0 | 1.0);
         let is_stated = Call::of(node).is_some() && notes::get(node, MODE).is_some();
-        for name in statistics(node).filter(|name| stored.contains(name)) {
+        for name in statistics(node).take(2).filter(|name| stored.contains(name)) {
             if is_fixed { &mut fixed } else { &mut moving }.insert(name);
             if is_pytorch && !is_fixed && !is_stated && node.attribute.iter().any(is_extreme) {
                 averaged.push((name, label(node)));

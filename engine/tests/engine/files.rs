@@ -177,6 +177,38 @@ fn mutated_files_never_panic_or_take_much_memory() {
     );
 }
 
+/// These have the notes and names from which a graph is rewritten or its training refused.
+#[test]
+fn mutated_exports_never_panic() {
+    let rounds = std::env::var("COVEY_MUTATIONS").map_or(60, |text| text.parse().unwrap());
+    let mut random = fastrand::Rng::with_seed(8);
+    let entries = std::fs::read_dir(folder().join("exports")).unwrap();
+    let mut paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+    paths.retain(|path| path.extension().is_some_and(|ending| ending == "onnx"));
+    paths.sort();
+    let (mut trained, mut refused) = (0, 0);
+    for path in &paths {
+        let file = std::fs::read(path).unwrap();
+        let saved =
+            Graph::from_onnx(&file).and_then(|graph| graph.to_onnx(graph.initial_weights()));
+        let originals = [saved.unwrap_or_else(|_| file.clone()), file];
+        for round in 0..rounds {
+            let mut bytes = originals[round % 2].clone();
+            mutate(&mut bytes, &mut random);
+            match Graph::from_onnx(&bytes).map(|graph| graph.check_training(&FitOptions::default()))
+            {
+                Ok(Ok(())) => trained += 1,
+                Ok(Err(_)) => refused += 1,
+                Err(_) => {}
+            }
+        }
+    }
+    assert!(
+        trained.min(refused) > rounds * paths.len() / 50,
+        "{trained} trained, {refused} refused"
+    );
+}
+
 /// Favours small changes to small bytes, which are mostly sizes, axes and settings.
 fn mutate(bytes: &mut Vec<u8>, random: &mut fastrand::Rng) {
     let at = random.usize(..bytes.len());
