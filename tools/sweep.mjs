@@ -1,5 +1,6 @@
 /** `npm run sweep`: trains models of PyTorch, timm, transformers and Keras in Covey and in their own frameworks. */
 
+import { createHash } from "node:crypto";
 import { existsSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 
@@ -22,7 +23,8 @@ const PIP = [
 
 /** Gives a Python that has the frameworks, and the folder for the exports of these versions. */
 function useFrameworks() {
-  const name = ["sweep", ...CONDA, ...PIP].join("-").replaceAll("=", "");
+  const versions = [...CONDA, ...PIP].join(" ");
+  const name = `sweep-${createHash("sha256").update(versions).digest("hex").slice(0, 8)}`;
   useConda(name, [...CONDA, "pip"]);
   const [python, done, cases] = ["bin/python", "installed", "cases"].map((path) => join(cache, name, path));
   if (!existsSync(python)) throw new Stop("The sweep needs micromamba, with which it installs PyTorch.");
@@ -39,6 +41,7 @@ await main(import.meta.url, () => {
   const runner = join(target, "release/examples/sweep");
   const { python, cases } = useFrameworks();
   console.log(`The exports are kept in ${cases}`);
+  process.env.TF_CPP_MIN_LOG_LEVEL = "2";
   for (const script of ["export_torch.py", "export_keras.py", "compare.py"])
     run(python, [join("tests/sweep", script), cases, "--runner", runner, ...process.argv.slice(2)]);
 });

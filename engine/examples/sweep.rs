@@ -55,6 +55,7 @@ async fn run(path: &Path, file: &[u8], job: Job) -> Result<Value, Error> {
         ..FitOptions::default()
     };
 
+    graph.check_training(&options)?;
     let mut model = Model::new(graph.clone(), Backend::Cpu).await?;
     model.set_weights(initial)?;
     let output = model.predict(&data.inputs, None).await?;

@@ -40,10 +40,17 @@ def changes(run: Record) -> dict[str, np.ndarray]:
 
 
 def by_name(ours: Record, theirs: Record) -> Iterator[str]:
-    """A tensor that only one side has must not change."""
+    """A tensor that only one side has must not change, unless it is tied to one that both have."""
     got, wanted = changes(ours), changes(theirs)
+    shared = [
+        (theirs["before"][one], theirs["after"][one]) for one in got.keys() & wanted
+    ]
     for name in sorted(got | wanted):
-        if not name.endswith("num_batches_tracked"):
+        is_tied = (
+            name not in got
+            and (theirs["before"][name], theirs["after"][name]) in shared
+        )
+        if not is_tied and not name.endswith("num_batches_tracked"):
             still = np.zeros_like((got | wanted)[name])
             yield from far(
                 f"the change of {name}",
@@ -110,6 +117,13 @@ def judge(path: Path, runner: str) -> tuple[str, str]:
     return "differing", " ".join(["; ".join(found[:3]) + ".", *ours["warnings"]])
 
 
+def unrecorded(name: str) -> str | None:
+    for lack, patterns in UNRECORDED.items():
+        if any(fnmatch(name, pattern) for pattern in patterns):
+            return lack
+    return None
+
+
 def main() -> None:
     given = records.arguments()
     counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -121,13 +135,9 @@ def main() -> None:
         group, _, route = path.stem.split(".")
         counts[f"{group.split('-')[0]}, {route}"][outcome] += 1
         if outcome == "differing":
-            lost = [
-                why
-                for pattern, why in UNRECORDED.items()
-                if fnmatch(path.stem, pattern)
-            ]
-            faults += [] if lost else [path.stem]
-            cause = lost[0] if lost else cause
+            lack = unrecorded(path.stem)
+            faults += [] if lack else [path.stem]
+            cause = lack or cause
         if outcome != "matching":
             print(f"{path.stem}: {outcome}: {cause}")
 

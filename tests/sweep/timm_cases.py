@@ -4,7 +4,7 @@ from functools import partial as p
 from typing import Any
 
 import timm
-from case import Case, layer, reals
+from case import Case, around, layer, reals
 from timm import layers, models
 from torch import nn
 
@@ -95,11 +95,8 @@ CASES: dict[str, Case] = {
     ),
     "drop_path": layer(p(layers.DropPath, 0.5), 3, 4, is_random=True),
     "drop_block": layer(p(layers.DropBlock2d, 0.3, 3), 1, 5, 5, is_random=True),
-    "patch_dropout": layer(
-        lambda: nn.Sequential(layers.PatchDropout(0.5), nn.AdaptiveAvgPool2d(1)),
-        5,
-        4,
-        is_random=True,
+    "patch_dropout": around(
+        p(layers.PatchDropout, 0.5), lambda m, x: m(x).mean(1), (5, 4), is_random=True
     ),
     "blur_pool": layer(p(layers.BlurPool2d, 8), *IMAGE),
     "eca": layer(p(layers.EcaModule, 8), *IMAGE),

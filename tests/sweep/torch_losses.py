@@ -114,7 +114,7 @@ CASES: dict[str, Case] = {
         lambda x, y: F.margin_ranking_loss(x[:, 0], x[:, 1], y, 0.5), signs()
     ),
     "multi_margin": own(p(F.multi_margin_loss, p=2, margin=0.5), CLASS),
-    "multilabel_margin": own(F.multilabel_margin_loss, lambda: integers(5, 4)() - 1),
+    "multilabel_margin": module(nn.MultiLabelMarginLoss, lambda: integers(5, 4)() - 1),
     "multilabel_soft_margin": own(F.multilabel_soft_margin_loss, bits(4)),
     "soft_margin": own(F.soft_margin_loss, signs(4)),
     "cosine_embedding": own(p(F.cosine_embedding_loss, margin=0.1), reals(4), signs()),

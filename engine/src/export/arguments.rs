@@ -23,6 +23,33 @@ pub fn check_embeddings(graph: &proto::Graph) -> Result<()> {
     Ok(())
 }
 
+/// Refuses the calls for which the exporter writes another function.
+pub fn check_formulas(graph: &proto::Graph, findings: &mut Findings) -> Result<()> {
+    let mut margins = Vec::new();
+    for node in &graph.node {
+        let mut arguments = Call::of(node).into_iter().flat_map(|call| call.arguments());
+        ensure!(
+            node.op_type != "LSTM" || !arguments.any(|name| name.contains("weight_hr_l")),
+            "the exporter leaves out the proj_size of LSTM \"{}\"; use a plain LSTM and a Linear",
+            label(node)
+        );
+        // The loss is taken apart, so only its class or its line of source names it.
+        let names = [".MultiLabelMarginLoss", "F.multilabel_margin_loss("];
+        let mut notes = node.metadata_props.iter();
+        if margins.is_empty() && notes.any(|note| names.iter().any(|one| note.value.contains(one)))
+        {
+            margins.push(("", label(node)));
+        }
+    }
+    findings.refuse(
+        When::Always,
+        &margins,
+        "{} is a multilabel_margin_loss, whose export also counts the labels after a -1; use \
+         multilabel_soft_margin_loss",
+    );
+    Ok(())
+}
+
 /// Writes `label_smoothing` and `divisor_override` into the graph.
 pub fn restore(graph: &mut proto::Graph, opset: i64) -> Result<()> {
     let mut nodes = Nodes::new("argument");

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::restore::{Origin, Restorer, recurrent_names};
-use super::{Findings, changed, is_uniform, label, modes, statistics};
+use super::{Findings, arguments, changed, is_uniform, label, modes, statistics};
 use crate::error::{Error, Result};
 use crate::onnx::notes::{self, Call};
 use crate::onnx::refusals::When;
@@ -67,6 +67,7 @@ impl<'a> Listed<'a> {
 }
 
 pub fn roles(graph: &mut proto::Graph, signature: &str, findings: &mut Findings) -> Result<Roles> {
+    arguments::check_formulas(graph, findings)?;
     let listed = Listed::new(signature);
     restore(graph, &listed)?;
     check_mutations(graph, &listed, findings);

@@ -175,6 +175,12 @@ fn restore(graph: &mut proto::Graph, findings: &mut Findings) -> Result<Roles> {
                 }
                 ("MatMul", _) if stored.dims.len() == 2 => {
                     let sure = node.output.first().and_then(|product| weights.get(product));
+                    // BERT's head keeps the bias in the module around the Linear.
+                    let is_outer = |name: &str| {
+                        let owner = name.trim_end_matches("weight");
+                        module.len() > owner.len() && module.starts_with(owner)
+                    };
+                    let sure = sure.filter(|name| !is_outer(name));
                     let mut name = sure.cloned().unwrap_or_else(|| format!("{module}weight"));
                     if let Some(table) = tied_table(&restorer, stored, &tables)? {
                         ties.push((std::mem::replace(&mut name, table.clone()), Role::Tied(table)));

@@ -105,6 +105,11 @@ fn gradients_stop_where_they_do_in_pytorch() {
 }
 
 #[test]
+fn a_renamed_weight_is_not_named_after_the_bias_of_the_module_around_it() {
+    assert_all_train(&["outer_bias_legacy"]);
+}
+
+#[test]
 fn the_weights_of_a_loss_stay() {
     assert_all_train(&["class_weights_legacy"]);
 }
@@ -182,6 +187,7 @@ fn what_would_train_otherwise_is_refused_by_name_and_with_its_cure() {
         ("scaled_by_frequency", ["embedding \"a\"", "scale_grad_by_freq"]),
         ("cumulative", ["BatchNorm \"1\"", "momentum=None"]),
         ("cumulative_legacy", ["BatchNorm \"1\"", "momentum=None"]),
+        ("margins", ["\"loss\"", "multilabel_soft_margin_loss"]),
         ("counted", ["\"div\"", "dynamic_shapes"]),
     ] {
         refusal(&open(name), &parts);
@@ -192,7 +198,11 @@ fn what_would_train_otherwise_is_refused_by_name_and_with_its_cure() {
 
 #[test]
 fn what_would_also_predict_otherwise_is_not_read() {
-    for (name, cause) in [("max_norm", "\"a\" has a max_norm"), ("divisor_ceil", "ceil_mode")] {
+    for (name, cause) in [
+        ("max_norm", "\"a\" has a max_norm"),
+        ("divisor_ceil", "ceil_mode"),
+        ("projected", "proj_size of LSTM \"a\""),
+    ] {
         let error = Graph::from_onnx(&read(&format!("exports/{name}.onnx"))).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
