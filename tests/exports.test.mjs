@@ -97,6 +97,10 @@ test("a stored task goes on with a file that is now refused, or read in another 
     await trainsAfter(name, 1);
   }
 
+  const moved = file("moved.onnx", readFileSync(file("modes.onnx")));
+  await admin("task", "update", "modes", "--set", `model=${moved}`);
+  assert.match((await admin("task", "show", "modes")).task.model, /moved\.onnx$/);
+
   // A new run reads the file anew, and the file that `serve` has seen does not undo that run.
   await assert.rejects(admin("task", "restart", file("lora.toml")), /it has adapters/);
   await admin("task", "restart", "lora", "--set", `model=${file("modes.onnx")}`);

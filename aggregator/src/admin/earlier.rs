@@ -11,7 +11,7 @@ use covey_shared::{Digest, Refusal, weights};
 use super::test_set::TestSet;
 use super::{ModelFiles, Submission, compute};
 use crate::store::{Proposal, Provenance, Setup, Store};
-use crate::task_file::{Definition, Fingerprint, read_model_files, read_task};
+use crate::task_file::{Definition, Fingerprint, parse_task, read_model_files, read_task};
 
 /// As `propose_for`, but with the run's own graph if the model's file is the one that it began with.
 pub(super) async fn propose(
@@ -21,7 +21,7 @@ pub(super) async fn propose(
 ) -> Result<Proposal, Refusal> {
     let Submission { task, set, model, test } = &submission;
     let (test, files) = (test.as_ref().map(|test| TestSet(test.0.clone())), model.clone());
-    let settings = Submission { task: task.clone(), set: set.clone(), model: None, test };
+    let mut settings = Submission { task: task.clone(), set: set.clone(), model: None, test };
     let fresh = submission.propose_for(store, setup).await;
     let Some(files) = files else { return fresh };
     if let Ok(proposal) = &fresh
@@ -33,8 +33,14 @@ pub(super) async fn propose(
     if !began_with(store, setup, files).await.unwrap_or(false) {
         return fresh;
     }
+    // The file may have moved, and a submission keeps the run's model only under its old path.
+    let moved = settings.set.insert("model".into(), setup.settings.model.clone().into());
+    let written = settings.task.as_deref().and_then(|task| parse_task(task).ok());
+    let path = moved.and_then(|path| path.as_str().map(String::from));
+    let path = path.or(written.map(|task| task.model));
     match settings.propose_for(store, setup).await {
         Ok(mut kept) if super::has_graph(store, setup, &kept.graph).await? => {
+            kept.task.model = path.unwrap_or(kept.task.model);
             if let Provenance::Sent(fingerprint) = &mut kept.provenance {
                 fingerprint.model = source;
             }
