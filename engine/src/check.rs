@@ -133,7 +133,7 @@ impl<'a> Trial<'a> {
         let columns = self.columns.iter().map(|c| Column { values: c.values[..].into(), ..*c });
         let mut run = device.start(graph, job.clone(), columns.collect(), (*rows, *rows))?;
         run.step(&[0, 1, 2, 3][..*rows]).await?;
-        if let Job::Predict { output } = *job {
+        if let Some(output) = job.output() {
             let values = run.result(*rows, output_len(graph, output, *rows)?).await?;
             return Ok(vec![Change::new(&values, &[])]);
         }

@@ -85,8 +85,8 @@ impl Dataset {
                     if width > 1 { format!(", and a row takes {width}") } else { String::new() };
                 let hint = match objective.labels {
                     Labels::Classes(_) if width > 1 => {
-                        "; classes are on the output's last axis, so if the model has them on \
-                         axis 1, return logits.movedim(1, -1)"
+                        "; to show which axis has the classes, end the model in \
+                         logits.log_softmax(axis)"
                     }
                     _ => "",
                 };

@@ -3,12 +3,45 @@
 use crate::check::Trial;
 use crate::device::{Device, Key};
 use crate::error::Error;
-use crate::step::{self, Job, Recipe};
-use crate::{Backend, Dataset, Fit, FitOptions, Graph, Values, data};
+use crate::step::{self, Job, Objective, Recipe};
+use crate::{Backend, Dataset, Fit, FitOptions, Graph, Loss, Values, data};
 
 /// Prediction takes as many rows at once as fit in about this many values of memory.
 const PREDICTION_MEMORY: u64 = 1 << 22;
 const MOST_PREDICTED_ROWS: u64 = 256;
+
+/// What to compute in prediction mode.
+#[derive(Clone, Copy)]
+pub enum Query<'a> {
+    /// The named output, or else the first.
+    Output(Option<&'a str>),
+    /// The output that this loss scores, with each label's classes side by side. A probability
+    /// becomes its log-odds, and that of a class its logarithm.
+    Logits(&'a FitOptions),
+}
+
+impl<'a> Query<'a> {
+    /// The name of the output, unless it is the first.
+    pub fn output(self) -> Option<&'a str> {
+        match self {
+            Self::Output(name) => name,
+            Self::Logits(FitOptions { loss: Loss::Output(name), .. }) => Some(name),
+            Self::Logits(options) => options.output.as_deref(),
+        }
+    }
+
+    /// Also gives the position of the output.
+    fn job(self, graph: &Graph) -> Result<(Job, usize), Error> {
+        let output = graph.output(self.output())?;
+        if let Self::Logits(options) = self {
+            let objective = Objective::new(graph, options)?;
+            if !objective.is_plain() {
+                return Ok((Job::Logits(objective), output));
+            }
+        }
+        Ok((Job::Predict { output }, output))
+    }
+}
 
 pub struct Model {
     graph: Graph,
@@ -52,7 +85,15 @@ impl Model {
         inputs: &[(String, Values)],
         output: Option<&str>,
     ) -> Result<Vec<f32>, Error> {
-        let output = self.graph.output(output)?;
+        self.compute(inputs, Query::Output(output)).await
+    }
+
+    pub async fn compute(
+        &mut self,
+        inputs: &[(String, Values)],
+        query: Query<'_>,
+    ) -> Result<Vec<f32>, Error> {
+        let (job, output) = query.job(&self.graph)?;
         let table = data::inputs(inputs, &self.graph)?;
         let (rows, width) = (table.rows, self.graph.outputs()[output].row_len());
         let mut values = Vec::new();
@@ -66,7 +107,6 @@ impl Model {
         let fitting = PREDICTION_MEMORY / self.graph.row_cost().memory.max(1);
         let most = fitting.clamp(1, MOST_PREDICTED_ROWS) as usize;
         let batch = if self.graph.has_rows(output) { most } else { rows };
-        let job = Job::Predict { output };
         let mut run = self.device.start(&self.graph, job, table.columns, (rows, batch))?;
         let order: Vec<u32> = (0..rows as u32).collect();
         for (index, chunk) in order.chunks(batch).enumerate() {
@@ -95,14 +135,14 @@ impl Model {
     pub async fn check_predict(
         &mut self,
         inputs: &[(String, Values)],
-        output: Option<&str>,
+        query: Query<'_>,
     ) -> Result<(), Error> {
-        let (graph, output) = (self.graph.clone(), self.graph.output(output)?);
+        let (graph, (job, _)) = (self.graph.clone(), query.job(&self.graph)?);
         let table = data::inputs(inputs, &graph)?;
         if table.rows == 0 {
             return Ok(());
         }
-        self.check(Trial::new(&graph, Job::Predict { output }, (&table, table.rows), None)?).await
+        self.check(Trial::new(&graph, job, (&table, table.rows), None)?).await
     }
 
     /// Likewise for a step of training.

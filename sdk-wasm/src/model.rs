@@ -1,7 +1,7 @@
 //! A model on this device. It trains in short slices, so that progress, heartbeats and a stop get
 //! their turn, and it moves to the CPU if its GPU fails or computes wrongly.
 
-use covey_engine::{Backend, Dataset, Element, FitOptions, FitReport, Graph, Model, Values};
+use covey_engine::{Backend, Dataset, Element, FitOptions, FitReport, Graph, Model, Query, Values};
 use covey_shared::encoding::ContributionError;
 use covey_shared::training::{Loss, Training};
 use web_time::Instant;
@@ -121,25 +121,35 @@ impl LocalModel {
         inputs: &[(String, Values)],
         output: Option<&str>,
     ) -> Result<Vec<f32>, Error> {
+        self.compute(inputs, Query::Output(output)).await
+    }
+
+    pub async fn compute(
+        &mut self,
+        inputs: &[(String, Values)],
+        query: Query<'_>,
+    ) -> Result<Vec<f32>, Error> {
         loop {
-            match self.predict_once(inputs, output).await {
-                Ok(values) => return finite::check_prediction(self.graph(), output, values),
+            match self.compute_once(inputs, query).await {
+                Ok(values) => {
+                    return finite::check_prediction(self.graph(), query.output(), values);
+                }
                 Err(error) => self.recover(error).await?,
             }
         }
     }
 
-    async fn predict_once(
+    async fn compute_once(
         &mut self,
         inputs: &[(String, Values)],
-        output: Option<&str>,
+        query: Query<'_>,
     ) -> EngineResult<Vec<f32>> {
         if !self.on_gpu() {
-            return self.model.predict(inputs, output).await;
+            return self.model.compute(inputs, query).await;
         }
         self.save_checkpoint().await?;
-        self.model.check_predict(inputs, output).await?;
-        let values = self.model.predict(inputs, output).await?;
+        self.model.check_predict(inputs, query).await?;
+        let values = self.model.compute(inputs, query).await?;
         if values.iter().any(|value| value.is_nan()) { Err(not_finite()) } else { Ok(values) }
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_engine::{Dataset, FitOptions, Graph, Labels, Loss, Port, Values};
+use covey_engine::{Dataset, FitOptions, Form, Graph, Labels, Loss, Port, Query, Values};
 use covey_shared::evaluation::{Scoring, Tally};
 use web_time::Instant;
 
@@ -59,10 +59,11 @@ impl LocalModel {
         let rows = data.validate(self.graph(), options)?;
         let (kind, per_row) = self.graph().labels(options)?;
         let ignored = options.ignore_label.filter(|_| kind != Labels::Numbers).map(f64::from);
-        let (output, batch) = match &options.loss {
+        let form = self.graph().form(options)?;
+        let batch = match &options.loss {
             // It may be a mean over its batch, so the batches are those of training.
-            Loss::Output(name) => (Some(name), options.batch_size),
-            _ => (options.output.as_ref(), options.batch_size.max(self.rows_at_once())),
+            Loss::Output(_) => options.batch_size,
+            _ => options.batch_size.max(self.rows_at_once()),
         };
         let mut tally = Tally::new(scoring, rows);
         let (mut scores, mut reported) = (Vec::new(), None::<Instant>);
@@ -81,12 +82,18 @@ impl LocalModel {
                 (name.clone(), values)
             };
             let inputs: Vec<_> = data.inputs.iter().map(cut).collect();
-            let outputs = self.predict(&inputs, output.map(String::as_str)).await?;
+            let logits = self.compute(&inputs, Query::Logits(options)).await?;
+            // Its margins are those of the probabilities themselves.
+            let margins = match options.loss == Loss::Hinge && form != Form::Logits {
+                true => Some(self.predict(&inputs, options.output.as_deref()).await?),
+                false => None,
+            };
+            let outputs = margins.as_ref().unwrap_or(&logits);
 
             // A batch's one loss stands for each of its rows.
             let width = outputs.len().div_ceil((end - start) * per_row);
-            for (at, outputs) in (start * per_row..end * per_row).zip(outputs.chunks(width).cycle())
-            {
+            let pairs = outputs.chunks(width).zip(logits.chunks(width)).cycle();
+            for (at, (outputs, logits)) in (start * per_row..end * per_row).zip(pairs) {
                 let weight = data.weights.as_ref().map_or(1.0, |all| all[at / per_row].into());
                 let label = data.labels.as_ref().filter(|_| kind != Labels::Unused);
                 let label = label.map(|labels| match labels {
@@ -95,9 +102,14 @@ impl LocalModel {
                     Values::I64(all) => all[at] as f64,
                 });
                 if weight > 0.0 && (label.is_none() || label != ignored) {
-                    scores.clear();
-                    scores.extend(outputs.iter().copied().map(f64::from));
-                    count(&mut tally, &options.loss, weight, label.unwrap_or(0.0), &scores);
+                    let label = label.unwrap_or(0.0);
+                    tally
+                        .add(weight, loss(&options.loss, form, label, widen(outputs, &mut scores)));
+                    match widen(logits, &mut scores) {
+                        _ if !options.loss.has_classes() => {}
+                        &[logit] => tally.classify(weight, (label > 0.5).into(), &[0.0, logit]),
+                        logits => tally.classify(weight, label as usize, logits),
+                    }
                 }
             }
         }
@@ -111,11 +123,17 @@ fn cut<T: Copy>(all: &[T], rows: usize, start: usize, end: usize) -> Vec<T> {
     all[start * width..end * width].to_vec()
 }
 
-fn count(tally: &mut Tally, loss: &Loss, weight: f64, label: f64, scores: &[f64]) {
+fn widen<'a>(values: &[f32], buffer: &'a mut Vec<f64>) -> &'a [f64] {
+    buffer.clear();
+    buffer.extend(values.iter().copied().map(f64::from));
+    buffer
+}
+
+fn loss(loss: &Loss, form: Form, label: f64, scores: &[f64]) -> f64 {
     // Unlike `max`, it keeps a NaN.
     let positive = |value: f64| if value < 0.0 { 0.0 } else { value };
     let (class, is_true) = (label as usize, label > 0.5);
-    let value = match (loss, scores) {
+    match (loss, scores) {
         (Loss::Output(_), &[score]) => score,
         (Loss::Mse, &[score]) => (score - label).powi(2),
         (Loss::Mae, &[score]) => (score - label).abs(),
@@ -128,15 +146,10 @@ fn count(tally: &mut Tally, loss: &Loss, weight: f64, label: f64, scores: &[f64]
             let all: f64 = scores.iter().map(|score| positive(1.0 + (score - scores[class]))).sum();
             (all - 1.0) / scores.len() as f64
         }
+        _ if form != Form::Logits => -scores[class],
         _ => {
             let top = scores.iter().copied().fold(f64::MIN, f64::max);
             top - scores[class] + scores.iter().map(|score| (score - top).exp()).sum::<f64>().ln()
         }
-    };
-    tally.add(weight, value);
-    match scores {
-        _ if !loss.has_classes() => {}
-        &[score] => tally.classify(weight, is_true.into(), &[0.0, score]),
-        _ => tally.classify(weight, class, scores),
     }
 }

@@ -1,7 +1,7 @@
 //! Scores a model on labelled examples.
 
 use anyhow::Result;
-use covey_engine::{Dataset, FitOptions, Labels, Values};
+use covey_engine::{Dataset, FitOptions, Labels, Query, Values};
 use covey_sdk::LocalModel;
 use serde::Serialize;
 
@@ -30,7 +30,7 @@ impl Scorer {
     ) -> Result<()> {
         let Some(Values::F32(labels)) = &test.labels else { return Ok(()) };
         let (kind, _) = model.graph().labels(options)?;
-        let outputs = model.predict(&test.inputs, options.output.as_deref()).await?;
+        let outputs = model.compute(&test.inputs, Query::Logits(options)).await?;
         let pairs = outputs.chunks(outputs.len() / labels.len()).zip(labels);
         let ignored = options.ignore_label.filter(|_| matches!(kind, Labels::Classes(_)));
         let counts = |label: f32| kind.allow(label) && ignored != Some(label as i32);

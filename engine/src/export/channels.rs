@@ -1,18 +1,22 @@
 //! Turns what the default exporter makes of `Dropout1d` and `Dropout2d` back into a `Dropout`.
 //!
-//! It writes `x * (x.new_empty([N, C, 1…]).bernoulli(keep) / keep)`, which would go on dropping
-//! channels in prediction. The mask becomes a `Dropout` of ones, whose shape is taken from `x`
-//! because N may be baked in.
+//! It writes `x * (x.new_empty([N, C, 1…]).bernoulli(keep) / keep)`. The mask becomes a `Dropout` of
+//! ones. Unlike any other mask's, its shape is known to be the start of `x`'s, so it follows a
+//! batch that is baked in even where N counts more than rows.
 
 use std::collections::HashMap;
 
 use crate::limits;
-use crate::onnx::notes::Call;
+use crate::onnx::notes::{self, Call};
 use crate::onnx::proto::{self, Attribute, Node};
 
 /// The nodes of the old masks are left for `tidy` to drop.
 pub fn restore_channel_dropout(graph: &mut proto::Graph) {
-    let calls = graph.node.iter().filter_map(Call::of);
+    // A module's own `/ keep`, whose mask may have any shape, is `div.Tensor`.
+    let is_own = |node: &&Node| {
+        notes::get(node, "pkg.torch.onnx.fx_node").is_some_and(|call| call.contains("div.Tensor"))
+    };
+    let calls = graph.node.iter().filter(|node| !is_own(node)).filter_map(Call::of);
     let calls: HashMap<&str, Call> = calls.map(|call| (call.result, call)).collect();
     let masks: Vec<_> = graph.node.iter().map(|node| mask(node, &calls)).collect();
     for (mut node, mask) in std::mem::take(&mut graph.node).into_iter().zip(masks) {

@@ -5,19 +5,21 @@ mod adapters;
 mod arguments;
 mod build;
 mod channels;
+mod draws;
 mod dynamo;
 mod foreign;
 mod formulas;
 mod gradients;
 mod legacy;
+mod masks;
 mod modes;
 mod restore;
 mod ties;
 
 use std::collections::{HashMap, HashSet};
 
-pub use channels::restore_channel_dropout;
 pub use formulas::correct_formulas;
+pub use masks::restore_masks;
 pub use ties::mark_ties;
 
 use crate::error::{Error, Result, ensure, invalid};

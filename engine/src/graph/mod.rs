@@ -3,7 +3,9 @@
 mod doubts;
 mod freeze;
 mod local;
+mod meaning;
 mod ports;
+mod ranges;
 mod refusals;
 mod state;
 mod tables;
@@ -12,6 +14,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use meaning::{Form, Meaning};
 use prost::Message;
 pub use state::{StateTensor, StateValues};
 pub use tables::Table;
@@ -131,13 +134,8 @@ impl Graph {
                 ports.bounds[input] = vec![2];
             }
         }
-        let doubts = [doubts::baked_batch(&ports), doubts::class_axis(&source.model.graph, &ports)];
-        for doubt in doubts.into_iter().flatten() {
-            // Freezing makes a graph anew, with the warnings that it had.
-            if !warnings.contains(&doubt) {
-                warnings.push(doubt);
-            }
-        }
+        // Freezing makes a graph anew, with the warnings that it had.
+        warnings.extend(doubts::baked_batch(&ports).filter(|doubt| !warnings.contains(doubt)));
         let count = source.parameters.last().map_or(0, |last| last.range.end);
         let weights = taken.unwrap_or_else(|| vec![0.0; count]);
         Ok(Self(Arc::new(Inner { source, ports, weights, warnings })))
@@ -216,6 +214,11 @@ impl Graph {
         Objective::new(self, options).map(|objective| (objective.labels, objective.per_row))
     }
 
+    /// What the loss takes its output's values for.
+    pub fn form(&self, options: &FitOptions) -> Result<Form, Error> {
+        Objective::new(self, options).map(|objective| objective.form)
+    }
+
     /// The model with its initial weights in it.
     fn filled(&self) -> proto::Model {
         let mut model = self.0.source.model.clone();
@@ -243,6 +246,10 @@ impl Graph {
     /// Whether an output starts with the batch axis.
     pub(crate) fn has_rows(&self, output: usize) -> bool {
         self.0.ports.has_rows[output]
+    }
+
+    pub(crate) fn meaning(&self, output: usize) -> Meaning {
+        self.0.ports.meanings[output]
     }
 
     /// What the values of an input must be below, over and over, where they are indexes.
@@ -289,10 +296,10 @@ impl fmt::Debug for Graph {
 fn decode(bytes: &[u8]) -> Result<proto::Model, Error> {
     let mut model = onnx::decode(bytes)?;
     export::prepare(&mut model)?;
-    export::restore_channel_dropout(&mut model.graph);
     export::correct_formulas(&mut model.graph);
     export::mark_ties(&mut model.graph);
     tidy::tidy(&mut model.graph);
+    export::restore_masks(&mut model.graph)?;
     lower::check_operators(&model.graph)?;
     Ok(model)
 }

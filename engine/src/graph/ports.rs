@@ -1,5 +1,6 @@
 //! Lowers a model at a few batch sizes, to learn its outputs and that it has no favourite size.
 
+use super::meaning::{Meaning, meanings};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::lower::{self, Baked, Forward, Mode, Source};
 use crate::onnx::{DYNAMIC_ADVICE, EXPORT_LINE};
@@ -19,6 +20,7 @@ pub struct Ports {
     pub outputs: Vec<Port>,
     /// For each output, whether it starts with the batch axis. A loss may be a scalar instead.
     pub has_rows: Vec<bool>,
+    pub meanings: Vec<Meaning>,
     /// What [`lower::bounds`] gives.
     pub bounds: Vec<Vec<usize>>,
     pub row_cost: Cost,
@@ -100,6 +102,7 @@ impl Ports {
         Ok(Self {
             outputs,
             has_rows,
+            meanings: meanings(&first.tape, &results),
             bounds: lower::bounds(&first, &source.inputs),
             row_cost,
             baked,

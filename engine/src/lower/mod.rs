@@ -28,6 +28,7 @@ pub use batch::Baked;
 pub use bounds::bounds;
 pub use forward::{Forward, Mode, Source, Training, forward};
 use node::{Node, Outputs, Value};
+pub use reduce::log_probabilities;
 
 use crate::error::{Error, Result};
 use crate::onnx::{self, notes, proto};
@@ -57,16 +58,6 @@ fn find(tables: &[Table], node: &proto::Node) -> Option<Lowering> {
     let mut operators = tables.iter().copied().flatten();
     let (_, lowering) = operators.find(|(name, _)| *name == node.op_type)?;
     onnx::is_standard(&node.domain).then_some(*lowering)
-}
-
-/// Whether each axis of the node's output means what it did in the inputs.
-pub fn keeps_axes(node: &proto::Node) -> bool {
-    let others = ["Identity", "Dropout", "Softmax", "LogSoftmax", "BatchNormalization"];
-    others.contains(&node.op_type.as_str())
-        || node.op_type.ends_with("Pool")
-        || matches!(node.op_type.as_str(), "GroupNormalization" | "InstanceNormalization")
-        || find(&[activation::OPERATORS, arithmetic::OPERATORS, trigonometry::OPERATORS], node)
-            .is_some()
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
 //! The losses: which labels each takes, and its value, accuracy and gradient on a batch.
 
+use super::logits::{log_odds, logarithm};
 use crate::error::{Error, Result, ensure};
+use crate::graph::{Form, Meaning};
 use crate::ir::{Func, Id, Op, Tape};
 use crate::{Element, FitOptions, Graph, Loss, limits};
 
@@ -44,6 +46,10 @@ pub struct Objective {
     loss: Loss,
     pub output: usize,
     pub labels: Labels,
+    /// What the loss takes the output's values for.
+    pub form: Form,
+    /// How far apart a label's classes are in the output: 1, where they are on the last axis.
+    stride: usize,
     /// How many losses a row has. Each has a label, unless labels are unused.
     pub per_row: usize,
     /// Whether the graph gives one loss for a whole batch.
@@ -68,7 +74,10 @@ impl Objective {
         })?;
         let (port, has_rows) = (&graph.outputs()[output], graph.has_rows(output));
         let (name, shape, len) = (&port.name, &port.row_shape, port.row_len());
+        let Meaning { form, classes } = graph.meaning(output);
+        let classes = classes.filter(|one| loss == Loss::CrossEntropy || one.stride == 1);
         let last = shape.last().copied().unwrap_or(1);
+        let (stride, last) = classes.map_or((1, last), |one| (one.stride, one.count));
         ensure!(
             port.element == Element::F32,
             "output \"{name}\" is integers, which have no gradient"
@@ -99,7 +108,18 @@ impl Objective {
             "output \"{name}\" does not start with the batch axis"
         );
         let per_row = if let Labels::Classes(classes) = labels { len / classes } else { len };
-        Ok(Self { loss, output, labels, per_row, is_pooled: !has_rows })
+        let form = match labels {
+            Labels::Probabilities | Labels::Signs => form,
+            // Each class's own sigmoid is no distribution, so `cross_entropy` alone can train it.
+            Labels::Classes(_) if classes.is_some_and(|one| one.is_normalized) => form,
+            _ => Form::Logits,
+        };
+        Ok(Self { loss, output, labels, form, stride, per_row, is_pooled: !has_rows })
+    }
+
+    /// Whether [`Self::logits`] are the output as it is.
+    pub fn is_plain(&self) -> bool {
+        self.form == Form::Logits && self.stride == 1
     }
 
     pub fn has_accuracy(&self) -> bool {
@@ -121,17 +141,17 @@ impl Objective {
         let weights =
             weighted.then(|| tape.push(Op::Feed(column), &[], vec![count, 1])).transpose()?;
         let shares = shares(tape, weights, count)?;
-        let y = match self.is_pooled {
-            true => tape.reshape(output, &[1, 1]).and_then(|y| tape.broadcast(y, &[count, 1]))?,
-            false => tape.reshape(output, &[count, tape.len(output) / count])?,
-        };
-
-        let (from, seed, mut scores) = if self.loss == Loss::CrossEntropy {
-            let seed = tape.push(Op::CrossEntropy, &[y, labels, shares], tape.shape(y))?;
-            (y, seed, tape.push(Op::Second, &[seed], vec![count, 2])?)
+        let logits = self.logits(tape, output, rows)?;
+        let is_fused = self.loss == Loss::CrossEntropy && self.form == Form::Logits;
+        let (from, seed, mut scores) = if is_fused {
+            let seed =
+                tape.push(Op::CrossEntropy, &[logits, labels, shares], tape.shape(logits))?;
+            (logits, seed, tape.push(Op::Second, &[seed], vec![count, 2])?)
         } else {
+            let y =
+                if self.loss == Loss::Hinge { self.by_label(tape, output, rows)? } else { logits };
             let losses = self.losses(tape, y, labels)?;
-            let right = self.right(tape, y, labels)?;
+            let right = self.right(tape, logits, labels)?;
             (losses, shares, tape.concat(&[losses, right], 1)?)
         };
         if let Some(weights) = weights {
@@ -140,6 +160,29 @@ impl Objective {
             scores = tape.binary(Func::Mul, scores, weights)?;
         }
         Ok(Scored { from, seed, totals: tape.sum(scores, &[0])? })
+    }
+
+    /// The output with a row for each label, and any probabilities as logits. Those of classes are
+    /// their logarithms.
+    pub fn logits(&self, tape: &mut Tape, output: Id, rows: usize) -> Result<Id> {
+        let logits = match self.labels {
+            Labels::Classes(_) => logarithm(tape, output, self.form)?,
+            _ => log_odds(tape, output, self.form)?,
+        };
+        self.by_label(tape, logits, rows)
+    }
+
+    fn by_label(&self, tape: &mut Tape, mut y: Id, rows: usize) -> Result<Id> {
+        let count = rows.saturating_mul(self.per_row);
+        if self.is_pooled {
+            return tape.reshape(y, &[1, 1]).and_then(|y| tape.broadcast(y, &[count, 1]));
+        }
+        let width = tape.len(y) / count;
+        if self.stride > 1 {
+            y = tape.reshape(y, &[count / self.stride, width, self.stride])?;
+            y = tape.transpose(y)?;
+        }
+        tape.reshape(y, &[count, width])
     }
 
     /// The loss of each label.
@@ -169,6 +212,9 @@ impl Objective {
                 let is_label = tape.binary(Func::Equal, all, labels)?;
                 let own = tape.binary(Func::Gate, y, is_label)?;
                 let own = tape.sum(own, &[1])?;
+                if self.loss == Loss::CrossEntropy {
+                    return tape.unary(Func::Neg, own);
+                }
                 let bar = tape.with_scalar(Func::Sub, own, 1.0)?;
                 let excess = tape.binary(Func::Sub, y, bar)?;
                 let excess = tape.unary(Func::Relu, excess)?;

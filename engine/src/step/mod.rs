@@ -1,5 +1,6 @@
 //! Plans one step of prediction or of training: the forward pass, the loss and the optimizer.
 
+mod logits;
 mod loss;
 mod optimizer;
 
@@ -15,8 +16,22 @@ use crate::{FitOptions, Graph, Optimizer};
 /// With a batch size, all that a plan depends on.
 #[derive(Clone, PartialEq)]
 pub enum Job {
-    Predict { output: usize },
+    Predict {
+        output: usize,
+    },
+    /// What [`Objective::logits`] gives.
+    Logits(Objective),
     Train(Recipe),
+}
+
+impl Job {
+    /// The output that it computes, unless it trains.
+    pub fn output(&self) -> Option<usize> {
+        match self {
+            Self::Predict { output } | Self::Logits(Objective { output, .. }) => Some(*output),
+            Self::Train(_) => None,
+        }
+    }
 }
 
 /// The learning rate and other numbers are not here: they are in a shared buffer, so changing
@@ -96,6 +111,11 @@ pub fn plan(graph: &Graph, job: &Job, rows: usize) -> Result<Plan> {
         Job::Predict { output } => {
             let forward = graph.forward(rows, None)?;
             plan::compile(&forward.tape, &[forward.outputs[*output].0], &[], &[])
+        }
+        Job::Logits(objective) => {
+            let Forward { mut tape, outputs, .. } = graph.forward(rows, None)?;
+            let logits = objective.logits(&mut tape, outputs[objective.output].0, rows)?;
+            plan::compile(&tape, &[logits], &[], &[])
         }
         Job::Train(recipe) => train(graph, recipe, rows),
     }

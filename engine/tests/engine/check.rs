@@ -1,6 +1,6 @@
 //! An honest GPU passes its check against the CPU, and the check leaves no trace.
 
-use covey_engine::{Backend, FitOptions, Optimizer, Values};
+use covey_engine::{Backend, FitOptions, Optimizer, Query, Values};
 use pollster::block_on;
 
 use crate::pytorch::CASES;
@@ -11,7 +11,11 @@ fn every_model_of_the_zoo_passes_before_and_after_training() {
     for name in CASES {
         let Case { graph, data, options, .. } = case(name);
         let mut model = model(&graph, Backend::WebGpu);
-        assert_eq!(block_on(model.check_predict(&data.inputs, None)), Ok(()), "{name}");
+        assert_eq!(
+            block_on(model.check_predict(&data.inputs, Query::Output(None))),
+            Ok(()),
+            "{name}"
+        );
         assert_eq!(block_on(model.check_fit(&data, &options)), Ok(()), "{name}");
         train(&mut model, &data, &options);
         let adam = FitOptions { optimizer: Optimizer::Adam, batch_size: 2, ..options };

@@ -86,15 +86,3 @@ fn channel_dropout_drops_whole_channels_of_each_row_and_only_in_training() {
         }
     }
 }
-
-#[test]
-fn classes_before_the_last_axis_are_pointed_out() {
-    assert_warns("warned_channels", &["movedim(1, -1)"]);
-    assert_warns("warned_transposed", &["movedim(1, -1)"]);
-    assert_eq!(graph("classes_last").warnings(), [""; 0]);
-
-    let inputs = vec![("x".to_owned(), Values::F32(vec![0.0; 10]))];
-    let data = Dataset { inputs, labels: Some(Values::I32(vec![0; 5])), weights: None };
-    let error = data.validate(&graph("warned_channels"), &FitOptions::default()).unwrap_err();
-    assert!(error.to_string().contains("movedim(1, -1)"), "{error}");
-}
