@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use covey_engine::{Graph, StateValues};
 use covey_shared::data::Data;
+use covey_shared::training::Training;
 use covey_shared::weights;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -38,12 +39,26 @@ impl Format {
         }
     }
 
-    /// An ONNX file also carries `data` and `version`.
-    pub fn write(self, skeleton: &[u8], blob: &[u8], data: &Data, version: u32) -> Result<Vec<u8>> {
+    /// An ONNX file also carries `data`, `training` and `version`.
+    pub fn write(
+        self,
+        skeleton: &[u8],
+        blob: &[u8],
+        data: &Data,
+        training: &Training,
+        version: u32,
+    ) -> Result<Vec<u8>> {
         let (graph, weights) = (Graph::from_skeleton(skeleton)?, weights::from_bytes(blob));
         match self {
             Self::Onnx => {
-                Ok(covey_sdk::data::to_onnx(&graph, &weights, &data.to_json(), Some(version))?)
+                let data = data.to_json();
+                Ok(covey_sdk::data::to_onnx(
+                    &graph,
+                    &weights,
+                    &data,
+                    Some(training),
+                    Some(version),
+                )?)
             }
             Self::Safetensors => {
                 let state = graph.state(&weights)?;

@@ -26,6 +26,8 @@ export interface ModelParts {
   weights: Uint8Array;
   /** The task's `[data]`, as JSON. */
   data: Uint8Array;
+  /** Its `[train]`, likewise. The first release kept none. */
+  training?: string | undefined;
   version: number | undefined;
 }
 
@@ -63,7 +65,7 @@ export interface Methods {
   stopCaching(): void;
   disconnect(): void;
   load(onnx: Uint8Array, backend: string | undefined): LoadedModel;
-  fit(handle: number, trainTable: string, seed: number | undefined): Served<FitResult>;
+  fit(handle: number, trainTable: object, seed: number | undefined): Served<FitResult>;
   predict(handle: number, output: string | undefined): Served<Float32Array>;
   weights(handle: number): Served<[string, Float32Array][]>;
   export(handle: number): Served<Uint8Array<ArrayBuffer>>;

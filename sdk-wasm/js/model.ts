@@ -10,13 +10,12 @@ import type { LoadOptions, Model } from "./types.js";
 
 const partsSources = new WeakMap<Model, () => Promise<ModelParts>>();
 
-/** The JSON of the options that are given, spelled as in the task file's `[train]`. */
-function trainTable(settings: object): string {
-  const entries = Object.entries(settings).map(([key, value]): [string, unknown] => [
-    key.replace(/[A-Z]/g, "_$&").toLowerCase(),
-    value,
-  ]);
-  return JSON.stringify(Object.fromEntries(entries));
+/** The options that are given, spelled as in the task file's `[train]`. */
+function trainTable(settings: object): object {
+  const given = Object.entries(settings).filter(([, value]) => value !== undefined);
+  // The task's limit on steps must not cut short the epochs that the caller asks for.
+  if (given.some(([key]) => key === "epochs")) given.unshift(["maxSteps", Infinity]);
+  return Object.fromEntries(given.map(([key, value]) => [key.replace(/[A-Z]/g, "_$&").toLowerCase(), value]));
 }
 
 export function partsOf(model: Model): Promise<ModelParts> {

@@ -95,7 +95,7 @@ const RULES = {
     epochs: count(1),
     batchSize: count(1),
     shuffle: flag,
-    maxSteps: count(1),
+    maxSteps: ["a whole number from 1, or Infinity", (value) => value === Infinity || count(1)[1](value)],
     seed: count(0),
     ...watched,
   },

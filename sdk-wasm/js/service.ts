@@ -183,7 +183,8 @@ export function serve(
       onModel(handle, (model) =>
         model.fit(
           receive(() => ask("data")),
-          trainTable,
+          // JSON writes Infinity as null, which lifts the task's limit.
+          JSON.stringify({ ...(JSON.parse(model.training() ?? "{}") as object), ...trainTable }),
           seed,
           stopper.take(),
           report,

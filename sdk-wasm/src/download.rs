@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
 use covey_shared::Digest;
+use covey_shared::training::Training;
 use covey_shared::wire::ModelInfo;
 use futures_util::future::{join, try_join3};
 
@@ -16,12 +17,17 @@ use crate::{Client, Error, LocalModel, data};
 /// How long the server may take to name its version when a cached one could stand in.
 const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(2);
 
+/// Where to find a version, and how its run trains if the server has said so.
+pub(crate) type Described = (ModelInfo, Option<Box<Training>>);
+
 /// One version of a task's model, ready to predict.
 pub struct SharedModel {
     pub model: LocalModel,
     pub version: u32,
     /// The task's `[data]`, as JSON.
     pub data: Bytes,
+    /// The task's `[train]`, unless a server or a cache of the first release gave the version.
+    pub training: Option<Training>,
     /// With any, `model` has no rows, and [`Self::for_inputs`] gives one that has.
     pub(crate) tables: Option<Tables>,
 }
@@ -88,17 +94,17 @@ impl Client {
 
         let limit = cached.is_some().then_some(PATIENCE_WITH_CACHE);
         let fresh = match within(limit, endpoint.model(version, schema)).await {
-            Some(Ok(info)) => {
+            Some(Ok(found)) => {
                 if let (Some(cache), None) = (&self.cache, version) {
-                    cache.serve(task, info.version, schema.unwrap_or_default());
+                    cache.serve(task, found.0.version, schema.unwrap_or_default());
                 }
-                self.shared(endpoint, &info).await
+                self.shared(endpoint, found).await
             }
             Some(Err(error)) => Err(error),
             None => Err(self.transport.unreachable("it does not answer".into())),
         };
         match (fresh, cached) {
-            (Err(Error::Network { .. }), Some(info)) => self.shared(endpoint, &info).await,
+            (Err(Error::Network { .. }), Some(found)) => self.shared(endpoint, found).await,
             (fresh, _) => fresh,
         }
     }
@@ -109,23 +115,33 @@ impl Client {
         task: &str,
         version: Option<u32>,
         schema: Option<&str>,
-    ) -> Option<ModelInfo> {
+    ) -> Option<Described> {
         let cache = self.cache.as_ref()?;
         let found = cache.version(task, version, schema.unwrap_or_default()).await;
         if schema.is_none() || version.is_none() && found.is_some() {
             return found;
         }
         // The server has not said that this one suits the schema, so its own `[data]` must.
-        let info = cache.version(task, version, "").await?;
-        let own = data::parse(&cache.blob(info.data).await?).ok()?.schema;
-        (own.as_deref() == schema || version.is_some() && own.is_none()).then_some(info)
+        let found = cache.version(task, version, "").await?;
+        let own = data::parse(&cache.blob(found.0.data).await?).ok()?.schema;
+        (own.as_deref() == schema || version.is_some() && own.is_none()).then_some(found)
     }
 
-    async fn shared(&self, endpoint: Endpoint<'_>, info: &ModelInfo) -> Result<SharedModel, Error> {
+    async fn shared(
+        &self,
+        endpoint: Endpoint<'_>,
+        (info, training): Described,
+    ) -> Result<SharedModel, Error> {
         let mut loaded = None;
-        self.load(endpoint, info, Purpose::Asked, &mut loaded).await?;
+        self.load(endpoint, (&info, training.as_deref()), Purpose::Asked, &mut loaded).await?;
         let Loaded { model, data, tables, .. } = loaded.expect("it was just loaded");
-        Ok(SharedModel { model, version: info.version, data, tables })
+        Ok(SharedModel {
+            model,
+            version: info.version,
+            data,
+            training: training.map(|training| *training),
+            tables,
+        })
     }
 
     /// Whether a version that is trained on is also the one that pages get, and so may stand in for
@@ -136,7 +152,7 @@ impl Client {
         }
         let endpoint = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..endpoint };
         let answer = within(Some(PATIENCE_WITH_CACHE), endpoint.model(None, None)).await;
-        matches!(answer, Some(Ok(served)) if served.version == info.version)
+        matches!(answer, Some(Ok((served, _))) if served.version == info.version)
     }
 
     /// Leaves that version in `slot`, reusing the graph that is there, and gives its weights,
@@ -144,7 +160,7 @@ impl Client {
     pub(crate) async fn load<'a>(
         &self,
         endpoint: Endpoint<'_>,
-        info: &ModelInfo,
+        (info, training): (&ModelInfo, Option<&Training>),
         purpose: Purpose,
         slot: &'a mut Option<Loaded>,
     ) -> Result<(&'a mut Loaded, Vec<f32>), Error> {
@@ -191,7 +207,7 @@ impl Client {
         } else if !loaded.model.graph().tables().is_empty() {
             return Err(Error::Protocol("its graph has tables, and its version has none".into()));
         } else if let Some(cache) = &self.cache {
-            cache.save(endpoint.task, info, &fresh, &[], purpose.name());
+            cache.save(endpoint.task, (info, training), &fresh, &[], purpose.name());
         }
         let weights = self.records.add_local(endpoint.task, loaded.model.graph(), weights).await?;
         loaded.model.set_weights(&weights).await?;

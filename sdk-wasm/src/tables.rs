@@ -141,7 +141,7 @@ impl Tables {
         if let Some(cache) = &client.cache {
             let all = self.manifest.0.iter().flat_map(|table| &table.shards);
             shards.extend(all.map(|shard| (shard.digest, None)));
-            cache.save(&self.task, &self.info, fresh, &shards, purpose.name());
+            cache.save(&self.task, (&self.info, None), fresh, &shards, purpose.name());
         }
     }
 

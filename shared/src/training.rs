@@ -44,6 +44,16 @@ pub struct Training {
     pub local: Vec<String>,
 }
 
+impl Training {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("JSON has a form for each setting")
+    }
+
+    pub fn from_json(json: &str) -> serde_json::Result<Self> {
+        serde_json::from_slice(json.as_bytes())
+    }
+}
+
 impl Default for Training {
     fn default() -> Self {
         Self {

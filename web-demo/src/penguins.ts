@@ -19,7 +19,7 @@ interface Others {
 
 /** With a learning rate of zero, `fit` only reads the data and scores the model. */
 function evaluate(model: Model, data: Data): Promise<FitResult> {
-  return model.fit(data, { learningRate: 0 });
+  return model.fit(data, { learningRate: 0, epochs: 1 });
 }
 
 function countRows(rows: number): string {

@@ -7,7 +7,6 @@ use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use covey_shared::Code;
-use covey_shared::wire::Reply;
 
 use super::error::HttpError;
 use super::{App, Target};
@@ -19,7 +18,8 @@ pub async fn model(
     let (version, schema) = (target.query.version, target.query.schema.as_deref());
     let downloads = &app.node.cluster.downloads;
     let head = downloads.served(app.node.store(), &target.task, version, schema).await?;
-    Ok(([(CACHE_CONTROL, "no-store")], Reply::Model(head.model_info()).encode()))
+    let training = app.node.store().training(&target.task, head.run).await?;
+    Ok(([(CACHE_CONTROL, "no-store")], head.model_info().encode(Some(&training))))
 }
 
 /// A blob's name is its hash, so any cache may keep it for good.

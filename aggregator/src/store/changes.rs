@@ -10,7 +10,7 @@ use super::blobs::insert_blobs;
 use super::cohorts::fail_cohorts;
 use super::history::set_notes;
 use super::retention::mark_blobs;
-use super::runs::{Runs, insert_run, name_schema};
+use super::runs::{Runs, end_run, insert_run, name_schema};
 use super::tasks::{adopt_settings, note_change};
 use super::versions::{Origin, insert_version};
 use super::{
@@ -254,6 +254,7 @@ impl Store {
         if proposal.task.statistics.is_some() {
             windows::reopen(&mut transaction, name).await?;
         }
+        end_run(&mut transaction, &setup.stored, latest.run).await?;
         let head = Head { version: latest.version + 1, run: latest.run + 1, ..head };
         shards::end_all(&mut transaction, name, head.version).await?;
         insert_blobs(&mut transaction, name, &blobs).await?;

@@ -2,6 +2,7 @@
 //! page is only ever given a version of a run that had the page's schema.
 
 use covey_shared::data::Data;
+use covey_shared::training::Training;
 use covey_shared::{Code, Refusal};
 use sqlx::AssertSqlSafe;
 
@@ -157,6 +158,18 @@ pub(super) async fn insert_run(
     Ok(())
 }
 
+/// Keeps the `[train]` of a run that ends, for the pages that still get its versions.
+pub(super) async fn end_run(
+    transaction: &mut Transaction,
+    task: &StoredTask,
+    run: u32,
+) -> Result<(), StoreError> {
+    let update = sqlx::query("UPDATE runs SET training = $3 WHERE task = $1 AND run = $2");
+    let update = update.bind(task.name()).bind(i64::from(run)).bind(to_json(&task.task.train));
+    update.execute(&mut **transaction).await?;
+    Ok(())
+}
+
 /// Gives a name to the schema that a task has had without one, from run `since` on.
 pub(super) async fn name_schema(
     transaction: &mut Transaction,
@@ -189,6 +202,14 @@ async fn set_published(
 impl Store {
     pub async fn runs(&self, task: &str) -> Result<Runs, StoreError> {
         Runs::read(&mut self.database.acquire().await?, task).await
+    }
+
+    /// The `[train]` that a run ended with, or else the task's.
+    pub async fn training(&self, task: &StoredTask, run: u32) -> Result<Training, StoreError> {
+        let select = sqlx::query_scalar("SELECT training FROM runs WHERE task = $1 AND run = $2");
+        let select = select.bind(task.name()).bind(i64::from(run));
+        let kept: Option<Option<String>> = select.fetch_optional(&self.database).await?;
+        kept.flatten().map_or_else(|| Ok(task.task.train.clone()), |json| from_json(&json))
     }
 
     /// The version that a page of this schema gets: the one named, else the published one, else the

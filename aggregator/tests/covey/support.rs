@@ -107,7 +107,7 @@ impl Server {
     }
 
     pub async fn weights(&self) -> Vec<f32> {
-        let Ok(Reply::Model(model)) =
+        let Ok(Reply::Model(model, _)) =
             Reply::decode(&Self::send(self.get("tasks/t/model")).await.unwrap())
         else {
             panic!()

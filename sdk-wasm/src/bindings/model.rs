@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use covey_engine::{Graph, Port, StateValues};
+use covey_shared::training::Training;
 use covey_shared::weights;
 use futures_util::future::Abortable;
 use js_sys::{Array, Float32Array, Function, Uint8Array};
@@ -29,19 +30,22 @@ pub struct WasmModel {
     version: Option<u32>,
     /// The task's `[data]`, as JSON.
     data: Bytes,
+    /// The task's `[train]`.
+    training: Option<Training>,
     /// With the client that fetches their shards.
     tables: Option<(Rc<Client>, Tables)>,
 }
 
 impl WasmModel {
     pub(super) fn shared(
-        SharedModel { model, version, data, tables }: SharedModel,
+        SharedModel { model, version, data, training, tables }: SharedModel,
         client: &Rc<Client>,
     ) -> Self {
         Self {
             model,
             version: Some(version),
             data,
+            training,
             tables: tables.map(|tables| (client.clone(), tables)),
         }
     }
@@ -59,7 +63,8 @@ impl WasmModel {
             LocalModel::new(Graph::from_onnx(&onnx)?, convert::backend(backend.as_deref())?)
                 .await?;
         let (table, version) = data::from_onnx(model.graph());
-        Ok(Self { data: Bytes::copy_from_slice(table), version, model, tables: None })
+        let training = data::training_of(model.graph())?;
+        Ok(Self { data: Bytes::copy_from_slice(table), training, version, model, tables: None })
     }
 
     /// Reads what [`Self::parts`] gave, and the browser has stored since.
@@ -77,7 +82,10 @@ impl WasmModel {
         let mut model = LocalModel::new(graph, convert::backend(backend.as_deref())?).await?;
         model.set_weights(&weights).await?;
         let version = convert::field(&parts, "version").as_f64().map(|version| version as u32);
-        Ok(Self { model, version, data: part("data")?.into(), tables: None })
+        let training = convert::field(&parts, "training").as_string();
+        let training = training.as_deref().map(Training::from_json).transpose();
+        let training = training.map_err(|error| damaged(&error))?;
+        Ok(Self { model, version, data: part("data")?.into(), training, tables: None })
     }
 
     /// Unlike an ONNX file, they tell which tensors are frozen.
@@ -88,6 +96,7 @@ impl WasmModel {
             ("weights", bytes(&weights::to_bytes(&self.model.weights().await?))),
             ("graph", bytes(&self.model.graph().skeleton())),
             ("data", bytes(&self.data)),
+            ("training", self.training().into()),
             ("version", self.version.into()),
         ]))
     }
@@ -95,7 +104,17 @@ impl WasmModel {
     pub async fn export(&mut self) -> Result<Vec<u8>, Error> {
         self.need_no_tables()?;
         let weights = self.model.weights().await?;
-        data::to_onnx(self.model.graph(), &weights, &self.data, self.version)
+        let (graph, mut training) = (self.model.graph(), self.training.clone());
+        // Nothing in a file is frozen, so its `[train]` says what `fit` is to train.
+        if let Some(training) = training.as_mut().filter(|_| !graph.frozen().is_empty()) {
+            training.trainable = graph.parameters().iter().map(|one| one.name.clone()).collect();
+        }
+        data::to_onnx(graph, &weights, &self.data, training.as_ref(), self.version)
+    }
+
+    /// The task's `[train]`, as JSON.
+    pub fn training(&self) -> Option<String> {
+        self.training.as_ref().map(Training::to_json)
     }
 
     pub fn backend(&self) -> String {
@@ -124,7 +143,7 @@ impl WasmModel {
     ) -> Result<JsValue, Error> {
         self.need_no_tables()?;
         let seed = seed.map_or(platform::fast_rng()?.random(), u64::from);
-        let training = serde_json::from_slice(settings.as_bytes())
+        let training = Training::from_json(&settings)
             .map_err(|error| Error::InvalidOptions(error.to_string()))?;
         let options = fit_options(&training, seed)?;
         let callback = convert::progress_callback(&on_progress);

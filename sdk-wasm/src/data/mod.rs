@@ -18,6 +18,7 @@ mod words;
 
 use covey_engine::{Dataset, FitOptions, Graph};
 use covey_shared::data::Data;
+use covey_shared::training::Training;
 
 pub use self::cell::Cell;
 pub use self::csv::{CsvFile, Dialect};
@@ -36,6 +37,7 @@ use crate::Error;
 pub const MAX_CSV_BYTES: usize = 256 << 20;
 
 const DATA_KEY: &str = "covey.data";
+const TRAIN_KEY: &str = "covey.train";
 const VERSION_KEY: &str = "covey.version";
 
 /// Refuses a file by its size, before anything is read.
@@ -62,22 +64,36 @@ pub fn check(data: &Data, graph: &Graph, options: &FitOptions) -> Result<(), Str
     Layout::new(data, graph, Some(options))?.check()
 }
 
-/// An ONNX file that carries the task's `[data]`, as JSON, and the model's version.
+/// An ONNX file that carries the task's `[data]` and `[train]`, as JSON, and the model's version.
 pub fn to_onnx(
     graph: &Graph,
     weights: &[f32],
     data_json: &[u8],
+    training: Option<&Training>,
     version: Option<u32>,
 ) -> Result<Vec<u8>, Error> {
     let (data, version) = (String::from_utf8_lossy(data_json), version.map(|n| n.to_string()));
-    Ok(graph
-        .to_onnx_with(weights, &[(DATA_KEY, Some(&data)), (VERSION_KEY, version.as_deref())])?)
+    let train = training.map(Training::to_json);
+    let entries = [
+        (DATA_KEY, Some(&*data)),
+        (TRAIN_KEY, train.as_deref()),
+        (VERSION_KEY, version.as_deref()),
+    ];
+    Ok(graph.to_onnx_with(weights, &entries)?)
 }
 
 /// What [`to_onnx`] wrote. Any other file has the default `[data]`, and no version.
 pub fn from_onnx(graph: &Graph) -> (&[u8], Option<u32>) {
     let version = graph.metadata(VERSION_KEY).and_then(|version| version.parse().ok());
     (graph.metadata(DATA_KEY).unwrap_or("{}").as_bytes(), version)
+}
+
+/// The `[train]` that [`to_onnx`] wrote, if any.
+pub fn training_of(graph: &Graph) -> Result<Option<Training>, Error> {
+    graph.metadata(TRAIN_KEY).map(Training::from_json).transpose().map_err(|error| {
+        covey_engine::Error::InvalidModel(format!("its `{TRAIN_KEY}` cannot be read ({error})"))
+            .into()
+    })
 }
 
 /// Collects examples. After an error, what it holds is of no use.

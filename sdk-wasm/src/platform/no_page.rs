@@ -4,9 +4,11 @@
 use bytes::Bytes;
 use covey_shared::Digest;
 use covey_shared::statistics::{Answers, Survey};
+use covey_shared::training::Training;
 use covey_shared::wire::ModelInfo;
 
 use crate::Error;
+use crate::download::Described;
 
 pub(crate) enum Clerk {}
 
@@ -47,7 +49,7 @@ impl Cache {
         match *self {}
     }
 
-    pub async fn version(&self, _task: &str, _: Option<u32>, _schema: &str) -> Option<ModelInfo> {
+    pub async fn version(&self, _task: &str, _: Option<u32>, _schema: &str) -> Option<Described> {
         match *self {}
     }
 
@@ -62,7 +64,7 @@ impl Cache {
     pub fn save(
         &self,
         _task: &str,
-        _: &ModelInfo,
+        _: (&ModelInfo, Option<&Training>),
         _fresh: &[(Digest, Bytes)],
         _shards: &[(Digest, Option<Bytes>)],
         _how: &str,

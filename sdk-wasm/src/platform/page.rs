@@ -4,12 +4,14 @@
 use bytes::Bytes;
 use covey_shared::Digest;
 use covey_shared::statistics::{Answers, Survey};
+use covey_shared::training::Training;
 use covey_shared::wire::{ModelInfo, Reply};
 use js_sys::{Array, Float64Array, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 
 use crate::Error;
 use crate::bindings::rejection;
+use crate::download::Described;
 
 #[wasm_bindgen]
 extern "C" {
@@ -113,9 +115,9 @@ impl Cache {
         task: &str,
         version: Option<u32>,
         schema: &str,
-    ) -> Option<ModelInfo> {
+    ) -> Option<Described> {
         match Reply::decode(&bytes(self.js_version(task, version, schema).await)?) {
-            Ok(Reply::Model(info)) => Some(info),
+            Ok(Reply::Model(info, training)) => Some((info, training)),
             _ => None,
         }
     }
@@ -125,7 +127,7 @@ impl Cache {
     pub(crate) fn save(
         &self,
         task: &str,
-        info: &ModelInfo,
+        (info, training): (&ModelInfo, Option<&Training>),
         fresh: &[(Digest, Bytes)],
         shards: &[(Digest, Option<Bytes>)],
         how: &str,
@@ -141,7 +143,7 @@ impl Cache {
                 pair(digest, fresh.iter().find(|(each, _)| *each == digest).map(|(_, bytes)| bytes))
             });
         let shards = shards.iter().map(|(digest, bytes)| pair(*digest, bytes.as_ref())).collect();
-        let encoded = info.encode();
+        let encoded = info.encode(training);
         self.js_save(task, info.version, encoded, blobs.collect(), shards, how);
     }
 }

@@ -54,7 +54,7 @@ impl<'a, S: Source> Evaluator<'a, S> {
             plan.scoring.filter(|_| is_wanted && plan.privacy.is_none()).ok_or_else(wrong)?;
         let options = fit_options(&plan.training, 0)?;
         let (Spread { model, .. }, data) =
-            self.materials.ready(&plan.model, Purpose::Asked, &options, reporter).await?;
+            self.materials.ready(plan, Purpose::Asked, &options, reporter).await?;
         if scoring != score::scoring(model.graph(), &options, scoring.bins())? {
             return Err(wrong());
         }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 
 use bytes::Bytes;
 use covey_engine::{Dataset, FitOptions, Graph};
-use covey_shared::wire::ModelInfo;
+use covey_shared::wire::Plan;
 
 use crate::data::{self, Reader};
 use crate::download::{Loaded, Purpose};
@@ -74,16 +74,17 @@ impl<'a, S: Source> Materials<'a, S> {
         self.loaded.as_ref().filter(|_| self.source.is_none()).map(|loaded| loaded.model.graph())
     }
 
-    /// Downloads that version, and the first time reads the data.
+    /// Downloads the plan's version, and the first time reads the data.
     pub async fn ready(
         &mut self,
-        info: &ModelInfo,
+        Plan { model: info, training, .. }: &Plan,
         purpose: Purpose,
         options: &FitOptions,
         reporter: &Reporter<'_>,
     ) -> Result<(Spread<'_>, &Dataset), Error> {
         reporter.report(Progress::Downloading { version: info.version }).await;
-        let load = self.client.load(self.endpoint, info, purpose, &mut self.loaded);
+        let load =
+            self.client.load(self.endpoint, (info, Some(training)), purpose, &mut self.loaded);
         let (Loaded { model, data: table, tables, .. }, weights) = load.await?;
 
         if let Some(source) = self.source.take() {

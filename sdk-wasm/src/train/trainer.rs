@@ -82,7 +82,7 @@ impl<'a, S: Source> Trainer<'a, S> {
             return Err(Error::Protocol("its plan has tables, which cannot have noise".into()));
         }
         let (Spread { model, weights: old, keys }, data) =
-            self.materials.ready(&plan.model, Purpose::Training, &options, reporter).await?;
+            self.materials.ready(plan, Purpose::Training, &options, reporter).await?;
 
         if plan.privacy.is_some() {
             // An error would be hidden behind zeros.

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_shared::wire::{ModelInfo, Reply, Request};
+use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, Digest, Ticket};
 
 use super::{Errand, MESSAGE_TIMEOUT, TRANSFER_TIMEOUT, Transport, with_query};
 use crate::Error;
+use crate::download::Described;
 use crate::platform::{self, Outgoing, PollSlot, Url};
 use crate::progress::Reporter;
 
@@ -69,7 +70,7 @@ impl Endpoint<'_> {
         self,
         version: Option<u32>,
         schema: Option<&str>,
-    ) -> Result<ModelInfo, Error> {
+    ) -> Result<Described, Error> {
         let mut url = self.transport.url(&["tasks", self.task, "model"]);
         if let Some(version) = version {
             url = with_query(&url, "version", &version.to_string());
@@ -78,7 +79,7 @@ impl Endpoint<'_> {
             url = with_query(&url, "schema", schema);
         }
         match decode(&self.exchange(get(url, MESSAGE_TIMEOUT), true).await?)? {
-            Reply::Model(info) => Ok(info),
+            Reply::Model(info, training) => Ok((info, training)),
             _ => Err(Error::unexpected_reply("a request for a model")),
         }
     }

@@ -3183,6 +3183,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
   pub const VT_QUANTIZED: ::flatbuffers::VOffsetT = 12;
   pub const VT_TABLES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TRAINING: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3194,6 +3195,7 @@ impl<'a> ModelInfo<'a> {
     args: &'args ModelInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
+    if let Some(x) = args.training { builder.add_training(x); }
     if let Some(x) = args.tables { builder.add_tables(x); }
     if let Some(x) = args.data { builder.add_data(x); }
     if let Some(x) = args.weights { builder.add_weights(x); }
@@ -3246,6 +3248,13 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Digest>(ModelInfo::VT_TABLES, None)}
   }
+  #[inline]
+  pub fn training(&self) -> Option<Training<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Training>>(ModelInfo::VT_TRAINING, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -3260,6 +3269,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<Digest>("data", Self::VT_DATA, true)?
      .visit_field::<bool>("quantized", Self::VT_QUANTIZED, false)?
      .visit_field::<Digest>("tables", Self::VT_TABLES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Training>>("training", Self::VT_TRAINING, false)?
      .finish();
     Ok(())
   }
@@ -3271,6 +3281,7 @@ pub struct ModelInfoArgs<'a> {
     pub data: Option<&'a Digest>,
     pub quantized: bool,
     pub tables: Option<&'a Digest>,
+    pub training: Option<::flatbuffers::WIPOffset<Training<'a>>>,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -3282,6 +3293,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       data: None, // required field
       quantized: false,
       tables: None,
+      training: None,
     }
   }
 }
@@ -3316,6 +3328,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Digest>(ModelInfo::VT_TABLES, tables);
   }
   #[inline]
+  pub fn add_training(&mut self, training: ::flatbuffers::WIPOffset<Training<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Training>>(ModelInfo::VT_TRAINING, training);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -3342,6 +3358,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("data", &self.data());
       ds.field("quantized", &self.quantized());
       ds.field("tables", &self.tables());
+      ds.field("training", &self.training());
       ds.finish()
   }
 }

@@ -31,9 +31,9 @@ pub struct ModelInfo {
 
 impl ModelInfo {
     /// The bytes of a [`Reply::Model`], without the code for other replies, which a page would download.
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self, training: Option<&Training>) -> Vec<u8> {
         let b = &mut FlatBufferBuilder::new();
-        let body = (fb::Body::ModelInfo, write_model(b, self).as_union_value());
+        let body = (fb::Body::ModelInfo, write_model(b, self, training).as_union_value());
         finish(&[], b, body)
     }
 
@@ -93,7 +93,8 @@ pub enum Outcome {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reply {
-    Model(ModelInfo),
+    /// With how the version's run trains, which the first release did not say.
+    Model(ModelInfo, Option<Box<Training>>),
     Plan(Box<Plan>),
     Survey(Box<Survey>),
     ComeBack(Duration),
@@ -131,7 +132,7 @@ impl Reply {
     pub fn encode(&self) -> Vec<u8> {
         let b = &mut FlatBufferBuilder::new();
         let body = match self {
-            Self::Model(model) => return model.encode(),
+            Self::Model(model, training) => return model.encode(training.as_deref()),
             Self::Plan(plan) => write_plan(b, plan),
             Self::Survey(survey) => write_survey(b, survey),
             Self::ComeBack(after) => {
@@ -182,7 +183,7 @@ impl Reply {
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
         let message = verify(bytes)?;
         Ok(if let Some(model) = message.body_as_model_info() {
-            Self::Model(read_model(model))
+            Self::Model(read_model(model), model.training().map(read_training).map(Box::new))
         } else if let Some(plan) = message.body_as_plan() {
             Self::Plan(Box::new(read_plan(plan)?))
         } else if let Some(survey) = message.body_as_survey() {
@@ -227,7 +228,9 @@ impl Reply {
 fn write_model<'b>(
     b: &mut FlatBufferBuilder<'b>,
     model: &ModelInfo,
+    training: Option<&Training>,
 ) -> WIPOffset<fb::ModelInfo<'b>> {
+    let training = training.map(|training| write_training(b, training));
     let tables = model.tables.map(fb::Digest::from);
     let args = fb::ModelInfoArgs {
         version: model.version,
@@ -236,6 +239,7 @@ fn write_model<'b>(
         data: Some(&model.data.into()),
         quantized: model.quantized,
         tables: tables.as_ref(),
+        training,
     };
     fb::ModelInfo::create(b, &args)
 }
@@ -251,10 +255,12 @@ fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {
     }
 }
 
-fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
-    let training = &plan.training;
+fn write_training<'b>(
+    b: &mut FlatBufferBuilder<'b>,
+    training: &Training,
+) -> WIPOffset<fb::Training<'b>> {
     let (Loss::Named(loss) | Loss::Output { output: loss }) = &training.loss;
-    let training = fb::TrainingArgs {
+    let args = fb::TrainingArgs {
         loss: Some(b.create_string(loss)),
         loss_in_graph: matches!(training.loss, Loss::Output { .. }),
         output: training.output.as_ref().map(|name| b.create_string(name)),
@@ -271,12 +277,17 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
         proximal: training.proximal,
         normalize_steps: training.normalize_steps,
     };
+    fb::Training::create(b, &args)
+}
+
+fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
+    let training = write_training(b, &plan.training);
     let privacy = plan.privacy.map(write_promise);
     let scoring = plan.scoring.map(|scoring| fb::Scoring::new(scoring.classes(), scoring.bins()));
     let sizes = plan.sizes.map(write_sizes);
     let args = fb::PlanArgs {
-        model: Some(write_model(b, &plan.model)),
-        training: Some(fb::Training::create(b, &training)),
+        model: Some(write_model(b, &plan.model, None)),
+        training: Some(training),
         max_weight: plan.max_weight,
         heartbeat_ms: millis(plan.heartbeat),
         scoring: scoring.as_ref(),
@@ -347,10 +358,9 @@ fn read_survey(survey: fb::Survey<'_>) -> Result<Survey, Refusal> {
     })
 }
 
-fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
-    let training = plan.training();
+fn read_training(training: fb::Training<'_>) -> Training {
     let loss = training.loss().into();
-    let training = Training {
+    Training {
         loss: if training.loss_in_graph() {
             Loss::Output { output: loss }
         } else {
@@ -372,7 +382,10 @@ fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
         freeze: Vec::new(),
         trainable: Vec::new(),
         local: Vec::new(),
-    };
+    }
+}
+
+fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
     let privacy = plan.privacy().map(read_promise).transpose()?;
     let scoring = plan.scoring().map(|scoring| {
         Scoring::new(scoring.classes(), scoring.bins())
@@ -381,7 +394,7 @@ fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
     Ok(Plan {
         privacy,
         model: read_model(plan.model()),
-        training,
+        training: read_training(plan.training()),
         max_weight: plan.max_weight(),
         heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
         scoring: scoring.transpose()?,

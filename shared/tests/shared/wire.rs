@@ -72,7 +72,8 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Plan { model: ModelInfo { tables: Some(model.graph), ..model }, ..plan.clone() };
     assert!(with_tables.offer(false).has_tables, "scoring in its plan must not fool a trainer");
     let replies = vec![
-        Reply::Model(model),
+        Reply::Model(model, None),
+        Reply::Model(model, Some(Box::new(plan.training.clone()))),
         Reply::Plan(Box::new(plan)),
         Reply::ComeBack(Duration::from_secs(3)),
         Reply::Queued(Duration::from_secs(3), calibration.promise()),

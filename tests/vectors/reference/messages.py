@@ -232,6 +232,7 @@ def of_features() -> list[Json]:
             | {"encoding": ENCODING | {"bounds": {"trained": 0.5, "statistics": 4.0}}},
         ),
         ("Roster", ROSTER | {"encoding": noised | {"noise": noise, "diverged": True}}),
+        ("ModelInfo", MODEL | {"training": FULL_TRAINING}),
     ]
     return [vector(kind, fields) for kind, fields in samples]
 

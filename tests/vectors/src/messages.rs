@@ -77,7 +77,9 @@ fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
 
 fn describe_reply(reply: &Reply) -> (&'static str, Value) {
     match reply {
-        Reply::Model(info) => ("ModelInfo", model(info)),
+        Reply::Model(info, own) => {
+            ("ModelInfo", with(model(info), json!({ "training": own.as_deref().map(training) })))
+        }
         Reply::Plan(fields) => ("Plan", plan(fields)),
         Reply::Survey(fields) => ("Survey", survey(fields)),
         Reply::ComeBack(after) | Reply::Queued(after, _) => {

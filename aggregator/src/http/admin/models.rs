@@ -75,8 +75,10 @@ pub async fn pull(
     let blob = async |digest| store.blob(setup.name(), digest).await.map(|blob| blob.bytes);
     let (skeleton, weights, data) =
         tokio::try_join!(blob(head.graph), blob(head.weights), blob(head.data))?;
-    let file =
-        compute(move || format.write(&skeleton, &weights, &Data::from_json(&data)?, head.version));
+    let training = store.training(&setup.stored, head.run).await?;
+    let file = compute(move || {
+        format.write(&skeleton, &weights, &Data::from_json(&data)?, &training, head.version)
+    });
     let file = file.await.map_err(|fault| StoreError::Damaged(fault.message))?;
     Ok(([(VERSION_HEADER, head.version.to_string())], file))
 }
