@@ -16,9 +16,9 @@ pub enum Backend {
 /// A batch's loss is the weighted mean over its labels.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// On logits whose last axis is the classes, with a class index for each row or each token.
+    /// On the logits or the probabilities of classes, with a class index for each row or each token.
     CrossEntropy,
-    /// On logits, with a label from 0 to 1 for each.
+    /// On logits or probabilities, with a label from 0 to 1 for each.
     BinaryCrossEntropy,
     Mse,
     Mae,

@@ -104,9 +104,12 @@ export interface TrainingProgress {
   backend: Backend;
 }
 
-/** The options of `model.fit`: the keys of a task file's `[train]`, and three more. */
+/**
+ * The options of `model.fit`: the keys of a task file's `[train]`, and three more. For a task's model, the
+ * task's values take the place of the defaults below.
+ */
 export interface FitOptions {
-  /** On logits, or an output that the graph computes as the loss. Default: `"cross-entropy"`. */
+  /** On logits or probabilities, or an output that the graph computes as the loss. Default: `"cross-entropy"`. */
   loss?:
     | "cross-entropy"
     | "binary-cross-entropy"
@@ -144,7 +147,7 @@ export interface FitOptions {
   batchSize?: number | undefined;
   /** Whether each epoch takes the rows in a new order. Default: true. */
   shuffle?: boolean | undefined;
-  /** Ends training after this many steps, however much data there is. */
+  /** Ends training after this many steps, however much data there is. `Infinity` or `epochs` lifts the task's limit. */
   maxSteps?: number | undefined;
   /** Fixes the shuffled order and the dropout. */
   seed?: number | undefined;
@@ -204,7 +207,7 @@ export interface Model {
   predict(x: Inputs | CsvData | RowsData | ImagesData, options?: PredictOptions): Promise<Float32Array>;
   /** The parameters, by ONNX name. */
   weights(): Promise<Record<string, Float32Array>>;
-  /** An ONNX file of the model as it is now, with the task's `[data]` and version for `loadModel`. */
+  /** An ONNX file of the model as it is now, with the task's `[data]`, `[train]` and version for `loadModel`. */
   export(): Promise<Uint8Array<ArrayBuffer>>;
   /** Frees the model's memory, once the calls made so far have finished. */
   dispose(): void;
