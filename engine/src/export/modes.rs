@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 
 use super::build::Nodes;
+use super::draws::is_random;
 use super::{Findings, label, statistics};
 use crate::onnx::EXPORT_LINE;
 use crate::onnx::notes::{self, Call};
@@ -40,7 +41,7 @@ fn is_training(node: &Node, stored: &HashSet<&str>, is_pytorch: bool) -> Option<
         let is_on = |mode: &proto::Attribute| mode.name == "training_mode" && mode.i() != 0;
         return match has_statistics {
             true => Some(node.output.len() > 1 || node.attribute.iter().any(is_on)),
-            false => (is_pytorch && node.op_type == "Dropout").then_some(true),
+            false => (is_pytorch && (node.op_type == "Dropout" || is_random(node))).then_some(true),
         };
     };
     let flag = match call.function {

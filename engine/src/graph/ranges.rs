@@ -5,6 +5,7 @@
 //! below 1 only because their terms depend on each other, so those are recognized by their form.
 
 use crate::ir::{Func, Id, Op, Reduction, RowFunc, Tape, around};
+use crate::limits;
 
 /// How far past 1 a probability may be, as after `p + 1e-6` or a rounded mean.
 const SLACK: f32 = 1e-3;
@@ -144,7 +145,9 @@ impl Walk<'_> {
         let (low, high) = (f32::NEG_INFINITY, f32::INFINITY);
         let mut y = Range { low, high, logs: 0.0, shares: Vec::new(), core: id, normalizes: None };
         let (Some(&first), Some(&last)) = (node.args.first(), node.args.last()) else {
-            if let Op::Constant(values) = &node.op {
+            if let Op::Constant(values) = &node.op
+                && values.len() <= limits::FOLDED_AT_ONCE
+            {
                 y.set(high, low);
                 values.iter().for_each(|&value| y.set(y.low.min(value), y.high.max(value)));
             }

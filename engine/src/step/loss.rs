@@ -75,8 +75,9 @@ impl Objective {
         let (port, has_rows) = (&graph.outputs()[output], graph.has_rows(output));
         let (name, shape, len) = (&port.name, &port.row_shape, port.row_len());
         let Meaning { form, classes } = graph.meaning(output);
-        let classes = classes.filter(|one| loss == Loss::CrossEntropy || one.stride == 1);
         let last = shape.last().copied().unwrap_or(1);
+        let classes = classes
+            .filter(|one| loss == Loss::CrossEntropy || (one.stride, one.count) == (1, last));
         let (stride, last) = classes.map_or((1, last), |one| (one.stride, one.count));
         ensure!(
             port.element == Element::F32,

@@ -185,6 +185,8 @@ fn mutated_exports_never_panic() {
     let entries = std::fs::read_dir(folder().join("exports")).unwrap();
     let mut paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
     paths.retain(|path| path.extension().is_some_and(|ending| ending == "onnx"));
+    let others = ["masks_legacy", "masks_optimized", "masks_words", "probabilities_legacy"];
+    paths.extend(others.map(|name| folder().join(format!("{name}.onnx"))));
     paths.sort();
     let (mut trained, mut refused) = (0, 0);
     for path in &paths {
