@@ -9,6 +9,7 @@ CREATE TABLE runs (
     first_version BIGINT NOT NULL,
     data_schema TEXT, -- JSON: its `data.schema`. A server reads those of format 1 from their blobs.
     published BIGINT, -- one of its versions. The runs of a schema have at most one between them.
+    training TEXT, -- JSON: the `[train]` that it ended with. Format 1 did not keep that.
     PRIMARY KEY (task, run)
 );
 INSERT INTO runs (task, run, first_version, published)

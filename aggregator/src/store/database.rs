@@ -14,10 +14,9 @@ use super::postgres::Address;
 use super::{Store, StoreError};
 
 /// In order. The number of each is its place in the list, from 1, and the last is the format.
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 2] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("safe defaults", include_str!("../../migrations/0002_safe_defaults.sql")),
-    ("training of runs", include_str!("../../migrations/0003_training_of_runs.sql")),
 ];
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
 const LAST_MIGRATION: &str = "SELECT COALESCE(MAX(version), 0) FROM covey_migrations";
