@@ -264,6 +264,12 @@ test("a file trains with all of its rows, whatever its quotes, title and dialect
   }
 });
 
+test("a file that is longer than a round is counted whole", async () => {
+  const [header, ...rows] = sample.trim().split("\n");
+  await pickFile("long.csv", [header, ...Array(10).fill(rows).flat()].join("\n"));
+  await shows("#file-status", "long.csv has 460 rows. Each round draws 160 of them.");
+});
+
 test("another profile shares the rounds, and goes on alone when the first stops", async (t) => {
   const other = await openProfile(t);
   await other.getByText("CSV file", { exact: true }).click();

@@ -71,7 +71,7 @@ export class Federation {
     if (!leaver || this.#clients.some(({ willDropOut }) => willDropOut)) return;
     leaver.willDropOut = true;
     this.#dropout = undefined;
-    tell(`${leaver.name} will leave once it has shared its secrets.`, "leaving");
+    tell(`${leaver.name} will leave after sharing secrets.`, "leaving");
   }
 
   close(): void {
@@ -120,6 +120,9 @@ export class Federation {
       const witnesses = new Set(this.#clients.filter(({ isSeated, isWaiting }) => isSeated || isWaiting));
       this.#dropout = new Dropout(from.name, event.round, witnesses);
     } else if (this.#dropout?.hear(from, event)) this.#scores.markDropout(this.#dropout.round);
+
+    // A client hears the count when it joins, and seldom afterwards.
+    if (event.phase === "waiting") for (const client of this.#clients) client.recount(event);
 
     const last = this.#clients.at(-1);
     if (event.phase === "passed-over" && !last?.isSeated && !last?.willDropOut)

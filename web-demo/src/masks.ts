@@ -41,5 +41,5 @@ export function showPreview(tiling: Tiling, round: number, preview: Preview): vo
 
 export function clearPreview(): void {
   for (const id of ["update", "masked"]) paint(element(id), [1, 1], () => ZERO);
-  say("previewed", "");
+  say("previewed", "Both pictures appear with your first upload.");
 }

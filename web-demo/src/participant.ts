@@ -56,6 +56,11 @@ export class Participant {
     return this.#isSeated;
   }
 
+  /** Takes another client's news of the cohort that both wait for. */
+  recount(waiting: Progress): void {
+    if (this.isWaiting) this.#row.show(waiting);
+  }
+
   start(): void {
     this.#stop.abort();
     const { signal } = (this.#stop = new AbortController());
