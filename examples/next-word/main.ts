@@ -1,6 +1,6 @@
 /** A visit: suggests words with the shared model, and trains it on the visitor's messages. */
 
-import { connect } from "@covey/sdk";
+import { type Progress, connect } from "@covey/sdk";
 
 import "../page.css";
 
@@ -76,13 +76,20 @@ async function suggest(): Promise<void> {
   document.querySelector("#words")!.textContent = best.map(({ word }) => word).join(", ");
 }
 
+function onProgress(progress: Progress): void {
+  status.textContent =
+    progress.phase === "waiting"
+      ? `Trained. ${progress.joined} of ${progress.needed} visitors are here; open more tabs.`
+      : `${progress.phase}…`;
+}
+
 async function train(): Promise<string> {
   const { rounds, reason } = await client.train(TASK, examples(messages.value), {
     rounds: 3,
     // Nobody stays to wait for company.
     maxWait: 45_000,
     schema: SCHEMA,
-    onProgress: ({ phase }) => (status.textContent = `${phase}…`),
+    onProgress,
   });
   const old = model;
   model = await client.model(TASK, { schema: SCHEMA });
