@@ -28,7 +28,7 @@ const progress = (label, value, max) =>
  * @param {TaskStatus} status
  * @param {Version[]} versions
  */
-function summary({ run, round, rounds, version, published, last }, versions) {
+function summary({ run, round, rounds, version, published, last, task }, versions) {
   const tested = versions.findLast((each) => typeof each.test_accuracy === "number")?.test_accuracy;
   const accuracy = tested ?? last?.accuracy;
   return [
@@ -42,7 +42,7 @@ function summary({ run, round, rounds, version, published, last }, versions) {
       ],
       typeof accuracy === "number"
         ? ["Accuracy", percent(accuracy), typeof tested === "number" ? "on the test set" : "in training"]
-        : ["Loss", decimal(last?.loss), "in training"],
+        : ["Loss", decimal(last?.loss), task.privacy ? "kept private" : "in training"],
     ]),
     progress("Rounds committed", round, rounds),
     html("p", { class: "note" }, last ? `Last commit: ${when(last.time)}` : "No round has committed yet."),
