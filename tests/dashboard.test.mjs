@@ -27,7 +27,7 @@ before(async () => {
 after(() => Promise.all([browser?.close(), ...cleanups.map((cleanup) => cleanup())]));
 
 beforeEach(async () => {
-  page = await browser.newPage({ viewport: { width: 1280, height: 900 }, locale: "en-US" });
+  page = await browser.newPage({ viewport: { width: 1280, height: 900 }, locale: "en-US", hasTouch: true });
   [requests, errors] = [[], []];
   page.on("request", (request) => requests.push(request.url()));
   page.on("pageerror", (error) => errors.push(error.message));
@@ -164,6 +164,9 @@ test("a chart draws every point, answers the pointer, and follows the width and 
   await until("it is dark", async () => (await fill()) !== light);
   await page.setViewportSize({ width: 360, height: 900 });
   await until("it fits a phone", async () => (await centres()).every(([x]) => x < 360));
+  await chart("Loss").scrollIntoViewIfNeeded();
+  await page.touchscreen.tap(...(await centres())[1]);
+  await until("a tap reads its round", async () => (await reading("Loss")).startsWith("round 2:"));
 });
 
 test("the chart library comes compressed, and a browser that has it is not sent it again", async () => {

@@ -142,7 +142,11 @@ export class Chart {
 
     this.#plot.onhover = (x) => this.#choose(this.#buckets.find((each) => place(each, this.#steps) === x));
     this.#area.addEventListener("keydown", (event) => this.#press(event));
-    for (const type of ["mouseleave", "blur"]) this.#area.addEventListener(type, () => this.#point());
+    this.#area.addEventListener("blur", () => this.#point());
+    // A finger leaves at the end of each tap, whose reading must stay.
+    this.#area.addEventListener("pointerleave", ({ pointerType }) => {
+      if (pointerType === "mouse") this.#point();
+    });
   }
 
   close() {

@@ -4,7 +4,7 @@
  * @typedef {object} Plotly What the dashboard calls of it.
  * @property {(element: Element, data: object[], layout: object, config: object) => Promise<Graph>} react
  * @property {(element: Element) => void} purge
- * @property {{ hover(element: Element, at: { xval: number }): void, unhover(element: Element): void }} Fx
+ * @property {{ hover(element: Element, at: { xval: number } | PointerEvent): void, unhover(element: Element): void }} Fx
  */
 /** @typedef {{ on(event: string, listener: (event: { points: { x: number }[] }) => void): void }} Graph */
 /** @typedef {(name: string) => string} Palette The present value of one of page.css's colours. */
@@ -70,7 +70,14 @@ export class Plot {
     };
     this.#observers = [new ResizeObserver(draw), new IntersectionObserver(onSight, { rootMargin: "200%" })];
     for (const observer of this.#observers) observer.observe(element);
-    dark.addEventListener("change", draw, { signal: this.#closed.signal });
+    const { signal } = this.#closed;
+    dark.addEventListener("change", draw, { signal });
+    // Plotly follows only a mouse.
+    const onTouch = (/** @type {PointerEvent} */ event) => {
+      if (event.pointerType !== "mouse" && this.onhover) this.#plotly?.Fx.hover(element, event);
+    };
+    element.addEventListener("pointerdown", onTouch, { signal });
+    element.addEventListener("pointermove", onTouch, { signal });
   }
 
   /** @param {(palette: Palette) => Figure} figure */
@@ -117,9 +124,7 @@ export class Plot {
     this.#drawn = wanted;
     const graph = await plotly.react(this.#element, data, whole, { ...CONFIG, ...config });
     if (!this.#figure) return;
-    // A finger does not hover, and its tap is a click.
-    for (const event of this.#plotly ? [] : ["plotly_hover", "plotly_click"])
-      graph.on(event, ({ points: [point] }) => point && this.onhover?.(point.x));
+    if (!this.#plotly) graph.on("plotly_hover", ({ points: [point] }) => point && this.onhover?.(point.x));
     this.#plotly = plotly;
     this.#ondraw?.();
   }
