@@ -64,6 +64,8 @@ function addQuirks(wanted) {
       wrap(GPUDevice, "createShaderModule", (real, descriptor) =>
         real({ ...descriptor, code: descriptor.code.replace(right, wrong) }),
       ),
+    takesSmallBuffers: (bytes) =>
+      Object.defineProperty(GPUSupportedLimits.prototype, "maxBufferSize", { value: bytes }),
     skipsWork: () => (GPUComputePassEncoder.prototype.dispatchWorkgroups = () => {}),
   };
   for (const [name, ...args] of wanted) quirks[name](...args);
@@ -130,6 +132,25 @@ for (const [what, quirks, backend] of [
     assert.equal(await trainRound(tab, url), backend);
   });
 }
+
+test("a batch too large for the GPU fails a fit, and under noise is trained on the CPU", async (t) => {
+  const settings = "[train]\nbatch_size = 20000\n[round]\nclients = 3\n[privacy]\nnoise_multiplier = 1e-6";
+  const { url } = await serveTask(t, DENSE, settings, browser.origin);
+  const { tab } = await openClient(t, url, [["takesSmallBuffers", 1 << 20]]);
+  const visit = async () => {
+    const data = { x: new Float32Array(20_000 * 13).fill(0.5), y: new Int32Array(20_000) };
+    const model = await globalThis.client.model("t");
+    const seen = [await model.fit(data, { batchSize: 20_000 }).catch(({ code }) => code)];
+    const onProgress = ({ phase, backend }) => ["training", "failed"].includes(phase) && seen.push(backend);
+    await globalThis.client.train("t", data, { onProgress });
+    return [...new Set(seen)];
+  };
+  const [seen] = await Promise.all([
+    tab.evaluate(visit),
+    ...datasets.slice(1).map((data) => train(url, data)),
+  ]);
+  assert.deepEqual(seen, ["backend-unavailable", "cpu"]);
+});
 
 test("a GPU that stops working after its check gives no update of zeros", async (t) => {
   const { url } = await serveTask(t, DENSE, THREE, browser.origin);

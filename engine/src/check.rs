@@ -81,17 +81,21 @@ impl<'a> Trial<'a> {
     }
 
     /// Fails unless `gpu`, which has new buffers for the graph, agrees with the CPU.
-    pub async fn check(&self, mut gpu: Device, mut weights: Vec<f32>) -> Result<()> {
+    pub async fn check(&self, mut gpu: Device, given: Vec<f32>) -> Result<()> {
         check_large_shaders(&mut gpu).await?;
-        let mut random = fastrand::Rng::with_seed(0);
+        let mut cpu = Device::Cpu(cpu::Device::new(&step::shared_lens(self.graph))?);
+        let (mut weights, mut random) = (given.clone(), fastrand::Rng::with_seed(0));
         for parameter in self.graph.parameters().iter().filter(|one| !one.statistic) {
             let zeros = weights[parameter.range.clone()].iter_mut().filter(|value| **value == 0.0);
             zeros.for_each(|value| *value = 0.04 * (random.f32() - 0.5));
         }
+        let mut expected = self.run(&mut cpu, &weights).await?;
+        // The model may have a value only where those weights are 0.
+        if !expected.iter().all(|one| one.is_finite) {
+            weights = given;
+            expected = self.run(&mut cpu, &weights).await?;
+        }
         let found = self.run(&mut gpu, &weights).await?;
-        drop(gpu);
-        let mut cpu = Device::Cpu(cpu::Device::new(&step::shared_lens(self.graph))?);
-        let expected = self.run(&mut cpu, &weights).await?;
 
         let tensors = expected.iter().skip(1);
         let floor = NOISE * tensors.map(Change::size).fold(0.0, f64::max);
@@ -159,6 +163,7 @@ struct Change {
     sums: [f64; 32],
     /// The length of the tensor as it was.
     before: f64,
+    is_finite: bool,
 }
 
 impl Change {
@@ -172,7 +177,7 @@ impl Change {
             sums[at % 32] += if random.bool() { change } else { -change };
             squares += old * old;
         }
-        Self { sums, before: f64::sqrt(squares) }
+        Self { sums, before: f64::sqrt(squares), is_finite: after.iter().all(|v| v.is_finite()) }
     }
 
     fn size(&self) -> f64 {

@@ -150,7 +150,12 @@ impl LocalModel {
         self.save_checkpoint().await?;
         self.model.check_predict(inputs, query).await?;
         let values = self.model.compute(inputs, query).await?;
-        if values.iter().any(|value| value.is_nan()) { Err(not_finite()) } else { Ok(values) }
+        // Minus infinity is how a model masks a class.
+        if values.iter().all(|&value| value < f32::INFINITY) {
+            Ok(values)
+        } else {
+            Err(not_finite())
+        }
     }
 
     pub(crate) async fn fit(
