@@ -33,6 +33,13 @@ fn log_one_plus(x: f32) -> f32 {
     return 2.0 * z * (1.0 + q * (1.0 / 3.0 + q * (1.0 / 5.0 + q * tail)));
 }
 
+// The built-in is defined only above 0, and SwiftShader's gives -88 at 0. As for NaN, the uniform
+// keeps the infinity from being refused at compile time.
+fn logarithm(x: f32) -> f32 {
+    if x == 0.0 { return bitcast<f32>(0xff800000u | (s.at.given >> 31u)); }
+    return select(log(x), not_a_number(s.at), x < 0.0);
+}
+
 // The built-in is defined only for a positive base.
 fn power(x: f32, y: f32) -> f32 {
     if y == 0.0 { return 1.0; }
@@ -67,7 +74,7 @@ fn apply(x: f32, y: f32) -> f32 {
         // Some drivers overflow inside tanh.
         case 6u: { return tanh(clamp(x, -15.0, 15.0)); }
         case 7u: { return decay(x); }
-        case 8u: { return select(log(x), not_a_number(s.at), x < 0.0); }
+        case 8u: { return logarithm(x); }
         case 9u: { return select(sqrt(x), not_a_number(s.at), x < 0.0); }
         case 10u: { return sign(x) * (1.0 - erf_tail(x) * decay(-x * x)); }
         case 11u: { return x + y; }
