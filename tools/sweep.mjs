@@ -26,13 +26,14 @@ function useFrameworks() {
   const versions = [...CONDA, ...PIP].join(" ");
   const name = `sweep-${createHash("sha256").update(versions).digest("hex").slice(0, 8)}`;
   useConda(name, [...CONDA, "pip"]);
-  const [python, done, cases] = ["bin/python", "installed", "cases"].map((path) => join(cache, name, path));
+  const python = join(cache, name, "bin", "python");
+  const done = join(cache, name, "installed");
   if (!existsSync(python)) throw new Stop("The sweep needs micromamba, with which it installs PyTorch.");
   if (!existsSync(done)) {
     run(python, ["-m", "pip", "install", "--quiet", "--no-compile", ...PIP]);
     writeFileSync(done, "");
   }
-  return { python, cases };
+  return { python, cases: join(cache, name, "cases") };
 }
 
 await main(import.meta.url, () => {

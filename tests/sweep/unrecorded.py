@@ -39,7 +39,4 @@ UNRECORDED = {
         "torch-idiom.floor_division.legacy",
     ],
     "The export leaves out regularizers.": ["keras.regularizer.*"],
-    "Biases of zeros are left out, so the file is that of use_bias=False.": [
-        "keras.*.fresh",
-    ],
 }

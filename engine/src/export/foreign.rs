@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::build::{Nodes, int};
-use super::{Findings, is_uniform};
+use super::{Findings, is_uniform, label};
 use crate::onnx::refusals::{self, When};
 use crate::onnx::roles::{Role, Roles};
 use crate::onnx::{proto, tensor};
@@ -27,8 +27,55 @@ fn prepares(name: &str) -> bool {
     name.rsplit('/').skip(1).any(is_such)
 }
 
+fn has_sign(name: &str) -> bool {
+    FOLDED.iter().any(|sign| name.contains(sign))
+}
+
+fn is_move(node: &proto::Node) -> bool {
+    matches!(&node.op_type[..], "Squeeze" | "Reshape" | "Transpose" | "Identity" | "Cast")
+}
+
+/// The weights and the name of each layer that has no bias, and no BatchNorm after it. tf2onnx
+/// leaves out a bias of zeros, so a new layer looks the same as one with `use_bias=False`.
+fn unbiased<'a>(graph: &'a proto::Graph, stored: &HashMap<&str, usize>) -> Vec<(&'a str, String)> {
+    let is_array = |name: &&String| {
+        stored.get(&name[..]).is_some_and(|&at| !graph.initializer[at].dims.is_empty())
+    };
+    let (mut biased, mut found) = (HashSet::<&str>::new(), Vec::new());
+    for node in graph.node.iter().rev() {
+        let (operator, name) = (node.op_type.as_str(), node.name.as_str());
+        let has = |input: usize| node.input.get(input).is_some_and(|name| !name.is_empty());
+        let array = node.input.iter().find(is_array);
+        let is_biased = node.output.first().is_some_and(|name| biased.contains(name.as_str()));
+        let is_norm = name.contains("layer_normalization") || name.contains("group_normalization");
+        let lacks_bias = match operator {
+            // The first half of a separable convolution, and a cell's recurrent half, never have one.
+            "Conv" => !has(2) && !name.ends_with("separable_conv2d/depthwise"),
+            "MatMul" => !(name.contains("_cell") && name.ends_with("MatMul_1")),
+            "Gemm" => !has(2),
+            "LSTM" | "GRU" | "RNN" => !has(3),
+            "Einsum" => true,
+            _ => operator == "Mul" && is_norm,
+        };
+        let is_folded = has_sign(name) || operator == "BatchNormalization";
+        if let Some(weights) =
+            array.filter(|one| lacks_bias && !is_biased && !is_folded && !has_sign(one))
+        {
+            found.push((weights.as_str(), label(node)));
+        }
+        let passes = is_move(node) || operator == "Add" || (is_norm && operator == "Mul");
+        if is_folded || (operator == "Add" && array.is_some()) || (passes && is_biased) {
+            for input in &node.input {
+                biased.insert(input);
+            }
+        }
+    }
+    found.reverse();
+    found
+}
+
 /// Makes buffers of the parameters that are plainly constants, and asks for `trainable` if others
-/// may be.
+/// may be, or if a bias may be missing.
 pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
     let graph = &model.graph;
     let is_tensorflow = |name: &str| model.producer_name == "tf2onnx" || name.ends_with(":0");
@@ -39,8 +86,8 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
     for node in &graph.node {
         let operator = node.op_type.as_str();
         let follows_product = node.input.iter().any(|name| products.contains(name.as_str()));
-        let is_move = matches!(operator, "Squeeze" | "Reshape" | "Transpose" | "Identity" | "Cast");
-        if matches!(operator, "MatMul" | "Gemm" | "Conv" | "Einsum") || (is_move && follows_product)
+        if matches!(operator, "MatMul" | "Gemm" | "Conv" | "Einsum")
+            || (is_move(node) && follows_product)
         {
             products.insert(node.output.first().map_or("", String::as_str));
         }
@@ -49,7 +96,6 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
                 || (matches!(operator, "Add" | "Sum")
                     && !follows_product
                     && !node.name.ends_with("BiasAdd"));
-        let has_sign = |name: &str| FOLDED.iter().any(|sign| name.contains(sign));
         let is_folding = has_sign(&node.name);
         let is_preparing = (is_arithmetic || operator == "Add") && prepares(&node.name);
         for name in node.input.iter().map(String::as_str) {
@@ -73,6 +119,14 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
         *role = Role::Buffer;
     }
 
+    let lost = graph.input.iter().filter(|port| is_tensorflow(&port.name) && prepares(&port.name));
+    findings.refuse(
+        When::Always,
+        &lost.map(|port| ("", port.name.clone())).collect::<Vec<_>>(),
+        "the exporter made an input of the constant {}, and left out its values; use Rescaling, \
+         with a scale and an offset for each feature",
+    );
+
     let trained = roles.iter().filter(|(_, role)| *role != Role::Buffer).map(|pair| &pair.0[..]);
     let (doubted, mut sure): (Vec<&str>, Vec<&str>) =
         trained.partition(|name| unsure.contains(name));
@@ -85,27 +139,31 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
         [] => String::new(),
         sure => format!(". Without them, that is trainable = [{}]", refusals::quoted(sure)),
     };
-    findings.refuse(
-        When::Unchosen,
-        &doubted.iter().map(|&name| (name, name.into())).collect::<Vec<_>>(),
-        &format!(
-            "the file does not say whether {{}} are parameters, or constants such as those of a \
-             folded BatchNorm; list what should train in `trainable`, or \"*\" for all{line}"
-        ),
+    let mut text = format!(
+        "the file does not say whether {{}} are parameters, or constants such as those of a \
+         folded BatchNorm; list what should train in `trainable`, or \"*\" for all{line}"
     );
-    let lost = graph.input.iter().filter(|port| is_tensorflow(&port.name) && prepares(&port.name));
-    findings.refuse(
-        When::Always,
-        &lost.map(|port| ("", port.name.clone())).collect::<Vec<_>>(),
-        "the exporter made an input of the constant {}, and left out its values; use Rescaling, \
-         with a scale and an offset for each feature",
-    );
+    // `trainable` lifts both doubts, so one refusal tells of both.
+    let mut places =
+        if model.producer_name == "tf2onnx" { unbiased(graph, &stored) } else { Vec::new() };
+    if !places.is_empty() {
+        const NO_BIAS: &str = "the file has no bias for {}, and TensorFlow's export leaves out biases of zeros; \
+            give each new layer bias_initializer=\"random_normal\" (a normalization, \
+            beta_initializer), or if it has use_bias=False, say what trains in `trainable`, or \
+            \"*\" for all";
+        let layers: Vec<&str> = places.iter().map(|place| &place.1[..]).collect();
+        text = match doubted.is_empty() {
+            true => NO_BIAS.into(),
+            false => {
+                refusals::about(NO_BIAS, &layers) + ". Also, " + &refusals::about(&text, &doubted)
+            }
+        };
+    }
+    places.extend(doubted.iter().map(|&name| (name, name.into())));
+    findings.refuse(When::Unchosen, &places, &text);
     if model.producer_name == "tf2onnx" {
-        findings.warnings.push(
-            "TensorFlow's export leaves out dropout, and biases that are all zeros, so they do not \
-             train. Give a new layer another bias_initializer, such as \"random_normal\"."
-                .into(),
-        );
+        let lost = "TensorFlow's export leaves out dropout and regularizers, so Covey has none.";
+        findings.warnings.push(lost.into());
     }
 }
 

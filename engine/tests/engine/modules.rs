@@ -123,6 +123,18 @@ fn what_may_be_an_input_s_mean_waits_for_trainable() {
 }
 
 #[test]
+fn a_keras_layer_that_may_have_lost_its_bias_waits_for_trainable() {
+    let cures = ["bias_initializer", "`trainable`"];
+    refusal(&open("keras_fresh"), &["\"net.conv\", \"net.dense", cures[0], cures[1]]);
+    let both = refusal(&open("keras_merged"), &["\"net.dense", cures[0], "/merged_input:0\""]);
+    assert!(!both.contains("net.conv2d") && !both.contains("net.batch"), "{both}");
+
+    let whole = open("keras_unbiased");
+    refusal(&whole, &["no bias for \"net.plain\", and", cures[0], cures[1]]);
+    assert_trains("keras_unbiased", &whole.train_only(&["*".into()]).unwrap(), &options(&whole));
+}
+
+#[test]
 fn constants_of_keras_stay() {
     assert_all_train(&["keras_rescaling", "keras_by_feature", "keras_lstm"]);
     let normalized = open("keras_normalization");
