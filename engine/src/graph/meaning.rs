@@ -29,16 +29,28 @@ pub struct Classes {
     pub is_normalized: bool,
 }
 
+/// The most that a tensor depends on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Constants,
+    Weights,
+    Data,
+}
+
 pub fn meanings(tape: &Tape, outputs: &[Id]) -> Vec<Meaning> {
     let ranges = ranges(tape);
-    let (mut has_data, mut found) = (Vec::new(), Vec::new());
+    let (mut sources, mut found) = (Vec::new(), Vec::new());
     for (index, node) in tape.nodes.iter().enumerate() {
-        let is_input = matches!(node.op, Op::Feed(_));
-        has_data.push(is_input || node.args.iter().any(|arg| has_data[arg.0]));
+        let own = match node.op {
+            Op::Feed(_) => Source::Data,
+            Op::Shared(_) => Source::Weights,
+            _ => Source::Constants,
+        };
+        sources.push(node.args.iter().fold(own, |most, arg| most.max(sources[arg.0])));
         let range = &ranges[index];
         found.push(match range.normalizes {
             Some((stride, count)) => Some(Classes { stride, count, is_normalized: true }),
-            None => follow(tape, Id(index), &found, &has_data, &ranges).map(|classes| {
+            None => follow(tape, Id(index), &found, &sources, &ranges).map(|classes| {
                 let squashes = matches!(node.op, Op::Map(Func::Sigmoid | Func::Tanh));
                 let is_normalized = classes.is_normalized && range.is_sum() && !squashes;
                 Classes { is_normalized, ..classes }
@@ -70,7 +82,7 @@ fn follow(
     tape: &Tape,
     id: Id,
     found: &[Option<Classes>],
-    has_data: &[bool],
+    sources: &[Source],
     ranges: &[Range],
 ) -> Option<Classes> {
     let node = &tape.nodes[id.0];
@@ -83,18 +95,34 @@ fn follow(
     };
     match (&node.op, &node.shape[..]) {
         (Op::Reshape, _) => found[first.0],
-        (Op::MatMul, &[groups, rows, columns]) => match (has_data[first.0], has_data[last.0]) {
-            (true, false) => features(1, columns),
-            (false, _) if matches!(tape.nodes[ranges[last.0].core.0].op, Op::Unfold(_)) => {
-                features(columns, groups * rows)
+        // A product that mixes tokens or the nodes of a graph is no layer with new features.
+        (Op::MatMul, &[groups, rows, columns]) => {
+            let (inner, [left, right]) =
+                (tape.nodes[first.0].shape[2], [first, last].map(|x| found[x.0]));
+            match (sources[first.0] == Source::Data, sources[last.0]) {
+                (true, Source::Constants | Source::Weights) => {
+                    let mixes = sources[last.0] == Source::Constants
+                        || left.is_some_and(|classes| inner > 1 && classes.stride >= inner);
+                    features(1, columns).filter(|classes| classes.is_normalized || !mixes)
+                }
+                (false, _) if matches!(tape.nodes[ranges[last.0].core.0].op, Op::Unfold(_)) => {
+                    features(columns, groups * rows)
+                }
+                // Weights on the left may also mix the predictions of several heads.
+                (false, _)
+                    if right
+                        == Some(Classes {
+                            stride: columns,
+                            count: inner,
+                            is_normalized: false,
+                        }) =>
+                {
+                    features(columns, rows)
+                }
+                _ => right.filter(|classes| classes.stride * classes.count <= columns),
             }
-            // Weights on the left may also mix the predictions of several heads.
-            (false, _) if !found[last.0].is_some_and(|classes| classes.is_normalized) => {
-                features(columns, rows)
-            }
-            _ => found[last.0].filter(|classes| classes.stride * classes.count <= columns),
-        },
-        (Op::Take, &[_, _, width]) if !has_data[first.0] => features(1, width),
+        }
+        (Op::Take, &[_, _, width]) if sources[first.0] != Source::Data => features(1, width),
         (Op::Map(_), _) => {
             // What is repeated, such as a bias or the weights of a mixture, has no say.
             let of = |x: Id| found[x.0].filter(|_| !matches!(tape.nodes[x.0].op, Op::Broadcast));
@@ -104,7 +132,11 @@ fn follow(
                 (a, b) => a.or(b),
             }
         }
-        (Op::Concat { .. }, _) => carried(first).or(carried(last)),
+        (&Op::Concat { axis }, shape) => carried(first).or(carried(last)).filter(|classes| {
+            // What is stacked on a new last axis may be classes as well as steps.
+            let is_stack = axis + 1 == shape.len() && shape[axis] == node.args.len();
+            classes.is_normalized || !is_stack
+        }),
         _ => carried(first),
     }
 }
@@ -124,4 +156,24 @@ fn carry(classes: Classes, from: &[usize], tape: &Tape, id: Id) -> Option<Classe
     let count = if (apart, classes.count) == (1, len) { new_len } else { classes.count };
     let fits = len.is_multiple_of(apart * classes.count) && new_len.is_multiple_of(apart * count);
     (fits && count > 1).then_some(Classes { stride: apart * new_inner, count, ..classes })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ir::Bounds;
+
+    #[test]
+    fn a_sigmoid_times_an_input_is_a_probability_only_if_that_is_boolean() {
+        let mut tape = Tape::default();
+        let [x, mask, count] =
+            [0, 1, 2].map(|at| tape.push(Op::Feed(at), &[], vec![3, 4]).unwrap());
+        tape.within(mask, Bounds::BOOLEAN);
+        tape.within(count, Bounds(-9.0, 9.0));
+        let chance = tape.unary(Func::Sigmoid, x).unwrap();
+        let outputs = [(chance, mask), (chance, count), (chance, x), (x, mask)]
+            .map(|(a, b)| tape.binary(Func::Mul, a, b).unwrap());
+        let forms = Vec::from_iter(meanings(&tape, &outputs).iter().map(|one| one.form));
+        assert_eq!(forms, [Form::Probabilities, Form::Logits, Form::Logits, Form::Logits]);
+    }
 }

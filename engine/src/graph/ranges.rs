@@ -4,7 +4,7 @@
 //! Intervals do for a sigmoid, a clamp or a mean. A softmax that is written out and a mixture stay
 //! below 1 only because their terms depend on each other, so those are recognized by their form.
 
-use crate::ir::{Func, Id, Op, Reduction, RowFunc, Tape, around};
+use crate::ir::{Bounds, Func, Id, Op, Reduction, RowFunc, Tape, around};
 use crate::limits;
 
 /// How far past 1 a probability may be, as after `p + 1e-6` or a rounded mean.
@@ -150,6 +150,9 @@ impl Walk<'_> {
             {
                 y.set(high, low);
                 values.iter().for_each(|&value| y.set(y.low.min(value), y.high.max(value)));
+            } else if self.tape.bounds(id) == Bounds::BOOLEAN {
+                // A boolean input, such as a mask of padding.
+                y.set(0.0, 1.0);
             }
             return y;
         };
