@@ -42,15 +42,7 @@ fn mask(node: &Node, calls: &HashMap<&str, Call>) -> Option<(f32, usize)> {
         && product.arguments().next() == Some(x)
         && !spread.is_empty()
         && spread.iter().all(|&len| len == "1");
-    fits.then_some((1.0 - decimal(keep)?, spread.len()))
-}
-
-/// Reads `0.25` and the like. The standard parser would add its tables to the wasm.
-fn decimal(text: &str) -> Option<f32> {
-    let mut digits = text.strip_prefix("0.")?.chars().rev();
-    let value =
-        digits.try_fold(0.0, |rest, digit| Some((rest + f64::from(digit.to_digit(10)?)) / 10.0));
-    value.map(|value| value as f32)
+    fits.then_some((1.0 - notes::number(keep)?, spread.len()))
 }
 
 /// Gives the name of the new mask.

@@ -265,7 +265,7 @@ impl<'a> Walk<'a> {
                 |x| if at == 0 { apply(operator, x, number) } else { apply(operator, number, x) };
             Some([one(pair[0])?, one(pair[1])?])
         };
-        let to = node.attribute.first().map_or(0, |one| one.i()) as i32;
+        let to = node.attribute.iter().find(|one| one.name == "to").map_or(0, |to| to.i() as i32);
         let to_float = matches!(to, proto::FLOAT | proto::DOUBLE);
         let moves = ["CastLike", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"];
         if at == 0 && moves.contains(&operator) {
