@@ -103,7 +103,7 @@ pub fn check_blocks(graph: &proto::Graph, findings: &mut Findings) {
         &places,
         "the module computes {} in a block under torch.no_grad(), which the file does not tell \
          from autocast or a reentrant checkpoint; call .detach() on the results of a no_grad \
-         block, and export without the other two",
+         block, and export with optimize=False and without the other two",
     );
     findings.warn(
         &cast,
