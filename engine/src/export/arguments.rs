@@ -194,7 +194,7 @@ pub fn check_counts(graph: &proto::Graph, findings: &mut Findings) {
         }
     }
     findings.refuse(
-        When::Always,
+        When::Pooled,
         &places,
         &format!(
             "{{}} seems to count the rows of a batch, and the example's {rows} is baked in; export \

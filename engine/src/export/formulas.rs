@@ -103,7 +103,9 @@ impl<'a> Makers<'a> {
     /// The integers that `div` with a rounding mode casts to floats and divides, and whether it
     /// rounds down.
     fn quotient(&self, node: &'a Node) -> Option<(&'a str, &'a str, bool)> {
-        let rounded = node.input.first()?;
+        // Only a value inside one call has such a name. A module that rounds and casts by itself
+        // may divide by a fraction.
+        let rounded = node.input.first().filter(|name| name.starts_with("val_"))?;
         let floored = self.inputs(rounded, "Floor");
         let [ratio] = floored.or_else(|| {
             let [_, sign] = self.inputs(rounded, "Mul")?;

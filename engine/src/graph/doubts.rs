@@ -6,7 +6,7 @@ use crate::onnx::{DYNAMIC_ADVICE, EXPORT_LINE};
 /// A baked batch size that the module used as a number looks like any other constant.
 pub fn baked_batch(ports: &Ports) -> Option<String> {
     let rows = ports.baked.as_ref()?.rows;
-    let sign = if ports.joins_rows || ports.has_rows.contains(&false) {
+    let sign = if ports.combines_rows() {
         ", and the model combines the rows of a batch"
     } else if rows == 1 {
         ""

@@ -110,6 +110,10 @@ impl Ports {
         })
     }
 
+    pub fn combines_rows(&self) -> bool {
+        self.joins_rows || self.has_rows.contains(&false)
+    }
+
     /// Makes sure that a lowering for `rows` has outputs like the probes'.
     pub fn check(&self, forward: &Forward, rows: usize) -> Result<()> {
         for ((&(id, _), port), &has_rows) in

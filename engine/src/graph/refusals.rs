@@ -51,7 +51,8 @@ impl Graph {
             is_chosen || graph.metadata_props.iter().any(|entry| entry.key == refusals::CHOSEN);
         for Refusal { when, text, mut places } in refusals::read(graph) {
             let cure = match when {
-                When::Always => String::new(),
+                When::Pooled if !self.0.ports.combines_rows() => continue,
+                When::Always | When::Pooled => String::new(),
                 When::Unchosen if is_chosen => continue,
                 _ => {
                     let scored = [self.outputs()[output].name.as_str()];

@@ -19,9 +19,11 @@ pub enum When {
     Gradient,
     /// Likewise, but only until `trainable` says which parameters train.
     Unchosen,
+    /// If the model combines the rows of a batch, which shows only once it is lowered.
+    Pooled,
 }
 
-const KINDS: [&str; 3] = ["always", "gradient", "unchosen"];
+const KINDS: [&str; 4] = ["always", "gradient", "unchosen", "pooled"];
 
 /// A tensor of the graph, and what a message calls it.
 pub type Place<'a> = (&'a str, &'a str);
@@ -47,7 +49,7 @@ impl Refusal<'_> {
 pub fn read(graph: &proto::Graph) -> impl Iterator<Item = Refusal<'_>> {
     let all = graph.metadata_props.iter().filter_map(|Entry { key, value }| {
         let kind = key.strip_prefix(PREFIX)?;
-        let whens = [When::Always, When::Gradient, When::Unchosen];
+        let whens = [When::Always, When::Gradient, When::Unchosen, When::Pooled];
         let when = whens.into_iter().find(|&when| kind.starts_with(KINDS[when as usize]));
         let mut lines = value.split('\n');
         let text = lines.next()?;

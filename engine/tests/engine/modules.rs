@@ -110,6 +110,16 @@ fn a_renamed_weight_is_not_named_after_the_bias_of_the_module_around_it() {
 }
 
 #[test]
+fn a_divisor_that_equals_the_baked_batch_size_by_chance_is_no_count_of_rows() {
+    assert_all_train(&["two_heads"]);
+}
+
+#[test]
+fn integers_that_are_divided_by_a_fraction_keep_their_buckets() {
+    assert_all_train(&["bucketed", "bucketed_optimized"]);
+}
+
+#[test]
 fn the_weights_of_a_loss_stay() {
     assert_all_train(&["class_weights_legacy"]);
 }
@@ -204,6 +214,8 @@ fn what_would_train_otherwise_is_refused_by_name_and_with_its_cure() {
     ] {
         refusal(&open(name), &parts);
     }
+    // The optimizer would remove the `detach()` that the error asks for.
+    refusal(&open("no_grad"), &[".detach()", "optimize=False"]);
     // Freezing `a` would stop its other gradient too.
     assert!(!refusal(&open("no_grad_statistic"), &["amax"]).contains("freeze"));
 }
