@@ -1,5 +1,10 @@
 //! Runs wasm-bindgen as a library, so that `Cargo.lock` keeps its version matched to the SDK's.
 
+mod order;
+
+use std::fs;
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use wasm_bindgen_cli_support::Bindgen;
 
@@ -15,5 +20,7 @@ fn main() -> Result<()> {
         .typescript(true)
         .remove_name_section(true)
         .omit_default_module_path(true)
-        .generate(folder)
+        .generate(folder)?;
+    let written = Path::new(folder).join("covey_bg.wasm");
+    Ok(fs::write(&written, order::sort_functions(&fs::read(&written)?)?)?)
 }
