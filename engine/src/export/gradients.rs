@@ -138,7 +138,7 @@ pub fn check_removed(graph: &mut proto::Graph, findings: &mut Findings) {
         let given =
             |name: &&String| !name.is_empty() && makers.get(&name[..]) != Some(&call.result);
         let is_named = |name: &&String| {
-            let alias = format!("p_{}", name.replace('.', "_").to_lowercase());
+            let alias = format!("p_{}", name.replace('.', "_").to_ascii_lowercase());
             arguments.contains(name.as_str()) || arguments.contains(alias.as_str())
         };
         // Where all are named, as in `x - x.detach()`, it is one of those.

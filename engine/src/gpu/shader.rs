@@ -15,9 +15,13 @@ const BUSY: usize = 4096;
 /// The most values that one thread of a reduction or a scatter visits in one dispatch.
 const STRETCH: usize = 4096;
 
+/// Joins files of `shaders/`, as `build.rs` has shortened them.
 macro_rules! source {
+    (@ $file:literal) => {
+        include_str!(concat!(env!("OUT_DIR"), "/", $file))
+    };
     ($($file:literal)*) => {
-        concat!(include_str!("shaders/common.wgsl"), $(include_str!(concat!("shaders/", $file))),*)
+        concat!(source!(@ "common.wgsl"), $(source!(@ $file)),*)
     };
 }
 

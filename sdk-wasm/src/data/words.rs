@@ -44,10 +44,11 @@ fn loosen(word: &str) -> String {
     let whole = word.strip_suffix(".0").or_else(|| word.strip_suffix(",0"));
     let word = whole.filter(|whole| whole.parse::<i64>().is_ok()).unwrap_or(word);
     let mut loose = String::with_capacity(word.len());
-    let composed = (!word.is_ascii()).then(|| compose(word));
-    for c in composed.as_deref().unwrap_or(word).chars() {
+    let lower = (!word.is_ascii()).then(|| lower_composed(word));
+    for c in lower.as_deref().unwrap_or(word).chars() {
         if !c.is_whitespace() && c != '_' {
-            loose.extend(c.to_lowercase());
+            // A sigma has a form of its own at the end of a word, which a capital does not show.
+            loose.push(if c == 'ς' { 'σ' } else { c.to_ascii_lowercase() });
         } else if !loose.ends_with('_') {
             loose.push('_');
         }
@@ -57,11 +58,11 @@ fn loosen(word: &str) -> String {
 
 /// JavaScript has Unicode's tables already, so the module need not carry them.
 #[cfg(target_arch = "wasm32")]
-fn compose(word: &str) -> String {
-    js_sys::JsString::from(word).normalize("NFC").into()
+fn lower_composed(word: &str) -> String {
+    js_sys::JsString::from(word).normalize("NFC").to_lower_case().into()
 }
 
 #[cfg(not(target_arch = "wasm32"))]
-fn compose(word: &str) -> String {
-    icu_normalizer::ComposingNormalizerBorrowed::new_nfc().normalize(word).into()
+fn lower_composed(word: &str) -> String {
+    icu_normalizer::ComposingNormalizerBorrowed::new_nfc().normalize(word).to_lowercase()
 }

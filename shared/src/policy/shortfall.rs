@@ -119,8 +119,8 @@ impl Shortfall {
 
     /// The cure for `covey join`, whose flags are the keys in kebab case.
     pub fn flags(&self) -> String {
-        let kebab = |letter: char| match letter.is_uppercase() {
-            true => format!("-{}", letter.to_lowercase()),
+        let kebab = |letter: char| match letter.is_ascii_uppercase() {
+            true => format!("-{}", letter.to_ascii_lowercase()),
             false => letter.into(),
         };
         let flags = self.policy.iter().map(|(key, value)| {
