@@ -149,16 +149,19 @@ fn resize(image: Image, shape: Shape) -> Vec<f32> {
     let mut values = vec![0.0; channels * height * width];
     for y in 0..height {
         for (x, covered_columns) in columns.iter().enumerate() {
-            let mut mean = [0.0; 3];
+            // The page's module is built for size, which would not unroll a loop over channels.
+            let (mut red, mut green, mut blue) = (0.0, 0.0, 0.0);
             for (row, row_share) in covered(y, height, image.height) {
                 for &(column, column_share) in covered_columns {
                     let at = (row * image.width + column) * image.channels;
-                    let colour = colour(&image.pixels[at..at + image.channels], is_ink);
-                    for (mean, value) in mean.iter_mut().zip(colour) {
-                        *mean += f64::from(value) * row_share * column_share;
-                    }
+                    let [r, g, b] = colour(&image.pixels[at..][..image.channels], is_ink);
+                    let share = row_share * column_share;
+                    red += f64::from(r) * share;
+                    green += f64::from(g) * share;
+                    blue += f64::from(b) * share;
                 }
             }
+            let mut mean = [red, green, blue];
             if channels == 1 {
                 mean[0] = mean.iter().zip(LUMA).map(|(value, share)| value * share).sum();
             }
@@ -188,10 +191,11 @@ fn covered(at: usize, to: usize, from: usize) -> impl Iterator<Item = (usize, f6
 
 /// Over a black background.
 fn colour(pixel: &[u8], is_ink: bool) -> [f32; 3] {
+    let fade = |value: u8, alpha: u8| f32::from(value) * f32::from(alpha) / 255.0;
     match *pixel {
         [_, _, _, alpha] if is_ink => [alpha.into(); 3],
-        [r, g, b, alpha] => [r, g, b].map(|value| f32::from(value) * f32::from(alpha) / 255.0),
-        [r, g, b] => [r, g, b].map(f32::from),
+        [r, g, b] | [r, g, b, u8::MAX] => [r.into(), g.into(), b.into()],
+        [r, g, b, alpha] => [fade(r, alpha), fade(g, alpha), fade(b, alpha)],
         _ => [pixel[0].into(); 3],
     }
 }

@@ -37,6 +37,10 @@ impl Decimal {
     }
 
     pub fn read(self, text: &str) -> Result<f64, Flaw> {
+        // Most cells are whole numbers, which no decimal mark concerns.
+        if let Ok(whole) = text.parse::<u32>() {
+            return Ok(whole.into());
+        }
         let text = text.trim();
         let number = match self {
             Self::Stated(mark) | Self::Shown(mark) => parse(text, mark),
@@ -44,7 +48,7 @@ impl Decimal {
                 parse(text, ',').filter(|_| text.contains(',') || !text.contains('.'))
             }
             Self::Unknown { trusts_point } => {
-                let has_doubt = text.contains(|c| c == ',' || (c == '.' && !trusts_point));
+                let has_doubt = text.bytes().any(|c| c == b',' || (c == b'.' && !trusts_point));
                 parse(text, '.').filter(|_| !has_doubt)
             }
         };
@@ -78,7 +82,7 @@ impl Decimal {
 
 /// The decimal mark, if the text is a number with only one of the two.
 pub(super) fn shown_mark(text: &str) -> Option<char> {
-    if !text.contains(['.', ',']) {
+    if !text.bytes().any(|c| matches!(c, b'.' | b',')) {
         return None;
     }
     match (parse(text.trim(), '.'), parse(text.trim(), ',')) {

@@ -80,8 +80,10 @@ impl<'a> Records<'a> {
     /// Empty past the row's end. The parser leaves the quotes of `a, "b"` in place.
     pub fn cell(&self, at: usize) -> &str {
         let cell = self.raw_cell(at);
-        let inner = cell.strip_prefix(" \"").and_then(|cell| cell.strip_suffix('"'));
-        inner.unwrap_or(cell)
+        match cell.as_bytes() {
+            [b' ', b'"', .., b'"'] => &cell[2..cell.len() - 1],
+            _ => cell,
+        }
     }
 
     /// The number of cells up to the last that is not empty.
