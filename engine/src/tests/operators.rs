@@ -139,11 +139,11 @@ fn every_operator_has_a_case_and_is_in_the_manual() {
     let sequences = decoder.graph.node.into_iter().filter(|node| node.op_type.contains("Sequence"));
     let nodes: Vec<proto::Node> =
         cases().into_iter().flat_map(|case| case.graph.node).chain(sequences).collect();
-    let manual = include_str!("../../../docs/engine.md");
+    let manual = include_str!("../../../docs/operators.md");
     for name in lower::operators() {
         // `Erfc` is not ONNX's, and has a test of its own.
         let has_case = name == "Erfc" || nodes.iter().any(|node| node.op_type == name);
         assert!(has_case, "no case uses {name}");
-        assert!(manual.contains(&format!("`{name}`")), "docs/engine.md leaves out {name}");
+        assert!(manual.contains(&format!("`{name}`")), "docs/operators.md leaves out {name}");
     }
 }
