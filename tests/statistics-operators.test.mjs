@@ -14,7 +14,10 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const near = (actual, expected, tolerance, what) =>
   assert.ok(Math.abs(actual - expected) <= tolerance, `${what}: ${actual} is not ${expected} ± ${tolerance}`);
 
-/** `binOf` places a value without the task's arithmetic. The tolerances are those of docs/statistics.md. */
+/**
+ * `binOf` places a value without the task's arithmetic.
+ * The tolerances are those of docs/statistics-reference.md.
+ */
 function assertOperators(found, all, { type, range: [low, high], bins, binOf, resolution }, what) {
   const values = all.filter((value) => value !== null).sort((a, b) => a - b);
   const [count, mean] = [values.length, sum(values) / values.length];

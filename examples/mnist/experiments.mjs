@@ -1,4 +1,4 @@
-/** Makes the plots and tables of docs/learning.md on `skew` or on `speed`, whichever is named. */
+/** Makes the plots and tables of docs/learning-results.md on `skew` or on `speed`, whichever is named. */
 
 import { savePlot, simulate } from "./runs.mjs";
 

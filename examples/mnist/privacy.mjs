@@ -1,4 +1,4 @@
-/** Accuracy against epsilon at 1,000 clients: prints the table of docs/learning.md, and draws its plot. */
+/** Accuracy against epsilon at 1,000 clients: makes the table and the plot of docs/learning-results.md. */
 
 import { savePlot, simulate } from "./runs.mjs";
 

@@ -1,4 +1,4 @@
-/** Runs `covey simulate` on MNIST for the experiments of docs/learning.md, and saves their plots. */
+/** Runs `covey simulate` on MNIST for the experiments of docs/learning-results.md, and saves their plots. */
 
 import { execFileSync } from "node:child_process";
 import { createHash } from "node:crypto";

@@ -1,5 +1,5 @@
 //! How files become tensors: the task file's `[data]`, which clients download as JSON.
-//! docs/data.md describes each key.
+//! docs/task-file.md describes each key.
 
 use std::collections::BTreeMap;
 

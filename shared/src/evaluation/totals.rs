@@ -18,7 +18,8 @@ pub struct Totals {
     cells: Vec<f64>,
 }
 
-/// How a version did on the clients' held-out data. docs/evaluation.md defines each figure.
+/// How a version did on the clients' held-out data.
+/// docs/evaluation-reference.md defines each figure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Evaluation))]
 pub struct Metrics {
