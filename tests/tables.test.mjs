@@ -226,7 +226,7 @@ test("an import is whole or nothing, an export round-trips, and pushes and resta
   await admin("model", "pull", "t", "-o", file("dense.safetensors"));
   await admin("model", "push", "t", file("dense.safetensors"));
 
-  // The published version, the latest and the empty first keep their blobs: see docs/storage.md.
+  // The published version, the latest and the empty first keep their blobs: see docs/stores.md.
   const blobs = async () =>
     JSON.parse(
       await run(["backup", file(`copy-${Math.random()}`), "--data-dir", file("data"), "--json"]).catch(
