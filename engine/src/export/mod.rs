@@ -13,6 +13,7 @@ mod gradients;
 mod legacy;
 mod masks;
 mod modes;
+mod precision;
 mod restore;
 mod ties;
 
@@ -60,6 +61,7 @@ pub fn prepare(model: &mut proto::Model) -> Result<()> {
         return Ok(());
     }
     modes::note(&mut model.graph, model.producer_name == "pytorch");
+    precision::check(&model.graph)?;
     arguments::check_embeddings(&model.graph)
 }
 

@@ -221,10 +221,16 @@ fn what_would_train_otherwise_is_refused_by_name_and_with_its_cure() {
 }
 
 #[test]
+fn float64_that_is_not_rounded_trains() {
+    assert_all_train(&["double_softmax"]);
+}
+
+#[test]
 fn what_would_also_predict_otherwise_is_not_read() {
     for (name, cause) in [
         ("max_norm", "\"a\" has a max_norm"),
         ("divisor_ceil", "ceil_mode"),
+        ("double_hash", "rounds a float64 value"),
         ("projected", "proj_size of LSTM \"a\""),
     ] {
         let error = Graph::from_onnx(&read(&format!("exports/{name}.onnx"))).unwrap_err();
