@@ -125,6 +125,14 @@ test("a token that cannot be had is asked for again, and goes only where it is n
   assert.deepEqual([...bare].sort(), ["blobs", "cohorts"]);
 });
 
+test("a token file that stays empty is named as the cause, and not the server", async (t) => {
+  const server = await serve(t, ["--jwt-secret", SECRET], { settings: THREE + CSV_DATA });
+  const flags = ["--data", server.file("rows.csv", ROWS), "--token-file", server.file("token", "")];
+  await assert.rejects(join(t, server.url, flags), ({ stdout, stderr }) =>
+    /cannot get a token for .*token: it is empty/.test(stdout + stderr),
+  );
+});
+
 test("a call ends when its token turns into another user's", async (t) => {
   const server = await serve(t, ["--jwt-secret", SECRET]);
   const tokens = [sign({ sub: "a", exp: 1 })];

@@ -34,7 +34,7 @@ pub enum Error {
     /// The aggregator's own error. A newer one may use codes that this client does not know.
     #[error("{message}")]
     Refused { code: String, message: String },
-    #[error("cannot reach {url}: {cause}")]
+    #[error("cannot {} {url}: {cause}", if *is_token { "get a token for" } else { "reach" })]
     Network {
         url: String,
         cause: String,
