@@ -184,12 +184,13 @@ for (const [name, quirk, backends] of [
   });
 }
 
-test("an evaluation on a GPU that computes wrongly reports the loss of PyTorch's outputs", async (t) => {
+/** Three tabs with this quirk score so many copies of PyTorch's rows, and must find the loss of its outputs. */
+async function assertEvaluation(t, quirk, copies) {
   const server = await serveTask(t, DENSE, `${THREE}\n[evaluate]`, browser.origin);
   const { x, y, output } = pytorch("dense");
+  const data = { x: Array(copies).fill(x).flat(), y: Array(copies).fill(y).flat() };
   const evaluate = async (data) => void (await globalThis.client.evaluate("t", data));
-  const visit = async () =>
-    (await openClient(t, server.url, [WRONG_PRODUCT])).tab.evaluate(evaluate, { x, y });
+  const visit = async () => (await openClient(t, server.url, [quirk])).tab.evaluate(evaluate, data);
   await Promise.all([visit(), visit(), visit()]);
   const loss = (label, row) => {
     const logits = output.slice(3 * row, 3 * row + 3);
@@ -197,6 +198,18 @@ test("an evaluation on a GPU that computes wrongly reports the loss of PyTorch's
   };
   const expected = y.map(loss).reduce((a, b) => a + b) / y.length;
   assertClose([(await server.status()).evaluations[0].loss], [expected], "the loss", 1e-4);
+}
+
+test("an evaluation on a GPU that computes wrongly reports the loss of PyTorch's outputs", (t) =>
+  assertEvaluation(t, WRONG_PRODUCT, 1));
+
+test("an evaluation drops what a GPU gave before it was found faulty", (t) => {
+  // A GPU scores 2,048 rows at once, and predicts them 256 at a time. This one is wrong after the
+  // rows of its check, and gives NaN in the last rows, which are fewer than 256.
+  const right = "a[row * s.width + item % s.width]";
+  const wrong = `select(9.0, not_a_number(s.at), s.at.items < 256u * s.width)`;
+  const quirk = ["miscompiles", `= ${right};`, `= select(${right}, ${wrong}, row >= 4u);`];
+  return assertEvaluation(t, quirk, Math.ceil(2100 / pytorch("dense").y.length));
 });
 
 test("`auto` takes hardware for a large model, and leaves it when it computes wrongly", async (t) => {

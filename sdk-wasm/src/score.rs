@@ -60,19 +60,19 @@ impl LocalModel {
         let (kind, per_row) = self.graph().labels(options)?;
         let ignored = options.ignore_label.filter(|_| kind != Labels::Numbers).map(f64::from);
         let form = self.graph().form(options)?;
-        let batch = match &options.loss {
-            // It may be a mean over its batch, so the batches are those of training.
-            Loss::Output(_) => options.batch_size,
-            _ => options.batch_size.max(self.rows_at_once()),
-        };
-        let mut tally = Tally::new(scoring, rows);
+        let (mut tally, mut start) = (Tally::new(scoring, rows), 0);
         let (mut scores, mut reported) = (Vec::new(), None::<Instant>);
-        for start in (0..rows).step_by(batch) {
+        while start < rows {
             if reported.is_none_or(|at| at.elapsed() >= SLICE) {
                 reporter.report(Progress::Evaluating { examples: start, total: rows }).await;
                 reported = Some(Instant::now());
             }
-            let end = rows.min(start.saturating_add(batch));
+            let batch = match &options.loss {
+                // It may be a mean over its batch, so the batches are those of training.
+                Loss::Output(_) => options.batch_size,
+                _ => options.batch_size.max(self.rows_at_once()),
+            };
+            let (end, was_on_gpu) = (rows.min(start.saturating_add(batch)), self.on_gpu());
             let cut = |(name, values): &(String, Values)| {
                 let values = match values {
                     Values::F32(all) => Values::F32(cut(all, rows, start, end)),
@@ -88,6 +88,11 @@ impl LocalModel {
                 true => Some(self.predict(&inputs, options.output.as_deref()).await?),
                 false => None,
             };
+            // What a GPU gave before it was found faulty may be wrong too.
+            if was_on_gpu && !self.on_gpu() {
+                (tally, start) = (Tally::new(scoring, rows), 0);
+                continue;
+            }
             let outputs = margins.as_ref().unwrap_or(&logits);
 
             // A batch's one loss stands for each of its rows.
@@ -112,6 +117,7 @@ impl LocalModel {
                     }
                 }
             }
+            start = end;
         }
         reporter.report(Progress::Evaluating { examples: rows, total: rows }).await;
         Ok(tally)
