@@ -35,6 +35,14 @@ for (const format of readdirSync(join(root, "aggregator/migrations")).map((name)
       assert.equal(await server.trainTables(0), saved);
       assertClose(numbers(await server.trainTables(1)), numbers(next), "the table's rows", 1e-4);
 
+      // Format 1 did not keep the settings of a run that ended, and a later run's may not suit its model.
+      const hasSettings = async (version) => {
+        const file = site.path(`${version}.onnx`);
+        await server.admin("model", "pull", "private", "--version", String(version), "-o", file);
+        return readFileSync(file).includes('"learning_rate"');
+      };
+      assert.deepEqual([await hasSettings(1), await hasSettings(3)], [format > 1, true]);
+
       await server.admin("task", "resume", "private");
       await Promise.all([server.train("plants", 1), server.train("private", 1)]);
       const [plants, noised] = await Promise.all(["plants", "private"].map(server.show));

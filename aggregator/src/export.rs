@@ -45,20 +45,14 @@ impl Format {
         skeleton: &[u8],
         blob: &[u8],
         data: &Data,
-        training: &Training,
+        training: Option<&Training>,
         version: u32,
     ) -> Result<Vec<u8>> {
         let (graph, weights) = (Graph::from_skeleton(skeleton)?, weights::from_bytes(blob));
         match self {
             Self::Onnx => {
                 let data = data.to_json();
-                Ok(covey_sdk::data::to_onnx(
-                    &graph,
-                    &weights,
-                    &data,
-                    Some(training),
-                    Some(version),
-                )?)
+                Ok(covey_sdk::data::to_onnx(&graph, &weights, &data, training, Some(version))?)
             }
             Self::Safetensors => {
                 let state = graph.state(&weights)?;

@@ -19,7 +19,7 @@ pub async fn model(
     let downloads = &app.node.cluster.downloads;
     let head = downloads.served(app.node.store(), &target.task, version, schema).await?;
     let training = app.node.store().training(&target.task, head.run).await?;
-    Ok(([(CACHE_CONTROL, "no-store")], head.model_info().encode(Some(&training))))
+    Ok(([(CACHE_CONTROL, "no-store")], head.model_info().encode(training.as_ref())))
 }
 
 /// A blob's name is its hash, so any cache may keep it for good.

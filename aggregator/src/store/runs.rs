@@ -204,12 +204,21 @@ impl Store {
         Runs::read(&mut self.database.acquire().await?, task).await
     }
 
-    /// The `[train]` that a run ended with, or else the task's.
-    pub async fn training(&self, task: &StoredTask, run: u32) -> Result<Training, StoreError> {
-        let select = sqlx::query_scalar("SELECT training FROM runs WHERE task = $1 AND run = $2");
-        let select = select.bind(task.name()).bind(i64::from(run));
-        let kept: Option<Option<String>> = select.fetch_optional(&self.database).await?;
-        kept.flatten().map_or_else(|| Ok(task.task.train.clone()), |json| from_json(&json))
+    /// The `[train]` that a run ended with, or the task's if it goes on. One that ended in format 1
+    /// has none, since the task's may be for another model.
+    pub async fn training(
+        &self,
+        task: &StoredTask,
+        run: u32,
+    ) -> Result<Option<Training>, StoreError> {
+        let select = "SELECT training FROM runs WHERE task = $1 AND run >= $2 ORDER BY run LIMIT 2";
+        let select = sqlx::query_scalar(select).bind(task.name()).bind(i64::from(run));
+        let kept: Vec<Option<String>> = select.fetch_all(&self.database).await?;
+        match &kept[..] {
+            [Some(json), ..] => from_json(json).map(Some),
+            [None, _later] => Ok(None),
+            _ => Ok(Some(task.task.train.clone())),
+        }
     }
 
     /// The version that a page of this schema gets: the one named, else the published one, else the

@@ -77,7 +77,7 @@ pub async fn pull(
         tokio::try_join!(blob(head.graph), blob(head.weights), blob(head.data))?;
     let training = store.training(&setup.stored, head.run).await?;
     let file = compute(move || {
-        format.write(&skeleton, &weights, &Data::from_json(&data)?, &training, head.version)
+        format.write(&skeleton, &weights, &Data::from_json(&data)?, training.as_ref(), head.version)
     });
     let file = file.await.map_err(|fault| StoreError::Damaged(fault.message))?;
     Ok(([(VERSION_HEADER, head.version.to_string())], file))
