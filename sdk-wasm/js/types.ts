@@ -19,8 +19,8 @@ export interface Policy {
   /** The share of a cohort that may collude with the server, to no avail. Default: 0.05. */
   minCollusion?: number | undefined;
   /**
-   * Demands differential privacy, with at most this epsilon over all participations in a task.
-   * Default: 10, or no demand with a local server or `allowExact`.
+   * Requires differential privacy, with at most this epsilon over all participations in a task.
+   * Default: 10, or no requirement with a local server or `allowExact`.
    */
   maxEpsilon?: number | undefined;
   /** Epsilon is worked out at this delta, or the task's if less. Default: 1e-5. */

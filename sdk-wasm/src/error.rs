@@ -5,7 +5,7 @@ use covey_shared::Code;
 use covey_shared::encoding::ContributionError;
 use covey_shared::evaluation::TallyError;
 use covey_shared::policy::Shortfall;
-use covey_shared::secagg::client::Objection;
+use covey_shared::secagg::client::Violation;
 
 /// The code of an app's function that failed. A token function is then tried again.
 pub const CALLBACK: &str = "callback";
@@ -27,7 +27,7 @@ pub enum Error {
     )]
     NotFinite(String),
     #[error("left the cohort: {0}")]
-    Objection(#[from] Objection),
+    Violation(#[from] Violation),
     /// The server or its task is weaker than the client's policy.
     #[error("{0}")]
     Policy(String),
@@ -93,7 +93,7 @@ impl Error {
             | Self::NotFinite(_)
             | Self::Tally(TallyError::NotFinite) => "diverged",
             Self::Policy(_) => "policy",
-            Self::Objection(_) | Self::Protocol(_) => "protocol",
+            Self::Violation(_) | Self::Protocol(_) => "protocol",
             Self::Refused { code, .. } | Self::Callback { code, .. } => code,
             Self::Network { is_token: true, .. } => CALLBACK,
             Self::Network { .. } => "network",

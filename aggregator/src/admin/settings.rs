@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use covey_shared::data::Data;
-use covey_shared::privacy::{Calibration, Mechanism, Promise};
+use covey_shared::privacy::{Calibration, DpGuarantee, Mechanism};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
 use covey_shared::{Code, Refusal, abridged};
@@ -106,14 +106,14 @@ impl Weakening {
     }
 }
 
-fn promise((task, shape): (&Task, &Shape)) -> Option<Promise> {
+fn guarantee((task, shape): (&Task, &Shape)) -> Option<DpGuarantee> {
     let calibration = Calibration::of(task, shape).expect("the task has passed its checks");
-    calibration.map(Calibration::promise)
+    calibration.map(Calibration::guarantee)
 }
 
 fn weakening(old: (&Task, &Shape), new: (&Task, &Shape)) -> Option<String> {
-    let before = promise(old)?;
-    let Some(after) = promise(new) else {
+    let before = guarantee(old)?;
+    let Some(after) = guarantee(new) else {
         return Some("it has had `[privacy]`, and its sums would have no noise".into());
     };
     let (old, new) = (old.0, new.0);
@@ -133,7 +133,7 @@ fn weakening(old: (&Task, &Shape), new: (&Task, &Shape)) -> Option<String> {
             after.max_participations.into(),
         ),
         (after.cost > before.cost * slack).then(|| {
-            let [from, to] = [before, after].map(Promise::epsilon);
+            let [from, to] = [before, after].map(DpGuarantee::epsilon);
             format!("a round would have less noise, and epsilon would go from {from:.3} to {to:.3}")
         }),
         (is_shared && new.secure.max_collusion < old.secure.max_collusion).then(|| {

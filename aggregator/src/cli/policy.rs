@@ -4,7 +4,7 @@ use covey_shared::CohortId;
 use covey_shared::encoding::Scale;
 use covey_shared::policy::{CohortSizes, Offer, PolicyOptions, Shortfall};
 use covey_shared::privacy::Calibration;
-use covey_shared::secagg::client::Objection;
+use covey_shared::secagg::client::Violation;
 use covey_shared::task::Task;
 use serde::Serialize;
 
@@ -28,7 +28,7 @@ struct Needs {
 impl Elsewhere {
     pub fn new(task: &Task, calibration: Option<Calibration>) -> Self {
         let offer = Offer {
-            privacy: calibration.map(Calibration::promise),
+            privacy: calibration.map(Calibration::guarantee),
             has_tables: !task.tables.is_empty(),
             has_strings: task.statistics.as_ref().is_some_and(|own| own.strings().capacity > 0),
             ..Offer::default()
@@ -87,8 +87,8 @@ fn shortfall(
     });
     let privacy = kept.chain(offer.privacy).max_by(|a, b| a.cost.total_cmp(&b.cost));
     let shortest = Some(CohortSizes { most: sizes.least, ..sizes });
-    let mut objections = policy.objections(Offer { privacy, sizes: shortest, ..offer });
+    let mut violations = policy.violations(Offer { privacy, sizes: shortest, ..offer });
     let is_weak = cohorts.iter().any(|sizing| !sizing.withstands(policy.min_collusion));
-    objections.extend(is_weak.then_some(Objection::WeakThreshold));
-    Shortfall::new(&objections, Offer { sizes: Some(sizes), ..offer }, &policy)
+    violations.extend(is_weak.then_some(Violation::WeakThreshold));
+    Shortfall::new(&violations, Offer { sizes: Some(sizes), ..offer }, &policy)
 }

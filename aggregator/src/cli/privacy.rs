@@ -1,6 +1,6 @@
 //! What the command line says of a task's differential privacy.
 
-use covey_shared::privacy::{Calibration, Mechanism, Promise, Spent};
+use covey_shared::privacy::{Calibration, DpGuarantee, Mechanism, Spent};
 use covey_shared::task::Task;
 use serde::Serialize;
 
@@ -26,9 +26,10 @@ pub struct Outlook {
 
 impl Outlook {
     pub fn new(task: &Task, calibration: Calibration, has_tokens: bool) -> Self {
-        let promise @ Promise { mechanism, delta, max_participations, .. } = calibration.promise();
+        let guarantee @ DpGuarantee { mechanism, delta, max_participations, .. } =
+            calibration.guarantee();
         Self {
-            epsilon: promise.epsilon(),
+            epsilon: guarantee.epsilon(),
             delta,
             unit: if has_tokens { Unit::Subject } else { Unit::BrowserProfile },
             max_participations,

@@ -64,7 +64,7 @@ impl Coordinator {
         if record.is_barred {
             return Ok(Some(barred(version)));
         }
-        let limit = self.stored.promise.map(|promise| promise.max_participations);
+        let limit = self.stored.guarantee.map(|guarantee| guarantee.max_participations);
         // A seat in the open round may yet turn out not to count.
         if limit.is_some_and(|limit| record.uploads >= limit) && !record.is_in_round {
             return Ok(Some(Reply::Closed { reason: "budget-spent".into(), version }));

@@ -74,7 +74,7 @@ impl Coordinator {
         let open: Vec<_> = open.map(|(id, cohort)| (*id, cohort.clients)).collect();
         let rng = || StdRng::from_rng(&mut UnwrapErr(SysRng));
         let mut rounds = Rounds::new(stored.task.clone(), latest.basis(&stored), &open, rng())
-            .promising(stored.promise);
+            .with_guarantee(stored.guarantee);
         if stored.paused {
             rounds.halt(Halt::Paused);
         }

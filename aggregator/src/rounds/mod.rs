@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_shared::encoding::Scale;
-use covey_shared::privacy::Promise;
+use covey_shared::privacy::DpGuarantee;
 use covey_shared::staleness::Window;
 use covey_shared::task::{Mode, Round, Task};
 use covey_shared::wire::ModelInfo;
@@ -133,7 +133,7 @@ struct Progress {
 
 pub struct Rounds {
     task: Arc<Task>,
-    promise: Option<Promise>,
+    guarantee: Option<DpGuarantee>,
     basis: Basis,
     /// The earlier versions that a cohort accepts, from the newest back.
     earlier: VecDeque<Basis>,
@@ -155,7 +155,7 @@ impl Rounds {
         let mut rounds = Self {
             admission: Admission::new(&task.round),
             task,
-            promise: None,
+            guarantee: None,
             basis,
             earlier: VecDeque::new(),
             phase: Phase::Summing,
@@ -172,8 +172,8 @@ impl Rounds {
     }
 
     /// States the privacy of a task with `[privacy]` in its plans.
-    pub fn promising(self, promise: Option<Promise>) -> Self {
-        Self { promise, ..self }
+    pub fn with_guarantee(self, guarantee: Option<DpGuarantee>) -> Self {
+        Self { guarantee, ..self }
     }
 
     pub fn basis(&self) -> Basis {

@@ -104,7 +104,7 @@ impl Rounds {
                     max_weight: self.task.round.max_weight,
                     heartbeat: self.task.round.step_timeout / 3,
                     scoring: None,
-                    privacy: self.promise,
+                    privacy: self.guarantee,
                     sizes: Some(self.task.round_sizes()),
                 })))
             }
@@ -118,7 +118,7 @@ impl Rounds {
     }
 
     fn queued(&self, after: Duration) -> Reply {
-        self.promise.map_or(Reply::ComeBack(after), |promise| Reply::Queued(after, promise))
+        self.guarantee.map_or(Reply::ComeBack(after), |guarantee| Reply::Queued(after, guarantee))
     }
 
     pub fn advertise(

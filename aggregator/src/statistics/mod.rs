@@ -62,7 +62,7 @@ impl Inquiry {
             form: form.to_json(),
             strings: statistics.strings(),
             heartbeat: task.round.step_timeout / 3,
-            privacy: calibration.map(Calibration::promise),
+            privacy: calibration.map(Calibration::guarantee),
             sizes: Some(task.evaluation_sizes()),
         };
         let (period, numbers) = (statistics.window, form.numbers() as u32);

@@ -190,7 +190,7 @@ impl Store {
             .bind(kind);
         if insert.execute(&mut *transaction).await?.rows_affected() == 1 {
             let (transaction, name) = (&mut transaction, task.name());
-            // A task that evaluates has no promise, so its exact totals end any bound too.
+            // A task that evaluates has no guarantee, so its exact totals end any bound too.
             ledger::enter(transaction, task).await?;
             if !matches!(purpose, Purpose::Evaluate(_)) {
                 subjects::seat(transaction, name, *id, &subjects_of(members)).await?;

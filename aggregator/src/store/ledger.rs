@@ -1,4 +1,4 @@
-//! The privacy ledger: how many cohorts a task has sealed under each of its promises.
+//! The privacy ledger: how many cohorts a task has sealed under each of its guarantees.
 
 use covey_shared::privacy::{Entry, Spent};
 
@@ -11,7 +11,7 @@ pub(super) async fn enter(
 ) -> Result<(), StoreError> {
     let insert = "INSERT INTO ledger (task, promise, cohorts) VALUES ($1, $2, 1) \
                   ON CONFLICT (task, promise) DO UPDATE SET cohorts = ledger.cohorts + 1";
-    let insert = sqlx::query(insert).bind(task.name()).bind(to_json(&task.promise));
+    let insert = sqlx::query(insert).bind(task.name()).bind(to_json(&task.guarantee));
     insert.execute(&mut **transaction).await?;
     Ok(())
 }
@@ -22,10 +22,10 @@ impl Store {
         let select = "SELECT promise, cohorts FROM ledger WHERE task = $1 ORDER BY promise";
         let rows: Vec<(String, i64)> =
             sqlx::query_as(select).bind(task.name()).fetch_all(&self.database).await?;
-        let entry = |(promise, cohorts): (String, i64)| {
-            Ok(Entry { promise: from_json(&promise)?, cohorts: cohorts as u64 })
+        let entry = |(guarantee, cohorts): (String, i64)| {
+            Ok(Entry { guarantee: from_json(&guarantee)?, cohorts: cohorts as u64 })
         };
         let entries: Result<Vec<Entry>, StoreError> = rows.into_iter().map(entry).collect();
-        Ok(Spent::of(&entries?, task.promise))
+        Ok(Spent::of(&entries?, task.guarantee))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use covey_engine::Graph;
-use covey_shared::privacy::{Calibration, Promise};
+use covey_shared::privacy::{Calibration, DpGuarantee};
 use covey_shared::task::Task;
 use covey_shared::weights::{Shape, Tensor};
 
@@ -18,7 +18,7 @@ pub struct StoredTask {
     pub epoch: i64,
     pub task: Arc<Task>,
     pub shape: Arc<Shape>,
-    pub promise: Option<Promise>,
+    pub guarantee: Option<DpGuarantee>,
     /// Its `[data]`, as clients download it.
     pub data: Blob,
     pub paused: bool,
@@ -97,7 +97,7 @@ impl Store {
             data: Blob::new(task.data.to_json()),
             task: Arc::new(task),
             shape: Arc::new(shape),
-            promise: calibration.map(Calibration::promise),
+            guarantee: calibration.map(Calibration::guarantee),
             paused: paused != 0,
             host: host.map(NodeId),
         }))

@@ -1,7 +1,7 @@
 //! A client's own account of the privacy that it has spent on a task, which no server can reset.
 
 use covey_shared::encoding::Encoding;
-use covey_shared::privacy::Promise;
+use covey_shared::privacy::DpGuarantee;
 use covey_shared::secagg::Sizing;
 
 use crate::{Client, Error};
@@ -11,49 +11,53 @@ use crate::{Client, Error};
 pub(super) struct Budget<'a> {
     pub client: &'a Client,
     pub task: &'a str,
-    pub promise: Option<Promise>,
+    pub guarantee: Option<DpGuarantee>,
 }
 
 impl Budget<'_> {
-    /// Whether the policy accepts the promise, and there is room for one more participation.
+    /// Whether the policy accepts the guarantee, and there is room for one more participation.
     pub async fn check(self) -> Result<(), Error> {
-        if let Some(demand) = self.client.policy.privacy {
-            demand.check(self.promise)?;
+        if let Some(dp_policy) = self.client.policy.privacy {
+            dp_policy.check(self.guarantee)?;
         }
-        let Some(promise) = self.promise else { return Ok(()) };
+        let Some(guarantee) = self.guarantee else { return Ok(()) };
         let mut ledger = self.client.records.ledger(self.task, Vec::new()).await?;
-        ledger.extend(promise.cost.to_le_bytes());
-        self.afford(promise, &ledger)
+        ledger.extend(guarantee.cost.to_le_bytes());
+        self.afford(guarantee, &ledger)
     }
 
     /// Puts what a sealed cohort really costs in the place of what the plan said.
     pub fn in_cohort(self, encoding: Option<Encoding>, sizing: Sizing) -> Result<Self, Error> {
         let collusion = self.client.policy.min_collusion;
-        let promise = (self.promise.zip(encoding))
-            .and_then(|(promise, encoding)| promise.as_kept(encoding, sizing, collusion));
-        if promise.is_none()
-            && (self.promise.is_some() || encoding.and_then(Encoding::noise).is_some())
+        let guarantee = (self.guarantee.zip(encoding))
+            .and_then(|(guarantee, encoding)| guarantee.as_kept(encoding, sizing, collusion));
+        if guarantee.is_none()
+            && (self.guarantee.is_some() || encoding.and_then(Encoding::noise).is_some())
         {
             return Err(Error::Protocol("its cohort's noise is not what its plan said".into()));
         }
-        Ok(Self { promise, ..self })
+        Ok(Self { guarantee, ..self })
     }
 
     /// Writes a participation down, and judges the ledger again: another tab or process may have
     /// spent since the check.
     pub async fn spend(self) -> Result<(), Error> {
-        let Some(promise) = self.promise else { return Ok(()) };
-        let entry = promise.cost.to_le_bytes().into();
-        self.afford(promise, &self.client.records.ledger(self.task, entry).await?)
+        let Some(guarantee) = self.guarantee else { return Ok(()) };
+        let entry = guarantee.cost.to_le_bytes().into();
+        self.afford(guarantee, &self.client.records.ledger(self.task, entry).await?)
     }
 
-    fn afford(self, promise: Promise, ledger: &[u8]) -> Result<(), Error> {
+    fn afford(self, guarantee: DpGuarantee, ledger: &[u8]) -> Result<(), Error> {
         let (costs, []) = ledger.as_chunks() else {
             return Err(Error::Storage("the record of spent privacy is damaged".into()));
         };
         let cost = costs.iter().map(|&bytes| f64::from_le_bytes(bytes)).sum();
-        let fits = costs.len() <= promise.max_participations as usize
-            && self.client.policy.privacy.is_none_or(|demand| demand.affords(promise, cost));
+        let fits = costs.len() <= guarantee.max_participations as usize
+            && self
+                .client
+                .policy
+                .privacy
+                .is_none_or(|dp_policy| dp_policy.affords(guarantee, cost));
         fits.then_some(()).ok_or(Error::BudgetSpent)
     }
 }

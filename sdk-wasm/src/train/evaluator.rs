@@ -49,7 +49,7 @@ impl<'a, S: Source> Evaluator<'a, S> {
         }
         let wrong = || Error::Protocol("its plan is not for this evaluation".into());
         let is_wanted = self.wanted.version.is_none_or(|version| version == plan.model.version);
-        // A promise of noise would satisfy the policy, and a tally has none.
+        // A guarantee of noise would satisfy the policy, and a tally has none.
         let scoring =
             plan.scoring.filter(|_| is_wanted && plan.privacy.is_none()).ok_or_else(wrong)?;
         let options = fit_options(&plan.training, 0)?;

@@ -27,10 +27,10 @@ impl Place<'_> {
         loop {
             match self.endpoint.post(None, &self.ticket, &self.check_in).await? {
                 Reply::ComeBack(after) => sleep(after).await,
-                Reply::Queued(after, promise) => {
-                    let budget = Budget { promise: Some(promise), ..self.budget };
+                Reply::Queued(after, guarantee) => {
+                    let budget = Budget { guarantee: Some(guarantee), ..self.budget };
                     // Any other fault shows again with the plan, which says all that is amiss.
-                    if judged.replace(promise) != Some(promise)
+                    if judged.replace(guarantee) != Some(guarantee)
                         && let Err(Error::BudgetSpent) = budget.check().await
                     {
                         return Err(Error::BudgetSpent);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::{Offer, Shortfall};
-use covey_shared::secagg::client::{Advertised, Objection};
+use covey_shared::secagg::client::{Advertised, Violation};
 use covey_shared::secagg::{Roster, Step};
 use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{Code, CohortId, Ticket};
@@ -107,9 +107,9 @@ impl<'a, S: Source> Visit<'a, S> {
                 }
                 Ok(Outcome::Aborted { cause }) => cause,
                 Err(Exit::Failed(error)) if error.is_miss() => error.to_string(),
-                Err(Exit::Failed(Error::Objection(objection))) => {
-                    self.refuse(std::slice::from_ref(&objection))?;
-                    return Err(Error::from(objection).into());
+                Err(Exit::Failed(Error::Violation(violation))) => {
+                    self.refuse(std::slice::from_ref(&violation))?;
+                    return Err(Error::from(violation).into());
                 }
                 Err(exit) => return Err(exit),
             };
@@ -128,14 +128,14 @@ impl<'a, S: Source> Visit<'a, S> {
         self.wait.count_lost_work()
     }
 
-    /// Fails if any of the objections is one of policy.
-    fn refuse(&self, objections: &[Objection]) -> Result<(), Error> {
-        let shortfall = Shortfall::new(objections, self.offer, &self.client.policy);
+    /// Fails if any of the violations is one of policy.
+    fn refuse(&self, violations: &[Violation]) -> Result<(), Error> {
+        let shortfall = Shortfall::new(violations, self.offer, &self.client.policy);
         shortfall.map_or(Ok(()), |shortfall| Err(shortfall.into()))
     }
 
     fn budget(&self) -> Budget<'a> {
-        Budget { client: self.client, task: self.endpoint.task, promise: self.offer.privacy }
+        Budget { client: self.client, task: self.endpoint.task, guarantee: self.offer.privacy }
     }
 
     async fn attempt(&mut self) -> Result<Outcome, Exit> {
@@ -152,8 +152,8 @@ impl<'a, S: Source> Visit<'a, S> {
             self.pass_gate().await?;
             self.take_over().await?;
             self.await_last_upload().await?;
-            let objection = objection(self.gate);
-            let joined = match select(pin!(self.join()), pin!(objection)).await {
+            let ineligible = until_ineligible(self.gate);
+            let joined = match select(pin!(self.join()), pin!(ineligible)).await {
                 Either::Left((joined, _)) => Some(joined),
                 Either::Right(_) => None,
             };
@@ -178,7 +178,8 @@ impl<'a, S: Source> Visit<'a, S> {
             .aggregate(secrets, &roster, budget, input, self.reporter, (self.gate, device))
             .await;
         let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
-        self.paid_failures += u32::from(seat.has_uploaded && budget.promise.is_some() && !counted);
+        self.paid_failures +=
+            u32::from(seat.has_uploaded && budget.guarantee.is_some() && !counted);
         let outcome = self.confirm(&seat, outcome)?;
         if !seat.has_uploaded {
             self.leave(false).await;
@@ -337,7 +338,7 @@ impl<'a, S: Source> Visit<'a, S> {
                 }
                 _ => return Err(Error::unexpected_reply("check-in").into()),
             };
-            self.refuse(&self.client.policy.objections(self.offer))?;
+            self.refuse(&self.client.policy.violations(self.offer))?;
             self.budget().check().await?;
             // A mark depends on the version.
             let informed = self.work.check_in(schema, Some(self.version)).await;
@@ -366,7 +367,7 @@ async fn takes_turn(gate: Option<&Gate>) -> bool {
 }
 
 /// Returns once the gate no longer lets the client train.
-async fn objection(gate: Option<&Gate>) {
+async fn until_ineligible(gate: Option<&Gate>) {
     let Some(gate) = gate else { return std::future::pending().await };
     loop {
         sleep(WHILE_TRAINING).await;

@@ -3,8 +3,8 @@
 mod shortfall;
 
 pub use self::shortfall::Shortfall;
-use crate::privacy::{Demand, Promise};
-use crate::secagg::client::{Objection, Policy};
+use crate::privacy::{DpGuarantee, DpPolicy};
+use crate::secagg::client::{Policy, Violation};
 use crate::secagg::{Fraction, MIN_CLIENTS};
 
 /// The defaults with a server that is not local.
@@ -31,7 +31,7 @@ impl PolicyOptions {
     pub fn resolve(self, is_local: bool) -> Policy {
         let lenient = Policy::default();
         let default_epsilon = (!is_local && !self.allow_exact).then_some(MAX_EPSILON);
-        let demand = |default: Demand| Demand {
+        let dp_policy = |default: DpPolicy| DpPolicy {
             max_delta: self.max_delta.unwrap_or(default.max_delta),
             allow_central: self.allow_central || self.allow_exact,
             is_stated: self.max_epsilon.is_some(),
@@ -40,7 +40,7 @@ impl PolicyOptions {
         Policy {
             min_clients: self.min_clients.unwrap_or(if is_local { MIN_CLIENTS } else { MIN_SUM }),
             min_collusion: self.min_collusion.unwrap_or(lenient.min_collusion),
-            privacy: self.max_epsilon.or(default_epsilon).map(Demand::new).map(demand),
+            privacy: self.max_epsilon.or(default_epsilon).map(DpPolicy::new).map(dp_policy),
             tables: self.allow_tables,
             shards: self.allow_shard_fetch,
             strings: self.allow_strings,
@@ -71,7 +71,7 @@ impl CohortSizes {
 /// refuse before it reads its data. The client checks each cohort's roster all the same.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offer {
-    pub privacy: Option<Promise>,
+    pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
     pub is_evaluation: bool,
     pub has_tables: bool,
@@ -80,11 +80,11 @@ pub struct Offer {
 
 impl Policy {
     /// Whatever would make the client refuse even a full cohort.
-    pub fn objections(&self, offer: Offer) -> Vec<Objection> {
-        let noise = self.privacy.and_then(|demand| demand.check(offer.privacy).err());
+    pub fn violations(&self, offer: Offer) -> Vec<Violation> {
+        let noise = self.privacy.and_then(|dp_policy| dp_policy.check(offer.privacy).err());
         let size = offer.sizes.and_then(|sizes| self.check_sum(sizes.survivors(sizes.most)).err());
-        let tables = (offer.has_tables && !self.tables).then_some(Objection::SparseTables);
-        let strings = (offer.has_strings && !self.strings).then_some(Objection::Strings);
+        let tables = (offer.has_tables && !self.tables).then_some(Violation::SparseTables);
+        let strings = (offer.has_strings && !self.strings).then_some(Violation::Strings);
         [noise, size, tables, strings].into_iter().flatten().collect()
     }
 }

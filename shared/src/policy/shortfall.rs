@@ -2,7 +2,7 @@
 
 use super::{MAX_EPSILON, Offer};
 use crate::secagg::MAX_CLIENTS;
-use crate::secagg::client::{Hundredths, Objection, Policy};
+use crate::secagg::client::{Hundredths, Policy, Violation};
 
 #[derive(Debug, Default)]
 pub struct Shortfall {
@@ -17,37 +17,37 @@ pub struct Shortfall {
 const UNSET: &str = "undefined";
 
 impl Shortfall {
-    /// `None` if none of the objections is one of policy.
-    pub fn new(objections: &[Objection], offer: Offer, policy: &Policy) -> Option<Self> {
+    /// `None` if none of the violations is one of policy.
+    pub fn new(violations: &[Violation], offer: Offer, policy: &Policy) -> Option<Self> {
         let mut this = Self::default();
-        for objection in objections {
-            if this.add_cures(objection, offer, policy).is_some() {
-                this.causes.push(objection.to_string());
+        for violation in violations {
+            if this.add_cures(violation, offer, policy).is_some() {
+                this.causes.push(violation.to_string());
             }
         }
         (!this.causes.is_empty()).then_some(this)
     }
 
-    fn add_cures(&mut self, objection: &Objection, offer: Offer, policy: &Policy) -> Option<()> {
+    fn add_cures(&mut self, violation: &Violation, offer: Offer, policy: &Policy) -> Option<()> {
         let allow = |key| (key, "true".to_owned());
-        match *objection {
-            Objection::NoNoise => {
+        match *violation {
+            Violation::NoNoise => {
                 self.add_noise(offer, policy);
                 self.policy.push(allow("allowExact"));
-                if policy.privacy.is_some_and(|demand| demand.is_stated) {
+                if policy.privacy.is_some_and(|dp_policy| dp_policy.is_stated) {
                     self.policy.push(("maxEpsilon", UNSET.into()));
                 }
             }
-            Objection::CentralNoise => {
+            Violation::CentralNoise => {
                 self.add_noise(offer, policy);
                 self.task.push("mechanism = \"distributed\"".into());
                 self.policy.push(allow("allowCentral"));
                 let excess = policy.privacy?.check_epsilon(offer.privacy?);
-                if let Err(Objection::LittleNoise { hundredths }) = excess {
+                if let Err(Violation::LittleNoise { hundredths }) = excess {
                     self.policy.push(("maxEpsilon", Hundredths(hundredths).to_string()));
                 }
             }
-            Objection::LittleNoise { hundredths } => {
+            Violation::LittleNoise { hundredths } => {
                 // A task whose own epsilon would do has reckoned with less collusion.
                 match policy.privacy?.check(offer.privacy) {
                     Ok(()) => self.add_collusion(policy),
@@ -55,20 +55,20 @@ impl Shortfall {
                 }
                 self.policy.push(("maxEpsilon", Hundredths(hundredths).to_string()));
             }
-            Objection::SmallCohort { clients, wanted } => {
+            Violation::SmallCohort { clients, wanted } => {
                 self.add_clients(offer, wanted);
                 let fewest = offer.sizes.map_or(clients, |sizes| sizes.survivors(sizes.least));
                 self.policy.push(("minClients", fewest.min(clients).to_string()));
             }
-            Objection::WeakThreshold => {
+            Violation::WeakThreshold => {
                 self.add_collusion(policy);
                 self.policy.push(("minCollusion", "0".into()));
             }
-            Objection::SparseTables => {
+            Violation::SparseTables => {
                 self.task.push("# no [tables]: a small table trains as a dense parameter".into());
                 self.policy.push(allow("allowTables"));
             }
-            Objection::Strings => {
+            Violation::Strings => {
                 self.task.push("# no field with the operator \"frequent\"".into());
                 self.policy.push(allow("allowStrings"));
             }
@@ -82,13 +82,13 @@ impl Shortfall {
             let own = "# An evaluation has no noise. In its place, score on examples of your own:";
             return self.task.push(format!("{own}\n[test]\ndata = \"test.csv\""));
         }
-        let most = policy.privacy.map_or(MAX_EPSILON, |demand| demand.max_epsilon);
+        let most = policy.privacy.map_or(MAX_EPSILON, |dp_policy| dp_policy.max_epsilon);
         let epsilon = Hundredths(((most * 100.0) as u64).max(1));
         self.task.push(format!("[privacy]\nepsilon = {epsilon}"));
         // The default of `privacy.delta`.
-        let delta = offer.privacy.map_or(1e-6, |promise| promise.delta);
-        if let Some(demand) = policy.privacy.filter(|demand| demand.max_delta < delta) {
-            self.task.push(format!("delta = 1e-{}", (-demand.max_delta.log10()).ceil() as u32));
+        let delta = offer.privacy.map_or(1e-6, |guarantee| guarantee.delta);
+        if let Some(dp_policy) = policy.privacy.filter(|dp_policy| dp_policy.max_delta < delta) {
+            self.task.push(format!("delta = 1e-{}", (-dp_policy.max_delta.log10()).ceil() as u32));
         }
     }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::accountant::affordable_cost;
 use super::noise::MAX_VARIANCE;
-use super::{Mechanism, Noise, Promise};
+use super::{DpGuarantee, Mechanism, Noise};
 use crate::CohortId;
 use crate::encoding::{Encoding, Scale, Sketch, span};
 use crate::secagg::Fraction;
@@ -146,7 +146,7 @@ impl Calibration {
         let (mut low, mut high) = NUMBERS.into_inner();
         while high > low * (1.0 + 1e-6) {
             let multiplier = (low * high).sqrt();
-            let is_enough = Self { multiplier, ..self }.promise().cost <= cost;
+            let is_enough = Self { multiplier, ..self }.guarantee().cost <= cost;
             *(if is_enough { &mut high } else { &mut low }) = multiplier;
         }
         high
@@ -235,15 +235,15 @@ impl Calibration {
         Noise { mechanism, steps, variance, votes: clip_quantile.is_some() }
     }
 
-    /// The deviation of the noise that the promise rests on, over the clipping norm.
+    /// The deviation of the noise that the guarantee rests on, over the clipping norm.
     pub fn multiplier(self) -> f64 {
         self.multiplier
     }
 
-    pub fn promise(self) -> Promise {
+    pub fn guarantee(self) -> DpGuarantee {
         let Privacy { mechanism, delta, max_participations, .. } = self.privacy;
         let cost = self.noise(1).cost(self.lanes as usize, 1);
-        Promise { mechanism, cost, delta, max_participations }
+        DpGuarantee { mechanism, cost, delta, max_participations }
     }
 
     /// The expected L2 norm of the noise in a round of so many clients, over the most that their

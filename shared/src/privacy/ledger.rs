@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Promise, epsilon};
+use super::{DpGuarantee, epsilon};
 
-/// The cohorts that a task has sealed under one promise.
+/// The cohorts that a task has sealed under one guarantee.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     /// `None`: the task had no `[privacy]`.
-    pub promise: Option<Promise>,
+    pub guarantee: Option<DpGuarantee>,
     pub cohorts: u64,
 }
 
@@ -27,11 +27,11 @@ pub struct Spent {
 
 impl Spent {
     /// `None` for a task that has never had `[privacy]`.
-    pub fn of(entries: &[Entry], present: Option<Promise>) -> Option<Self> {
-        let mut noised: Vec<(Promise, u64)> =
-            entries.iter().filter_map(|entry| Some((entry.promise?, entry.cohorts))).collect();
-        let delta = present.or(noised.first().map(|&(promise, _)| promise))?.delta;
-        let unnoised = entries.iter().filter(|entry| entry.promise.is_none());
+    pub fn of(entries: &[Entry], present: Option<DpGuarantee>) -> Option<Self> {
+        let mut noised: Vec<(DpGuarantee, u64)> =
+            entries.iter().filter_map(|entry| Some((entry.guarantee?, entry.cohorts))).collect();
+        let delta = present.or(noised.first().map(|&(guarantee, _)| guarantee))?.delta;
+        let unnoised = entries.iter().filter(|entry| entry.guarantee.is_none());
         let unnoised_cohorts = unnoised.map(|entry| entry.cohorts).sum();
         let bound = |cost| (unnoised_cohorts == 0).then(|| epsilon(cost, delta));
 
@@ -52,11 +52,12 @@ impl Spent {
 }
 
 /// A client's count runs on through changes of the settings, so it has at most `n` participations
-/// under all the promises together that allow `n` or fewer. Gives the costliest that it can have had.
-fn costliest(entries: &mut [(Promise, u64)]) -> (u64, f64) {
-    entries.sort_by_key(|(promise, _)| promise.max_participations);
+/// under all the guarantees together that allow `n` or fewer. Gives the costliest that it can have
+/// had.
+fn costliest(entries: &mut [(DpGuarantee, u64)]) -> (u64, f64) {
+    entries.sort_by_key(|(guarantee, _)| guarantee.max_participations);
     let mut taken: Vec<(f64, u64)> = Vec::new();
-    for &(Promise { cost, max_participations, .. }, cohorts) in &*entries {
+    for &(DpGuarantee { cost, max_participations, .. }, cohorts) in &*entries {
         taken.push((cost, cohorts));
         taken.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut left = u64::from(max_participations);

@@ -12,7 +12,7 @@ use super::{
     RevealedShare, Roster, SealedShare, SharedSecret, Shares, Sizing, Terms,
 };
 use crate::encoding::REVISION;
-use crate::privacy::Demand;
+use crate::privacy::DpPolicy;
 use crate::vector::{Layout, Vector};
 
 /// The weakest cohort that a client will join, whatever the aggregator asks. The default is that
@@ -23,7 +23,7 @@ pub struct Policy {
     pub min_clients: u32,
     pub min_collusion: Fraction,
     /// `None`: masking without noise will do.
-    pub privacy: Option<Demand>,
+    pub privacy: Option<DpPolicy>,
     /// Whether to train embedding tables, whose sum shows the keys that a cohort touched.
     pub tables: bool,
     /// Whether to fetch only the shards that it needs of them, which the server sees.
@@ -49,9 +49,9 @@ impl Default for Policy {
 }
 
 impl Policy {
-    pub(crate) fn check_sum(&self, clients: u32) -> Result<(), Objection> {
+    pub(crate) fn check_sum(&self, clients: u32) -> Result<(), Violation> {
         let wanted = self.min_clients;
-        (clients >= wanted).then_some(()).ok_or(Objection::SmallCohort { clients, wanted })
+        (clients >= wanted).then_some(()).ok_or(Violation::SmallCohort { clients, wanted })
     }
 }
 
@@ -66,7 +66,7 @@ impl std::fmt::Display for Hundredths {
 
 /// Why a client leaves a cohort without answering.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Objection {
+pub enum Violation {
     #[error(
         "the cohort's sum may have only {clients} clients, and the policy asks for at least {wanted}"
     )]
@@ -135,7 +135,7 @@ impl Advertised {
         roster: &Roster,
         policy: &Policy,
         rng: &mut impl CryptoRng,
-    ) -> Result<(Shared, Shares), Objection> {
+    ) -> Result<(Shared, Shares), Violation> {
         self.check(roster, policy)?;
         let me = Peer { id: roster.id, keys: self.keys };
         let context = Context::new(terms, roster.sizing);
@@ -168,10 +168,10 @@ impl Advertised {
         Ok((next, Shares { sealed, own_seed_hash }))
     }
 
-    fn check(&self, roster: &Roster, policy: &Policy) -> Result<(), Objection> {
+    fn check(&self, roster: &Roster, policy: &Policy) -> Result<(), Violation> {
         let sizing = roster.sizing;
         if !sizing.withstands(policy.min_collusion) {
-            return Err(Objection::WeakThreshold);
+            return Err(Violation::WeakThreshold);
         }
         // On the complete graph the client sees every dropout, and holds the server to the threshold.
         let clients = if sizing.is_complete() {
@@ -182,12 +182,12 @@ impl Advertised {
         policy.check_sum(clients)?;
         let ids = roster.peers.iter().map(|peer| peer.id);
         if roster.id >= sizing.clients() || !ids.eq(sizing.neighbours_of(roster.id)) {
-            return Err(Objection::WrongNeighbours);
+            return Err(Violation::WrongNeighbours);
         }
         let mut seen = HashSet::new();
         let keys = roster.peers.iter().map(|peer| &peer.keys).chain([&self.keys]);
         if !keys.flat_map(Keys::to_bytes).all(|key| seen.insert(key)) {
-            return Err(Objection::RepeatedKey);
+            return Err(Violation::RepeatedKey);
         }
         Ok(())
     }
@@ -206,9 +206,9 @@ pub struct Shared {
 
 impl Shared {
     /// `inbox` is ordered by sender.
-    pub fn mask(self, inbox: &[Delivery], input: Vector) -> Result<Masking, Objection> {
+    pub fn mask(self, inbox: &[Delivery], input: Vector) -> Result<Masking, Violation> {
         if input.layout() != self.layout {
-            return Err(Objection::WrongLength);
+            return Err(Violation::WrongLength);
         }
         let mut next = self.holdings;
         let mut masks = vec![self.self_mask];
@@ -216,7 +216,7 @@ impl Shared {
         for delivery in inbox {
             let (peer, channel) = inbound
                 .find(|(peer, _)| peer.id == delivery.sender)
-                .ok_or(Objection::UnknownSender)?;
+                .ok_or(Violation::UnknownSender)?;
             // A neighbour whose ciphertext does not open is still masked with. Otherwise one bad
             // client would remove its whole neighbourhood from the cohort.
             masks.push(self.context.pair_mask(
@@ -274,10 +274,10 @@ pub struct Uploaded {
 
 impl Uploaded {
     /// `dropped` is in ascending order.
-    pub fn unmask(self, dropped: &[u32]) -> Result<Reveal, Objection> {
+    pub fn unmask(self, dropped: &[u32]) -> Result<Reveal, Violation> {
         let mut owners = self.held.iter();
         if !dropped.iter().all(|id| owners.any(|(owner, _)| owner == id)) {
-            return Err(Objection::UnknownDropout);
+            return Err(Violation::UnknownDropout);
         }
         self.check_enough(self.held.len() - dropped.len())?;
 
@@ -297,13 +297,13 @@ impl Uploaded {
         Ok(shares)
     }
 
-    fn check_enough(&self, neighbours: usize) -> Result<(), Objection> {
+    fn check_enough(&self, neighbours: usize) -> Result<(), Violation> {
         let (threshold, neighbours) = (self.sizing.threshold(), neighbours as u32);
         let enough = if self.sizing.is_complete() {
             neighbours + 1 >= threshold.max(MIN_CLIENTS)
         } else {
             neighbours >= threshold
         };
-        enough.then_some(()).ok_or(Objection::TooFewNeighbours)
+        enough.then_some(()).ok_or(Violation::TooFewNeighbours)
     }
 }

@@ -1,7 +1,7 @@
 //! Secure aggregation: double masking (Bonawitz et al. 2017) on a sparse graph (Bell et al. 2020).
 //!
 //! Both sides are state machines that take messages and return messages. docs/protocol.md gives
-//! the steps and what they promise.
+//! the steps and what they guarantee.
 
 pub mod client;
 mod keys;

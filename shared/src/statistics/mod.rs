@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::encoding::{Contribution, Encoding};
 use crate::iblt::Iblt;
 use crate::policy::{CohortSizes, Offer};
-use crate::privacy::Promise;
+use crate::privacy::DpGuarantee;
 use crate::secagg::MAX_CLIENTS;
 use crate::vector::{Layout, Vector, Width};
 use crate::{CohortId, Digest};
@@ -35,7 +35,7 @@ pub struct Survey {
     pub strings: Strings,
     /// How often to check in again while reading, to keep the place.
     pub heartbeat: Duration,
-    pub privacy: Option<Promise>,
+    pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
 }
 
@@ -96,7 +96,7 @@ impl Survey {
     }
 
     /// `None` if the cohort's encoding is not for these answers. With one, they are clipped and
-    /// noised as an update is, so the promise holds whatever the form asked for.
+    /// noised as an update is, so the guarantee holds whatever the form asked for.
     pub fn encode(
         &self,
         Answers { numbers, keys, counts }: &Answers,

@@ -8,7 +8,7 @@ use super::{Body, body, fb, finish, verify};
 use crate::encoding::{Capacity, Encoding, Sketch, Sparse};
 use crate::evaluation::Scoring;
 use crate::policy::{CohortSizes, Offer};
-use crate::privacy::{Mechanism, Noise, Promise};
+use crate::privacy::{DpGuarantee, Mechanism, Noise};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::staleness::Window;
 use crate::statistics::{Strings, Survey};
@@ -60,7 +60,7 @@ pub struct Plan {
     pub heartbeat: Duration,
     /// In a plan for evaluation.
     pub scoring: Option<Scoring>,
-    pub privacy: Option<Promise>,
+    pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
 }
 
@@ -99,7 +99,7 @@ pub enum Reply {
     Survey(Box<Survey>),
     ComeBack(Duration),
     /// The same, from the queue of a task with `[privacy]`.
-    Queued(Duration, Promise),
+    Queued(Duration, DpGuarantee),
     /// The task takes no clients, for a reason such as `task-ended`.
     Closed {
         reason: String,
@@ -138,8 +138,8 @@ impl Reply {
             Self::ComeBack(after) => {
                 body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after), privacy: None })
             }
-            &Self::Queued(after, promise) => {
-                let privacy = Some(&write_promise(promise));
+            &Self::Queued(after, guarantee) => {
+                let privacy = Some(&write_guarantee(guarantee));
                 body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(after), privacy })
             }
             Self::Closed { reason, version } => {
@@ -190,8 +190,8 @@ impl Reply {
             Self::Survey(Box::new(read_survey(survey)?))
         } else if let Some(come_back) = message.body_as_come_back() {
             let after = Duration::from_millis(come_back.after_ms().into());
-            let promise = come_back.privacy().map(read_promise).transpose()?;
-            promise.map_or(Self::ComeBack(after), |promise| Self::Queued(after, promise))
+            let guarantee = come_back.privacy().map(read_guarantee).transpose()?;
+            guarantee.map_or(Self::ComeBack(after), |guarantee| Self::Queued(after, guarantee))
         } else if let Some(closed) = message.body_as_closed() {
             Self::Closed { reason: closed.reason().into(), version: closed.version() }
         } else if let Some(joined) = message.body_as_joined() {
@@ -282,7 +282,7 @@ fn write_training<'b>(
 
 fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
     let training = write_training(b, &plan.training);
-    let privacy = plan.privacy.map(write_promise);
+    let privacy = plan.privacy.map(write_guarantee);
     let scoring = plan.scoring.map(|scoring| fb::Scoring::new(scoring.classes(), scoring.bins()));
     let sizes = plan.sizes.map(write_sizes);
     let args = fb::PlanArgs {
@@ -312,24 +312,26 @@ fn read_mechanism(central: bool) -> Mechanism {
     if central { Mechanism::Central } else { Mechanism::Distributed }
 }
 
-fn write_promise(Promise { mechanism, cost, delta, max_participations }: Promise) -> fb::Promise {
+fn write_guarantee(
+    DpGuarantee { mechanism, cost, delta, max_participations }: DpGuarantee,
+) -> fb::Promise {
     fb::Promise::new(cost, delta, max_participations, mechanism == Mechanism::Central)
 }
 
-fn read_promise(promise: &fb::Promise) -> Result<Promise, Refusal> {
-    let promise = Promise {
-        mechanism: read_mechanism(promise.central()),
-        cost: promise.cost(),
-        delta: promise.delta(),
-        max_participations: promise.max_participations(),
+fn read_guarantee(guarantee: &fb::Promise) -> Result<DpGuarantee, Refusal> {
+    let guarantee = DpGuarantee {
+        mechanism: read_mechanism(guarantee.central()),
+        cost: guarantee.cost(),
+        delta: guarantee.delta(),
+        max_participations: guarantee.max_participations(),
     };
     let impossible =
-        || Code::Malformed.because("the plan's promise of privacy is not a possible one");
-    promise.is_valid().then_some(promise).ok_or_else(impossible)
+        || Code::Malformed.because("the plan's guarantee of privacy is not a possible one");
+    guarantee.is_valid().then_some(guarantee).ok_or_else(impossible)
 }
 
 fn write_survey(b: &mut FlatBufferBuilder<'_>, survey: &Survey) -> Body {
-    let privacy = survey.privacy.map(write_promise);
+    let privacy = survey.privacy.map(write_guarantee);
     let sizes = survey.sizes.map(write_sizes);
     let args = fb::SurveyArgs {
         window: survey.window,
@@ -353,7 +355,7 @@ fn read_survey(survey: fb::Survey<'_>) -> Result<Survey, Refusal> {
         form: survey.form().into(),
         strings,
         heartbeat: Duration::from_millis(survey.heartbeat_ms().into()),
-        privacy: survey.privacy().map(read_promise).transpose()?,
+        privacy: survey.privacy().map(read_guarantee).transpose()?,
         sizes: survey.sizes().map(read_sizes).transpose()?,
     })
 }
@@ -386,7 +388,7 @@ fn read_training(training: fb::Training<'_>) -> Training {
 }
 
 fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
-    let privacy = plan.privacy().map(read_promise).transpose()?;
+    let privacy = plan.privacy().map(read_guarantee).transpose()?;
     let scoring = plan.scoring().map(|scoring| {
         Scoring::new(scoring.classes(), scoring.bins())
             .ok_or_else(|| Code::Malformed.because("the plan's scoring is not a known one"))

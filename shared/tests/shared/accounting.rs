@@ -2,8 +2,8 @@
 
 use covey_shared::CohortId;
 use covey_shared::encoding::Scale;
-use covey_shared::privacy::{Calibration, Demand, Entry, Mechanism, Promise, Spent, epsilon};
-use covey_shared::secagg::client::Objection;
+use covey_shared::privacy::{Calibration, DpGuarantee, DpPolicy, Entry, Mechanism, Spent, epsilon};
+use covey_shared::secagg::client::Violation;
 use covey_shared::secagg::{Fraction, Sizing};
 use covey_shared::task::{Task, TaskError};
 use covey_shared::weights::{Shape, Tensor};
@@ -35,7 +35,7 @@ fn epsilon_is_above_the_exact_gaussian_and_near_its_renyi_bound() {
             let settings = format!(
                 "noise_multiplier = {multiplier}\nmax_participations = {participations}\ndelta = {delta}\n{extra}"
             );
-            let ours = calibrate(&settings, length).unwrap().promise().epsilon();
+            let ours = calibrate(&settings, length).unwrap().guarantee().epsilon();
             assert!(ours >= exact && (ours / renyi - 1.0).abs() < 0.1, "{row} {extra}: {ours}");
         }
     }
@@ -54,7 +54,7 @@ fn a_cost_bounds_the_skellam_divergence_at_every_order() {
         for order in [2.0, 3.0, 64.0] {
             let extra = ((2.0 * order - 1.0) * l2 * l2 + 6.0 * l1) / (4.0 * mu * mu);
             let paper = order * l2 * l2 / (2.0 * mu) + extra.min(1.5 * l1 / mu);
-            assert!(order * calibration.promise().cost >= paper * (1.0 - 1e-12));
+            assert!(order * calibration.guarantee().cost >= paper * (1.0 - 1e-12));
         }
     }
 }
@@ -67,7 +67,8 @@ fn a_wanted_epsilon_finds_the_least_noise() {
     for (wanted, extra) in
         [(0.1, ""), (2.0, "clip_quantile = 0.5"), (50.0, "mechanism = 'central'")]
     {
-        let found = calibrate(&format!("epsilon = {wanted}\n{extra}"), 200_000).unwrap().promise();
+        let found =
+            calibrate(&format!("epsilon = {wanted}\n{extra}"), 200_000).unwrap().guarantee();
         assert!((0.9999 * wanted..=wanted).contains(&found.epsilon()), "{}", found.epsilon());
     }
 }
@@ -101,16 +102,16 @@ fn impossible_settings_are_refused_with_the_reason() {
 }
 
 #[test]
-fn every_cohort_of_a_task_keeps_its_promise() {
+fn every_cohort_of_a_task_keeps_its_guarantee() {
     for settings in ["epsilon = 3", "noise_multiplier = 1e-9", "noise_multiplier = 300"] {
         let settings = format!("{settings}\n[round]\nclients = 100");
         let (task, calibration) = (task(&settings).unwrap(), calibrate(&settings, 50_000).unwrap());
-        let promise = calibration.promise();
+        let guarantee = calibration.guarantee();
         for clients in 3..=100 {
             let encoding = calibration.encoding(Scale::FIRST, CohortId([0; 16]), clients);
             let kept =
-                promise.as_kept(encoding, task.sizing(clients).unwrap(), Fraction::percent(5));
-            assert!((kept.unwrap().cost / promise.cost - 1.0).abs() < 1e-12, "{clients}");
+                guarantee.as_kept(encoding, task.sizing(clients).unwrap(), Fraction::percent(5));
+            assert!((kept.unwrap().cost / guarantee.cost - 1.0).abs() < 1e-12, "{clients}");
         }
     }
 }
@@ -118,34 +119,39 @@ fn every_cohort_of_a_task_keeps_its_promise() {
 #[test]
 fn a_client_works_out_epsilon_from_the_roster() {
     let calibration = calibrate("epsilon = 3", 100).unwrap();
-    let (promise, demand) = (calibration.promise(), Demand::new(3.0));
+    let (guarantee, dp_policy) = (calibration.guarantee(), DpPolicy::new(3.0));
     let encoding = calibration.encoding(Scale::FIRST, CohortId([0; 16]), 10);
     let verdict = |threshold, dropouts, collusion| {
         let sizing = Sizing::new(10, 9, threshold, dropouts).unwrap();
-        demand.check(promise.as_kept(encoding, sizing, Fraction::percent(collusion)))
+        dp_policy.check(guarantee.as_kept(encoding, sizing, Fraction::percent(collusion)))
     };
     assert_eq!(verdict(7, 3, 5), Ok(()));
     for weaker in [verdict(6, 3, 5), verdict(7, 4, 5), verdict(7, 3, 20)] {
         assert!(
-            matches!(weaker, Err(Objection::LittleNoise { hundredths: 320..340 })),
+            matches!(weaker, Err(Violation::LittleNoise { hundredths: 320..340 })),
             "{weaker:?}"
         );
     }
-    assert_eq!(demand.check(None), Err(Objection::NoNoise));
+    assert_eq!(dp_policy.check(None), Err(Violation::NoNoise));
     // A generous delta does not buy a smaller epsilon.
-    let lax = calibrate("epsilon = 3\ndelta = 0.01", 100).unwrap().promise();
-    assert!(demand.check(Some(lax)).is_err());
-    let central = Some(Promise { mechanism: Mechanism::Central, ..promise });
-    assert_eq!(demand.check(central), Err(Objection::CentralNoise));
-    assert_eq!(Demand { allow_central: true, ..demand }.check(central), Ok(()));
+    let lax = calibrate("epsilon = 3\ndelta = 0.01", 100).unwrap().guarantee();
+    assert!(dp_policy.check(Some(lax)).is_err());
+    let central = Some(DpGuarantee { mechanism: Mechanism::Central, ..guarantee });
+    assert_eq!(dp_policy.check(central), Err(Violation::CentralNoise));
+    assert_eq!(DpPolicy { allow_central: true, ..dp_policy }.check(central), Ok(()));
 }
 
 #[test]
 fn the_ledger_holds_the_costliest_client_through_changes_of_settings() {
-    let promise = |cost, max_participations| {
-        Some(Promise { mechanism: Mechanism::Distributed, cost, delta: 1e-6, max_participations })
+    let guarantee = |cost, max_participations| {
+        Some(DpGuarantee {
+            mechanism: Mechanism::Distributed,
+            cost,
+            delta: 1e-6,
+            max_participations,
+        })
     };
-    let entry = |cost, most, cohorts| Entry { promise: promise(cost, most), cohorts };
+    let entry = |cost, most, cohorts| Entry { guarantee: guarantee(cost, most), cohorts };
     for (entries, participations, cost) in [
         (vec![], 0, 0.0),
         (vec![entry(0.5, 10, 4)], 4, 2.0),
@@ -155,14 +161,14 @@ fn the_ledger_holds_the_costliest_client_through_changes_of_settings() {
         // A lower limit later takes nothing back.
         (vec![entry(1.0, 30, 25), entry(0.5, 10, 50)], 30, 27.5),
     ] {
-        let spent = Spent::of(&entries, promise(0.5, 10)).unwrap();
+        let spent = Spent::of(&entries, guarantee(0.5, 10)).unwrap();
         assert_eq!(
             (spent.participations, spent.epsilon),
             (participations, Some(epsilon(cost, 1e-6)))
         );
         assert_eq!(spent.max_epsilon, Some(epsilon(cost.max(5.0), 1e-6)));
     }
-    let unnoised = Entry { promise: None, cohorts: 2 };
+    let unnoised = Entry { guarantee: None, cohorts: 2 };
     assert_eq!(Spent::of(&[unnoised], None), None);
     let spent = Spent::of(&[entry(0.5, 10, 4), unnoised], None).unwrap();
     assert_eq!((spent.epsilon, spent.unnoised_cohorts), (None, 2));

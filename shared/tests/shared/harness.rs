@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_shared::secagg::client::{Advertised, Objection, Policy, Shared, Uploaded};
+use covey_shared::secagg::client::{Advertised, Policy, Shared, Uploaded, Violation};
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts, Upload};
 use covey_shared::secagg::{
     Abort, Advert, Delivery, Fraction, Masked, Recovery, Reveal, Roster, Shares, Sizing, Step,
@@ -132,7 +132,7 @@ impl Harness {
         terms: &Terms,
         roster: &Roster,
         policy: &Policy,
-    ) -> Result<Shares, Objection> {
+    ) -> Result<Shares, Violation> {
         let secrets = self.clients[i].advertised.take().unwrap();
         let (shared, shares) = secrets.share(terms, roster, policy, &mut self.rng)?;
         self.clients[i].shared = Some(shared);

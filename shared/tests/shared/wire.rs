@@ -51,7 +51,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
     };
     let calibration = crate::accounting::calibrate("epsilon = 2\nclip_quantile = 0.5", 77).unwrap();
     let plan = Plan {
-        privacy: Some(calibration.promise()),
+        privacy: Some(calibration.guarantee()),
         model,
         training: Training {
             proximal: 0.25,
@@ -76,7 +76,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Reply::Model(model, Some(Box::new(plan.training.clone()))),
         Reply::Plan(Box::new(plan)),
         Reply::ComeBack(Duration::from_secs(3)),
-        Reply::Queued(Duration::from_secs(3), calibration.promise()),
+        Reply::Queued(Duration::from_secs(3), calibration.guarantee()),
         Reply::Closed { reason: "task-ended".into(), version: 9 },
         Reply::Joined { cohort: CohortId([3; 16]), joined: 1, needed: 3 },
         Reply::Accepted,

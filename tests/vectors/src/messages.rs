@@ -3,7 +3,7 @@
 
 use covey_shared::encoding::{Capacity, Encoding};
 use covey_shared::evaluation::Mark;
-use covey_shared::privacy::{Mechanism, Noise, Promise};
+use covey_shared::privacy::{DpGuarantee, Mechanism, Noise};
 use covey_shared::secagg::{Keys, Roster};
 use covey_shared::statistics::Survey;
 use covey_shared::training::{Loss, Training};
@@ -124,12 +124,12 @@ fn mark(mark: Mark) -> Value {
     json!({ "version": mark.version, "digest": hex(mark.digest.0) })
 }
 
-fn promise(promise: Promise) -> Value {
+fn guarantee(guarantee: DpGuarantee) -> Value {
     json!({
-        "cost": promise.cost,
-        "delta": promise.delta,
-        "max_participations": promise.max_participations,
-        "central": promise.mechanism == Mechanism::Central,
+        "cost": guarantee.cost,
+        "delta": guarantee.delta,
+        "max_participations": guarantee.max_participations,
+        "central": guarantee.mechanism == Mechanism::Central,
     })
 }
 
@@ -140,7 +140,7 @@ fn survey(survey: &Survey) -> Value {
         "max_strings": survey.strings.capacity,
         "max_string_bytes": survey.strings.bytes,
         "heartbeat_ms": survey.heartbeat.as_millis() as u64,
-        "privacy": survey.privacy.map(promise),
+        "privacy": survey.privacy.map(guarantee),
     })
 }
 
@@ -189,7 +189,7 @@ fn plan(plan: &Plan) -> Value {
         "heartbeat_ms": plan.heartbeat.as_millis() as u64,
     });
     let scoring = plan.scoring.map(|s| json!({ "classes": s.classes(), "bins": s.bins() }));
-    with(fields, json!({ "scoring": scoring, "privacy": plan.privacy.map(promise) }))
+    with(fields, json!({ "scoring": scoring, "privacy": plan.privacy.map(guarantee) }))
 }
 
 fn encoding(encoding: Encoding) -> Value {

@@ -1,7 +1,7 @@
 //! Noised updates, and what a participation costs.
 
 use covey_shared::encoding::{Contribution, Failure};
-use covey_shared::privacy::{Promise, epsilon};
+use covey_shared::privacy::{DpGuarantee, epsilon};
 use covey_shared::secagg::{Fraction, Sizing};
 use covey_shared::staleness::discount;
 
@@ -34,8 +34,8 @@ pub fn check_costs() {
         let collusion = Fraction::percent(count(&case["collusion_percent"]) as u8);
         let (encoding, delta) = (encoding(&case["encoding"]), real(&case["delta"]));
         let mechanism = encoding.noise().unwrap().mechanism;
-        let promise = Promise { mechanism, cost: 0.0, delta, max_participations: 1 };
-        let cost = promise.as_kept(encoding, sizing, collusion).unwrap().cost;
+        let guarantee = DpGuarantee { mechanism, cost: 0.0, delta, max_participations: 1 };
+        let cost = guarantee.as_kept(encoding, sizing, collusion).unwrap().cost;
         assert_close(cost, &case["cost"], &case);
         for after in list(&case["epsilons"]) {
             assert_close(

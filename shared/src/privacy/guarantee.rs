@@ -1,10 +1,10 @@
-//! What a task promises its clients, and what an app demands of it.
+//! The differential privacy that a task guarantees its clients, and that an app requires of it.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Mechanism, epsilon};
 use crate::encoding::Encoding;
-use crate::secagg::client::Objection;
+use crate::secagg::client::Violation;
 use crate::secagg::{Fraction, Sizing};
 
 /// Platforms' logarithms differ in the last bits, which must not decide a refusal.
@@ -12,7 +12,7 @@ const SLACK: f64 = 1.0 + 1e-9;
 
 /// A task's privacy, as a plan states it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Promise {
+pub struct DpGuarantee {
     pub mechanism: Mechanism,
     /// Of one participation.
     pub cost: f64,
@@ -20,7 +20,7 @@ pub struct Promise {
     pub max_participations: u32,
 }
 
-impl Promise {
+impl DpGuarantee {
     pub(crate) fn is_valid(self) -> bool {
         self.cost > 0.0 && self.delta > 0.0 && self.delta < 1.0
     }
@@ -30,7 +30,7 @@ impl Promise {
         epsilon(self.cost * f64::from(self.max_participations), self.delta)
     }
 
-    /// The promise as a sealed cohort keeps it, if this share of the cohort tells the aggregator
+    /// The guarantee as a sealed cohort keeps it, if this share of the cohort tells the aggregator
     /// its noise. It rests on nothing but the noise that the client is to add, and the roster.
     pub fn as_kept(self, encoding: Encoding, sizing: Sizing, collusion: Fraction) -> Option<Self> {
         let noise = encoding.noise().filter(|noise| noise.mechanism == self.mechanism)?;
@@ -46,7 +46,7 @@ impl Promise {
 
 /// The weakest differential privacy that an app accepts.
 #[derive(Clone, Copy, Debug)]
-pub struct Demand {
+pub struct DpPolicy {
     /// Over all of the client's participations in a task.
     pub max_epsilon: f64,
     pub max_delta: f64,
@@ -56,33 +56,34 @@ pub struct Demand {
     pub is_stated: bool,
 }
 
-impl Demand {
+impl DpPolicy {
     pub fn new(max_epsilon: f64) -> Self {
         Self { max_epsilon, max_delta: 1e-5, allow_central: false, is_stated: true }
     }
 
-    pub fn check(self, promise: Option<Promise>) -> Result<(), Objection> {
-        let promise = promise.ok_or(Objection::NoNoise)?;
-        if promise.mechanism == Mechanism::Central && !self.allow_central {
-            return Err(Objection::CentralNoise);
+    pub fn check(self, guarantee: Option<DpGuarantee>) -> Result<(), Violation> {
+        let guarantee = guarantee.ok_or(Violation::NoNoise)?;
+        if guarantee.mechanism == Mechanism::Central && !self.allow_central {
+            return Err(Violation::CentralNoise);
         }
-        self.check_epsilon(promise)
+        self.check_epsilon(guarantee)
     }
 
-    pub(crate) fn check_epsilon(self, promise: Promise) -> Result<(), Objection> {
-        let epsilon = self.epsilon(promise, promise.cost * f64::from(promise.max_participations));
+    pub(crate) fn check_epsilon(self, guarantee: DpGuarantee) -> Result<(), Violation> {
+        let epsilon =
+            self.epsilon(guarantee, guarantee.cost * f64::from(guarantee.max_participations));
         if epsilon > self.max_epsilon * SLACK {
-            return Err(Objection::LittleNoise { hundredths: (epsilon * 100.0).ceil() as u64 });
+            return Err(Violation::LittleNoise { hundredths: (epsilon * 100.0).ceil() as u64 });
         }
         Ok(())
     }
 
     /// Whether participations of this total cost are within it. The task may have changed between them.
-    pub fn affords(self, promise: Promise, cost: f64) -> bool {
-        self.epsilon(promise, cost) <= self.max_epsilon * SLACK
+    pub fn affords(self, guarantee: DpGuarantee, cost: f64) -> bool {
+        self.epsilon(guarantee, cost) <= self.max_epsilon * SLACK
     }
 
-    fn epsilon(self, promise: Promise, cost: f64) -> f64 {
-        epsilon(cost, promise.delta.min(self.max_delta))
+    fn epsilon(self, guarantee: DpGuarantee, cost: f64) -> f64 {
+        epsilon(cost, guarantee.delta.min(self.max_delta))
     }
 }

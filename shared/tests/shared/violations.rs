@@ -1,7 +1,7 @@
 //! A client's side of a cohort, given one wrong message.
 
 use covey_shared::Ticket;
-use covey_shared::secagg::client::{Advertised, Masking, Objection, Policy, Shared, Uploaded};
+use covey_shared::secagg::client::{Advertised, Masking, Policy, Shared, Uploaded, Violation};
 use covey_shared::secagg::{Delivery, Fraction, Keys, Mask, RevealedShare, Roster, Sizing, Step};
 use covey_shared::vector::{Layout, Vector};
 use static_assertions::assert_not_impl_any;
@@ -19,11 +19,11 @@ assert_not_impl_any!(RevealedShare: std::fmt::Debug);
 assert_not_impl_any!(Ticket: std::fmt::Debug);
 assert_not_impl_any!(Vector: std::fmt::Debug);
 
-fn object_to_roster(
+fn roster_violation(
     count: usize,
     policy: Policy,
     alter: impl Fn(&mut Roster),
-) -> Option<Objection> {
+) -> Option<Violation> {
     let mut cohort = Harness::new(count, 1);
     let mut roster = cohort.roster(0);
     alter(&mut roster);
@@ -34,42 +34,45 @@ fn object_to_roster(
 #[test]
 fn a_client_checks_its_roster() {
     let usual = Policy::default();
-    let object = |alter: fn(&mut Roster)| object_to_roster(10, usual, alter);
-    assert_eq!(object(|_| ()), None);
+    let violation_of = |alter: fn(&mut Roster)| roster_violation(10, usual, alter);
+    assert_eq!(violation_of(|_| ()), None);
     assert_eq!(
-        object(|roster| roster.sizing = Sizing::new(10, 9, 5, 3).unwrap()),
-        Some(Objection::WeakThreshold)
+        violation_of(|roster| roster.sizing = Sizing::new(10, 9, 5, 3).unwrap()),
+        Some(Violation::WeakThreshold)
     );
-    assert_eq!(object(|roster| roster.peers.truncate(8)), Some(Objection::WrongNeighbours));
+    assert_eq!(violation_of(|roster| roster.peers.truncate(8)), Some(Violation::WrongNeighbours));
     assert_eq!(
-        object(|roster| roster.peers[1].id = roster.peers[0].id),
-        Some(Objection::WrongNeighbours)
+        violation_of(|roster| roster.peers[1].id = roster.peers[0].id),
+        Some(Violation::WrongNeighbours)
     );
-    assert_eq!(object(|roster| roster.id = u32::MAX), Some(Objection::WrongNeighbours));
+    assert_eq!(violation_of(|roster| roster.id = u32::MAX), Some(Violation::WrongNeighbours));
     assert_eq!(
-        object(|roster| roster.peers[1].keys = roster.peers[0].keys),
-        Some(Objection::RepeatedKey)
+        violation_of(|roster| roster.peers[1].keys = roster.peers[0].keys),
+        Some(Violation::RepeatedKey)
     );
 
-    assert_eq!(object(|roster| roster.peers[0].id = roster.id), Some(Objection::WrongNeighbours));
     assert_eq!(
-        object(|roster| {
+        violation_of(|roster| roster.peers[0].id = roster.id),
+        Some(Violation::WrongNeighbours)
+    );
+    assert_eq!(
+        violation_of(|roster| {
             let [channel, _] = roster.peers[0].keys.to_bytes();
             roster.peers[0].keys = Keys::from_bytes(&channel, &channel).unwrap();
         }),
-        Some(Objection::RepeatedKey)
+        Some(Violation::RepeatedKey)
     );
 
     let narrower_ring = |roster: &mut Roster| roster.sizing = Sizing::new(100, 20, 6, 30).unwrap();
-    assert_eq!(object_to_roster(100, usual, narrower_ring), Some(Objection::WeakThreshold));
+    assert_eq!(roster_violation(100, usual, narrower_ring), Some(Violation::WeakThreshold));
     let weaker_ring = |roster: &mut Roster| roster.sizing = Sizing::new(100, 28, 5, 30).unwrap();
-    assert_eq!(object_to_roster(100, usual, weaker_ring), Some(Objection::WeakThreshold));
+    assert_eq!(roster_violation(100, usual, weaker_ring), Some(Violation::WeakThreshold));
     let wary = Policy { min_collusion: Fraction::percent(40), ..usual };
-    assert_eq!(object_to_roster(10, wary, |_| ()), Some(Objection::WeakThreshold));
+    assert_eq!(roster_violation(10, wary, |_| ()), Some(Violation::WeakThreshold));
     let sociable = Policy { min_clients: 8, ..usual };
     assert_eq!(
-        object_to_roster(10, sociable, |_| ()),
-        Some(Objection::SmallCohort { clients: 7, wanted: 8 })
+        roster_violation(10, sociable, |_| ()),
+        Some(Violation::SmallCohort { clients: 7, wanted: 8 })
     );
 }
 
@@ -77,17 +80,20 @@ fn a_client_checks_its_roster() {
 fn a_client_checks_its_inbox() {
     let mut cohort = Harness::new(10, 1);
     cohort.step(Step::Share, 0..10);
-    let mut object = |i: usize, values, alter: fn(&mut Vec<Delivery>)| {
+    let mut violation_of = |i: usize, values, alter: fn(&mut Vec<Delivery>)| {
         let mut inbox = cohort.inbox(i);
         alter(&mut inbox);
         let input = Vector::zeros(Layout { values, ..cohort.terms.layout });
         cohort.clients[i].shared.take().unwrap().mask(&inbox, input).err()
     };
-    assert_eq!(object(0, 10, |inbox| inbox.truncate(6)), None);
-    assert_eq!(object(1, 10, |inbox| inbox.truncate(5)), Some(Objection::TooFewNeighbours));
-    assert_eq!(object(2, 10, |inbox| inbox[8].sender = 10), Some(Objection::UnknownSender));
-    assert_eq!(object(3, 10, |inbox| inbox[1] = inbox[0].clone()), Some(Objection::UnknownSender));
-    assert_eq!(object(4, 11, |_| ()), Some(Objection::WrongLength));
+    assert_eq!(violation_of(0, 10, |inbox| inbox.truncate(6)), None);
+    assert_eq!(violation_of(1, 10, |inbox| inbox.truncate(5)), Some(Violation::TooFewNeighbours));
+    assert_eq!(violation_of(2, 10, |inbox| inbox[8].sender = 10), Some(Violation::UnknownSender));
+    assert_eq!(
+        violation_of(3, 10, |inbox| inbox[1] = inbox[0].clone()),
+        Some(Violation::UnknownSender)
+    );
+    assert_eq!(violation_of(4, 11, |_| ()), Some(Violation::WrongLength));
 }
 
 #[test]
@@ -95,16 +101,19 @@ fn a_client_checks_its_dropout_list() {
     let mut cohort = Harness::new(10, 1);
     cohort.step(Step::Share, 0..10);
     cohort.step(Step::Upload, 0..10);
-    let mut object = |i: usize, list: fn(u32, &[u32]) -> Vec<u32>| {
+    let mut violation_of = |i: usize, list: fn(u32, &[u32]) -> Vec<u32>| {
         let roster = cohort.roster(i);
         let others: Vec<u32> = roster.peers.iter().map(|peer| peer.id).collect();
         cohort.clients[i].uploaded.take().unwrap().unmask(&list(roster.id, &others)).err()
     };
-    assert_eq!(object(0, |_, others| others[..3].to_vec()), None);
-    assert_eq!(object(1, |_, others| others[..4].to_vec()), Some(Objection::TooFewNeighbours));
-    assert_eq!(object(2, |me, _| vec![me]), Some(Objection::UnknownDropout));
-    assert_eq!(object(3, |_, _| vec![10]), Some(Objection::UnknownDropout));
-    assert_eq!(object(4, |_, others| vec![others[0]; 2]), Some(Objection::UnknownDropout));
+    assert_eq!(violation_of(0, |_, others| others[..3].to_vec()), None);
+    assert_eq!(
+        violation_of(1, |_, others| others[..4].to_vec()),
+        Some(Violation::TooFewNeighbours)
+    );
+    assert_eq!(violation_of(2, |me, _| vec![me]), Some(Violation::UnknownDropout));
+    assert_eq!(violation_of(3, |_, _| vec![10]), Some(Violation::UnknownDropout));
+    assert_eq!(violation_of(4, |_, others| vec![others[0]; 2]), Some(Violation::UnknownDropout));
 }
 
 #[test]
@@ -113,7 +122,7 @@ fn a_client_refuses_its_own_keys_as_a_neighbours() {
     let (terms, mut roster) = (cohort.terms, cohort.roster(0));
     let itself = cohort.roster(1).peers.into_iter().find(|peer| peer.id == roster.id);
     roster.peers[0].keys = itself.unwrap().keys;
-    assert_eq!(cohort.deal(0, &terms, &roster, &Policy::default()), Err(Objection::RepeatedKey));
+    assert_eq!(cohort.deal(0, &terms, &roster, &Policy::default()), Err(Violation::RepeatedKey));
 }
 
 #[test]
@@ -122,8 +131,8 @@ fn a_dropout_list_may_not_name_a_neighbour_that_never_shared() {
     let absent = cohort.roster(9).id;
     cohort.step(Step::Share, 0..9);
     cohort.step(Step::Upload, 0..9);
-    let objection = cohort.clients[0].uploaded.take().unwrap().unmask(&[absent]).err();
-    assert_eq!(objection, Some(Objection::UnknownDropout));
+    let violation = cohort.clients[0].uploaded.take().unwrap().unmask(&[absent]).err();
+    assert_eq!(violation, Some(Violation::UnknownDropout));
 }
 
 #[test]
@@ -131,15 +140,15 @@ fn on_the_ring_a_client_does_not_count_itself_toward_the_threshold() {
     let mut cohort = Harness::with_sizing(small_ring());
     let threshold = small_ring().threshold() as usize;
     cohort.step(Step::Share, 0..cohort.clients.len());
-    let mut object = |i: usize, senders: usize, dropouts: usize| {
+    let mut violation_of = |i: usize, senders: usize, dropouts: usize| {
         let (inbox, input) = (cohort.inbox(i), cohort.one_hot(i));
         let masking = cohort.clients[i].shared.take().unwrap().mask(&inbox[..senders], input)?;
         let dropped: Vec<u32> = inbox[..dropouts].iter().map(|each| each.sender).collect();
         masking.finish().0.unmask(&dropped).map(|reveal| reveal.len())
     };
-    assert_eq!(object(0, threshold + 1, 1), Ok(threshold + 1));
-    assert_eq!(object(1, threshold + 1, 2), Err(Objection::TooFewNeighbours));
-    assert_eq!(object(2, threshold - 1, 0), Err(Objection::TooFewNeighbours));
+    assert_eq!(violation_of(0, threshold + 1, 1), Ok(threshold + 1));
+    assert_eq!(violation_of(1, threshold + 1, 2), Err(Violation::TooFewNeighbours));
+    assert_eq!(violation_of(2, threshold - 1, 0), Err(Violation::TooFewNeighbours));
 }
 
 #[test]
