@@ -79,7 +79,7 @@ function cell(value: unknown): Cell {
 /** A report keeps its lists, and its integers and booleans as they are, since they may be keys. */
 function reported(value: unknown, isItem?: unknown): unknown {
   if (isList(value) && isItem === undefined) return Array.from(value, reported);
-  // The clerk refuses an object if its column is in use.
+  // The statistics encoder refuses an object if its column is in use.
   return Object(value) === value || typeof value === "symbol" ? {} : (value ?? undefined);
 }
 

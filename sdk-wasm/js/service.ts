@@ -1,7 +1,7 @@
 /** Runs calls on the wasm module. */
 
 import { VersionCache } from "./cache.js";
-import { clerk } from "./clerk.js";
+import { statisticsEncoder } from "./statistics-encoder.js";
 import { insist, result, transact, type Mode } from "./database.js";
 import { CoveyError, describe } from "./error.js";
 import { receive } from "./examples.js";
@@ -151,11 +151,11 @@ export function serve(
           const data = receive(() => ask("data"));
           const asked = {
             ...options,
-            clerk: options.work === "report" && clerk(data),
+            encoder: options.work === "report" && statisticsEncoder(data),
           };
           const training = client.train(task, data, asked, gate, stopper.take(), report);
           const ended = (await training) as TrainResult;
-          if (asked.clerk && asked.clerk.fault) throw asked.clerk.fault;
+          if (asked.encoder && asked.encoder.fault) throw asked.encoder.fault;
           return ended;
         });
       }),

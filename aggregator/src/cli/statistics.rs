@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use covey_shared::CohortId;
 use covey_shared::privacy::Calibration;
-use covey_shared::statistics::Form;
+use covey_shared::statistics::StatisticsQuery;
 use covey_shared::task::{Kind, Operator, Statistics, Task};
 use covey_shared::weights::Shape;
 use indicatif::DecimalBytes;
@@ -18,7 +18,7 @@ use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Remote, cell, printable, table, word};
 use crate::admin::replies::WindowList;
-use crate::statistics::{Inquiry, Results, Summary, no_statistics};
+use crate::statistics::{Results, StatisticsJob, Summary, no_statistics};
 use crate::warnings;
 
 /// More elements of an array, or bins of a histogram, are left to the JSON.
@@ -58,12 +58,12 @@ struct Resolution<'a> {
 
 pub fn check(task: &Task, has_tokens: bool, output: Output) -> Result<()> {
     let statistics = task.statistics.as_ref().ok_or_else(|| no_statistics(task))?;
-    let (clients, form) = (task.round.clients, Form::of(statistics));
+    let (clients, query) = (task.round.clients, StatisticsQuery::of(statistics));
     let sizing = task.sizing(clients).expect("a valid task has a graph for each size");
     let calibration = Calibration::of(task, &Shape::NONE)?;
-    let inquiry = Inquiry::of(Arc::new(task.clone()), 1).expect("it has statistics");
-    let census = inquiry.census(0, CohortId([0; 16]), clients);
-    let fields = statistics.fields.iter().zip(&form.measures).map(|((name, field), measure)| {
+    let job = StatisticsJob::of(Arc::new(task.clone()), 1).expect("it has statistics");
+    let spec = job.spec(0, CohortId([0; 16]), clients);
+    let fields = statistics.fields.iter().zip(&query.measures).map(|((name, field), measure)| {
         let is_rounded = field.kind == Kind::Float && field.range.is_some();
         Resolution {
             name,
@@ -81,9 +81,9 @@ pub fn check(task: &Task, has_tokens: bool, output: Output) -> Result<()> {
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),
         min_survivors: sizing.min_survivors(),
-        upload_bytes: census.layout().upload_bytes(),
+        upload_bytes: spec.layout().upload_bytes(),
         privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
-        noise: census.count_variance(&form, clients).map(f64::sqrt),
+        noise: spec.count_variance(&query, clients).map(f64::sqrt),
         elsewhere: Elsewhere::new(task, calibration),
         task,
     };

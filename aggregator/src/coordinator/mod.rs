@@ -35,7 +35,7 @@ use crate::rounds::{
     Charter, Event, Halt, Lobby, Purpose, Response, Rounds, Sittings, Topic, Turnout,
     unknown_cohort,
 };
-use crate::statistics::Inquiry;
+use crate::statistics::StatisticsJob;
 use crate::store::StoredTask;
 
 pub struct Coordinator {
@@ -46,7 +46,7 @@ pub struct Coordinator {
     /// Whoever needs both locks takes `rounds` first.
     sittings: Mutex<Sittings>,
     /// In a task that has no model.
-    inquiry: Option<Arc<Inquiry>>,
+    statistics: Option<Arc<StatisticsJob>>,
     /// By the digest of a graph.
     last_scoring: tokio::sync::Mutex<Option<(Digest, Scoring)>>,
     epoch: Instant,
@@ -80,7 +80,7 @@ impl Coordinator {
         }
         Ok(Self {
             sittings: Mutex::new(Sittings::new(stored.task.clone(), rng())),
-            inquiry: Inquiry::of(stored.task.clone(), latest.head.run).map(Arc::new),
+            statistics: StatisticsJob::of(stored.task.clone(), latest.head.run).map(Arc::new),
             last_scoring: Default::default(),
             cluster,
             stored,
@@ -135,7 +135,7 @@ impl Coordinator {
                 let (mut sittings, now) = (self.sittings(), self.epoch.elapsed());
                 sittings.settle(|id| view.is_running(id));
                 let (latest, left) =
-                    self.inquiry.as_ref().map_or((latest, None), |own| own.window());
+                    self.statistics.as_ref().map_or((latest, None), |own| own.window());
                 for charter in sittings.advance(latest, now) {
                     let _ = charters.send(charter);
                 }
@@ -175,7 +175,7 @@ impl Coordinator {
     }
 
     pub fn crowd(&self) -> Crowd {
-        if self.inquiry.is_some() { self.sittings().crowd() } else { self.rounds().crowd() }
+        if self.statistics.is_some() { self.sittings().crowd() } else { self.rounds().crowd() }
     }
 
     /// Applies a request to the state machine, with the time.

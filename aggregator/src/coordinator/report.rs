@@ -16,9 +16,9 @@ impl Coordinator {
         application: Application<'_>,
     ) -> Result<Reply, Refusal> {
         let task = &self.stored.task;
-        let inquiry = self.inquiry.as_ref().ok_or_else(|| no_statistics(task))?;
+        let job = self.statistics.as_ref().ok_or_else(|| no_statistics(task))?;
         check_schema(task, application.schema)?;
-        let (open, _) = inquiry.window();
+        let (open, _) = job.window();
         if self.stored.paused {
             return Ok(Reply::Closed { reason: "paused".into(), version: open });
         }
@@ -27,12 +27,12 @@ impl Coordinator {
         }
         let admitted = self.apply_to_sittings(|all, now| {
             let window = all.admit(ticket, Some(open), open, now)?;
-            window.inspect(|&window| all.open(window, Matter::Report(inquiry.clone())));
+            window.inspect(|&window| all.open(window, Matter::Report(job.clone())));
             Ok::<_, Refusal>(window)
         });
         let Some(window) = admitted? else { return Ok(self.rounds().subject_is_busy()) };
         match self.vet_reporter(ticket, window, application).await.transpose() {
-            None => Ok(Reply::Survey(Box::new(inquiry.survey(window)))),
+            None => Ok(Reply::Survey(Box::new(job.plan(window)))),
             Some(reply) => {
                 self.sittings().leave(ticket);
                 reply

@@ -10,7 +10,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Basis;
-use crate::statistics::Census;
+use crate::statistics::StatisticsSpec;
 
 #[derive(Serialize, Deserialize)]
 pub struct Charter {
@@ -27,7 +27,7 @@ pub struct Charter {
 pub enum Purpose {
     Train(Basis),
     Evaluate(Exam),
-    Report(Census),
+    Report(StatisticsSpec),
 }
 
 impl Purpose {
@@ -36,7 +36,7 @@ impl Purpose {
         match self {
             Self::Train(basis) => basis.model.version,
             Self::Evaluate(exam) => exam.version,
-            Self::Report(census) => census.window,
+            Self::Report(spec) => spec.window,
         }
     }
 }

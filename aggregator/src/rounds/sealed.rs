@@ -16,14 +16,14 @@ use rand::CryptoRng;
 use super::requests::left_out;
 use super::{Charter, Exam, Member, Purpose, Response};
 use crate::record::{Report, seconds};
-use crate::statistics::Census;
+use crate::statistics::StatisticsSpec;
 
 /// What a cohort's integers mean, which matters only once they are summed.
 #[derive(Clone, Copy)]
 pub enum Content {
     Update(Encoding),
     Scores(Exam),
-    Report(Census),
+    Report(StatisticsSpec),
 }
 
 impl Content {
@@ -31,7 +31,7 @@ impl Content {
         match self {
             Self::Update(encoding) => encoding.layout(),
             Self::Scores(exam) => exam.scoring.layout(),
-            Self::Report(census) => census.layout(),
+            Self::Report(spec) => spec.layout(),
         }
     }
 
@@ -40,7 +40,7 @@ impl Content {
         match self {
             Self::Update(encoding) => Some(encoding),
             Self::Scores(_) => None,
-            Self::Report(census) => census.encoding(),
+            Self::Report(spec) => spec.encoding(),
         }
     }
 }
@@ -95,7 +95,7 @@ impl Sealed {
                 (Content::Update(encoding), subject, task.secure)
             }
             Purpose::Evaluate(exam) => (Content::Scores(exam), exam.subject, exam.secure),
-            Purpose::Report(census) => (Content::Report(census), census.subject, census.secure),
+            Purpose::Report(spec) => (Content::Report(spec), spec.subject, spec.secure),
         };
         let sizing = secure.sizing(size)?;
         let terms = Terms { cohort: id, subject, layout: content.layout() };

@@ -20,7 +20,7 @@ use super::{
     Charter, Exam, LIVELY_LOBBY, Member, Purpose, Response, Topic, hold_time, unknown_cohort,
 };
 use crate::record::Crowd;
-use crate::statistics::Inquiry;
+use crate::statistics::StatisticsJob;
 
 /// Past either, a client is told to come back.
 const MOST_PLACES: usize = 100_000;
@@ -52,7 +52,7 @@ struct Place {
 /// What the clients of a lobby are to sum.
 pub enum Matter {
     Scores(ModelInfo, Scoring),
-    Report(Arc<Inquiry>),
+    Report(Arc<StatisticsJob>),
 }
 
 struct Sitting {
@@ -382,8 +382,8 @@ impl Sittings {
                 subject: scoring.subject(&self.task.name, &model, &self.task.train),
                 secure: self.task.secure,
             }),
-            Matter::Report(inquiry) => {
-                Purpose::Report(inquiry.census(version, lobby.id, clients.len() as u32))
+            Matter::Report(job) => {
+                Purpose::Report(job.spec(version, lobby.id, clients.len() as u32))
             }
         };
         let member = |(ticket, _, advert): (Ticket, _, _)| {

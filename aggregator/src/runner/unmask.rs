@@ -52,10 +52,10 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
             Content::Scores(exam) => {
                 return Ok(Sum::Scores(exam, Totals::read(exam.scoring, &sum, report.uploaded)));
             }
-            Content::Report(census) => {
+            Content::Report(spec) => {
                 let settings = stored.task.statistics.as_ref().ok_or("the task has a model")?;
-                let totals = statistics::Totals::read(settings, &census, &sum, report.uploaded);
-                return Ok(Sum::Report(census, totals));
+                let totals = statistics::Totals::read(settings, &spec, &sum, report.uploaded);
+                return Ok(Sum::Report(spec, totals));
             }
         };
         let statistics = stored.shape.statistics();

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use covey_shared::encoding::{Encoding, Scale, Sketch};
 use covey_shared::privacy::{Calibration, Mechanism, Noise};
-use covey_shared::statistics::{Form, Strings, Survey};
+use covey_shared::statistics::{StatisticsPlan, StatisticsQuery, Strings};
 use covey_shared::task::{Period, Secure, Task};
 use covey_shared::vector::Layout;
 use covey_shared::weights::Shape;
@@ -41,32 +41,32 @@ pub fn no_statistics(task: &Task) -> Refusal {
 }
 
 /// What one run of a task asks, under its present settings.
-pub struct Inquiry {
+pub struct StatisticsJob {
     task: Arc<Task>,
     run: u32,
     period: Option<Period>,
     calibration: Option<Calibration>,
     numbers: u32,
     /// Of the first window.
-    survey: Survey,
+    plan: StatisticsPlan,
 }
 
-impl Inquiry {
+impl StatisticsJob {
     /// `None` for a task that has a model. The task must have passed its checks.
     pub fn of(task: Arc<Task>, run: u32) -> Option<Self> {
         let statistics = task.statistics.as_ref()?;
-        let form = Form::of(statistics);
+        let query = StatisticsQuery::of(statistics);
         let calibration = Calibration::of(&task, &Shape::NONE).expect("its noise was checked");
-        let survey = Survey {
+        let plan = StatisticsPlan {
             window: 0,
-            form: form.to_json(),
+            query: query.to_json(),
             strings: statistics.strings(),
             heartbeat: task.round.step_timeout / 3,
             privacy: calibration.map(Calibration::guarantee),
             sizes: Some(task.evaluation_sizes()),
         };
-        let (period, numbers) = (statistics.window, form.numbers() as u32);
-        Some(Self { task, run, period, calibration, numbers, survey })
+        let (period, numbers) = (statistics.window, query.numbers() as u32);
+        Some(Self { task, run, period, calibration, numbers, plan })
     }
 
     /// The open window, and how much is left of it. Windows are counted from 1970.
@@ -77,20 +77,20 @@ impl Inquiry {
         (window, Some((period * (window + 1)).saturating_sub(now)))
     }
 
-    pub fn survey(&self, window: u32) -> Survey {
-        Survey { window, ..self.survey.clone() }
+    pub fn plan(&self, window: u32) -> StatisticsPlan {
+        StatisticsPlan { window, ..self.plan.clone() }
     }
 
-    pub fn census(&self, window: u32, cohort: CohortId, clients: u32) -> Census {
+    pub fn spec(&self, window: u32, cohort: CohortId, clients: u32) -> StatisticsSpec {
         let noised = self.calibration.map(|noise| noise.encoding(Scale::FIRST, cohort, clients));
-        Census {
+        StatisticsSpec {
             run: self.run,
             window,
             cohort,
-            subject: self.survey(window).subject(&self.task.name, noised),
+            subject: self.plan(window).subject(&self.task.name, noised),
             secure: self.task.secure,
             numbers: self.numbers,
-            strings: self.survey.strings,
+            strings: self.plan.strings,
             noise: noised.and_then(Encoding::noise),
         }
     }
@@ -98,7 +98,7 @@ impl Inquiry {
 
 /// How one cohort reports. New settings do not wait for such a cohort, so it has its own.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Census {
+pub struct StatisticsSpec {
     pub run: u32,
     pub window: u32,
     cohort: CohortId,
@@ -109,8 +109,8 @@ pub struct Census {
     noise: Option<Noise>,
 }
 
-impl Census {
-    /// `None` without noise. With it, the form's scales make the clipping norm 1.
+impl StatisticsSpec {
+    /// `None` without noise. With it, the query's scales make the clipping norm 1.
     pub fn encoding(&self) -> Option<Encoding> {
         let sketch = Sketch { seed: self.cohort.0, kept: self.numbers, statistics: 0 };
         Encoding::new(32, 1.0, self.numbers, Some(sketch))?.with_noise(self.noise?)
@@ -121,10 +121,10 @@ impl Census {
     }
 
     /// Of the noise in a count, when so many `clients` are in the sum.
-    pub fn count_variance(&self, form: &Form, clients: u32) -> Option<f64> {
+    pub fn count_variance(&self, query: &StatisticsQuery, clients: u32) -> Option<f64> {
         let noise = self.noise?;
         let draws = if noise.mechanism == Mechanism::Central { 1 } else { clients };
-        let count = noise.steps * form.measures.first()?.parts.first()?.scale;
+        let count = noise.steps * query.measures.first()?.parts.first()?.scale;
         Some(f64::from(draws) * noise.variance / (count * count))
     }
 }

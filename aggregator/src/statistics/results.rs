@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use covey_shared::statistics::{Form, Measure};
+use covey_shared::statistics::{Measure, StatisticsQuery};
 use covey_shared::task::{Field, Operator, Period, Statistics};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -115,14 +115,15 @@ impl Results {
 
 impl Totals {
     pub fn results(&self, statistics: &Statistics, run: u32, window: u32) -> Results {
-        let (form, mut start, mut fields) = (Form::of(statistics), 0, BTreeMap::new());
-        for ((name, field), measure) in statistics.fields.iter().zip(&form.measures) {
+        let (query, mut start, mut fields) = (StatisticsQuery::of(statistics), 0, BTreeMap::new());
+        for ((name, field), measure) in statistics.fields.iter().zip(&query.measures) {
             let size = measure.elements() * measure.cell_totals();
             let places = Vec::from_iter((0..measure.groups).map(|group| start + group * size));
             start += measure.groups * size;
             let of_key =
                 |(key, &place): (&String, _)| (key.clone(), self.summary(field, measure, &[place]));
-            let by = measure.by.map(|by| form.keys[by].1.iter().zip(&places).map(of_key).collect());
+            let by =
+                measure.by.map(|by| query.keys[by].1.iter().zip(&places).map(of_key).collect());
             let (edges, resolution) = Cell::grid(field, measure);
             let whole = self.summary(field, measure, &places);
             fields.insert(name.clone(), Summary { by, edges, resolution, ..whole });

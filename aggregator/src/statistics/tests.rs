@@ -25,15 +25,12 @@ fn any_sum_gives_results_that_can_be_stored_and_read() {
     for more in ["type = \"float\"", strings, noise] {
         let task = Arc::new(Task::from_toml(&format!("{FIELDS}{more}")).unwrap());
         let statistics = task.statistics.as_ref().unwrap();
-        let census = Inquiry::of(task.clone(), 1).unwrap().census(0, CohortId([1; 16]), 10);
+        let spec = StatisticsJob::of(task.clone(), 1).unwrap().spec(0, CohortId([1; 16]), 10);
         let mut read = || {
             let lane = || [0, 1, -1, i64::MAX, i64::MIN, rng.random()][rng.random_range(0..6)];
-            let sum = covey_shared::vector::Vector::new(
-                census.layout(),
-                std::iter::repeat_with(lane),
-                &[],
-            );
-            Totals::read(statistics, &census, &sum, 10)
+            let sum =
+                covey_shared::vector::Vector::new(spec.layout(), std::iter::repeat_with(lane), &[]);
+            Totals::read(statistics, &spec, &sum, 10)
         };
         for _ in 0..100 {
             let stored = serde_json::to_string(&read().merge(&read())).unwrap();

@@ -5,12 +5,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use covey_shared::iblt::Entry;
-use covey_shared::statistics::{Form, GROUP_BYTES, LIMB_BITS, MAX_STRINGS, Part};
+use covey_shared::statistics::{GROUP_BYTES, LIMB_BITS, MAX_STRINGS, Part, StatisticsQuery};
 use covey_shared::task::Statistics;
 use covey_shared::vector::Vector;
 use serde::{Deserialize, Serialize};
 
-use super::Census;
+use super::StatisticsSpec;
 
 /// Fills a key after its text. UTF-8 has no such byte.
 const PADDING: u8 = 0xff;
@@ -20,7 +20,7 @@ const PADDING: u8 = 0xff;
 pub struct Totals {
     pub cohorts: u32,
     pub clients: u64,
-    /// As the form lists them.
+    /// As the query lists them.
     pub(super) numbers: Vec<i128>,
     /// Of the noise in a count.
     pub(super) variance: f64,
@@ -47,21 +47,26 @@ impl Seen {
 
 impl Totals {
     /// Central noise is added here, so each sum must be read only once.
-    pub fn read(statistics: &Statistics, census: &Census, sum: &Vector, clients: u32) -> Self {
-        let form = Form::of(statistics);
+    pub fn read(
+        statistics: &Statistics,
+        spec: &StatisticsSpec,
+        sum: &Vector,
+        clients: u32,
+    ) -> Self {
+        let query = StatisticsQuery::of(statistics);
         let mut totals = Self { cohorts: 1, clients: clients.into(), ..Self::default() };
-        if let Some(encoding) = census.encoding() {
+        if let Some(encoding) = spec.encoding() {
             let scaled = encoding.decode(sum, clients, clients, &[]).map(|read| read.sum);
             let unscale = |(part, value): (Part, f64)| (value / part.scale).round() as i128;
-            totals.numbers = form.totals().zip(scaled.unwrap_or_default()).map(unscale).collect();
-            totals.variance = census.count_variance(&form, clients).unwrap_or_default();
+            totals.numbers = query.totals().zip(scaled.unwrap_or_default()).map(unscale).collect();
+            totals.variance = spec.count_variance(&query, clients).unwrap_or_default();
             return totals;
         }
         let mut lanes = sum.values();
         let mut next = || i128::from(lanes.next().unwrap_or(0));
         let join = |part: Part| next() + if part.wide { next() << LIMB_BITS } else { 0 };
-        totals.numbers = form.totals().map(join).collect();
-        match census.strings.table(census.cohort).map(|table| table.peel(lanes.collect())) {
+        totals.numbers = query.totals().map(join).collect();
+        match spec.strings.table(spec.cohort).map(|table| table.peel(lanes.collect())) {
             Some(Ok(entries)) => entries.iter().for_each(|entry| _ = totals.note(entry)),
             Some(Err(_)) => totals.unread = 1,
             None => {}

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::record::{Report, timestamp};
 use crate::rounds::{Charter, Exam, Member, Purpose};
-use crate::statistics::{self, Census};
+use crate::statistics::{self, StatisticsSpec};
 
 /// A cohort that is running, or whose sum waits for its round.
 #[derive(Clone, Debug)]
@@ -67,7 +67,7 @@ impl From<Aggregate> for NewSum {
 pub enum Sum {
     Update(NewSum),
     Scores(Exam, Totals),
-    Report(Census, statistics::Totals),
+    Report(StatisticsSpec, statistics::Totals),
 }
 
 /// How a cohort ended at its node.
@@ -198,8 +198,8 @@ impl Store {
             if !matches!(purpose, Purpose::Train(_)) {
                 evaluations::seat(transaction, name, *id, purpose.version(), members).await?;
             }
-            if let Purpose::Report(census) = purpose {
-                windows::open(transaction, name, census).await?;
+            if let Purpose::Report(spec) = purpose {
+                windows::open(transaction, name, spec).await?;
             }
         }
         Ok(transaction.commit().await?)
@@ -259,9 +259,9 @@ impl Store {
                 commit_alone(&mut transaction, task.name(), id, exam.version, uploaders).await?;
                 evaluations::add(&mut transaction, task.name(), exam, totals).await?;
             }
-            Ok(Sum::Report(census, totals)) => {
-                commit_alone(&mut transaction, task.name(), id, census.window, uploaders).await?;
-                windows::add(&mut transaction, task, census, totals).await?;
+            Ok(Sum::Report(spec, totals)) => {
+                commit_alone(&mut transaction, task.name(), id, spec.window, uploaders).await?;
+                windows::add(&mut transaction, task, spec, totals).await?;
             }
             Err((cause, false_dealers)) => {
                 subjects::bar(&mut transaction, task.name(), &subjects_of(false_dealers)).await?;

@@ -7,14 +7,14 @@ use futures_util::TryStreamExt;
 
 use super::failures::insert_failure;
 use super::{Page, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json};
-use crate::statistics::{Census, Results, Totals};
+use crate::statistics::{Results, StatisticsSpec, Totals};
 
 /// Forgets who reported before the last two earlier windows that have totals. Their numbers say
 /// nothing of their age: the clock may be wrong just now, and go back to one of them.
 pub(super) async fn open(
     transaction: &mut Transaction,
     task: &str,
-    &Census { run, window, .. }: &Census,
+    &StatisticsSpec { run, window, .. }: &StatisticsSpec,
 ) -> Result<(), StoreError> {
     let delete = "DELETE FROM evaluators WHERE task = $1 AND version < (SELECT number FROM windows \
                   WHERE task = $1 AND run = $2 AND number < $3 ORDER BY number DESC LIMIT 1 OFFSET 1)";
@@ -34,7 +34,7 @@ pub(super) async fn reopen(transaction: &mut Transaction, task: &str) -> Result<
 pub(super) async fn add(
     transaction: &mut Transaction,
     stored: &StoredTask,
-    &Census { run, window, .. }: &Census,
+    &StatisticsSpec { run, window, .. }: &StatisticsSpec,
     totals: &Totals,
 ) -> Result<(), StoreError> {
     let (task, statistics) = (stored.name(), stored.task.statistics.as_ref());

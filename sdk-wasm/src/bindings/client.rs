@@ -11,7 +11,7 @@ use wasm_bindgen::prelude::*;
 use super::model::WasmModel;
 use super::{Stop, convert, examples};
 use crate::data::Counts;
-use crate::platform::{Cache, Clerk, Gate, Records, within};
+use crate::platform::{Cache, Gate, Records, StatisticsEncoder, within};
 use crate::progress::Reporter;
 use crate::train::Page;
 use crate::{
@@ -94,9 +94,9 @@ impl WasmClient {
             }
             Ok(data)
         };
-        let clerk: Clerk = convert::field(&settings, "clerk").unchecked_into();
-        let clerk = Some(&clerk).filter(|clerk| clerk.is_truthy());
-        let page = Page { gate: &gate, clerk, is_device: flag("exclusive") };
+        let encoder: StatisticsEncoder = convert::field(&settings, "encoder").unchecked_into();
+        let encoder = Some(&encoder).filter(|encoder| encoder.is_truthy());
+        let page = Page { gate: &gate, encoder, is_device: flag("exclusive") };
         let result =
             train::run(&self.0, &task, source, &options, Some(page), stop.0, reporter).await?;
         Ok(convert::object(&[

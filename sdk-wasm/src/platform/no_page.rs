@@ -3,17 +3,17 @@
 
 use bytes::Bytes;
 use covey_shared::Digest;
-use covey_shared::statistics::{Answers, Survey};
+use covey_shared::statistics::{Answers, StatisticsPlan};
 use covey_shared::training::Training;
 use covey_shared::wire::ModelInfo;
 
 use crate::Error;
 use crate::download::Described;
 
-pub(crate) enum Clerk {}
+pub(crate) enum StatisticsEncoder {}
 
-impl Clerk {
-    pub async fn answer(&self, _: &Survey) -> Result<Answers, Error> {
+impl StatisticsEncoder {
+    pub async fn answer(&self, _: &StatisticsPlan) -> Result<Answers, Error> {
         match *self {}
     }
 }

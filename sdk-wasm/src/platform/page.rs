@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use covey_shared::Digest;
-use covey_shared::statistics::{Answers, Survey};
+use covey_shared::statistics::{Answers, StatisticsPlan};
 use covey_shared::training::Training;
 use covey_shared::wire::{ModelInfo, Reply};
 use js_sys::{Array, Float64Array, Reflect, Uint8Array};
@@ -54,25 +54,25 @@ extern "C" {
         how: &str,
     );
 
-    /// From `clerk` in `js/clerk.ts`.
+    /// From `statisticsEncoder` in `js/statistics-encoder.ts`.
     #[wasm_bindgen(typescript_type = "object")]
-    pub type Clerk;
+    pub type StatisticsEncoder;
     #[wasm_bindgen(method, catch, js_name = answer)]
     async fn js_answer(
-        this: &Clerk,
-        form: &str,
+        this: &StatisticsEncoder,
+        query: &str,
         strings: u32,
         bytes: u32,
         noised: bool,
     ) -> Result<JsValue, JsValue>;
 }
 
-impl Clerk {
+impl StatisticsEncoder {
     pub(crate) async fn answer(
         &self,
-        Survey { form, strings, privacy, .. }: &Survey,
+        StatisticsPlan { query, strings, privacy, .. }: &StatisticsPlan,
     ) -> Result<Answers, Error> {
-        let parts = self.js_answer(form, strings.capacity, strings.bytes, privacy.is_some()).await;
+        let parts = self.js_answer(query, strings.capacity, strings.bytes, privacy.is_some()).await;
         let parts: Array = parts.map_err(rejection)?.unchecked_into();
         let floats = |at| parts.get(at).unchecked_into::<Float64Array>().to_vec();
         Ok(Answers {

@@ -8,7 +8,7 @@ mod mark;
 mod materials;
 mod notes;
 mod place;
-mod respondent;
+mod statistics;
 mod trainer;
 mod update;
 mod visit;
@@ -24,11 +24,11 @@ pub use self::evaluator::Evaluation;
 use self::evaluator::Evaluator;
 use self::materials::Materials;
 pub use self::materials::{Source, Wanted};
-use self::respondent::Respondent;
+use self::statistics::StatisticsReporter;
 use self::trainer::Trainer;
 use self::visit::Visit;
 use self::work::Work;
-use crate::platform::{self, Clerk, Gate};
+use crate::platform::{self, Gate, StatisticsEncoder};
 use crate::progress::Reporter;
 use crate::transport::Endpoint;
 use crate::{Client, Error};
@@ -95,7 +95,7 @@ impl From<Error> for Exit {
 pub(crate) struct Page<'a> {
     pub gate: &'a Gate,
     /// Makes the call report statistics.
-    pub clerk: Option<&'a Clerk>,
+    pub encoder: Option<&'a StatisticsEncoder>,
     /// As in [`Evaluation`].
     pub is_device: bool,
 }
@@ -120,8 +120,8 @@ pub(crate) async fn run(
     let materials = || Materials::new(client, endpoint, source);
     let device = Device { client, task, is_device: page.is_none_or(|page| page.is_device) };
     let work = match (page, options.evaluate) {
-        (Some(Page { clerk: Some(clerk), .. }), _) => {
-            Work::Report(Respondent { device, clerk, rng, answered: None })
+        (Some(Page { encoder: Some(encoder), .. }), _) => {
+            Work::Report(StatisticsReporter { device, encoder, rng, answered: None })
         }
         (_, Some(wanted)) => Work::Evaluate(Evaluator::new(materials(), wanted)),
         (_, None) => Work::Train(Trainer::new(materials(), options, rng)),

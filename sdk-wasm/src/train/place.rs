@@ -63,7 +63,7 @@ impl Place<'_> {
             sleep(pace.max(FASTEST_HEARTBEAT)).await;
             match (self.admission().await?, plan) {
                 (Reply::Plan(current), Reply::Plan(plan)) if current == *plan => {}
-                (Reply::Survey(current), Reply::Survey(survey)) if current == *survey => {}
+                (Reply::Survey(current), Reply::Survey(plan)) if current == *plan => {}
                 (news, _) => return Ok(news),
             }
         }

@@ -331,7 +331,7 @@ impl<'a, S: Source> Visit<'a, S> {
                 Reply::Plan(ref plan) => {
                     (plan.model.version, plan.offer(evaluates), plan.heartbeat)
                 }
-                Reply::Survey(ref survey) => (survey.window, survey.offer(), survey.heartbeat),
+                Reply::Survey(ref plan) => (plan.window, plan.offer(), plan.heartbeat),
                 Reply::Closed { reason, version } => {
                     self.version = version;
                     return Err(Exit::Over(reason));

@@ -8,7 +8,7 @@ use covey_shared::wire::{Reply, Request};
 
 use super::evaluator::Evaluator;
 use super::materials::Source;
-use super::respondent::Respondent;
+use super::statistics::StatisticsReporter;
 use super::trainer::Trainer;
 use crate::Error;
 use crate::progress::Reporter;
@@ -26,7 +26,7 @@ pub(super) struct Input {
 pub(super) enum Work<'a, S: Source> {
     Train(Trainer<'a, S>),
     Evaluate(Evaluator<'a, S>),
-    Report(Respondent<'a>),
+    Report(StatisticsReporter<'a>),
 }
 
 impl<'a, S: Source> Work<'a, S> {
@@ -57,7 +57,7 @@ impl<'a, S: Source> Work<'a, S> {
         match (self, plan) {
             (Self::Train(trainer), Reply::Plan(plan)) => trainer.train(plan, reporter).await,
             (Self::Evaluate(evaluator), Reply::Plan(plan)) => evaluator.score(plan, reporter).await,
-            (Self::Report(respondent), Reply::Survey(survey)) => respondent.answer(survey).await,
+            (Self::Report(statistics), Reply::Survey(plan)) => statistics.answer(plan).await,
             _ => Err(Error::unexpected_reply("check-in")),
         }
     }
@@ -72,7 +72,7 @@ impl<'a, S: Source> Work<'a, S> {
         match (self, encoding) {
             (Self::Train(trainer), Some(encoding)) => trainer.encode(cohort, encoding, roster),
             (Self::Evaluate(evaluator), None) => Ok(evaluator.encode(cohort)),
-            (Self::Report(respondent), noised) => respondent.encode(cohort, noised),
+            (Self::Report(statistics), noised) => statistics.encode(cohort, noised),
             _ => Err(Error::unexpected_reply("advertise")),
         }
     }

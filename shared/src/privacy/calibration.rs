@@ -8,7 +8,7 @@ use super::{DpGuarantee, Mechanism, Noise};
 use crate::CohortId;
 use crate::encoding::{Encoding, Scale, Sketch, span};
 use crate::secagg::Fraction;
-use crate::statistics::Form;
+use crate::statistics::StatisticsQuery;
 use crate::task::{Task, TaskError, require};
 use crate::vector::Width;
 use crate::weights::Shape;
@@ -116,7 +116,8 @@ impl Calibration {
              use GroupNorm or LayerNorm, or list them in `train.freeze` or `train.local`",
         )?;
         let fraction = |share| Fraction::new(share).expect("the task is valid");
-        let length = task.statistics.as_ref().map_or(shape.len(), |own| Form::of(own).numbers());
+        let length =
+            task.statistics.as_ref().map_or(shape.len(), |own| StatisticsQuery::of(own).numbers());
         let mut this = Self {
             privacy,
             multiplier: privacy.noise_multiplier.unwrap_or(*NUMBERS.end()),

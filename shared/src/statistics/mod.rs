@@ -1,15 +1,16 @@
-//! Statistics as an encoding. The aggregator's [`Form`] tells a client which totals of its records
-//! to work out, and the client's [`Answers`] become lanes here. docs/protocol.md gives both.
+//! Statistics as an encoding. The aggregator's [`StatisticsQuery`] tells a client which totals of
+//! its records to work out, and the client's [`Answers`] become lanes here. docs/protocol.md gives
+//! both.
 
 #[cfg(feature = "server")]
-mod form;
+mod query;
 
 use std::time::Duration;
 
 #[cfg(feature = "server")]
-pub(crate) use form::GRID_BITS;
+pub(crate) use query::GRID_BITS;
 #[cfg(feature = "server")]
-pub use form::{Form, LIMB_BITS, LOG_UNIT, Measure, Part, Term};
+pub use query::{LIMB_BITS, LOG_UNIT, Measure, Part, StatisticsQuery, Term};
 use rand::Rng;
 use serde::{Deserialize, Serialize};
 
@@ -28,10 +29,10 @@ pub const GROUP_BYTES: usize = 4;
 
 /// What an admitted client is to report.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Survey {
+pub struct StatisticsPlan {
     pub window: u32,
-    /// A [`Form`] as JSON, which only the TypeScript layer reads.
-    pub form: String,
+    /// A [`StatisticsQuery`] as JSON, which only the TypeScript layer reads.
+    pub query: String,
     pub strings: Strings,
     /// How often to check in again while reading, to keep the place.
     pub heartbeat: Duration,
@@ -73,14 +74,14 @@ impl Strings {
 
 /// One client's totals.
 pub struct Answers {
-    /// Whole lanes, or in a survey with noise, values that are yet to be clipped.
+    /// Whole lanes, or in a plan with noise, values that are yet to be clipped.
     pub numbers: Vec<f64>,
     /// The keys of its strings end to end, and how often it has each.
     pub keys: Vec<u8>,
     pub counts: Vec<f64>,
 }
 
-impl Survey {
+impl StatisticsPlan {
     pub fn offer(&self) -> Offer {
         let has_strings = self.strings.capacity > 0;
         Offer { privacy: self.privacy, sizes: self.sizes, has_strings, ..Offer::default() }
@@ -90,13 +91,13 @@ impl Survey {
     pub fn subject(&self, task: &str, noised: Option<Encoding>) -> Digest {
         let Strings { capacity, bytes } = self.strings;
         let sizes = [self.window, capacity, bytes].map(u32::to_le_bytes);
-        let parts = [task.as_bytes(), self.form.as_bytes(), sizes.as_flattened()];
+        let parts = [task.as_bytes(), self.query.as_bytes(), sizes.as_flattened()];
         let subject = Digest::of_parts("covey report", &parts);
         noised.map_or(subject, |encoding| encoding.subject(task, self.window, subject, subject))
     }
 
     /// `None` if the cohort's encoding is not for these answers. With one, they are clipped and
-    /// noised as an update is, so the guarantee holds whatever the form asked for.
+    /// noised as an update is, so the guarantee holds whatever the query asked for.
     pub fn encode(
         &self,
         Answers { numbers, keys, counts }: &Answers,

@@ -11,12 +11,12 @@ use super::validate::require;
 use super::{Round, Task, TaskError, duration};
 use crate::data::{Data, Missing};
 use crate::privacy::Privacy;
-use crate::statistics::{Form, MAX_STRING_BYTES, MAX_STRINGS, Strings};
+use crate::statistics::{MAX_STRING_BYTES, MAX_STRINGS, StatisticsQuery, Strings};
 
 /// The store rewrites a window's totals for each cohort.
 const MAX_TOTALS: usize = 100_000;
-/// Each check-in is answered with the form.
-const MAX_FORM_BYTES: usize = 200_000;
+/// Each check-in is answered with the query.
+const MAX_QUERY_BYTES: usize = 200_000;
 /// A string that fewer clients had may be somebody's own, such as a name.
 const PUBLIC_MIN_CLIENTS: u32 = 10;
 const MAX_RECORDS: u32 = 1 << 24;
@@ -126,13 +126,14 @@ impl Statistics {
         require(!self.fields.is_empty(), "statistics", problem)?;
         self.fields.iter().try_for_each(|(name, field)| field.validate(name, self))?;
 
-        let form = Form::of(self);
+        let query = StatisticsQuery::of(self);
         let problem = format!(
             "need more than {MAX_TOTALS} totals; use fewer `bins` or keys, or shorter arrays"
         );
-        require(form.totals().nth(MAX_TOTALS).is_none(), "statistics.fields", problem)?;
-        let problem = format!("takes more than {MAX_FORM_BYTES} bytes to list its fields and keys");
-        require(form.to_json().len() <= MAX_FORM_BYTES, "statistics", problem)
+        require(query.totals().nth(MAX_TOTALS).is_none(), "statistics.fields", problem)?;
+        let problem =
+            format!("takes more than {MAX_QUERY_BYTES} bytes to list its fields and keys");
+        require(query.to_json().len() <= MAX_QUERY_BYTES, "statistics", problem)
     }
 }
 

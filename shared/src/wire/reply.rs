@@ -11,7 +11,7 @@ use crate::policy::{CohortSizes, Offer};
 use crate::privacy::{DpGuarantee, Mechanism, Noise};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::staleness::Window;
-use crate::statistics::{Strings, Survey};
+use crate::statistics::{StatisticsPlan, Strings};
 use crate::training::{Loss, Training};
 use crate::{Code, CohortId, Digest, Refusal, weights};
 
@@ -96,7 +96,7 @@ pub enum Reply {
     /// With how the version's run trains, which the first release did not say.
     Model(ModelInfo, Option<Box<Training>>),
     Plan(Box<Plan>),
-    Survey(Box<Survey>),
+    Survey(Box<StatisticsPlan>),
     ComeBack(Duration),
     /// The same, from the queue of a task with `[privacy]`.
     Queued(Duration, DpGuarantee),
@@ -134,7 +134,7 @@ impl Reply {
         let body = match self {
             Self::Model(model, training) => return model.encode(training.as_deref()),
             Self::Plan(plan) => write_plan(b, plan),
-            Self::Survey(survey) => write_survey(b, survey),
+            Self::Survey(plan) => write_statistics_plan(b, plan),
             Self::ComeBack(after) => {
                 body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after), privacy: None })
             }
@@ -186,8 +186,8 @@ impl Reply {
             Self::Model(read_model(model), model.training().map(read_training).map(Box::new))
         } else if let Some(plan) = message.body_as_plan() {
             Self::Plan(Box::new(read_plan(plan)?))
-        } else if let Some(survey) = message.body_as_survey() {
-            Self::Survey(Box::new(read_survey(survey)?))
+        } else if let Some(plan) = message.body_as_survey() {
+            Self::Survey(Box::new(read_statistics_plan(plan)?))
         } else if let Some(come_back) = message.body_as_come_back() {
             let after = Duration::from_millis(come_back.after_ms().into());
             let guarantee = come_back.privacy().map(read_guarantee).transpose()?;
@@ -330,33 +330,35 @@ fn read_guarantee(guarantee: &fb::Promise) -> Result<DpGuarantee, Refusal> {
     guarantee.is_valid().then_some(guarantee).ok_or_else(impossible)
 }
 
-fn write_survey(b: &mut FlatBufferBuilder<'_>, survey: &Survey) -> Body {
-    let privacy = survey.privacy.map(write_guarantee);
-    let sizes = survey.sizes.map(write_sizes);
+fn write_statistics_plan(b: &mut FlatBufferBuilder<'_>, plan: &StatisticsPlan) -> Body {
+    let privacy = plan.privacy.map(write_guarantee);
+    let sizes = plan.sizes.map(write_sizes);
     let args = fb::SurveyArgs {
-        window: survey.window,
-        form: Some(b.create_string(&survey.form)),
-        max_strings: survey.strings.capacity,
-        max_string_bytes: survey.strings.bytes,
-        heartbeat_ms: millis(survey.heartbeat),
+        window: plan.window,
+        form: Some(b.create_string(&plan.query)),
+        max_strings: plan.strings.capacity,
+        max_string_bytes: plan.strings.bytes,
+        heartbeat_ms: millis(plan.heartbeat),
         privacy: privacy.as_ref(),
         sizes: sizes.as_ref(),
     };
     body!(b, Survey, args)
 }
 
-fn read_survey(survey: fb::Survey<'_>) -> Result<Survey, Refusal> {
-    let strings = Strings { capacity: survey.max_strings(), bytes: survey.max_string_bytes() };
+fn read_statistics_plan(plan: fb::Survey<'_>) -> Result<StatisticsPlan, Refusal> {
+    let strings = Strings { capacity: plan.max_strings(), bytes: plan.max_string_bytes() };
     if !strings.is_valid() {
-        return Err(Code::Malformed.because("the survey has too much room for strings"));
+        return Err(
+            Code::Malformed.because("the statistics plan has too large a capacity for strings")
+        );
     }
-    Ok(Survey {
-        window: survey.window(),
-        form: survey.form().into(),
+    Ok(StatisticsPlan {
+        window: plan.window(),
+        query: plan.form().into(),
         strings,
-        heartbeat: Duration::from_millis(survey.heartbeat_ms().into()),
-        privacy: survey.privacy().map(read_guarantee).transpose()?,
-        sizes: survey.sizes().map(read_sizes).transpose()?,
+        heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
+        privacy: plan.privacy().map(read_guarantee).transpose()?,
+        sizes: plan.sizes().map(read_sizes).transpose()?,
     })
 }
 

@@ -1,9 +1,9 @@
-//! What a task file's `[statistics]` may say, and what a client makes of a survey.
+//! What a task file's `[statistics]` may say, and what a client makes of a plan.
 
 use std::time::Duration;
 
 use covey_shared::CohortId;
-use covey_shared::statistics::{Form, Strings, Survey};
+use covey_shared::statistics::{StatisticsPlan, StatisticsQuery, Strings};
 use covey_shared::task::Task;
 use covey_shared::wire::Reply;
 
@@ -62,8 +62,8 @@ fn the_largest_records_of_a_client_just_fit_the_clipping_norm() {
     let operators = "operators = [\"variance\", \"product\", \"quantiles\"]";
     let task =
         read(&format!("{NOISE}\n[statistics.fields.x]\n{operators}\nrange = [1, 9]\nlength = 3"));
-    let form = Form::of(&task.unwrap().statistics.unwrap());
-    let [measure] = &form.measures[..] else { panic!("it has one field") };
+    let query = StatisticsQuery::of(&task.unwrap().statistics.unwrap());
+    let [measure] = &query.measures[..] else { panic!("it has one field") };
     // Five records of nines: count, sum, squares, logarithm and one bin, in each of three elements.
     let steps = (9.0 - 5.0) / measure.step;
     let terms = [1.0, steps, steps * steps, 3f64.ln() * 2f64.powi(40), 1.0];
@@ -74,25 +74,29 @@ fn the_largest_records_of_a_client_just_fit_the_clipping_norm() {
 }
 
 #[test]
-fn keys_bind_all_of_a_survey_and_its_room_has_a_limit() {
+fn keys_bind_all_of_a_plan_and_its_capacity_has_a_limit() {
     let strings = Strings { capacity: 10, bytes: 8 };
-    let survey = Survey {
+    let plan = StatisticsPlan {
         window: 7,
-        form: "{}".into(),
+        query: "{}".into(),
         strings,
         heartbeat: Duration::from_secs(1),
         privacy: None,
         sizes: None,
     };
-    let sent = |survey: &Survey| Reply::decode(&Reply::Survey(Box::new(survey.clone())).encode());
-    assert_eq!(sent(&survey), Ok(Reply::Survey(Box::new(survey.clone()))));
+    let sent =
+        |plan: &StatisticsPlan| Reply::decode(&Reply::Survey(Box::new(plan.clone())).encode());
+    assert_eq!(sent(&plan), Ok(Reply::Survey(Box::new(plan.clone()))));
     for other in [
-        Survey { window: 8, ..survey.clone() },
-        Survey { form: "[]".into(), ..survey.clone() },
-        Survey { strings: Strings { bytes: 9, ..strings }, ..survey.clone() },
+        StatisticsPlan { window: 8, ..plan.clone() },
+        StatisticsPlan { query: "[]".into(), ..plan.clone() },
+        StatisticsPlan { strings: Strings { bytes: 9, ..strings }, ..plan.clone() },
     ] {
-        assert_ne!(other.subject("t", None), survey.subject("t", None));
+        assert_ne!(other.subject("t", None), plan.subject("t", None));
     }
-    assert!(sent(&Survey { strings: Strings { capacity: u32::MAX, bytes: 8 }, ..survey }).is_err());
+    assert!(
+        sent(&StatisticsPlan { strings: Strings { capacity: u32::MAX, bytes: 8 }, ..plan })
+            .is_err()
+    );
     assert!(Strings::default().table(CohortId([0; 16])).is_none());
 }

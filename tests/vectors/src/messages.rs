@@ -5,7 +5,7 @@ use covey_shared::encoding::{Capacity, Encoding};
 use covey_shared::evaluation::Mark;
 use covey_shared::privacy::{DpGuarantee, Mechanism, Noise};
 use covey_shared::secagg::{Keys, Roster};
-use covey_shared::statistics::Survey;
+use covey_shared::statistics::StatisticsPlan;
 use covey_shared::training::{Loss, Training};
 use covey_shared::wire::{ModelInfo, Outcome, Plan, Reply, Request};
 use hex::encode as hex;
@@ -81,7 +81,7 @@ fn describe_reply(reply: &Reply) -> (&'static str, Value) {
             ("ModelInfo", with(model(info), json!({ "training": own.as_deref().map(training) })))
         }
         Reply::Plan(fields) => ("Plan", plan(fields)),
-        Reply::Survey(fields) => ("Survey", survey(fields)),
+        Reply::Survey(fields) => ("Survey", statistics_plan(fields)),
         Reply::ComeBack(after) | Reply::Queued(after, _) => {
             ("ComeBack", json!({ "after_ms": after.as_millis() as u64 }))
         }
@@ -133,14 +133,14 @@ fn guarantee(guarantee: DpGuarantee) -> Value {
     })
 }
 
-fn survey(survey: &Survey) -> Value {
+fn statistics_plan(plan: &StatisticsPlan) -> Value {
     json!({
-        "window": survey.window,
-        "form": survey.form,
-        "max_strings": survey.strings.capacity,
-        "max_string_bytes": survey.strings.bytes,
-        "heartbeat_ms": survey.heartbeat.as_millis() as u64,
-        "privacy": survey.privacy.map(guarantee),
+        "window": plan.window,
+        "form": plan.query,
+        "max_strings": plan.strings.capacity,
+        "max_string_bytes": plan.strings.bytes,
+        "heartbeat_ms": plan.heartbeat.as_millis() as u64,
+        "privacy": plan.privacy.map(guarantee),
     })
 }
 

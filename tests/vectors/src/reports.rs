@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use covey_shared::CohortId;
 use covey_shared::evaluation::Mark;
-use covey_shared::statistics::{Answers, Strings, Survey};
+use covey_shared::statistics::{Answers, StatisticsPlan, Strings};
 
 use crate::numbers::encoding;
 use crate::{array, assert_lanes, bytes, count, digest, list, parse, real, rounding_up, text};
@@ -13,9 +13,9 @@ use crate::{array, assert_lanes, bytes, count, digest, list, parse, real, roundi
 pub fn check_reports() {
     for case in parse(include_str!("../data/reports.json")) {
         let (capacity, longest) = (count(&case["max_strings"]), count(&case["max_string_bytes"]));
-        let survey = Survey {
+        let plan = StatisticsPlan {
             window: count(&case["window"]),
-            form: text(&case["form"]).into(),
+            query: text(&case["form"]).into(),
             strings: Strings { capacity, bytes: longest },
             heartbeat: Duration::ZERO,
             privacy: None,
@@ -23,8 +23,8 @@ pub fn check_reports() {
         };
         let task = text(&case["task"]);
         let noised = case["encoding"].is_object().then(|| encoding(&case["encoding"]));
-        assert_eq!(survey.subject(task, noised), digest(&case["subject"]), "{}", case["name"]);
-        let mark = Mark::new(&bytes(&case["secret"]), task, survey.window);
+        assert_eq!(plan.subject(task, noised), digest(&case["subject"]), "{}", case["name"]);
+        let mark = Mark::new(&bytes(&case["secret"]), task, plan.window);
         assert_eq!(mark.digest, digest(&case["mark"]), "{}", case["name"]);
 
         let strings = list(&case["strings"]);
@@ -34,6 +34,6 @@ pub fn check_reports() {
             counts: strings.iter().map(|string| real(&string["count"])).collect(),
         };
         let cohort = CohortId(array(&case["cohort"]));
-        assert_lanes(&survey.encode(&answers, cohort, noised, &mut rounding_up()).unwrap(), &case);
+        assert_lanes(&plan.encode(&answers, cohort, noised, &mut rounding_up()).unwrap(), &case);
     }
 }

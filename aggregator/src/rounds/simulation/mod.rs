@@ -106,10 +106,10 @@ fn every_schedule_ends_in_the_exact_sum_or_a_clean_abort() {
         first.parse().unwrap()..end.parse().unwrap()
     });
     let run = |seed| (seed, std::panic::catch_unwind(|| simulate(seed)));
-    let (mut census, mut failures) = (BTreeMap::<&str, u64>::new(), Vec::new());
+    let (mut seen, mut failures) = (BTreeMap::<&str, u64>::new(), Vec::new());
     for (seed, result) in seeds.clone().into_par_iter().map(run).collect::<Vec<_>>() {
         match result {
-            Ok(kinds) => kinds.into_iter().for_each(|kind| *census.entry(kind).or_default() += 1),
+            Ok(kinds) => kinds.into_iter().for_each(|kind| *seen.entry(kind).or_default() += 1),
             Err(panic) => {
                 let text = panic.downcast_ref::<String>().map(String::as_str);
                 let cause = text.or(panic.downcast_ref().copied()).unwrap_or_default();
@@ -118,9 +118,9 @@ fn every_schedule_ends_in_the_exact_sum_or_a_clean_abort() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
-    println!("{census:#?}");
+    println!("{seen:#?}");
     if seeds.count() as u64 >= SCHEDULES {
-        let count = |kind| census.get(kind).copied().unwrap_or(0);
+        let count = |kind| seen.get(kind).copied().unwrap_or(0);
         for kind in [network::FAULTS.as_slice(), &client::FAULTS, &ledger::ENDINGS].concat() {
             assert!(count(kind) >= 20, "only {} schedules had: {kind}", count(kind));
         }

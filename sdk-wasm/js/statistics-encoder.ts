@@ -1,4 +1,4 @@
-/** Works out the totals of a client's records that a task's form asks for. docs/protocol.md gives the form. */
+/** Works out the totals of a client's records that a task's query asks for. docs/protocol.md gives the query. */
 
 import type { Feed, RowsPiece } from "./data.js";
 import { CoveyError, describe, invalidData } from "./error.js";
@@ -20,7 +20,7 @@ interface Measure {
   parts: { term: (typeof TERMS)[number]; totals: number; wide: boolean; scale: number }[];
 }
 
-interface Form {
+interface StatisticsQuery {
   noised: boolean;
   clamp: boolean;
   skip_missing: boolean;
@@ -102,18 +102,23 @@ function keysOf(strings: Map<string, number>, bytes: number): Uint8Array {
   return keys;
 }
 
-async function fill(form: Form, { names, rows }: Records, capacity: number, bytes: number): Promise<Answers> {
+async function fill(
+  query: StatisticsQuery,
+  { names, rows }: Records,
+  capacity: number,
+  bytes: number,
+): Promise<Answers> {
   if (rows.length > MOST_RECORDS) throw invalidData(`a report may have ${MOST_RECORDS} records`);
   const [totals, numbers, strings] = [[] as bigint[], [] as number[], new Map<string, number>()];
-  const [encoder, decoder] = [new TextEncoder(), new TextDecoder("utf-8", { ignoreBOM: true })];
+  const [utf8, decoder] = [new TextEncoder(), new TextDecoder("utf-8", { ignoreBOM: true })];
   const room = new Uint8Array(bytes);
   let work = 0;
-  for (const measure of form.measures) {
+  for (const measure of query.measures) {
     const { column, kind, length, parts } = measure;
     // Under masks, nobody would see the wrong totals of a later release's operator.
     if (!KINDS.includes(kind) || parts.some(({ term }) => !TERMS.includes(term)))
       throw new RangeError("it needs a later release of Covey");
-    const [by = "", keys = [""]] = form.keys[measure.by ?? -1] ?? [];
+    const [by = "", keys = [""]] = query.keys[measure.by ?? -1] ?? [];
     const groups = new Map(keys.map((key, group) => [key, group]));
     const [own, keyed] = [names.indexOf(column), names.indexOf(by)];
     const [start, size] = [totals.length, parts.reduce((sum, part) => sum + part.totals, 0)];
@@ -130,7 +135,7 @@ async function fill(form: Form, { names, rows }: Records, capacity: number, byte
       const [key, cell] = [measure.by === null ? "" : row[keyed], row[own]];
       const group = groups.get(String(key));
       if (group === undefined) {
-        if (isBlank(key) ? form.skip_missing : form.skip_unlisted) continue;
+        if (isBlank(key) ? query.skip_missing : query.skip_unlisted) continue;
         throw fault(by, key, "is not among the task's keys");
       }
       const isList = Array.isArray(cell);
@@ -139,23 +144,23 @@ async function fill(form: Form, { names, rows }: Records, capacity: number, byte
       const values: unknown[] = isList && (length || kind === "string") ? cell : [cell];
       for (const [element, value] of values.entries()) {
         const name = values === cell ? `${column}[${element}]` : column;
-        if (isBlank(value) && form.skip_missing) continue;
-        const number = isBlank(value) ? "" : numberOf(value, measure, form.clamp);
+        if (isBlank(value) && query.skip_missing) continue;
+        const number = isBlank(value) ? "" : numberOf(value, measure, query.clamp);
         if (typeof number === "string") throw fault(name, value, number);
         const at = start + size * (length ? group * length + element : group);
         add(totals, at, number, measure);
         if (!measure.frequent) continue;
         const text = String(value);
         if (typeof value === "object") throw fault(name, value, "is not text");
-        const { read, written } = encoder.encodeInto(text, room);
-        if (read < text.length && !form.clamp) throw fault(name, value, `is longer than ${bytes} bytes`);
+        const { read, written } = utf8.encodeInto(text, room);
+        if (read < text.length && !query.clamp) throw fault(name, value, `is longer than ${bytes} bytes`);
         // By its bytes, since texts that differ in half a surrogate pair are sent alike.
         const known = `${at} ${decoder.decode(room.subarray(0, written))}`;
         strings.set(known, (strings.get(known) ?? 0) + 1);
       }
       if ((work += values.length) > SLICE) await new Promise((resolve) => setTimeout(resolve, (work = 0)));
     }
-    for (const number of numbersOf(totals.slice(start), parts, form.noised)) numbers.push(number);
+    for (const number of numbersOf(totals.slice(start), parts, query.noised)) numbers.push(number);
   }
   if (!numbers.map(Math.fround).every(Number.isFinite)) throw new RangeError("a total is not finite");
   if (strings.size > capacity)
@@ -165,7 +170,7 @@ async function fill(form: Form, { names, rows }: Records, capacity: number, byte
   return [Float64Array.from(numbers), keysOf(strings, bytes), Float64Array.from(strings.values())];
 }
 
-export interface Clerk {
+export interface StatisticsEncoder {
   /** What `platform/page.rs` asks for a call's answers. It reads the records once. */
   answer(json: string, capacity: number, bytes: number, noised: boolean): Promise<Answers>;
   /** Why it answered with zeros. */
@@ -173,21 +178,21 @@ export interface Clerk {
 }
 
 /** Under noise, records that do not fit fail the call only after it, out of the server's sight. */
-export function clerk(feed: Feed): Clerk {
+export function statisticsEncoder(feed: Feed): StatisticsEncoder {
   let table: Promise<unknown> | undefined;
   let asked: string | undefined;
   return {
     async answer(json, capacity, bytes, noised) {
-      // Whether the records fit a form is a bit about them, and many such bits would spell them out.
+      // Whether the records fit a query is a bit about them, and many such bits would spell them out.
       const question = [json, capacity, bytes].join();
       if ((asked ??= question) !== question)
         throw new CoveyError("policy", "the task changed what it asks for during this call");
       const answer = async (records: Records) => {
         try {
-          return await fill(JSON.parse(json) as Form, records, capacity, bytes);
+          return await fill(JSON.parse(json) as StatisticsQuery, records, capacity, bytes);
         } catch (error) {
           if (error instanceof CoveyError) throw error;
-          throw new CoveyError("protocol", `the task's form cannot be read: ${describe(error)}`);
+          throw new CoveyError("protocol", `the task's query cannot be read: ${describe(error)}`);
         }
       };
       const none = await answer({ names: [], rows: [] });

@@ -13,7 +13,7 @@ pub const LOG_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
 pub(crate) const GRID_BITS: i32 = 36;
 
 #[derive(Serialize)]
-pub struct Form {
+pub struct StatisticsQuery {
     /// Whether totals are sent scaled, for noise, and not as whole numbers.
     pub noised: bool,
     clamp: bool,
@@ -31,7 +31,7 @@ pub struct Measure {
     column: String,
     pub kind: Kind,
     length: Option<u32>,
-    /// An index into the form's `keys`.
+    /// An index into the query's `keys`.
     pub by: Option<usize>,
     /// `None`: any value counts.
     pub range: Option<[f64; 2]>,
@@ -71,7 +71,7 @@ pub enum Term {
     Bins,
 }
 
-impl Form {
+impl StatisticsQuery {
     /// Each field must be valid.
     pub fn of(statistics: &Statistics) -> Self {
         let keys = Vec::from_iter(statistics.keys.clone());
@@ -91,7 +91,7 @@ impl Form {
     }
 
     pub fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("a form is plain data")
+        serde_json::to_string(self).expect("a query is plain data")
     }
 
     /// The part of each total, in the order in which they are sent.
