@@ -180,7 +180,8 @@ impl Node {
     /// Where a cohort's messages belong, if this node knows without asking.
     pub async fn locate(&self, task: &StoredTask, id: CohortId) -> Result<Option<Place>, Refusal> {
         if let Some(coordinator) = self.coordinator(task)
-            && (coordinator.rounds().has_lobby(id) || coordinator.sittings().has_lobby(id))
+            && (coordinator.rounds().has_open_cohort(id)
+                || coordinator.workloads().has_open_cohort(id))
             && self.cluster.view().runner(id).is_none()
         {
             return Ok(Some(Place::Host(coordinator)));

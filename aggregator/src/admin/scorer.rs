@@ -23,7 +23,7 @@ use crate::retry::{BACKGROUND_LIMIT, in_time};
 use crate::store::{Head, Store, StoreError, StoredTask};
 
 /// A test set as tensors, which serves for as long as what it was made from stays the same.
-struct Exam {
+struct PreparedTest {
     made_from: (Digest, Digest, Task),
     terms: Terms,
     examples: Dataset,
@@ -32,7 +32,8 @@ struct Exam {
 pub async fn run(cluster: &Cluster) -> Infallible {
     let (mut views, mut changes) = (cluster.watch(), cluster.changes());
     // Both are by the task's name.
-    let (mut due, mut exams) = (HashSet::new(), HashMap::<String, Option<Arc<Exam>>>::new());
+    let (mut due, mut prepared_tests) =
+        (HashSet::new(), HashMap::<String, Option<Arc<PreparedTest>>>::new());
     loop {
         let view = views.borrow_and_update().clone();
         let is_mine = |task: &&Arc<StoredTask>| view.hosts(task) && task.task.test.data.is_some();
@@ -41,10 +42,12 @@ pub async fn run(cluster: &Cluster) -> Infallible {
         // One version of each task in turn, so that none waits for another's backlog.
         for name in std::mem::take(&mut due) {
             let Some(task) = view.tasks.get(&name).filter(is_mine) else {
-                exams.remove(&name);
+                prepared_tests.remove(&name);
                 continue;
             };
-            match score_next(&cluster.store, task, exams.entry(name.clone()).or_default()).await {
+            match score_next(&cluster.store, task, prepared_tests.entry(name.clone()).or_default())
+                .await
+            {
                 Ok(false) => continue,
                 Ok(true) => is_busy = true,
                 Err(error) => tracing::warn!(task = name, "cannot score yet: {error}"),
@@ -61,7 +64,7 @@ pub async fn run(cluster: &Cluster) -> Infallible {
 async fn score_next(
     store: &Store,
     task: &StoredTask,
-    exam: &mut Option<Arc<Exam>>,
+    prepared: &mut Option<Arc<PreparedTest>>,
 ) -> Result<bool, StoreError> {
     let name = task.name();
     let next = async {
@@ -74,7 +77,7 @@ async fn score_next(
     };
     let Some(test) = setup.test.filter(|_| setup.first.run == head.run) else { return Ok(false) };
     let score = match is_retained {
-        true => score(store, &head, (head.graph, test, setup.settings), exam).await?,
+        true => score(store, &head, (head.graph, test, setup.settings), prepared).await?,
         false => TestScore::default(),
     };
     in_time(BACKGROUND_LIMIT, store.set_score(task, head.version, &score)).await?;
@@ -86,7 +89,7 @@ async fn score(
     store: &Store,
     head: &Head,
     made_from: (Digest, Digest, Task),
-    exam: &mut Option<Arc<Exam>>,
+    prepared: &mut Option<Arc<PreparedTest>>,
 ) -> Result<TestScore, StoreError> {
     let (name, version) = (made_from.2.name.clone(), head.version);
     let blob = |digest| in_time(BACKGROUND_LIMIT, store.blob(&name, digest));
@@ -94,17 +97,17 @@ async fn score(
         tracing::error!(task = name, version, "cannot score: {cause}");
         Ok(TestScore::default())
     };
-    let exam = match exam.take().filter(|exam| exam.made_from == made_from) {
-        Some(fitting) => exam.insert(fitting).clone(),
+    let prepared = match prepared.take().filter(|prepared| prepared.made_from == made_from) {
+        Some(fitting) => prepared.insert(fitting).clone(),
         None => {
             let skeleton = blob(made_from.0).await?;
             let test = TestSet(blob(made_from.1).await?);
             let read = compute(move || {
                 let terms = Terms::of(&made_from.2, Graph::from_skeleton(&skeleton.bytes)?)?;
-                Ok(Exam { examples: test.examples(&terms)?, terms, made_from })
+                Ok(PreparedTest { examples: test.examples(&terms)?, terms, made_from })
             });
             match read.await {
-                Ok(read) => exam.insert(Arc::new(read)).clone(),
+                Ok(read) => prepared.insert(Arc::new(read)).clone(),
                 Err(cause) => return give_up(cause),
             }
         }
@@ -115,11 +118,11 @@ async fn score(
         weights => weights?,
     };
     let runtime = Handle::current();
-    compute(move || runtime.block_on(exam.sit(&weights.bytes))).await.or_else(give_up)
+    compute(move || runtime.block_on(prepared.score(&weights.bytes))).await.or_else(give_up)
 }
 
-impl Exam {
-    async fn sit(&self, weights: &[u8]) -> Result<TestScore> {
+impl PreparedTest {
+    async fn score(&self, weights: &[u8]) -> Result<TestScore> {
         let mut model = LocalModel::new(self.terms.graph.clone(), Backend::Cpu).await?;
         model.set_weights(&weights::from_bytes(weights)).await?;
         let score = model.score(&self.examples, &self.terms.options).await?;

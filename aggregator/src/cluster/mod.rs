@@ -30,7 +30,7 @@ pub use self::tasks::{Changes, Tasks};
 pub use self::view::View;
 use crate::hold::lock;
 use crate::retry::{Superseded, in_time, persist};
-use crate::rounds::Charter;
+use crate::rounds::CohortSpec;
 use crate::store::{NodeId, Store, StoreError, StoredTask};
 
 pub struct Cluster {
@@ -159,8 +159,8 @@ impl Cluster {
     }
 
     /// Stores a sealed cohort for the least loaded node that answers.
-    pub async fn place(&self, task: &StoredTask, charter: &Charter) -> Result<(), Superseded> {
-        persist!(self.store.add_cohort(task, charter, &self.idlest().await).await)?;
+    pub async fn place(&self, task: &StoredTask, spec: &CohortSpec) -> Result<(), Superseded> {
+        persist!(self.store.add_cohort(task, spec, &self.idlest().await).await)?;
         self.announce().await;
         Ok(())
     }

@@ -11,7 +11,7 @@ use covey_shared::{Code, Digest, Refusal, Ticket};
 use super::check_in::barred;
 use super::{Coordinator, Subject};
 use crate::hold::lock;
-use crate::rounds::{Matter, Sittings, Who, check_schema};
+use crate::rounds::{Who, Workload, Workloads, check_schema};
 use crate::statistics::need_model;
 use crate::store::Standing;
 
@@ -24,13 +24,13 @@ pub struct Application<'a> {
 }
 
 impl Coordinator {
-    pub fn sittings(&self) -> MutexGuard<'_, Sittings> {
-        lock(&self.sittings)
+    pub fn workloads(&self) -> MutexGuard<'_, Workloads> {
+        lock(&self.workloads)
     }
 
     /// Applies a request to the gathering of evaluators and reporters, with the time.
-    pub fn apply_to_sittings<T>(&self, request: impl FnOnce(&mut Sittings, Duration) -> T) -> T {
-        let result = request(&mut self.sittings(), self.epoch.elapsed());
+    pub fn apply_to_workloads<T>(&self, request: impl FnOnce(&mut Workloads, Duration) -> T) -> T {
+        let result = request(&mut self.workloads(), self.epoch.elapsed());
         self.nudge.notify_one();
         result
     }
@@ -53,18 +53,18 @@ impl Coordinator {
         if self.cluster.is_leaving() {
             return Err(Code::Unavailable.because("the server is stopping"));
         }
-        if application.version.is_none() && !self.sittings().knows(ticket) {
+        if application.version.is_none() && !self.workloads().knows(ticket) {
             let runs = self.cluster.store.runs(&task.name).await?;
-            self.sittings().note_published(runs.published_for(task.data.schema.as_deref()));
+            self.workloads().note_published(runs.published_for(task.data.schema.as_deref()));
         }
         let (wanted, latest) = (application.version, self.latest_version());
         let reply =
-            match self.apply_to_sittings(|all, now| all.admit(ticket, wanted, latest, now))? {
+            match self.apply_to_workloads(|all, now| all.admit(ticket, wanted, latest, now))? {
                 Some(version) => self.answer(ticket, version, bins, application).await,
                 None => Ok(self.rounds().subject_is_busy()),
             };
         if !matches!(reply, Ok(Reply::Plan(_))) {
-            self.sittings().leave(ticket);
+            self.workloads().leave(ticket);
         }
         reply
     }
@@ -77,7 +77,7 @@ impl Coordinator {
         Application { version: wanted, mark, subject, .. }: Application<'_>,
     ) -> Result<Reply, Refusal> {
         let come_back = || Ok(self.rounds().subject_is_busy());
-        let is_new = !self.sittings().is_cleared(ticket);
+        let is_new = !self.workloads().is_cleared(ticket);
         if let Some(mark) = mark.filter(|mark| is_new && mark.version == version) {
             if let Some(subject) = subject.map(|subject| self.name_of(subject))
                 && self.cluster.store.subject(self.stored.name(), subject).await?.is_barred
@@ -91,23 +91,23 @@ impl Coordinator {
             if let Some(reply) = self.vet(ticket, version, who, "already-evaluated").await? {
                 return Ok(reply);
             }
-            self.sittings().clear(ticket);
+            self.workloads().clear(ticket);
         }
-        if is_new || self.sittings().plan(version).is_none() {
+        if is_new || self.workloads().plan(version).is_none() {
             let schema = self.stored.task.data.schema.as_deref();
             let (store, downloads) = (&self.cluster.store, &self.cluster.downloads);
             let model = match downloads.served(store, &self.stored, Some(version), schema).await {
                 // Its weights were removed while others gathered for it.
                 Err(refusal) if wanted.is_none() && refusal.code == Code::UnknownVersion => {
-                    self.sittings().stop_following();
+                    self.workloads().stop_following();
                     return come_back();
                 }
                 head => head?.model_info(),
             };
             let scoring = self.scoring(&model, bins).await?;
-            self.sittings().open(version, Matter::Scores(model, scoring));
+            self.workloads().open(version, Workload::Scores(model, scoring));
         }
-        let plan = self.sittings().plan(version);
+        let plan = self.workloads().plan(version);
         plan.map_or_else(come_back, |plan| Ok(Reply::Plan(Box::new(plan))))
     }
 
@@ -127,7 +127,7 @@ impl Coordinator {
         who: Who,
         counted: &str,
     ) -> Result<Option<Reply>, Refusal> {
-        let reserved = self.sittings().reserve(ticket, who);
+        let reserved = self.workloads().reserve(ticket, who);
         let standing = match reserved {
             Some(who) => self.cluster.store.standing(self.stored.name(), who, version).await?,
             None => Standing::Seated,

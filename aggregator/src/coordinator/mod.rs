@@ -32,7 +32,7 @@ use crate::hold::{hold, lock};
 use crate::record::Crowd;
 use crate::retry::{Superseded, persist};
 use crate::rounds::{
-    Charter, Event, Halt, Lobby, Purpose, Response, Rounds, Sittings, Topic, Turnout,
+    CohortSpec, Event, Halt, OpenCohort, Purpose, Response, Rounds, Topic, Turnout, Workloads,
     unknown_cohort,
 };
 use crate::statistics::StatisticsJob;
@@ -44,7 +44,7 @@ pub struct Coordinator {
     latest: Mutex<Version>,
     rounds: Mutex<Rounds>,
     /// Whoever needs both locks takes `rounds` first.
-    sittings: Mutex<Sittings>,
+    workloads: Mutex<Workloads>,
     /// In a task that has no model.
     statistics: Option<Arc<StatisticsJob>>,
     /// By the digest of a graph.
@@ -79,7 +79,7 @@ impl Coordinator {
             rounds.halt(Halt::Paused);
         }
         Ok(Self {
-            sittings: Mutex::new(Sittings::new(stored.task.clone(), rng())),
+            workloads: Mutex::new(Workloads::new(stored.task.clone(), rng())),
             statistics: StatisticsJob::of(stored.task.clone(), latest.head.run).map(Arc::new),
             last_scoring: Default::default(),
             cluster,
@@ -96,10 +96,10 @@ impl Coordinator {
     /// Drives the rounds for as long as the task is this node's at this epoch. Sealing goes on
     /// while sums are fetched and committed.
     pub async fn run(self: Arc<Self>) -> Result<Infallible, Superseded> {
-        let (charters, sealed) = mpsc::unbounded_channel();
+        let (specs, sealed) = mpsc::unbounded_channel();
         let (work, queue) = mpsc::unbounded_channel();
         tokio::select! {
-            never = self.keep_time(&charters, &work) => Ok(never),
+            never = self.keep_time(&specs, &work) => Ok(never),
             result = self.place(sealed, &work) => result,
             result = Committer::new(self.clone()).run(queue) => result,
         }
@@ -117,7 +117,7 @@ impl Coordinator {
 
     async fn keep_time(
         &self,
-        charters: &mpsc::UnboundedSender<Charter>,
+        specs: &mpsc::UnboundedSender<CohortSpec>,
         work: &mpsc::UnboundedSender<Work>,
     ) -> Infallible {
         loop {
@@ -127,23 +127,26 @@ impl Coordinator {
                 // The receivers live as long as this loop.
                 while let Some(event) = rounds.advance(self.epoch.elapsed()) {
                     match event {
-                        Event::Sealed(charter) => _ = charters.send(*charter),
+                        Event::Sealed(spec) => _ = specs.send(*spec),
                         Event::Stalled { cause } => _ = work.send(Work::Stalled { cause }),
                         Event::Closed(turnout) => _ = work.send(Work::Closed(turnout)),
                     }
                 }
-                let (mut sittings, now) = (self.sittings(), self.epoch.elapsed());
-                sittings.settle(|id| view.is_running(id));
+                let (mut workloads, now) = (self.workloads(), self.epoch.elapsed());
+                workloads.settle(|id| view.is_running(id));
                 let (latest, left) =
                     self.statistics.as_ref().map_or((latest, None), |own| own.window());
-                for charter in sittings.advance(latest, now) {
-                    let _ = charters.send(charter);
+                for spec in workloads.advance(latest, now) {
+                    let _ = specs.send(spec);
                 }
-                for topic in rounds.take_news().into_iter().chain(sittings.take_news()) {
+                for topic in rounds.take_news().into_iter().chain(workloads.take_news()) {
                     lock(&self.listeners).remove(&topic);
                 }
                 let window_ends = left.map(|left| now + left);
-                [rounds.deadline(), sittings.deadline(now), window_ends].into_iter().flatten().min()
+                [rounds.deadline(), workloads.deadline(now), window_ends]
+                    .into_iter()
+                    .flatten()
+                    .min()
             };
             match deadline {
                 Some(time) => drop(timeout_at(self.epoch + time, self.nudge.notified()).await),
@@ -154,16 +157,16 @@ impl Coordinator {
 
     async fn place(
         &self,
-        mut sealed: mpsc::UnboundedReceiver<Charter>,
+        mut sealed: mpsc::UnboundedReceiver<CohortSpec>,
         work: &mpsc::UnboundedSender<Work>,
     ) -> Result<Infallible, Superseded> {
         loop {
-            let charter = sealed.recv().await.ok_or(Superseded)?;
-            self.cluster.place(&self.stored, &charter).await?;
-            match charter.purpose {
-                Purpose::Train(_) => self.apply(|rounds, _| rounds.placed(charter.id)),
+            let spec = sealed.recv().await.ok_or(Superseded)?;
+            self.cluster.place(&self.stored, &spec).await?;
+            match spec.purpose {
+                Purpose::Train(_) => self.apply(|rounds, _| rounds.placed(spec.id)),
                 Purpose::Evaluate(_) | Purpose::Report(_) => {
-                    self.apply_to_sittings(|all, _| all.placed(&charter))
+                    self.apply_to_workloads(|all, _| all.placed(&spec))
                 }
             }
             let _ = work.send(Work::Placed);
@@ -175,7 +178,7 @@ impl Coordinator {
     }
 
     pub fn crowd(&self) -> Crowd {
-        if self.statistics.is_some() { self.sittings().crowd() } else { self.rounds().crowd() }
+        if self.statistics.is_some() { self.workloads().crowd() } else { self.rounds().crowd() }
     }
 
     /// Applies a request to the state machine, with the time.
@@ -195,17 +198,17 @@ impl Coordinator {
     ) -> Result<Reply, Refusal> {
         let mut presence = Presence::new(self, cohort, ticket);
         let ask = |rounds: &mut Rounds, now| {
-            if rounds.has_lobby(cohort) {
+            if rounds.has_open_cohort(cohort) {
                 rounds.poll(cohort, ticket, step, now)
             } else {
-                self.sittings().poll(cohort, ticket, step, now)
+                self.workloads().poll(cohort, ticket, step, now)
             }
         };
-        let reply = self.hold(Topic::Lobby(cohort), wait, ask).await;
+        let reply = self.hold(Topic::OpenCohort(cohort), wait, ask).await;
         presence.answered = true;
         reply.inspect_err(|refusal| {
             if refusal.code == Code::UnknownCohort {
-                lock(&self.listeners).remove(&Topic::Lobby(cohort));
+                lock(&self.listeners).remove(&Topic::OpenCohort(cohort));
             }
         })
     }
@@ -221,14 +224,14 @@ impl Coordinator {
         };
         hold(wait, listen, || match (self.is_retired.load(Ordering::SeqCst), topic) {
             (true, Topic::Places) => Ok(Response::Now(Reply::ComeBack(Duration::ZERO))),
-            (true, Topic::Lobby(_)) => Err(unknown_cohort()),
+            (true, Topic::OpenCohort(_)) => Err(unknown_cohort()),
             (false, _) => ask(&mut self.rounds(), self.epoch.elapsed()),
         })
         .await
     }
 }
 
-/// Counts a client as present in the lobby while its poll is open. The HTTP server drops the
+/// Counts a client as present in the open cohort while its poll is open. The HTTP server drops the
 /// request's future when the connection closes, which is how a closed tab shows at once.
 struct Presence<'a> {
     coordinator: &'a Coordinator,
@@ -240,14 +243,15 @@ struct Presence<'a> {
 impl<'a> Presence<'a> {
     fn new(coordinator: &'a Coordinator, cohort: CohortId, ticket: &'a Ticket) -> Self {
         let presence = Self { coordinator, cohort, ticket, answered: false };
-        presence.tell(|lobby, _| lobby.poll_opened(ticket));
+        presence.tell(|cohort, _| cohort.poll_opened(ticket));
         presence
     }
 
-    fn tell(&self, note: impl FnOnce(&mut Lobby, Duration)) {
-        let (mut rounds, mut sittings) = (self.coordinator.rounds(), self.coordinator.sittings());
-        if let Some(lobby) = rounds.open_lobby(self.cohort).or(sittings.open_lobby(self.cohort)) {
-            note(lobby, self.coordinator.epoch.elapsed());
+    fn tell(&self, note: impl FnOnce(&mut OpenCohort, Duration)) {
+        let (mut rounds, mut workloads) = (self.coordinator.rounds(), self.coordinator.workloads());
+        if let Some(cohort) = rounds.open_cohort(self.cohort).or(workloads.open_cohort(self.cohort))
+        {
+            note(cohort, self.coordinator.epoch.elapsed());
             self.coordinator.nudge.notify_one();
         }
     }
@@ -255,6 +259,6 @@ impl<'a> Presence<'a> {
 
 impl Drop for Presence<'_> {
     fn drop(&mut self) {
-        self.tell(|lobby, now| lobby.poll_closed(self.ticket, self.answered, now));
+        self.tell(|cohort, now| cohort.poll_closed(self.ticket, self.answered, now));
     }
 }

@@ -6,7 +6,7 @@ use covey_shared::{Code, Refusal, Ticket};
 use super::evaluate::Application;
 use super::{Coordinator, Subject};
 use crate::hold::lock;
-use crate::rounds::{Matter, Who, check_schema};
+use crate::rounds::{Who, Workload, check_schema};
 use crate::statistics::no_statistics;
 
 impl Coordinator {
@@ -25,16 +25,16 @@ impl Coordinator {
         if self.cluster.is_leaving() {
             return Err(Code::Unavailable.because("the server is stopping"));
         }
-        let admitted = self.apply_to_sittings(|all, now| {
+        let admitted = self.apply_to_workloads(|all, now| {
             let window = all.admit(ticket, Some(open), open, now)?;
-            window.inspect(|&window| all.open(window, Matter::Report(job.clone())));
+            window.inspect(|&window| all.open(window, Workload::Report(job.clone())));
             Ok::<_, Refusal>(window)
         });
         let Some(window) = admitted? else { return Ok(self.rounds().subject_is_busy()) };
         match self.vet_reporter(ticket, window, application).await.transpose() {
             None => Ok(Reply::Survey(Box::new(job.plan(window)))),
             Some(reply) => {
-                self.sittings().leave(ticket);
+                self.workloads().leave(ticket);
                 reply
             }
         }
@@ -47,7 +47,7 @@ impl Coordinator {
         window: u32,
         Application { mark, subject, .. }: Application<'_>,
     ) -> Result<Option<Reply>, Refusal> {
-        let is_new = !self.sittings().is_cleared(ticket);
+        let is_new = !self.workloads().is_cleared(ticket);
         let Some(mark) = mark.filter(|mark| is_new && mark.version == window) else {
             return Ok(None);
         };
@@ -64,7 +64,7 @@ impl Coordinator {
             reply = self.turn_away(subject, window).await?;
         }
         if reply.is_none() {
-            self.sittings().clear(ticket);
+            self.workloads().clear(ticket);
         }
         Ok(reply)
     }

@@ -79,9 +79,9 @@ pub async fn to_task(
             let (version, subject) = (None, subject.as_deref());
             coordinator.report(&ticket, Application { schema, version, mark, subject }).await?
         }
-        Request::Advertise { version, advert } if coordinator.sittings().knows(&ticket) => {
+        Request::Advertise { version, advert } if coordinator.workloads().knows(&ticket) => {
             coordinator
-                .apply_to_sittings(|all, now| all.advertise(&ticket, version, &advert, now))?
+                .apply_to_workloads(|all, now| all.advertise(&ticket, version, &advert, now))?
         }
         Request::Advertise { version, advert } => {
             coordinator.apply(|rounds, now| rounds.advertise(&ticket, version, &advert, now))?
@@ -94,7 +94,7 @@ pub async fn to_task(
                 rounds.leave(&ticket)
             });
             if let Some(cohort) =
-                seat.or(coordinator.apply_to_sittings(|all, _| all.leave(&ticket)))
+                seat.or(coordinator.apply_to_workloads(|all, _| all.leave(&ticket)))
             {
                 // Apart, since a client that leaves does not wait long for the reply.
                 let told = async move { leave(&app.node, &target, cohort, ticket).await };

@@ -5,20 +5,20 @@
 //! [`Sealed`] on some node. A round closes once it has seated its clients or passed its deadline,
 //! and each of its cohorts has been summed or has failed.
 //!
-//! Asynchronous rounds follow one another in the same way. But places and the lobby outlast a
+//! Asynchronous rounds follow one another in the same way. But places and the open cohort outlast a
 //! round, and a cohort takes updates to recent versions too.
 
 mod admission;
-mod charter;
-mod lobby;
+mod open_cohort;
 mod requests;
 mod sealed;
-mod seats;
+mod sealed_cohorts;
 #[cfg(test)]
 mod simulation;
-mod sittings;
+mod spec;
 #[cfg(test)]
 mod tests;
+mod workloads;
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::RangeInclusive;
@@ -35,17 +35,17 @@ use rand::rngs::StdRng;
 use serde::{Deserialize, Serialize};
 
 use self::admission::Admission;
-pub use self::charter::{Charter, Exam, Member, Purpose};
-pub use self::lobby::Lobby;
+pub use self::open_cohort::OpenCohort;
 pub use self::requests::{Pass, Response, check_schema, unknown_cohort};
 pub use self::sealed::{Content, Ended, Sealed, Summed};
-use self::seats::Seats;
-pub use self::sittings::{Matter, Sittings, Who};
+use self::sealed_cohorts::SealedCohorts;
+pub use self::spec::{CohortSpec, EvaluationSpec, Member, Purpose};
+pub use self::workloads::{Who, Workload, Workloads};
 
 /// Under the idle time-outs of common proxies.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
 /// In a cohort up to this size, waiting clients hear of arrivals before their polls run out.
-const LIVELY_LOBBY: u32 = 64;
+const MAX_LIVE_COUNT: u32 = 64;
 
 /// How long a request is held before it is answered with "ask again".
 pub fn hold_time(round: &Round) -> Duration {
@@ -66,7 +66,7 @@ pub enum Event {
     /// seals when it has its clients.
     Stalled { cause: String },
     /// To be followed by [`Rounds::placed`] and then [`Rounds::settle`].
-    Sealed(Box<Charter>),
+    Sealed(Box<CohortSpec>),
     /// The round has all the sums that it will get, and at least one. To be followed by
     /// [`Rounds::finish`].
     Closed(Turnout),
@@ -89,7 +89,7 @@ pub struct Turnout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Topic {
     Places,
-    Lobby(CohortId),
+    OpenCohort(CohortId),
 }
 
 /// Why no more cohorts will seal.
@@ -110,7 +110,7 @@ enum Phase {
 }
 
 struct Gathering {
-    lobby: Lobby,
+    cohort: OpenCohort,
     present: u32,
     full_since: Option<Duration>,
 }
@@ -142,8 +142,8 @@ pub struct Rounds {
     gathering: Option<Gathering>,
     progress: Progress,
     admission: Admission,
-    seats: Seats,
-    sealed: VecDeque<Charter>,
+    sealed_cohorts: SealedCohorts,
+    sealed: VecDeque<CohortSpec>,
     news: HashSet<Topic>,
     /// Draws cohorts' ids, so it must be seeded by the system.
     rng: StdRng,
@@ -162,7 +162,7 @@ impl Rounds {
             halt: None,
             gathering: None,
             progress: Progress::default(),
-            seats: Seats::resume(open.iter().map(|&(id, _)| id)),
+            sealed_cohorts: SealedCohorts::resume(open.iter().map(|&(id, _)| id)),
             sealed: VecDeque::new(),
             news: HashSet::new(),
             rng,
@@ -188,7 +188,7 @@ impl Rounds {
     /// Seals no more cohorts. The round closes with those that it has.
     pub fn halt(&mut self, halt: Halt) {
         self.halt.get_or_insert(halt);
-        self.close_lobby();
+        self.discard_open_cohort();
         self.news.insert(Topic::Places);
         if self.phase == Phase::Seating {
             self.phase = Phase::Summing;
@@ -197,7 +197,7 @@ impl Rounds {
 
     /// Whether it has halted, and has nothing left to commit.
     pub fn is_at_rest(&self) -> bool {
-        self.halt.is_some() && !self.progress.has_sum && self.seats.are_settled()
+        self.halt.is_some() && !self.progress.has_sum && self.sealed_cohorts.are_settled()
     }
 
     /// The topics on which a held request may have a new answer since the last call.
@@ -220,7 +220,7 @@ impl Rounds {
     /// Does what is due. Call it after anything else and at each deadline, until it gives `None`.
     pub fn advance(&mut self, now: Duration) -> Option<Event> {
         if self.admission.sweep(now) {
-            self.weed_lobby();
+            self.prune_cohort();
         }
         if self.is_over() && !self.progress.has_sum && self.halt.is_none() {
             self.open(0);
@@ -228,8 +228,8 @@ impl Rounds {
         if let Some(cause) = self.gather(now).or_else(|| self.divergence()) {
             return Some(Event::Stalled { cause });
         }
-        if let Some(charter) = self.sealed.pop_front() {
-            return Some(Event::Sealed(Box::new(charter)));
+        if let Some(spec) = self.sealed.pop_front() {
+            return Some(Event::Sealed(Box::new(spec)));
         }
         if self.is_over() && self.progress.has_sum {
             self.phase = Phase::Committing;
@@ -260,24 +260,24 @@ impl Rounds {
     }
 
     fn is_over(&self) -> bool {
-        self.phase == Phase::Summing && self.seats.are_settled()
+        self.phase == Phase::Summing && self.sealed_cohorts.are_settled()
     }
 
     /// Says that a sealed cohort is in the store, so that its clients can go on to its node.
     pub fn placed(&mut self, id: CohortId) {
-        self.seats.place(id);
-        self.news.insert(Topic::Lobby(id));
+        self.sealed_cohorts.place(id);
+        self.news.insert(Topic::OpenCohort(id));
     }
 
     /// The cohorts that some node is running, as far as this one has heard.
     pub fn running(&self) -> Vec<CohortId> {
-        self.seats.running()
+        self.sealed_cohorts.running()
     }
 
     /// Says whether an ended cohort's sum is in the round.
     pub fn settle(&mut self, id: CohortId, is_summed: bool) {
         self.progress.has_sum |= is_summed;
-        self.seats.settle(id);
+        self.sealed_cohorts.settle(id);
     }
 
     /// Opens the round after the closed one, on `basis`.
@@ -286,7 +286,7 @@ impl Rounds {
         if self.is_async() && last.model.version != basis.model.version {
             self.earlier.push_front(last);
             self.earlier.truncate(self.task.round.max_staleness as usize);
-            self.weed_lobby();
+            self.prune_cohort();
         }
         self.open(0);
     }
@@ -306,21 +306,21 @@ impl Rounds {
 
     fn open(&mut self, seated: u32) {
         self.progress = Progress { seated, ..Progress::default() };
-        self.seats.forget_old();
+        self.sealed_cohorts.forget_old();
         self.news.insert(Topic::Places);
         self.phase = Phase::Summing;
         if self.task.has_ended(self.basis.round) {
             self.halt = Some(Halt::Ended);
-            self.close_lobby();
+            self.discard_open_cohort();
         }
         if self.halt.is_none() {
-            self.next_lobby();
+            self.open_next_cohort();
         }
     }
 
-    /// Opens a lobby for the round's next cohort. If the round is full or overdue, an asynchronous
+    /// Opens the round's next cohort. If the round is full or overdue, an asynchronous
     /// task opens one for the next round.
-    fn next_lobby(&mut self) {
+    fn open_next_cohort(&mut self) {
         let (round, Progress { seated, overdue, .. }) = (&self.task.round, &self.progress);
         let is_full = *overdue || *seated >= round.clients;
         self.phase = if is_full { Phase::Summing } else { Phase::Seating };
@@ -329,40 +329,41 @@ impl Rounds {
         }
         let seated = if is_full { 0 } else { *seated };
         self.gathering.get_or_insert_with(|| Gathering {
-            lobby: Lobby::new(CohortId::random(&mut self.rng), round.next_cohort(seated)),
+            cohort: OpenCohort::new(CohortId::random(&mut self.rng), round.next_cohort(seated)),
             present: 0,
             full_since: None,
         });
     }
 
-    fn close_lobby(&mut self) {
-        self.news.extend(self.gathering.take().map(|gathering| Topic::Lobby(gathering.lobby.id)));
+    fn discard_open_cohort(&mut self) {
+        self.news
+            .extend(self.gathering.take().map(|gathering| Topic::OpenCohort(gathering.cohort.id)));
     }
 
     /// Sends away those that have lost their places, or whose versions have become too old.
-    fn weed_lobby(&mut self) {
+    fn prune_cohort(&mut self) {
         let accepted = self.accepted();
-        if let Some(Gathering { lobby, .. }) = &mut self.gathering {
-            let before = lobby.len();
-            lobby.retain(|ticket, version| {
+        if let Some(Gathering { cohort, .. }) = &mut self.gathering {
+            let before = cohort.len();
+            cohort.retain(|ticket, version| {
                 self.admission.has_place(ticket) && accepted.contains(&version)
             });
-            self.news.extend((lobby.len() < before).then_some(Topic::Lobby(lobby.id)));
+            self.news.extend((cohort.len() < before).then_some(Topic::OpenCohort(cohort.id)));
         }
     }
 
-    /// Admits clients and seals the lobby. Returns why, if the round has just become overdue.
+    /// Admits clients and seals the open cohort. Returns why, if the round has just become overdue.
     fn gather(&mut self, now: Duration) -> Option<String> {
         let (gathering, progress) = (self.gathering.as_mut()?, &mut self.progress);
         let round = &self.task.round;
-        let present = gathering.lobby.count_present(now);
-        if present != gathering.present && gathering.lobby.needed <= LIVELY_LOBBY {
-            self.news.insert(Topic::Lobby(gathering.lobby.id));
+        let present = gathering.cohort.count_present(now);
+        if present != gathering.present && gathering.cohort.needed <= MAX_LIVE_COUNT {
+            self.news.insert(Topic::OpenCohort(gathering.cohort.id));
         }
         self.admission.set_places(match round.mode {
             Mode::Sync => round.places().saturating_sub(progress.seated),
             // Those that have finished make room, but only for as many as the next round will seat.
-            Mode::Async => round.places() + gathering.lobby.len().min(round.clients),
+            Mode::Async => round.places() + gathering.cohort.len().min(round.clients),
         });
         if self.admission.fill(now) {
             self.news.insert(Topic::Places);
@@ -374,12 +375,12 @@ impl Rounds {
         let is_busy = self.admission.placed() > 0 || progress.seated > 0;
         progress.began = is_busy.then(|| progress.began.unwrap_or(now));
         gathering.full_since =
-            (present >= gathering.lobby.needed).then(|| gathering.full_since.unwrap_or(now));
+            (present >= gathering.cohort.needed).then(|| gathering.full_since.unwrap_or(now));
 
         let was_overdue = progress.overdue;
         progress.overdue = progress.began.is_some_and(|began| now >= began + round.deadline);
         // Only the round's last cohort waits for a client that is owed a seat.
-        let is_last = progress.seated + gathering.lobby.needed >= round.clients;
+        let is_last = progress.seated + gathering.cohort.needed >= round.clients;
         let waited = |since| {
             !is_last || now >= since + round.step_timeout || !self.admission.owed_one_is_training()
         };
@@ -388,8 +389,8 @@ impl Rounds {
         {
             self.seal(now);
         } else if progress.overdue && progress.seated > 0 {
-            self.close_lobby();
-            self.next_lobby();
+            self.discard_open_cohort();
+            self.open_next_cohort();
         } else if progress.overdue && !was_overdue {
             let needed = round.min_clients;
             return Some(format!(
@@ -400,12 +401,12 @@ impl Rounds {
     }
 
     fn seal(&mut self, now: Duration) {
-        let mut lobby = self.gathering.take().expect("only an open lobby seals").lobby;
-        let mut clients = lobby.present(now);
+        let mut cohort = self.gathering.take().expect("only an open cohort seals").cohort;
+        let mut clients = cohort.present(now);
         clients.sort_by_key(|(ticket, ..)| !self.admission.is_owed(ticket));
-        clients.truncate(lobby.needed as usize);
+        clients.truncate(cohort.needed as usize);
         let seated: HashSet<Ticket> = clients.iter().map(|(ticket, ..)| *ticket).collect();
-        lobby.retain(|ticket, _| seated.contains(ticket));
+        cohort.retain(|ticket, _| seated.contains(ticket));
         let behind = clients.iter().map(|(_, version, _)| self.basis.model.version - version);
         self.progress.staleness += behind.sum::<u32>();
         let member = |(ticket, _, advert): (Ticket, _, _)| Member {
@@ -423,10 +424,10 @@ impl Rounds {
             newest: self.basis.model.version,
             weights: self.bases().map(|basis| basis.model.content()).collect(),
         });
-        let charter =
-            Charter { id: lobby.id, window, purpose: Purpose::Train(self.basis), members };
-        self.seats.add(lobby, &charter);
-        self.sealed.push_back(charter);
-        self.next_lobby();
+        let spec =
+            CohortSpec { id: cohort.id, window, purpose: Purpose::Train(self.basis), members };
+        self.sealed_cohorts.add(cohort, &spec);
+        self.sealed.push_back(spec);
+        self.open_next_cohort();
     }
 }

@@ -8,7 +8,7 @@ use covey_shared::wire::{Plan, Reply};
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 
 use super::admission::Standing;
-use super::lobby::Lobby;
+use super::open_cohort::OpenCohort;
 use super::{Halt, Phase, Rounds};
 use crate::record::Crowd;
 
@@ -56,8 +56,8 @@ impl Rounds {
     /// For a ticket that would be let in for the first time: what shows, when it comes back in a
     /// [`Pass`], that the store's word on its subject still holds.
     pub fn stamp(&self, ticket: &Ticket) -> Option<u64> {
-        let is_known = self.admission.knows(ticket) || self.seats.of(ticket).is_some();
-        (!is_known && self.halt.is_none()).then(|| self.seats.settlements())
+        let is_known = self.admission.knows(ticket) || self.sealed_cohorts.of(ticket).is_some();
+        (!is_known && self.halt.is_none()).then(|| self.sealed_cohorts.settlements())
     }
 
     /// For a client whose subject has a place, a seat or an update in the open round.
@@ -81,9 +81,9 @@ impl Rounds {
             };
             return Ok(Response::Now(Reply::Closed { reason, version: self.basis.model.version }));
         }
-        self.seats.refuse_spent(ticket)?;
+        self.sealed_cohorts.refuse_spent(ticket)?;
         if let Some((Pass { subject, cleared }, stamp)) = pass.zip(self.stamp(ticket)) {
-            if self.admission.has_subject(&subject) || self.seats.has_subject(&subject) {
+            if self.admission.has_subject(&subject) || self.sealed_cohorts.has_subject(&subject) {
                 return Ok(Response::Now(self.subject_is_busy()));
             }
             if cleared != Some(stamp) {
@@ -129,10 +129,10 @@ impl Rounds {
         now: Duration,
     ) -> Result<Reply, Refusal> {
         let accepted = self.accepted();
-        let open = self.gathering.as_mut().map(|gathering| &mut gathering.lobby);
-        for lobby in self.seats.of(ticket).into_iter().chain(open.as_deref()) {
-            if let Some(position) = lobby.rejoin(ticket, version, advert) {
-                return Ok(lobby.joined(position?));
+        let open = self.gathering.as_mut().map(|gathering| &mut gathering.cohort);
+        for cohort in self.sealed_cohorts.of(ticket).into_iter().chain(open.as_deref()) {
+            if let Some(position) = cohort.rejoin(ticket, version, advert) {
+                return Ok(cohort.joined(position?));
             }
         }
         if !self.admission.knows(ticket) {
@@ -141,19 +141,19 @@ impl Rounds {
             );
         }
         let is_welcome = accepted.contains(&version) && self.admission.has_plan(ticket);
-        let Some(lobby) = open.filter(|_| is_welcome) else {
+        let Some(cohort) = open.filter(|_| is_welcome) else {
             return Err(
                 Code::Late.because(format!("no round on version {version} is open to this client"))
             );
         };
-        let position = lobby.join(*ticket, version, *advert, now)?;
+        let position = cohort.join(*ticket, version, *advert, now)?;
         self.admission.trained(ticket);
         self.admission.heard(ticket, now);
-        let joined = lobby.joined(position);
-        // The next client may come before `advance`, and must find the next lobby.
+        let joined = cohort.joined(position);
+        // The next client may come before `advance`, and must find the next cohort.
         if self.phase == Phase::Seating
-            && position >= lobby.needed
-            && self.progress.seated + lobby.needed < self.task.round.clients
+            && position >= cohort.needed
+            && self.progress.seated + cohort.needed < self.task.round.clients
         {
             self.seal(now);
         }
@@ -161,9 +161,9 @@ impl Rounds {
     }
 
     /// Whether that cohort is still with the host: open, or sealed and on its way to a node.
-    pub fn has_lobby(&self, id: CohortId) -> bool {
-        self.gathering.as_ref().is_some_and(|gathering| gathering.lobby.id == id)
-            || self.seats.unplaced(id).is_some()
+    pub fn has_open_cohort(&self, id: CohortId) -> bool {
+        self.gathering.as_ref().is_some_and(|gathering| gathering.cohort.id == id)
+            || self.sealed_cohorts.unplaced(id).is_some()
     }
 
     /// `UnknownCohort` once the cohort is with a node.
@@ -174,10 +174,10 @@ impl Rounds {
         step: Step,
         now: Duration,
     ) -> Result<Response, Refusal> {
-        let open = self.gathering.as_ref().filter(|gathering| gathering.lobby.id == id);
-        let lobby = open.map(|gathering| &gathering.lobby).or(self.seats.unplaced(id));
-        let lobby = lobby.ok_or_else(unknown_cohort)?;
-        let response = lobby.poll(ticket, step, open.map(|gathering| gathering.present))?;
+        let open = self.gathering.as_ref().filter(|gathering| gathering.cohort.id == id);
+        let cohort = open.map(|gathering| &gathering.cohort).or(self.sealed_cohorts.unplaced(id));
+        let cohort = cohort.ok_or_else(unknown_cohort)?;
+        let response = cohort.poll(ticket, step, open.map(|gathering| gathering.present))?;
         self.admission.heard(ticket, now);
         Ok(response)
     }
@@ -190,13 +190,13 @@ impl Rounds {
     /// Gives the cohort in which the client has a seat, which must be told too.
     pub fn leave(&mut self, ticket: &Ticket) -> Option<CohortId> {
         self.admission.leave(ticket);
-        self.weed_lobby();
-        self.seats.of(ticket).map(|lobby| lobby.id)
+        self.prune_cohort();
+        self.sealed_cohorts.of(ticket).map(|cohort| cohort.id)
     }
 
-    /// The lobby of that cohort, if it has not sealed.
-    pub fn open_lobby(&mut self, id: CohortId) -> Option<&mut Lobby> {
-        Some(&mut self.gathering.as_mut()?.lobby).filter(|lobby| lobby.id == id)
+    /// That cohort, if it has not sealed.
+    pub fn open_cohort(&mut self, id: CohortId) -> Option<&mut OpenCohort> {
+        Some(&mut self.gathering.as_mut()?.cohort).filter(|cohort| cohort.id == id)
     }
 
     pub fn crowd(&self) -> Crowd {

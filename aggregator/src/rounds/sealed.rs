@@ -1,4 +1,4 @@
-//! A sealed cohort on the node that runs it, from its charter to its outcome.
+//! A sealed cohort on the node that runs it, from its spec to its outcome.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use covey_shared::{Code, Digest, Refusal, Ticket};
 use rand::CryptoRng;
 
 use super::requests::left_out;
-use super::{Charter, Exam, Member, Purpose, Response};
+use super::{CohortSpec, EvaluationSpec, Member, Purpose, Response};
 use crate::record::{Report, seconds};
 use crate::statistics::StatisticsSpec;
 
@@ -22,7 +22,7 @@ use crate::statistics::StatisticsSpec;
 #[derive(Clone, Copy)]
 pub enum Content {
     Update(Encoding),
-    Scores(Exam),
+    Scores(EvaluationSpec),
     Report(StatisticsSpec),
 }
 
@@ -30,7 +30,7 @@ impl Content {
     fn layout(self) -> Layout {
         match self {
             Self::Update(encoding) => encoding.layout(),
-            Self::Scores(exam) => exam.scoring.layout(),
+            Self::Scores(evaluation) => evaluation.scoring.layout(),
             Self::Report(spec) => spec.layout(),
         }
     }
@@ -78,7 +78,7 @@ pub struct Sealed {
 impl Sealed {
     /// `None` if the task has no graph or noise for a cohort of this size.
     pub fn open(
-        Charter { id, purpose, window, members }: Charter,
+        CohortSpec { id, purpose, window, members }: CohortSpec,
         task: &Task,
         shape: &Shape,
         now: Duration,
@@ -94,7 +94,9 @@ impl Sealed {
                 let subject = encoding.subject(&task.name, model.version, model.graph, weights);
                 (Content::Update(encoding), subject, task.secure)
             }
-            Purpose::Evaluate(exam) => (Content::Scores(exam), exam.subject, exam.secure),
+            Purpose::Evaluate(evaluation) => {
+                (Content::Scores(evaluation), evaluation.subject, evaluation.secure)
+            }
             Purpose::Report(spec) => (Content::Report(spec), spec.subject, spec.secure),
         };
         let sizing = secure.sizing(size)?;
@@ -137,7 +139,9 @@ impl Sealed {
         let abort = ending.as_ref()?.as_ref().err().cloned();
         let summed = ending?.map(summed).map_err(|abort| match content {
             Content::Update(_) | Content::Report(_) => abort.to_string(),
-            Content::Scores(exam) => format!("evaluating version {}: {abort}", exam.version),
+            Content::Scores(evaluation) => {
+                format!("evaluating version {}: {abort}", evaluation.version)
+            }
         });
 
         let (mut report, last) = (self.report, cohort.step());

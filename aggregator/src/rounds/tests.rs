@@ -15,7 +15,7 @@ struct Test {
     now: Duration,
     overdue: Vec<String>,
     closed: Option<Turnout>,
-    charters: Vec<Charter>,
+    specs: Vec<CohortSpec>,
 }
 
 fn ticket(client: u8) -> Ticket {
@@ -43,7 +43,7 @@ impl Test {
         let mut test = Self {
             rounds: Rounds::new(Arc::new(task), basis, &[], rng),
             closed: None,
-            charters: Vec::new(),
+            specs: Vec::new(),
             now: Duration::ZERO,
             overdue: Vec::new(),
         };
@@ -59,9 +59,9 @@ impl Test {
                 match event {
                     Event::Stalled { cause } => self.overdue.push(cause),
                     Event::Closed(turnout) => self.closed = Some(turnout),
-                    Event::Sealed(charter) => {
-                        self.rounds.placed(charter.id);
-                        self.charters.push(*charter);
+                    Event::Sealed(spec) => {
+                        self.rounds.placed(spec.id);
+                        self.specs.push(*spec);
                     }
                 }
             }
@@ -92,8 +92,8 @@ impl Test {
         else {
             panic!("not a reply to advertise");
         };
-        if let Some(lobby) = self.rounds.open_lobby(cohort) {
-            lobby.poll_opened(&ticket(client));
+        if let Some(cohort) = self.rounds.open_cohort(cohort) {
+            cohort.poll_opened(&ticket(client));
         }
         self.wait(0);
         Ok(cohort)
@@ -115,9 +115,9 @@ impl Test {
     }
 
     fn seated(&self, cohort: CohortId) -> Vec<u8> {
-        let charters = self.charters.iter().filter(|charter| charter.id == cohort);
+        let specs = self.specs.iter().filter(|spec| spec.id == cohort);
         let receipts: Vec<_> =
-            charters.flat_map(|charter| &charter.members).map(|member| member.receipt).collect();
+            specs.flat_map(|spec| &spec.members).map(|member| member.receipt).collect();
         (0..50).filter(|&client| receipts.contains(&ticket(client).receipt())).collect()
     }
 
@@ -233,13 +233,13 @@ fn visitors_who_left_while_waiting_are_not_in_the_cohort() {
         let staying: Vec<u8> = (client.saturating_sub(4)..client).collect();
         test.poll_for(10, cohort, &staying);
         if let Some(leaver) = client.checked_sub(4) {
-            test.rounds.open_lobby(cohort).unwrap().poll_closed(&ticket(leaver), false, test.now);
+            test.rounds.open_cohort(cohort).unwrap().poll_closed(&ticket(leaver), false, test.now);
         }
         test.poll_for(10, cohort, &staying[usize::from(client >= 4)..]);
         test.join(client);
     }
     test.poll_for(10, cohort, &[2, 3, 4, 5]);
-    test.rounds.open_lobby(cohort).unwrap().poll_closed(&ticket(2), false, test.now);
+    test.rounds.open_cohort(cohort).unwrap().poll_closed(&ticket(2), false, test.now);
     test.poll_for(9, cohort, &[3, 4, 5]);
     assert!(test.seated(cohort).is_empty());
     test.wait(1);
@@ -368,9 +368,10 @@ fn an_asynchronous_round_keeps_its_slow_clients_and_seats_the_oldest_first() {
     assert!(test.seated(third).is_empty());
     test.commit();
     assert_eq!(test.seated(third), [9, 10, 11]);
-    assert_eq!(test.charters[2].window.as_ref().map(|window| window.weights.len()), Some(3));
+    assert_eq!(test.specs[2].window.as_ref().map(|window| window.weights.len()), Some(3));
 
-    // The one that found no seat keeps its version. Version 0 is now too old, even in the lobby.
+    // The one that found no seat keeps its version. Version 0 is now too old, even in the open
+    // cohort.
     assert_eq!(test.check_in(12), Some(1));
     let fourth = test.advertise(8, 0).unwrap();
     test.commit();

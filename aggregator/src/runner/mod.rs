@@ -28,7 +28,7 @@ const KEPT_VERSIONS: u32 = 3;
 pub struct Runner {
     cluster: Arc<Cluster>,
     cohorts: Mutex<HashMap<CohortId, Arc<Running>>>,
-    /// Held while a charter is read, so that no cohort starts twice.
+    /// Held while a cohort's spec is read, so that no cohort starts twice.
     starting: tokio::sync::Mutex<()>,
     /// One sum is unmasked at a time, since each takes all cores and much memory.
     unmasking: Semaphore,

@@ -43,12 +43,12 @@ impl Running {
     ) -> Result<Self, StoreError> {
         let node = cluster.view().me.clone();
         // A task's settings stay as they are while it has a cohort that trains, so these are the
-        // settings that it was sealed under if its charter is still there afterwards.
+        // settings that it was sealed under if its spec is still there afterwards.
         let stored = Arc::new(cluster.store.task(task).await?.ok_or(StoreError::Superseded)?);
-        let charter = cluster.store.charter(id, &node).await?;
-        let (version, rng) = (charter.purpose.version(), &mut UnwrapErr(SysRng));
+        let spec = cluster.store.cohort_spec(id, &node).await?;
+        let (version, rng) = (spec.purpose.version(), &mut UnwrapErr(SysRng));
         let rng = &mut StdRng::from_rng(rng);
-        let sealed = Sealed::open(charter, &stored.task, &stored.shape, Duration::ZERO, rng)
+        let sealed = Sealed::open(spec, &stored.task, &stored.shape, Duration::ZERO, rng)
             .ok_or_else(|| StoreError::Damaged(format!("cohort {id} does not fit its task")))?;
         Ok(Self {
             id,

@@ -49,8 +49,11 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
         }
         let encoding = match content {
             Content::Update(encoding) => encoding,
-            Content::Scores(exam) => {
-                return Ok(Sum::Scores(exam, Totals::read(exam.scoring, &sum, report.uploaded)));
+            Content::Scores(evaluation) => {
+                return Ok(Sum::Scores(
+                    evaluation,
+                    Totals::read(evaluation.scoring, &sum, report.uploaded),
+                ));
             }
             Content::Report(spec) => {
                 let settings = stored.task.statistics.as_ref().ok_or("the task has a model")?;

@@ -16,7 +16,7 @@ use super::{
     from_json, ledger, subjects, to_json, windows,
 };
 use crate::record::{Report, timestamp};
-use crate::rounds::{Charter, Exam, Member, Purpose};
+use crate::rounds::{CohortSpec, EvaluationSpec, Member, Purpose};
 use crate::statistics::{self, StatisticsSpec};
 
 /// A cohort that is running, or whose sum waits for its round.
@@ -66,7 +66,7 @@ impl From<Aggregate> for NewSum {
 #[allow(clippy::large_enum_variant, reason = "a cohort has one")]
 pub enum Sum {
     Update(NewSum),
-    Scores(Exam, Totals),
+    Scores(EvaluationSpec, Totals),
     Report(StatisticsSpec, statistics::Totals),
 }
 
@@ -164,16 +164,16 @@ impl Store {
     pub async fn add_cohort(
         &self,
         task: &StoredTask,
-        charter: &Charter,
+        spec: &CohortSpec,
         node: &NodeId,
     ) -> Result<(), StoreError> {
-        let Charter { id, purpose, members, .. } = charter;
+        let CohortSpec { id, purpose, members, .. } = spec;
         let kind = match purpose {
             Purpose::Train(_) => "train",
             Purpose::Evaluate(_) => "evaluate",
             Purpose::Report(_) => "report",
         };
-        let json = to_json(charter);
+        let json = to_json(spec);
         let mut transaction = self.begin_as_host(task).await?;
         if !matches!(purpose, Purpose::Report(_)) {
             require_version(&mut transaction, task.name(), purpose.version()).await?;
@@ -205,13 +205,13 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// The charter of a cohort that `node` may run.
-    pub async fn charter(&self, id: CohortId, node: &NodeId) -> Result<Charter, StoreError> {
+    /// The spec of a cohort that `node` may run.
+    pub async fn cohort_spec(&self, id: CohortId, node: &NodeId) -> Result<CohortSpec, StoreError> {
         let select = "SELECT charter FROM cohorts WHERE id = $1 AND state = 'running' \
                       AND node = $2 AND node IN (SELECT id FROM nodes)";
         let select = sqlx::query_scalar(select).bind(id.to_string()).bind(node.as_str());
-        let charter: Option<String> = select.fetch_optional(&self.database).await?;
-        from_json(&charter.ok_or(StoreError::Superseded)?)
+        let spec: Option<String> = select.fetch_optional(&self.database).await?;
+        from_json(&spec.ok_or(StoreError::Superseded)?)
     }
 
     /// `Superseded` unless the cohort runs, and `node` still has its lease.
@@ -255,9 +255,10 @@ impl Store {
                 .await?;
                 subjects::count(&mut transaction, task.name(), &subjects_of(uploaders)).await?;
             }
-            Ok(Sum::Scores(exam, totals)) => {
-                commit_alone(&mut transaction, task.name(), id, exam.version, uploaders).await?;
-                evaluations::add(&mut transaction, task.name(), exam, totals).await?;
+            Ok(Sum::Scores(evaluation, totals)) => {
+                commit_alone(&mut transaction, task.name(), id, evaluation.version, uploaders)
+                    .await?;
+                evaluations::add(&mut transaction, task.name(), evaluation, totals).await?;
             }
             Ok(Sum::Report(spec, totals)) => {
                 commit_alone(&mut transaction, task.name(), id, spec.window, uploaders).await?;

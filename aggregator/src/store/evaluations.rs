@@ -8,7 +8,7 @@ use sqlx::AssertSqlSafe;
 use super::subjects::list;
 use super::{Page, Store, StoreError, Transaction, from_json, to_json};
 use crate::record::timestamp;
-use crate::rounds::{Exam, Member, Who};
+use crate::rounds::{EvaluationSpec, Member, Who};
 
 /// What a client has done in one version's evaluation, or in one window.
 pub enum Standing {
@@ -65,10 +65,10 @@ pub(super) async fn count(
 pub(super) async fn add(
     transaction: &mut Transaction,
     task: &str,
-    exam: &Exam,
+    evaluation: &EvaluationSpec,
     totals: &Totals,
 ) -> Result<(), StoreError> {
-    let subject = exam.subject.to_string();
+    let subject = evaluation.subject.to_string();
     let select =
         sqlx::query_scalar("SELECT totals FROM evaluations WHERE task = $1 AND subject = $2");
     let before: Option<String> =
@@ -83,10 +83,10 @@ pub(super) async fn add(
     sqlx::query(insert)
         .bind(task)
         .bind(subject)
-        .bind(i64::from(exam.version))
+        .bind(i64::from(evaluation.version))
         .bind(timestamp())
         .bind(to_json(totals))
-        .bind(to_json(&totals.metrics(exam.version)))
+        .bind(to_json(&totals.metrics(evaluation.version)))
         .execute(&mut **transaction)
         .await?;
     Ok(())

@@ -19,7 +19,7 @@ use super::network::{Event, Post};
 use super::{STEP_TIMEOUT, World};
 use crate::kernels::Kernels;
 use crate::rounds::{
-    self, Basis, Ended, Lobby, Response, Rounds, Sealed, Topic, hold_time, unknown_cohort,
+    self, Basis, Ended, OpenCohort, Response, Rounds, Sealed, Topic, hold_time, unknown_cohort,
 };
 
 struct Held {
@@ -98,7 +98,7 @@ impl<'a> Server<'a> {
         let now = self.now();
         match event {
             Event::Arrive(post) => {
-                self.tell_lobby(&post, |lobby, ticket| lobby.poll_opened(ticket));
+                self.tell_open_cohort(&post, |cohort, ticket| cohort.poll_opened(ticket));
                 match self.ask(&post) {
                     Ok(Response::Hold(first)) => {
                         self.held.push(Held { post, first, until: now + self.hold });
@@ -120,7 +120,7 @@ impl<'a> Server<'a> {
         while self.advance(now) {}
     }
 
-    /// Returns whether a held request was answered, which may change the lobby in turn.
+    /// Returns whether a held request was answered, which may change the open cohort in turn.
     fn advance(&mut self, now: Duration) -> bool {
         let mut due: Vec<_> =
             std::iter::from_fn(|| self.rounds.advance(now).map(Work::Host)).collect();
@@ -139,9 +139,9 @@ impl<'a> Server<'a> {
             network.after(delay, Event::Worked);
         }
         let (mut news, before) = (self.rounds.take_news(), self.held.len());
-        news.extend(self.news.drain().map(Topic::Lobby));
+        news.extend(self.news.drain().map(Topic::OpenCohort));
         for held in std::mem::take(&mut self.held) {
-            let topic = held.post.cohort.map_or(Topic::Places, Topic::Lobby);
+            let topic = held.post.cohort.map_or(Topic::Places, Topic::OpenCohort);
             let expired = now >= held.until;
             match (expired || news.contains(&topic)).then(|| self.ask(&held.post)) {
                 None => self.held.push(held),
@@ -164,7 +164,7 @@ impl<'a> Server<'a> {
             (Request::Advertise { version, advert }, None) => {
                 return rounds.advertise(&ticket, version, &advert, now).map(Response::Now);
             }
-            (Request::Poll(step), Some(id)) if rounds.has_lobby(id) => {
+            (Request::Poll(step), Some(id)) if rounds.has_open_cohort(id) => {
                 return rounds.poll(id, &ticket, step, now);
             }
             (Request::Poll(step), Some(id)) => return self.sealed(id)?.poll(&ticket, step),
@@ -189,7 +189,9 @@ impl<'a> Server<'a> {
 
     fn answer(&mut self, post: &Post, response: Result<Response, Refusal>) {
         let now = self.now();
-        self.tell_lobby(post, |lobby, ticket| lobby.poll_closed(ticket, !post.loses_reply, now));
+        self.tell_open_cohort(post, |cohort, ticket| {
+            cohort.poll_closed(ticket, !post.loses_reply, now)
+        });
         let mut reply = response.map(|(Response::Now(reply) | Response::Hold(reply))| reply);
         self.world.ledger.borrow_mut().answered(post, &reply);
         if let (Err(Refusal { code: Code::UnknownCohort, .. }), Some(id)) = (&reply, post.cohort)
@@ -212,18 +214,18 @@ impl<'a> Server<'a> {
     }
 
     /// Only polls go to a cohort that has not sealed.
-    fn tell_lobby(&mut self, post: &Post, note: impl FnOnce(&mut Lobby, &Ticket)) {
-        if let Some(lobby) = post.cohort.and_then(|id| self.rounds.open_lobby(id)) {
-            note(lobby, &Request::split_ticket(&post.body).unwrap().0);
+    fn tell_open_cohort(&mut self, post: &Post, note: impl FnOnce(&mut OpenCohort, &Ticket)) {
+        if let Some(cohort) = post.cohort.and_then(|id| self.rounds.open_cohort(id)) {
+            note(cohort, &Request::split_ticket(&post.body).unwrap().0);
         }
     }
 
     fn work(&mut self) {
         match self.work.pop_front().unwrap() {
             Work::Host(rounds::Event::Stalled { .. }) => {}
-            Work::Host(rounds::Event::Sealed(charter)) => {
-                let (id, now) = (charter.id, self.now());
-                let stored = serde_json::from_value(serde_json::json!(charter)).unwrap();
+            Work::Host(rounds::Event::Sealed(spec)) => {
+                let (id, now) = (spec.id, self.now());
+                let stored = serde_json::from_value(serde_json::json!(spec)).unwrap();
                 let sealed = Sealed::open(stored, &self.task, &self.shape, now, &mut self.rng);
                 // Some members of earlier cohorts must get their outcomes from the store.
                 self.cohorts.retain(|(_, old)| !old.is_concluded() || self.rng.random());

@@ -20,7 +20,7 @@ use super::{
     random_name,
 };
 use crate::record::Report;
-use crate::rounds::{Basis, Charter, Member, Purpose};
+use crate::rounds::{Basis, CohortSpec, Member, Purpose};
 
 /// Makes two tests of each `async fn(&Site)`.
 macro_rules! on_both {
@@ -168,14 +168,14 @@ impl Host {
 
     async fn seal(&self) -> Result<CohortId, StoreError> {
         let Head { round, scale, .. } = self.head().await;
-        let charter = Charter {
+        let spec = CohortSpec {
             id: random_name().parse().unwrap(),
             window: None,
             purpose: Purpose::Train(Basis { model: self.head().await.model_info(), round, scale }),
             members: ["ann", "bob", "cy"].map(member).into(),
         };
-        self.store.add_cohort(&self.task, &charter, &self.node).await?;
-        Ok(charter.id)
+        self.store.add_cohort(&self.task, &spec, &self.node).await?;
+        Ok(spec.id)
     }
 
     async fn end(&self, cohort: CohortId) -> Result<(), StoreError> {

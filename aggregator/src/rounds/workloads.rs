@@ -1,6 +1,6 @@
 //! Gathers the clients that score a version or report in a window, as a state machine without I/O.
-//! Each version has a sitting, whose lobby seals one cohort after another whatever the rounds are
-//! doing. For statistics, a window takes the place of the version.
+//! Each version has a workload, which opens and seals one cohort after another whatever the rounds
+//! are doing. For statistics, a window takes the place of the version.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -14,10 +14,11 @@ use covey_shared::wire::{ModelInfo, Plan, Reply};
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 use rand::rngs::StdRng;
 
-use super::lobby::Lobby;
-use super::seats::Seats;
+use super::open_cohort::OpenCohort;
+use super::sealed_cohorts::SealedCohorts;
 use super::{
-    Charter, Exam, LIVELY_LOBBY, Member, Purpose, Response, Topic, hold_time, unknown_cohort,
+    CohortSpec, EvaluationSpec, MAX_LIVE_COUNT, Member, Purpose, Response, Topic, hold_time,
+    unknown_cohort,
 };
 use crate::record::Crowd;
 use crate::statistics::StatisticsJob;
@@ -49,17 +50,17 @@ struct Place {
     heard: Duration,
 }
 
-/// What the clients of a lobby are to sum.
-pub enum Matter {
+/// What the members of a cohort are to sum.
+pub enum Workload {
     Scores(ModelInfo, Scoring),
     Report(Arc<StatisticsJob>),
 }
 
-struct Sitting {
-    matter: Matter,
-    lobby: Lobby,
+struct OpenWorkload {
+    workload: Workload,
+    cohort: OpenCohort,
     present: u32,
-    /// Since when somebody has waited in the lobby.
+    /// Since when somebody has waited in the open cohort.
     began: Option<Duration>,
 }
 
@@ -70,25 +71,26 @@ struct Followed {
     by: HashSet<Ticket>,
 }
 
-pub struct Sittings {
+pub struct Workloads {
     task: Arc<Task>,
     places: HashMap<Ticket, Place>,
     /// Of the clients that have places, or seats of which the store does not know yet.
     names: HashSet<Digest>,
-    open: HashMap<u32, Sitting>,
+    open: HashMap<u32, OpenWorkload>,
     followed: Option<Followed>,
     published: Option<u32>,
-    seats: Seats,
-    sealed: VecDeque<Charter>,
+    sealed_cohorts: SealedCohorts,
+    sealed: VecDeque<CohortSpec>,
     next_sweep: Duration,
     news: HashSet<Topic>,
     /// Draws cohorts' ids, so it must be seeded by the system.
     rng: StdRng,
 }
 
-impl Sittings {
+impl Workloads {
     pub fn new(task: Arc<Task>, rng: StdRng) -> Self {
-        let (places, names, open, followed, seats, sealed, next_sweep, news) = Default::default();
+        let (places, names, open, followed, sealed_cohorts, sealed, next_sweep, news) =
+            Default::default();
         Self {
             task,
             published: None,
@@ -96,7 +98,7 @@ impl Sittings {
             names,
             open,
             followed,
-            seats,
+            sealed_cohorts,
             sealed,
             next_sweep,
             news,
@@ -105,7 +107,7 @@ impl Sittings {
     }
 
     pub fn knows(&self, ticket: &Ticket) -> bool {
-        self.places.contains_key(ticket) || self.seats.of(ticket).is_some()
+        self.places.contains_key(ticket) || self.sealed_cohorts.of(ticket).is_some()
     }
 
     /// Gives the client a place, or keeps the one that it has, and says for which version.
@@ -117,7 +119,7 @@ impl Sittings {
         latest: u32,
         now: Duration,
     ) -> Result<Option<u32>, Refusal> {
-        self.seats.refuse_spent(ticket)?;
+        self.sealed_cohorts.refuse_spent(ticket)?;
         if let Some(place) = self.places.get_mut(ticket) {
             place.heard = now;
             return Ok(Some(place.version));
@@ -154,9 +156,9 @@ impl Sittings {
         }
     }
 
-    /// `None` until the version's lobby is open.
+    /// `None` until the version's cohort is open.
     pub fn plan(&self, version: u32) -> Option<Plan> {
-        let Matter::Scores(model, scoring) = self.open.get(&version)?.matter else {
+        let Workload::Scores(model, scoring) = self.open.get(&version)?.workload else {
             return None;
         };
         Some(Plan {
@@ -170,16 +172,16 @@ impl Sittings {
         })
     }
 
-    /// Opens the version's lobby, if there is room for it.
-    pub fn open(&mut self, version: u32, matter: Matter) {
+    /// Opens the version's cohort, if there is room for it.
+    pub fn open(&mut self, version: u32, workload: Workload) {
         if self.open.len() < MOST_VERSIONS && !self.open.contains_key(&version) {
-            let lobby = self.new_lobby();
-            self.open.insert(version, Sitting { matter, lobby, present: 0, began: None });
+            let cohort = self.new_cohort();
+            self.open.insert(version, OpenWorkload { workload, cohort, present: 0, began: None });
         }
     }
 
-    fn new_lobby(&mut self) -> Lobby {
-        Lobby::new(CohortId::random(&mut self.rng), self.task.evaluation_sizes().most)
+    fn new_cohort(&mut self) -> OpenCohort {
+        OpenCohort::new(CohortId::random(&mut self.rng), self.task.evaluation_sizes().most)
     }
 
     /// Reserves the client's names, and gives those that it holds. `None` if another has one.
@@ -211,33 +213,34 @@ impl Sittings {
         now: Duration,
     ) -> Result<Reply, Refusal> {
         let place = self.places.get_mut(ticket).filter(|place| place.version == version);
-        let sitting = self.open.get_mut(&version);
-        for lobby in
-            self.seats.of(ticket).into_iter().chain(sitting.as_ref().map(|open| &open.lobby))
+        let open = self.open.get_mut(&version);
+        for cohort in
+            self.sealed_cohorts.of(ticket).into_iter().chain(open.as_ref().map(|open| &open.cohort))
         {
-            if let Some(position) = lobby.rejoin(ticket, version, advert) {
-                return Ok(lobby.joined(position?));
+            if let Some(position) = cohort.rejoin(ticket, version, advert) {
+                return Ok(cohort.joined(position?));
             }
         }
-        let Some((place, sitting)) = place.filter(|place| place.is_cleared).zip(sitting) else {
+        let Some((place, open)) = place.filter(|place| place.is_cleared).zip(open) else {
             return Err(Code::Late.because("this client has lost its place, or has none"));
         };
         place.heard = now;
-        let position = sitting.lobby.join(*ticket, version, *advert, now)?;
-        let joined = sitting.lobby.joined(position);
-        if position >= sitting.lobby.needed {
+        let position = open.cohort.join(*ticket, version, *advert, now)?;
+        let joined = open.cohort.joined(position);
+        if position >= open.cohort.needed {
             self.seal(version, now);
         }
         Ok(joined)
     }
 
     /// Whether that cohort is still with the host: open, or sealed and on its way to a node.
-    pub fn has_lobby(&self, id: CohortId) -> bool {
-        self.open.values().any(|open| open.lobby.id == id) || self.seats.unplaced(id).is_some()
+    pub fn has_open_cohort(&self, id: CohortId) -> bool {
+        self.open.values().any(|open| open.cohort.id == id)
+            || self.sealed_cohorts.unplaced(id).is_some()
     }
 
-    pub fn open_lobby(&mut self, id: CohortId) -> Option<&mut Lobby> {
-        self.open.values_mut().map(|open| &mut open.lobby).find(|lobby| lobby.id == id)
+    pub fn open_cohort(&mut self, id: CohortId) -> Option<&mut OpenCohort> {
+        self.open.values_mut().map(|open| &mut open.cohort).find(|cohort| cohort.id == id)
     }
 
     /// `UnknownCohort` once the cohort is with a node.
@@ -248,10 +251,10 @@ impl Sittings {
         step: Step,
         now: Duration,
     ) -> Result<Response, Refusal> {
-        let open = self.open.values().find(|open| open.lobby.id == id);
-        let lobby = open.map(|open| &open.lobby).or(self.seats.unplaced(id));
-        let lobby = lobby.ok_or_else(unknown_cohort)?;
-        let response = lobby.poll(ticket, step, open.map(|open| open.present))?;
+        let open = self.open.values().find(|open| open.cohort.id == id);
+        let cohort = open.map(|open| &open.cohort).or(self.sealed_cohorts.unplaced(id));
+        let cohort = cohort.ok_or_else(unknown_cohort)?;
+        let response = cohort.poll(ticket, step, open.map(|open| open.present))?;
         self.places.entry(*ticket).and_modify(|place| place.heard = now);
         Ok(response)
     }
@@ -262,14 +265,16 @@ impl Sittings {
             for name in place.who.into_iter().flat_map(Who::names) {
                 self.names.remove(&name);
             }
-            if let Some(Sitting { lobby, .. }) = self.open.get_mut(&place.version)
-                && lobby.contains(ticket)
+            if let Some(OpenWorkload { cohort, .. }) = self.open.get_mut(&place.version)
+                && cohort.contains(ticket)
             {
-                lobby.retain(|other, _| other != ticket);
-                self.news.extend((lobby.needed <= LIVELY_LOBBY).then_some(Topic::Lobby(lobby.id)));
+                cohort.retain(|other, _| other != ticket);
+                self.news.extend(
+                    (cohort.needed <= MAX_LIVE_COUNT).then_some(Topic::OpenCohort(cohort.id)),
+                );
             }
         }
-        self.seats.of(ticket).map(|lobby| lobby.id)
+        self.sealed_cohorts.of(ticket).map(|cohort| cohort.id)
     }
 
     fn take_place(&mut self, ticket: &Ticket) -> Option<Place> {
@@ -280,20 +285,20 @@ impl Sittings {
     }
 
     /// Notes that the store has the cohort, and so answers for its members.
-    pub fn placed(&mut self, charter: &Charter) {
-        self.seats.place(charter.id);
-        self.news.insert(Topic::Lobby(charter.id));
-        for name in charter.members.iter().flat_map(Member::names) {
+    pub fn placed(&mut self, spec: &CohortSpec) {
+        self.sealed_cohorts.place(spec.id);
+        self.news.insert(Topic::OpenCohort(spec.id));
+        for name in spec.members.iter().flat_map(Member::names) {
             self.names.remove(&name);
         }
     }
 
     /// Lets go of the cohorts that no longer run.
     pub fn settle(&mut self, is_running: impl Fn(CohortId) -> bool) {
-        for id in self.seats.running().into_iter().filter(|&id| !is_running(id)) {
-            self.seats.settle(id);
+        for id in self.sealed_cohorts.running().into_iter().filter(|&id| !is_running(id)) {
+            self.sealed_cohorts.settle(id);
         }
-        self.seats.forget_old();
+        self.sealed_cohorts.forget_old();
     }
 
     pub fn crowd(&self) -> Crowd {
@@ -314,7 +319,7 @@ impl Sittings {
     }
 
     /// Does what is due, and gives the cohorts that have sealed. `latest` may be the open window.
-    pub fn advance(&mut self, latest: u32, now: Duration) -> VecDeque<Charter> {
+    pub fn advance(&mut self, latest: u32, now: Duration) -> VecDeque<CohortSpec> {
         if now >= self.next_sweep {
             self.sweep(now);
         }
@@ -342,19 +347,19 @@ impl Sittings {
 
     fn gather(&mut self, version: u32, current: u32, now: Duration) {
         let CohortSizes { least, most, .. } = self.task.evaluation_sizes();
-        let Some(sitting) = self.open.get_mut(&version) else { return };
-        let present = sitting.lobby.count_present(now);
-        if std::mem::replace(&mut sitting.present, present) != present && most <= LIVELY_LOBBY {
-            self.news.insert(Topic::Lobby(sitting.lobby.id));
+        let Some(open) = self.open.get_mut(&version) else { return };
+        let present = open.cohort.count_present(now);
+        if std::mem::replace(&mut open.present, present) != present && most <= MAX_LIVE_COUNT {
+            self.news.insert(Topic::OpenCohort(open.cohort.id));
         }
-        sitting.began = (sitting.lobby.len() > 0).then(|| sitting.began.unwrap_or(now));
-        let is_overdue = sitting.began.is_some_and(|began| now >= began + self.task.round.deadline);
-        if matches!(sitting.matter, Matter::Report(_)) && version != current {
+        open.began = (open.cohort.len() > 0).then(|| open.began.unwrap_or(now));
+        let is_overdue = open.began.is_some_and(|began| now >= began + self.task.round.deadline);
+        if matches!(open.workload, Workload::Report(_)) && version != current {
             self.close(version, present >= least, now);
         } else if present >= if is_overdue { least } else { most } {
             self.seal(version, now);
         } else if is_overdue && version != current {
-            let waiting: HashSet<Ticket> = sitting.lobby.tickets().copied().collect();
+            let waiting: HashSet<Ticket> = open.cohort.tickets().copied().collect();
             self.dismiss(|ticket, place| place.follows && waiting.contains(ticket));
         }
     }
@@ -365,25 +370,25 @@ impl Sittings {
             self.seal(window, now);
         }
         self.dismiss(|_, place| place.version == window);
-        self.news.extend(self.open.remove(&window).map(|old| Topic::Lobby(old.lobby.id)));
+        self.news.extend(self.open.remove(&window).map(|old| Topic::OpenCohort(old.cohort.id)));
     }
 
     fn seal(&mut self, version: u32, now: Duration) {
-        let next = self.new_lobby();
-        let sitting = self.open.get_mut(&version).expect("only an open lobby seals");
-        let mut lobby = std::mem::replace(&mut sitting.lobby, next);
-        (sitting.present, sitting.began) = (0, None);
-        let mut clients = lobby.present(now);
-        clients.truncate(lobby.needed as usize);
-        let purpose = match &sitting.matter {
-            &Matter::Scores(model, scoring) => Purpose::Evaluate(Exam {
+        let next = self.new_cohort();
+        let open = self.open.get_mut(&version).expect("only an open cohort seals");
+        let mut cohort = std::mem::replace(&mut open.cohort, next);
+        (open.present, open.began) = (0, None);
+        let mut clients = cohort.present(now);
+        clients.truncate(cohort.needed as usize);
+        let purpose = match &open.workload {
+            &Workload::Scores(model, scoring) => Purpose::Evaluate(EvaluationSpec {
                 version,
                 scoring,
                 subject: scoring.subject(&self.task.name, &model, &self.task.train),
                 secure: self.task.secure,
             }),
-            Matter::Report(job) => {
-                Purpose::Report(job.spec(version, lobby.id, clients.len() as u32))
+            Workload::Report(job) => {
+                Purpose::Report(job.spec(version, cohort.id, clients.len() as u32))
             }
         };
         let member = |(ticket, _, advert): (Ticket, _, _)| {
@@ -392,9 +397,9 @@ impl Sittings {
             Member { receipt: ticket.receipt(), advert, subject, mark }
         };
         let members = clients.into_iter().map(member).collect();
-        lobby.retain(|ticket, _| !self.places.contains_key(ticket));
-        let charter = Charter { id: lobby.id, purpose, window: None, members };
-        self.seats.add(lobby, &charter);
-        self.sealed.push_back(charter);
+        cohort.retain(|ticket, _| !self.places.contains_key(ticket));
+        let spec = CohortSpec { id: cohort.id, purpose, window: None, members };
+        self.sealed_cohorts.add(cohort, &spec);
+        self.sealed.push_back(spec);
     }
 }

@@ -30,7 +30,7 @@ impl Entry {
     }
 }
 
-pub struct Lobby {
+pub struct OpenCohort {
     pub id: CohortId,
     /// The size at which it seals.
     pub needed: u32,
@@ -40,7 +40,7 @@ pub struct Lobby {
     keys: HashSet<[u8; 65]>,
 }
 
-impl Lobby {
+impl OpenCohort {
     pub fn new(id: CohortId, needed: u32) -> Self {
         Self { id, needed, arrivals: 0, entries: HashMap::new(), keys: HashSet::new() }
     }

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 
-use super::Charter;
-use super::lobby::Lobby;
+use super::CohortSpec;
+use super::open_cohort::OpenCohort;
 
 /// Settled cohorts are remembered to answer retries: those of the open round, and this many more.
 const KEPT_COHORTS: usize = 4;
@@ -18,30 +18,30 @@ struct Unsettled {
 }
 
 #[derive(Default)]
-pub struct Seats {
-    lobbies: HashMap<CohortId, Lobby>,
-    seats: HashMap<Ticket, CohortId>,
+pub struct SealedCohorts {
+    cohorts: HashMap<CohortId, OpenCohort>,
+    members: HashMap<Ticket, CohortId>,
     unsettled: HashMap<CohortId, Unsettled>,
     settled: VecDeque<CohortId>,
     settlements: u64,
 }
 
-impl Seats {
+impl SealedCohorts {
     pub fn resume(open: impl Iterator<Item = CohortId>) -> Self {
         let placed = |id| (id, Unsettled { is_placed: true, ..Unsettled::default() });
         Self { unsettled: open.map(placed).collect(), ..Self::default() }
     }
 
-    pub fn add(&mut self, lobby: Lobby, charter: &Charter) {
-        self.seats.extend(lobby.tickets().map(|ticket| (*ticket, lobby.id)));
-        let subjects = charter.members.iter().filter_map(|member| member.subject).collect();
-        self.unsettled.insert(lobby.id, Unsettled { is_placed: false, subjects });
-        self.lobbies.insert(lobby.id, lobby);
+    pub fn add(&mut self, cohort: OpenCohort, spec: &CohortSpec) {
+        self.members.extend(cohort.tickets().map(|ticket| (*ticket, cohort.id)));
+        let subjects = spec.members.iter().filter_map(|member| member.subject).collect();
+        self.unsettled.insert(cohort.id, Unsettled { is_placed: false, subjects });
+        self.cohorts.insert(cohort.id, cohort);
     }
 
-    /// The lobby from which that ticket got a seat.
-    pub fn of(&self, ticket: &Ticket) -> Option<&Lobby> {
-        self.lobbies.get(self.seats.get(ticket)?)
+    /// The cohort of which that ticket is a member.
+    pub fn of(&self, ticket: &Ticket) -> Option<&OpenCohort> {
+        self.cohorts.get(self.members.get(ticket)?)
     }
 
     pub fn refuse_spent(&self, ticket: &Ticket) -> Result<(), Refusal> {
@@ -49,9 +49,9 @@ impl Seats {
         self.of(ticket).map_or(Ok(()), |_| Err(Code::Conflict.because(spent)))
     }
 
-    /// The lobby of a cohort that has sealed, but is not in the store yet.
-    pub fn unplaced(&self, id: CohortId) -> Option<&Lobby> {
-        self.unsettled.get(&id).filter(|cohort| !cohort.is_placed).and(self.lobbies.get(&id))
+    /// A cohort that has sealed, but is not in the store yet.
+    pub fn unplaced(&self, id: CohortId) -> Option<&OpenCohort> {
+        self.unsettled.get(&id).filter(|cohort| !cohort.is_placed).and(self.cohorts.get(&id))
     }
 
     pub fn place(&mut self, id: CohortId) {
@@ -85,8 +85,8 @@ impl Seats {
 
     pub fn forget_old(&mut self) {
         for old in self.settled.drain(..self.settled.len().saturating_sub(KEPT_COHORTS)) {
-            for ticket in self.lobbies.remove(&old).iter().flat_map(Lobby::tickets) {
-                self.seats.remove(ticket);
+            for ticket in self.cohorts.remove(&old).iter().flat_map(OpenCohort::tickets) {
+                self.members.remove(ticket);
             }
         }
     }

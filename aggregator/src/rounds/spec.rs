@@ -13,7 +13,7 @@ use super::Basis;
 use crate::statistics::StatisticsSpec;
 
 #[derive(Serialize, Deserialize)]
-pub struct Charter {
+pub struct CohortSpec {
     pub id: CohortId,
     pub purpose: Purpose,
     /// The versions that an asynchronous cohort accepts.
@@ -26,7 +26,7 @@ pub struct Charter {
 #[allow(clippy::large_enum_variant, reason = "a cohort has one")]
 pub enum Purpose {
     Train(Basis),
-    Evaluate(Exam),
+    Evaluate(EvaluationSpec),
     Report(StatisticsSpec),
 }
 
@@ -35,7 +35,7 @@ impl Purpose {
     pub fn version(&self) -> u32 {
         match self {
             Self::Train(basis) => basis.model.version,
-            Self::Evaluate(exam) => exam.version,
+            Self::Evaluate(evaluation) => evaluation.version,
             Self::Report(spec) => spec.window,
         }
     }
@@ -43,7 +43,7 @@ impl Purpose {
 
 /// How a version is scored. New settings do not wait for such a cohort, so it has its own.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Exam {
+pub struct EvaluationSpec {
     pub version: u32,
     pub scoring: Scoring,
     pub subject: Digest,
