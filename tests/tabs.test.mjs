@@ -75,7 +75,7 @@ test("five tabs finish rounds on WebGPU and the CPU, in workers", async (t) => {
   for (const version of [1, 2, 3]) await assertMean(server.url, version, datasets);
 });
 
-test("a tab that closes after it advertises gives up its seat", async (t) => {
+test("a tab that closes after it advertises leaves its cohort", async (t) => {
   const server = await serveTask(t, DENSE, FIVE, browser.origin);
   const leaver = await browser.tab();
   const closed = assert.rejects(train(leaver, server.url, examples(5000, 9)));

@@ -74,7 +74,7 @@ pub struct TableRecord {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Report {
-    /// The clients that had a seat in a cohort, and those that sent it an update.
+    /// The clients that were members of a cohort, and those that sent it an update.
     pub seated: u32,
     pub uploaded: u32,
     pub dropped_by_step: Dropouts,

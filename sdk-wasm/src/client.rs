@@ -34,10 +34,10 @@ impl Default for ClientOptions {
 pub(crate) struct Memory {
     /// A cohort that may have counted this client while the server was out of reach.
     pub unconfirmed: Option<(CohortId, Ticket)>,
-    /// The seat of an upload whose outcome it has not heard, in case its records fail.
+    /// The cohort and ticket of an upload whose outcome it has not heard, in case its records fail.
     pub last_upload: Option<(CohortId, Ticket)>,
     pub loaded: Option<Loaded>,
-    /// The secret of its marks.
+    /// The secret of its dedup tags.
     pub secret: Option<Vec<u8>>,
 }
 

@@ -28,7 +28,7 @@ export class Dropout {
 
   /** Returns whether the event shows that the round survived. */
   hear(from: Participant, event: Event): boolean {
-    if (from.isSeated || !this.witnesses.delete(from)) return false;
+    if (from.isMember || !this.witnesses.delete(from)) return false;
     if (event.phase === "committed" && event.version === this.round) {
       tell(
         `Round ${this.round} survived. ${this.leaver} left before uploading, so the others ` +

@@ -1,8 +1,8 @@
 /**
  * This tab's clients for one task: the visitor, and stand-ins for the visitors that a round lacks.
  *
- * Tabs know of each other only through the aggregator. Each adds stand-ins when seats stay empty, and
- * withdraws one when a round had no seat for one of its clients. Together they come to one round's worth
+ * Tabs know of each other only through the aggregator. Each adds stand-ins when a round stays short, and
+ * withdraws one when a round had no need of one of its clients. Together they come to one round's worth
  * of clients, so that every visitor is in every sum.
  */
 
@@ -17,7 +17,7 @@ import { ROUND_CLIENTS, type Setting, type Task } from "./task.js";
 import { Watcher } from "./watcher.js";
 
 const MOST_CLIENTS = 16;
-/** How long seats stay empty before they are filled, in milliseconds. Another tab's clients may be resting. */
+/** How long a round stays short before it is filled, in milliseconds. Another tab's clients may be resting. */
 const PATIENCE = 4000;
 
 export class Federation {
@@ -30,7 +30,7 @@ export class Federation {
   #status: Status | undefined;
   #dropout: Dropout | undefined;
   #refill: ReturnType<typeof setTimeout> | undefined;
-  #emptySeats = 0;
+  #missingClients = 0;
   #closed = false;
 
   constructor(
@@ -116,8 +116,8 @@ export class Federation {
     if (this.#closed) return;
     if ("version" in event) this.#scores.heardOf(event.version);
     if (event.phase === "dropped") {
-      // Each client reports from its own worker, so news of a seat may still be on its way.
-      const witnesses = new Set(this.#clients.filter(({ isSeated, isWaiting }) => isSeated || isWaiting));
+      // Each client reports from its own worker, so word that one has become a member may still be on its way.
+      const witnesses = new Set(this.#clients.filter(({ isMember, isWaiting }) => isMember || isWaiting));
       this.#dropout = new Dropout(from.name, event.round, witnesses);
     } else if (this.#dropout?.hear(from, event)) this.#scores.markDropout(this.#dropout.round);
 
@@ -125,19 +125,19 @@ export class Federation {
     if (event.phase === "waiting") for (const client of this.#clients) client.recount(event);
 
     const last = this.#clients.at(-1);
-    if (event.phase === "passed-over" && !last?.isSeated && !last?.willDropOut)
+    if (event.phase === "passed-over" && !last?.isMember && !last?.willDropOut)
       this.#setCount(this.#clients.length - 1);
-    this.#watchSeats(event.phase === "waiting" ? event.needed - event.joined : this.#emptySeats);
+    this.#watchMissing(event.phase === "waiting" ? event.needed - event.joined : this.#missingClients);
   };
 
-  /** Fills the seats that stay empty while all of this tab's clients wait. */
-  #watchSeats(empty: number): void {
+  /** Fills a round that stays short while all of this tab's clients wait. */
+  #watchMissing(empty: number): void {
     const allWait = this.#clients.every(({ isWaiting }) => isWaiting);
-    if (!allWait || empty !== this.#emptySeats) {
+    if (!allWait || empty !== this.#missingClients) {
       clearTimeout(this.#refill);
       this.#refill = undefined;
     }
-    this.#emptySeats = empty;
+    this.#missingClients = empty;
     if (allWait) this.#refill ??= setTimeout(() => this.#setCount(this.#clients.length + empty), PATIENCE);
   }
 

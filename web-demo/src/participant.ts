@@ -29,7 +29,7 @@ export class Participant {
   #client: Client | undefined;
   #holding: Holding | undefined;
   #phase: Event["phase"] = "idle";
-  #isSeated = false;
+  #isMember = false;
   /** The newest version that it knows, once it has counted in a round and has not been away since. */
   #version: number | undefined;
   #stop = new AbortController();
@@ -52,8 +52,8 @@ export class Participant {
   }
 
   /** Whether it is in a sealed cohort, whose other clients rely on it. */
-  get isSeated(): boolean {
-    return this.#isSeated;
+  get isMember(): boolean {
+    return this.#isMember;
   }
 
   /** Takes another client's news of the cohort that both wait for. */
@@ -142,7 +142,7 @@ export class Participant {
   #tell(event: Event): void {
     const { phase } = event;
     this.#phase = phase;
-    if (phase !== "offline") this.#isSeated = ["sharing", "uploading", "unmasking"].includes(phase);
+    if (phase !== "offline") this.#isMember = ["sharing", "uploading", "unmasking"].includes(phase);
     if (["idle", "dropped", "offline"].includes(phase)) this.#version = undefined;
     const wasPassedOver = phase === "downloading" && event.version > (this.#version ?? Infinity);
     if (phase === "committed" || wasPassedOver) this.#version = event.version;

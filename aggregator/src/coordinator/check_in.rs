@@ -65,7 +65,7 @@ impl Coordinator {
             return Ok(Some(barred(version)));
         }
         let limit = self.stored.guarantee.map(|guarantee| guarantee.max_participations);
-        // A seat in the open round may yet turn out not to count.
+        // A member of the open round may yet turn out not to count.
         if limit.is_some_and(|limit| record.uploads >= limit) && !record.is_in_round {
             return Ok(Some(Reply::Closed { reason: "budget-spent".into(), version }));
         }

@@ -4,7 +4,7 @@ use std::sync::MutexGuard;
 use std::time::Duration;
 
 use covey_engine::Graph;
-use covey_shared::evaluation::{Mark, Scoring};
+use covey_shared::evaluation::{DedupTag, Scoring};
 use covey_shared::wire::{ModelInfo, Reply};
 use covey_shared::{Code, Digest, Refusal, Ticket};
 
@@ -19,7 +19,7 @@ use crate::store::Standing;
 pub struct Application<'a> {
     pub schema: Option<&'a str>,
     pub version: Option<u32>,
-    pub mark: Option<Mark>,
+    pub dedup_tag: Option<DedupTag>,
     pub subject: Option<&'a Subject>,
 }
 
@@ -74,11 +74,13 @@ impl Coordinator {
         ticket: &Ticket,
         version: u32,
         bins: u32,
-        Application { version: wanted, mark, subject, .. }: Application<'_>,
+        Application { version: wanted, dedup_tag, subject, .. }: Application<'_>,
     ) -> Result<Reply, Refusal> {
         let come_back = || Ok(self.rounds().subject_is_busy());
         let is_new = !self.workloads().is_cleared(ticket);
-        if let Some(mark) = mark.filter(|mark| is_new && mark.version == version) {
+        if let Some(dedup_tag) =
+            dedup_tag.filter(|dedup_tag| is_new && dedup_tag.version == version)
+        {
             if let Some(subject) = subject.map(|subject| self.name_of(subject))
                 && self.cluster.store.subject(self.stored.name(), subject).await?.is_barred
             {
@@ -87,7 +89,7 @@ impl Coordinator {
             let name = |Subject(name): &Subject| {
                 self.in_version("covey evaluator", version, name.as_bytes())
             };
-            let who = Who { mark: self.device(mark), subject: subject.map(name) };
+            let who = Who { dedup_tag: self.device(dedup_tag), subject: subject.map(name) };
             if let Some(reply) = self.vet(ticket, version, who, "already-evaluated").await? {
                 return Ok(reply);
             }
@@ -115,11 +117,11 @@ impl Coordinator {
         Digest::of_parts(label, &[self.stored.id.as_bytes(), &version.to_le_bytes(), name])
     }
 
-    pub(super) fn device(&self, mark: Mark) -> Digest {
-        self.in_version("covey device", mark.version, &mark.digest.0)
+    pub(super) fn device(&self, dedup_tag: DedupTag) -> Digest {
+        self.in_version("covey device", dedup_tag.version, &dedup_tag.digest.0)
     }
 
-    /// The reply for a client that has a place or a seat already, or that has `counted`.
+    /// The reply for a client that already has a place or is a member, or that has `counted`.
     pub(super) async fn vet(
         &self,
         ticket: &Ticket,
@@ -130,11 +132,11 @@ impl Coordinator {
         let reserved = self.workloads().reserve(ticket, who);
         let standing = match reserved {
             Some(who) => self.cluster.store.standing(self.stored.name(), who, version).await?,
-            None => Standing::Seated,
+            None => Standing::Member,
         };
         Ok(match standing {
             Standing::Free => None,
-            Standing::Seated => Some(self.rounds().subject_is_busy()),
+            Standing::Member => Some(self.rounds().subject_is_busy()),
             Standing::Counted => Some(Reply::Closed { reason: counted.into(), version }),
         })
     }

@@ -1,5 +1,5 @@
-//! Hosts one task at one epoch: gives its rounds the clock, holds the polls of clients that have no
-//! seat yet, and hands sealed cohorts to nodes.
+//! Hosts one task at one epoch: gives its rounds the clock, holds the polls of clients that are not
+//! members yet, and hands sealed cohorts to nodes.
 
 mod check_in;
 mod commit;

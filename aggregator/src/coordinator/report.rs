@@ -40,15 +40,17 @@ impl Coordinator {
         }
     }
 
-    /// The reply for a client that may not report now. One that has no mark yet only learns the window.
+    /// The reply for a client that may not report now. One that has no dedup tag yet only learns
+    /// the window.
     async fn vet_reporter(
         &self,
         ticket: &Ticket,
         window: u32,
-        Application { mark, subject, .. }: Application<'_>,
+        Application { dedup_tag, subject, .. }: Application<'_>,
     ) -> Result<Option<Reply>, Refusal> {
         let is_new = !self.workloads().is_cleared(ticket);
-        let Some(mark) = mark.filter(|mark| is_new && mark.version == window) else {
+        let Some(dedup_tag) = dedup_tag.filter(|dedup_tag| is_new && dedup_tag.version == window)
+        else {
             return Ok(None);
         };
         let (task, run) = (self.stored.name(), lock(&self.latest).head.run);
@@ -58,7 +60,7 @@ impl Coordinator {
         }
         // A subject's budget outlasts the window, so it has the name that it has in rounds.
         let subject = subject.map(|subject: &Subject| self.name_of(subject));
-        let who = Who { mark: self.device(mark), subject };
+        let who = Who { dedup_tag: self.device(dedup_tag), subject };
         let mut reply = self.vet(ticket, window, who, "already-reported").await?;
         if let (None, Some(subject)) = (&reply, subject) {
             reply = self.turn_away(subject, window).await?;

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use super::limits::{Caller, Limits};
 use crate::metrics::METRICS;
 
-const DOORWAY_PLACES: u64 = 256;
-const OPERATOR_SEATS: u64 = 16;
+const PENDING_QUEUE_LENGTH: u64 = 256;
+const OPERATOR_PERMITS: u64 = 16;
 /// For the database, blobs and the runtime.
 const OTHER_FILES: u64 = 100;
 
@@ -24,12 +24,12 @@ pub struct Capacity {
 }
 
 /// A connection's claim to be open, which ends when it is dropped.
-pub struct Seat {
+pub struct Permit {
     capacity: Arc<Capacity>,
     pub kind: Caller,
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.capacity.taken[self.kind as usize].fetch_sub(1, Relaxed);
     }
@@ -45,15 +45,15 @@ impl Capacity {
     /// Connections that are past a lowered limit stay until they close.
     pub fn resize(&self, clients: u32) {
         let is_new = self.clients.swap(clients, Relaxed) != clients;
-        let crowd = self.seats(Caller::Crowd);
-        if is_new && crowd < self.limits.chosen_connections().unwrap_or(u64::from(clients) * 3 / 2)
+        let public = self.permits(Caller::Public);
+        if is_new && public < self.limits.chosen_connections().unwrap_or(u64::from(clients) * 3 / 2)
         {
             let files = self.files;
             tracing::warn!(
-                "{files} open files leave room for {crowd} connections; raise `ulimit -Hn`"
+                "{files} open files leave room for {public} connections; raise `ulimit -Hn`"
             );
         }
-        METRICS.connection_limit.set(crowd as i64);
+        METRICS.connection_limit.set(public as i64);
         METRICS.rate_limit.set(self.request_rate().into());
     }
 
@@ -61,30 +61,30 @@ impl Capacity {
         self.limits.request_rate(self.clients.load(Relaxed))
     }
 
-    pub fn doorway(&self) -> u64 {
-        DOORWAY_PLACES.min(self.spare_files() / 4)
+    pub fn pending_queue(&self) -> u64 {
+        PENDING_QUEUE_LENGTH.min(self.spare_files() / 4)
     }
 
     fn spare_files(&self) -> u64 {
-        self.files.saturating_sub(OTHER_FILES + OPERATOR_SEATS)
+        self.files.saturating_sub(OTHER_FILES + OPERATOR_PERMITS)
     }
 
-    fn seats(&self, kind: Caller) -> u64 {
+    fn permits(&self, kind: Caller) -> u64 {
         let clients = u64::from(self.clients.load(Relaxed));
         let members = (2 * clients).min(self.spare_files() / 4);
         // One connection for each client with a place, and as many for those that wait for one.
         let wanted = self.limits.chosen_connections().unwrap_or((3 * clients).max(10_000));
         match kind {
-            Caller::Crowd => wanted.min(self.spare_files() - members - self.doorway()),
+            Caller::Public => wanted.min(self.spare_files() - members - self.pending_queue()),
             Caller::Member => members,
-            Caller::Operator => OPERATOR_SEATS,
+            Caller::Operator => OPERATOR_PERMITS,
         }
     }
 
-    pub fn take_seat(self: &Arc<Self>, kind: Caller) -> Option<Seat> {
-        let seats = self.seats(kind);
-        let one_more = |taken| (taken < seats).then_some(taken + 1);
+    pub fn take_permit(self: &Arc<Self>, kind: Caller) -> Option<Permit> {
+        let permits = self.permits(kind);
+        let one_more = |taken| (taken < permits).then_some(taken + 1);
         self.taken[kind as usize].fetch_update(Relaxed, Relaxed, one_more).ok()?;
-        Some(Seat { capacity: self.clone(), kind })
+        Some(Permit { capacity: self.clone(), kind })
     }
 }

@@ -1,7 +1,8 @@
 //! Accepts connections, and bounds their number, their memory and their idle time.
 //!
-//! A connection needs a seat. One that finds the crowd's all taken waits in the doorway until its
-//! request shows whose it is: members and the operator have seats of their own, and others get a 503.
+//! A connection needs a permit. One that finds the public ones all taken waits in the pending queue
+//! until its request shows whose it is: members and the operator have permits of their own, and
+//! others get a 503.
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,7 +28,7 @@ use tokio_util::io::{InspectReader, InspectWriter};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::capacity::{Capacity, Seat};
+use super::capacity::{Capacity, Permit};
 use super::limits::Caller;
 use crate::access::tls::Certificate;
 use crate::hold::lock;
@@ -35,7 +36,7 @@ use crate::metrics::METRICS;
 
 /// The size to which a connection's buffer may grow, and so the limit on a request's headers.
 const BUFFER_BYTES: usize = 16 * 1024;
-const DOORWAY_TIME: Duration = Duration::from_secs(2);
+const PENDING_TIME: Duration = Duration::from_secs(2);
 /// For requests that are under way when the server stops. Clients send again what is cut off.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 /// The first byte of a TLS connection, with which no HTTP request begins.
@@ -44,21 +45,21 @@ const TLS_HANDSHAKE: u8 = 22;
 pub struct Connection {
     pub address: IpAddr,
     capacity: Arc<Capacity>,
-    /// `None` in the doorway.
-    seat: Mutex<Option<Seat>>,
+    /// `None` in the pending queue.
+    permit: Mutex<Option<Permit>>,
     lacks_tls: AtomicBool,
 }
 
 impl Connection {
-    /// Whether the connection has, or can get, a seat that this caller may use.
-    pub fn take_seat(&self, caller: Caller) -> bool {
-        let mut seat = lock(&self.seat);
-        if seat.as_ref().is_some_and(|seat| [Caller::Crowd, caller].contains(&seat.kind)) {
+    /// Whether the connection has, or can get, a permit that this caller may use.
+    pub fn take_permit(&self, caller: Caller) -> bool {
+        let mut permit = lock(&self.permit);
+        if permit.as_ref().is_some_and(|permit| [Caller::Public, caller].contains(&permit.kind)) {
             return true;
         }
-        let free = |kind| self.capacity.take_seat(kind);
-        let Some(found) = free(caller).or_else(|| free(Caller::Crowd)) else { return false };
-        *seat = Some(found);
+        let free = |kind| self.capacity.take_permit(kind);
+        let Some(found) = free(caller).or_else(|| free(Caller::Public)) else { return false };
+        *permit = Some(found);
         true
     }
 
@@ -86,21 +87,21 @@ impl Door {
     pub async fn serve(self, mut listener: TcpListener) -> io::Result<()> {
         // A whole round connects at once, and a connection that overflows the backlog loses a second.
         socket2::SockRef::from(&listener).listen(i32::MAX)?;
-        let (door, open, mut doorway) = (Arc::new(self), TaskTracker::new(), VecDeque::new());
+        let (door, open, mut pending_queue) = (Arc::new(self), TaskTracker::new(), VecDeque::new());
         while let Some((socket, peer)) =
             door.closing.run_until_cancelled(Listener::accept(&mut listener)).await
         {
             let connection = Arc::new(Connection {
                 address: peer.ip(),
                 capacity: door.capacity.clone(),
-                seat: None.into(),
+                permit: None.into(),
                 lacks_tls: false.into(),
             });
-            let place = (!connection.take_seat(Caller::Crowd)).then(|| {
+            let place = (!connection.take_permit(Caller::Public)).then(|| {
                 // The oldest makes way, so connections that say nothing cannot block the door.
                 let (keeper, place) = oneshot::channel::<()>();
-                doorway.push_front(keeper);
-                doorway.truncate(door.capacity.doorway() as usize);
+                pending_queue.push_front(keeper);
+                pending_queue.truncate(door.capacity.pending_queue() as usize);
                 place
             });
             let door = door.clone();
@@ -127,10 +128,10 @@ impl Door {
             tokio::select! {
                 biased;
                 () = &mut conversation => return,
-                _ = timeout(DOORWAY_TIME, place) => {}
+                _ = timeout(PENDING_TIME, place) => {}
             }
         }
-        if lock(&connection.seat).is_some() {
+        if lock(&connection.permit).is_some() {
             conversation.await;
         }
     }

@@ -24,7 +24,7 @@ use crate::node::Place;
 use crate::rounds::unknown_cohort;
 
 /// No message is near this size but a member's shares and its upload.
-const MAX_CROWD_BYTES: usize = 8 * 1024;
+const MAX_PUBLIC_BYTES: usize = 8 * 1024;
 const DEFAULT_TIMEOUT: &str = "30s";
 const DEFAULT_UPLOAD_MIB: u32 = 96;
 
@@ -82,7 +82,7 @@ impl Limits {
 /// Each kind has its own connections and its own rate, so that a crowd cannot starve the others.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Caller {
-    Crowd,
+    Public,
     /// It names a cohort that the server is running, whose id only those that joined were told.
     Member,
     Operator,
@@ -115,15 +115,15 @@ pub async fn enforce(
     let allows =
         |caller| is_from_peer || app.rate.allows(address, caller, per_second, Instant::now());
     let cohort = match target {
-        Ok(target) => look_up_cohort(&app, &target, || allows(Caller::Crowd)).await,
+        Ok(target) => look_up_cohort(&app, &target, || allows(Caller::Public)).await,
         Err(_) => None,
     };
     let caller = match cohort {
         Some(Ok(())) => Caller::Member,
         _ if admin::has_token(&app, &request) => Caller::Operator,
-        _ => Caller::Crowd,
+        _ => Caller::Public,
     };
-    if !connection.take_seat(caller) {
+    if !connection.take_permit(caller) {
         discard(request.into_body().into_data_stream());
         return hang_up(Code::Unavailable.because("the aggregator has too many open connections"));
     }
@@ -139,7 +139,7 @@ pub async fn enforce(
         return next.run(request).await;
     }
     let (parts, body) = request.into_parts();
-    let limit = if caller == Caller::Member { MAX_MESSAGE_BYTES } else { MAX_CROWD_BYTES };
+    let limit = if caller == Caller::Member { MAX_MESSAGE_BYTES } else { MAX_PUBLIC_BYTES };
     match timeout(app.request_timeout, read(body, limit)).await {
         Ok(Ok(body)) => next.run(Request::from_parts(parts, body)).await,
         // A client whose cohort was lost must hear that, and not that its shares are too large.
@@ -151,7 +151,7 @@ pub async fn enforce(
 }
 
 /// Whether some node is running the cohort that the URL names, if it names one. Anyone can name
-/// one, so the database is asked only if the crowd's rate allows it.
+/// one, so the database is asked only if the public rate allows it.
 async fn look_up_cohort(
     app: &App,
     target: &Target,

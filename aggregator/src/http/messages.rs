@@ -71,13 +71,15 @@ pub async fn to_task(
             let wait = Hold::new(&target, &headers).left();
             coordinator.check_in(&ticket, schema, subject.as_deref(), wait).await?
         }
-        Request::Evaluate { schema, version, mark } => {
+        Request::Evaluate { schema, version, dedup_tag } => {
             let subject = subject.as_deref();
-            coordinator.evaluate(&ticket, Application { schema, version, mark, subject }).await?
+            coordinator
+                .evaluate(&ticket, Application { schema, version, dedup_tag, subject })
+                .await?
         }
-        Request::Report { schema, mark } => {
+        Request::Report { schema, dedup_tag } => {
             let (version, subject) = (None, subject.as_deref());
-            coordinator.report(&ticket, Application { schema, version, mark, subject }).await?
+            coordinator.report(&ticket, Application { schema, version, dedup_tag, subject }).await?
         }
         Request::Advertise { version, advert } if coordinator.workloads().knows(&ticket) => {
             coordinator
@@ -87,14 +89,14 @@ pub async fn to_task(
             coordinator.apply(|rounds, now| rounds.advertise(&ticket, version, &advert, now))?
         }
         Request::Leave { diverged } => {
-            let seat = coordinator.apply(|rounds, _| {
+            let member_of = coordinator.apply(|rounds, _| {
                 if diverged && rounds.count_diverged(&ticket) {
                     METRICS.count_diverged(target.task.name(), 1);
                 }
                 rounds.leave(&ticket)
             });
             if let Some(cohort) =
-                seat.or(coordinator.apply_to_workloads(|all, _| all.leave(&ticket)))
+                member_of.or(coordinator.apply_to_workloads(|all, _| all.leave(&ticket)))
             {
                 // Apart, since a client that leaves does not wait long for the reply.
                 let told = async move { leave(&app.node, &target, cohort, ticket).await };

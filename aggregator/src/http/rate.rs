@@ -54,7 +54,9 @@ mod tests {
         let limit = RateLimit::new();
         let allowed = |millis| {
             let now = limit.epoch + Duration::from_millis(millis);
-            (0..100).filter(|_| limit.allows([127, 0, 0, 1].into(), Caller::Crowd, 10, now)).count()
+            (0..100)
+                .filter(|_| limit.allows([127, 0, 0, 1].into(), Caller::Public, 10, now))
+                .count()
         };
         assert_eq!([0, 99, 100, 600, 60_000].map(allowed), [20, 0, 1, 5, 20]);
     }
@@ -62,7 +64,7 @@ mod tests {
     #[test]
     fn one_address_does_not_use_the_allowance_of_others() {
         let limit = RateLimit::new();
-        let allows = |host| limit.allows([127, 0, 0, host].into(), Caller::Crowd, 1, limit.epoch);
+        let allows = |host| limit.allows([127, 0, 0, host].into(), Caller::Public, 1, limit.epoch);
         assert_eq!([1; 3].map(allows), [true, true, false]);
         // A few may share its bucket by chance.
         assert!((2..102).filter(|&host| allows(host)).count() >= 95);

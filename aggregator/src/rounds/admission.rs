@@ -1,7 +1,8 @@
-//! Who may train in the open round: a queue in order of arrival, and more places than seats.
+//! Who may train in the open round: a queue in order of arrival, and more places than the round
+//! needs members.
 //!
 //! Fast clients would win every round, so one that had a place and missed the cohort is owed a
-//! seat: it is admitted first, and the next cohort waits a little for it.
+//! turn: it is admitted first, and the next cohort waits a little for it.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -234,8 +235,8 @@ impl Admission {
         self.turnout.lost += u32::from(was_at_work);
     }
 
-    /// Forgets a visitor that has got a seat, and gives its subject.
-    pub fn seat(&mut self, ticket: &Ticket) -> Option<Digest> {
+    /// Forgets a visitor that has become a member, and gives its subject.
+    pub fn make_member(&mut self, ticket: &Ticket) -> Option<Digest> {
         self.remove(ticket)?.subject
     }
 
@@ -310,7 +311,7 @@ impl Admission {
             .any(|v| v.credit == Credit::Owed && matches!(v.state, State::Training(_)))
     }
 
-    /// Ends the round's places, once its seated clients are removed. The rest keep their turns.
+    /// Ends the round's places, once its members are removed. The rest keep their turns.
     pub fn requeue(&mut self) {
         for visitor in self.visitors.values_mut().filter(|visitor| visitor.state != State::Queued) {
             visitor.credit = match (visitor.credit, visitor.state) {

@@ -2,7 +2,7 @@
 //! give replies, a deadline, and the events that need storage or heavy work.
 //!
 //! [`Rounds`] runs on the task's host, and seals one cohort after another. Each then runs as a
-//! [`Sealed`] on some node. A round closes once it has seated its clients or passed its deadline,
+//! [`Sealed`] on some node. A round closes once it has all its members or passed its deadline,
 //! and each of its cohorts has been summed or has failed.
 //!
 //! Asynchronous rounds follow one another in the same way. But places and the open cohort outlast a
@@ -76,12 +76,12 @@ pub enum Event {
 #[derive(Clone, Copy, Default)]
 pub struct Turnout {
     pub admitted: u32,
-    /// Those that lost their places without a seat.
+    /// Those that lost their places without becoming members.
     pub lost: u32,
     /// Those of them whose training reached NaN or infinity.
     pub diverged: u32,
     pub gathering: Duration,
-    /// By how many versions those with seats were behind, on average.
+    /// By how many versions the members were behind, on average.
     pub staleness: f64,
 }
 
@@ -103,7 +103,7 @@ pub enum Halt {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    Seating,
+    Filling,
     /// The round's cohorts have all sealed.
     Summing,
     Committing,
@@ -119,11 +119,11 @@ struct Gathering {
 #[derive(Default)]
 struct Progress {
     /// The clients of its sealed cohorts.
-    seated: u32,
+    member_count: u32,
     /// By how many versions they are behind, in all.
     staleness: u32,
     has_sum: bool,
-    /// The deadline runs while somebody has a place or a seat.
+    /// The deadline runs while somebody has a place or is a member.
     began: Option<Duration>,
     overdue: bool,
     /// How many had diverged when that was last recorded.
@@ -190,7 +190,7 @@ impl Rounds {
         self.halt.get_or_insert(halt);
         self.discard_open_cohort();
         self.news.insert(Topic::Places);
-        if self.phase == Phase::Seating {
+        if self.phase == Phase::Filling {
             self.phase = Phase::Summing;
         }
     }
@@ -208,13 +208,13 @@ impl Rounds {
     /// When [`Self::advance`] next has work, unless a request comes first.
     pub fn deadline(&self) -> Option<Duration> {
         let (round, progress) = (&self.task.round, &self.progress);
-        let seating = self.gathering.as_ref().filter(|_| self.phase == Phase::Seating);
-        let seating = seating.into_iter().flat_map(|gathering| {
+        let filling = self.gathering.as_ref().filter(|_| self.phase == Phase::Filling);
+        let filling = filling.into_iter().flat_map(|gathering| {
             let deadline =
                 progress.began.filter(|_| !progress.overdue).map(|began| began + round.deadline);
             deadline.into_iter().chain(gathering.full_since.map(|since| since + round.step_timeout))
         });
-        seating.chain(self.admission.next_sweep()).min()
+        filling.chain(self.admission.next_sweep()).min()
     }
 
     /// Does what is due. Call it after anything else and at each deadline, until it gives `None`.
@@ -233,16 +233,17 @@ impl Rounds {
         }
         if self.is_over() && self.progress.has_sum {
             self.phase = Phase::Committing;
-            let Progress { began, last_seal, seated, staleness, .. } = self.progress;
+            let Progress { began, last_seal, member_count, staleness, .. } = self.progress;
             let gathering = began.map(|began| last_seal.saturating_sub(began)).unwrap_or_default();
-            let staleness = f64::from(staleness) / f64::from(seated);
+            let staleness = f64::from(staleness) / f64::from(member_count);
             return Some(Event::Closed(Turnout {
                 gathering,
                 staleness,
                 ..self.admission.take_turnout()
             }));
         }
-        // The deadline may have ended the seating just now, with no cohort left to wait for.
+        // The deadline may have ended the filling of cohorts just now, with no cohort left to wait
+        // for.
         if self.is_over() && self.halt.is_none() { self.advance(now) } else { None }
     }
 
@@ -304,8 +305,8 @@ impl Rounds {
         std::iter::once(&self.basis).chain(&self.earlier)
     }
 
-    fn open(&mut self, seated: u32) {
-        self.progress = Progress { seated, ..Progress::default() };
+    fn open(&mut self, member_count: u32) {
+        self.progress = Progress { member_count, ..Progress::default() };
         self.sealed_cohorts.forget_old();
         self.news.insert(Topic::Places);
         self.phase = Phase::Summing;
@@ -321,15 +322,18 @@ impl Rounds {
     /// Opens the round's next cohort. If the round is full or overdue, an asynchronous
     /// task opens one for the next round.
     fn open_next_cohort(&mut self) {
-        let (round, Progress { seated, overdue, .. }) = (&self.task.round, &self.progress);
-        let is_full = *overdue || *seated >= round.clients;
-        self.phase = if is_full { Phase::Summing } else { Phase::Seating };
+        let (round, Progress { member_count, overdue, .. }) = (&self.task.round, &self.progress);
+        let is_full = *overdue || *member_count >= round.clients;
+        self.phase = if is_full { Phase::Summing } else { Phase::Filling };
         if is_full && !self.is_async() {
             return self.admission.requeue();
         }
-        let seated = if is_full { 0 } else { *seated };
+        let member_count = if is_full { 0 } else { *member_count };
         self.gathering.get_or_insert_with(|| Gathering {
-            cohort: OpenCohort::new(CohortId::random(&mut self.rng), round.next_cohort(seated)),
+            cohort: OpenCohort::new(
+                CohortId::random(&mut self.rng),
+                round.next_cohort(member_count),
+            ),
             present: 0,
             full_since: None,
         });
@@ -361,26 +365,26 @@ impl Rounds {
             self.news.insert(Topic::OpenCohort(gathering.cohort.id));
         }
         self.admission.set_places(match round.mode {
-            Mode::Sync => round.places().saturating_sub(progress.seated),
-            // Those that have finished make room, but only for as many as the next round will seat.
+            Mode::Sync => round.places().saturating_sub(progress.member_count),
+            // Those that have finished make room, but only for as many as the next round will take.
             Mode::Async => round.places() + gathering.cohort.len().min(round.clients),
         });
         if self.admission.fill(now) {
             self.news.insert(Topic::Places);
         }
         gathering.present = present;
-        if self.phase != Phase::Seating {
+        if self.phase != Phase::Filling {
             return None;
         }
-        let is_busy = self.admission.placed() > 0 || progress.seated > 0;
+        let is_busy = self.admission.placed() > 0 || progress.member_count > 0;
         progress.began = is_busy.then(|| progress.began.unwrap_or(now));
         gathering.full_since =
             (present >= gathering.cohort.needed).then(|| gathering.full_since.unwrap_or(now));
 
         let was_overdue = progress.overdue;
         progress.overdue = progress.began.is_some_and(|began| now >= began + round.deadline);
-        // Only the round's last cohort waits for a client that is owed a seat.
-        let is_last = progress.seated + gathering.cohort.needed >= round.clients;
+        // Only the round's last cohort waits for a client that is owed its turn.
+        let is_last = progress.member_count + gathering.cohort.needed >= round.clients;
         let waited = |since| {
             !is_last || now >= since + round.step_timeout || !self.admission.owed_one_is_training()
         };
@@ -388,7 +392,7 @@ impl Rounds {
             || (progress.overdue && present >= round.min_clients)
         {
             self.seal(now);
-        } else if progress.overdue && progress.seated > 0 {
+        } else if progress.overdue && progress.member_count > 0 {
             self.discard_open_cohort();
             self.open_next_cohort();
         } else if progress.overdue && !was_overdue {
@@ -405,19 +409,19 @@ impl Rounds {
         let mut clients = cohort.present(now);
         clients.sort_by_key(|(ticket, ..)| !self.admission.is_owed(ticket));
         clients.truncate(cohort.needed as usize);
-        let seated: HashSet<Ticket> = clients.iter().map(|(ticket, ..)| *ticket).collect();
-        cohort.retain(|ticket, _| seated.contains(ticket));
+        let chosen: HashSet<Ticket> = clients.iter().map(|(ticket, ..)| *ticket).collect();
+        cohort.retain(|ticket, _| chosen.contains(ticket));
         let behind = clients.iter().map(|(_, version, _)| self.basis.model.version - version);
         self.progress.staleness += behind.sum::<u32>();
         let member = |(ticket, _, advert): (Ticket, _, _)| Member {
             receipt: ticket.receipt(),
             advert,
-            subject: self.admission.seat(&ticket),
-            mark: None,
+            subject: self.admission.make_member(&ticket),
+            dedup_tag: None,
         };
         let members: Vec<Member> = clients.into_iter().map(member).collect();
 
-        self.progress.seated += members.len() as u32;
+        self.progress.member_count += members.len() as u32;
         self.progress.began.get_or_insert(now);
         self.progress.last_seal = now;
         let window = self.is_async().then(|| Window {

@@ -1,4 +1,4 @@
-//! Answers clients' requests from the state of the rounds, up to the moment that they have seats.
+//! Answers clients' requests from the state of the rounds, up to the moment that they are members.
 
 use std::time::Duration;
 
@@ -60,7 +60,7 @@ impl Rounds {
         (!is_known && self.halt.is_none()).then(|| self.sealed_cohorts.settlements())
     }
 
-    /// For a client whose subject has a place, a seat or an update in the open round.
+    /// For a client whose subject has a place, is a member or has an update in the open round.
     pub fn subject_is_busy(&self) -> Reply {
         Reply::ComeBack((self.task.round.step_timeout / 4).min(Duration::from_secs(5)))
     }
@@ -151,9 +151,9 @@ impl Rounds {
         self.admission.heard(ticket, now);
         let joined = cohort.joined(position);
         // The next client may come before `advance`, and must find the next cohort.
-        if self.phase == Phase::Seating
+        if self.phase == Phase::Filling
             && position >= cohort.needed
-            && self.progress.seated + cohort.needed < self.task.round.clients
+            && self.progress.member_count + cohort.needed < self.task.round.clients
         {
             self.seal(now);
         }
@@ -187,7 +187,7 @@ impl Rounds {
         self.admission.count_diverged(ticket)
     }
 
-    /// Gives the cohort in which the client has a seat, which must be told too.
+    /// Gives the cohort of which the client is a member, which must be told too.
     pub fn leave(&mut self, ticket: &Ticket) -> Option<CohortId> {
         self.admission.leave(ticket);
         self.prune_cohort();
@@ -204,7 +204,7 @@ impl Rounds {
         Crowd {
             queued: self.admission.queued(),
             admitted: self.admission.placed(),
-            joined: self.progress.seated + present,
+            joined: self.progress.member_count + present,
             diverged: self.admission.diverged(),
         }
     }

@@ -1,5 +1,5 @@
-//! What the host remembers of the cohorts that it has sealed: who sits in them, and which of them
-//! the round still waits for.
+//! What the host remembers of the cohorts that it has sealed: who their members are, and which of
+//! them the round still waits for.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 

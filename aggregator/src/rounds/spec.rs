@@ -58,12 +58,13 @@ pub struct Member {
     /// Of its token, if the server asks for tokens.
     pub subject: Option<Digest>,
     /// Of its device, if it evaluates or reports.
-    pub mark: Option<Digest>,
+    #[serde(rename = "mark")]
+    pub dedup_tag: Option<Digest>,
 }
 
 impl Member {
     pub fn names(&self) -> impl Iterator<Item = Digest> {
-        self.mark.into_iter().chain(self.subject)
+        self.dedup_tag.into_iter().chain(self.subject)
     }
 }
 

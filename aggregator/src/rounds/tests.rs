@@ -114,7 +114,7 @@ impl Test {
         }
     }
 
-    fn seated(&self, cohort: CohortId) -> Vec<u8> {
+    fn members(&self, cohort: CohortId) -> Vec<u8> {
         let specs = self.specs.iter().filter(|spec| spec.id == cohort);
         let receipts: Vec<_> =
             specs.flat_map(|spec| &spec.members).map(|member| member.receipt).collect();
@@ -189,11 +189,11 @@ fn a_crowd_is_told_to_come_back_at_different_times() {
 }
 
 #[test]
-fn a_late_client_gets_the_new_version_and_the_next_seat() {
+fn a_late_client_gets_the_new_version_and_joins_the_next_cohort() {
     let mut test = Test::new("[round]\nclients = 3");
     test.check_in(9);
     let first = [0, 1, 2].map(|client| test.join(client))[0];
-    assert_eq!(test.seated(first), [0, 1, 2]);
+    assert_eq!(test.members(first), [0, 1, 2]);
     assert_eq!(code(test.advertise(9, 0)), Some(Code::Late));
     test.commit();
     assert_eq!(code(test.advertise(9, 0)), Some(Code::Late));
@@ -201,9 +201,9 @@ fn a_late_client_gets_the_new_version_and_the_next_seat() {
     assert_eq!(test.check_in(9), Some(1));
     let second = [10, 11, 12].map(|client| test.join(client))[0];
     test.poll_for(5, second, &[10, 11, 12]);
-    assert!(test.seated(second).is_empty());
+    assert!(test.members(second).is_empty());
     test.advertise(9, 1).unwrap();
-    assert_eq!(test.seated(second), [9, 10, 11]);
+    assert_eq!(test.members(second), [9, 10, 11]);
 }
 
 #[test]
@@ -214,7 +214,7 @@ fn a_client_that_is_always_too_slow_delays_one_round_only() {
         test.check_in(49);
         let clients = [0, 1, 2].map(|client| client + 3 * round);
         let (cohort, began) = (clients.map(|client| test.join(client))[0], test.now);
-        while test.seated(cohort).is_empty() {
+        while test.members(cohort).is_empty() {
             test.check_in(49);
             test.poll_for(1, cohort, &clients);
         }
@@ -241,9 +241,9 @@ fn visitors_who_left_while_waiting_are_not_in_the_cohort() {
     test.poll_for(10, cohort, &[2, 3, 4, 5]);
     test.rounds.open_cohort(cohort).unwrap().poll_closed(&ticket(2), false, test.now);
     test.poll_for(9, cohort, &[3, 4, 5]);
-    assert!(test.seated(cohort).is_empty());
+    assert!(test.members(cohort).is_empty());
     test.wait(1);
-    assert_eq!(test.seated(cohort), [3, 4, 5]);
+    assert_eq!(test.members(cohort), [3, 4, 5]);
 }
 
 #[test]
@@ -254,7 +254,7 @@ fn a_deadline_without_the_minimum_is_recorded_once_and_the_round_goes_on() {
     test.poll_for(70, cohort, &[0, 1]);
     assert_eq!(test.overdue, ["only 2 clients had joined at the deadline, and 3 are needed"]);
     test.join(2);
-    assert_eq!(test.seated(cohort), [0, 1, 2]);
+    assert_eq!(test.members(cohort), [0, 1, 2]);
 }
 
 #[test]
@@ -270,7 +270,7 @@ fn advertising_is_idempotent_and_checked() {
     assert_eq!(code(send(&mut test, 1)), Some(Code::Conflict));
 
     let cohort = [1, 2].map(|client| test.join(client))[0];
-    assert_eq!(test.seated(cohort), [0, 1, 2]);
+    assert_eq!(test.members(cohort), [0, 1, 2]);
     test.commit();
     assert_eq!(send(&mut test, 0), Ok(reply));
     assert_eq!(code(test.rounds.check_in(&ticket(0), None, None, test.now)), Some(Code::Conflict));
@@ -280,8 +280,8 @@ fn advertising_is_idempotent_and_checked() {
 fn a_round_is_split_evenly_and_outlives_a_failed_cohort() {
     let mut test = Test::new("[round]\nclients = 10\ncohort_size = 4");
     let ids: Vec<CohortId> = (0..10).map(|client| test.join(client)).collect();
-    let seats = [0, 4, 7].map(|client| test.seated(ids[client]));
-    assert_eq!(seats, [vec![0, 1, 2, 3], vec![4, 5, 6], vec![7, 8, 9]]);
+    let members = [0, 4, 7].map(|client| test.members(ids[client]));
+    assert_eq!(members, [vec![0, 1, 2, 3], vec![4, 5, 6], vec![7, 8, 9]]);
     assert_eq!(test.check_in(10), None);
 
     test.settle(ids[0], true);
@@ -292,7 +292,7 @@ fn a_round_is_split_evenly_and_outlives_a_failed_cohort() {
 }
 
 #[test]
-fn seats_in_earlier_cohorts_count_among_the_places() {
+fn members_of_earlier_cohorts_count_among_the_places() {
     let mut test = Test::new("[round]\nclients = 10\ncohort_size = 5");
     (0..5).for_each(|client| _ = test.join(client));
     assert_eq!((5..20).filter(|&client| test.check_in(client).is_some()).count(), 8);
@@ -321,7 +321,7 @@ fn a_round_whose_cohorts_all_fail_starts_again() {
 }
 
 #[test]
-fn a_subject_has_one_place_or_seat_at_a_time() {
+fn a_subject_has_one_place_or_cohort_at_a_time() {
     let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
     let busy = test.rounds.subject_is_busy();
     assert!(matches!(test.check_in_as(0, test.pass(0, "a")), Reply::Plan(_)));
@@ -352,12 +352,12 @@ fn a_paused_round_closes_with_the_cohorts_that_it_has_sealed() {
 }
 
 #[test]
-fn an_asynchronous_round_keeps_its_slow_clients_and_seats_the_oldest_first() {
+fn an_asynchronous_round_keeps_its_slow_clients_and_takes_the_oldest_first() {
     let mut test =
         Test::new("[round]\nmode = 'async'\nclients = 3\nconcurrency = 6\nmax_staleness = 2");
     assert_eq!([8, 9].map(|client| test.check_in(client)), [Some(0); 2]);
     let first = [0, 1, 2].map(|client| test.join(client))[0];
-    assert_eq!(test.seated(first), [0, 1, 2]);
+    assert_eq!(test.members(first), [0, 1, 2]);
     test.commit();
     [3, 4, 5].into_iter().for_each(|client| _ = test.join(client));
 
@@ -365,12 +365,12 @@ fn an_asynchronous_round_keeps_its_slow_clients_and_seats_the_oldest_first() {
     let third = [10, 11, 12].map(|client| test.join(client))[0];
     assert_eq!(test.check_in(9), Some(0));
     assert_eq!(test.advertise(9, 0), Ok(third));
-    assert!(test.seated(third).is_empty());
+    assert!(test.members(third).is_empty());
     test.commit();
-    assert_eq!(test.seated(third), [9, 10, 11]);
+    assert_eq!(test.members(third), [9, 10, 11]);
     assert_eq!(test.specs[2].window.as_ref().map(|window| window.weights.len()), Some(3));
 
-    // The one that found no seat keeps its version. Version 0 is now too old, even in the open
+    // The one that got into no cohort keeps its version. Version 0 is now too old, even in the open
     // cohort.
     assert_eq!(test.check_in(12), Some(1));
     let fourth = test.advertise(8, 0).unwrap();

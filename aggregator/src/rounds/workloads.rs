@@ -30,13 +30,13 @@ const MOST_VERSIONS: usize = 64;
 /// The names under which a client counts once for a version.
 #[derive(Clone, Copy)]
 pub struct Who {
-    pub mark: Digest,
+    pub dedup_tag: Digest,
     pub subject: Option<Digest>,
 }
 
 impl Who {
     pub fn names(self) -> impl Iterator<Item = Digest> {
-        [self.mark].into_iter().chain(self.subject)
+        [self.dedup_tag].into_iter().chain(self.subject)
     }
 }
 
@@ -45,7 +45,7 @@ struct Place {
     /// It named no version.
     follows: bool,
     who: Option<Who>,
-    /// The store has said that it has not counted, and sits in no running cohort.
+    /// The store has said that it has not counted, and is a member of no running cohort.
     is_cleared: bool,
     heard: Duration,
 }
@@ -74,7 +74,7 @@ struct Followed {
 pub struct Workloads {
     task: Arc<Task>,
     places: HashMap<Ticket, Place>,
-    /// Of the clients that have places, or seats of which the store does not know yet.
+    /// Of the clients that have places, or are members of cohorts that the store does not know yet.
     names: HashSet<Digest>,
     open: HashMap<u32, OpenWorkload>,
     followed: Option<Followed>,
@@ -185,7 +185,7 @@ impl Workloads {
     }
 
     /// Reserves the client's names, and gives those that it holds. `None` if another has one.
-    /// The store must be asked after this, so that each seat shows either here or there.
+    /// The store must be asked after this, so that each member shows either here or there.
     pub fn reserve(&mut self, ticket: &Ticket, who: Who) -> Option<Who> {
         let place = self.places.get_mut(ticket)?;
         if place.who.is_none() && !who.names().any(|name| self.names.contains(&name)) {
@@ -259,7 +259,7 @@ impl Workloads {
         Ok(response)
     }
 
-    /// Gives the cohort in which the client has a seat, which must be told too.
+    /// Gives the cohort of which the client is a member, which must be told too.
     pub fn leave(&mut self, ticket: &Ticket) -> Option<CohortId> {
         if let Some(place) = self.take_place(ticket) {
             for name in place.who.into_iter().flat_map(Who::names) {
@@ -364,7 +364,7 @@ impl Workloads {
         }
     }
 
-    /// Ends a window. Those who get no seat check in again, for the next.
+    /// Ends a window. Those who get into no cohort check in again, for the next.
     fn close(&mut self, window: u32, has_enough: bool, now: Duration) {
         if has_enough {
             self.seal(window, now);
@@ -393,8 +393,9 @@ impl Workloads {
         };
         let member = |(ticket, _, advert): (Ticket, _, _)| {
             let who = self.take_place(&ticket).and_then(|place| place.who);
-            let (mark, subject) = (who.map(|who| who.mark), who.and_then(|who| who.subject));
-            Member { receipt: ticket.receipt(), advert, subject, mark }
+            let (dedup_tag, subject) =
+                (who.map(|who| who.dedup_tag), who.and_then(|who| who.subject));
+            Member { receipt: ticket.receipt(), advert, subject, dedup_tag }
         };
         let members = clients.into_iter().map(member).collect();
         cohort.retain(|ticket, _| !self.places.contains_key(ticket));

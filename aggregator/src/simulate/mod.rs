@@ -110,16 +110,16 @@ fn pace(task: &Task, over_select: bool) -> Result<Pace> {
 
 fn check_dropout(task: &Task, share: f64) -> Result<Fraction> {
     let dropout = Fraction::new(share).context("--dropout must be at least 0 and below 1")?;
-    let mut seated = 0;
-    while seated < task.round.clients {
-        let cohort = task.round.next_cohort(seated);
+    let mut members = 0;
+    while members < task.round.clients {
+        let cohort = task.round.next_cohort(members);
         let sizing = task.sizing(cohort).expect("a valid task has a graph for each size");
         let spare = cohort - sizing.min_survivors();
         ensure!(
             dropout.ceil_of(cohort) <= spare,
             "--dropout {share} is too high: with its `secure.max_dropout`, the task's cohort of {cohort} can lose {spare}"
         );
-        seated += cohort;
+        members += cohort;
     }
     Ok(dropout)
 }

@@ -12,7 +12,8 @@ use super::PATIENCE;
 use super::population::Population;
 use crate::optimizer::StepError;
 
-/// From a client's place in its lobby and the size of its cohort, whether it leaves before the upload.
+/// From a client's place in its open cohort and the size of its cohort, whether it leaves before
+/// the upload.
 type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
 
 pub struct Visit {

@@ -193,10 +193,11 @@ impl Store {
             // A task that evaluates has no guarantee, so its exact totals end any bound too.
             ledger::enter(transaction, task).await?;
             if !matches!(purpose, Purpose::Evaluate(_)) {
-                subjects::seat(transaction, name, *id, &subjects_of(members)).await?;
+                subjects::add_members(transaction, name, *id, &subjects_of(members)).await?;
             }
             if !matches!(purpose, Purpose::Train(_)) {
-                evaluations::seat(transaction, name, *id, purpose.version(), members).await?;
+                evaluations::add_members(transaction, name, *id, purpose.version(), members)
+                    .await?;
             }
             if let Purpose::Report(spec) = purpose {
                 windows::open(transaction, name, spec).await?;
@@ -241,7 +242,7 @@ impl Store {
         if fence.bind(to_json(report)).execute(&mut *transaction).await?.rows_affected() == 0 {
             return Err(StoreError::Superseded);
         }
-        subjects::unseat(&mut transaction, task.name(), &subjects_of(dropouts)).await?;
+        subjects::remove_members(&mut transaction, task.name(), &subjects_of(dropouts)).await?;
         match sum {
             Ok(Sum::Update(NewSum { values: [values], totals })) => {
                 let (object, digest) = (values.object().into(), values.blob.digest);

@@ -14,12 +14,12 @@ use crate::rounds::{EvaluationSpec, Member, Who};
 pub enum Standing {
     Free,
     /// In a cohort that is running.
-    Seated,
+    Member,
     Counted,
 }
 
-/// Notes who sits in a cohort. A row that is there already is of a cohort that did not count it.
-pub(super) async fn seat(
+/// Notes a cohort's members. A row that is there already is of a cohort that did not count it.
+pub(super) async fn add_members(
     transaction: &mut Transaction,
     task: &str,
     cohort: CohortId,
@@ -37,7 +37,7 @@ pub(super) async fn seat(
     Ok(())
 }
 
-/// Notes that these members of a cohort may have no other seat for its version or window.
+/// Notes that these members of a cohort may join no other for its version or window.
 pub(super) async fn count(
     transaction: &mut Transaction,
     task: &str,
@@ -102,13 +102,13 @@ impl Store {
         let select = "SELECT e.counted FROM evaluators e \
                       WHERE e.task = $1 AND e.name IN ($2, $3) AND (e.counted = 1 AND e.version = $4 \
                       OR EXISTS (SELECT 1 FROM cohorts c WHERE c.id = e.cohort AND c.state = 'running'))";
-        let [mark, subject] =
-            [who.mark, who.subject.unwrap_or(who.mark)].map(|name| name.to_string());
-        let select = sqlx::query_scalar(select).bind(task).bind(mark).bind(subject);
+        let [dedup_tag, subject] =
+            [who.dedup_tag, who.subject.unwrap_or(who.dedup_tag)].map(|name| name.to_string());
+        let select = sqlx::query_scalar(select).bind(task).bind(dedup_tag).bind(subject);
         let counted: Vec<i64> = select.bind(i64::from(version)).fetch_all(&self.database).await?;
         Ok(match counted.into_iter().max() {
             None => Standing::Free,
-            Some(0) => Standing::Seated,
+            Some(0) => Standing::Member,
             Some(_) => Standing::Counted,
         })
     }

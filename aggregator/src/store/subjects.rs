@@ -11,7 +11,7 @@ use crate::record::timestamp;
 
 #[derive(Default)]
 pub struct SubjectRecord {
-    /// It has a seat in a running cohort, or its update is in the open round.
+    /// It is a member of a running cohort, or its update is in the open round.
     pub is_in_round: bool,
     /// How long ago its update last counted.
     pub since_counted: Option<Duration>,
@@ -26,8 +26,9 @@ pub(super) fn list(subjects: &[Digest], item: impl Fn(&Digest) -> String) -> Str
     subjects.iter().map(item).collect::<Vec<_>>().join(", ")
 }
 
-/// A seat counts as an upload until [`unseat`], so a lost cohort can only overstate them.
-pub(super) async fn seat(
+/// A member counts as having uploaded until [`remove_members`], so a lost cohort can only overstate
+/// them.
+pub(super) async fn add_members(
     transaction: &mut Transaction,
     task: &str,
     cohort: CohortId,
@@ -46,7 +47,7 @@ pub(super) async fn seat(
 }
 
 /// Notes that these subjects did not upload after all.
-pub(super) async fn unseat(
+pub(super) async fn remove_members(
     transaction: &mut Transaction,
     task: &str,
     subjects: &[Digest],
@@ -63,7 +64,7 @@ pub(super) async fn bar(
     update(transaction, task, subjects, "barred = 1").await
 }
 
-/// Notes that these subjects' updates are in the sum of the cohort that seated them.
+/// Notes that these subjects' updates are in the sum of their cohort.
 pub(super) async fn count(
     transaction: &mut Transaction,
     task: &str,

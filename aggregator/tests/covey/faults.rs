@@ -104,7 +104,7 @@ async fn an_upload_of_random_bytes_aborts_its_cohort_and_never_reaches_the_model
 }
 
 #[tokio::test]
-async fn a_replayed_ticket_gets_no_second_seat() {
+async fn a_replayed_ticket_joins_no_second_cohort() {
     let folder = task_folder("dense.onnx", "[round]\nclients = 3");
     let server = Server::start(&folder);
     let update = vec![0.25; server.weights().await.len()];

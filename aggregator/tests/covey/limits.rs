@@ -77,11 +77,11 @@ async fn a_crowd_is_turned_away_while_the_cohort_and_the_operator_go_on() {
     for _ in 0..3 {
         members.push(Member::join(&server).await);
     }
-    // The members' old connections stay open and idle, so that they free no seat.
+    // The members' old connections stay open and idle, so that they free no permit.
     let _idle = server.http.clone();
     reconnect(&mut server);
     rlimit::increase_nofile_limit(1_024).unwrap();
-    // More than the seats and the doorway hold together.
+    // More than the permits and the pending queue hold together.
     let mut crowd: Vec<_> = (0..300).map(|_| connect(&server, "")).collect();
 
     let refused = visit(&server).await;
@@ -93,7 +93,7 @@ async fn a_crowd_is_turned_away_while_the_cohort_and_the_operator_go_on() {
     }));
     assert_eq!(outcomes.await, vec![Outcome::Committed { version: 1, counted: true }; 3]);
     assert_eq!(server.status().await["round"], 1);
-    // The seat of a member or of the operator does not serve the crowd.
+    // The permit of a member or of the operator does not serve the public.
     assert_eq!(visit(&server).await.status(), StatusCode::SERVICE_UNAVAILABLE);
 
     assert_eq!(last_words(crowd.pop().unwrap()), "");

@@ -209,7 +209,7 @@ async fn a_client_that_is_given_a_different_model_cannot_be_summed() {
 }
 
 #[tokio::test]
-async fn a_client_whose_stray_advert_holds_its_seat_starts_again() {
+async fn a_client_whose_stray_advert_made_it_a_member_starts_again() {
     let (round, left) = (Round::new(), Arc::new(Notify::new()));
     let (misled, leaving) = (Arc::new(AtomicBool::new(false)), left.clone());
     // The client polls a cohort that does not exist, and so advertises a second time.

@@ -15,8 +15,8 @@ use crate::progress::Reporter;
 use crate::transport::Endpoint;
 use crate::{Error, Preview, Progress};
 
-/// A client's seat in one cohort.
-pub(super) struct Seat<'a> {
+/// A client as a member of one cohort.
+pub(super) struct Member<'a> {
     pub endpoint: Endpoint<'a>,
     pub cohort: CohortId,
     pub ticket: Ticket,
@@ -24,7 +24,7 @@ pub(super) struct Seat<'a> {
     pub has_uploaded: bool,
 }
 
-impl<'a> Seat<'a> {
+impl<'a> Member<'a> {
     pub fn new(endpoint: Endpoint<'a>, cohort: CohortId, ticket: Ticket) -> Self {
         Self { endpoint, cohort, ticket, has_uploaded: false }
     }

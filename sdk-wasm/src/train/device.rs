@@ -1,4 +1,4 @@
-//! A client as one task's records know it: by its marks, and by the notes of its earlier calls.
+//! A client as one task's records know it: by its dedup tags, and by the notes of its earlier calls.
 
 use crate::Client;
 

@@ -38,9 +38,9 @@ impl<'a, S: Source> Evaluator<'a, S> {
     pub async fn check_in(&self, schema: Option<&'a str>, planned: Option<u32>) -> Request<'a> {
         let Evaluation { version, is_device } = self.wanted;
         let Materials { client, endpoint, .. } = self.materials;
-        let mark =
-            Device { client, task: endpoint.task, is_device }.mark(version.or(planned)).await;
-        Request::Evaluate { schema, version, mark }
+        let dedup_tag =
+            Device { client, task: endpoint.task, is_device }.dedup_tag(version.or(planned)).await;
+        Request::Evaluate { schema, version, dedup_tag }
     }
 
     pub async fn score(&mut self, plan: &Plan, reporter: &Reporter<'_>) -> Result<(), Error> {

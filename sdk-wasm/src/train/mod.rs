@@ -2,9 +2,9 @@
 
 mod budget;
 mod cohort;
+mod dedup_tag;
 mod device;
 mod evaluator;
-mod mark;
 mod materials;
 mod notes;
 mod place;

@@ -10,18 +10,18 @@ const UPLOAD: &str = "upload";
 const TICKET: &str = "ticket-";
 
 impl Device<'_> {
-    /// The seat from which an earlier call uploaded, if it never heard the outcome.
+    /// The cohort and ticket with which an earlier call uploaded, if it never heard the outcome.
     pub async fn last_upload(self) -> Option<(CohortId, Ticket)> {
-        let stored = self.read(UPLOAD).await.and_then(|seat| {
-            let (cohort, ticket) = seat.split_first_chunk()?;
+        let stored = self.read(UPLOAD).await.and_then(|membership| {
+            let (cohort, ticket) = membership.split_first_chunk()?;
             Some((CohortId(*cohort), Ticket(ticket.try_into().ok()?)))
         });
         stored.or(self.client.remember(self.task, |memory| memory.last_upload))
     }
 
-    pub async fn note_upload(self, seat: Option<(CohortId, Ticket)>) {
-        self.client.remember(self.task, |memory| memory.last_upload = seat);
-        let bytes = seat.map(|(cohort, ticket)| [&cohort.0[..], &ticket.0].concat());
+    pub async fn note_upload(self, membership: Option<(CohortId, Ticket)>) {
+        self.client.remember(self.task, |memory| memory.last_upload = membership);
+        let bytes = membership.map(|(cohort, ticket)| [&cohort.0[..], &ticket.0].concat());
         self.write(UPLOAD, bytes).await;
     }
 

@@ -14,7 +14,7 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
 use super::budget::Budget;
-use super::cohort::Seat;
+use super::cohort::Member;
 use super::device::Device;
 use super::materials::Source;
 use super::place::Place;
@@ -45,7 +45,7 @@ pub(super) struct Visit<'a, S: Source> {
     pub has_tried: bool,
     /// Whether the aggregator may know the ticket.
     checked_in: bool,
-    /// Kept until a cohort seats it, so that a client who was too late keeps its turn.
+    /// Kept until a cohort takes it, so that a client who was too late keeps its turn.
     ticket: Ticket,
     /// The last ticket that this call left a note of.
     noted: Option<Ticket>,
@@ -144,8 +144,8 @@ impl<'a, S: Source> Visit<'a, S> {
             && let Some((cohort, ticket)) =
                 self.client.remember(task, |known| known.unconfirmed.take())
         {
-            let seat = Seat::new(self.endpoint, cohort, ticket);
-            return self.confirm(&seat, seat.outcome().await);
+            let member = Member::new(self.endpoint, cohort, ticket);
+            return self.confirm(&member, member.outcome().await);
         }
         // The app has no say once the cohort is sealed: leaving then would cost the others.
         let (cohort, secrets, roster, encoding) = loop {
@@ -159,7 +159,7 @@ impl<'a, S: Source> Visit<'a, S> {
             };
             match joined {
                 None => self.start_afresh().await,
-                // A late copy of an earlier request took the seat, from which nothing was shared.
+                // A late copy of an earlier request made this ticket a member, which shared nothing.
                 Some(Err(Exit::Failed(error))) if error.code() == Code::Conflict.as_str() => {
                     self.start_afresh().await;
                     return Ok(Outcome::Aborted { cause: error.to_string() });
@@ -168,20 +168,20 @@ impl<'a, S: Source> Visit<'a, S> {
             }
         };
 
-        let mut seat = Seat::new(self.endpoint, cohort, self.ticket);
+        let mut member = Member::new(self.endpoint, cohort, self.ticket);
         let budget = self.budget().in_cohort(encoding, roster.sizing)?;
         budget.check().await?;
         let input = self.work.encode(cohort, encoding, &roster)?;
-        // The aggregator knows by their marks who has evaluated or reported.
+        // The aggregator knows by their dedup tags who has evaluated or reported.
         let device = self.work.may_count_twice().then_some(self.device);
-        let outcome = seat
+        let outcome = member
             .aggregate(secrets, &roster, budget, input, self.reporter, (self.gate, device))
             .await;
         let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
         self.paid_failures +=
-            u32::from(seat.has_uploaded && budget.guarantee.is_some() && !counted);
-        let outcome = self.confirm(&seat, outcome)?;
-        if !seat.has_uploaded {
+            u32::from(member.has_uploaded && budget.guarantee.is_some() && !counted);
+        let outcome = self.confirm(&member, outcome)?;
+        if !member.has_uploaded {
             self.leave(false).await;
         } else if let Some(device) = device.filter(|_| self.gate.is_none_or(Gate::has_turn)) {
             device.note_upload(None).await;
@@ -249,7 +249,7 @@ impl<'a, S: Source> Visit<'a, S> {
         }
         let Some((cohort, ticket)) = self.device.last_upload().await else { return Ok(()) };
         self.reporter.report(Progress::Held { cause: "last-round".into() }).await;
-        match self.wait.on(Seat::new(self.endpoint, cohort, ticket).outcome()).await {
+        match self.wait.on(Member::new(self.endpoint, cohort, ticket).outcome()).await {
             Err(Exit::Failed(error)) if error.is_miss() => {}
             outcome => drop(outcome?),
         }
@@ -268,9 +268,9 @@ impl<'a, S: Source> Visit<'a, S> {
             return Err(Error::unexpected_reply("advertise").into());
         };
         self.reporter.report(Progress::Waiting { joined, needed }).await;
-        let seat = Seat::new(self.endpoint, cohort, self.ticket);
+        let member = Member::new(self.endpoint, cohort, self.ticket);
         let waiting = |joined, needed| self.reporter.tell(Progress::Waiting { joined, needed });
-        match self.wait.on(seat.poll(Step::Advertise, waiting)).await? {
+        match self.wait.on(member.poll(Step::Advertise, waiting)).await? {
             Reply::Roster(roster, encoding) => Ok((cohort, secrets, roster, encoding)),
             _ => Err(Error::unexpected_reply("advertise").into()),
         }
@@ -300,10 +300,14 @@ impl<'a, S: Source> Visit<'a, S> {
     }
 
     /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
-    fn confirm(&self, seat: &Seat<'_>, outcome: Result<Outcome, Error>) -> Result<Outcome, Exit> {
+    fn confirm(
+        &self,
+        member: &Member<'_>,
+        outcome: Result<Outcome, Error>,
+    ) -> Result<Outcome, Exit> {
         let Err(Error::Network { .. }) = outcome else { return Ok(outcome?) };
         if self.work.may_count_twice() {
-            let unconfirmed = Some((seat.cohort, seat.ticket));
+            let unconfirmed = Some((member.cohort, member.ticket));
             self.client.remember(self.endpoint.task, |known| known.unconfirmed = unconfirmed);
         }
         Err(Exit::Over("unconfirmed".into()))
@@ -340,7 +344,7 @@ impl<'a, S: Source> Visit<'a, S> {
             };
             self.refuse(&self.client.policy.violations(self.offer))?;
             self.budget().check().await?;
-            // A mark depends on the version.
+            // A dedup tag depends on the version.
             let informed = self.work.check_in(schema, Some(self.version)).await;
             if informed != place.check_in {
                 place.check_in = informed;

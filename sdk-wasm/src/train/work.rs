@@ -43,7 +43,9 @@ impl<'a, S: Source> Work<'a, S> {
         match self {
             Self::Train(_) => Request::CheckIn { schema },
             Self::Evaluate(evaluator) => evaluator.check_in(schema, planned).await,
-            Self::Report(own) => Request::Report { schema, mark: own.device.mark(planned).await },
+            Self::Report(own) => {
+                Request::Report { schema, dedup_tag: own.device.dedup_tag(planned).await }
+            }
         }
     }
 

@@ -90,14 +90,14 @@ impl Scoring {
 }
 
 /// By this the aggregator knows a device that comes again for one version. Without the device's
-/// secret, its marks for different versions cannot be linked.
+/// secret, its dedup tags for different versions cannot be linked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
+pub struct DedupTag {
     pub version: u32,
     pub digest: Digest,
 }
 
-impl Mark {
+impl DedupTag {
     pub fn new(secret: &[u8], task: &str, version: u32) -> Self {
         let parts = [secret, task.as_bytes(), &version.to_le_bytes()];
         Self { version, digest: Digest::of_parts("covey mark", &parts) }

@@ -144,7 +144,7 @@ pub enum Mode {
 }
 
 impl Round {
-    /// How many clients may train at once. A synchronous round admits more than it seats, since
+    /// How many clients may train at once. A synchronous round admits more than it needs, since
     /// some will leave or be slow.
     pub fn places(&self) -> u32 {
         match self.mode {
@@ -153,10 +153,10 @@ impl Round {
         }
     }
 
-    /// The size at which a cohort seals, once the round has `seated` clients in earlier ones.
-    pub fn next_cohort(&self, seated: u32) -> u32 {
+    /// The size at which a cohort seals, once the round has `members` clients in earlier ones.
+    pub fn next_cohort(&self, members: u32) -> u32 {
         // After a restart with other settings, what is left may split less well than a whole round.
-        self.share_of(self.clients.saturating_sub(seated)).min(self.largest_cohort())
+        self.share_of(self.clients.saturating_sub(members)).min(self.largest_cohort())
     }
 
     pub fn largest_cohort(&self) -> u32 {

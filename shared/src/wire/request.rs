@@ -3,7 +3,7 @@
 use flatbuffers::FlatBufferBuilder;
 
 use super::{UPLOAD_OVERHEAD, body, fb, finish, verify};
-use crate::evaluation::Mark;
+use crate::evaluation::DedupTag;
 use crate::secagg::{Advert, Reveal, RevealedShare, SealedShare, Shares, Step};
 use crate::{Code, Refusal, Ticket};
 
@@ -19,12 +19,12 @@ pub enum Request<'a> {
     Evaluate {
         schema: Option<&'a str>,
         version: Option<u32>,
-        mark: Option<Mark>,
+        dedup_tag: Option<DedupTag>,
     },
     /// The same, for a place among those who report in the open window.
     Report {
         schema: Option<&'a str>,
-        mark: Option<Mark>,
+        dedup_tag: Option<DedupTag>,
     },
     /// Joins the open cohort, having trained on `version`.
     Advertise {
@@ -70,15 +70,15 @@ impl<'a> Request<'a> {
                     fb::CheckInArgs { schema: schema.map(|text| b.create_string(text)) }
                 )
             }
-            &Self::Evaluate { schema, version, mark } => {
-                let mark = mark.map(write_mark);
+            &Self::Evaluate { schema, version, dedup_tag } => {
+                let dedup_tag = dedup_tag.map(write_dedup_tag);
                 let schema = schema.map(|text| b.create_string(text));
-                body!(b, Evaluate, fb::EvaluateArgs { schema, version, mark: mark.as_ref() })
+                body!(b, Evaluate, fb::EvaluateArgs { schema, version, mark: dedup_tag.as_ref() })
             }
-            &Self::Report { schema, mark } => {
-                let (schema, mark) =
-                    (schema.map(|text| b.create_string(text)), mark.map(write_mark));
-                body!(b, Report, fb::ReportArgs { schema, mark: mark.as_ref() })
+            &Self::Report { schema, dedup_tag } => {
+                let (schema, dedup_tag) =
+                    (schema.map(|text| b.create_string(text)), dedup_tag.map(write_dedup_tag));
+                body!(b, Report, fb::ReportArgs { schema, mark: dedup_tag.as_ref() })
             }
             Self::Advertise { version, advert } => {
                 let (keys, commitment) = (&advert.keys.into(), &advert.commitment.into());
@@ -131,10 +131,10 @@ impl<'a> Request<'a> {
             Self::Evaluate {
                 schema: evaluate.schema(),
                 version: evaluate.version(),
-                mark: evaluate.mark().map(read_mark),
+                dedup_tag: evaluate.mark().map(read_dedup_tag),
             }
         } else if let Some(report) = message.body_as_report() {
-            Self::Report { schema: report.schema(), mark: report.mark().map(read_mark) }
+            Self::Report { schema: report.schema(), dedup_tag: report.mark().map(read_dedup_tag) }
         } else if let Some(advertise) = message.body_as_advertise() {
             let advert = Advert {
                 keys: advertise.keys().try_into()?,
@@ -175,10 +175,10 @@ impl<'a> Request<'a> {
     }
 }
 
-fn write_mark(mark: Mark) -> fb::Mark {
-    fb::Mark::new(mark.version, &mark.digest.into())
+fn write_dedup_tag(dedup_tag: DedupTag) -> fb::Mark {
+    fb::Mark::new(dedup_tag.version, &dedup_tag.digest.into())
 }
 
-fn read_mark(mark: &fb::Mark) -> Mark {
-    Mark { version: mark.version(), digest: mark.digest().into() }
+fn read_dedup_tag(dedup_tag: &fb::Mark) -> DedupTag {
+    DedupTag { version: dedup_tag.version(), digest: dedup_tag.digest().into() }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use covey_shared::encoding::{Encoding, Scale};
-use covey_shared::evaluation::{Mark, Scoring};
+use covey_shared::evaluation::{DedupTag, Scoring};
 use covey_shared::policy::CohortSizes;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{MAX_NEIGHBOURS, Shares, Step};
@@ -28,11 +28,11 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
     let requests = vec![
         Request::CheckIn { schema: None },
         Request::CheckIn { schema: Some("vocab-7") },
-        Request::Evaluate { schema: None, version: None, mark: None },
+        Request::Evaluate { schema: None, version: None, dedup_tag: None },
         Request::Evaluate {
             schema: Some("s"),
             version: Some(0),
-            mark: Some(Mark::new(b"k", "t", 0)),
+            dedup_tag: Some(DedupTag::new(b"k", "t", 0)),
         },
         Request::Advertise { version: 4, advert: Box::new(Advertised::new(&mut cohort.rng).1) },
         Request::Share(shares),

@@ -26,7 +26,7 @@ fn reply(client: &Value, name: &str) -> Reply {
     Reply::decode(&bytes(&client[name])).unwrap()
 }
 
-pub(crate) fn seat(cohort: &Value, client: &Value) -> (Terms, Roster) {
+pub(crate) fn terms_and_roster(cohort: &Value, client: &Value) -> (Terms, Roster) {
     let Reply::Roster(roster, Some(encoding)) = reply(client, "roster") else {
         panic!("not a roster")
     };
@@ -51,7 +51,7 @@ async fn replay(
     agree: &impl AsyncFn(Agreements) -> Vec<SharedSecret>,
     apply_masks: &impl AsyncFn(Masking) -> (Uploaded, Masked),
 ) {
-    let (terms, roster) = seat(cohort, client);
+    let (terms, roster) = terms_and_roster(cohort, client);
     let place = format!("client {} of {}", roster.id, cohort["name"]);
     let compare = |request: Request<'_>| {
         let (route, body) = (request.route(), bytes(&client[request.route()]));

@@ -1,6 +1,6 @@
-//! An evaluation's subject, mark and tally.
+//! An evaluation's subject, dedup tag and tally.
 
-use covey_shared::evaluation::{Mark, Scoring, Tally};
+use covey_shared::evaluation::{DedupTag, Scoring, Tally};
 use covey_shared::training::{Loss, Training};
 use serde_json::Value;
 
@@ -22,8 +22,8 @@ pub fn check_evaluations() {
         let scoring = Scoring::new(count(&case["classes"]), count(&case["bins"])).unwrap();
         let subject = scoring.subject(task, &model, &training(&case["training"]));
         assert_eq!(subject, digest(&case["subject"]), "{}", case["name"]);
-        let mark = Mark::new(&bytes(&case["secret"]), task, model.version);
-        assert_eq!(mark.digest, digest(&case["mark"]), "{}", case["name"]);
+        let dedup_tag = DedupTag::new(&bytes(&case["secret"]), task, model.version);
+        assert_eq!(dedup_tag.digest, digest(&case["mark"]), "{}", case["name"]);
 
         let mut tally = Tally::new(scoring, count(&case["rows"]) as usize);
         for label in list(&case["labels"]) {

@@ -2,7 +2,7 @@
 //! and the encoder to the decoder.
 
 use covey_shared::encoding::{Capacity, Encoding};
-use covey_shared::evaluation::Mark;
+use covey_shared::evaluation::DedupTag;
 use covey_shared::privacy::{DpGuarantee, Mechanism, Noise};
 use covey_shared::secagg::{Keys, Roster};
 use covey_shared::statistics::StatisticsPlan;
@@ -44,11 +44,12 @@ pub fn check_refusals() {
 fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
     match request {
         Request::CheckIn { schema } => ("CheckIn", json!({ "schema": schema })),
-        Request::Evaluate { schema, version, mark: sent } => {
-            ("Evaluate", json!({ "schema": schema, "version": version, "mark": sent.map(mark) }))
-        }
-        Request::Report { schema, mark: sent } => {
-            ("Report", json!({ "schema": schema, "mark": sent.map(mark) }))
+        Request::Evaluate { schema, version, dedup_tag: sent } => (
+            "Evaluate",
+            json!({ "schema": schema, "version": version, "mark": sent.map(dedup_tag) }),
+        ),
+        Request::Report { schema, dedup_tag: sent } => {
+            ("Report", json!({ "schema": schema, "mark": sent.map(dedup_tag) }))
         }
         Request::Advertise { version, advert } => {
             let (keys, commitment) = (keys(&advert.keys), hex(advert.commitment.0));
@@ -120,8 +121,8 @@ fn with(mut fields: Value, optional: Value) -> Value {
     fields
 }
 
-fn mark(mark: Mark) -> Value {
-    json!({ "version": mark.version, "digest": hex(mark.digest.0) })
+fn dedup_tag(dedup_tag: DedupTag) -> Value {
+    json!({ "version": dedup_tag.version, "digest": hex(dedup_tag.digest.0) })
 }
 
 fn guarantee(guarantee: DpGuarantee) -> Value {

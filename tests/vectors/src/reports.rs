@@ -1,10 +1,10 @@
-//! A report's subject, mark and lanes. The SDK works out the totals of records in TypeScript, so
+//! A report's subject, dedup tag and lanes. The SDK works out the totals of records in TypeScript, so
 //! this starts from each vector's `numbers` and `strings`.
 
 use std::time::Duration;
 
 use covey_shared::CohortId;
-use covey_shared::evaluation::Mark;
+use covey_shared::evaluation::DedupTag;
 use covey_shared::statistics::{Answers, StatisticsPlan, Strings};
 
 use crate::numbers::encoding;
@@ -24,8 +24,8 @@ pub fn check_reports() {
         let task = text(&case["task"]);
         let noised = case["encoding"].is_object().then(|| encoding(&case["encoding"]));
         assert_eq!(plan.subject(task, noised), digest(&case["subject"]), "{}", case["name"]);
-        let mark = Mark::new(&bytes(&case["secret"]), task, plan.window);
-        assert_eq!(mark.digest, digest(&case["mark"]), "{}", case["name"]);
+        let dedup_tag = DedupTag::new(&bytes(&case["secret"]), task, plan.window);
+        assert_eq!(dedup_tag.digest, digest(&case["mark"]), "{}", case["name"]);
 
         let strings = list(&case["strings"]);
         let answers = Answers {

@@ -11,7 +11,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::Value;
 
-use crate::clients::seat;
+use crate::clients::terms_and_roster;
 use crate::{bytes, integers, list};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// A cohort in which each client has the id that the vector gives it.
 pub fn seal(vector: &Value) -> Cohort {
     let clients = list(&vector["clients"]);
-    let (terms, roster) = seat(vector, &clients[0]);
+    let (terms, roster) = terms_and_roster(vector, &clients[0]);
     let adverts = Vec::from_iter(clients.iter().map(|client| {
         match Request::decode(&bytes(&client["advertise"])).unwrap() {
             (ticket, Request::Advertise { advert, .. }) => (ticket, *advert),

@@ -26,7 +26,7 @@ pub const FAULTS: [&str; 6] = [
     "a corrupt upload",
 ];
 /// Key agreement is what a schedule costs.
-const MOST_SEATS: usize = 2;
+const MOST_COHORTS: usize = 2;
 
 enum Stop {
     /// The round went on without this client.
@@ -51,10 +51,10 @@ impl<'a> Client<'a> {
 
     pub async fn visit(mut self) {
         self.pause(STEP_TIMEOUT).await;
-        let mut seats = 0;
-        while seats < MOST_SEATS {
+        let mut cohorts = 0;
+        while cohorts < MOST_COHORTS {
             match self.attempt().await {
-                Ok(()) => (seats, self.ticket) = (seats + 1, Ticket::random(&mut self.rng)),
+                Ok(()) => (cohorts, self.ticket) = (cohorts + 1, Ticket::random(&mut self.rng)),
                 Err(Stop::Missed) => self.pause(STEP_TIMEOUT / 10).await,
                 Err(Stop::Gone) => break,
             }
@@ -79,7 +79,7 @@ impl<'a> Client<'a> {
         else {
             panic!("not a roster");
         };
-        self.world.ledger.borrow_mut().seated(cohort, self.index, &roster, self.now());
+        self.world.ledger.borrow_mut().note_member(cohort, self.index, &roster, self.now());
         let reply = match self.aggregate(cohort, model, encoding, &roster, secrets).await {
             Err(Stop::Missed) => self.poll(cohort, Step::Unmask).await,
             other => other,
@@ -89,7 +89,7 @@ impl<'a> Client<'a> {
                 self.world.ledger.borrow_mut().told(cohort, self.index, &outcome);
             }
             Err(Stop::Gone) => return Err(Stop::Gone),
-            _ => panic!("a seated client got no outcome"),
+            _ => panic!("a member got no outcome"),
         }
         Ok(())
     }
@@ -203,9 +203,13 @@ impl<'a> Client<'a> {
                 Some(Err(Code::Late | Code::UnknownCohort | Code::UnknownTicket)) => {
                     Err(Stop::Missed)
                 }
-                // A stray copy of an earlier advert has taken a seat with this ticket.
+                // A stray copy of an earlier advert has made this ticket a member.
                 Some(Err(Code::Conflict)) if cohort.is_none() => {
-                    self.world.network.borrow_mut().faults.insert("a seat taken by a stray advert");
+                    self.world
+                        .network
+                        .borrow_mut()
+                        .faults
+                        .insert("a member made by a stray advert");
                     self.leave();
                     self.ticket = Ticket::random(&mut self.rng);
                     Err(Stop::Missed)

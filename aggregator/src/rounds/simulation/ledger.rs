@@ -65,10 +65,14 @@ impl Ledger {
         self.cohorts.entry(id).or_default()
     }
 
-    pub fn seated(&mut self, id: CohortId, client: usize, roster: &Roster, now: Duration) {
+    pub fn note_member(&mut self, id: CohortId, client: usize, roster: &Roster, now: Duration) {
         let record = self.record(id);
         assert_eq!(record.sealed.get_or_insert((roster.sizing, now)).0, roster.sizing);
-        assert_eq!(record.clients.insert(roster.id, client), None, "two clients have one seat");
+        assert_eq!(
+            record.clients.insert(roster.id, client),
+            None,
+            "two clients have one member id"
+        );
     }
 
     pub fn corrupted(&mut self, id: CohortId, client: usize) {

@@ -28,7 +28,7 @@ const SCHEDULES: u64 = 2_000;
 const RING_EVERY: u64 = 500;
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(40);
-/// Clients stop waiting for a seat after this long.
+/// Clients stop waiting for a cohort after this long.
 const VISIT: Duration = Duration::from_secs(120);
 /// By then the last cohort has ended, its clients have heard so, and no timer is left.
 const HORIZON: Duration = Duration::from_secs(600);

@@ -94,7 +94,7 @@ fn weights(version: u32) -> Blob {
 fn member(name: &str) -> Member {
     let (receipt, advert) =
         (Digest::of(name.as_bytes()), Advertised::new(&mut UnwrapErr(SysRng)).1);
-    Member { receipt, advert, subject: Some(receipt), mark: None }
+    Member { receipt, advert, subject: Some(receipt), dedup_tag: None }
 }
 
 /// Enough for a sum's totals and for a round's record.

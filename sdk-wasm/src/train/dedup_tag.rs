@@ -1,6 +1,6 @@
-//! The marks by which the aggregator counts a client once for a version, or in a window.
+//! The dedup tags by which the aggregator counts a client once for a version, or in a window.
 
-use covey_shared::evaluation::Mark;
+use covey_shared::evaluation::DedupTag;
 use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
@@ -10,9 +10,9 @@ use super::device::Device;
 const RECORD: &str = "device";
 
 impl Device<'_> {
-    pub async fn mark(self, version: Option<u32>) -> Option<Mark> {
+    pub async fn dedup_tag(self, version: Option<u32>) -> Option<DedupTag> {
         let secret = self.secret().await;
-        version.map(|version| Mark::new(&secret, self.task, version))
+        version.map(|version| DedupTag::new(&secret, self.task, version))
     }
 
     /// Where storage is denied, as a browser may, the secret lasts as long as the client.
