@@ -49,7 +49,7 @@ function quantileText({ quantiles, errors }, share) {
 }
 
 /** @param {TaskStatus} status */
-export function standing({ run, reports, statistics, task }) {
+export function statisticsSummary({ run, reports, statistics, task }) {
   const [latest, window] = [statistics?.at(-1), task.statistics?.window];
   return [
     html("h2", {}, `Run ${count(run)}`),

@@ -5,7 +5,7 @@ import { byId, figures, html, show } from "./dom.js";
 import { count, decimal, percent, when } from "./format.js";
 import { History } from "./history.js";
 import { showState } from "./pause.js";
-import { showStatistics, standing } from "./statistics.js";
+import { showStatistics, statisticsSummary } from "./statistics.js";
 import { showTables } from "./tables.js";
 
 /** @import { Spent, TaskStatus, Version } from "./openapi.js" */
@@ -114,7 +114,7 @@ export function taskView(name) {
       show(byId("name"), name);
       showState(status);
       show(byId("storage"), ...storageFaults(status));
-      show(byId("summary"), ...(status.statistics ? standing(status) : summary(status, versions)));
+      show(byId("summary"), ...(status.statistics ? statisticsSummary(status) : summary(status, versions)));
       show(byId("live"), ...live(status));
       show(byId("privacy"), ...(status.privacy ? ledger(status.privacy) : []));
       showStatistics(status.statistics);

@@ -1,4 +1,4 @@
-//! Long polls: holds a request until its state machine has an answer or news.
+//! Long polls: holds a request until its state machine has an answer or has changed.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Asks until there is an answer, the reply changes, or `limit` passes. `listen` is called before
-/// each question, so no news comes unheard in between.
+/// each question, so no change goes unnoticed in between.
 pub async fn hold(
     limit: Duration,
     listen: impl Fn() -> watch::Receiver<()>,
@@ -27,7 +27,7 @@ pub async fn hold(
     let began = Instant::now();
     let (mut until, mut first, mut expired) = (began + limit, None, limit.is_zero());
     loop {
-        let mut news = listen();
+        let mut changes = listen();
         match ask()? {
             Response::Hold(reply) if !expired => {
                 if *first.get_or_insert_with(|| reply.clone()) != reply {
@@ -36,6 +36,6 @@ pub async fn hold(
             }
             Response::Hold(reply) | Response::Now(reply) => return Ok(reply),
         }
-        expired = timeout_at(until, news.changed()).await.is_err() || Instant::now() >= until;
+        expired = timeout_at(until, changes.changed()).await.is_err() || Instant::now() >= until;
     }
 }

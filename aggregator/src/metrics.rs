@@ -15,7 +15,7 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::node::Node;
-use crate::record::{Crowd, Report, RoundRecord};
+use crate::record::{ClientCounts, Report, RoundRecord};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -163,7 +163,9 @@ impl Metrics {
             for counters in [&self.rounds, &self.diverged] {
                 counters.get_or_create_owned(&labels([("task", name)]));
             }
-            let Some(Crowd { queued, admitted, joined, .. }) = node.own_crowd(&task.id) else {
+            let Some(ClientCounts { queued, admitted, joined, .. }) =
+                node.own_client_counts(&task.id)
+            else {
                 continue;
             };
             let counts = [("queued", queued), ("admitted", admitted), ("joined", joined as usize)];

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, Membership, View};
 use crate::coordinator::Coordinator;
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 use crate::retry::Superseded;
 use crate::rounds::Halt;
 use crate::runner::{Runner, Running};
@@ -206,18 +206,18 @@ impl Node {
     }
 
     /// The clients that the task's host has now. It is empty if the host does not answer.
-    pub async fn crowd(&self, task: &StoredTask) -> Crowd {
+    pub async fn client_counts(&self, task: &StoredTask) -> ClientCounts {
         let view = self.cluster.view();
         match view.host(task).filter(|node| node.id != view.me) {
-            Some(node) => self.cluster.peers.crowd(node, &task.id).await,
-            None => self.own_crowd(&task.id),
+            Some(node) => self.cluster.peers.client_counts(node, &task.id).await,
+            None => self.own_client_counts(&task.id),
         }
         .unwrap_or_default()
     }
 
-    pub fn own_crowd(&self, task_id: &str) -> Option<Crowd> {
+    pub fn own_client_counts(&self, task_id: &str) -> Option<ClientCounts> {
         let coordinator = self.hosted.borrow().get(task_id).cloned()?;
-        Some(coordinator.crowd())
+        Some(coordinator.client_counts())
     }
 
     /// Hands the tasks on, sees this node's cohorts to their outcomes, and gives up the lease.

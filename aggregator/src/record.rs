@@ -83,7 +83,7 @@ pub struct Report {
     pub received_bytes: u64,
     /// Whether a sum did not fit the ring of `compression.bits`.
     pub overflowed: bool,
-    /// Whether a sum had too many rows to peel, and then the room that the next cohort got.
+    /// Whether a sum had too many rows to peel, and then the capacity that the next cohort got.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub stalled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -150,7 +150,8 @@ pub struct Failure {
 
 /// The clients that wait for a place, that have one, and that have trained and joined the round.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct Crowd {
+#[schema(as = Crowd)]
+pub struct ClientCounts {
     pub queued: usize,
     pub admitted: usize,
     pub joined: u32,

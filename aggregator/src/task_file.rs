@@ -178,8 +178,8 @@ impl TaskFile {
         Calibration::of(task, &shape_of(graph))?;
 
         let options = self.fit_options()?;
-        let roomy = if tables.is_empty() { graph.clone() } else { graph.with_rows(2)? };
-        (roomy.with_local()?)
+        let with_rows = if tables.is_empty() { graph.clone() } else { graph.with_rows(2)? };
+        (with_rows.with_local()?)
             .check_training(&options)
             .context("`model` cannot train with these `[train]` settings")?;
 

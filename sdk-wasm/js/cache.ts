@@ -118,7 +118,7 @@ export class VersionCache {
 
   /**
    * Both lists have the bytes of what was downloaded. The other `blobs` must be stored already, and
-   * the other `shards` stay if they are. A "part" adds shards, and leaves the version's standing as it is.
+   * the other `shards` stay if they are. A "part" adds shards, and leaves the version's status as it is.
    */
   save(
     task: string,

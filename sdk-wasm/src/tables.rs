@@ -27,7 +27,7 @@ pub(crate) struct Tables {
     /// By table and shard.
     held: Vec<Vec<Option<Bytes>>>,
     /// With how many rows each of its tables has.
-    roomy: Option<(LocalModel, usize)>,
+    sized: Option<(LocalModel, usize)>,
 }
 
 /// A model with the rows for some inputs.
@@ -68,7 +68,7 @@ impl Tables {
             info: *info,
             manifest,
             held,
-            roomy: since.and_then(|old| old.roomy),
+            sized: since.and_then(|old| old.sized),
         })
     }
 
@@ -161,7 +161,7 @@ impl Tables {
     /// The model that had the rows for the last inputs.
     #[cfg(target_arch = "wasm32")]
     pub fn last_model(&self) -> Option<&LocalModel> {
-        self.roomy.as_ref().map(|(model, _)| model)
+        self.sized.as_ref().map(|(model, _)| model)
     }
 
     /// Puts places for the keys in `inputs`, and gives a model that has their rows there, and
@@ -182,9 +182,9 @@ impl Tables {
         wanted.dedup();
         self.fetch(client, endpoint, wanted).await?;
 
-        self.roomy.take_if(|(_, rows)| *rows < keys.len());
-        let (model, _) = match &mut self.roomy {
-            Some(roomy) => roomy,
+        self.sized.take_if(|(_, rows)| *rows < keys.len());
+        let (model, _) = match &mut self.sized {
+            Some(sized) => sized,
             empty => {
                 let rows = keys.len().next_power_of_two().max(FEWEST_ROWS);
                 empty.insert((LocalModel::new(graph.with_rows(rows)?, client.backend).await?, rows))
@@ -268,11 +268,11 @@ pub(crate) fn changed_rows(
 ) -> Vec<Rows> {
     let mut all = Vec::new();
     for table in graph.tables() {
-        let (dim, room) = (table.dim, keys.len());
+        let (dim, capacity) = (table.dim, keys.len());
         let mut rows = Rows {
             dim,
-            keys: Vec::with_capacity(room).into(),
-            values: Vec::with_capacity(room * dim).into(),
+            keys: Vec::with_capacity(capacity).into(),
+            values: Vec::with_capacity(capacity * dim).into(),
         };
         for parameter in graph.parameters().iter().filter(|each| each.name == table.name) {
             let [old, new] = [old, new].map(|weights| weights[parameter.range.clone()].chunks(dim));

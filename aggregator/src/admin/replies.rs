@@ -9,7 +9,7 @@ use covey_shared::{Code, Refusal};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::record::{Crowd, Failure, RoundRecord};
+use crate::record::{ClientCounts, Failure, RoundRecord};
 use crate::statistics::Results;
 
 /// The most rounds or versions in one reply.
@@ -77,7 +77,7 @@ pub struct TaskStatus {
     #[serde(flatten)]
     pub summary: Summary,
     #[serde(flatten)]
-    pub crowd: Crowd,
+    pub client_counts: ClientCounts,
     /// One page of the run's rounds, oldest first.
     pub history: Vec<Round>,
     /// The run's latest 100.

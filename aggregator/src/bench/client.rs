@@ -47,7 +47,7 @@ impl Script {
     }
 }
 
-pub struct Crowd {
+pub struct BenchClients {
     server: Url,
     scripts: Mutex<HashMap<CohortId, Arc<Script>>>,
     plain_sum: Mutex<Vec<i64>>,
@@ -62,7 +62,7 @@ pub struct Crowd {
     pub unmasking: Notify,
 }
 
-impl Crowd {
+impl BenchClients {
     pub fn new(
         server: Url,
         clients: u32,
@@ -127,9 +127,9 @@ impl Crowd {
         }
 
         let held = self.held_uploads.acquire().await?;
-        let (crowd, ticket) = (self.clone(), link.ticket);
+        let (clients, ticket) = (self.clone(), link.ticket);
         let mask = move || {
-            let masking = shared.mask(&inbox, crowd.input(encoding, sizing.clients()))?;
+            let masking = shared.mask(&inbox, clients.input(encoding, sizing.clients()))?;
             let (uploaded, masked) =
                 masking.finish_by(|input, masks| Kernels::best().apply_masks(input, masks));
             anyhow::Ok((uploaded, Request::Upload(masked.as_bytes()).encode(&ticket)))

@@ -20,7 +20,7 @@ use reqwest::Url;
 use serde::Serialize;
 use tokio::task::JoinSet;
 
-use self::client::Crowd;
+use self::client::BenchClients;
 use self::server::{Costs, Process};
 use self::table::RowTotals;
 use crate::cli::Output;
@@ -127,7 +127,7 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     command.envs(args.threads.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));
     let mut server = Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
 
-    let crowd = Arc::new(Crowd::new(
+    let clients = Arc::new(BenchClients::new(
         server.url.clone(),
         args.clients,
         length,
@@ -135,7 +135,7 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
         encoding.layout().bytes(),
     ));
     let began = Instant::now();
-    let mut visits: JoinSet<_> = (0..args.clients).map(|_| crowd.clone().visit()).collect();
+    let mut visits: JoinSet<_> = (0..args.clients).map(|_| clients.clone().visit()).collect();
     let (mut survivors, mut counted, mut slowest) = (0, 0, Duration::ZERO);
     let round = async {
         while let Some(visit) = visits.join_next().await {
@@ -147,20 +147,20 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     };
     tokio::select! {
         result = round => result?,
-        result = probe(&server.url, &crowd, &mut slowest) => result?,
+        result = probe(&server.url, &clients, &mut slowest) => result?,
     }
     let seconds = began.elapsed().as_secs_f64();
 
     let (sum, costs) = server.finish()?;
     let report = Report {
-        exact: counted == survivors && sum == crowd.plain_sum(),
+        exact: counted == survivors && sum == clients.plain_sum(),
         clients: args.clients,
         survivors,
         length: args.length,
-        table: args.table.report(lock(&crowd.plain_rows).0.len()),
+        table: args.table.report(lock(&clients.plain_rows).0.len()),
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),
-        upload_bytes: crowd.upload_bytes(),
+        upload_bytes: clients.upload_bytes(),
         costs,
         seconds,
         slowest_probe_seconds: slowest.as_secs_f64(),
@@ -171,10 +171,10 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
 }
 
 /// Returns only on a failure.
-async fn probe(server: &Url, crowd: &Crowd, slowest: &mut Duration) -> Result<()> {
+async fn probe(server: &Url, clients: &BenchClients, slowest: &mut Duration) -> Result<()> {
     let (http, url) =
         (covey_sdk::http_client(server)?, server.join(&format!("v1/tasks/{TASK}/model"))?);
-    crowd.unmasking.notified().await;
+    clients.unmasking.notified().await;
     loop {
         let began = Instant::now();
         http.get(url.clone()).send().await?.error_for_status()?.bytes().await?;

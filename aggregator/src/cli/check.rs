@@ -85,7 +85,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let upload_bytes = |scale: Scale| {
         let encoding = task.encoding(
             &shape,
-            scale.with_room(room),
+            scale.with_capacity(room),
             CohortId([0; 16]),
             sizing.clients(),
             REVISION,

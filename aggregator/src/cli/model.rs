@@ -108,7 +108,7 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
     let post = |name: &str, route| remote.request(Method::POST, &[name, route]);
     let publish = async |request| {
         let task: Summary = remote.call(request).await?;
-        output.print(&task, || task_text::standing(&task))
+        output.print(&task, || task_text::headline(&task))
     };
     match command {
         Command::List { name, run } => {

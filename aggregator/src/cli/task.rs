@@ -102,14 +102,14 @@ struct Settings {
 pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
     let switch = async |name: &str, action| {
         let task: Summary = remote.call(remote.request(Method::POST, &[name, action])?).await?;
-        output.print(&task, || task_text::standing(&task))
+        output.print(&task, || task_text::headline(&task))
     };
     let submit = async |method, path: &[&str], form, weakening: Weakening| {
         let request = remote.request(method, path)?.query(&weakening);
         let changed: Changed = remote.call(request.multipart(form)).await?;
         changed.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
         let later = if changed.pending { " The settings apply once this round ends." } else { "" };
-        output.print(&changed, || task_text::standing(&changed.summary) + later)
+        output.print(&changed, || task_text::headline(&changed.summary) + later)
     };
     match command {
         Command::Create { file, settings } => {
@@ -144,8 +144,8 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
         Command::Resume { name } => switch(&name, "resume").await,
         Command::Update(change) => {
             let (name, file) = change.name_and_file()?;
-            let has_news = file.is_some() || !change.settings.set.is_empty();
-            ensure!(has_news, "give a task file, or --set KEY=VALUE");
+            let has_changes = file.is_some() || !change.settings.set.is_empty();
+            ensure!(has_changes, "give a task file, or --set KEY=VALUE");
             submit(Method::PATCH, &[&name], change.settings.form(file)?, change.weakening).await
         }
         Command::Restart(change) => {

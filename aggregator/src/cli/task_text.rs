@@ -5,7 +5,7 @@ use covey_shared::evaluation::Metrics;
 
 use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
 use crate::admin::replies::{Round, Served, StorageFaults, Summary, TaskStatus};
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 
 /// The text form shows this many of the latest rounds and failures.
 pub const SHOWN: u32 = 20;
@@ -14,7 +14,7 @@ fn progress(task: &Summary) -> String {
     format!("{}{}", task.round, cell(task.rounds.map(|rounds| format!(" of {rounds}"))))
 }
 
-pub fn standing(task: &Summary) -> String {
+pub fn headline(task: &Summary) -> String {
     let Summary { name, state, run, version, published, .. } = task;
     if let Some(reports) = task.reports {
         return format!("Task {name} is {}, with {reports} reports in run {run}.", word(state));
@@ -76,12 +76,13 @@ pub fn list(tasks: &[Summary]) -> String {
 
 pub fn status(status: &TaskStatus) -> String {
     let TaskStatus { summary, history, failures, task, .. } = status;
-    let (Crowd { queued, admitted, joined, .. }, wanted) = (status.crowd, task.round.clients);
+    let (ClientCounts { queued, admitted, joined, .. }, wanted) =
+        (status.client_counts, task.round.clients);
     let mut lines = vec![
-        standing(summary),
+        headline(summary),
         format!("Clients now: {queued} queued, {admitted} admitted, {joined} of {wanted} joined."),
     ];
-    if let diverged @ 1.. = status.crowd.diverged {
+    if let diverged @ 1.. = status.client_counts.diverged {
         lines.push(format!("{diverged} clients have diverged to NaN or infinity in this round."));
     }
     lines.extend(status.privacy.map(super::privacy::spent_text));

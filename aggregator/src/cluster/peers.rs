@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use reqwest::{RequestBuilder, Response};
 use tokio::sync::watch;
 
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 use crate::store::{NodeId, NodeRow};
 
 const SECRET_HEADER: &str = "covey-node";
@@ -111,7 +111,7 @@ impl Peers {
         self.ask(node, request).await.is_some_and(|answer| answer.status().is_success())
     }
 
-    pub async fn crowd(&self, node: &NodeRow, task_id: &str) -> Option<Crowd> {
+    pub async fn client_counts(&self, node: &NodeRow, task_id: &str) -> Option<ClientCounts> {
         let request = self.call(node, Method::GET, &format!("crowds/{task_id}")).timeout(PATIENCE);
         self.ask(node, request).await?.error_for_status().ok()?.json().await.ok()
     }

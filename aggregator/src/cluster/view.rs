@@ -9,7 +9,7 @@ use covey_shared::{CohortId, Digest};
 use reqwest::Url;
 
 use super::Tasks;
-use crate::runner::AFTERLIFE;
+use crate::runner::COHORT_RETENTION;
 use crate::store::{NodeId, NodeRow, Placement, Store, StoreError, StoredTask};
 
 pub struct View {
@@ -36,7 +36,7 @@ impl View {
         let nodes = store.nodes().await?;
 
         let mut closed = self.closed.clone();
-        closed.retain(|_, (_, since)| since.elapsed() < AFTERLIFE);
+        closed.retain(|_, (_, since)| since.elapsed() < COHORT_RETENTION);
         for (id, cohort) in self.open.iter().filter(|(id, _)| !open.contains_key(id)) {
             closed.insert(*id, (cohort.node.clone(), Instant::now()));
         }

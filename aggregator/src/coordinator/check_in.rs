@@ -42,7 +42,7 @@ impl Coordinator {
         let is_first = AtomicBool::new(true);
         let ask = |rounds: &mut Rounds, now| {
             if is_first.swap(false, Ordering::Relaxed) {
-                self.nudge.notify_one();
+                self.wake_up.notify_one();
             }
             rounds.check_in(ticket, schema, pass, now)
         };

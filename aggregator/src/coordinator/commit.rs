@@ -14,8 +14,8 @@ use crate::metrics::METRICS;
 use crate::optimizer;
 use crate::record::{Report, RoundRecord, TableRecord, seconds, timestamp};
 use crate::retry::{Superseded, persist};
-use crate::rounds::{Basis, Turnout};
-use crate::store::{Blob, Commit, Fate, Head, StoreError, StoredSum, TableChange};
+use crate::rounds::{RoundBase, RoundCounts};
+use crate::store::{Blob, CohortState, Commit, Head, StoreError, StoredSum, TableChange};
 use crate::table;
 
 /// A sum that the blob store denies having for this long is given up, as after a restore.
@@ -64,11 +64,11 @@ impl Committer {
                         tracing::warn!(task = stored.name(), "{cause}");
                         persist!(cluster.store.record_failure(stored, &cause).await)?;
                     }
-                    Work::Closed(turnout) => {
-                        let basis = self.close(turnout).await?;
+                    Work::Closed(counts) => {
+                        let base = self.close(counts).await?;
                         cluster.announce().await;
                         cluster.rebalance(stored).await;
-                        coordinator.apply(|rounds, _| rounds.finish(basis));
+                        coordinator.apply(|rounds, _| rounds.finish(base));
                     }
                 },
             }
@@ -89,11 +89,11 @@ impl Committer {
     async fn collect(&mut self, id: CohortId) -> Result<(), Superseded> {
         let coordinator = self.coordinator.clone();
         let Coordinator { cluster, stored, .. } = &*coordinator;
-        let (report, part) = match persist!(cluster.store.fate(stored.name(), id).await)? {
-            Some(Fate::Running) => return Ok(()),
-            Some(Fate::Summed(report, sum)) => (report, self.fetch(id, &sum).await?),
-            Some(Fate::Failed { report, .. }) => (report.unwrap_or_default(), None),
-            Some(Fate::Committed { .. }) | None => return Err(Superseded),
+        let (report, part) = match persist!(cluster.store.cohort_state(stored.name(), id).await)? {
+            Some(CohortState::Running) => return Ok(()),
+            Some(CohortState::Summed(report, sum)) => (report, self.fetch(id, &sum).await?),
+            Some(CohortState::Failed { report, .. }) => (report.unwrap_or_default(), None),
+            Some(CohortState::Committed { .. }) | None => return Err(Superseded),
         };
         let is_summed = part.is_some();
         self.tally.report.add(&report);
@@ -107,10 +107,10 @@ impl Committer {
         }
         coordinator.apply(|rounds, _| {
             if report.overflowed {
-                rounds.rescale(rounds.basis().scale.without_ring());
+                rounds.rescale(rounds.base().scale.without_ring());
             }
-            if let Some(room) = report.next_room {
-                rounds.rescale(rounds.basis().scale.with_room_for(room));
+            if let Some(capacity) = report.next_room {
+                rounds.rescale(rounds.base().scale.with_capacity_for(capacity));
             }
             rounds.settle(id, is_summed);
         });
@@ -142,22 +142,22 @@ impl Committer {
         Ok(part)
     }
 
-    /// Gives the basis of the next round, whether or not this one made a version.
-    async fn close(&mut self, turnout: Turnout) -> Result<Basis, Superseded> {
+    /// Gives the base of the next round, whether or not this one made a version.
+    async fn close(&mut self, counts: RoundCounts) -> Result<RoundBase, Superseded> {
         let Tally { aggregate, summed, failed, mut report } = std::mem::take(&mut self.tally);
         let mut aggregate = aggregate.expect("a round closes only with a sum");
         // The other sums must not hide an overflow. One that had no ring has found the scale since.
         if report.overflowed && aggregate.bits < 32 {
             aggregate.next = aggregate.next.without_ring();
         }
-        if let Some(room) = report.next_room {
-            aggregate.next = aggregate.next.with_room_for(room);
+        if let Some(capacity) = report.next_room {
+            aggregate.next = aggregate.next.with_capacity_for(capacity);
         }
-        report.seconds.gather = seconds(turnout.gathering);
-        report.dropped_by_step.train = turnout.lost;
+        report.seconds.gather = seconds(counts.gathering);
+        report.dropped_by_step.train = counts.lost;
         let Coordinator { cluster, stored, latest, .. } = &*self.coordinator;
-        let former = self.coordinator.rounds().basis().scale;
-        let diverged = aggregate.count_diverged(former).unwrap_or(turnout.diverged);
+        let former = self.coordinator.rounds().base().scale;
+        let diverged = aggregate.count_diverged(former).unwrap_or(counts.diverged);
         let mut spent = None;
         if let Some(privacy) = &stored.task.privacy {
             aggregate.close_noised(privacy, stored.task.round.clients);
@@ -170,7 +170,7 @@ impl Committer {
             Ok(bounded) => bounded,
             Err(cause) => {
                 persist!(cluster.store.abandon(stored, &summed, &cause.to_string()).await)?;
-                return Ok(Basis { scale, ..lock(latest).basis(stored) });
+                return Ok(RoundBase { scale, ..lock(latest).base(stored) });
             }
         };
         let stepped = persist!(table::step(&cluster.store, stored, &head, &aggregate).await)?;
@@ -185,10 +185,10 @@ impl Committer {
                 outliers,
                 scaled_by,
                 diverged,
-                staleness: turnout.staleness,
+                staleness: counts.staleness,
                 epsilon: spent.and_then(|spent| spent.epsilon),
                 // After a change of host, this one has not seen them all come.
-                admitted: turnout.admitted.max(report.seated),
+                admitted: counts.admitted.max(report.seated),
                 ..record(coordinator, &version, &aggregate, report)
             };
             Ok::<_, String>((version, record, change))
@@ -211,21 +211,21 @@ impl Committer {
             }
             Err(cause) => persist!(cluster.store.abandon(stored, &summed, &cause).await)?,
         }
-        Ok(Basis { scale, ..lock(latest).basis(stored) })
+        Ok(RoundBase { scale, ..lock(latest).base(stored) })
     }
 }
 
 /// Under noise, each update was clipped already.
 fn bound(coordinator: &Coordinator, mut sum: Aggregate) -> (Aggregate, Result<Bounded, Outliers>) {
-    let (stored, basis) = (&coordinator.stored, coordinator.rounds().basis());
+    let (stored, base) = (&coordinator.stored, coordinator.rounds().base());
     if sum.clipping.is_some() {
         return (sum, Ok(Bounded::default()));
     }
     let weights = lock(&coordinator.latest).weights.bytes.clone();
     let bounded = sum.close_exact(&Closing {
         task: &stored.task,
-        round: basis.round + 1,
-        scale: basis.scale,
+        round: base.round + 1,
+        scale: base.scale,
         weights: &weights::from_bytes(&weights),
         statistics: &stored.shape.statistics(),
     });

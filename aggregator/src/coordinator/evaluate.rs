@@ -13,7 +13,7 @@ use super::{Coordinator, Subject};
 use crate::hold::lock;
 use crate::rounds::{Who, Workload, Workloads, check_schema};
 use crate::statistics::need_model;
-use crate::store::Standing;
+use crate::store::Participation;
 
 /// A check-in to evaluate or to report, and whom its token names.
 pub struct Application<'a> {
@@ -31,7 +31,7 @@ impl Coordinator {
     /// Applies a request to the gathering of evaluators and reporters, with the time.
     pub fn apply_to_workloads<T>(&self, request: impl FnOnce(&mut Workloads, Duration) -> T) -> T {
         let result = request(&mut self.workloads(), self.epoch.elapsed());
-        self.nudge.notify_one();
+        self.wake_up.notify_one();
         result
     }
 
@@ -130,14 +130,14 @@ impl Coordinator {
         counted: &str,
     ) -> Result<Option<Reply>, Refusal> {
         let reserved = self.workloads().reserve(ticket, who);
-        let standing = match reserved {
-            Some(who) => self.cluster.store.standing(self.stored.name(), who, version).await?,
-            None => Standing::Member,
+        let participation = match reserved {
+            Some(who) => self.cluster.store.participation(self.stored.name(), who, version).await?,
+            None => Participation::Member,
         };
-        Ok(match standing {
-            Standing::Free => None,
-            Standing::Member => Some(self.rounds().subject_is_busy()),
-            Standing::Counted => Some(Reply::Closed { reason: counted.into(), version }),
+        Ok(match participation {
+            Participation::Free => None,
+            Participation::Member => Some(self.rounds().subject_is_busy()),
+            Participation::Counted => Some(Reply::Closed { reason: counted.into(), version }),
         })
     }
 

@@ -29,10 +29,10 @@ pub use self::evaluate::Application;
 use self::version::Version;
 use crate::cluster::Cluster;
 use crate::hold::{hold, lock};
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 use crate::retry::{Superseded, persist};
 use crate::rounds::{
-    CohortSpec, Event, Halt, OpenCohort, Purpose, Response, Rounds, Topic, Turnout, Workloads,
+    CohortSpec, Event, Halt, OpenCohort, Purpose, Response, RoundCounts, Rounds, Topic, Workloads,
     unknown_cohort,
 };
 use crate::statistics::StatisticsJob;
@@ -51,7 +51,7 @@ pub struct Coordinator {
     last_scoring: tokio::sync::Mutex<Option<(Digest, Scoring)>>,
     epoch: Instant,
     /// Wakes [`Self::run`] after a request.
-    nudge: Notify,
+    wake_up: Notify,
     /// Dropping a sender wakes the requests that are held for its topic.
     listeners: Mutex<HashMap<Topic, watch::Sender<()>>>,
     is_retired: AtomicBool,
@@ -61,7 +61,7 @@ pub struct Coordinator {
 enum Work {
     Stalled { cause: String },
     Placed,
-    Closed(Turnout),
+    Closed(RoundCounts),
 }
 
 impl Coordinator {
@@ -73,7 +73,7 @@ impl Coordinator {
         let open = open.iter().filter(|(_, cohort)| cohort.trains && cohort.task == stored.name());
         let open: Vec<_> = open.map(|(id, cohort)| (*id, cohort.clients)).collect();
         let rng = || StdRng::from_rng(&mut UnwrapErr(SysRng));
-        let mut rounds = Rounds::new(stored.task.clone(), latest.basis(&stored), &open, rng())
+        let mut rounds = Rounds::new(stored.task.clone(), latest.base(&stored), &open, rng())
             .with_guarantee(stored.guarantee);
         if stored.paused {
             rounds.halt(Halt::Paused);
@@ -87,7 +87,7 @@ impl Coordinator {
             latest: Mutex::new(latest),
             rounds: Mutex::new(rounds),
             epoch: Instant::now(),
-            nudge: Notify::new(),
+            wake_up: Notify::new(),
             listeners: Mutex::default(),
             is_retired: AtomicBool::new(false),
         })
@@ -129,7 +129,7 @@ impl Coordinator {
                     match event {
                         Event::Sealed(spec) => _ = specs.send(*spec),
                         Event::Stalled { cause } => _ = work.send(Work::Stalled { cause }),
-                        Event::Closed(turnout) => _ = work.send(Work::Closed(turnout)),
+                        Event::Closed(counts) => _ = work.send(Work::Closed(counts)),
                     }
                 }
                 let (mut workloads, now) = (self.workloads(), self.epoch.elapsed());
@@ -139,7 +139,7 @@ impl Coordinator {
                 for spec in workloads.advance(latest, now) {
                     let _ = specs.send(spec);
                 }
-                for topic in rounds.take_news().into_iter().chain(workloads.take_news()) {
+                for topic in rounds.take_wake_ups().into_iter().chain(workloads.take_wake_ups()) {
                     lock(&self.listeners).remove(&topic);
                 }
                 let window_ends = left.map(|left| now + left);
@@ -149,8 +149,8 @@ impl Coordinator {
                     .min()
             };
             match deadline {
-                Some(time) => drop(timeout_at(self.epoch + time, self.nudge.notified()).await),
-                None => self.nudge.notified().await,
+                Some(time) => drop(timeout_at(self.epoch + time, self.wake_up.notified()).await),
+                None => self.wake_up.notified().await,
             }
         }
     }
@@ -177,14 +177,18 @@ impl Coordinator {
         lock(&self.rounds)
     }
 
-    pub fn crowd(&self) -> Crowd {
-        if self.statistics.is_some() { self.workloads().crowd() } else { self.rounds().crowd() }
+    pub fn client_counts(&self) -> ClientCounts {
+        if self.statistics.is_some() {
+            self.workloads().client_counts()
+        } else {
+            self.rounds().client_counts()
+        }
     }
 
     /// Applies a request to the state machine, with the time.
     pub fn apply<T>(&self, request: impl FnOnce(&mut Rounds, Duration) -> T) -> T {
         let result = request(&mut self.rounds(), self.epoch.elapsed());
-        self.nudge.notify_one();
+        self.wake_up.notify_one();
         result
     }
 
@@ -252,7 +256,7 @@ impl<'a> Presence<'a> {
         if let Some(cohort) = rounds.open_cohort(self.cohort).or(workloads.open_cohort(self.cohort))
         {
             note(cohort, self.coordinator.epoch.elapsed());
-            self.coordinator.nudge.notify_one();
+            self.coordinator.wake_up.notify_one();
         }
     }
 }

@@ -4,7 +4,7 @@ use covey_shared::weights;
 use covey_shared::wire::ModelInfo;
 
 use crate::cluster::Cluster;
-use crate::rounds::Basis;
+use crate::rounds::RoundBase;
 use crate::store::{Blob, Head, Store, StoreError, StoredTask};
 
 #[derive(Clone)]
@@ -66,13 +66,13 @@ impl Version {
         self.quantized.as_ref().unwrap_or(&self.weights)
     }
 
-    pub fn basis(&self, stored: &StoredTask) -> Basis {
+    pub fn base(&self, stored: &StoredTask) -> RoundBase {
         let model = ModelInfo {
             weights: self.download().digest,
             quantized: self.quantized.is_some(),
             data: stored.data.digest,
             ..self.head.model_info()
         };
-        Basis { model, round: self.head.round, scale: self.head.scale }
+        RoundBase { model, round: self.head.round, scale: self.head.scale }
     }
 }

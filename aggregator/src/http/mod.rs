@@ -109,7 +109,7 @@ pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Cap
         .layer(from_fn(waiting::answer_in_time))
         .layer(origins::cors(&app.access.origins));
     let admin = admin::routes()
-        .route_layer(from_fn_with_state(app.clone(), admin::refuse_surplus))
+        .route_layer(from_fn_with_state(app.clone(), admin::refuse_unused_input))
         .method_not_allowed_fallback(no_route)
         .route_layer(from_fn_with_state(app.clone(), admin::authorize))
         .route_layer(limit.clone());

@@ -11,14 +11,14 @@ use covey_shared::Code;
 
 use super::App;
 use super::error::HttpError;
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 
 pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
     Router::new()
         .route("/v1/nodes/{node}/wake", post(wake))
         .route("/v1/nodes/{node}/ready", get(ready))
         .route("/v1/nodes/{node}/try-blobs", post(try_blobs))
-        .route("/v1/nodes/{node}/crowds/{id}", get(crowd))
+        .route("/v1/nodes/{node}/crowds/{id}", get(client_counts))
         .route_layer(from_fn_with_state(app, guard))
 }
 
@@ -54,9 +54,9 @@ async fn try_blobs(State(app): State<Arc<App>>) -> Result<(), HttpError> {
     Ok(app.node.store().try_blob_write().await?)
 }
 
-async fn crowd(
+async fn client_counts(
     State(app): State<Arc<App>>,
     Path((_, task)): Path<(String, String)>,
-) -> Json<Crowd> {
-    Json(app.node.own_crowd(&task).unwrap_or_default())
+) -> Json<ClientCounts> {
+    Json(app.node.own_client_counts(&task).unwrap_or_default())
 }

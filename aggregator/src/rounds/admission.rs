@@ -11,12 +11,12 @@ use std::time::Duration;
 use covey_shared::task::{Mode, Round};
 use covey_shared::{Digest, Ticket};
 
-use super::Turnout;
+use super::RoundCounts;
 
 /// Past this many in the queue, newcomers are sent away without a turn.
 const MAX_QUEUED: usize = 100_000;
 
-const SWEEP_PER_VISITOR: Duration = Duration::from_micros(10);
+const SWEEP_PER_CANDIDATE: Duration = Duration::from_micros(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -35,7 +35,7 @@ enum Credit {
     Spent,
 }
 
-struct Visitor {
+struct Candidate {
     subject: Option<Digest>,
     /// That it was told to train on, while it has its place.
     version: Option<u32>,
@@ -45,14 +45,14 @@ struct Visitor {
     expires: Duration,
 }
 
-impl Visitor {
+impl Candidate {
     fn is_at_work(&self) -> bool {
         matches!(self.state, State::Training(_) | State::Trained)
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum AdmissionState {
     Placed,
     /// Its turn is close, so its request is worth holding.
     Near,
@@ -63,13 +63,13 @@ pub struct Admission {
     places: usize,
     /// The places that are on offer now.
     open: usize,
-    /// How long a visitor is remembered after a request, which may itself be held for a while.
+    /// How long a candidate is remembered after a request, which may itself be held for a while.
     memory: Duration,
     longest_training: Duration,
-    visitors: HashMap<Ticket, Visitor>,
-    /// Each has one visitor at most, so that it cannot take many places.
+    candidates: HashMap<Ticket, Candidate>,
+    /// Each has one candidate at most, so that it cannot take many places.
     subjects: HashSet<Digest>,
-    turnout: Turnout,
+    counts: RoundCounts,
     queued: usize,
     next_turn: u64,
     last_served: u64,
@@ -87,9 +87,9 @@ impl Admission {
                 Mode::Sync => round.deadline,
                 Mode::Async => round.deadline * (round.max_staleness + 1),
             },
-            visitors: HashMap::new(),
+            candidates: HashMap::new(),
             subjects: HashSet::new(),
-            turnout: Turnout::default(),
+            counts: RoundCounts::default(),
             queued: 0,
             next_turn: 0,
             last_served: 0,
@@ -98,7 +98,7 @@ impl Admission {
     }
 
     pub fn placed(&self) -> usize {
-        self.visitors.len() - self.queued
+        self.candidates.len() - self.queued
     }
 
     pub fn set_places(&mut self, places: u32) {
@@ -114,7 +114,7 @@ impl Admission {
     }
 
     pub fn knows(&self, ticket: &Ticket) -> bool {
-        self.visitors.contains_key(ticket)
+        self.candidates.contains_key(ticket)
     }
 
     pub fn has_subject(&self, subject: &Digest) -> bool {
@@ -122,29 +122,29 @@ impl Admission {
     }
 
     /// The places that were taken up and lost since the last call.
-    pub fn take_turnout(&mut self) -> Turnout {
-        std::mem::take(&mut self.turnout)
+    pub fn take_counts(&mut self) -> RoundCounts {
+        std::mem::take(&mut self.counts)
     }
 
     pub fn diverged(&self) -> u32 {
-        self.turnout.diverged
+        self.counts.diverged
     }
 
-    /// Counts a visitor that says so, if it is still known. Returns whether it did.
+    /// Counts a candidate that says so, if it is still known. Returns whether it did.
     pub fn count_diverged(&mut self, ticket: &Ticket) -> bool {
         let has_trained =
-            self.visitors.get(ticket).is_some_and(|visitor| visitor.version.is_some());
-        self.turnout.diverged += u32::from(has_trained);
+            self.candidates.get(ticket).is_some_and(|candidate| candidate.version.is_some());
+        self.counts.diverged += u32::from(has_trained);
         has_trained
     }
 
     pub fn has_place(&self, ticket: &Ticket) -> bool {
-        self.visitors.get(ticket).is_some_and(|visitor| visitor.state != State::Queued)
+        self.candidates.get(ticket).is_some_and(|candidate| candidate.state != State::Queued)
     }
 
     /// Whether it has heard of its place. Until then, what it has trained may be under other settings.
     pub fn has_plan(&self, ticket: &Ticket) -> bool {
-        let state = self.visitors.get(ticket).map(|visitor| visitor.state);
+        let state = self.candidates.get(ticket).map(|candidate| candidate.state);
         matches!(state, Some(State::Training(_) | State::Trained))
     }
 
@@ -155,16 +155,16 @@ impl Admission {
         subject: Option<Digest>,
         open: bool,
         now: Duration,
-    ) -> Standing {
+    ) -> AdmissionState {
         if !self.knows(&ticket) {
             if self.queued >= MAX_QUEUED {
-                return Standing::Far;
+                return AdmissionState::Far;
             }
             let enters = open && self.queued == 0 && self.free() > 0;
             let state = if enters { State::Offered(now) } else { State::Queued };
-            self.visitors.insert(
+            self.candidates.insert(
                 ticket,
-                Visitor {
+                Candidate {
                     subject,
                     version: None,
                     turn: self.next_turn,
@@ -182,60 +182,60 @@ impl Admission {
             self.sweep_by(now + self.memory.min(self.longest_training));
         }
         self.heard(&ticket, now);
-        let visitor = self.visitors.get_mut(&ticket).expect("it was known, or added above");
-        match visitor.state {
-            State::Queued if visitor.turn > self.last_served + 2 * self.places as u64 => {
-                return Standing::Far;
+        let candidate = self.candidates.get_mut(&ticket).expect("it was known, or added above");
+        match candidate.state {
+            State::Queued if candidate.turn > self.last_served + 2 * self.places as u64 => {
+                return AdmissionState::Far;
             }
-            State::Queued => return Standing::Near,
+            State::Queued => return AdmissionState::Near,
             State::Offered(since) => {
-                visitor.state = State::Training(since);
-                visitor.version = None;
-                self.turnout.admitted += 1;
+                candidate.state = State::Training(since);
+                candidate.version = None;
+                self.counts.admitted += 1;
             }
             State::Training(_) | State::Trained => {}
         }
-        Standing::Placed
+        AdmissionState::Placed
     }
 
-    /// The version for a placed visitor to train on: the one that it began with, for as long as
+    /// The version for a placed candidate to train on: the one that it began with, for as long as
     /// that is `accepted`.
     pub fn pin(&mut self, ticket: &Ticket, accepted: RangeInclusive<u32>, now: Duration) -> u32 {
-        let Some(visitor) = self.visitors.get_mut(ticket) else { return *accepted.end() };
-        if visitor.version.take_if(|version| !accepted.contains(version)).is_some() {
-            visitor.state = State::Training(now);
-            self.turnout.lost += 1;
-            self.turnout.admitted += 1;
+        let Some(candidate) = self.candidates.get_mut(ticket) else { return *accepted.end() };
+        if candidate.version.take_if(|version| !accepted.contains(version)).is_some() {
+            candidate.state = State::Training(now);
+            self.counts.lost += 1;
+            self.counts.admitted += 1;
         }
-        *visitor.version.get_or_insert(*accepted.end())
+        *candidate.version.get_or_insert(*accepted.end())
     }
 
     pub fn heard(&mut self, ticket: &Ticket, now: Duration) {
-        if let Some(visitor) = self.visitors.get_mut(ticket) {
-            visitor.expires = now + self.memory;
+        if let Some(candidate) = self.candidates.get_mut(ticket) {
+            candidate.expires = now + self.memory;
         }
     }
 
-    /// The visitor must have a place.
+    /// The candidate must have a place.
     pub fn trained(&mut self, ticket: &Ticket) {
-        if let Some(visitor) = self.visitors.get_mut(ticket) {
-            visitor.state = State::Trained;
+        if let Some(candidate) = self.candidates.get_mut(ticket) {
+            candidate.state = State::Trained;
         }
     }
 
-    fn remove(&mut self, ticket: &Ticket) -> Option<Visitor> {
-        let visitor = self.visitors.remove(ticket)?;
-        self.queued -= usize::from(visitor.state == State::Queued);
-        visitor.subject.inspect(|subject| _ = self.subjects.remove(subject));
-        Some(visitor)
+    fn remove(&mut self, ticket: &Ticket) -> Option<Candidate> {
+        let candidate = self.candidates.remove(ticket)?;
+        self.queued -= usize::from(candidate.state == State::Queued);
+        candidate.subject.inspect(|subject| _ = self.subjects.remove(subject));
+        Some(candidate)
     }
 
     pub fn leave(&mut self, ticket: &Ticket) {
-        let was_at_work = self.remove(ticket).is_some_and(|visitor| visitor.is_at_work());
-        self.turnout.lost += u32::from(was_at_work);
+        let was_at_work = self.remove(ticket).is_some_and(|candidate| candidate.is_at_work());
+        self.counts.lost += u32::from(was_at_work);
     }
 
-    /// Forgets a visitor that has become a member, and gives its subject.
+    /// Forgets a candidate that has become a member, and gives its subject.
     pub fn make_member(&mut self, ticket: &Ticket) -> Option<Digest> {
         self.remove(ticket)?.subject
     }
@@ -248,38 +248,38 @@ impl Admission {
         self.next_sweep = Some(self.next_sweep.map_or(time, |sweep| sweep.min(time)));
     }
 
-    /// Forgets silent visitors, and sends those that hold a place for too long to the back.
+    /// Forgets silent candidates, and sends those that hold a place for too long to the back.
     /// Returns whether anyone may have lost a place.
     pub fn sweep(&mut self, now: Duration) -> bool {
         if self.next_sweep.is_none_or(|sweep| now < sweep) {
             return false;
         }
-        let silent = self.visitors.iter().filter(|(_, visitor)| now >= visitor.expires);
+        let silent = self.candidates.iter().filter(|(_, candidate)| now >= candidate.expires);
         for ticket in silent.map(|(ticket, _)| *ticket).collect::<Vec<_>>() {
             self.leave(&ticket);
         }
-        let mut visitors: Vec<_> = self.visitors.values_mut().collect();
-        visitors.sort_unstable_by_key(|visitor| visitor.turn);
-        let due = visitors.into_iter().map(|visitor| match visitor.state {
+        let mut candidates: Vec<_> = self.candidates.values_mut().collect();
+        candidates.sort_unstable_by_key(|candidate| candidate.turn);
+        let due = candidates.into_iter().map(|candidate| match candidate.state {
             State::Offered(since) | State::Training(since)
                 if now < since + self.longest_training =>
             {
-                visitor.expires.min(since + self.longest_training)
+                candidate.expires.min(since + self.longest_training)
             }
             State::Offered(_) | State::Training(_) => {
-                self.turnout.lost += u32::from(visitor.is_at_work());
-                (visitor.state, visitor.credit, visitor.turn) =
+                self.counts.lost += u32::from(candidate.is_at_work());
+                (candidate.state, candidate.credit, candidate.turn) =
                     (State::Queued, Credit::Spent, self.next_turn);
                 self.next_turn += 1;
-                visitor.expires
+                candidate.expires
             }
-            State::Queued | State::Trained => visitor.expires,
+            State::Queued | State::Trained => candidate.expires,
         });
         // A sweep visits everyone, so a crowd is swept in batches.
-        let soonest = now + SWEEP_PER_VISITOR * (self.queued + self.places) as u32;
+        let soonest = now + SWEEP_PER_CANDIDATE * (self.queued + self.places) as u32;
         self.next_sweep = due.min().map(|due| due.max(soonest));
         self.queued =
-            self.visitors.values().filter(|visitor| visitor.state == State::Queued).count();
+            self.candidates.values().filter(|candidate| candidate.state == State::Queued).count();
         true
     }
 
@@ -290,11 +290,11 @@ impl Admission {
             return false;
         }
         let mut queue: Vec<_> =
-            self.visitors.values_mut().filter(|v| v.state == State::Queued).collect();
-        queue.sort_unstable_by_key(|visitor| visitor.turn);
-        for visitor in &mut queue[..admitted] {
-            visitor.state = State::Offered(now);
-            self.last_served = self.last_served.max(visitor.turn);
+            self.candidates.values_mut().filter(|v| v.state == State::Queued).collect();
+        queue.sort_unstable_by_key(|candidate| candidate.turn);
+        for candidate in &mut queue[..admitted] {
+            candidate.state = State::Offered(now);
+            self.last_served = self.last_served.max(candidate.turn);
         }
         self.queued -= admitted;
         self.sweep_by(now + self.longest_training);
@@ -302,24 +302,26 @@ impl Admission {
     }
 
     pub fn is_owed(&self, ticket: &Ticket) -> bool {
-        self.visitors.get(ticket).is_some_and(|visitor| visitor.credit == Credit::Owed)
+        self.candidates.get(ticket).is_some_and(|candidate| candidate.credit == Credit::Owed)
     }
 
     pub fn owed_one_is_training(&self) -> bool {
-        self.visitors
+        self.candidates
             .values()
             .any(|v| v.credit == Credit::Owed && matches!(v.state, State::Training(_)))
     }
 
     /// Ends the round's places, once its members are removed. The rest keep their turns.
     pub fn requeue(&mut self) {
-        for visitor in self.visitors.values_mut().filter(|visitor| visitor.state != State::Queued) {
-            visitor.credit = match (visitor.credit, visitor.state) {
+        for candidate in
+            self.candidates.values_mut().filter(|candidate| candidate.state != State::Queued)
+        {
+            candidate.credit = match (candidate.credit, candidate.state) {
                 (Credit::Owed, State::Training(_)) | (Credit::Spent, _) => Credit::Spent,
                 _ => Credit::Owed,
             };
-            visitor.state = State::Queued;
+            candidate.state = State::Queued;
         }
-        self.queued = self.visitors.len();
+        self.queued = self.candidates.len();
     }
 }

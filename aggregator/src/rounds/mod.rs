@@ -54,7 +54,7 @@ pub fn hold_time(round: &Round) -> Duration {
 
 /// The version that a round trains, and the scale that its updates are expected to have.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Basis {
+pub struct RoundBase {
     pub model: ModelInfo,
     /// The rounds committed before this one.
     pub round: u32,
@@ -69,12 +69,12 @@ pub enum Event {
     Sealed(Box<CohortSpec>),
     /// The round has all the sums that it will get, and at least one. To be followed by
     /// [`Rounds::finish`].
-    Closed(Turnout),
+    Closed(RoundCounts),
 }
 
 /// What only the host knows of a round.
 #[derive(Clone, Copy, Default)]
-pub struct Turnout {
+pub struct RoundCounts {
     pub admitted: u32,
     /// Those that lost their places without becoming members.
     pub lost: u32,
@@ -134,9 +134,9 @@ struct Progress {
 pub struct Rounds {
     task: Arc<Task>,
     guarantee: Option<DpGuarantee>,
-    basis: Basis,
+    base: RoundBase,
     /// The earlier versions that a cohort accepts, from the newest back.
-    earlier: VecDeque<Basis>,
+    earlier: VecDeque<RoundBase>,
     phase: Phase,
     halt: Option<Halt>,
     gathering: Option<Gathering>,
@@ -144,19 +144,19 @@ pub struct Rounds {
     admission: Admission,
     sealed_cohorts: SealedCohorts,
     sealed: VecDeque<CohortSpec>,
-    news: HashSet<Topic>,
+    wake_ups: HashSet<Topic>,
     /// Draws cohorts' ids, so it must be seeded by the system.
     rng: StdRng,
 }
 
 impl Rounds {
     /// `open` has the cohorts that an earlier host sealed for this round, with their sizes.
-    pub fn new(task: Arc<Task>, basis: Basis, open: &[(CohortId, u32)], rng: StdRng) -> Self {
+    pub fn new(task: Arc<Task>, base: RoundBase, open: &[(CohortId, u32)], rng: StdRng) -> Self {
         let mut rounds = Self {
             admission: Admission::new(&task.round),
             task,
             guarantee: None,
-            basis,
+            base,
             earlier: VecDeque::new(),
             phase: Phase::Summing,
             halt: None,
@@ -164,7 +164,7 @@ impl Rounds {
             progress: Progress::default(),
             sealed_cohorts: SealedCohorts::resume(open.iter().map(|&(id, _)| id)),
             sealed: VecDeque::new(),
-            news: HashSet::new(),
+            wake_ups: HashSet::new(),
             rng,
         };
         rounds.open(open.iter().map(|(_, clients)| clients).sum());
@@ -176,20 +176,20 @@ impl Rounds {
         Self { guarantee, ..self }
     }
 
-    pub fn basis(&self) -> Basis {
-        self.basis
+    pub fn base(&self) -> RoundBase {
+        self.base
     }
 
     /// Applies to the cohorts that seal from now on.
     pub fn rescale(&mut self, scale: Scale) {
-        self.basis.scale = scale;
+        self.base.scale = scale;
     }
 
     /// Seals no more cohorts. The round closes with those that it has.
     pub fn halt(&mut self, halt: Halt) {
         self.halt.get_or_insert(halt);
         self.discard_open_cohort();
-        self.news.insert(Topic::Places);
+        self.wake_ups.insert(Topic::Places);
         if self.phase == Phase::Filling {
             self.phase = Phase::Summing;
         }
@@ -201,8 +201,8 @@ impl Rounds {
     }
 
     /// The topics on which a held request may have a new answer since the last call.
-    pub fn take_news(&mut self) -> HashSet<Topic> {
-        std::mem::take(&mut self.news)
+    pub fn take_wake_ups(&mut self) -> HashSet<Topic> {
+        std::mem::take(&mut self.wake_ups)
     }
 
     /// When [`Self::advance`] next has work, unless a request comes first.
@@ -236,10 +236,10 @@ impl Rounds {
             let Progress { began, last_seal, member_count, staleness, .. } = self.progress;
             let gathering = began.map(|began| last_seal.saturating_sub(began)).unwrap_or_default();
             let staleness = f64::from(staleness) / f64::from(member_count);
-            return Some(Event::Closed(Turnout {
+            return Some(Event::Closed(RoundCounts {
                 gathering,
                 staleness,
-                ..self.admission.take_turnout()
+                ..self.admission.take_counts()
             }));
         }
         // The deadline may have ended the filling of cohorts just now, with no cohort left to wait
@@ -267,7 +267,7 @@ impl Rounds {
     /// Says that a sealed cohort is in the store, so that its clients can go on to its node.
     pub fn placed(&mut self, id: CohortId) {
         self.sealed_cohorts.place(id);
-        self.news.insert(Topic::OpenCohort(id));
+        self.wake_ups.insert(Topic::OpenCohort(id));
     }
 
     /// The cohorts that some node is running, as far as this one has heard.
@@ -281,10 +281,10 @@ impl Rounds {
         self.sealed_cohorts.settle(id);
     }
 
-    /// Opens the round after the closed one, on `basis`.
-    pub fn finish(&mut self, basis: Basis) {
-        let last = std::mem::replace(&mut self.basis, basis);
-        if self.is_async() && last.model.version != basis.model.version {
+    /// Opens the round after the closed one, on `base`.
+    pub fn finish(&mut self, base: RoundBase) {
+        let last = std::mem::replace(&mut self.base, base);
+        if self.is_async() && last.model.version != base.model.version {
             self.earlier.push_front(last);
             self.earlier.truncate(self.task.round.max_staleness as usize);
             self.prune_cohort();
@@ -298,19 +298,19 @@ impl Rounds {
 
     /// The versions whose updates a cohort takes.
     fn accepted(&self) -> RangeInclusive<u32> {
-        self.earlier.back().unwrap_or(&self.basis).model.version..=self.basis.model.version
+        self.earlier.back().unwrap_or(&self.base).model.version..=self.base.model.version
     }
 
-    fn bases(&self) -> impl Iterator<Item = &Basis> {
-        std::iter::once(&self.basis).chain(&self.earlier)
+    fn bases(&self) -> impl Iterator<Item = &RoundBase> {
+        std::iter::once(&self.base).chain(&self.earlier)
     }
 
     fn open(&mut self, member_count: u32) {
         self.progress = Progress { member_count, ..Progress::default() };
         self.sealed_cohorts.forget_old();
-        self.news.insert(Topic::Places);
+        self.wake_ups.insert(Topic::Places);
         self.phase = Phase::Summing;
-        if self.task.has_ended(self.basis.round) {
+        if self.task.has_ended(self.base.round) {
             self.halt = Some(Halt::Ended);
             self.discard_open_cohort();
         }
@@ -340,7 +340,7 @@ impl Rounds {
     }
 
     fn discard_open_cohort(&mut self) {
-        self.news
+        self.wake_ups
             .extend(self.gathering.take().map(|gathering| Topic::OpenCohort(gathering.cohort.id)));
     }
 
@@ -352,7 +352,7 @@ impl Rounds {
             cohort.retain(|ticket, version| {
                 self.admission.has_place(ticket) && accepted.contains(&version)
             });
-            self.news.extend((cohort.len() < before).then_some(Topic::OpenCohort(cohort.id)));
+            self.wake_ups.extend((cohort.len() < before).then_some(Topic::OpenCohort(cohort.id)));
         }
     }
 
@@ -362,7 +362,7 @@ impl Rounds {
         let round = &self.task.round;
         let present = gathering.cohort.count_present(now);
         if present != gathering.present && gathering.cohort.needed <= MAX_LIVE_COUNT {
-            self.news.insert(Topic::OpenCohort(gathering.cohort.id));
+            self.wake_ups.insert(Topic::OpenCohort(gathering.cohort.id));
         }
         self.admission.set_places(match round.mode {
             Mode::Sync => round.places().saturating_sub(progress.member_count),
@@ -370,7 +370,7 @@ impl Rounds {
             Mode::Async => round.places() + gathering.cohort.len().min(round.clients),
         });
         if self.admission.fill(now) {
-            self.news.insert(Topic::Places);
+            self.wake_ups.insert(Topic::Places);
         }
         gathering.present = present;
         if self.phase != Phase::Filling {
@@ -411,7 +411,7 @@ impl Rounds {
         clients.truncate(cohort.needed as usize);
         let chosen: HashSet<Ticket> = clients.iter().map(|(ticket, ..)| *ticket).collect();
         cohort.retain(|ticket, _| chosen.contains(ticket));
-        let behind = clients.iter().map(|(_, version, _)| self.basis.model.version - version);
+        let behind = clients.iter().map(|(_, version, _)| self.base.model.version - version);
         self.progress.staleness += behind.sum::<u32>();
         let member = |(ticket, _, advert): (Ticket, _, _)| Member {
             receipt: ticket.receipt(),
@@ -425,11 +425,11 @@ impl Rounds {
         self.progress.began.get_or_insert(now);
         self.progress.last_seal = now;
         let window = self.is_async().then(|| Window {
-            newest: self.basis.model.version,
-            weights: self.bases().map(|basis| basis.model.content()).collect(),
+            newest: self.base.model.version,
+            weights: self.bases().map(|base| base.model.content()).collect(),
         });
         let spec =
-            CohortSpec { id: cohort.id, window, purpose: Purpose::Train(self.basis), members };
+            CohortSpec { id: cohort.id, window, purpose: Purpose::Train(self.base), members };
         self.sealed_cohorts.add(cohort, &spec);
         self.sealed.push_back(spec);
         self.open_next_cohort();

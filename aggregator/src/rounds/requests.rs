@@ -7,15 +7,15 @@ use covey_shared::task::Task;
 use covey_shared::wire::{Plan, Reply};
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 
-use super::admission::Standing;
+use super::admission::AdmissionState;
 use super::open_cohort::OpenCohort;
 use super::{Halt, Phase, Rounds};
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 
 #[derive(Debug, PartialEq)]
 pub enum Response {
     Now(Reply),
-    /// Worth asking again when there is news. This is the reply if nothing better comes.
+    /// Worth asking again after a wake-up. This is the reply if nothing better comes.
     Hold(Reply),
 }
 
@@ -79,7 +79,7 @@ impl Rounds {
                 Halt::Paused => "paused".into(),
                 Halt::Stopping => return Err(Code::Unavailable.because("the server is stopping")),
             };
-            return Ok(Response::Now(Reply::Closed { reason, version: self.basis.model.version }));
+            return Ok(Response::Now(Reply::Closed { reason, version: self.base.model.version }));
         }
         self.sealed_cohorts.refuse_spent(ticket)?;
         if let Some((Pass { subject, cleared }, stamp)) = pass.zip(self.stamp(ticket)) {
@@ -92,15 +92,15 @@ impl Rounds {
         }
         let (subject, open) = (pass.map(|pass| pass.subject), self.gathering.is_some());
         Ok(match self.admission.check_in(*ticket, subject, open, now) {
-            Standing::Placed => {
+            AdmissionState::Placed => {
                 let version = self.admission.pin(ticket, self.accepted(), now);
-                let basis = self
+                let base = self
                     .bases()
-                    .find(|basis| basis.model.version == version)
+                    .find(|base| base.model.version == version)
                     .expect("it is accepted");
                 Response::Now(Reply::Plan(Box::new(Plan {
-                    model: basis.model,
-                    training: self.task.training_in(basis.round + 1),
+                    model: base.model,
+                    training: self.task.training_in(base.round + 1),
                     max_weight: self.task.round.max_weight,
                     heartbeat: self.task.round.step_timeout / 3,
                     scoring: None,
@@ -108,8 +108,8 @@ impl Rounds {
                     sizes: Some(self.task.round_sizes()),
                 })))
             }
-            Standing::Near => Response::Hold(self.queued(Duration::ZERO)),
-            Standing::Far => {
+            AdmissionState::Near => Response::Hold(self.queued(Duration::ZERO)),
+            AdmissionState::Far => {
                 // Tickets are random, so this spreads clients out and still gives a retry the same reply.
                 let jitter = 0.5 + f32::from(ticket.receipt().0[0]) / 512.0;
                 Response::Now(self.queued(self.task.round.step_timeout.mul_f32(jitter)))
@@ -199,9 +199,9 @@ impl Rounds {
         Some(&mut self.gathering.as_mut()?.cohort).filter(|cohort| cohort.id == id)
     }
 
-    pub fn crowd(&self) -> Crowd {
+    pub fn client_counts(&self) -> ClientCounts {
         let present = self.gathering.as_ref().map_or(0, |gathering| gathering.present);
-        Crowd {
+        ClientCounts {
             queued: self.admission.queued(),
             admitted: self.admission.placed(),
             joined: self.progress.member_count + present,

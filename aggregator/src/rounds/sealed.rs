@@ -86,10 +86,10 @@ impl Sealed {
     ) -> Option<Self> {
         let size = members.len() as u32;
         let (content, subject, secure) = match purpose {
-            Purpose::Train(basis) => {
-                let model = basis.model;
+            Purpose::Train(base) => {
+                let model = base.model;
                 let revision = members.iter().map(|member| member.advert.revision).min()?;
-                let encoding = task.encoding(shape, basis.scale, id, size, revision).ok()?;
+                let encoding = task.encoding(shape, base.scale, id, size, revision).ok()?;
                 let weights = window.as_ref().map_or(model.content(), Window::digest);
                 let subject = encoding.subject(&task.name, model.version, model.graph, weights);
                 (Content::Update(encoding), subject, task.secure)

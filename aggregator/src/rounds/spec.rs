@@ -9,7 +9,7 @@ use hex::FromHex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Basis;
+use super::RoundBase;
 use crate::statistics::StatisticsSpec;
 
 #[derive(Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub struct CohortSpec {
 #[derive(Serialize, Deserialize)]
 #[allow(clippy::large_enum_variant, reason = "a cohort has one")]
 pub enum Purpose {
-    Train(Basis),
+    Train(RoundBase),
     Evaluate(EvaluationSpec),
     Report(StatisticsSpec),
 }
@@ -34,7 +34,7 @@ impl Purpose {
     /// Or for a report, its window.
     pub fn version(&self) -> u32 {
         match self {
-            Self::Train(basis) => basis.model.version,
+            Self::Train(base) => base.model.version,
             Self::Evaluate(evaluation) => evaluation.version,
             Self::Report(spec) => spec.window,
         }

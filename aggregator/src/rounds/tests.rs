@@ -14,7 +14,7 @@ struct Test {
     rounds: Rounds,
     now: Duration,
     overdue: Vec<String>,
-    closed: Option<Turnout>,
+    closed: Option<RoundCounts>,
     specs: Vec<CohortSpec>,
 }
 
@@ -38,10 +38,10 @@ impl Test {
             quantized: false,
             tables: None,
         };
-        let (basis, rng) =
-            (Basis { model, round: 0, scale: Scale::FIRST }, StdRng::seed_from_u64(1));
+        let (base, rng) =
+            (RoundBase { model, round: 0, scale: Scale::FIRST }, StdRng::seed_from_u64(1));
         let mut test = Self {
-            rounds: Rounds::new(Arc::new(task), basis, &[], rng),
+            rounds: Rounds::new(Arc::new(task), base, &[], rng),
             closed: None,
             specs: Vec::new(),
             now: Duration::ZERO,
@@ -58,7 +58,7 @@ impl Test {
             while let Some(event) = self.rounds.advance(self.now) {
                 match event {
                     Event::Stalled { cause } => self.overdue.push(cause),
-                    Event::Closed(turnout) => self.closed = Some(turnout),
+                    Event::Closed(counts) => self.closed = Some(counts),
                     Event::Sealed(spec) => {
                         self.rounds.placed(spec.id);
                         self.specs.push(*spec);
@@ -121,15 +121,15 @@ impl Test {
         (0..50).filter(|&client| receipts.contains(&ticket(client).receipt())).collect()
     }
 
-    fn commit(&mut self) -> Turnout {
+    fn commit(&mut self) -> RoundCounts {
         for id in self.rounds.running() {
             self.settle(id, true);
         }
-        let (turnout, mut basis) = (self.closed.take().unwrap(), self.rounds.basis());
-        (basis.round, basis.model.version) = (basis.round + 1, basis.model.version + 1);
-        self.rounds.finish(basis);
+        let (counts, mut base) = (self.closed.take().unwrap(), self.rounds.base());
+        (base.round, base.model.version) = (base.round + 1, base.model.version + 1);
+        self.rounds.finish(base);
         self.wait(0);
-        turnout
+        counts
     }
 
     fn settle(&mut self, cohort: CohortId, is_summed: bool) {
@@ -345,7 +345,7 @@ fn a_paused_round_closes_with_the_cohorts_that_it_has_sealed() {
     let paused = |version| Reply::Closed { reason: "paused".into(), version };
     assert_eq!(test.check_in_as(7, test.pass(7, "a")), paused(0));
     assert!(!test.rounds.is_at_rest());
-    let Turnout { admitted, lost, .. } = test.commit();
+    let RoundCounts { admitted, lost, .. } = test.commit();
     assert_eq!((admitted, lost), (5, 1));
     assert_eq!(test.check_in_as(7, test.pass(7, "a")), paused(1));
     assert!(test.rounds.is_at_rest());

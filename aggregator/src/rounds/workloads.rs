@@ -20,7 +20,7 @@ use super::{
     CohortSpec, EvaluationSpec, MAX_LIVE_COUNT, Member, Purpose, Response, Topic, hold_time,
     unknown_cohort,
 };
-use crate::record::Crowd;
+use crate::record::ClientCounts;
 use crate::statistics::StatisticsJob;
 
 /// Past either, a client is told to come back.
@@ -82,14 +82,14 @@ pub struct Workloads {
     sealed_cohorts: SealedCohorts,
     sealed: VecDeque<CohortSpec>,
     next_sweep: Duration,
-    news: HashSet<Topic>,
+    wake_ups: HashSet<Topic>,
     /// Draws cohorts' ids, so it must be seeded by the system.
     rng: StdRng,
 }
 
 impl Workloads {
     pub fn new(task: Arc<Task>, rng: StdRng) -> Self {
-        let (places, names, open, followed, sealed_cohorts, sealed, next_sweep, news) =
+        let (places, names, open, followed, sealed_cohorts, sealed, next_sweep, wake_ups) =
             Default::default();
         Self {
             task,
@@ -101,7 +101,7 @@ impl Workloads {
             sealed_cohorts,
             sealed,
             next_sweep,
-            news,
+            wake_ups,
             rng,
         }
     }
@@ -269,7 +269,7 @@ impl Workloads {
                 && cohort.contains(ticket)
             {
                 cohort.retain(|other, _| other != ticket);
-                self.news.extend(
+                self.wake_ups.extend(
                     (cohort.needed <= MAX_LIVE_COUNT).then_some(Topic::OpenCohort(cohort.id)),
                 );
             }
@@ -287,7 +287,7 @@ impl Workloads {
     /// Notes that the store has the cohort, and so answers for its members.
     pub fn placed(&mut self, spec: &CohortSpec) {
         self.sealed_cohorts.place(spec.id);
-        self.news.insert(Topic::OpenCohort(spec.id));
+        self.wake_ups.insert(Topic::OpenCohort(spec.id));
         for name in spec.members.iter().flat_map(Member::names) {
             self.names.remove(&name);
         }
@@ -301,13 +301,13 @@ impl Workloads {
         self.sealed_cohorts.forget_old();
     }
 
-    pub fn crowd(&self) -> Crowd {
+    pub fn client_counts(&self) -> ClientCounts {
         let joined = self.open.values().map(|open| open.present).sum();
-        Crowd { queued: 0, admitted: self.places.len(), joined, diverged: 0 }
+        ClientCounts { queued: 0, admitted: self.places.len(), joined, diverged: 0 }
     }
 
-    pub fn take_news(&mut self) -> HashSet<Topic> {
-        std::mem::take(&mut self.news)
+    pub fn take_wake_ups(&mut self) -> HashSet<Topic> {
+        std::mem::take(&mut self.wake_ups)
     }
 
     /// When [`Self::advance`] next has work, unless a request comes first.
@@ -350,7 +350,7 @@ impl Workloads {
         let Some(open) = self.open.get_mut(&version) else { return };
         let present = open.cohort.count_present(now);
         if std::mem::replace(&mut open.present, present) != present && most <= MAX_LIVE_COUNT {
-            self.news.insert(Topic::OpenCohort(open.cohort.id));
+            self.wake_ups.insert(Topic::OpenCohort(open.cohort.id));
         }
         open.began = (open.cohort.len() > 0).then(|| open.began.unwrap_or(now));
         let is_overdue = open.began.is_some_and(|began| now >= began + self.task.round.deadline);
@@ -370,7 +370,7 @@ impl Workloads {
             self.seal(window, now);
         }
         self.dismiss(|_, place| place.version == window);
-        self.news.extend(self.open.remove(&window).map(|old| Topic::OpenCohort(old.cohort.id)));
+        self.wake_ups.extend(self.open.remove(&window).map(|old| Topic::OpenCohort(old.cohort.id)));
     }
 
     fn seal(&mut self, version: u32, now: Duration) {

@@ -18,11 +18,11 @@ pub use self::unmask::{Unmasking, Watcher};
 use crate::cluster::{Cluster, View};
 use crate::hold::lock;
 use crate::rounds::unknown_cohort;
-use crate::store::{Fate, StoreError, StoredTask};
+use crate::store::{CohortState, StoreError, StoredTask};
 
 /// A concluded cohort stays in memory to answer retries, for this long and for this many more
 /// versions at most. After that its outcome is in the database.
-pub const AFTERLIFE: Duration = Duration::from_secs(60);
+pub const COHORT_RETENTION: Duration = Duration::from_secs(60);
 const KEPT_VERSIONS: u32 = 3;
 
 pub struct Runner {
@@ -83,7 +83,7 @@ impl Runner {
         tokio::spawn(async move {
             driven.drive(&runner).await;
             drop(driven);
-            tokio::time::sleep(AFTERLIFE).await;
+            tokio::time::sleep(COHORT_RETENTION).await;
             lock(&runner.cohorts).remove(&id);
         });
         Ok(running)
@@ -102,14 +102,14 @@ impl Runner {
             return Err(unknown_cohort());
         }
         let (store, mut views) = (&self.cluster.store, self.cluster.watch());
-        Ok(Reply::Outcome(match store.fate(task.name(), id).await? {
+        Ok(Reply::Outcome(match store.cohort_state(task.name(), id).await? {
             None => Outcome::Aborted { cause: unknown_cohort().message },
-            Some(Fate::Failed { cause, .. }) => Outcome::Aborted { cause },
-            Some(Fate::Committed { version }) => Outcome::Committed {
+            Some(CohortState::Failed { cause, .. }) => Outcome::Aborted { cause },
+            Some(CohortState::Committed { version }) => Outcome::Committed {
                 version,
                 counted: store.has_counted(id, ticket.receipt()).await?,
             },
-            Some(Fate::Running | Fate::Summed(..)) => {
+            Some(CohortState::Running | CohortState::Summed(..)) => {
                 let view = self.cluster.view();
                 let clients = view.open.get(&id).map_or(0, |cohort| cohort.clients);
                 let _ = timeout(wait, views.wait_for(|view| !view.open.contains_key(&id))).await;

@@ -20,7 +20,7 @@ use crate::hold::{hold, lock};
 use crate::metrics::METRICS;
 use crate::retry::{Superseded, in_time, persist};
 use crate::rounds::{Ended, Sealed};
-use crate::store::{Fate, NodeId, StoreError, StoredTask};
+use crate::store::{CohortState, NodeId, StoreError, StoredTask};
 
 pub struct Running {
     id: CohortId,
@@ -31,8 +31,8 @@ pub struct Running {
     sealed: Mutex<Sealed>,
     epoch: Instant,
     /// Wakes [`Self::drive`] after a message.
-    nudge: Notify,
-    news: watch::Sender<()>,
+    wake_up: Notify,
+    changes: watch::Sender<()>,
 }
 
 impl Running {
@@ -57,8 +57,8 @@ impl Running {
             version,
             sealed: Mutex::new(sealed),
             epoch: Instant::now(),
-            nudge: Notify::new(),
-            news: watch::Sender::new(()),
+            wake_up: Notify::new(),
+            changes: watch::Sender::new(()),
         })
     }
 
@@ -73,7 +73,7 @@ impl Running {
     /// Applies a message to the cohort, with the time.
     pub fn apply<T>(&self, message: impl FnOnce(&mut Cohort, Duration) -> T) -> T {
         let result = message(&mut self.sealed().cohort, self.epoch.elapsed());
-        self.nudge.notify_one();
+        self.wake_up.notify_one();
         result
     }
 
@@ -83,7 +83,7 @@ impl Running {
         step: Step,
         wait: Duration,
     ) -> Result<Reply, Refusal> {
-        hold(wait, || self.news.subscribe(), || self.sealed().poll(ticket, step)).await
+        hold(wait, || self.changes.subscribe(), || self.sealed().poll(ticket, step)).await
     }
 
     /// Returns once the members can hear the outcome. Only the database decides that.
@@ -100,7 +100,7 @@ impl Running {
             never = work => never,
         };
         self.sealed().conclude(outcome);
-        self.news.send_replace(());
+        self.changes.send_replace(());
     }
 
     async fn keep_time(&self) -> Ended {
@@ -109,13 +109,13 @@ impl Running {
                 let mut sealed = self.sealed();
                 let step = sealed.cohort.step();
                 let ended = sealed.advance(self.epoch.elapsed());
-                self.news.send_if_modified(|()| sealed.cohort.step() != step);
+                self.changes.send_if_modified(|()| sealed.cohort.step() != step);
                 if let Some(ended) = ended {
                     return ended;
                 }
                 sealed.cohort.deadline().expect("a cohort has a deadline until it ends")
             };
-            let _ = timeout_at(self.epoch + deadline, self.nudge.notified()).await;
+            let _ = timeout_at(self.epoch + deadline, self.wake_up.notified()).await;
         }
     }
 
@@ -141,13 +141,16 @@ impl Running {
         let mut views = cluster.watch();
         loop {
             if !cluster.view().open.contains_key(&self.id) {
-                match in_time(cluster.lease(), cluster.store.fate(self.stored.name(), self.id))
-                    .await
+                match in_time(
+                    cluster.lease(),
+                    cluster.store.cohort_state(self.stored.name(), self.id),
+                )
+                .await
                 {
-                    Ok(Some(Fate::Committed { version })) => return Ok(version),
-                    Ok(Some(Fate::Failed { cause, .. })) => return Err(cause),
+                    Ok(Some(CohortState::Committed { version })) => return Ok(version),
+                    Ok(Some(CohortState::Failed { cause, .. })) => return Err(cause),
                     Ok(None) => return Err("the task was deleted".into()),
-                    Ok(Some(Fate::Running | Fate::Summed(..))) => {}
+                    Ok(Some(CohortState::Running | CohortState::Summed(..))) => {}
                     Err(error) => tracing::error!("{error}"),
                 }
             }

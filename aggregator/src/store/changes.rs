@@ -62,8 +62,8 @@ impl Proposal {
 
     /// Given the number of values in a row of each of the task's tables.
     pub fn with_tables(self, dims: impl Iterator<Item = usize>) -> Self {
-        let (tables, room) = crate::table::start(&self.task, dims).unzip();
-        Self { tables, scale: self.scale.with_room(room), ..self }
+        let (tables, capacity) = crate::table::start(&self.task, dims).unzip();
+        Self { tables, scale: self.scale.with_capacity(capacity), ..self }
     }
 
     pub fn manifest(&self) -> Option<Digest> {

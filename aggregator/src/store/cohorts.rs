@@ -31,7 +31,7 @@ pub struct Placement {
     pub trains: bool,
 }
 
-pub enum Fate {
+pub enum CohortState {
     Running,
     Summed(Report, Box<StoredSum>),
     Committed {
@@ -325,7 +325,11 @@ impl Store {
     }
 
     /// `None` if the task has no such cohort.
-    pub async fn fate(&self, task: &str, id: CohortId) -> Result<Option<Fate>, StoreError> {
+    pub async fn cohort_state(
+        &self,
+        task: &str,
+        id: CohortId,
+    ) -> Result<Option<CohortState>, StoreError> {
         type Row = (Option<String>, Option<String>, Option<i64>, Option<String>);
         let select = "SELECT report, sum, version, cause FROM cohorts WHERE id = $1 AND task = $2";
         let select = sqlx::query_as(select).bind(id.to_string()).bind(task);
@@ -333,10 +337,10 @@ impl Store {
         let Some((report, sum, version, cause)) = row else { return Ok(None) };
         let report = report.as_deref().map(from_json).transpose()?;
         Ok(Some(match (cause, version, sum) {
-            (Some(cause), ..) => Fate::Failed { cause, report },
-            (_, Some(version), _) => Fate::Committed { version: version as u32 },
-            (.., Some(sum)) => Fate::Summed(report.unwrap_or_default(), from_json(&sum)?),
-            _ => Fate::Running,
+            (Some(cause), ..) => CohortState::Failed { cause, report },
+            (_, Some(version), _) => CohortState::Committed { version: version as u32 },
+            (.., Some(sum)) => CohortState::Summed(report.unwrap_or_default(), from_json(&sum)?),
+            _ => CohortState::Running,
         }))
     }
 

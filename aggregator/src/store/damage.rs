@@ -120,7 +120,7 @@ pub(super) async fn clear(
 }
 
 impl Store {
-    /// Records what reads have found, and gives the losses that are news.
+    /// Records what reads have found, and gives the losses that are new.
     pub(super) async fn note_faults(
         &self,
         faults: Vec<(NamedObject, Fault)>,

@@ -11,7 +11,7 @@ use crate::record::timestamp;
 use crate::rounds::{EvaluationSpec, Member, Who};
 
 /// What a client has done in one version's evaluation, or in one window.
-pub enum Standing {
+pub enum Participation {
     Free,
     /// In a cohort that is running.
     Member,
@@ -93,12 +93,12 @@ pub(super) async fn add(
 }
 
 impl Store {
-    pub async fn standing(
+    pub async fn participation(
         &self,
         task: &str,
         who: Who,
         version: u32,
-    ) -> Result<Standing, StoreError> {
+    ) -> Result<Participation, StoreError> {
         let select = "SELECT e.counted FROM evaluators e \
                       WHERE e.task = $1 AND e.name IN ($2, $3) AND (e.counted = 1 AND e.version = $4 \
                       OR EXISTS (SELECT 1 FROM cohorts c WHERE c.id = e.cohort AND c.state = 'running'))";
@@ -107,9 +107,9 @@ impl Store {
         let select = sqlx::query_scalar(select).bind(task).bind(dedup_tag).bind(subject);
         let counted: Vec<i64> = select.bind(i64::from(version)).fetch_all(&self.database).await?;
         Ok(match counted.into_iter().max() {
-            None => Standing::Free,
-            Some(0) => Standing::Member,
-            Some(_) => Standing::Counted,
+            None => Participation::Free,
+            Some(0) => Participation::Member,
+            Some(_) => Participation::Counted,
         })
     }
 

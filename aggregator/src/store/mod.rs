@@ -38,10 +38,10 @@ use std::sync::Arc;
 
 pub use blobs::{Blob, NewBlob};
 pub use changes::{Proposal, Provenance, Setup};
-pub use cohorts::{Ending, Fate, Placement, StoredSum, Sum};
+pub use cohorts::{CohortState, Ending, Placement, StoredSum, Sum};
 pub use copy::Copied;
 use covey_shared::{Code, Refusal};
-pub use evaluations::Standing;
+pub use evaluations::Participation;
 pub use history::Page;
 pub use nodes::{NodeId, NodeRow};
 use object_store::ObjectStore;

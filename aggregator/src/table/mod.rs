@@ -21,7 +21,7 @@ pub use self::rewrite::Edit;
 use crate::record::TableRecord;
 use crate::store::{Blob, Head, Store, StoreError, StoredTask, TableChange};
 
-/// What a run's tables start as: no rows, and a guess at the room that a cohort needs.
+/// What a run's tables start as: no rows, and a guess at the capacity that a cohort needs.
 pub fn start(task: &Task, dims: impl Iterator<Item = usize>) -> Option<(Blob, Capacity)> {
     let tables: Vec<_> = task.tables.iter().zip(dims).collect();
     let manifest = Manifest(Vec::from_iter(tables.iter().map(|&((name, settings), dim)| Table {

@@ -51,7 +51,7 @@ struct Rewrite<'a> {
     /// For each value.
     slots: usize,
     /// How many more new keys may be stored, and how many could not.
-    room: u64,
+    spare_rows: u64,
     unstored: usize,
 }
 
@@ -75,11 +75,12 @@ impl Rewrite<'_> {
     fn apply(&mut self, rows: &mut Rows, keys: &[u64]) -> Result<(), String> {
         let Self { table, settings, edit, steps, slots: each, .. } = *self;
         for &key in keys {
-            let Some(room) = self.room.checked_sub((!rows.contains_key(&key)).into()) else {
+            let Some(spare_rows) = self.spare_rows.checked_sub((!rows.contains_key(&key)).into())
+            else {
                 self.unstored += 1;
                 continue;
             };
-            self.room = room;
+            self.spare_rows = spare_rows;
             let row = rows.entry(key).or_insert_with(|| {
                 let mut row = vec![0.0; table.dim * (1 + each)];
                 table.initializer.fill(key, &mut row[..table.dim]);
@@ -155,13 +156,13 @@ impl Tables<'_> {
         Ok(result.map_err(|(Fault::Full(cause) | Fault::Infinite(cause))| cause))
     }
 
-    /// Stores at most `room` new keys.
+    /// Stores at most `spare_rows` new keys.
     async fn rewrite(
         &mut self,
         index: usize,
         (name, settings): (&str, &TableSettings),
         edit: Edit<'_>,
-        room: u64,
+        spare_rows: u64,
     ) -> Result<Result<TableRecord, Fault>, StoreError> {
         let (table, mut slots) = (&self.manifest.0[index], self.slots[index].clone());
         if slots.optimizer != Some(settings.optimizer) {
@@ -171,7 +172,8 @@ impl Tables<'_> {
         slots.steps += u32::from(is_step);
         let each = optimizer::slots(settings.optimizer);
         let steps = slots.steps;
-        let mut rewrite = Rewrite { table, settings, edit, steps, slots: each, room, unstored: 0 };
+        let mut rewrite =
+            Rewrite { table, settings, edit, steps, slots: each, spare_rows, unstored: 0 };
 
         let keys = edit.keys();
         let groups = keys.chunk_by(|&a, &b| table.shard_of(a) == table.shard_of(b));

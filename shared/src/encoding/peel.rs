@@ -1,4 +1,4 @@
-//! Reads the rows out of a cohort's sum, and makes the room for them follow what cohorts touch.
+//! Reads the rows out of a cohort's sum, and makes the capacity for them follow what cohorts touch.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,9 +14,10 @@ use crate::secagg::MAX_CLIENTS;
 use crate::table::MAX_TABLES;
 use crate::vector::{Vector, Width};
 
-/// The room for keys over the number expected.
+/// The capacity for keys over the number expected.
 const HEADROOM: f64 = 1.2;
-/// Room is given up slowly, and so learns how much cohorts vary, but not past this many times the need.
+/// Capacity is given up slowly, and so learns how much cohorts vary, but not past this many times
+/// the need.
 const DECAY: f64 = 0.9;
 const MOST_SPARE: f64 = 3.0;
 /// After a stall. The estimate has a ceiling because one client can make it anything.
@@ -92,7 +93,7 @@ impl Capacity {
         grown
     }
 
-    /// Room for what either has room for.
+    /// The larger of the two capacities.
     pub fn cover(self, other: Self) -> Self {
         let clients = self.clients.max(other.clients);
         let (own, other) = (self.at(clients), other.at(clients));
@@ -120,18 +121,18 @@ impl Encoding {
         let mut grows = false;
         for (table, peeled) in peeled.iter().enumerate() {
             let need = |keys: u32| f64::from(keys) * f64::from(clients) / f64::from(survivors);
-            let room = f64::from(capacity.keys[table].max(1));
+            let held = f64::from(capacity.keys[table].max(1));
             let keys = match peeled {
                 Ok(entries) => {
                     let need = need(entries.len() as u32);
-                    (HEADROOM * need).max((DECAY * room).min(MOST_SPARE * need))
+                    (HEADROOM * need).max((DECAY * held).min(MOST_SPARE * need))
                 }
                 Err(stalled) => {
-                    (HEADROOM * need(stalled.keys)).clamp(GROWTH.0 * room, GROWTH.1 * room)
+                    (HEADROOM * need(stalled.keys)).clamp(GROWTH.0 * held, GROWTH.1 * held)
                 }
             };
             next.set(table, keys);
-            grows |= peeled.is_err() && f64::from(next.keys[table]) > room * 1.05;
+            grows |= peeled.is_err() && f64::from(next.keys[table]) > held * 1.05;
         }
         let peeled: Vec<Vec<Entry>> =
             peeled.into_iter().collect::<Result<_, _>>().map_err(|_| Stall { next, grows })?;
@@ -170,7 +171,7 @@ impl Encoding {
             examples: aggregate.examples,
             saturated: aggregate.saturated_clients > 0,
         });
-        let (next, upload_bytes) = (scale.with_room(Some(next)), self.layout().upload_bytes());
+        let (next, upload_bytes) = (scale.with_capacity(Some(next)), self.layout().upload_bytes());
         Ok(Aggregate { precision, next, upload_bytes, ..aggregate })
     }
 }

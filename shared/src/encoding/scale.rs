@@ -81,7 +81,8 @@ pub struct Scale {
     clip_norm: Option<f64>,
     /// For the rows of embedding tables.
     #[serde(skip_serializing_if = "Option::is_none")]
-    room: Option<Capacity>,
+    #[serde(rename = "room")]
+    capacity: Option<Capacity>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) bounds: Option<Bounds>,
     /// Under noise, the clients that have diverged and are in no record yet.
@@ -111,7 +112,7 @@ impl Scale {
         range: power(24),
         level: None,
         clip_norm: None,
-        room: None,
+        capacity: None,
         bounds: None,
         diverged: None,
     };
@@ -128,19 +129,19 @@ impl Scale {
         Self { level: None, ..self }
     }
 
-    pub fn with_room(self, room: Option<Capacity>) -> Self {
-        Self { room, ..self }
+    pub fn with_capacity(self, capacity: Option<Capacity>) -> Self {
+        Self { capacity, ..self }
     }
 
     /// For use after a [`Stall`](super::Stall).
-    pub fn with_room_for(self, wanted: Capacity) -> Self {
-        self.with_room(self.room.map(|room| room.cover(wanted)))
+    pub fn with_capacity_for(self, wanted: Capacity) -> Self {
+        self.with_capacity(self.capacity.map(|capacity| capacity.cover(wanted)))
     }
 
     /// For other weights, whose updates may have any size but will touch as many rows. Finding
     /// the clipping norm again would cost privacy.
     pub fn afresh(self) -> Self {
-        Self { room: self.room, clip_norm: self.clip_norm, ..Self::FIRST }
+        Self { capacity: self.capacity, clip_norm: self.clip_norm, ..Self::FIRST }
     }
 
     pub(crate) fn clip_norm(self) -> Option<f64> {
@@ -162,7 +163,7 @@ impl Scale {
             wide: self.wide || other.wide,
             range: self.range.max(other.range),
             level: self.level.zip(other.level).map(larger),
-            room: self.room.zip(other.room).map(|(own, other)| own.cover(other)),
+            capacity: self.capacity.zip(other.capacity).map(|(own, other)| own.cover(other)),
             ..self
         }
     }
@@ -184,7 +185,8 @@ impl Scale {
         }
         let width = if self.wide { Width::Bits64 } else { Width::Bits32 };
         let sketch = sketch.filter(|_| compression.keep < 1.0);
-        let sparse = self.room.map(|room| Sparse { seed: cohort.0, capacity: room.at(clients) });
+        let sparse =
+            self.capacity.map(|capacity| Sparse { seed: cohort.0, capacity: capacity.at(clients) });
         Encoding { sparse, ..Encoding::plain(width, clamp(self.range), length, sketch) }
     }
 }

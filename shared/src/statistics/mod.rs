@@ -40,7 +40,7 @@ pub struct StatisticsPlan {
     pub sizes: Option<CohortSizes>,
 }
 
-/// The room in a cohort's sum for strings that nobody declared. The default is none.
+/// The capacity of a cohort's sum for strings that nobody declared. The default is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Strings {
     pub capacity: u32,

@@ -101,12 +101,12 @@ fn round(
 }
 
 #[test]
-fn rows_sum_by_key_and_their_room_follows_the_cohorts() {
+fn rows_sum_by_key_and_their_capacity_follows_the_cohorts() {
     let rng = &mut StdRng::seed_from_u64(1);
-    let mut scale = Scale::FIRST.with_room(Some(Capacity::guess([(DIM, 2)].into_iter(), 12)));
+    let mut scale = Scale::FIRST.with_capacity(Some(Capacity::guess([(DIM, 2)].into_iter(), 12)));
     let stall = round(scale, 60, rng).0.unwrap_err();
     assert_eq!(stall.to_string(), Stall::GROWING);
-    scale = scale.with_room_for(stall.next);
+    scale = scale.with_capacity_for(stall.next);
 
     let mut sizes = Vec::new();
     for (each, bits) in [(60, 64), (60, 32), (60, 32), (2, 32), (2, 32)] {

@@ -6,9 +6,9 @@ mod form;
 mod models;
 mod reports;
 mod results;
-mod surplus;
 mod tables;
 mod tasks;
+mod unused_input;
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub(super) use self::surplus::refuse_surplus;
+pub(super) use self::unused_input::refuse_unused_input;
 use super::App;
 use super::body::discard;
 use super::clients::bearer;

@@ -65,7 +65,7 @@ pub async fn show(
     history.retain(|round| round.record.version <= summary.version);
     let mut failures = store.failures(setup.name(), run).await?;
     failures.drain(..failures.len().saturating_sub(SHOWN_FAILURES));
-    let crowd = app.node.crowd(&setup.stored).await;
+    let client_counts = app.node.client_counts(&setup.stored).await;
     let privacy = store.spent(&setup.stored).await?;
     let evaluations = store.evaluations(setup.name(), Page::latest_results(None)).await?;
     let statistics = match task.statistics {
@@ -74,7 +74,7 @@ pub async fn show(
     };
     Ok(Json(TaskStatus {
         summary,
-        crowd,
+        client_counts,
         history,
         failures,
         evaluations,

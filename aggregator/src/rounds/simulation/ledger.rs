@@ -37,7 +37,7 @@ struct Record {
     revealed: HashMap<u32, bool>,
     has_ended: bool,
     /// The version that holds its sum, or `None` if there will be none.
-    fate: Option<Option<u32>>,
+    summed_in: Option<Option<u32>>,
 }
 
 impl Record {
@@ -144,7 +144,7 @@ impl Ledger {
     /// A cohort may abort only for a reason that the protocol gives.
     pub fn aborted(&mut self, id: CohortId) {
         let record = self.record(id);
-        record.fate = Some(None);
+        record.summed_in = Some(None);
         let ending = if record.uploaded.len() < record.needed() {
             "an abort before any share is revealed"
         } else if record.is_corrupt() {
@@ -164,7 +164,7 @@ impl Ledger {
         let mut counted = BTreeSet::new();
         for id in std::mem::take(&mut self.round) {
             let record = self.record(id);
-            record.fate = Some(version);
+            record.summed_in = Some(version);
             let once = record.uploaded.iter().all(|&client| counted.insert(client));
             assert!(once, "a client counts twice in one round");
         }
@@ -172,8 +172,8 @@ impl Ledger {
 
     pub fn told(&mut self, id: CohortId, client: usize, outcome: &Outcome) {
         let record = self.record(id);
-        let fate = record.fate.expect("an outcome came before it was certain");
-        let truth = fate.map(|version| (version, record.uploaded.contains(&client)));
+        let summed_in = record.summed_in.expect("an outcome came before it was certain");
+        let truth = summed_in.map(|version| (version, record.uploaded.contains(&client)));
         let told = match *outcome {
             Outcome::Committed { version, counted } => Some((version, counted)),
             Outcome::Aborted { .. } => None,
@@ -185,6 +185,9 @@ impl Ledger {
 
     /// At the end of a schedule.
     pub fn close(&self) {
-        assert!(self.cohorts.values().all(|record| record.fate.is_some()), "a cohort never ended");
+        assert!(
+            self.cohorts.values().all(|record| record.summed_in.is_some()),
+            "a cohort never ended"
+        );
     }
 }

@@ -19,7 +19,7 @@ use super::network::{Event, Post};
 use super::{STEP_TIMEOUT, World};
 use crate::kernels::Kernels;
 use crate::rounds::{
-    self, Basis, Ended, OpenCohort, Response, Rounds, Sealed, Topic, hold_time, unknown_cohort,
+    self, Ended, OpenCohort, Response, RoundBase, Rounds, Sealed, Topic, hold_time, unknown_cohort,
 };
 
 struct Held {
@@ -48,7 +48,7 @@ pub struct Server<'a> {
     /// In the order of their sealing.
     cohorts: Vec<(CohortId, Sealed)>,
     /// The cohorts whose members may have a new answer.
-    news: HashSet<CohortId>,
+    wake_ups: HashSet<CohortId>,
     hold: Duration,
     held: Vec<Held>,
     work: VecDeque<Work>,
@@ -70,10 +70,10 @@ impl<'a> Server<'a> {
         };
         let scale = if rng.random() { Scale::FIRST } else { Scale::SETTLED };
         let (task, shape) = (Arc::new(task), Shape::flat(population));
-        let basis = Basis { model, round: 0, scale };
-        let rounds = Rounds::new(task.clone(), basis, &[], StdRng::from_rng(&mut rng));
-        let (cohorts, news, held, work, store) = Default::default();
-        Self { world, task, shape, rounds, cohorts, news, hold, held, work, store, rng }
+        let base = RoundBase { model, round: 0, scale };
+        let rounds = Rounds::new(task.clone(), base, &[], StdRng::from_rng(&mut rng));
+        let (cohorts, wake_ups, held, work, store) = Default::default();
+        Self { world, task, shape, rounds, cohorts, wake_ups, hold, held, work, store, rng }
     }
 
     fn now(&self) -> Duration {
@@ -130,7 +130,7 @@ impl<'a> Server<'a> {
                 self.world.ledger.borrow_mut().ended(*id, now);
                 due.push(Work::Cohort(*id, Box::new(ended)));
             }
-            self.news.extend((sealed.cohort.step() != step).then_some(*id));
+            self.wake_ups.extend((sealed.cohort.step() != step).then_some(*id));
         }
         for work in due {
             self.work.push_back(work);
@@ -138,12 +138,12 @@ impl<'a> Server<'a> {
             let delay = network.up_to(STEP_TIMEOUT / 2);
             network.after(delay, Event::Worked);
         }
-        let (mut news, before) = (self.rounds.take_news(), self.held.len());
-        news.extend(self.news.drain().map(Topic::OpenCohort));
+        let (mut wake_ups, before) = (self.rounds.take_wake_ups(), self.held.len());
+        wake_ups.extend(self.wake_ups.drain().map(Topic::OpenCohort));
         for held in std::mem::take(&mut self.held) {
             let topic = held.post.cohort.map_or(Topic::Places, Topic::OpenCohort);
             let expired = now >= held.until;
-            match (expired || news.contains(&topic)).then(|| self.ask(&held.post)) {
+            match (expired || wake_ups.contains(&topic)).then(|| self.ask(&held.post)) {
                 None => self.held.push(held),
                 Some(Ok(Response::Hold(same))) if same == held.first && !expired => {
                     self.held.push(held);
@@ -241,8 +241,8 @@ impl<'a> Server<'a> {
                 }
             }
             Work::Host(rounds::Event::Closed(_)) => {
-                let mut basis = self.rounds.basis();
-                let version = self.rng.random_bool(0.95).then_some(basis.model.version + 1);
+                let mut base = self.rounds.base();
+                let version = self.rng.random_bool(0.95).then_some(base.model.version + 1);
                 let open = self.store.iter().filter(|(_, stored)| stored.version.is_none());
                 for id in open.map(|(id, _)| *id).collect::<Vec<_>>() {
                     self.conclude(id, version.ok_or("the sum makes no model".into()));
@@ -252,15 +252,15 @@ impl<'a> Server<'a> {
                     stored.version.is_some()
                 });
                 self.world.ledger.borrow_mut().committed(version);
-                basis.model.version = version.unwrap_or(basis.model.version);
-                self.rounds.finish(Basis { round: basis.model.version, ..basis });
+                base.model.version = version.unwrap_or(base.model.version);
+                self.rounds.finish(RoundBase { round: base.model.version, ..base });
             }
         }
     }
 
     fn conclude(&mut self, id: CohortId, outcome: Result<u32, String>) {
         self.sealed(id).unwrap().conclude(outcome);
-        self.news.insert(id);
+        self.wake_ups.insert(id);
     }
 
     fn unmask(&mut self, id: CohortId, ended: Ended) -> Result<(), String> {

@@ -6,7 +6,7 @@ use covey_shared::task::Mode;
 
 use super::*;
 use crate::collector::Unneeded;
-use crate::store::Fate;
+use crate::store::CohortState;
 use crate::store::blobs::ORPHAN_AGE;
 
 const GRACE: Duration = Duration::from_secs(60);
@@ -157,7 +157,9 @@ async fn a_sweep_takes_only_old_orphans_of_our_own(site: &Site) {
     for object in &strangers {
         assert_eq!(store.get(object).await.unwrap().unwrap(), "not ours");
     }
-    let Some(Fate::Summed(_, sum)) = store.fate("t", cohort).await.unwrap() else { panic!() };
+    let Some(CohortState::Summed(_, sum)) = store.cohort_state("t", cohort).await.unwrap() else {
+        panic!()
+    };
     assert_eq!(store.sum(&sum).await.unwrap().sum, [1.5, -2.0]);
 }
 
@@ -180,7 +182,7 @@ async fn only_ended_cohorts_are_forgotten_and_only_after_a_week(site: &Site) {
     assert_eq!(host.store.forget_cohorts(in_days(6)).await.unwrap(), 0);
     assert_eq!(host.store.forget_cohorts(in_days(8)).await.unwrap(), 2);
     for (cohort, is_known) in cohorts.into_iter().zip([false, false, true, true]) {
-        assert_eq!(host.store.fate("t", cohort).await.unwrap().is_some(), is_known);
+        assert_eq!(host.store.cohort_state("t", cohort).await.unwrap().is_some(), is_known);
     }
     assert_eq!(host.store.subject("t", member("ann").receipt).await.unwrap().uploads, 4);
 }

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use super::*;
-use crate::store::Fate;
+use crate::store::CohortState;
 
 on_both!(
     a_round_is_stored_whole_and_outlives_the_process,
@@ -19,7 +19,10 @@ on_both!(
 async fn a_round_is_stored_whole_and_outlives_the_process(site: &Site) {
     let host = Host::start(site, &named("t")).await;
     let cohort = host.summed().await;
-    let Some(Fate::Summed(_, sum)) = host.store.fate("t", cohort).await.unwrap() else { panic!() };
+    let Some(CohortState::Summed(_, sum)) = host.store.cohort_state("t", cohort).await.unwrap()
+    else {
+        panic!()
+    };
     assert_eq!(host.store.sum(&sum).await.unwrap().sum, [1.5, -2.0]);
     host.commit(&[cohort]).await.unwrap();
     host.store.clone().close().await;
@@ -30,7 +33,10 @@ async fn a_round_is_stored_whole_and_outlives_the_process(site: &Site) {
     assert_eq!((head.version, head.round), (1, 1));
     assert_eq!(store.blob("t", head.weights).await.unwrap().bytes, "weights 1");
     assert_eq!(store.blob("t", head.optimizer.unwrap()).await.unwrap().bytes, "state 1");
-    assert!(matches!(store.fate("t", cohort).await, Ok(Some(Fate::Committed { version: 1 }))));
+    assert!(matches!(
+        store.cohort_state("t", cohort).await,
+        Ok(Some(CohortState::Committed { version: 1 }))
+    ));
     for (name, uploads) in [("ann", 1), ("bob", 1), ("cy", 0)] {
         let digest = member(name).receipt;
         assert_eq!(store.has_counted(cohort, digest).await.unwrap(), uploads == 1);
@@ -82,7 +88,7 @@ async fn a_node_without_its_lease_can_write_nothing(site: &Site) {
     let new = Host::claim(store, &add_node(store).await, "t").await;
     assert!(is_superseded(old.commit(&[summed]).await));
     store.fail_lost_cohorts(&new.task).await.unwrap();
-    assert!(matches!(store.fate("t", running).await, Ok(Some(Fate::Failed { .. }))));
+    assert!(matches!(store.cohort_state("t", running).await, Ok(Some(CohortState::Failed { .. }))));
     new.commit(&[summed]).await.unwrap();
     assert_eq!(new.head().await.version, 1);
 }

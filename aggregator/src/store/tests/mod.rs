@@ -20,7 +20,7 @@ use super::{
     random_name,
 };
 use crate::record::Report;
-use crate::rounds::{Basis, CohortSpec, Member, Purpose};
+use crate::rounds::{CohortSpec, Member, Purpose, RoundBase};
 
 /// Makes two tests of each `async fn(&Site)`.
 macro_rules! on_both {
@@ -171,7 +171,11 @@ impl Host {
         let spec = CohortSpec {
             id: random_name().parse().unwrap(),
             window: None,
-            purpose: Purpose::Train(Basis { model: self.head().await.model_info(), round, scale }),
+            purpose: Purpose::Train(RoundBase {
+                model: self.head().await.model_info(),
+                round,
+                scale,
+            }),
             members: ["ann", "bob", "cy"].map(member).into(),
         };
         self.store.add_cohort(&self.task, &spec, &self.node).await?;

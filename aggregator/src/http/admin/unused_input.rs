@@ -30,7 +30,7 @@ fn operation(request: &Request) -> Option<&'static Operation> {
     }
 }
 
-pub async fn refuse_surplus(
+pub async fn refuse_unused_input(
     State(app): State<Arc<App>>,
     mut request: Request,
     next: Next,
