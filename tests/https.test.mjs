@@ -134,8 +134,8 @@ test("nginx holds a long poll, and streams a large upload as it comes", async (t
   t.after(() => line.close());
 
   const wide = [1, 2, 3].map((seed) => examples(10, seed, 784));
-  const setbacks = [];
-  const onProgress = ({ phase }) => ["offline", "missed"].includes(phase) && setbacks.push(phase);
+  const retries = [];
+  const onProgress = ({ phase }) => ["offline", "missed"].includes(phase) && retries.push(phase);
   const slow = train(`http://127.0.0.1:${line.address().port}`, wide[0], { onProgress });
   const held = `covey_http_request_duration_seconds_sum{${POLL}}`;
   await until("a poll was held for half of step_timeout", async () => (await server.metric(held)) >= 5);
@@ -151,7 +151,7 @@ test("nginx holds a long poll, and streams a large upload as it comes", async (t
     await Promise.all([slow, ...others]),
     Array(3).fill({ rounds: 1, reason: "done", version: 1 }),
   );
-  assert.deepEqual(setbacks, []);
+  assert.deepEqual(retries, []);
   assert.ok((await server.status()).history[0].upload_bytes > 1.5e6);
 
   // The operator's files are larger than any message too.

@@ -3,7 +3,7 @@
 import { Account, TOKEN_PATIENCE } from "./account.js";
 import { feedExamples, feedRecords, type Feed } from "./data.js";
 import { CoveyError } from "./error.js";
-import { savesData } from "./gate.js";
+import { savesData } from "./eligibility.js";
 import { Host } from "./host.js";
 import type { Spawn } from "./messages.js";
 import { partsOf, wrapModel } from "./model.js";
@@ -77,7 +77,7 @@ export async function connectWith(
   }
 
   /** The signal of each call that takes part in a task. */
-  const visits = new Map<string, { signal: AbortSignal | undefined }>();
+  const sessions = new Map<string, { signal: AbortSignal | undefined }>();
   let storage: Promise<unknown> = Promise.resolve();
   let closed: CoveyError | undefined;
 
@@ -102,7 +102,7 @@ export async function connectWith(
     return inOrder(() => identify(TOKEN_PATIENCE).then(call));
   }
 
-  async function visit(
+  async function runSession(
     task: string,
     data: unknown,
     options: TrainOptions & EvaluateOptions,
@@ -114,7 +114,7 @@ export async function connectWith(
     const { rounds = 1, ignoreSaveData = false, signal, onProgress, mayTrain, ...rest } = options;
     const activity = `${ACTIVITIES[work]} ${task}`;
     // Two calls would put one client into a cohort twice. One that is stopping is waited for.
-    if (visits.has(activity) && !visits.get(activity)?.signal?.aborted)
+    if (sessions.has(activity) && !sessions.get(activity)?.signal?.aborted)
       throw new CoveyError("busy", `this client is already ${activity}`);
     // Node has Web Locks too, but there each client is one of its own.
     const turn =
@@ -142,23 +142,23 @@ export async function connectWith(
       isWatched: onProgress !== undefined,
     };
     const entry = { signal };
-    visits.set(activity, entry);
+    sessions.set(activity, entry);
     try {
       return await host.call("train", [task, settings], hooks);
     } finally {
       turn?.close();
-      if (visits.get(activity) === entry) visits.delete(activity);
+      if (sessions.get(activity) === entry) sessions.delete(activity);
     }
   }
 
   return {
-    train: (task, data, options = {}) => visit(task, data, options, "train"),
+    train: (task, data, options = {}) => runSession(task, data, options, "train"),
     async evaluate(task, data, options = {}) {
-      const { rounds, reason, version } = await visit(task, data, options, "evaluate");
+      const { rounds, reason, version } = await runSession(task, data, options, "evaluate");
       return { counted: rounds > 0, reason: reason as EvaluateResult["reason"], version };
     },
     async report(task, records, options = {}) {
-      const { rounds, reason, version } = await visit(task, records, options, "report");
+      const { rounds, reason, version } = await runSession(task, records, options, "report");
       return { counted: rounds > 0, reason: reason as ReportResult["reason"], window: version };
     },
     async status(task) {

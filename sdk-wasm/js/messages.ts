@@ -1,6 +1,6 @@
 /** What passes between the caller's thread (`host.ts`) and the one with the wasm (`service.ts`). */
 
-import type { GateRules } from "./gate.js";
+import type { EligibilityRules } from "./eligibility.js";
 import type { Records } from "./records.js";
 import type { Backend, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
 
@@ -41,7 +41,7 @@ export interface ClientSettings extends LoadOptions, Policy {
   records: Records | undefined;
 }
 
-export interface TrainSettings extends GateRules {
+export interface TrainSettings extends EligibilityRules {
   work: "train" | "evaluate" | "report";
   version?: number;
   exclusive: boolean;

@@ -32,7 +32,7 @@ const signal: Rule = [
   (value) => typeof (value as AbortSignal | null)?.aborted === "boolean",
 ];
 const watched = { signal, onProgress: ofType("function") };
-const visit = {
+const session = {
   maxWait: number("a number of milliseconds", (n) => n >= 0),
   schema: text,
   mayTrain: ofType("function"),
@@ -71,10 +71,10 @@ const RULES = {
   train: {
     rounds: ['a whole number from 1, or "all"', (value) => value === "all" || count(1)[1](value)],
     preview: number("a whole number from 1 to 65536", (n) => Number.isInteger(n) && n >= 1 && n <= 65_536),
-    ...visit,
+    ...session,
   },
-  evaluate: { version: count(0), ...visit },
-  report: visit,
+  evaluate: { version: count(0), ...session },
+  report: session,
   model: { version: count(0), schema: text },
   fit: {
     loss: [

@@ -5,7 +5,7 @@ import { statisticsEncoder } from "./statistics-encoder.js";
 import { insist, result, transact, type Mode } from "./database.js";
 import { CoveyError, describe } from "./error.js";
 import { receive } from "./examples.js";
-import { Gate } from "./gate.js";
+import { Eligibility } from "./eligibility.js";
 import type {
   ClientHooks,
   ClientSettings,
@@ -147,13 +147,13 @@ export function serve(
       onClient(({ client }) => {
         const activity = `${options.work}s ${task}`;
         return inTurn(activity, async () => {
-          const gate = new Gate(options, ask);
+          const eligibility = new Eligibility(options, ask);
           const data = receive(() => ask("data"));
           const asked = {
             ...options,
             encoder: options.work === "report" && statisticsEncoder(data),
           };
-          const training = client.train(task, data, asked, gate, stopper.take(), report);
+          const training = client.train(task, data, asked, eligibility, stopper.take(), report);
           const ended = (await training) as TrainResult;
           if (asked.encoder && asked.encoder.fault) throw asked.encoder.fault;
           return ended;

@@ -29,7 +29,7 @@ impl Default for ClientOptions {
     }
 }
 
-/// What a client remembers of a task from one visit to the next.
+/// What a client remembers of a task from one session to the next.
 #[derive(Default)]
 pub(crate) struct Memory {
     /// A cohort that may have counted this client while the server was out of reach.

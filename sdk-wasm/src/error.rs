@@ -57,7 +57,7 @@ pub enum Error {
     Damaged(String),
     #[error("{0}")]
     Storage(String),
-    /// It ends a visit as its reason, and is not passed on.
+    /// It ends a session as its reason, and is not passed on.
     #[error("the client has spent its privacy budget for this task")]
     BudgetSpent,
     #[error("stopped by the caller")]

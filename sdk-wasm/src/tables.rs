@@ -145,7 +145,7 @@ impl Tables {
         }
     }
 
-    /// [`Self::spread`] outside a visit, for the model that the version was loaded into.
+    /// [`Self::spread`] outside a session, for the model that the version was loaded into.
     pub async fn serve(
         &mut self,
         client: &Client,

@@ -102,7 +102,7 @@ impl BenchClients {
     }
 
     /// Whether the client was counted, or `None` if it was one that left.
-    pub async fn visit(self: Arc<Self>) -> Result<Option<bool>> {
+    pub async fn run_session(self: Arc<Self>) -> Result<Option<bool>> {
         let mut link = Link {
             http: covey_sdk::http_client(&self.server)?,
             task: self.server.join(&format!("v1/tasks/{TASK}/"))?,

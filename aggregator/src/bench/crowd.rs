@@ -1,6 +1,6 @@
 //! The load of the cluster benchmark: first-time visitors, each a real client with one example.
 //!
-//! Standard input has a line for each visit, which holds its token or is empty.
+//! Standard input has a line for each session, which holds its token or is empty.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub struct Args {
     url: String,
     /// Its model must take numbers, and its labels be classes
     task: String,
-    /// How many visits are under way at a time
+    /// How many sessions are under way at a time
     at_once: usize,
     /// Every Nth client of a cohort leaves just before its upload
     #[arg(long, value_name = "N")]
@@ -35,20 +35,20 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let tokens: Vec<String> = std::io::stdin().lines().collect::<Result<_, _>>()?;
-    let (args, setbacks) = (Arc::new(args), Arc::new(AtomicU32::new(0)));
-    let mut visits = JoinSet::new();
+    let (args, retries) = (Arc::new(args), Arc::new(AtomicU32::new(0)));
+    let mut sessions = JoinSet::new();
     for token in tokens {
-        if visits.len() >= args.at_once {
-            visits.join_next().await.transpose()?.transpose()?;
+        if sessions.len() >= args.at_once {
+            sessions.join_next().await.transpose()?.transpose()?;
         }
-        visits.spawn(visit(args.clone(), token, setbacks.clone()));
+        sessions.spawn(run_session(args.clone(), token, retries.clone()));
     }
-    visits.join_all().await.into_iter().collect::<Result<()>>()?;
-    Output::JSON.print(&json!({ "setbacks": setbacks.load(Ordering::Relaxed) }), String::new)
+    sessions.join_all().await.into_iter().collect::<Result<()>>()?;
+    Output::JSON.print(&json!({ "setbacks": retries.load(Ordering::Relaxed) }), String::new)
 }
 
-/// Clients try again by themselves, so `setbacks` counts what would otherwise hide in the figures.
-async fn visit(args: Arc<Args>, token: String, setbacks: Arc<AtomicU32>) -> Result<()> {
+/// Clients try again by themselves, so `retries` counts what would otherwise hide in the figures.
+async fn run_session(args: Arc<Args>, token: String, retries: Arc<AtomicU32>) -> Result<()> {
     let token = (!token.is_empty()).then(|| fixed_token(token));
     let options = ClientOptions { token, backend: Backend::Cpu, ..ClientOptions::default() };
     let client = Client::connect(&args.url, options)?;
@@ -71,7 +71,7 @@ async fn visit(args: Arc<Args>, token: String, setbacks: Arc<AtomicU32>) -> Resu
         Progress::Uploading { .. } if leaves == Some(true) => stop.abort(),
         Progress::Missed { .. } | Progress::Offline { .. } | Progress::Held { .. } => {
             tracing::warn!("{progress:?}");
-            setbacks.fetch_add(1, Ordering::Relaxed);
+            retries.fetch_add(1, Ordering::Relaxed);
         }
         _ => {}
     };
@@ -83,7 +83,7 @@ async fn visit(args: Arc<Args>, token: String, setbacks: Arc<AtomicU32>) -> Resu
     match client.train(&args.task, data, &options, registration, on_progress).await {
         Err(Error::Aborted) => {}
         Err(error) => return Err(error.into()),
-        Ok(result) => ensure!(result.rounds == 1, "a visit ended uncounted: {}", result.reason),
+        Ok(result) => ensure!(result.rounds == 1, "a session ended uncounted: {}", result.reason),
     }
     Ok(())
 }

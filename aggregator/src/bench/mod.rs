@@ -135,11 +135,12 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
         encoding.layout().bytes(),
     ));
     let began = Instant::now();
-    let mut visits: JoinSet<_> = (0..args.clients).map(|_| clients.clone().visit()).collect();
+    let mut sessions: JoinSet<_> =
+        (0..args.clients).map(|_| clients.clone().run_session()).collect();
     let (mut survivors, mut counted, mut slowest) = (0, 0, Duration::ZERO);
     let round = async {
-        while let Some(visit) = visits.join_next().await {
-            let was_counted = visit??;
+        while let Some(session) = sessions.join_next().await {
+            let was_counted = session??;
             survivors += u32::from(was_counted.is_some());
             counted += u32::from(was_counted == Some(true));
         }

@@ -3,8 +3,8 @@
 mod partition;
 mod population;
 mod rounds;
+mod session;
 mod timeline;
-mod visit;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;

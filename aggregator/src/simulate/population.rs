@@ -42,7 +42,7 @@ pub struct Population {
     training: Pool,
     /// The rows of each client that has any.
     clients: Vec<Vec<usize>>,
-    /// What each client keeps between its visits.
+    /// What each client keeps between its sessions.
     records: Vec<Records>,
     test: Test,
 }

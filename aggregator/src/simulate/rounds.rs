@@ -19,8 +19,8 @@ use rand::seq::IteratorRandom;
 use serde::Serialize;
 
 use super::population::Population;
+use super::session::{Session, SessionSetup, has_diverged};
 use super::timeline::{Timeline, Turn};
-use super::visit::{Visit, Visitor, has_diverged};
 use crate::cli::Output;
 use crate::dataset::score::Score;
 use crate::record::RoundRecord;
@@ -51,8 +51,8 @@ pub struct Simulation {
     pub rng: StdRng,
 }
 
-/// The visits that have begun and not ended, by client.
-type Visits = HashMap<usize, Visit>;
+/// The sessions that have begun and not ended, by client.
+type Sessions = HashMap<usize, Session>;
 
 impl Simulation {
     pub async fn run(mut self) -> Result<()> {
@@ -61,9 +61,9 @@ impl Simulation {
             if rounds.is_some() { "{bar:30} round {pos}/{len} {msg}" } else { "round {pos} {msg}" };
         let bar = ProgressBar::new(rounds.unwrap_or(0).into())
             .with_style(ProgressStyle::with_template(template)?);
-        let (reader, mut visits) = (self.connect()?, Visits::new());
+        let (reader, mut sessions) = (self.connect()?, Sessions::new());
         for round in 1..=rounds.unwrap_or(u32::MAX) {
-            let committed = self.commit(round, &mut visits).await;
+            let committed = self.commit(round, &mut sessions).await;
             let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
             let mut model = reader.model(&name, Some(round), None).await?;
             let score = match self.population.score(&reader, &name, &mut model).await {
@@ -97,14 +97,18 @@ impl Simulation {
     }
 
     /// Also gives the number of clients whose work was thrown away.
-    async fn commit(&mut self, round: u32, visits: &mut Visits) -> Result<(RoundRecord, usize)> {
+    async fn commit(
+        &mut self,
+        round: u32,
+        sessions: &mut Sessions,
+    ) -> Result<(RoundRecord, usize)> {
         let mut discarded = 0;
         for _ in 0..ATTEMPTS {
             let turn = self.timeline.turn(round, &mut self.rng).context(
                 "too few clients have any of their `privacy.max_participations` left to fill it",
             )?;
             discarded += turn.discard.len();
-            self.play(round, turn, visits).await?;
+            self.play(round, turn, sessions).await?;
             if let Some(record) = self.store.history(&self.task.name, 1, round).await?.pop() {
                 return Ok((record, discarded));
             }
@@ -112,8 +116,8 @@ impl Simulation {
         bail!("the updates did not fit the encoding and its bounds in {ATTEMPTS} attempts")
     }
 
-    fn begin(&mut self, index: usize) -> Result<Visit> {
-        Ok(Visit::begin(Visitor {
+    fn begin(&mut self, index: usize) -> Result<Session> {
+        Ok(Session::begin(SessionSetup {
             client: self.connect()?.with_records(self.population.records(index)),
             task: self.task.name.clone(),
             schema: self.task.data.schema.clone(),
@@ -127,14 +131,14 @@ impl Simulation {
         &mut self,
         round: u32,
         Turn { begin, discard, mut join }: Turn,
-        visits: &mut Visits,
+        sessions: &mut Sessions,
     ) -> Result<()> {
         for index in begin {
-            visits.insert(index, self.begin(index)?);
+            sessions.insert(index, self.begin(index)?);
         }
-        try_join_all(visits.values_mut().map(Visit::downloaded)).await?;
+        try_join_all(sessions.values_mut().map(Session::downloaded)).await?;
         let mut take =
-            |client: &usize| visits.remove(client).expect("a client begins before it ends");
+            |client: &usize| sessions.remove(client).expect("a client begins before it ends");
         try_join_all(discard.iter().map(|client| take(client).abandon())).await?;
 
         // Rounded at random, so that the share is right on average.
@@ -142,13 +146,13 @@ impl Simulation {
         let whole = self.task.round.clients;
         // The order of `join` is that of speed, which must not decide who leaves.
         let places = rand::seq::index::sample(&mut self.rng, join.len(), join.len());
-        let finish = async |visit: Visit, place: usize, scale| {
+        let finish = async |session: Session, place: usize, scale| {
             let leaves = move |joined, needed| {
                 // The seed cannot say who meets whom in a round of several cohorts.
                 let place = if needed == whole { place as u32 + 1 } else { joined };
                 place <= (dropout.floor_of(needed * 1000) + jitter) / 1000
             };
-            (place, visit.finish(scale, leaves).await)
+            (place, session.finish(scale, leaves).await)
         };
         // The outlier has the last place, and so never drops out.
         let outlier = self.outlier.filter(|&(every, _)| round % every == 0);
@@ -159,7 +163,7 @@ impl Simulation {
         while let Some((place, result)) = running.next().await {
             let Err(error) = result else { continue };
             // A client that diverges leaves, and an idle one takes its place, as on a real server.
-            let is_idle = |client: &usize| !join.contains(client) && !visits.contains_key(client);
+            let is_idle = |client: &usize| !join.contains(client) && !sessions.contains_key(client);
             let idle = (0..self.population.len()).filter(is_idle).choose(&mut self.rng);
             let is_rare = has_diverged(&error) && join.len() < 2 * whole as usize;
             let client = idle.filter(|_| is_rare).ok_or(error)?;

@@ -23,7 +23,7 @@ struct Round {
 }
 
 /// How the SDK's client fared.
-struct Visit {
+struct Session {
     error: Option<Error>,
     /// The routes of its posts that carry a secret.
     sent: Vec<String>,
@@ -45,11 +45,11 @@ impl Round {
 
     /// Trains until an error, or until it has missed that many rounds. `alter` gets each request's
     /// path and reply.
-    async fn visit(
+    async fn session(
         &self,
         misses: usize,
         alter: impl Fn(&str, Vec<u8>) -> Vec<u8> + Clone + Send + Sync + 'static,
-    ) -> Visit {
+    ) -> Session {
         let sent = Arc::new(Mutex::new(Vec::new()));
         let (http, url, log) = (self.server.http.clone(), self.server.url.clone(), sent.clone());
         let forward = move |method: Method, uri: Uri, body: Bytes| async move {
@@ -86,7 +86,7 @@ impl Round {
             client.train("t", |_| async { Ok(examples()) }, &options, registration, on_progress);
         let error = result.await.err();
         let sent = sent.lock().unwrap().clone();
-        Visit { error, sent, missed }
+        Session { error, sent, missed }
     }
 }
 
@@ -100,16 +100,16 @@ fn examples() -> Dataset {
     }
 }
 
-/// The visit of a client whose cohort is left to itself afterwards.
-async fn visit_with(alter: fn(&str, Vec<u8>) -> Vec<u8>) -> Visit {
+/// The session of a client whose cohort is left to itself afterwards.
+async fn session_with(alter: fn(&str, Vec<u8>) -> Vec<u8>) -> Session {
     let round = Round::new();
     let others = async {
         round.others().await;
         std::future::pending().await
     };
     tokio::select! {
-        visit = round.visit(1, alter) => visit,
-        visit = others => visit,
+        session = round.session(1, alter) => session,
+        session = others => session,
     }
 }
 
@@ -120,27 +120,27 @@ fn edit(bytes: Vec<u8>, alter: impl FnOnce(&mut Reply)) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_left(visit: &Visit, code: &str, cause: &str, sent: &[&str]) {
-    let error = visit.error.as_ref().expect("the client did not notice");
+fn assert_left(session: &Session, code: &str, cause: &str, sent: &[&str]) {
+    let error = session.error.as_ref().expect("the client did not notice");
     assert!(error.code() == code && error.to_string().contains(cause), "{}: {error}", error.code());
-    assert_eq!(visit.sent, sent);
+    assert_eq!(session.sent, sent);
 }
 
 #[tokio::test]
 async fn a_weakened_threshold_gets_no_share() {
-    let visit = visit_with(|_, bytes| {
+    let session = session_with(|_, bytes| {
         edit(bytes, |reply| {
             if let Reply::Roster(roster, _) = reply {
                 roster.sizing = Sizing::new(4, 3, 2, 1).unwrap();
             }
         })
     });
-    assert_left(&visit.await, "policy", "threshold", &[]);
+    assert_left(&session.await, "policy", "threshold", &[]);
 }
 
 #[tokio::test]
 async fn an_invalid_point_gets_no_share() {
-    let visit = visit_with(|_, mut bytes| {
+    let session = session_with(|_, mut bytes| {
         if let Ok(Reply::Roster(roster, _)) = Reply::decode(&bytes) {
             let [_, point] = roster.peers[0].keys.to_bytes();
             let start = bytes.windows(point.len()).position(|window| window == point).unwrap();
@@ -148,42 +148,42 @@ async fn an_invalid_point_gets_no_share() {
         }
         bytes
     });
-    assert_left(&visit.await, "protocol", "not a point", &[]);
+    assert_left(&session.await, "protocol", "not a point", &[]);
 }
 
 #[tokio::test]
 async fn a_thinned_inbox_gets_no_upload() {
-    let visit = visit_with(|_, bytes| {
+    let session = session_with(|_, bytes| {
         edit(bytes, |reply| {
             if let Reply::Inbox(inbox) = reply {
                 inbox.truncate(1);
             }
         })
     });
-    assert_left(&visit.await, "protocol", "too few neighbours", &["share"]);
+    assert_left(&session.await, "protocol", "too few neighbours", &["share"]);
 }
 
 #[tokio::test]
 async fn a_second_dropout_list_gets_no_second_reveal() {
-    let visit = visit_with(|_, bytes| {
+    let session = session_with(|_, bytes| {
         edit(bytes, |reply| {
             if let Reply::Outcome(_) = reply {
                 *reply = Reply::Dropouts(vec![0]);
             }
         })
     });
-    assert_left(&visit.await, "protocol", "wrong kind of reply", &["share", "upload", "unmask"]);
+    assert_left(&session.await, "protocol", "wrong kind of reply", &["share", "upload", "unmask"]);
 }
 
 #[tokio::test]
 async fn a_download_that_is_not_the_plans_model_is_not_trained() {
-    let visit = visit_with(|path, mut bytes| {
+    let session = session_with(|path, mut bytes| {
         if path.contains("/blobs/") {
             bytes[0] ^= 1;
         }
         bytes
     });
-    assert_left(&visit.await, "protocol", "does not match its hash", &[]);
+    assert_left(&session.await, "protocol", "does not match its hash", &[]);
 }
 
 #[tokio::test]
@@ -202,9 +202,11 @@ async fn a_client_that_is_given_a_different_model_cannot_be_summed() {
             }
         })
     };
-    let (visit, outcomes) = tokio::join!(round.visit(1, swap), round.others());
-    assert!(matches!(&outcomes[0], Outcome::Aborted { cause } if visit.missed == [cause.clone()]));
-    assert!(visit.missed[0].contains("too few clients revealed"), "{:?}", visit.missed);
+    let (session, outcomes) = tokio::join!(round.session(1, swap), round.others());
+    assert!(
+        matches!(&outcomes[0], Outcome::Aborted { cause } if session.missed == [cause.clone()])
+    );
+    assert!(session.missed[0].contains("too few clients revealed"), "{:?}", session.missed);
     assert_eq!(round.server.weights().await, old);
 }
 
@@ -229,11 +231,11 @@ async fn a_client_whose_stray_advert_made_it_a_member_starts_again() {
         left.notified().await;
         round.others().await
     };
-    let (visit, _) = tokio::join!(round.visit(3, mislead), others);
+    let (session, _) = tokio::join!(round.session(3, mislead), others);
     assert!(
-        visit.error.is_none() && visit.missed[1].contains("another advertise"),
+        session.error.is_none() && session.missed[1].contains("another advertise"),
         "{:?}",
-        visit.missed
+        session.missed
     );
     assert_eq!(round.server.status().await["history"][0]["clients"], 4);
 }

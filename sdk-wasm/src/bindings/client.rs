@@ -11,7 +11,7 @@ use wasm_bindgen::prelude::*;
 use super::model::WasmModel;
 use super::{Stop, convert, examples};
 use crate::data::Counts;
-use crate::platform::{Cache, Gate, Records, StatisticsEncoder, within};
+use crate::platform::{Cache, Eligibility, Records, StatisticsEncoder, within};
 use crate::progress::Reporter;
 use crate::train::Page;
 use crate::{
@@ -64,7 +64,7 @@ impl WasmClient {
         task: String,
         data: Function,
         settings: JsValue,
-        gate: Gate,
+        eligibility: Eligibility,
         stop: Stop,
         on_progress: Function,
     ) -> Result<JsValue, Error> {
@@ -96,7 +96,7 @@ impl WasmClient {
         };
         let encoder: StatisticsEncoder = convert::field(&settings, "encoder").unchecked_into();
         let encoder = Some(&encoder).filter(|encoder| encoder.is_truthy());
-        let page = Page { gate: &gate, encoder, is_device: flag("exclusive") };
+        let page = Page { eligibility: &eligibility, encoder, is_device: flag("exclusive") };
         let result =
             train::run(&self.0, &task, source, &options, Some(page), stop.0, reporter).await?;
         Ok(convert::object(&[

@@ -24,7 +24,7 @@ pub(crate) use host::{Http, PollSlot, agree, apply_masks, hash, sleep, yield_now
 pub use host::{TokenSource, Url};
 #[cfg(not(target_arch = "wasm32"))]
 pub use host::{http_builder, http_client, trust_only};
-pub(crate) use page::{Cache, Gate, StatisticsEncoder, is_offline};
+pub(crate) use page::{Cache, Eligibility, StatisticsEncoder, is_offline};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 pub use records::Records;

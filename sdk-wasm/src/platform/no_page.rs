@@ -18,9 +18,9 @@ impl StatisticsEncoder {
     }
 }
 
-pub(crate) enum Gate {}
+pub(crate) enum Eligibility {}
 
-impl Gate {
+impl Eligibility {
     pub async fn hold(&self, _idle: bool) -> Option<String> {
         match *self {}
     }

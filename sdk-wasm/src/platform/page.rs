@@ -15,21 +15,21 @@ use crate::download::Described;
 
 #[wasm_bindgen]
 extern "C" {
-    /// `Gate` in `js/gate.ts`.
+    /// `Eligibility` in `js/eligibility.ts`.
     #[wasm_bindgen(typescript_type = "object")]
-    pub type Gate;
+    pub type Eligibility;
     #[wasm_bindgen(method, js_name = hold)]
-    async fn js_hold(this: &Gate, idle: bool) -> JsValue;
+    async fn js_hold(this: &Eligibility, idle: bool) -> JsValue;
     #[wasm_bindgen(method, js_name = heard)]
-    async fn js_heard(this: &Gate);
+    async fn js_heard(this: &Eligibility);
     #[wasm_bindgen(method, js_name = takeTurn)]
-    async fn js_take_turn(this: &Gate) -> JsValue;
+    async fn js_take_turn(this: &Eligibility) -> JsValue;
     /// What `take_turn` last gave.
     #[wasm_bindgen(method, js_name = hasTurn)]
-    pub(crate) fn has_turn(this: &Gate) -> bool;
+    pub(crate) fn has_turn(this: &Eligibility) -> bool;
     /// Whether every other client with these records is known to be held.
     #[wasm_bindgen(method, js_name = isAlone)]
-    pub(crate) fn is_alone(this: &Gate) -> bool;
+    pub(crate) fn is_alone(this: &Eligibility) -> bool;
 
     /// `VersionCache` in `js/cache.ts`, whose methods never reject.
     #[wasm_bindgen(typescript_type = "object")]
@@ -83,7 +83,7 @@ impl StatisticsEncoder {
     }
 }
 
-impl Gate {
+impl Eligibility {
     /// Why the client may not train now. `idle` says that it has no place in a round.
     pub(crate) async fn hold(&self, idle: bool) -> Option<String> {
         self.js_hold(idle).await.as_string()

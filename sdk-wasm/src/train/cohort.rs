@@ -10,7 +10,7 @@ use rand::rngs::SysRng;
 use super::budget::Budget;
 use super::device::Device;
 use super::work::Input;
-use crate::platform::{Gate, agree, apply_masks};
+use crate::platform::{Eligibility, agree, apply_masks};
 use crate::progress::Reporter;
 use crate::transport::Endpoint;
 use crate::{Error, Preview, Progress};
@@ -38,7 +38,7 @@ impl<'a> Member<'a> {
         budget: Budget<'_>,
         Input { terms, vector, preview }: Input,
         reporter: &Reporter<'_>,
-        (gate, device): (Option<&Gate>, Option<Device<'_>>),
+        (eligibility, device): (Option<&Eligibility>, Option<Device<'_>>),
     ) -> Result<Outcome, Error> {
         let steps = async {
             reporter.report(Progress::Sharing).await;
@@ -51,10 +51,10 @@ impl<'a> Member<'a> {
             let (uploaded, masked) = apply_masks(shared.mask(&inbox, vector)?).await?;
             let preview = preview.map(|update| Preview::new(update, masked.as_bytes()));
             reporter.report(Progress::Uploading { preview }).await;
-            if let Some(gate) = gate {
-                gate.heard().await;
+            if let Some(eligibility) = eligibility {
+                eligibility.heard().await;
                 // A tab that was frozen may wake to find another in this round in its place.
-                if !gate.take_turn().await {
+                if !eligibility.take_turn().await {
                     let cause = "another tab took over".into();
                     return Ok(Reply::Outcome(Outcome::Aborted { cause }));
                 }

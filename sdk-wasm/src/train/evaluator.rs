@@ -6,7 +6,7 @@ use covey_shared::vector::Vector;
 use covey_shared::wire::{Plan, Request};
 
 use super::device::Device;
-use super::materials::{Materials, Source};
+use super::model_and_data::{ModelAndData, Source};
 use super::work::Input;
 use crate::download::Purpose;
 use crate::model::fit_options;
@@ -24,20 +24,20 @@ pub struct Evaluation {
 }
 
 pub(super) struct Evaluator<'a, S: Source> {
-    materials: Materials<'a, S>,
+    model_and_data: ModelAndData<'a, S>,
     wanted: Evaluation,
     /// Until a cohort takes it.
     scored: Option<(Plan, Vector)>,
 }
 
 impl<'a, S: Source> Evaluator<'a, S> {
-    pub fn new(materials: Materials<'a, S>, wanted: Evaluation) -> Self {
-        Self { materials, wanted, scored: None }
+    pub fn new(model_and_data: ModelAndData<'a, S>, wanted: Evaluation) -> Self {
+        Self { model_and_data, wanted, scored: None }
     }
 
     pub async fn check_in(&self, schema: Option<&'a str>, planned: Option<u32>) -> Request<'a> {
         let Evaluation { version, is_device } = self.wanted;
-        let Materials { client, endpoint, .. } = self.materials;
+        let ModelAndData { client, endpoint, .. } = self.model_and_data;
         let dedup_tag =
             Device { client, task: endpoint.task, is_device }.dedup_tag(version.or(planned)).await;
         Request::Evaluate { schema, version, dedup_tag }
@@ -54,7 +54,7 @@ impl<'a, S: Source> Evaluator<'a, S> {
             plan.scoring.filter(|_| is_wanted && plan.privacy.is_none()).ok_or_else(wrong)?;
         let options = fit_options(&plan.training, 0)?;
         let (Spread { model, .. }, data) =
-            self.materials.ready(plan, Purpose::Asked, &options, reporter).await?;
+            self.model_and_data.ready(plan, Purpose::Asked, &options, reporter).await?;
         if scoring != score::scoring(model.graph(), &options, scoring.bins())? {
             return Err(wrong());
         }
@@ -67,7 +67,8 @@ impl<'a, S: Source> Evaluator<'a, S> {
     pub fn encode(&mut self, cohort: CohortId) -> Input {
         let (plan, vector) = self.scored.take().expect("a client scores before it joins");
         let scoring = plan.scoring.expect("it was scored by that");
-        let subject = scoring.subject(self.materials.endpoint.task, &plan.model, &plan.training);
+        let subject =
+            scoring.subject(self.model_and_data.endpoint.task, &plan.model, &plan.training);
         Input { terms: Terms { cohort, subject, layout: vector.layout() }, vector, preview: None }
     }
 }

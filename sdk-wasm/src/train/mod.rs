@@ -1,17 +1,17 @@
-//! A client's visit: check in, do its work, join a cohort, and again until it has counted enough.
+//! A client's session: check in, do its work, join a cohort, and again until it has counted enough.
 
 mod budget;
 mod cohort;
 mod dedup_tag;
 mod device;
 mod evaluator;
-mod materials;
+mod model_and_data;
 mod notes;
 mod place;
+mod session;
 mod statistics;
 mod trainer;
 mod update;
-mod visit;
 mod wait;
 mod work;
 
@@ -22,13 +22,13 @@ use futures_util::future::{AbortRegistration, Abortable};
 use self::device::Device;
 pub use self::evaluator::Evaluation;
 use self::evaluator::Evaluator;
-use self::materials::Materials;
-pub use self::materials::{Source, Wanted};
+use self::model_and_data::ModelAndData;
+pub use self::model_and_data::{Source, Wanted};
+use self::session::Session;
 use self::statistics::StatisticsReporter;
 use self::trainer::Trainer;
-use self::visit::Visit;
 use self::work::Work;
-use crate::platform::{self, Gate, StatisticsEncoder};
+use crate::platform::{self, Eligibility, StatisticsEncoder};
 use crate::progress::Reporter;
 use crate::transport::Endpoint;
 use crate::{Client, Error};
@@ -79,7 +79,7 @@ pub struct TrainResult {
 
 /// Why an attempt at a round did not reach an outcome.
 enum Exit {
-    /// The visit is over, for this reason.
+    /// The session is over, for this reason.
     Over(String),
     Failed(Error),
 }
@@ -93,7 +93,7 @@ impl From<Error> for Exit {
 /// What the TypeScript layer lends to a call.
 #[derive(Clone, Copy)]
 pub(crate) struct Page<'a> {
-    pub gate: &'a Gate,
+    pub eligibility: &'a Eligibility,
     /// Makes the call report statistics.
     pub encoder: Option<&'a StatisticsEncoder>,
     /// As in [`Evaluation`].
@@ -117,23 +117,23 @@ pub(crate) async fn run(
         patience: options.max_wait,
         reporter: Some(reporter),
     };
-    let materials = || Materials::new(client, endpoint, source);
+    let model_and_data = || ModelAndData::new(client, endpoint, source);
     let device = Device { client, task, is_device: page.is_none_or(|page| page.is_device) };
     let work = match (page, options.evaluate) {
         (Some(Page { encoder: Some(encoder), .. }), _) => {
             Work::Report(StatisticsReporter { device, encoder, rng, answered: None })
         }
-        (_, Some(wanted)) => Work::Evaluate(Evaluator::new(materials(), wanted)),
-        (_, None) => Work::Train(Trainer::new(materials(), options, rng)),
+        (_, Some(wanted)) => Work::Evaluate(Evaluator::new(model_and_data(), wanted)),
+        (_, None) => Work::Train(Trainer::new(model_and_data(), options, rng)),
     };
-    let gate = page.map(|page| page.gate);
-    let mut visit = Visit::new(device, endpoint, options, work, gate, reporter);
+    let eligibility = page.map(|page| page.eligibility);
+    let mut session = Session::new(device, endpoint, options, work, eligibility, reporter);
     let ending =
-        Abortable::new(visit.contribute(), stop).await.unwrap_or(Err(Error::Aborted.into()));
+        Abortable::new(session.contribute(), stop).await.unwrap_or(Err(Error::Aborted.into()));
     if let Err(exit) = &ending {
-        visit.leave(matches!(exit, Exit::Failed(error) if error.code() == "diverged")).await;
+        session.leave(matches!(exit, Exit::Failed(error) if error.code() == "diverged")).await;
     }
-    visit.end().await;
+    session.end().await;
     let reason = match ending {
         Ok(()) => "done".into(),
         Err(Exit::Over(reason)) => reason,
@@ -142,13 +142,13 @@ pub(crate) async fn run(
         Err(Exit::Failed(error @ Error::BudgetSpent)) => error.code().into(),
         Err(Exit::Failed(error)) => return Err(error),
     };
-    if let Work::Train(trainer) = &mut visit.work
+    if let Work::Train(trainer) = &mut session.work
         && let Some(failure) = trainer.failure.take()
     {
         return Err(failure);
     }
-    if let Some(error) = client.transport.never_reached().filter(|_| visit.has_tried) {
+    if let Some(error) = client.transport.never_reached().filter(|_| session.has_tried) {
         return Err(error);
     }
-    Ok(TrainResult { rounds: visit.rounds, reason, version: visit.version })
+    Ok(TrainResult { rounds: session.rounds, reason, version: session.version })
 }

@@ -64,7 +64,7 @@ impl Place<'_> {
             match (self.admission().await?, plan) {
                 (Reply::Plan(current), Reply::Plan(plan)) if current == *plan => {}
                 (Reply::Survey(current), Reply::Survey(plan)) if current == *plan => {}
-                (news, _) => return Ok(news),
+                (newer, _) => return Ok(newer),
             }
         }
     }

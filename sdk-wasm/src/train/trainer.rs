@@ -9,7 +9,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 
 use super::TrainOptions;
-use super::materials::{Materials, Source};
+use super::model_and_data::{ModelAndData, Source};
 use super::update::{Update, effective_steps};
 use super::work::Input;
 use crate::download::Purpose;
@@ -19,7 +19,7 @@ use crate::tables::{Spread, changed_rows};
 use crate::{Error, Progress};
 
 pub(super) struct Trainer<'a, S: Source> {
-    materials: Materials<'a, S>,
+    model_and_data: ModelAndData<'a, S>,
     options: &'a TrainOptions,
     /// Until a cohort takes it. A restart of the server then costs no second training.
     trained: Option<(Plan, Contribution, Option<Vec<f32>>)>,
@@ -29,8 +29,12 @@ pub(super) struct Trainer<'a, S: Source> {
 }
 
 impl<'a, S: Source> Trainer<'a, S> {
-    pub fn new(materials: Materials<'a, S>, options: &'a TrainOptions, rng: StdRng) -> Self {
-        Self { materials, options, trained: None, rng, failure: None }
+    pub fn new(
+        model_and_data: ModelAndData<'a, S>,
+        options: &'a TrainOptions,
+        rng: StdRng,
+    ) -> Self {
+        Self { model_and_data, options, trained: None, rng, failure: None }
     }
 
     pub async fn train(&mut self, plan: &Plan, reporter: &Reporter<'_>) -> Result<(), Error> {
@@ -55,7 +59,7 @@ impl<'a, S: Source> Trainer<'a, S> {
         reporter: &Reporter<'_>,
     ) -> Result<Contribution, Error> {
         let is_hidden = plan.privacy.is_some() && error.may_depend_on_data();
-        let Some(graph) = self.materials.graph_with_data().filter(|_| is_hidden) else {
+        let Some(graph) = self.model_and_data.graph_with_data().filter(|_| is_hidden) else {
             return Err(error);
         };
         // It must suit just the encodings that a true update would.
@@ -77,12 +81,12 @@ impl<'a, S: Source> Trainer<'a, S> {
     ) -> Result<(Contribution, Option<Vec<f32>>), Error> {
         let seed = self.options.shuffle_seed.unwrap_or_else(|| self.rng.random());
         let options = fit_options(&plan.training, seed)?;
-        let Materials { client, endpoint, .. } = self.materials;
+        let ModelAndData { client, endpoint, .. } = self.model_and_data;
         if plan.model.tables.is_some() && plan.privacy.is_some() {
             return Err(Error::Protocol("its plan has tables, which cannot have noise".into()));
         }
         let (Spread { model, weights: old, keys }, data) =
-            self.materials.ready(plan, Purpose::Training, &options, reporter).await?;
+            self.model_and_data.ready(plan, Purpose::Training, &options, reporter).await?;
 
         if plan.privacy.is_some() {
             // An error would be hidden behind zeros.
@@ -135,7 +139,8 @@ impl<'a, S: Source> Trainer<'a, S> {
                 (window.newest, window.digest(), contribution.discounted(discount(staleness)))
             }
         };
-        let subject = encoding.subject(self.materials.endpoint.task, version, model.graph, weights);
+        let subject =
+            encoding.subject(self.model_and_data.endpoint.task, version, model.graph, weights);
         let vector = encoding.encode(&contribution, roster.sizing.clients(), &mut self.rng);
         Ok(Input { terms: Terms { cohort, subject, layout }, vector, preview })
     }

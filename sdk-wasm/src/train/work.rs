@@ -1,4 +1,4 @@
-//! What a visit contributes. The visit gathers and sums, and knows no more of it than this.
+//! What a session contributes. The session gathers and sums, and knows no more of it than this.
 
 use covey_shared::CohortId;
 use covey_shared::encoding::Encoding;
@@ -7,7 +7,7 @@ use covey_shared::vector::Vector;
 use covey_shared::wire::{Reply, Request};
 
 use super::evaluator::Evaluator;
-use super::materials::Source;
+use super::model_and_data::Source;
 use super::statistics::StatisticsReporter;
 use super::trainer::Trainer;
 use crate::Error;
@@ -21,8 +21,8 @@ pub(super) struct Input {
     pub preview: Option<Vec<f32>>,
 }
 
-/// Not a trait, for which the wasm module would hold a copy of the visit for each kind.
-#[allow(clippy::large_enum_variant, reason = "a visit has one")]
+/// Not a trait, for which the wasm module would hold a copy of the session for each kind.
+#[allow(clippy::large_enum_variant, reason = "a session has one")]
 pub(super) enum Work<'a, S: Source> {
     Train(Trainer<'a, S>),
     Evaluate(Evaluator<'a, S>),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, Digest, Ticket};
 
-use super::{Errand, MESSAGE_TIMEOUT, TRANSFER_TIMEOUT, Transport, with_query};
+use super::{MESSAGE_TIMEOUT, PendingRequest, TRANSFER_TIMEOUT, Transport, with_query};
 use crate::Error;
 use crate::download::Described;
 use crate::platform::{self, Outgoing, PollSlot, Url};
@@ -103,8 +103,8 @@ impl Endpoint<'_> {
     }
 
     async fn exchange(self, request: Outgoing, needs_token: bool) -> Result<Bytes, Error> {
-        let errand = Some(Errand { request, needs_token });
-        self.transport.exchange(errand, self.patience, self.reporter).await
+        let pending = Some(PendingRequest { request, needs_token });
+        self.transport.exchange(pending, self.patience, self.reporter).await
     }
 }
 

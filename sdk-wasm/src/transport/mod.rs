@@ -50,13 +50,13 @@ impl Backoff {
 enum Contact {
     Untried,
     /// Every request so far has failed, the last like this.
-    Failing(Setback),
+    Failing(TransientFailure),
     Made,
 }
 
 /// A request's failure that may pass.
 #[derive(Clone, Default)]
-struct Setback {
+struct TransientFailure {
     cause: String,
     /// Whether it was the app's token function that failed.
     is_token: bool,
@@ -65,7 +65,7 @@ struct Setback {
 }
 
 /// One request, which may take several attempts.
-struct Errand {
+struct PendingRequest {
     request: Outgoing,
     /// In a cohort the ticket is the credential, and a blob's name is its own. A token there would
     /// only reach a CDN's logs, and cost a browser a preflight for each URL.
@@ -159,7 +159,7 @@ impl Transport {
     pub async fn get(&self, url: Url, patience: Option<Duration>) -> Result<Bytes, Error> {
         let request =
             Outgoing { url, body: None, token: None, timeout: TRANSFER_TIMEOUT, silence: None };
-        self.exchange(Some(Errand { request, needs_token: true }), patience, None).await
+        self.exchange(Some(PendingRequest { request, needs_token: true }), patience, None).await
     }
 
     /// Gets a token if there is none, and retries as a request does.
@@ -173,34 +173,34 @@ impl Transport {
 
     /// The error to give if the server has failed every request, which points to a misconfiguration.
     pub(crate) fn never_reached(&self) -> Option<Error> {
-        let Contact::Failing(setback) = &*lock(&self.contact) else { return None };
-        Some(self.given_up(setback.clone()))
+        let Contact::Failing(failure) = &*lock(&self.contact) else { return None };
+        Some(self.given_up(failure.clone()))
     }
 
     pub(crate) fn unreachable(&self, cause: String) -> Error {
-        self.given_up(Setback { cause, ..Setback::default() })
+        self.given_up(TransientFailure { cause, ..TransientFailure::default() })
     }
 
-    fn given_up(&self, Setback { cause, is_token, .. }: Setback) -> Error {
+    fn given_up(&self, TransientFailure { cause, is_token, .. }: TransientFailure) -> Error {
         Error::Network { url: self.server.as_str().into(), cause, is_token }
     }
 
-    /// Without an errand, it only gets a token.
+    /// Without a request, it only gets a token.
     async fn exchange(
         &self,
-        errand: Option<Errand>,
+        pending: Option<PendingRequest>,
         patience: Option<Duration>,
         reporter: Option<&Reporter<'_>>,
     ) -> Result<Bytes, Error> {
         let (began, mut backoff) = (Instant::now(), Backoff::new());
         let (mut online_since, mut failed_before, mut reported) = (began, false, None);
         loop {
-            let setback = match self.attempt(errand.as_ref()).await? {
+            let failure = match self.attempt(pending.as_ref()).await? {
                 Ok(bytes) => {
                     reported.and(reporter).inspect(|reporter| reporter.resume());
                     return Ok(bytes);
                 }
-                Err(setback) => setback,
+                Err(failure) => failure,
             };
             if platform::is_offline() {
                 online_since = Instant::now();
@@ -211,20 +211,20 @@ impl Transport {
                     .never_reached()
                     .map(|_| FIRST_PATIENCE.saturating_sub(online_since.elapsed())),
             };
-            if left.is_some_and(|left| left <= setback.retry_after.unwrap_or_default()) {
-                return Err(self.given_up(setback));
+            if left.is_some_and(|left| left <= failure.retry_after.unwrap_or_default()) {
+                return Err(self.given_up(failure));
             }
-            let Setback { cause, retry_after, .. } = setback;
+            let TransientFailure { cause, retry_after, .. } = failure;
 
             // One lost request is not worth the app's notice.
-            let news = match retry_after {
+            let event = match retry_after {
                 Some(_) => Some(Progress::Held { cause: "server".into() }),
                 None => failed_before.then_some(Progress::Offline { cause }),
             };
-            if let (Some(reporter), Some(news)) = (reporter, news)
-                && reported.as_ref() != Some(&news)
+            if let (Some(reporter), Some(event)) = (reporter, event)
+                && reported.as_ref() != Some(&event)
             {
-                reporter.interrupt(reported.insert(news).clone());
+                reporter.interrupt(reported.insert(event).clone());
             }
             failed_before = true;
             if let Some(pause) = retry_after {
@@ -235,8 +235,11 @@ impl Transport {
     }
 
     /// The outer error is one that another attempt would meet again.
-    async fn attempt(&self, errand: Option<&Errand>) -> Result<Result<Bytes, Setback>, Error> {
-        let needs_token = self.token_source.is_some() && errand.is_none_or(|own| own.needs_token);
+    async fn attempt(
+        &self,
+        pending: Option<&PendingRequest>,
+    ) -> Result<Result<Bytes, TransientFailure>, Error> {
+        let needs_token = self.token_source.is_some() && pending.is_none_or(|own| own.needs_token);
         let mut token_renewed = false;
         loop {
             let token = match if needs_token { self.token().await } else { Ok(None) } {
@@ -246,7 +249,7 @@ impl Transport {
                 }
                 token => token?,
             };
-            let Some(Errand { request, .. }) = errand else { return Ok(Ok(Bytes::new())) };
+            let Some(PendingRequest { request, .. }) = pending else { return Ok(Ok(Bytes::new())) };
             let Incoming { status, headers: [retry_after, via, _], body } =
                 match self.send(Outgoing { token, ..request.clone() }).await? {
                     Ok(response) => response,
@@ -271,7 +274,7 @@ impl Transport {
                 200..300 => Ok(Ok(body)),
                 _ if may_pass => {
                     let cause = refusal(status, &body).to_string();
-                    Ok(Err(Setback { cause, is_token: false, retry_after }))
+                    Ok(Err(TransientFailure { cause, is_token: false, retry_after }))
                 }
                 _ => Err(refusal(status, &body)),
             };
@@ -279,15 +282,15 @@ impl Transport {
     }
 
     /// Notes a failure, which says nothing of the server if the device has no network.
-    fn failed(&self, cause: String, is_token: bool) -> Setback {
+    fn failed(&self, cause: String, is_token: bool) -> TransientFailure {
         *lock(&self.via) = None;
         let offline = platform::is_offline();
         let cause = if offline { "this device is offline".into() } else { cause };
-        let setback = Setback { cause, is_token: is_token && !offline, retry_after: None };
+        let failure = TransientFailure { cause, is_token: is_token && !offline, retry_after: None };
         if let contact @ (Contact::Untried | Contact::Failing(_)) = &mut *lock(&self.contact) {
-            *contact = if offline { Contact::Untried } else { Contact::Failing(setback.clone()) };
+            *contact = if offline { Contact::Untried } else { Contact::Failing(failure.clone()) };
         }
-        setback
+        failure
     }
 
     /// Only a download follows a redirect, since its hash vouches for it. The policy was chosen for

@@ -14,7 +14,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt};
 
 use super::network::{Event, Post};
-use super::{STEP_TIMEOUT, VISIT, World};
+use super::{SESSION_TIME, STEP_TIMEOUT, World};
 
 /// A dropout leaves just before a request to the route that its fault names, or just after.
 pub const FAULTS: [&str; 6] = [
@@ -49,7 +49,7 @@ impl<'a> Client<'a> {
         Self { world, index, fault, ticket: Ticket::random(&mut rng), rng }
     }
 
-    pub async fn visit(mut self) {
+    pub async fn run_session(mut self) {
         self.pause(STEP_TIMEOUT).await;
         let mut cohorts = 0;
         while cohorts < MOST_COHORTS {
@@ -97,7 +97,7 @@ impl<'a> Client<'a> {
     /// Keeps its place for some heartbeats, and gives the model of the last plan.
     async fn train(&mut self) -> Result<ModelInfo, Stop> {
         let mut beats = [0, 0, 1, 1, 2, 5][self.rng.random_range(0..6)];
-        while self.now() < VISIT {
+        while self.now() < SESSION_TIME {
             match self.post(None, &Request::CheckIn { schema: None }).await? {
                 Reply::Plan(plan) => {
                     self.pause(plan.heartbeat).await;
@@ -170,7 +170,7 @@ impl<'a> Client<'a> {
     async fn poll(&mut self, cohort: CohortId, step: Step) -> Result<Reply, Stop> {
         loop {
             match self.post(Some(cohort), &Request::Poll(step)).await? {
-                Reply::Pending { .. } if step == Step::Advertise && self.now() >= VISIT => {
+                Reply::Pending { .. } if step == Step::Advertise && self.now() >= SESSION_TIME => {
                     return Err(Stop::Gone);
                 }
                 Reply::Pending { .. } => {}

@@ -29,7 +29,7 @@ const RING_EVERY: u64 = 500;
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(40);
 /// Clients stop waiting for a cohort after this long.
-const VISIT: Duration = Duration::from_secs(120);
+const SESSION_TIME: Duration = Duration::from_secs(120);
 /// By then the last cohort has ended, its clients have heard so, and no timer is left.
 const HORIZON: Duration = Duration::from_secs(600);
 
@@ -72,17 +72,17 @@ fn simulate(seed: u64) -> Vec<&'static str> {
     let mut server = Server::new(&world, task, population, StdRng::from_rng(rng));
     // One corrupt upload ends a cohort, so a large one would never be summed.
     let frailty = [0.0, 0.1, 0.2, 0.4][rng.random_range(0..4)] * (8.0 / population as f64).min(1.0);
-    let mut visits: Vec<_> = (0..population)
+    let mut sessions: Vec<_> = (0..population)
         .map(|index| Client::new(&world, index, frailty, StdRng::from_rng(rng)))
-        .map(|client| Some(Box::pin(client.visit())))
+        .map(|client| Some(Box::pin(client.run_session())))
         .collect();
     (0..population)
         .for_each(|index| world.network.borrow_mut().after(Duration::ZERO, Event::Wake(index)));
 
     for _ in 0..1_000_000 {
         let Some(event) = world.network.borrow_mut().next(server.deadline()) else {
-            assert!(visits.iter().all(Option::is_none), "a client waits for nothing");
-            drop(visits);
+            assert!(sessions.iter().all(Option::is_none), "a client waits for nothing");
+            drop(sessions);
             let (network, ledger) = (world.network.borrow(), world.ledger.borrow());
             ledger.close();
             return network.faults.iter().chain(&ledger.seen).copied().collect();
@@ -90,7 +90,7 @@ fn simulate(seed: u64) -> Vec<&'static str> {
         assert!(world.network.borrow().now < HORIZON, "the schedule does not end");
         if let Event::Wake(index) = event {
             let context = &mut Context::from_waker(Waker::noop());
-            visits[index].take_if(|visit| visit.as_mut().poll(context).is_ready());
+            sessions[index].take_if(|session| session.as_mut().poll(context).is_ready());
         } else {
             server.handle(event);
         }

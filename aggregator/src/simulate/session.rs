@@ -1,4 +1,4 @@
-//! One simulated client's visit. It takes a place and a version at once, and trains when told to.
+//! One simulated client's session. It takes a place and a version at once, and trains when told to.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::optimizer::StepError;
 /// the upload.
 type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
 
-pub struct Visit {
+pub struct Session {
     has_version: Option<oneshot::Receiver<()>>,
     /// Also gives what its features are multiplied by.
     go: oneshot::Sender<(Leaves, f32)>,
@@ -24,12 +24,12 @@ pub struct Visit {
     running: JoinHandle<Result<()>>,
 }
 
-/// Whether the visit failed because its client's training diverged, which leaves a round short.
+/// Whether the session failed because its client's training diverged, which leaves a round short.
 pub fn has_diverged(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &covey_sdk::Error| error.code() == "diverged")
 }
 
-pub struct Visitor {
+pub struct SessionSetup {
     pub client: Client,
     pub task: String,
     pub schema: Option<String>,
@@ -39,9 +39,9 @@ pub struct Visitor {
     pub index: usize,
 }
 
-impl Visit {
-    pub fn begin(visitor: Visitor) -> Self {
-        let Visitor { client, task, schema, shuffle_seed, population, index } = visitor;
+impl Session {
+    pub fn begin(setup: SessionSetup) -> Self {
+        let SessionSetup { client, task, schema, shuffle_seed, population, index } = setup;
         let ((downloaded, has_version), (go, told)) = (oneshot::channel(), oneshot::channel());
         let (stop, registration) = AbortHandle::new_pair();
         let own_stop = stop.clone();
@@ -115,7 +115,7 @@ impl Visit {
         scale: f32,
         leaves: impl Fn(u32, u32) -> bool + Send + 'static,
     ) -> Result<()> {
-        // A visit that has failed gives its cause below.
+        // A session that has failed gives its cause below.
         _ = self.go.send((Box::new(leaves), scale));
         self.running.await?
     }

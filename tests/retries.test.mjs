@@ -1,4 +1,4 @@
-/** When a client goes on through a setback, and when it gives up. */
+/** When a client goes on after a failure, and when it gives up. */
 
 import assert from "node:assert/strict";
 import { once } from "node:events";

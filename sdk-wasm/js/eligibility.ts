@@ -8,7 +8,7 @@ export function savesData(): boolean {
   return navigator?.connection?.saveData === true;
 }
 
-export interface GateRules {
+export interface EligibilityRules {
   ignoreSaveData: boolean;
   /** Whether the call takes turns with other tabs. */
   takesTurns: boolean;
@@ -19,13 +19,13 @@ export interface GateRules {
 type Ask = (about: "mayTrain" | "echo" | "takeTurn" | "releaseTurn") => Promise<unknown>;
 
 /** Serves one `train`, `evaluate` or `report` call. */
-export class Gate {
-  readonly #rules: GateRules;
+export class Eligibility {
+  readonly #rules: EligibilityRules;
   readonly #ask: Ask;
   /** As the page last said. */
   #turn: TurnState | undefined;
 
-  constructor(rules: GateRules, ask: Ask) {
+  constructor(rules: EligibilityRules, ask: Ask) {
     this.#rules = rules;
     // A question fails only once the call has been stopped.
     this.#ask = (about) => ask(about).catch(() => undefined);

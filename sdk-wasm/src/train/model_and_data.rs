@@ -38,7 +38,7 @@ impl<F: FnOnce(Wanted) -> R, R: Future<Output = Result<Dataset, Error>>> Source 
 }
 
 /// Keeps what is worth keeping between rounds. Its futures may be dropped at any await.
-pub(super) struct Materials<'a, S: Source> {
+pub(super) struct ModelAndData<'a, S: Source> {
     pub client: &'a Client,
     pub endpoint: Endpoint<'a>,
     source: Option<S>,
@@ -49,13 +49,13 @@ pub(super) struct Materials<'a, S: Source> {
     loaded: Option<Loaded>,
 }
 
-impl<S: Source> Drop for Materials<'_, S> {
+impl<S: Source> Drop for ModelAndData<'_, S> {
     fn drop(&mut self) {
         self.client.remember(self.endpoint.task, |memory| memory.loaded = self.loaded.take());
     }
 }
 
-impl<'a, S: Source> Materials<'a, S> {
+impl<'a, S: Source> ModelAndData<'a, S> {
     pub fn new(client: &'a Client, endpoint: Endpoint<'a>, source: S) -> Self {
         let loaded = client.remember(endpoint.task, |memory| memory.loaded.take());
         Self {

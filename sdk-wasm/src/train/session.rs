@@ -1,4 +1,4 @@
-//! The loop of a visit: pass the gate, get a place, do the work, and sit in a cohort.
+//! The loop of a session: wait until eligible, get a place, do the work, and join a cohort.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -16,32 +16,32 @@ use rand::rngs::SysRng;
 use super::budget::Budget;
 use super::cohort::Member;
 use super::device::Device;
-use super::materials::Source;
+use super::model_and_data::Source;
 use super::place::Place;
 use super::wait::Wait;
 use super::work::Work;
 use super::{Exit, TrainOptions};
-use crate::platform::{Gate, sleep, within};
+use crate::platform::{Eligibility, sleep, within};
 use crate::progress::Reporter;
 use crate::transport::{Backoff, Endpoint};
 use crate::{Client, Error, Progress};
 
-/// How often the gate is asked while it holds the client back, and while it does not.
+/// How often eligibility is checked while the client is held back, and while it is not.
 const WHILE_HELD: Duration = Duration::from_millis(250);
 const WHILE_TRAINING: Duration = Duration::from_millis(500);
 /// Uploads that cost privacy and count in no round. Whatever fails the cohorts could else use up
 /// a client's whole budget.
 const MOST_PAID_FAILURES: u32 = 2;
 
-pub(super) struct Visit<'a, S: Source> {
+pub(super) struct Session<'a, S: Source> {
     client: &'a Client,
     endpoint: Endpoint<'a>,
     options: &'a TrainOptions,
     pub work: Work<'a, S>,
-    gate: Option<&'a Gate>,
+    eligibility: Option<&'a Eligibility>,
     device: Device<'a>,
     reporter: &'a Reporter<'a>,
-    /// Whether the gate has let the client try the server.
+    /// Whether the client has been eligible to try the server.
     pub has_tried: bool,
     /// Whether the aggregator may know the ticket.
     checked_in: bool,
@@ -61,13 +61,13 @@ fn new_ticket() -> Ticket {
     Ticket::random(&mut UnwrapErr(SysRng))
 }
 
-impl<'a, S: Source> Visit<'a, S> {
+impl<'a, S: Source> Session<'a, S> {
     pub fn new(
         device: Device<'a>,
         endpoint: Endpoint<'a>,
         options: &'a TrainOptions,
         work: Work<'a, S>,
-        gate: Option<&'a Gate>,
+        eligibility: Option<&'a Eligibility>,
         reporter: &'a Reporter<'a>,
     ) -> Self {
         Self {
@@ -75,7 +75,7 @@ impl<'a, S: Source> Visit<'a, S> {
             endpoint,
             options,
             work,
-            gate,
+            eligibility,
             device,
             reporter,
             has_tried: false,
@@ -119,7 +119,7 @@ impl<'a, S: Source> Visit<'a, S> {
         Ok(())
     }
 
-    /// Tells the app that its work went into no round, and ends the visit if it may not try again.
+    /// Tells the app that its work went into no round, and ends the session if it may not try again.
     async fn miss(&mut self, cause: String) -> Result<(), Exit> {
         self.reporter.report(Progress::Missed { cause }).await;
         if self.paid_failures >= MOST_PAID_FAILURES {
@@ -149,10 +149,10 @@ impl<'a, S: Source> Visit<'a, S> {
         }
         // The app has no say once the cohort is sealed: leaving then would cost the others.
         let (cohort, secrets, roster, encoding) = loop {
-            self.pass_gate().await?;
+            self.wait_until_eligible().await?;
             self.take_over().await?;
             self.await_last_upload().await?;
-            let ineligible = until_ineligible(self.gate);
+            let ineligible = until_ineligible(self.eligibility);
             let joined = match select(pin!(self.join()), pin!(ineligible)).await {
                 Either::Left((joined, _)) => Some(joined),
                 Either::Right(_) => None,
@@ -175,7 +175,7 @@ impl<'a, S: Source> Visit<'a, S> {
         // The aggregator knows by their dedup tags who has evaluated or reported.
         let device = self.work.may_count_twice().then_some(self.device);
         let outcome = member
-            .aggregate(secrets, &roster, budget, input, self.reporter, (self.gate, device))
+            .aggregate(secrets, &roster, budget, input, self.reporter, (self.eligibility, device))
             .await;
         let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
         self.paid_failures +=
@@ -183,7 +183,9 @@ impl<'a, S: Source> Visit<'a, S> {
         let outcome = self.confirm(&member, outcome)?;
         if !member.has_uploaded {
             self.leave(false).await;
-        } else if let Some(device) = device.filter(|_| self.gate.is_none_or(Gate::has_turn)) {
+        } else if let Some(device) =
+            device.filter(|_| self.eligibility.is_none_or(Eligibility::has_turn))
+        {
             device.note_upload(None).await;
         }
         (self.ticket, self.checked_in) = (new_ticket(), false);
@@ -192,14 +194,14 @@ impl<'a, S: Source> Visit<'a, S> {
 
     /// Returns once the client has leave to go on, and a token, by which it knows whose records
     /// are its own.
-    async fn pass_gate(&mut self) -> Result<(), Exit> {
-        let (gate, endpoint, reporter) = (self.gate, self.endpoint, self.reporter);
+    async fn wait_until_eligible(&mut self) -> Result<(), Exit> {
+        let (eligibility, endpoint, reporter) = (self.eligibility, self.endpoint, self.reporter);
         let has_tried = &mut self.has_tried;
         let wait = async {
             let mut reported = String::new();
             loop {
-                let cause = match gate {
-                    Some(gate) => gate.hold(true).await,
+                let cause = match eligibility {
+                    Some(eligibility) => eligibility.hold(true).await,
                     None => None,
                 };
                 let cause = match cause {
@@ -208,7 +210,7 @@ impl<'a, S: Source> Visit<'a, S> {
                     None => {
                         *has_tried = true;
                         endpoint.authenticate().await?;
-                        if takes_turn(gate).await {
+                        if takes_turn(eligibility).await {
                             return Ok(());
                         }
                         "other-tab".into()
@@ -227,7 +229,7 @@ impl<'a, S: Source> Visit<'a, S> {
     /// Gives up the place of a page that was closed, left or frozen while it had one. The
     /// aggregator would keep this client out until that place expired.
     async fn take_over(&mut self) -> Result<(), Exit> {
-        if self.checked_in || !self.gate.is_some_and(Gate::is_alone) {
+        if self.checked_in || !self.eligibility.is_some_and(Eligibility::is_alone) {
             return Ok(());
         }
         let last = self.device.last_ticket(self.work.name()).await;
@@ -289,7 +291,7 @@ impl<'a, S: Source> Visit<'a, S> {
 
     /// Leaves the next call no ticket to give up, unless the aggregator may still know this one.
     pub async fn end(&self) {
-        if !self.checked_in && self.gate.is_some_and(Gate::is_alone) {
+        if !self.checked_in && self.eligibility.is_some_and(Eligibility::is_alone) {
             self.device.note_ticket(self.work.name(), None).await;
         }
     }
@@ -299,7 +301,7 @@ impl<'a, S: Source> Visit<'a, S> {
         (self.ticket, self.checked_in) = (new_ticket(), false);
     }
 
-    /// If the outcome is out of reach, the next visit asks for it before it joins another cohort.
+    /// If the outcome is out of reach, the next session asks for it before it joins another cohort.
     fn confirm(
         &self,
         member: &Member<'_>,
@@ -352,30 +354,30 @@ impl<'a, S: Source> Visit<'a, S> {
                 continue;
             }
             let training = self.work.prepare(&reply, self.reporter);
-            let news = match select(pin!(training), pin!(place.heartbeat(&reply, pace))).await {
+            let newer = match select(pin!(training), pin!(place.heartbeat(&reply, pace))).await {
                 Either::Left((trained, _)) => trained.map(|()| None),
-                Either::Right((news, _)) => news.map(Some),
+                Either::Right((newer, _)) => newer.map(Some),
             };
-            let Some(news) = news? else { return Ok(()) };
-            if !matches!(news, Reply::Closed { .. }) {
+            let Some(newer) = newer? else { return Ok(()) };
+            if !matches!(newer, Reply::Closed { .. }) {
                 self.miss("the task moved on before this client had finished".into()).await?;
             }
-            reply = news;
+            reply = newer;
         }
     }
 }
 
-async fn takes_turn(gate: Option<&Gate>) -> bool {
-    let Some(gate) = gate else { return true };
-    gate.take_turn().await
+async fn takes_turn(eligibility: Option<&Eligibility>) -> bool {
+    let Some(eligibility) = eligibility else { return true };
+    eligibility.take_turn().await
 }
 
-/// Returns once the gate no longer lets the client train.
-async fn until_ineligible(gate: Option<&Gate>) {
-    let Some(gate) = gate else { return std::future::pending().await };
+/// Returns once the client is no longer eligible to train.
+async fn until_ineligible(eligibility: Option<&Eligibility>) {
+    let Some(eligibility) = eligibility else { return std::future::pending().await };
     loop {
         sleep(WHILE_TRAINING).await;
-        if gate.hold(false).await.is_some() || !gate.take_turn().await {
+        if eligibility.hold(false).await.is_some() || !eligibility.take_turn().await {
             return;
         }
     }
