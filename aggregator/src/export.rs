@@ -42,13 +42,13 @@ impl Format {
     /// An ONNX file also carries `data`, `training` and `version`.
     pub fn write(
         self,
-        skeleton: &[u8],
+        graph_blob: &[u8],
         blob: &[u8],
         data: &Data,
         training: Option<&Training>,
         version: u32,
     ) -> Result<Vec<u8>> {
-        let (graph, weights) = (Graph::from_skeleton(skeleton)?, weights::from_bytes(blob));
+        let (graph, weights) = (Graph::from_bytes(graph_blob)?, weights::from_bytes(blob));
         match self {
             Self::Onnx => {
                 let data = data.to_json();

@@ -36,8 +36,8 @@ async fn run(path: &Path, file: &[u8], job: Job) -> Result<Value, Error> {
     let mut beside =
         |name: &str| std::fs::read(path.with_file_name(name)).map_err(|e| e.to_string());
     let read = Graph::from_onnx_with(file, &mut beside)?.train_only(&job.trainable)?;
-    // What a client trains on has been through a skeleton.
-    let (graph, initial) = (Graph::from_skeleton(&read.skeleton())?, read.initial_weights());
+    // What a client trains on has been stored and read back.
+    let (graph, initial) = (Graph::from_bytes(&read.to_bytes())?, read.initial_weights());
     let names = graph.inputs().iter().map(|port| port.name.clone());
     let data = Dataset {
         inputs: names.zip(job.inputs.into_iter().map(Values::F32)).collect(),

@@ -4,7 +4,7 @@ python export.py        writes 2nn.onnx beside this script
 python export.py cnn    writes cnn.onnx, and likewise linear
 
 cnn.skeleton is the CNN without its weights, for benchmarks that have no PyTorch.
-engine/examples/skeleton.rs makes it from cnn.onnx.
+engine/examples/strip_weights.rs makes it from cnn.onnx.
 """
 
 import argparse

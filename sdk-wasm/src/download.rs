@@ -183,7 +183,7 @@ impl Client {
                     (self.blob(endpoint, info.graph), self.blob(endpoint, info.data));
                 let (graph, data, weights) = try_join3(graph, data, weights).await?;
                 let data = note(info.data, data);
-                let graph = Graph::from_skeleton(&note(info.graph, graph))?.with_local()?;
+                let graph = Graph::from_bytes(&note(info.graph, graph))?.with_local()?;
                 let model = LocalModel::new(graph, self.backend).await?;
                 (empty.insert(Loaded { model, data, tables: None, digests }), weights)
             }

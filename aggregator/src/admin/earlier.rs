@@ -68,11 +68,11 @@ async fn began_with(store: &Store, setup: &Setup, files: ModelFiles) -> Result<b
         return Ok(false);
     }
     let had_weights = known.iter().any(|file| file.weights == setup.first.weights);
-    let skeleton = store.blob(setup.name(), setup.first.graph).await?;
+    let graph_blob = store.blob(setup.name(), setup.first.graph).await?;
     let first = store.blob(setup.name(), setup.first.weights).await?;
     compute(move || {
         let Ok(fresh) = files.graph() else { return Ok(had_weights) };
-        let stored = Graph::from_skeleton(&skeleton.bytes)?;
+        let stored = Graph::from_bytes(&graph_blob.bytes)?;
         let state = stored.state(&weights::from_bytes(&first.bytes))?;
         let mut state: HashMap<_, _> =
             state.into_iter().map(|one| (one.name, one.values)).collect();

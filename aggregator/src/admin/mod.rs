@@ -148,9 +148,9 @@ pub async fn push(
     notes: Notes,
     if_version: Option<u32>,
 ) -> Result<u32, Refusal> {
-    let skeleton = graph_for_push(store, setup, &model).await?;
+    let graph_blob = graph_for_push(store, setup, &model).await?;
     let weights = compute(move || {
-        let weights = import::weights(&model, &Graph::from_skeleton(&skeleton.bytes)?)?;
+        let weights = import::weights(&model, &Graph::from_bytes(&graph_blob.bytes)?)?;
         Ok((Blob::new(weights::to_bytes(&weights)), model.data()))
     });
     let (weights, stated) = weights.await?;
@@ -259,5 +259,5 @@ async fn has_graph(store: &Store, setup: &Setup, graph: &Blob) -> Result<bool, R
     }
     // A later release may write the same graph in other bytes.
     let (stored, graph) = (store.blob(setup.name(), setup.first.graph).await?, graph.clone());
-    compute(move || Ok(Graph::from_skeleton(&stored.bytes)?.skeleton() == graph.bytes)).await
+    compute(move || Ok(Graph::from_bytes(&stored.bytes)?.to_bytes() == graph.bytes)).await
 }

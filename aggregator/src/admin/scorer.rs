@@ -100,10 +100,10 @@ async fn score(
     let prepared = match prepared.take().filter(|prepared| prepared.made_from == made_from) {
         Some(fitting) => prepared.insert(fitting).clone(),
         None => {
-            let skeleton = blob(made_from.0).await?;
+            let graph_blob = blob(made_from.0).await?;
             let test = TestSet(blob(made_from.1).await?);
             let read = compute(move || {
-                let terms = Terms::of(&made_from.2, Graph::from_skeleton(&skeleton.bytes)?)?;
+                let terms = Terms::of(&made_from.2, Graph::from_bytes(&graph_blob.bytes)?)?;
                 Ok(PreparedTest { examples: test.examples(&terms)?, terms, made_from })
             });
             match read.await {

@@ -56,7 +56,7 @@ pub struct Submission {
 /// What a task has, as far as a submission does not replace it.
 pub(super) struct Kept {
     settings: Task,
-    /// The skeleton and the weights that its run began with.
+    /// The graph and the weights that its run began with.
     model: Option<(Bytes, Bytes)>,
     test: Option<TestSet>,
 }
@@ -107,11 +107,10 @@ impl Submission {
         }
         let (graph, source) = match (&self.model, kept_model) {
             (Some(files), _) => (files.graph().context("`model`")?, Digest::of(&files.bytes)),
-            (None, Some((skeleton, first))) => {
+            (None, Some((graph_blob, first))) => {
                 // The way through a file thaws what was frozen.
-                let onnx =
-                    Graph::from_skeleton(&skeleton)?.to_onnx(&weights::from_bytes(&first))?;
-                (Graph::from_onnx(&onnx)?, Digest::of(&skeleton))
+                let onnx = Graph::from_bytes(&graph_blob)?.to_onnx(&weights::from_bytes(&first))?;
+                (Graph::from_onnx(&onnx)?, Digest::of(&graph_blob))
             }
             (None, None) => {
                 bail!("the server reads no path: send {:?} as the part `model`", task.model)

@@ -126,7 +126,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             32 => size_of_val(graph.initial_weights()),
             bits => shape.quantize(graph.initial_weights(), bits).len(),
         },
-        graph_bytes: graph.skeleton().len(),
+        graph_bytes: graph.to_bytes().len(),
         privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
         elsewhere: Elsewhere::new(task, calibration),
         task,

@@ -147,11 +147,11 @@ impl Coordinator {
         if let Some((_, scoring)) = last.filter(|(graph, _)| *graph == model.graph) {
             return Ok(scoring);
         }
-        let skeleton = self.cluster.store.blob(self.stored.name(), model.graph).await?;
+        let graph_blob = self.cluster.store.blob(self.stored.name(), model.graph).await?;
         let task = self.stored.task.clone();
         let work = tokio::task::spawn_blocking(move || {
             let options = covey_sdk::fit_options(&task.train, 0)?;
-            covey_sdk::scoring(&Graph::from_skeleton(&skeleton.bytes)?, &options, bins)
+            covey_sdk::scoring(&Graph::from_bytes(&graph_blob.bytes)?, &options, bins)
         });
         let scoring = work.await.expect("reading a graph does not panic").map_err(|error| {
             let version = model.version;

@@ -48,7 +48,7 @@ impl Proposal {
     pub fn new(file: &TaskFile, provenance: Provenance) -> Self {
         Self {
             task: file.task.clone(),
-            graph: Blob::new(file.graph.skeleton()),
+            graph: Blob::new(file.graph.to_bytes()),
             shape: shape_of(&file.graph),
             weights: Blob::new(weights::to_bytes(file.graph.initial_weights())),
             scale: Scale::FIRST,

@@ -128,9 +128,9 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
     );
 
     let trained = roles.iter().filter(|(_, role)| *role != Role::Buffer).map(|pair| &pair.0[..]);
-    let (doubted, mut sure): (Vec<&str>, Vec<&str>) =
+    let (uncertain, mut sure): (Vec<&str>, Vec<&str>) =
         trained.partition(|name| unsure.contains(name));
-    if !doubted.iter().any(|name| name.contains(VARIABLE)) {
+    if !uncertain.iter().any(|name| name.contains(VARIABLE)) {
         sure.iter_mut()
             .filter(|name| name.contains(VARIABLE))
             .for_each(|name| *name = "*ReadVariableOp*");
@@ -143,7 +143,7 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
         "the file does not say whether {{}} are parameters, or constants such as those of a \
          folded BatchNorm; list what should train in `trainable`, or \"*\" for all{line}"
     );
-    // `trainable` lifts both doubts, so one refusal tells of both.
+    // `trainable` lifts both uncertainties, so one refusal tells of both.
     let mut places =
         if model.producer_name == "tf2onnx" { unbiased(graph, &stored) } else { Vec::new() };
     if !places.is_empty() {
@@ -152,14 +152,14 @@ pub fn judge(model: &proto::Model, roles: &mut Roles, findings: &mut Findings) {
             beta_initializer), or if it has use_bias=False, say what trains in `trainable`, or \
             \"*\" for all";
         let layers: Vec<&str> = places.iter().map(|place| &place.1[..]).collect();
-        text = match doubted.is_empty() {
+        text = match uncertain.is_empty() {
             true => NO_BIAS.into(),
             false => {
-                refusals::about(NO_BIAS, &layers) + ". Also, " + &refusals::about(&text, &doubted)
+                refusals::about(NO_BIAS, &layers) + ". Also, " + &refusals::about(&text, &uncertain)
             }
         };
     }
-    places.extend(doubted.iter().map(|&name| (name, name.into())));
+    places.extend(uncertain.iter().map(|&name| (name, name.into())));
     findings.refuse(When::Unchosen, &places, &text);
     if model.producer_name == "tf2onnx" {
         let lost = "TensorFlow's export leaves out dropout and regularizers, so Covey has none.";

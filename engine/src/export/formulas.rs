@@ -1,7 +1,7 @@
 //! Corrects the formulas in which PyTorch's exporters give another result than PyTorch does.
 //!
 //! The corrections are made of ONNX's own operators, so any runtime that is given a saved model
-//! computes the same. They go by a formula's form, so they also reach a skeleton that was stored
+//! computes the same. They go by a formula's form, so they also reach a graph that was stored
 //! without them, and they leave a corrected graph as it is.
 
 use std::collections::HashMap;

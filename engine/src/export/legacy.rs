@@ -63,12 +63,13 @@ pub fn roles(graph: &mut proto::Graph, findings: &mut Findings) -> Result<Roles>
     roles.extend(ties.into_iter().filter(|(name, _)| !stored.contains(name.as_str())));
 
     check_input_scales(graph, &trained, findings);
-    let doubt = "The file does not tell parameters from buffers. Covey";
+    let warning = "The file does not tell parameters from buffers. Covey";
     let advice = format!("To be sure, export with {EXPORT_LINE}.");
-    findings.warn(&trained, &format!("{doubt} trains {{}}; freeze any that is a buffer. {advice}"));
+    findings
+        .warn(&trained, &format!("{warning} trains {{}}; freeze any that is a buffer. {advice}"));
     findings.warn(
         &fixed,
-        &format!("{doubt} takes {{}} for buffers, and does not train them. {advice}"),
+        &format!("{warning} takes {{}} for buffers, and does not train them. {advice}"),
     );
     let has_dropout = graph.node.iter().any(|node| node.op_type == "Dropout");
     let dropout = if has_dropout { "" } else { "dropout, " };

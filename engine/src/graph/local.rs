@@ -10,7 +10,7 @@ use crate::onnx::roles;
 
 impl Graph {
     /// Freezes the matching parameters, as [`Graph::freeze`] does, and marks them as local. So
-    /// they are not among the flat weights, and the skeleton has their initial values.
+    /// they are not among the flat weights, and the stored graph has their initial values.
     pub fn set_aside(&self, patterns: &[String]) -> Result<Self, Error> {
         if patterns.is_empty() {
             return Ok(self.clone());

@@ -1,6 +1,5 @@
 //! A validated model: what it takes, gives and trains, and its way to and from ONNX files.
 
-mod doubts;
 mod freeze;
 mod local;
 mod meaning;
@@ -9,6 +8,7 @@ mod ranges;
 mod refusals;
 mod state;
 mod tables;
+mod warnings;
 
 use std::fmt;
 use std::ops::Range;
@@ -101,13 +101,15 @@ impl Graph {
         Self::new(model, &|_| false, true, warnings)
     }
 
-    /// Reads what [`Graph::skeleton`] wrote. The initial weights are zeros.
-    pub fn from_skeleton(bytes: &[u8]) -> Result<Self, Error> {
+    /// Reads what [`Graph::to_bytes`] wrote. The initial weights are zeros.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let mut model = decode(bytes)?;
-        external::inline(&mut model.graph, &mut |_| Err("a skeleton has no other files".into()))?;
+        external::inline(&mut model.graph, &mut |_| {
+            Err("a stored graph has no other files".into())
+        })?;
         ensure!(
             roles::are_written(&model.graph),
-            "it is not a skeleton from this version of Covey"
+            "it is not a stored graph from this version of Covey"
         );
         let has_values =
             |one: &proto::Tensor| !one.raw_data.is_empty() || !one.float_data.is_empty();
@@ -135,7 +137,8 @@ impl Graph {
             }
         }
         // Freezing makes a graph anew, with the warnings that it had.
-        warnings.extend(doubts::baked_batch(&ports).filter(|doubt| !warnings.contains(doubt)));
+        warnings
+            .extend(warnings::baked_batch(&ports).filter(|warning| !warnings.contains(warning)));
         let count = source.parameters.last().map_or(0, |last| last.range.end);
         let weights = taken.unwrap_or_else(|| vec![0.0; count]);
         Ok(Self(Arc::new(Inner { source, ports, weights, warnings })))
@@ -144,7 +147,7 @@ impl Graph {
     /// The model without the values of its parameters, and without the exporter's notes on where
     /// each node came from. Frozen tensors keep their values. The same model always gives the
     /// same bytes.
-    pub fn skeleton(&self) -> Vec<u8> {
+    pub fn to_bytes(&self) -> Vec<u8> {
         self.0.source.model.encode_to_vec()
     }
 

@@ -6,7 +6,7 @@
 use super::proto::{self, Entry};
 
 const PREFIX: &str = "covey.refusal.";
-/// Says that `trainable` chose the parameters of this skeleton.
+/// Says that `trainable` chose the parameters of this stored graph.
 pub const CHOSEN: &str = "covey.chosen";
 /// Each is judged by a pass over the graph, and an export has at most one for each cause.
 const MOST: usize = 32;

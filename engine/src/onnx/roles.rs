@@ -1,6 +1,6 @@
 //! What each named tensor is to training, which Covey works out once and writes into the model.
 //!
-//! A skeleton and a saved model carry these entries, so neither is judged again by its exporter.
+//! A stored graph and a saved model carry these entries, so neither is judged again by its exporter.
 
 use std::collections::{HashMap, HashSet};
 

@@ -16,7 +16,7 @@ fn tensors<'a>(
     })
 }
 
-/// Moves the parameters' values out of the graph, which leaves its skeleton.
+/// Moves the parameters' values out of the graph, which is stored without them.
 pub fn take(graph: &mut proto::Graph, parameters: &[Parameter]) -> Result<Vec<f32>> {
     let mut weights = Vec::new();
     for (tensor, _) in tensors(graph, parameters) {

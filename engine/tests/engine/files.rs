@@ -21,16 +21,16 @@ fn the_example_model_is_described() {
     let first = &graph.parameters()[0];
     assert_eq!((&first.name[..], &first.shape[..]), ("0.weight", &[200, 784][..]));
     assert_eq!(first.range, 0..156_800);
-    assert!(graph.skeleton().len() < 2000);
+    assert!(graph.to_bytes().len() < 2000);
 }
 
 #[test]
-fn a_skeleton_and_weights_make_the_same_model() {
+fn a_stored_graph_and_weights_make_the_same_model() {
     for name in ["external", "conv", "elementwise", "handwritten"] {
         let Case { graph, data, options, expected } = case(name);
-        let bare = Graph::from_skeleton(&graph.skeleton()).unwrap();
+        let bare = Graph::from_bytes(&graph.to_bytes()).unwrap();
         assert_eq!(bare.parameters(), graph.parameters());
-        assert!(!String::from_utf8_lossy(&graph.skeleton()).contains("pkg.torch.onnx"));
+        assert!(!String::from_utf8_lossy(&graph.to_bytes()).contains("pkg.torch.onnx"));
         assert_eq!(bare.initial_weights(), vec![0.0; graph.parameter_count()]);
 
         let whole = Graph::from_onnx(&bare.to_onnx(graph.initial_weights()).unwrap()).unwrap();
@@ -40,8 +40,8 @@ fn a_skeleton_and_weights_make_the_same_model() {
         let (_, trained) = train(&mut model, &data, &options);
         let saved = Graph::from_onnx(&whole.to_onnx(&trained).unwrap()).unwrap();
         assert_eq!(saved.initial_weights(), trained);
-        assert_eq!(saved.skeleton(), graph.skeleton());
-        assert!(matches!(Graph::from_onnx(&graph.skeleton()), Err(Error::InvalidModel(_))));
+        assert_eq!(saved.to_bytes(), graph.to_bytes());
+        assert!(matches!(Graph::from_onnx(&graph.to_bytes()), Err(Error::InvalidModel(_))));
         assert!(matches!(graph.to_onnx(&[]), Err(Error::InvalidData(_))));
     }
 }
@@ -118,7 +118,7 @@ fn the_state_has_ties_buffers_and_counters() {
 
 #[test]
 fn the_other_examples_are_ready_to_train() {
-    let cnn = Graph::from_skeleton(&read("../../../examples/mnist/cnn.skeleton")).unwrap();
+    let cnn = Graph::from_bytes(&read("../../../examples/mnist/cnn.skeleton")).unwrap();
     assert_eq!(cnn.parameter_count(), 1_663_370);
     let transformer = graph("../../../examples/transformer/transformer");
     assert_eq!(transformer.outputs()[0].row_shape, [32, 256]);
@@ -145,7 +145,7 @@ fn mutated_files_never_panic_or_take_much_memory() {
     let (mut accepted, mut refused) = (0, 0);
     for name in CASES {
         let Case { graph, data, options, .. } = case(name);
-        let originals = [read(&format!("{name}.onnx")), graph.skeleton()];
+        let originals = [read(&format!("{name}.onnx")), graph.to_bytes()];
         let external =
             std::fs::read(folder().join(format!("{name}.onnx.data"))).unwrap_or_default();
         for round in 0..rounds {
@@ -156,7 +156,7 @@ fn mutated_files_never_panic_or_take_much_memory() {
             let used = allocation_counter::measure(|| {
                 let loaded = match round % 2 {
                     0 => Graph::from_onnx_with(&bytes, &mut |_| Ok(external.clone())),
-                    _ => Graph::from_skeleton(&bytes),
+                    _ => Graph::from_bytes(&bytes),
                 };
                 let Ok(graph) = loaded else { return refused += 1 };
                 accepted += 1;

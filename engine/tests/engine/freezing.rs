@@ -10,12 +10,12 @@ fn freeze(graph: &Graph, patterns: &[&str]) -> Result<Graph, Error> {
 }
 
 #[test]
-fn a_frozen_skeleton_trains_as_pytorch_does() {
+fn a_stored_frozen_graph_trains_as_pytorch_does() {
     for name in ["residual_frozen", "adamw_frozen"] {
         let Case { graph: whole, data, options, expected } = case(name);
         let frozen = whole.freeze(&options.freeze).unwrap();
-        let bare = Graph::from_skeleton(&frozen.skeleton()).unwrap();
-        assert_eq!((bare.skeleton(), bare.frozen()), (frozen.skeleton(), frozen.frozen()));
+        let bare = Graph::from_bytes(&frozen.to_bytes()).unwrap();
+        assert_eq!((bare.to_bytes(), bare.frozen()), (frozen.to_bytes(), frozen.frozen()));
         let held: usize =
             bare.frozen().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
         assert!(held > 0 && held + bare.parameter_count() == whole.parameter_count());
@@ -39,7 +39,7 @@ fn a_frozen_skeleton_trains_as_pytorch_does() {
                 );
             }
             let saved = Graph::from_onnx(&bare.to_onnx(&weights).unwrap()).unwrap();
-            assert_eq!(saved.skeleton(), whole.skeleton());
+            assert_eq!(saved.to_bytes(), whole.to_bytes());
         }
     }
 }
@@ -65,7 +65,7 @@ fn patterns_match_names_modules_and_tied_names() {
         assert!(matches!(&error, Error::InvalidOptions(why) if why.contains(cause)), "{error}");
     }
     let once = freeze(&residual, &["body"]).unwrap();
-    assert_eq!(freeze(&once, &["body"]).unwrap().skeleton(), once.skeleton());
+    assert_eq!(freeze(&once, &["body"]).unwrap().to_bytes(), once.to_bytes());
 }
 
 #[test]
@@ -75,8 +75,8 @@ fn trainable_is_the_opposite_of_freeze() {
         residual.train_only(&Vec::from_iter(patterns.iter().map(|&one| one.into())))
     };
     let others = freeze(&residual, &["b*"]).unwrap();
-    assert_eq!(only(&["head"]).unwrap().skeleton(), others.skeleton());
-    assert_eq!(only(&[]).unwrap().skeleton(), residual.skeleton());
+    assert_eq!(only(&["head"]).unwrap().to_bytes(), others.to_bytes());
+    assert_eq!(only(&[]).unwrap().to_bytes(), residual.to_bytes());
     let tied = graph("decoder").train_only(&["words".into()]).unwrap();
     assert_eq!(Vec::from_iter(tied.parameters().iter().map(|one| &one.name)), ["head.weight"]);
     for (pattern, cause) in
@@ -102,11 +102,11 @@ fn freezing_in_the_options_lasts_for_one_fit() {
 }
 
 #[test]
-fn what_is_set_aside_trains_again_from_the_skeleton_and_is_not_pulled() {
+fn what_is_set_aside_trains_again_from_the_stored_graph_and_is_not_pulled() {
     let Case { graph: whole, data, options, expected } = case("residual");
     let aside = whole.set_aside(&["head".into()]).unwrap();
     assert!(aside.parameters().iter().all(|one| !one.name.starts_with("head.")));
-    let own = Graph::from_skeleton(&aside.skeleton()).unwrap().with_local().unwrap();
+    let own = Graph::from_bytes(&aside.to_bytes()).unwrap().with_local().unwrap();
     for (one, former) in own.parameters().iter().zip(whole.parameters()) {
         assert_eq!((&one.name, one.local), (&former.name, one.name.starts_with("head.")));
         let [values, former] =
@@ -114,7 +114,7 @@ fn what_is_set_aside_trains_again_from_the_skeleton_and_is_not_pulled() {
         assert_eq!(values == former, one.local || former.iter().all(|&value| value == 0.0));
     }
     let saved = Graph::from_onnx(&own.to_onnx(whole.initial_weights()).unwrap()).unwrap();
-    assert_eq!(saved.skeleton(), whole.skeleton());
+    assert_eq!(saved.to_bytes(), whole.to_bytes());
 
     for &backend in BACKENDS {
         let mut model = model(&own, backend);

@@ -47,8 +47,8 @@ const FILES: [(&str, usize); 4] =
 /// As a client gets it.
 fn downloaded(name: &str) -> Graph {
     let original = graph(name);
-    let bare = Graph::from_skeleton(&original.skeleton()).unwrap();
-    assert_eq!(bare.skeleton(), original.skeleton());
+    let bare = Graph::from_bytes(&original.to_bytes()).unwrap();
+    assert_eq!(bare.to_bytes(), original.to_bytes());
     Graph::from_onnx(&bare.to_onnx(original.initial_weights()).unwrap()).unwrap()
 }
 
@@ -176,9 +176,9 @@ fn randomness_is_refused_where_the_file_does_not_show_what_eval_does() {
     assert!(error.contains("a constant") && error.contains("optimize=False"), "{error}");
 }
 
-/// A server compares skeletons, to learn whether a changed task file still has the task's model.
+/// A server compares stored graphs, to learn whether a changed task file still has the task's model.
 #[test]
-fn channel_dropout_has_the_skeleton_that_the_first_release_stored() {
-    let stored = Graph::from_skeleton(&read("channel_dropout.skeleton")).unwrap();
-    assert!(stored.skeleton() == graph("channel_dropout").skeleton());
+fn channel_dropout_has_the_graph_that_the_first_release_stored() {
+    let stored = Graph::from_bytes(&read("channel_dropout.skeleton")).unwrap();
+    assert!(stored.to_bytes() == graph("channel_dropout").to_bytes());
 }

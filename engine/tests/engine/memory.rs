@@ -14,7 +14,7 @@ fn the_peak_follows_the_formula() {
         ("transformer/transformer.onnx", 145_000),
     ] {
         let bytes = read(&format!("../../../examples/{file}"));
-        let graph = Graph::from_onnx(&bytes).or_else(|_| Graph::from_skeleton(&bytes)).unwrap();
+        let graph = Graph::from_onnx(&bytes).or_else(|_| Graph::from_bytes(&bytes)).unwrap();
         let (input, output) = (&graph.inputs()[0], &graph.outputs()[0].row_shape);
         let labels: usize = output[..output.len() - 1].iter().product();
         let parameters = graph.parameter_count();

@@ -21,9 +21,9 @@ struct Expected {
 /// By way of a saved model, which must mean what the export did.
 fn open(name: &str) -> Graph {
     let first = graph(&format!("exports/{name}"));
-    let bare = Graph::from_skeleton(&first.skeleton()).unwrap();
+    let bare = Graph::from_bytes(&first.to_bytes()).unwrap();
     let saved = Graph::from_onnx(&bare.to_onnx(first.initial_weights()).unwrap()).unwrap();
-    assert_eq!(saved.skeleton(), first.skeleton(), "{name}");
+    assert_eq!(saved.to_bytes(), first.to_bytes(), "{name}");
     saved
 }
 
@@ -39,8 +39,8 @@ fn assert_trains(name: &str, graph: &Graph, options: &FitOptions) {
         serde_json::from_slice(&read(&format!("exports/{name}.json"))).unwrap();
     let inputs = vec![(graph.inputs()[0].name.clone(), Values::F32(expected.x))];
     let data = Dataset { inputs, labels: expected.y.map(Values::F32), weights: None };
-    // A client has only the skeleton.
-    let bare = Graph::from_skeleton(&graph.skeleton()).unwrap();
+    // A client has only the stored graph.
+    let bare = Graph::from_bytes(&graph.to_bytes()).unwrap();
     for &backend in BACKENDS {
         let mut model = model(&bare, backend);
         model.set_weights(graph.initial_weights()).unwrap();

@@ -9,10 +9,10 @@ use crate::support::{BACKENDS, Case, assert_close, assert_parameters, case, fold
 
 fn compare(name: &str) {
     let Case { graph: original, data, options, expected } = case(name);
-    // What a client trains on has been through a skeleton.
+    // What a client trains on has been stored and read back.
     let initial = original.initial_weights();
-    let bare = Graph::from_skeleton(&original.skeleton()).unwrap();
-    assert_eq!(bare.skeleton(), original.skeleton());
+    let bare = Graph::from_bytes(&original.to_bytes()).unwrap();
+    assert_eq!(bare.to_bytes(), original.to_bytes());
     let graph = Graph::from_onnx(&bare.to_onnx(initial).unwrap()).unwrap();
     let rows = data.validate(&graph, &options).unwrap();
 

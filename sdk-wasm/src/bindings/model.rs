@@ -74,7 +74,7 @@ impl WasmModel {
             let bytes = convert::field(&parts, name).dyn_ref().map(Uint8Array::to_vec);
             bytes.ok_or_else(|| damaged(&format_args!("it lacks its {name}")))
         };
-        let graph = Graph::from_skeleton(&part("graph")?).map_err(|error| damaged(&error))?;
+        let graph = Graph::from_bytes(&part("graph")?).map_err(|error| damaged(&error))?;
         let weights = weights::from_bytes(&part("weights")?);
         if weights.len() != graph.parameter_count() {
             return Err(damaged(&"its weights do not fit its graph"));
@@ -94,7 +94,7 @@ impl WasmModel {
         let bytes = |bytes: &[u8]| Uint8Array::from(bytes).into();
         Ok(convert::object(&[
             ("weights", bytes(&weights::to_bytes(&self.model.weights().await?))),
-            ("graph", bytes(&self.model.graph().skeleton())),
+            ("graph", bytes(&self.model.graph().to_bytes())),
             ("data", bytes(&self.data)),
             ("training", self.training().into()),
             ("version", self.version.into()),

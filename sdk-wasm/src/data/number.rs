@@ -48,8 +48,8 @@ impl Decimal {
                 parse(text, ',').filter(|_| text.contains(',') || !text.contains('.'))
             }
             Self::Unknown { trusts_point } => {
-                let has_doubt = text.bytes().any(|c| c == b',' || (c == b'.' && !trusts_point));
-                parse(text, '.').filter(|_| !has_doubt)
+                let is_ambiguous = text.bytes().any(|c| c == b',' || (c == b'.' && !trusts_point));
+                parse(text, '.').filter(|_| !is_ambiguous)
             }
         };
         let truth = || TRUTHS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));

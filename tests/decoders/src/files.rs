@@ -96,9 +96,9 @@ fn models() -> Vec<Vec<u8>> {
 
 /// What the aggregator accepts, a client must be able to load.
 fn onnx(file: &[u8]) -> bool {
-    _ = Graph::from_skeleton(file);
+    _ = Graph::from_bytes(file);
     let Ok(graph) = Graph::from_onnx(file) else { return false };
-    let skeleton = Graph::from_skeleton(&graph.skeleton()).unwrap();
-    assert_eq!(skeleton.parameter_count(), graph.parameter_count());
+    let stored = Graph::from_bytes(&graph.to_bytes()).unwrap();
+    assert_eq!(stored.parameter_count(), graph.parameter_count());
     graph.check_training(&covey_sdk::fit_options(&Training::default(), 0).unwrap()).is_ok()
 }

@@ -73,11 +73,17 @@ pub async fn pull(
     let setup = name.with_model(store).await?;
     let head = choice.find_retained(store, &setup).await?;
     let blob = async |digest| store.blob(setup.name(), digest).await.map(|blob| blob.bytes);
-    let (skeleton, weights, data) =
+    let (graph_blob, weights, data) =
         tokio::try_join!(blob(head.graph), blob(head.weights), blob(head.data))?;
     let training = store.training(&setup.stored, head.run).await?;
     let file = compute(move || {
-        format.write(&skeleton, &weights, &Data::from_json(&data)?, training.as_ref(), head.version)
+        format.write(
+            &graph_blob,
+            &weights,
+            &Data::from_json(&data)?,
+            training.as_ref(),
+            head.version,
+        )
     });
     let file = file.await.map_err(|fault| StoreError::Damaged(fault.message))?;
     Ok(([(VERSION_HEADER, head.version.to_string())], file))

@@ -43,8 +43,8 @@ async fn names(store: &Store, setup: &Setup, head: &Head) -> Result<Vec<String>,
     let names = if head.run == setup.first.run || head.tables.is_none() {
         Vec::from_iter(setup.settings.tables.keys().filter(|_| head.tables.is_some()).cloned())
     } else {
-        let skeleton = store.blob(setup.name(), head.graph).await?;
-        let tables = compute(move || Ok(Graph::from_skeleton(&skeleton.bytes)?.tables())).await?;
+        let graph_blob = store.blob(setup.name(), head.graph).await?;
+        let tables = compute(move || Ok(Graph::from_bytes(&graph_blob.bytes)?.tables())).await?;
         tables.into_iter().map(|table| table.name).collect()
     };
     Ok(names.iter().map(|name| short_name(name).into()).collect())

@@ -1,4 +1,4 @@
-//! Gives a skeleton fresh weights, so that the benchmark has a large model without PyTorch.
+//! Gives a stored graph fresh weights, so that the benchmark has a large model without PyTorch.
 
 use anyhow::{Result, bail};
 use covey_engine::Graph;
@@ -7,8 +7,8 @@ use rand::{RngExt, SeedableRng};
 
 fn main() -> Result<()> {
     let paths: Vec<String> = std::env::args().skip(1).collect();
-    let [from, to] = &paths[..] else { bail!("usage: fill_skeleton SKELETON MODEL.onnx") };
-    let graph = Graph::from_skeleton(&std::fs::read(from)?)?;
+    let [from, to] = &paths[..] else { bail!("usage: fill_weights GRAPH MODEL.onnx") };
+    let graph = Graph::from_bytes(&std::fs::read(from)?)?;
     let (mut rng, mut weights) = (StdRng::seed_from_u64(0), Vec::new());
     for parameter in graph.parameters() {
         // As PyTorch does for a layer's weights. Biases are zero.
