@@ -26,7 +26,7 @@ const HOST_PATIENCE: Duration = Duration::from_secs(3);
 const LINGER: Duration = Duration::from_millis(500);
 
 /// Where a request belongs.
-pub enum Place {
+pub enum Destination {
     Host(Arc<Coordinator>),
     Cohort(Arc<Running>),
     /// No node has the cohort in memory, so only the database can say what became of it.
@@ -155,17 +155,17 @@ impl Node {
     }
 
     /// Where a task's check-ins belong. It waits a little for a host that is on its way.
-    pub async fn find_host(&self, name: &str) -> Result<Place, Refusal> {
+    pub async fn find_host(&self, name: &str) -> Result<Destination, Refusal> {
         let (mut views, mut hosted) = (self.cluster.watch(), self.hosted.subscribe());
         let wait = async {
             loop {
                 let view = self.cluster.view();
                 let task = view.tasks.get(name).ok_or_else(|| unknown_task(name))?;
                 if let Some(node) = view.host(task).filter(|node| node.id != view.me) {
-                    return Ok(Place::Elsewhere(node.clone()));
+                    return Ok(Destination::Elsewhere(node.clone()));
                 }
                 if let Some(coordinator) = self.coordinator(task) {
-                    return Ok(Place::Host(coordinator));
+                    return Ok(Destination::Host(coordinator));
                 }
                 tokio::select! {
                     _ = views.changed() => {}
@@ -178,26 +178,34 @@ impl Node {
     }
 
     /// Where a cohort's messages belong, if this node knows without asking.
-    pub async fn locate(&self, task: &StoredTask, id: CohortId) -> Result<Option<Place>, Refusal> {
+    pub async fn locate(
+        &self,
+        task: &StoredTask,
+        id: CohortId,
+    ) -> Result<Option<Destination>, Refusal> {
         if let Some(coordinator) = self.coordinator(task)
             && (coordinator.rounds().has_open_cohort(id)
                 || coordinator.workloads().has_open_cohort(id))
             && self.cluster.view().runner(id).is_none()
         {
-            return Ok(Some(Place::Host(coordinator)));
+            return Ok(Some(Destination::Host(coordinator)));
         }
         let view = self.cluster.view();
         if let Some(running) = self.start(&view, task, id).await? {
-            return Ok(Some(Place::Cohort(running)));
+            return Ok(Some(Destination::Cohort(running)));
         }
         Ok(view.runner(id).map(|node| match view.node(node).filter(|node| node.id != view.me) {
-            Some(node) => Place::Elsewhere(node.clone()),
-            None => Place::Store,
+            Some(node) => Destination::Elsewhere(node.clone()),
+            None => Destination::Store,
         }))
     }
 
     /// The same, from the database if need be. `None` for a cohort that may be open at the host.
-    pub async fn look_up(&self, task: &StoredTask, id: CohortId) -> Result<Option<Place>, Refusal> {
+    pub async fn look_up(
+        &self,
+        task: &StoredTask,
+        id: CohortId,
+    ) -> Result<Option<Destination>, Refusal> {
         if let Some(place) = self.locate(task, id).await? {
             return Ok(Some(place));
         }

@@ -11,13 +11,13 @@ pub const MAX_STALENESS: u32 = 100;
 /// Consecutive versions of one graph. A cohort's keys bind all of them, and each client checks that
 /// the one it trained on is among them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
+pub struct VersionWindow {
     pub newest: u32,
     /// Each version's [`ModelInfo::content`], from the newest back.
     pub weights: Vec<Digest>,
 }
 
-impl Window {
+impl VersionWindow {
     /// Takes the place of one version's weights in a cohort's terms.
     pub fn digest(&self) -> Digest {
         let parts: Vec<&[u8]> = self.weights.iter().map(|digest| &digest.0[..]).collect();

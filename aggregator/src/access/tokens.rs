@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::keys::Key;
 use super::watched::{File, Watched};
-use crate::coordinator::Subject;
+use crate::coordinator::TokenSubject;
 use crate::hold::lock;
 
 /// In the claim `tasks`. No task can have this name.
@@ -98,14 +98,14 @@ struct Keyring {
 
 #[derive(Clone)]
 struct Grant {
-    subject: Subject,
+    subject: TokenSubject,
     /// In seconds since 1970.
     expiry: u64,
 }
 
 impl ClientTokens {
     /// Whom the token names, if it lets them take part in this task now.
-    pub fn verify(&self, token: &[u8], task: &str) -> Result<Subject, Refusal> {
+    pub fn verify(&self, token: &[u8], task: &str) -> Result<TokenSubject, Refusal> {
         let keyring = self.keyring.get();
         let name = Digest::of_parts("covey token", &[token, task.as_bytes()]);
         let remembered = lock(&keyring.verified).get(&name).cloned();
@@ -172,7 +172,7 @@ fn read_grant(claims: &Value, task: &str) -> Result<Grant, Refusal> {
     if !tasks.iter().any(|named| named == task || named == ALL_TASKS) {
         return Err(refuse(&format!("does not list {task:?} in its `tasks`")));
     }
-    Ok(Grant { subject: Subject(subject.into()), expiry: expiry as u64 })
+    Ok(Grant { subject: TokenSubject(subject.into()), expiry: expiry as u64 })
 }
 
 fn expired() -> Refusal {

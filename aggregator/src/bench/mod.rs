@@ -53,14 +53,14 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Figures {
     /// Whether every client that stayed was counted, and the server's sum is their plain sum.
     exact: bool,
     clients: u32,
     survivors: u32,
     length: u32,
     #[serde(flatten)]
-    table: Option<table::Report>,
+    table: Option<table::TableFigures>,
     /// These two are those of the largest cohort.
     neighbours: u32,
     threshold: u32,
@@ -153,7 +153,7 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let seconds = began.elapsed().as_secs_f64();
 
     let (sum, costs) = server.finish()?;
-    let report = Report {
+    let report = Figures {
         exact: counted == survivors && sum == clients.plain_sum(),
         clients: args.clients,
         survivors,
@@ -194,7 +194,7 @@ fn fingerprint(total: &[i64], rows: &RowTotals) -> String {
     Digest::of(&Vec::from_iter(values.flat_map(i64::to_le_bytes))).to_string()
 }
 
-impl Report {
+impl Figures {
     fn to_text(&self) -> String {
         let Self { clients, survivors, neighbours, threshold, costs, seconds, .. } = self;
         let Costs {

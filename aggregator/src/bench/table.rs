@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct TableFigures {
     pub table_rows: u64,
     pub touched: u32,
     pub dim: u32,
@@ -83,9 +83,9 @@ impl Args {
         Some(Vector::new(encoding.layout(), lanes, &[i32::MAX.into()]))
     }
 
-    pub fn report(self, cohort_rows: usize) -> Option<Report> {
+    pub fn report(self, cohort_rows: usize) -> Option<TableFigures> {
         let Self { table_rows, touched, dim } = self;
         let cohort_row_bytes = cohort_rows * dim as usize * size_of::<f32>();
-        Some(Report { table_rows: table_rows?, touched, dim, cohort_rows, cohort_row_bytes })
+        Some(TableFigures { table_rows: table_rows?, touched, dim, cohort_rows, cohort_row_bytes })
     }
 }

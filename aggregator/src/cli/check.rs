@@ -29,7 +29,7 @@ pub struct Args {
 
 /// The figures are those of a full cohort.
 #[derive(Serialize)]
-struct Report<'a> {
+struct Findings<'a> {
     name: &'a str,
     parameters: usize,
     trained: Vec<Tensor<'a>>,
@@ -106,7 +106,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             Table { name: short_name(&table.name).into(), dim: table.dim, inputs, room }
         });
     let calibration = Calibration::of(task, &shape)?;
-    let report = Report {
+    let report = Findings {
         name: &task.name,
         parameters: graph.parameter_count(),
         trained: listed(false),
@@ -134,7 +134,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     output.print(&report, || report.to_text())
 }
 
-impl Report<'_> {
+impl Findings<'_> {
     fn to_text(&self) -> String {
         let bytes = |count: usize| DecimalBytes(count as u64);
         let mut lines = vec![

@@ -15,7 +15,7 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 60);
 
 /// Whom a verified token names.
 #[derive(Clone)]
-pub struct Subject(pub String);
+pub struct TokenSubject(pub String);
 
 pub(super) fn barred(version: u32) -> Reply {
     Reply::Closed { reason: "barred".into(), version }
@@ -26,7 +26,7 @@ impl Coordinator {
         &self,
         ticket: &Ticket,
         schema: Option<&str>,
-        subject: Option<&Subject>,
+        subject: Option<&TokenSubject>,
         wait: Duration,
     ) -> Result<Reply, Refusal> {
         need_model(&self.stored.task)?;
@@ -50,7 +50,7 @@ impl Coordinator {
     }
 
     /// By which the store counts a subject's contributions.
-    pub(super) fn name_of(&self, Subject(name): &Subject) -> Digest {
+    pub(super) fn name_of(&self, TokenSubject(name): &TokenSubject) -> Digest {
         Digest::of_parts("covey subject", &[self.stored.id.as_bytes(), name.as_bytes()])
     }
 

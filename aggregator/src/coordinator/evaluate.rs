@@ -9,7 +9,7 @@ use covey_shared::wire::{ModelInfo, Reply};
 use covey_shared::{Code, Digest, Refusal, Ticket};
 
 use super::check_in::barred;
-use super::{Coordinator, Subject};
+use super::{Coordinator, TokenSubject};
 use crate::hold::lock;
 use crate::rounds::{Who, Workload, Workloads, check_schema};
 use crate::statistics::need_model;
@@ -20,7 +20,7 @@ pub struct Application<'a> {
     pub schema: Option<&'a str>,
     pub version: Option<u32>,
     pub dedup_tag: Option<DedupTag>,
-    pub subject: Option<&'a Subject>,
+    pub subject: Option<&'a TokenSubject>,
 }
 
 impl Coordinator {
@@ -86,7 +86,7 @@ impl Coordinator {
             {
                 return Ok(barred(version));
             }
-            let name = |Subject(name): &Subject| {
+            let name = |TokenSubject(name): &TokenSubject| {
                 self.in_version("covey evaluator", version, name.as_bytes())
             };
             let who = Who { dedup_tag: self.device(dedup_tag), subject: subject.map(name) };

@@ -23,7 +23,7 @@ use rand::rngs::{StdRng, SysRng};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, timeout_at};
 
-pub use self::check_in::Subject;
+pub use self::check_in::TokenSubject;
 use self::commit::Committer;
 pub use self::evaluate::Application;
 use self::version::Version;

@@ -4,7 +4,7 @@ use covey_shared::wire::Reply;
 use covey_shared::{Code, Refusal, Ticket};
 
 use super::evaluate::Application;
-use super::{Coordinator, Subject};
+use super::{Coordinator, TokenSubject};
 use crate::hold::lock;
 use crate::rounds::{Who, Workload, check_schema};
 use crate::statistics::no_statistics;
@@ -59,7 +59,7 @@ impl Coordinator {
             return Ok(Some(Reply::Closed { reason: "window-closed".into(), version: window }));
         }
         // A subject's budget outlasts the window, so it has the name that it has in rounds.
-        let subject = subject.map(|subject: &Subject| self.name_of(subject));
+        let subject = subject.map(|subject: &TokenSubject| self.name_of(subject));
         let who = Who { dedup_tag: self.device(dedup_tag), subject };
         let mut reply = self.vet(ticket, window, who, "already-reported").await?;
         if let (None, Some(subject)) = (&reply, subject) {

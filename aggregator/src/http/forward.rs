@@ -19,7 +19,7 @@ use super::waiting::PREFER;
 use super::{App, Target, no_route};
 use crate::cluster::{HOPS_HEADER, Steering};
 use crate::metrics::METRICS;
-use crate::node::{Node, Place};
+use crate::node::{Destination, Node};
 use crate::store::NodeRow;
 
 /// On a request, from a proxy that hashes `via`. Behind any other, keys would only cost preflights.
@@ -30,7 +30,7 @@ const MOST_HOPS: u8 = 2;
 
 /// Where on this node a message belongs.
 #[derive(Clone)]
-pub struct Here(pub Arc<Place>);
+pub struct Here(pub Arc<Destination>);
 
 pub async fn route(
     State(app): State<Arc<App>>,
@@ -47,7 +47,7 @@ pub async fn route(
         node.cluster.steering.arrived(via);
     }
     match find(node, &target, hops).await {
-        Ok(Place::Elsewhere(peer)) => {
+        Ok(Destination::Elsewhere(peer)) => {
             Ok(forward(node, &peer, request, hops).await.unwrap_or_else(|refusal| {
                 // A client keeps its key through a 503, and would come back here for good.
                 let key =
@@ -70,14 +70,14 @@ pub async fn route(
     }
 }
 
-async fn find(node: &Node, target: &Target, hops: u8) -> Result<Place, Refusal> {
+async fn find(node: &Node, target: &Target, hops: u8) -> Result<Destination, Refusal> {
     let task = &target.task;
     if target.parameters.get("route").is_some_and(|route| !ROUTES.contains(&route.as_str())) {
         return Err(no_route());
     }
     if target.parameter("cohort").is_empty() {
         let place = node.find_host(task.name()).await?;
-        if hops == 0 || !matches!(place, Place::Elsewhere(_)) {
+        if hops == 0 || !matches!(place, Destination::Elsewhere(_)) {
             return Ok(place);
         }
         // The sender takes this node for the host, so one of the two has an old view.
@@ -91,7 +91,7 @@ async fn find(node: &Node, target: &Target, hops: u8) -> Result<Place, Refusal> 
     // Most likely it is the open cohort, which only the host knows.
     let view = node.cluster.view();
     if let Some(host) = view.host(task).filter(|host| hops == 0 && host.id != view.me) {
-        return Ok(Place::Elsewhere(host.clone()));
+        return Ok(Destination::Elsewhere(host.clone()));
     }
     if let Some(place) = node.look_up(task, id).await? {
         return Ok(place);
@@ -100,8 +100,8 @@ async fn find(node: &Node, target: &Target, hops: u8) -> Result<Place, Refusal> 
     let view = node.cluster.view();
     let latest = view.tasks.get(task.name()).unwrap_or(task);
     match view.host(latest).filter(|host| host.id != view.me) {
-        Some(host) => Ok(Place::Elsewhere(host.clone())),
-        None => Ok(node.locate(latest, id).await?.unwrap_or(Place::Store)),
+        Some(host) => Ok(Destination::Elsewhere(host.clone())),
+        None => Ok(node.locate(latest, id).await?.unwrap_or(Destination::Store)),
     }
 }
 

@@ -20,7 +20,7 @@ use super::connections::Connection;
 use super::error::HttpError;
 use super::proxies::client_address;
 use super::{App, Target, admin};
-use crate::node::Place;
+use crate::node::Destination;
 use crate::rounds::unknown_cohort;
 
 /// No message is near this size but a member's shares and its upload.
@@ -166,7 +166,10 @@ async fn look_up_cohort(
         place => place,
     };
     Some(place.and_then(|place| {
-        place.filter(|place| !matches!(place, Place::Store)).map(drop).ok_or_else(unknown_cohort)
+        place
+            .filter(|place| !matches!(place, Destination::Store))
+            .map(drop)
+            .ok_or_else(unknown_cohort)
     }))
 }
 

@@ -16,9 +16,9 @@ use super::error::HttpError;
 use super::forward::{Here, Placed};
 use super::waiting::Hold;
 use super::{App, Target};
-use crate::coordinator::{Application, Subject};
+use crate::coordinator::{Application, TokenSubject};
 use crate::metrics::METRICS;
-use crate::node::{Node, Place};
+use crate::node::{Destination, Node};
 use crate::rounds::{hold_time, unknown_cohort};
 use crate::runner::Running;
 
@@ -46,23 +46,23 @@ pub fn cohort_id(target: &Target) -> Result<CohortId, Refusal> {
 }
 
 /// The sealed cohort to which a Share, Upload or Unmask message goes.
-pub fn running(place: &Place) -> Result<&Arc<Running>, Refusal> {
+pub fn running(place: &Destination) -> Result<&Arc<Running>, Refusal> {
     match place {
-        Place::Cohort(running) => Ok(running),
-        Place::Host(_) => Err(Code::OutOfOrder.because("the cohort has not sealed yet")),
-        Place::Store | Place::Elsewhere(_) => Err(unknown_cohort()),
+        Destination::Cohort(running) => Ok(running),
+        Destination::Host(_) => Err(Code::OutOfOrder.because("the cohort has not sealed yet")),
+        Destination::Store | Destination::Elsewhere(_) => Err(unknown_cohort()),
     }
 }
 
 pub async fn to_task(
     State(app): State<Arc<App>>,
     Extension(Here(place)): Placed,
-    subject: Option<Extension<Subject>>,
+    subject: Option<Extension<TokenSubject>>,
     target: Target,
     headers: HeaderMap,
     bytes: Bytes,
 ) -> Answer {
-    let Place::Host(coordinator) = &*place else {
+    let Destination::Host(coordinator) = &*place else {
         unreachable!("a task's messages go to its host")
     };
     let (ticket, request) = decode(&bytes, target.parameter("route"))?;
@@ -112,7 +112,7 @@ pub async fn to_task(
 /// Tells a cohort not to wait for a member. If that fails, it waits until its time-out.
 async fn leave(node: &Node, target: &Target, id: CohortId, ticket: Ticket) -> Result<(), Refusal> {
     let mut place = node.locate(&target.task, id).await?;
-    if let Some(Place::Host(coordinator)) = &place {
+    if let Some(Destination::Host(coordinator)) = &place {
         // It has sealed just now, and this returns once it is with its node.
         let _ = coordinator
             .poll(id, &ticket, Step::Advertise, hold_time(&target.task.task.round))
@@ -120,8 +120,8 @@ async fn leave(node: &Node, target: &Target, id: CohortId, ticket: Ticket) -> Re
         place = node.locate(&target.task, id).await?;
     }
     match place {
-        Some(Place::Cohort(running)) => running.apply(|cohort, _| cohort.leave(&ticket)),
-        Some(Place::Elsewhere(peer)) => {
+        Some(Destination::Cohort(running)) => running.apply(|cohort, _| cohort.leave(&ticket)),
+        Some(Destination::Elsewhere(peer)) => {
             let path = format!("/v1/tasks/{}/cohorts/{id}/leave", target.task.name());
             let request = node.cluster.peers.request(&peer, Method::POST, &path);
             let _ = request
@@ -163,7 +163,7 @@ pub async fn to_cohort(
 async fn poll(
     node: &Node,
     target: &Target,
-    place: &Place,
+    place: &Destination,
     ticket: &Ticket,
     step: Step,
     hold: Hold,
@@ -171,20 +171,22 @@ async fn poll(
     let (task, id) = (&target.task, cohort_id(target)?);
     let moved;
     let place = match place {
-        Place::Host(coordinator) => match coordinator.poll(id, ticket, step, hold.left()).await {
-            Err(refusal) if refusal.code == Code::UnknownCohort => {
-                moved = node.look_up(task, id).await?.ok_or(refusal)?;
-                &moved
+        Destination::Host(coordinator) => {
+            match coordinator.poll(id, ticket, step, hold.left()).await {
+                Err(refusal) if refusal.code == Code::UnknownCohort => {
+                    moved = node.look_up(task, id).await?.ok_or(refusal)?;
+                    &moved
+                }
+                reply => return reply,
             }
-            reply => return reply,
-        },
+        }
         place => place,
     };
     match place {
-        Place::Cohort(running) => running.poll(ticket, step, hold.left()).await,
-        Place::Store => node.runner.stored_outcome(task, id, ticket, step, hold.left()).await,
+        Destination::Cohort(running) => running.poll(ticket, step, hold.left()).await,
+        Destination::Store => node.runner.stored_outcome(task, id, ticket, step, hold.left()).await,
         // The client asks again, and is then sent straight to the cohort's node.
-        Place::Host(_) | Place::Elsewhere(_) => {
+        Destination::Host(_) | Destination::Elsewhere(_) => {
             let clients = node.cluster.view().open.get(&id).map_or(0, |cohort| cohort.clients);
             Ok(Reply::Pending { joined: clients, needed: clients })
         }

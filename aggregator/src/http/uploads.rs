@@ -179,9 +179,9 @@ impl Member<'_> {
         let mut place = match timeout(LONGEST_UNREAD, self.reserve(uploads)).await {
             Ok(reserved) => {
                 bytes.reserve_exact(size - bytes.len());
-                Place::Memory(reserved?)
+                Staging::Memory(reserved?)
             }
-            Err(_) => Place::Disk(Spool::new(take(bytes)).await?),
+            Err(_) => Staging::Disk(Spool::new(take(bytes)).await?),
         };
         let began = Instant::now();
         let (mut heard, mut arrived) = (began, began);
@@ -207,19 +207,19 @@ impl Member<'_> {
             // The semaphore gives all that is free to the first in its queue.
             let is_in_the_way = began.elapsed() >= SLOW && uploads.budget.available_permits() == 0;
             place = match place {
-                Place::Memory(_reserved) if is_in_the_way => {
-                    Place::Disk(Spool::new(take(bytes)).await?)
+                Staging::Memory(_reserved) if is_in_the_way => {
+                    Staging::Disk(Spool::new(take(bytes)).await?)
                 }
-                Place::Disk(spool) if bytes.len() >= SPOOL_CHUNK => {
-                    Place::Disk(spool.append(take(bytes)).await?)
+                Staging::Disk(spool) if bytes.len() >= SPOOL_CHUNK => {
+                    Staging::Disk(spool.append(take(bytes)).await?)
                 }
                 place => place,
             };
         }
         whole.notify_one();
         match place {
-            Place::Memory(reserved) => Ok(reserved),
-            Place::Disk(spool) => {
+            Staging::Memory(reserved) => Ok(reserved),
+            Staging::Disk(spool) => {
                 let spool = spool.append(take(bytes)).await?;
                 let reserved = self.reserve(uploads).await?;
                 *bytes = spool.read().await?;
@@ -229,7 +229,7 @@ impl Member<'_> {
     }
 }
 
-enum Place<'a> {
+enum Staging<'a> {
     Memory(SemaphorePermit<'a>),
     Disk(Spool),
 }

@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use covey_shared::encoding::Scale;
 use covey_shared::privacy::DpGuarantee;
-use covey_shared::staleness::Window;
+use covey_shared::staleness::VersionWindow;
 use covey_shared::task::{Mode, Round, Task};
 use covey_shared::wire::ModelInfo;
 use covey_shared::{CohortId, Ticket};
@@ -424,7 +424,7 @@ impl Rounds {
         self.progress.member_count += members.len() as u32;
         self.progress.began.get_or_insert(now);
         self.progress.last_seal = now;
-        let window = self.is_async().then(|| Window {
+        let window = self.is_async().then(|| VersionWindow {
             newest: self.base.model.version,
             weights: self.bases().map(|base| base.model.content()).collect(),
         });

@@ -5,7 +5,7 @@ use std::time::Duration;
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts};
 use covey_shared::secagg::{Abort, Fraction, Recovery, Roster, Sizing, Step, Terms};
-use covey_shared::staleness::Window;
+use covey_shared::staleness::VersionWindow;
 use covey_shared::task::Task;
 use covey_shared::vector::Layout;
 use covey_shared::weights::Shape;
@@ -66,7 +66,7 @@ pub struct Summed {
 pub struct Sealed {
     pub cohort: Cohort,
     content: Content,
-    window: Option<Window>,
+    window: Option<VersionWindow>,
     /// Until it ends.
     members: Vec<Member>,
     report: Report,
@@ -90,7 +90,7 @@ impl Sealed {
                 let model = base.model;
                 let revision = members.iter().map(|member| member.advert.revision).min()?;
                 let encoding = task.encoding(shape, base.scale, id, size, revision).ok()?;
-                let weights = window.as_ref().map_or(model.content(), Window::digest);
+                let weights = window.as_ref().map_or(model.content(), VersionWindow::digest);
                 let subject = encoding.subject(&task.name, model.version, model.graph, weights);
                 (Content::Update(encoding), subject, task.secure)
             }

@@ -2,7 +2,7 @@
 
 use covey_shared::evaluation::Scoring;
 use covey_shared::secagg::{Advert, Keys};
-use covey_shared::staleness::Window;
+use covey_shared::staleness::VersionWindow;
 use covey_shared::task::Secure;
 use covey_shared::{CohortId, Digest};
 use hex::FromHex;
@@ -17,7 +17,7 @@ pub struct CohortSpec {
     pub id: CohortId,
     pub purpose: Purpose,
     /// The versions that an asynchronous cohort accepts.
-    pub window: Option<Window>,
+    pub window: Option<VersionWindow>,
     pub members: Vec<Member>,
 }
 

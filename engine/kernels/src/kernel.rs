@@ -81,10 +81,10 @@ pub enum Kernel {
     Moments(Rule, usize),
     /// Moves that many weights by the moments `a` and the settings `c`.
     Descend(Rule, usize),
-    Unfold(Window),
-    Fold(Window),
-    MaxPool(Window),
-    Unpool(Window),
+    Unfold(SlidingWindow),
+    Fold(SlidingWindow),
+    MaxPool(SlidingWindow),
+    Unpool(SlidingWindow),
     /// `a` is the logits, `b` the labels and `c` the rows' shares.
     CrossEntropy {
         rows: usize,
@@ -101,7 +101,7 @@ pub const SCALE: usize = 4;
 
 /// A window that slides over planes. Pairs are (height, width).
 #[derive(Clone, Copy, Debug)]
-pub struct Window {
+pub struct SlidingWindow {
     pub channels: usize,
     pub images: usize,
     pub input: [usize; 2],
@@ -115,7 +115,7 @@ pub struct Window {
 
 /// Channels come before images in the input as in these shapes, so that a convolution over a whole
 /// batch is one matrix product, whose result is already in order for the next window.
-impl Window {
+impl SlidingWindow {
     pub fn output_shape(&self) -> Vec<usize> {
         vec![self.channels, self.images, self.output[0], self.output[1]]
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Window;
+use crate::SlidingWindow;
 
 /// Where one tap of the window lands along one axis.
 struct Reach {
@@ -12,7 +12,7 @@ struct Reach {
     first: usize,
 }
 
-fn reach(window: &Window, axis: usize, tap: usize) -> Reach {
+fn reach(window: &SlidingWindow, axis: usize, tap: usize) -> Reach {
     let (shift, stride, pad) = (tap * window.dilation[axis], window.stride[axis], window.pad[axis]);
     let before = |edge: usize| edge.saturating_sub(shift).div_ceil(stride).min(window.output[axis]);
     let outputs = before(pad)..before(pad + window.input[axis]);
@@ -27,7 +27,7 @@ struct Patch {
 }
 
 impl Patch {
-    fn new(window: &Window, tap: usize) -> Self {
+    fn new(window: &SlidingWindow, tap: usize) -> Self {
         let (y, x) =
             (reach(window, 0, tap / window.kernel[1]), reach(window, 1, tap % window.kernel[1]));
         let rows = if x.outputs.is_empty() { 0..0 } else { y.outputs };
@@ -36,7 +36,7 @@ impl Patch {
     }
 
     /// For each row, its range in the output plane and its start in the input plane.
-    fn lines(&self, window: &Window) -> impl Iterator<Item = (Range<usize>, usize)> {
+    fn lines(&self, window: &SlidingWindow) -> impl Iterator<Item = (Range<usize>, usize)> {
         self.rows.clone().enumerate().map(|(index, row)| {
             let start = row * window.output[1];
             let source = self.source + index * window.stride[0] * window.input[1];
@@ -45,11 +45,11 @@ impl Patch {
     }
 }
 
-fn areas(window: &Window) -> [usize; 3] {
+fn areas(window: &SlidingWindow) -> [usize; 3] {
     [window.input, window.output, window.kernel].map(|[height, width]| height * width)
 }
 
-pub fn unfold(window: &Window, input: &[f32], out: &mut [f32]) {
+pub fn unfold(window: &SlidingWindow, input: &[f32], out: &mut [f32]) {
     let [plane, area, taps] = areas(window);
     let (images, width) = (window.images, window.output[1]);
     let is_shift = window.stride == [1, 1] && window.input == window.output;
@@ -86,7 +86,7 @@ pub fn unfold(window: &Window, input: &[f32], out: &mut [f32]) {
     }
 }
 
-pub fn fold(window: &Window, patches: &[f32], out: &mut [f32]) {
+pub fn fold(window: &SlidingWindow, patches: &[f32], out: &mut [f32]) {
     let [plane, area, taps] = areas(window);
     let images = window.images;
     for (channel, to) in out.chunks_mut(images * plane).take(window.channels).enumerate() {
@@ -109,7 +109,7 @@ pub fn fold(window: &Window, patches: &[f32], out: &mut [f32]) {
 
 /// As in PyTorch, the first of equal maxima wins, and NaN beats everything. A window with
 /// nothing above minus infinity has position -1.
-pub fn max_pool(window: &Window, input: &[f32], out: &mut [f32]) {
+pub fn max_pool(window: &SlidingWindow, input: &[f32], out: &mut [f32]) {
     let [plane, area, taps] = areas(window);
     let len = window.channels * window.images * area;
     let (maxima, positions) = out[..2 * len].split_at_mut(len);
@@ -143,7 +143,7 @@ fn raise(maxima: &mut [f32], positions: &mut [f32], from: &[f32], source: usize,
     }
 }
 
-pub fn unpool(window: &Window, gradient: &[f32], positions: &[f32], out: &mut [f32]) {
+pub fn unpool(window: &SlidingWindow, gradient: &[f32], positions: &[f32], out: &mut [f32]) {
     let [plane, area, _] = areas(window);
     let out = &mut out[..window.channels * window.images * plane];
     out.fill(0.0);

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use super::context::{Buffer, Context};
 use super::shader::{Launch, MOST_TURNS};
 use crate::error::{Error, Result};
-use crate::plan::{Feed, Local, Place, Plan, SCALE, Slot};
+use crate::plan::{Feed, Local, Plan, SCALE, Slot, SlotOffset};
 
 /// The words between places at which a buffer can be bound. One call's settings fit in as many.
 pub const ALIGNMENT: usize = 64;
@@ -98,7 +98,7 @@ impl Program {
             }
             locals.push(buffer);
         }
-        let operand = |Place { slot, offset }| match slot {
+        let operand = |SlotOffset { slot, offset }| match slot {
             Slot::Shared(index) => (&shared[index], offset),
             Slot::Local(index) => (&locals[index], offset),
         };

@@ -1,6 +1,6 @@
 //! The compute shaders, and how each kernel is dispatched to one.
 
-use crate::ir::{Reduction, Window};
+use crate::ir::{Reduction, SlidingWindow};
 use crate::plan::{Axis, Kernel, Lookup, Product, Scan};
 
 /// The threads of a workgroup, as in `common.wgsl`.
@@ -79,7 +79,7 @@ impl Launch {
     /// to fill, and emulates barriers slowly.
     pub fn of(kernel: &Kernel, has_scale: bool, is_hardware: bool) -> Vec<Self> {
         let planes =
-            |w: &Window, [height, width]: [usize; 2]| w.channels * w.images * height * width;
+            |w: &SlidingWindow, [height, width]: [usize; 2]| w.channels * w.images * height * width;
         vec![match *kernel {
             Kernel::Map(func, ref axes) => {
                 Self::new(MAP, "map", count(axes), strided([func as usize, 0, 0, 0], axes))
@@ -177,7 +177,7 @@ fn matmul(product: &Product, is_hardware: bool) -> Launch {
     }
 }
 
-fn window(entry: &'static str, items: usize, w: &Window) -> Launch {
+fn window(entry: &'static str, items: usize, w: &SlidingWindow) -> Launch {
     let pairs = [w.input, w.output, w.kernel, w.stride, w.dilation, w.pad];
     Launch::new(WINDOW, entry, items, [pairs.as_flattened(), &[w.images]].concat())
         .looping(w.kernel[0] * (w.kernel[1] + 2))

@@ -14,7 +14,7 @@ mod op;
 use std::collections::HashMap;
 
 pub use covey_kernels::integers::IntFunc;
-pub use covey_kernels::{ADAM_RATES, Func, Reduction, RowFunc, Rule, Setting, Window};
+pub use covey_kernels::{ADAM_RATES, Func, Reduction, RowFunc, Rule, Setting, SlidingWindow};
 pub use integers::Bounds;
 pub use op::{Descent, Op, Update};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Func, Id, IntFunc, Reduction, RowFunc, Rule, Window};
+use super::{Func, Id, IntFunc, Reduction, RowFunc, Rule, SlidingWindow};
 
 #[derive(Clone)]
 pub enum Op {
@@ -44,13 +44,13 @@ pub enum Op {
     /// The transpose of `Take`: adds each value of its first argument where the second says.
     Scatter,
     /// Lays out what each tap of the window sees, with zeros for the padding.
-    Unfold(Window),
+    Unfold(SlidingWindow),
     /// The transpose of `Unfold`.
-    Fold(Window),
+    Fold(SlidingWindow),
     /// Its second result is where in its plane each maximum was.
-    MaxPool(Window),
+    MaxPool(SlidingWindow),
     /// Adds each value of its first argument at the position that the second gives.
-    Unpool(Window),
+    Unpool(SlidingWindow),
     /// Numbers from 0 up to 1, which depend on nothing but the stream, their position and the
     /// three whole numbers of the argument.
     Noise {

@@ -3,7 +3,7 @@
 use super::reduce::{power, root};
 use super::{Node, Outputs, Table};
 use crate::error::{Result, ensure, invalid};
-use crate::ir::{Func, Id, Op, Reduction, Window};
+use crate::ir::{Func, Id, Op, Reduction, SlidingWindow};
 use crate::limits;
 
 pub const OPERATORS: Table =
@@ -13,7 +13,7 @@ pub const OPERATORS: Table =
 const LARGEST_SETTING: i64 = 1 << 16;
 
 struct Geometry {
-    window: Window,
+    window: SlidingWindow,
     pad_after: [usize; 2],
     /// How many spatial axes the ONNX tensors have.
     axes: usize,
@@ -58,7 +58,7 @@ fn geometry(node: &Node, weights: Option<&[usize]>) -> Result<Geometry> {
         }
     };
     let pads = setting(node, "pads", 2, 0)?;
-    let mut window = Window {
+    let mut window = SlidingWindow {
         channels: shape[1],
         images: shape[0],
         input: plane(&shape),
@@ -98,7 +98,7 @@ fn geometry(node: &Node, weights: Option<&[usize]>) -> Result<Geometry> {
 impl Geometry {
     /// The node's input, with channels first.
     fn enter(&self, node: &mut Node) -> Result<Id> {
-        let Window { channels, images, input: [height, width], .. } = self.window;
+        let SlidingWindow { channels, images, input: [height, width], .. } = self.window;
         let x = node.tensor(0)?;
         let x = node.tape.reshape(x, &[images, channels, height, width])?;
         node.tape.permute(x, &[1, 0, 2, 3])
@@ -121,7 +121,7 @@ impl Geometry {
 fn conv(node: &mut Node) -> Result<Outputs> {
     let (weights, shape) = (node.tensor(1)?, node.shape(1)?);
     let geometry = geometry(node, Some(&shape))?;
-    let Window { channels, images, output, .. } = geometry.window;
+    let SlidingWindow { channels, images, output, .. } = geometry.window;
     let groups = usize::try_from(node.int("group", 1)).unwrap_or(0);
     let filters = shape[0];
     ensure!(

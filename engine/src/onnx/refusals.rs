@@ -26,13 +26,13 @@ pub enum When {
 const KINDS: [&str; 4] = ["always", "gradient", "unchosen", "pooled"];
 
 /// A tensor of the graph, and what a message calls it.
-pub type Place<'a> = (&'a str, &'a str);
+pub type NamedTensor<'a> = (&'a str, &'a str);
 
 pub struct Refusal<'a> {
     pub when: When,
     /// Its `{}` stands for the places at fault.
     pub text: &'a str,
-    pub places: Vec<Place<'a>>,
+    pub places: Vec<NamedTensor<'a>>,
 }
 
 impl Refusal<'_> {

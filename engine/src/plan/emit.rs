@@ -1,7 +1,7 @@
 //! Turns a tape into kernel calls: drops what is not needed, and chooses layouts.
 
 use super::view::{View, axes};
-use super::{Call, Feed, Kernel, Local, Lookup, Place, Plan, Product, Scan, Slot, buffers};
+use super::{Call, Feed, Kernel, Local, Lookup, Plan, Product, Scan, Slot, SlotOffset, buffers};
 use crate::error::{Result, ensure};
 use crate::ir::{Descent, Func, Id, Node, Op, RowFunc, Tape, Update};
 use crate::limits;
@@ -101,7 +101,7 @@ impl Emitter<'_> {
     }
 
     #[inline(never)]
-    fn call(&mut self, kernel: Kernel, places: &[Place], view: View) -> Tensor {
+    fn call(&mut self, kernel: Kernel, places: &[SlotOffset], view: View) -> Tensor {
         let inputs = std::array::from_fn(|index| places.get(index).copied());
         self.calls.push(Some(Call { kernel, inputs, out: view.place }));
         Tensor { view, maker: Some(self.calls.len() - 1) }
@@ -170,7 +170,7 @@ impl Emitter<'_> {
             Op::Noise { stream } => self.row_major_call(Kernel::Noise { stream, len }, node, 0),
             Op::Second => {
                 let first = self.view(args[0]);
-                let place = Place { offset: first.shape.iter().product(), ..first.place };
+                let place = SlotOffset { offset: first.shape.iter().product(), ..first.place };
                 plain(View { place, ..View::whole(place.slot, shape) })
             }
             Op::Map(func) => self.absorb(func, args).unwrap_or_else(|| {
@@ -234,7 +234,7 @@ impl Emitter<'_> {
     }
 
     fn row_major_call(&mut self, kernel: Kernel, node: &Node, extra: usize) -> Tensor {
-        let places: Vec<Place> = node.args.iter().map(|&arg| self.packed(arg).place).collect();
+        let places: Vec<SlotOffset> = node.args.iter().map(|&arg| self.packed(arg).place).collect();
         let out = self.scratch(&node.shape, extra);
         self.call(kernel, &places, out)
     }
@@ -243,7 +243,7 @@ impl Emitter<'_> {
         let mut view = self.view(id);
         loop {
             match view.place {
-                Place { slot: Slot::Local(local), offset: 0 } if view.is_row_major() => {
+                SlotOffset { slot: Slot::Local(local), offset: 0 } if view.is_row_major() => {
                     return local;
                 }
                 _ => view = self.copy(&view),

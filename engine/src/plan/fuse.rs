@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use super::emit::{Emitter, Tensor};
 use super::view::{View, axes};
-use super::{A, B, C, Call, GATE, Kernel, Place, Product, SCALE, Slot};
+use super::{A, B, C, Call, GATE, Kernel, Product, SCALE, Slot, SlotOffset};
 use crate::ir::{Descent, Func, Id, Op, Reduction, Update};
 
 impl Emitter<'_> {
@@ -65,8 +65,7 @@ impl Emitter<'_> {
         let targets = descents.iter().map(|descent| descent.target);
         let written: HashSet<usize> =
             targets.chain(updates.iter().map(|update| update.target)).map(shared).collect();
-        let is_stable =
-            |place: &Place| !matches!(place.slot, Slot::Shared(index) if written.contains(&index));
+        let is_stable = |place: &SlotOffset| !matches!(place.slot, Slot::Shared(index) if written.contains(&index));
 
         let (mut calls, mut moves) = (Vec::new(), Vec::new());
         for &Descent { rule, target, settings, moments } in descents {
@@ -103,7 +102,7 @@ impl Emitter<'_> {
         &mut self,
         delta: Id,
         target: &View,
-        is_stable: &dyn Fn(&Place) -> bool,
+        is_stable: &dyn Fn(&SlotOffset) -> bool,
     ) -> Option<Call> {
         let maker = self.sole_maker(delta)?;
         let mut call = self.calls[maker].clone()?;

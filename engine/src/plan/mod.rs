@@ -20,7 +20,7 @@ pub enum Slot {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct SlotOffset {
     pub slot: Slot,
     pub offset: usize,
 }
@@ -29,8 +29,8 @@ pub struct Place {
 #[derive(Clone, Debug)]
 pub struct Call {
     pub kernel: Kernel,
-    pub inputs: [Option<Place>; 5],
-    pub out: Place,
+    pub inputs: [Option<SlotOffset>; 5],
+    pub out: SlotOffset,
 }
 
 #[derive(Clone)]

@@ -1,10 +1,10 @@
 //! Strided views of buffers, which make transposing, broadcasting and most reshaping free.
 
-use super::{Axis, Place, Slot};
+use super::{Axis, Slot, SlotOffset};
 
 #[derive(Clone)]
 pub struct View {
-    pub place: Place,
+    pub place: SlotOffset,
     pub shape: Vec<usize>,
     /// In values. An axis of length 1 has stride 0, like one that is broadcast.
     pub strides: Vec<usize>,
@@ -25,7 +25,7 @@ impl View {
             strides[axis] = stride;
             stride *= shape[axis];
         }
-        Self { place: Place { slot, offset: 0 }, shape: shape.to_vec(), strides }
+        Self { place: SlotOffset { slot, offset: 0 }, shape: shape.to_vec(), strides }
     }
 
     pub fn is_row_major(&self) -> bool {

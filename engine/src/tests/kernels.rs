@@ -1,7 +1,7 @@
 //! Each kernel against plain loops, on shapes that fit no tile.
 
 use super::machine::Bench;
-use crate::ir::{Func, Op, Reduction, RowFunc, Update, Window};
+use crate::ir::{Func, Op, Reduction, RowFunc, SlidingWindow, Update};
 
 /// Batch, m, n and k. They cross every tile edge and block size, and reach all three shaders.
 const PRODUCTS: [[usize; 4]; 14] = [
@@ -171,7 +171,7 @@ fn a_dispatch_past_65535_workgroups_covers_every_value() {
     bench.check(&[(y, sums)], 0.0);
 }
 
-fn random_window(random: &mut fastrand::Rng, same: bool) -> Window {
+fn random_window(random: &mut fastrand::Rng, same: bool) -> SlidingWindow {
     let mut pair =
         |range: std::ops::RangeInclusive<u32>| [0; 2].map(|_| random.u32(range.clone()) as usize);
     let (kernel, dilation, input) = (pair(1..=4), pair(1..=2), pair(1..=9));
@@ -181,11 +181,11 @@ fn random_window(random: &mut fastrand::Rng, same: bool) -> Window {
         false => (pair(1..=3), pair(0..=3), pair(1..=6)),
     };
     let [channels, images] = pair(1..=3);
-    Window { channels, images, input, output, kernel, stride, dilation, pad }
+    SlidingWindow { channels, images, input, output, kernel, stride, dilation, pad }
 }
 
 /// For each value of the unfolded tensor, its window and, unless it is padding, its source.
-fn taps(w: &Window) -> Vec<(usize, Option<usize>)> {
+fn taps(w: &SlidingWindow) -> Vec<(usize, Option<usize>)> {
     let shape = w.unfolded_shape();
     let tap = |mut at: usize| {
         let mut index = [0; 6];

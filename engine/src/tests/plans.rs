@@ -51,7 +51,7 @@ mod gpu {
     use crate::Error;
     use crate::data::Column;
     use crate::device::{Device, Key};
-    use crate::ir::{Op, Tape, Window};
+    use crate::ir::{Op, SlidingWindow, Tape};
     use crate::plan::{self, Local, Plan};
 
     /// Gives back the rows that it is fed.
@@ -114,7 +114,7 @@ mod gpu {
     #[test]
     fn a_loop_that_the_adapter_would_cut_short_is_refused() {
         let (side, one) = ([300, 300], [1, 1]);
-        let window = Window {
+        let window = SlidingWindow {
             channels: 1,
             images: 1,
             input: side,

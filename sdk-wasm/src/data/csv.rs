@@ -3,9 +3,9 @@
 use covey_shared::data::DELIMITERS;
 
 use super::cell::{Cell, quote};
+use super::csv_cursor::CsvCursor;
 use super::layout::Layout;
 use super::number::{self, Decimal};
-use super::records::Records;
 use super::table::{Columns, Fault, position};
 use super::tensors::Tensors;
 use super::text::{BAD_BYTE, BAD_BYTE_CURE, check_text};
@@ -30,7 +30,7 @@ pub struct CsvFile<'a> {
     header: Header,
     columns: Columns,
     decimal: Decimal,
-    records: Records<'a>,
+    cursor: CsvCursor<'a>,
     /// How many cells the first row has.
     width: Option<usize>,
     /// The most cells of any row so far, and the fewest of a row whose last cell is empty.
@@ -70,26 +70,25 @@ impl<'a> CsvFile<'a> {
             // A file of whole numbers would otherwise be cut up twice.
             let body = &text[header.end..];
             let has_marks = body.contains('.') || body.contains(if has_commas { '"' } else { ',' });
-            let mut records = Records::new(text, header.end, header.delimiter);
-            while has_marks && records.advance().ok()? {
-                if let Some(mark) = columns.decimal_mark(&|at| Cell::Text(records.cell(at).into()))
-                {
+            let mut cursor = CsvCursor::new(text, header.end, header.delimiter);
+            while has_marks && cursor.advance().ok()? {
+                if let Some(mark) = columns.decimal_mark(&|at| Cell::Text(cursor.cell(at).into())) {
                     return Some(mark);
                 }
             }
             None
         };
         let decimal = Decimal::choose(decimal, shown, has_commas);
-        let records = Records::new(text, header.end, header.delimiter);
+        let cursor = CsvCursor::new(text, header.end, header.delimiter);
         let has_bad_bytes = text[header.end..].contains(BAD_BYTE);
         let (width, most, fewest) = (None, 0, usize::MAX);
-        Ok(Self { tensors, header, columns, decimal, records, width, most, fewest, has_bad_bytes })
+        Ok(Self { tensors, header, columns, decimal, cursor, width, most, fewest, has_bad_bytes })
     }
 
     /// Reads the next slice of the file, and returns whether there is more.
     pub fn advance(&mut self) -> Result<bool, Error> {
-        let until = self.records.end + SLICE_BYTES;
-        while self.records.end < until {
+        let until = self.cursor.end + SLICE_BYTES;
+        while self.cursor.end < until {
             if !self.next_row()? {
                 return Ok(false);
             }
@@ -103,24 +102,24 @@ impl<'a> CsvFile<'a> {
         let (mut keys, before) = (Vec::new(), self.tensors.kept);
         while self.next_row()? {
             if self.tensors.kept > before + keys.len() {
-                self.check_bytes(at).map_err(|fault| Error::Data(self.records.locate(fault)))?;
-                keys.push(self.records.cell(at).trim().into());
+                self.check_bytes(at).map_err(|fault| Error::Data(self.cursor.locate(fault)))?;
+                keys.push(self.cursor.cell(at).trim().into());
             }
         }
         Ok(keys)
     }
 
     fn next_row(&mut self) -> Result<bool, Error> {
-        let read = match self.records.advance() {
+        let read = match self.cursor.advance() {
             Ok(true) => self.read_row().map(|()| true),
             other => other.map_err(Fault::from),
         };
-        read.map_err(|fault| Error::Data(self.records.locate(fault)))
+        read.map_err(|fault| Error::Data(self.cursor.locate(fault)))
     }
 
     /// A spoilt word must not pass for one that is merely not listed.
     fn check_bytes(&self, at: usize) -> Result<(), Fault> {
-        let cell = self.records.cell(at);
+        let cell = self.cursor.cell(at);
         if !cell.contains(BAD_BYTE) {
             return Ok(());
         }
@@ -129,23 +128,23 @@ impl<'a> CsvFile<'a> {
     }
 
     fn read_row(&mut self) -> Result<(), Fault> {
-        if self.header.is_repeated_by(&self.records) {
+        if self.header.is_repeated_by(&self.cursor) {
             return Ok(());
         }
         if self.has_bad_bytes {
             self.columns.used().try_for_each(|at| self.check_bytes(at))?;
         }
         self.check_length()?;
-        let Self { tensors, columns, decimal, records, .. } = self;
-        if is_total(records) && !columns.has_words_in(0) {
+        let Self { tensors, columns, decimal, cursor, .. } = self;
+        if is_total(cursor) && !columns.has_words_in(0) {
             return Err("it holds totals, which are not an example; remove it".to_string().into());
         }
-        columns.read(&|at| Cell::Text(records.cell(at).into()), *decimal, tensors)
+        columns.read(&|at| Cell::Text(cursor.cell(at).into()), *decimal, tensors)
     }
 
     /// The cells of a row of the wrong length may have shifted, so it is neither filled nor skipped.
     fn check_length(&mut self) -> Result<(), Fault> {
-        let (count, filled) = (self.records.count, self.records.filled());
+        let (count, filled) = (self.cursor.count, self.cursor.filled());
         let named = self.header.names.len();
         let width = named.max(*self.width.get_or_insert(count));
         // Empty cells past the header are harmless only if the first row has as many.
@@ -170,10 +169,10 @@ impl<'a> CsvFile<'a> {
 }
 
 /// Spreadsheets end a table so, and its numbers could pass for an example's.
-fn is_total(records: &Records) -> bool {
-    let title = records.cell(0).trim().trim_end_matches(':');
+fn is_total(cursor: &CsvCursor) -> bool {
+    let title = cursor.cell(0).trim().trim_end_matches(':');
     let titles = ["total", "totals", "grand total", "sum", "average"];
-    titles.iter().any(|word| word.eq_ignore_ascii_case(title)) && records.is_last()
+    titles.iter().any(|word| word.eq_ignore_ascii_case(title)) && cursor.is_last()
 }
 
 struct Header {
@@ -192,23 +191,23 @@ impl Header {
         // The comma is last, so that `1,5` stays whole in a file with one column.
         let marks = DELIMITERS.into_iter().rev();
         for mark in marks.filter(|&mark| delimiter.is_none_or(|stated| stated == mark)) {
-            let mut records = Records::new(text, 0, mark);
+            let mut cursor = CsvCursor::new(text, 0, mark);
             for _ in 0..HEADER_ROWS {
-                match records.advance() {
+                match cursor.advance() {
                     Ok(true) => {}
                     Ok(false) => break,
                     Err(problem) => {
-                        failure = Some(records.locate(problem.into()));
+                        failure = Some(cursor.locate(problem.into()));
                         break;
                     }
                 }
                 let names: Vec<String> =
-                    (0..records.count).map(|at| records.cell(at).trim().into()).collect();
+                    (0..cursor.count).map(|at| cursor.cell(at).trim().into()).collect();
                 let words = Words::new(&names);
                 let found = wanted.iter().filter(|name| words.find(name) != Found::Nowhere).count();
-                let merit = (found, records.filled());
+                let merit = (found, cursor.filled());
                 if best.as_ref().is_none_or(|(most, _)| merit > *most) {
-                    best = Some((merit, Self { names, delimiter: mark, end: records.end }));
+                    best = Some((merit, Self { names, delimiter: mark, end: cursor.end }));
                 }
                 // Rows below the header must not compete with it.
                 if found > 0 && found == wanted.len() && merit.1 > 1 {
@@ -238,9 +237,9 @@ impl Header {
     }
 
     /// As it is in files that were joined end to end.
-    fn is_repeated_by(&self, records: &Records) -> bool {
-        let cell = |at| records.cell(at).trim_start_matches('\u{feff}').trim();
+    fn is_repeated_by(&self, cursor: &CsvCursor) -> bool {
+        let cell = |at| cursor.cell(at).trim_start_matches('\u{feff}').trim();
         self.names.iter().enumerate().all(|(at, name)| cell(at) == name)
-            && records.filled() <= self.names.len()
+            && cursor.filled() <= self.names.len()
     }
 }

@@ -6,11 +6,11 @@
 
 mod cell;
 mod csv;
+mod csv_cursor;
 mod field;
 mod image;
 mod layout;
 mod number;
-mod records;
 mod table;
 mod tensors;
 mod text;
@@ -26,7 +26,7 @@ use self::image::Frame;
 pub use self::image::Image;
 use self::layout::Layout;
 use self::number::Decimal;
-use self::table::{Columns, Place};
+use self::table::{Columns, RowPosition};
 pub use self::tensors::Counts;
 use self::tensors::Tensors;
 #[cfg(not(target_arch = "wasm32"))]
@@ -172,7 +172,7 @@ impl Reader {
         self.shown = self.shown.or_else(shown);
         let decimal = Decimal::choose(self.layout.data.decimal, || self.shown, true);
         for row in 0..count {
-            let place = Place::Item("rows", self.tensors.seen());
+            let place = RowPosition::Item("rows", self.tensors.seen());
             let read = columns.read(&|at| cell(row, at), decimal, &mut self.tensors);
             read.map_err(|fault| Error::Data(fault.at(place)))?;
         }
@@ -185,7 +185,7 @@ impl Reader {
             Some(frame) => frame,
             empty => empty.insert(Frame::new(&self.layout).map_err(Error::Data)?),
         };
-        let place = Place::Item("images", self.tensors.seen());
+        let place = RowPosition::Item("images", self.tensors.seen());
         frame.read(image, &label, &mut self.tensors).map_err(|fault| Error::Data(fault.at(place)))
     }
 

@@ -9,7 +9,7 @@ use super::words::{Found, Words};
 
 /// Where a row is, in the terms of the person who has the data.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum RowPosition {
     /// The line of a file, from 1.
     Line(usize),
     /// An array's name and an index into it.
@@ -29,10 +29,10 @@ impl From<String> for Fault {
 }
 
 impl Fault {
-    pub fn at(self, place: Place) -> String {
+    pub fn at(self, place: RowPosition) -> String {
         let row = match place {
-            Place::Line(line) => format!("row {line}"),
-            Place::Item(array, index) => format!("{array}[{index}]"),
+            RowPosition::Line(line) => format!("row {line}"),
+            RowPosition::Item(array, index) => format!("{array}[{index}]"),
         };
         let column = self.column.map(|name| format!(", column {}", quote(&name)));
         format!("{row}{}: {}", column.unwrap_or_default(), self.problem)
@@ -120,7 +120,7 @@ impl Columns {
                 let problem = format!(
                     "it has the key {other} and lacks {lacked}; mend the spelling, or set {lacked} to null if it is missing"
                 );
-                return Err(Fault::from(problem).at(Place::Item("rows", first)));
+                return Err(Fault::from(problem).at(RowPosition::Item("rows", first)));
             }
         }
         Ok(())

@@ -14,10 +14,10 @@ use crate::{Error, is_local};
 
 /// One device's records for one server. Clones share them. By default they last for the process.
 #[derive(Clone)]
-pub struct Records(Place);
+pub struct Records(Backing);
 
 #[derive(Clone)]
-enum Place {
+enum Backing {
     /// By kind and task.
     Memory(Arc<Mutex<BTreeMap<String, Vec<u8>>>>),
     Folder(Folder),
@@ -46,7 +46,7 @@ impl Folder {
 
 impl Default for Records {
     fn default() -> Self {
-        Self(Place::Memory(Arc::default()))
+        Self(Backing::Memory(Arc::default()))
     }
 }
 
@@ -54,7 +54,7 @@ impl Records {
     /// The folder is made when the first record is written, and may serve several servers.
     pub fn folder(path: PathBuf, server: &str) -> Self {
         let server = server.trim_end_matches('/').into();
-        Self(Place::Folder(Folder { path, server, subject: Arc::default() }))
+        Self(Backing::Folder(Folder { path, server, subject: Arc::default() }))
     }
 
     /// The platform's state folder, or for a local server, memory. Node uses the same folder.
@@ -76,7 +76,9 @@ impl Records {
     /// this fails for any other.
     pub fn claim(&self, subject: Option<String>) -> Result<(), Error> {
         match &self.0 {
-            Place::Folder(folder) if *folder.subject.get_or_init(|| subject.clone()) != subject => {
+            Backing::Folder(folder)
+                if *folder.subject.get_or_init(|| subject.clone()) != subject =>
+            {
                 let message = "the token is now of another user, so start again".into();
                 Err(Error::Refused { code: Code::Unauthorized.as_str().into(), message })
             }
@@ -86,13 +88,13 @@ impl Records {
 
     /// Whether the task has turned out to need a ledger of privacy, and it is only in memory.
     pub fn will_lose_ledger(&self, task: &str) -> bool {
-        matches!(&self.0, Place::Memory(all) if lock(all).contains_key(&format!("ledger {task}")))
+        matches!(&self.0, Backing::Memory(all) if lock(all).contains_key(&format!("ledger {task}")))
     }
 
     pub(crate) async fn read(&self, task: &str, kind: &str) -> Result<Option<Vec<u8>>, Error> {
         match &self.0 {
-            Place::Memory(all) => Ok(lock(all).get(&format!("{kind} {task}")).cloned()),
-            Place::Folder(folder) => {
+            Backing::Memory(all) => Ok(lock(all).get(&format!("{kind} {task}")).cloned()),
+            Backing::Folder(folder) => {
                 let (own, common) = folder.files(task, kind);
                 on_file(own, move |own| {
                     // The first subject inherits what was stored under none, so nothing is lost.
@@ -108,11 +110,11 @@ impl Records {
 
     pub(crate) async fn write(&self, task: &str, kind: &str, bytes: Vec<u8>) -> Result<(), Error> {
         match &self.0 {
-            Place::Memory(all) => {
+            Backing::Memory(all) => {
                 lock(all).insert(format!("{kind} {task}"), bytes);
                 Ok(())
             }
-            Place::Folder(folder) => {
+            Backing::Folder(folder) => {
                 on_file(folder.files(task, kind).0, move |file| replace(file, &bytes)).await
             }
         }
@@ -121,13 +123,13 @@ impl Records {
     /// Adds `entry` to the task's ledger of privacy, and gives all of it, with other writers' entries.
     pub(crate) async fn ledger(&self, task: &str, entry: Vec<u8>) -> Result<Vec<u8>, Error> {
         match &self.0 {
-            Place::Memory(all) => {
+            Backing::Memory(all) => {
                 let mut all = lock(all);
                 let ledger = all.entry(format!("ledger {task}")).or_default();
                 ledger.extend(entry);
                 Ok(ledger.clone())
             }
-            Place::Folder(folder) => {
+            Backing::Folder(folder) => {
                 let (own, common) = folder.files(task, "ledger");
                 on_file(own, move |own| {
                     // What was spent under no subject counts against each, since it may be theirs.

@@ -6,7 +6,7 @@ use zeroize::{Zeroize, ZeroizeOnDrop};
 
 use super::{Keys, Sizing};
 use crate::Digest;
-use crate::staleness::Window;
+use crate::staleness::VersionWindow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -50,7 +50,7 @@ pub struct Roster {
     /// Its neighbours, by ascending id.
     pub peers: Vec<Peer>,
     /// The versions that an asynchronous cohort accepts. The protocol itself does not read it.
-    pub window: Option<Window>,
+    pub window: Option<VersionWindow>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

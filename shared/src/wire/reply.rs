@@ -10,7 +10,7 @@ use crate::evaluation::Scoring;
 use crate::policy::{CohortSizes, Offer};
 use crate::privacy::{DpGuarantee, Mechanism, Noise};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
-use crate::staleness::Window;
+use crate::staleness::VersionWindow;
 use crate::statistics::{StatisticsPlan, Strings};
 use crate::training::{Loss, Training};
 use crate::{Code, CohortId, Digest, Refusal, weights};
@@ -440,7 +440,7 @@ fn write_roster(
     encoding: Option<Encoding>,
 ) -> Body {
     let peers = roster.peers.iter().map(|peer| fb::Peer::new(peer.id, &peer.keys.into()));
-    let window = roster.window.as_ref().map(|Window { newest, weights }| {
+    let window = roster.window.as_ref().map(|VersionWindow { newest, weights }| {
         let weights = b.create_vector_from_iter(weights.iter().map(|digest| fb::Digest(digest.0)));
         fb::Window::create(b, &fb::WindowArgs { newest: *newest, weights: Some(weights) })
     });
@@ -464,7 +464,7 @@ fn read_roster(roster: fb::Roster<'_>) -> Result<Reply, Refusal> {
     let encoding = roster.encoding().map(read_encoding).transpose()?;
     let peer = |peer: &fb::Peer| Ok(Peer { id: peer.id(), keys: peer.keys().try_into()? });
     let peers = roster.peers().iter().map(peer).collect::<Result<_, Refusal>>()?;
-    let window = roster.window().map(|window| Window {
+    let window = roster.window().map(|window| VersionWindow {
         newest: window.newest(),
         weights: window.weights().iter().map(|digest| Digest(digest.0)).collect(),
     });

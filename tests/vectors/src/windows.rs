@@ -1,6 +1,6 @@
 //! An asynchronous cohort's window, and the update of a client that is behind.
 
-use covey_shared::staleness::{Window, discount};
+use covey_shared::staleness::{VersionWindow, discount};
 
 use crate::numbers::{assert_encodes, contribution, encoding};
 use crate::{assert_close, count, digest, list, model, parse, text};
@@ -9,7 +9,7 @@ pub fn check_windows() {
     for case in parse(include_str!("../data/windows.json")) {
         let (model, fields) = (model(&case), &case["window"]);
         let weights = list(&fields["weights"]).iter().map(digest).collect();
-        let window = Window { newest: count(&fields["newest"]), weights };
+        let window = VersionWindow { newest: count(&fields["newest"]), weights };
         assert_eq!(window.digest(), digest(&case["digest"]), "{}", case["name"]);
         let (encoding, task) = (encoding(&case["encoding"]), text(&case["task"]));
         let subject = encoding.subject(task, window.newest, model.graph, window.digest());

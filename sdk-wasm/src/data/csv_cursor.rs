@@ -2,13 +2,13 @@
 
 use csv_core::{ReadRecordResult, ReaderBuilder};
 
-use super::table::{Fault, Place};
+use super::table::{Fault, RowPosition};
 
 const MAX_ROW_BYTES: usize = 4 << 20;
 const MAX_COLUMNS: usize = 1 << 18;
 
 /// A cursor over the rows that are not empty.
-pub(super) struct Records<'a> {
+pub(super) struct CsvCursor<'a> {
     text: &'a str,
     parser: csv_core::Reader,
     /// Where in the text the current row starts and ends.
@@ -20,7 +20,7 @@ pub(super) struct Records<'a> {
     pub count: usize,
 }
 
-impl<'a> Records<'a> {
+impl<'a> CsvCursor<'a> {
     pub fn new(text: &'a str, start: usize, delimiter: char) -> Self {
         let parser = ReaderBuilder::new().delimiter(delimiter as u8).build();
         let room = text.len() + 2;
@@ -99,7 +99,7 @@ impl<'a> Records<'a> {
 
     pub fn locate(&self, fault: Fault) -> String {
         let row = self.text[self.start..].trim_start_matches(['\r', '\n']);
-        fault.at(Place::Line(line_at(self.text.as_bytes(), self.text.len() - row.len())))
+        fault.at(RowPosition::Line(line_at(self.text.as_bytes(), self.text.len() - row.len())))
     }
 }
 
