@@ -166,13 +166,13 @@ impl BenchClients {
                 bail!("a client could not join");
             };
             link.cohort = Some(cohort);
-            let subject = |encoding: Encoding| {
-                encoding.subject(TASK, model.version, model.graph, model.content())
+            let binding = |encoding: Encoding| {
+                encoding.binding(TASK, model.version, model.graph, model.content())
             };
             match link.poll(Step::Advertise).await {
                 Ok(Reply::Roster(roster, Some(encoding))) => {
                     let terms =
-                        Terms { cohort, subject: subject(encoding), layout: encoding.layout() };
+                        Terms { cohort, binding: binding(encoding), layout: encoding.layout() };
                     return Ok((secrets, terms, roster, encoding));
                 }
                 // It was between two polls for too long when its cohort sealed.

@@ -85,22 +85,22 @@ impl Sealed {
         rng: &mut impl CryptoRng,
     ) -> Option<Self> {
         let size = members.len() as u32;
-        let (content, subject, secure) = match purpose {
+        let (content, binding, secure) = match purpose {
             Purpose::Train(base) => {
                 let model = base.model;
                 let revision = members.iter().map(|member| member.advert.revision).min()?;
                 let encoding = task.encoding(shape, base.scale, id, size, revision).ok()?;
                 let weights = window.as_ref().map_or(model.content(), VersionWindow::digest);
-                let subject = encoding.subject(&task.name, model.version, model.graph, weights);
-                (Content::Update(encoding), subject, task.secure)
+                let binding = encoding.binding(&task.name, model.version, model.graph, weights);
+                (Content::Update(encoding), binding, task.secure)
             }
             Purpose::Evaluate(evaluation) => {
-                (Content::Scores(evaluation), evaluation.subject, evaluation.secure)
+                (Content::Scores(evaluation), evaluation.binding, evaluation.secure)
             }
-            Purpose::Report(spec) => (Content::Report(spec), spec.subject, spec.secure),
+            Purpose::Report(spec) => (Content::Report(spec), spec.binding, spec.secure),
         };
         let sizing = secure.sizing(size)?;
-        let terms = Terms { cohort: id, subject, layout: content.layout() };
+        let terms = Terms { cohort: id, binding, layout: content.layout() };
         let timeouts = Timeouts {
             silence: task.round.step_timeout,
             step: task.round.deadline.max(task.round.step_timeout),

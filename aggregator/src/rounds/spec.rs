@@ -46,7 +46,8 @@ impl Purpose {
 pub struct EvaluationSpec {
     pub version: u32,
     pub scoring: Scoring,
-    pub subject: Digest,
+    #[serde(rename = "subject")]
+    pub binding: Digest,
     pub secure: Secure,
 }
 

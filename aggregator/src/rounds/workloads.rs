@@ -384,7 +384,7 @@ impl Workloads {
             &Workload::Scores(model, scoring) => Purpose::Evaluate(EvaluationSpec {
                 version,
                 scoring,
-                subject: scoring.subject(&self.task.name, &model, &self.task.train),
+                binding: scoring.binding(&self.task.name, &model, &self.task.train),
                 secure: self.task.secure,
             }),
             Workload::Report(job) => {

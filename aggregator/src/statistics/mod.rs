@@ -87,7 +87,7 @@ impl StatisticsJob {
             run: self.run,
             window,
             cohort,
-            subject: self.plan(window).subject(&self.task.name, noised),
+            binding: self.plan(window).binding(&self.task.name, noised),
             secure: self.task.secure,
             numbers: self.numbers,
             strings: self.plan.strings,
@@ -102,7 +102,8 @@ pub struct StatisticsSpec {
     pub run: u32,
     pub window: u32,
     cohort: CohortId,
-    pub subject: Digest,
+    #[serde(rename = "subject")]
+    pub binding: Digest,
     pub secure: Secure,
     numbers: u32,
     strings: Strings,

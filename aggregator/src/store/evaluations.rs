@@ -68,11 +68,11 @@ pub(super) async fn add(
     evaluation: &EvaluationSpec,
     totals: &Totals,
 ) -> Result<(), StoreError> {
-    let subject = evaluation.subject.to_string();
+    let binding = evaluation.binding.to_string();
     let select =
         sqlx::query_scalar("SELECT totals FROM evaluations WHERE task = $1 AND subject = $2");
     let before: Option<String> =
-        select.bind(task).bind(&subject).fetch_optional(&mut **transaction).await?;
+        select.bind(task).bind(&binding).fetch_optional(&mut **transaction).await?;
     let totals = match before {
         Some(before) => &from_json::<Totals>(&before)?.merge(totals),
         None => totals,
@@ -82,7 +82,7 @@ pub(super) async fn add(
                   ON CONFLICT (task, subject) DO UPDATE SET totals = $5, metrics = $6";
     sqlx::query(insert)
         .bind(task)
-        .bind(subject)
+        .bind(binding)
         .bind(i64::from(evaluation.version))
         .bind(timestamp())
         .bind(to_json(totals))

@@ -188,9 +188,9 @@ impl Member {
         let Reply::Roster(roster, Some(encoding)) = self.poll(server, Step::Advertise).await else {
             panic!("no roster")
         };
-        let subject =
-            encoding.subject("t", self.model.version, self.model.graph, self.model.weights);
-        let terms = Terms { cohort: self.cohort, subject, layout: encoding.layout() };
+        let binding =
+            encoding.binding("t", self.model.version, self.model.graph, self.model.weights);
+        let terms = Terms { cohort: self.cohort, binding, layout: encoding.layout() };
         let (shared, shares) = secrets.share(&terms, &roster, &Policy::default(), rng).unwrap();
         assert_eq!(self.send(server, &Request::Share(shares)).await, Ok(Reply::Accepted));
         let Reply::Inbox(inbox) = self.poll(server, Step::Share).await else { panic!("no inbox") };

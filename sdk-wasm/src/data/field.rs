@@ -180,24 +180,24 @@ impl Field {
 
     /// A sentence on what is wrong with the cell.
     pub fn explain(&self, cell: &Cell, flaw: &Flaw) -> String {
-        let subject = cell.quoted();
+        let quoted = cell.quoted();
         match (flaw, &self.kind) {
-            (Flaw::Wrong(problem), _) => format!("{subject} {problem}"),
+            (Flaw::Wrong(problem), _) => format!("{quoted} {problem}"),
             (
                 Flaw::Word,
                 Kind::Number { range: Range::Label { kind: Labels::Classes(_), .. }, .. },
             ) => {
-                format!("{subject} is not a number, and the task lists no `classes`")
+                format!("{quoted} is not a number, and the task lists no `classes`")
             }
             (Flaw::Word, _) => format!(
-                "{subject} is not a number; write one, or leave the cell empty if it is missing"
+                "{quoted} is not a number; write one, or leave the cell empty if it is missing"
             ),
-            (Flaw::Missing, _) => format!("{subject} stands for a missing value"),
+            (Flaw::Missing, _) => format!("{quoted} stands for a missing value"),
             (Flaw::Unlisted, Kind::Class { words, .. }) => {
-                format!("{subject} is not among the task's classes: {}", list(&words.listed))
+                format!("{quoted} is not among the task's classes: {}", list(&words.listed))
             }
             (Flaw::Unlisted, Kind::Category { words, .. }) => {
-                format!("{subject} is not among the column's categories: {}", list(&words.listed))
+                format!("{quoted} is not among the column's categories: {}", list(&words.listed))
             }
             (Flaw::Unlisted, Kind::Number { .. } | Kind::Key) => {
                 unreachable!("numbers have no list")

@@ -67,8 +67,8 @@ impl<'a, S: Source> Evaluator<'a, S> {
     pub fn encode(&mut self, cohort: CohortId) -> Input {
         let (plan, vector) = self.scored.take().expect("a client scores before it joins");
         let scoring = plan.scoring.expect("it was scored by that");
-        let subject =
-            scoring.subject(self.model_and_data.endpoint.task, &plan.model, &plan.training);
-        Input { terms: Terms { cohort, subject, layout: vector.layout() }, vector, preview: None }
+        let binding =
+            scoring.binding(self.model_and_data.endpoint.task, &plan.model, &plan.training);
+        Input { terms: Terms { cohort, binding, layout: vector.layout() }, vector, preview: None }
     }
 }

@@ -30,9 +30,9 @@ impl StatisticsReporter<'_> {
         let (plan, answers) = self.answered.take().expect("a client answers before it joins");
         let vector = plan.encode(&answers, cohort, noised, &mut self.rng);
         let vector = vector.ok_or_else(|| Error::unexpected_reply("advertise"))?;
-        let subject = plan.subject(self.device.task, noised);
+        let binding = plan.binding(self.device.task, noised);
         Ok(Input {
-            terms: Terms { cohort, subject, layout: vector.layout() },
+            terms: Terms { cohort, binding, layout: vector.layout() },
             vector,
             preview: None,
         })

@@ -139,9 +139,9 @@ impl<'a, S: Source> Trainer<'a, S> {
                 (window.newest, window.digest(), contribution.discounted(discount(staleness)))
             }
         };
-        let subject =
-            encoding.subject(self.model_and_data.endpoint.task, version, model.graph, weights);
+        let binding =
+            encoding.binding(self.model_and_data.endpoint.task, version, model.graph, weights);
         let vector = encoding.encode(&contribution, roster.sizing.clients(), &mut self.rng);
-        Ok(Input { terms: Terms { cohort, subject, layout }, vector, preview })
+        Ok(Input { terms: Terms { cohort, binding, layout }, vector, preview })
     }
 }

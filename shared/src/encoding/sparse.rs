@@ -49,12 +49,12 @@ impl Sparse {
         })
     }
 
-    pub(super) fn bind(self, subject: Digest) -> Digest {
+    pub(super) fn bind(self, binding: Digest) -> Digest {
         let Capacity { clients, dims, keys } = self.capacity;
         let [dims, keys] = [dims, keys].map(|numbers| numbers.map(u32::to_le_bytes));
         let clients = clients.to_le_bytes();
         let parts =
-            [&subject.0, &self.seed[..], &clients, dims.as_flattened(), keys.as_flattened()];
+            [&binding.0, &self.seed[..], &clients, dims.as_flattened(), keys.as_flattened()];
         Digest::of_parts("covey tables", &parts)
     }
 }

@@ -106,22 +106,22 @@ impl Encoding {
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
-    pub fn subject(self, task: &str, version: u32, graph: Digest, weights: Digest) -> Digest {
+    pub fn binding(self, task: &str, version: u32, graph: Digest, weights: Digest) -> Digest {
         let (version, range) = (version.to_le_bytes(), self.range.to_le_bytes());
         let seed = self.sketch.as_ref().map_or(&[][..], |sketch| &sketch.seed);
-        let subject = Digest::of_parts(
+        let binding = Digest::of_parts(
             "covey update",
             &[task.as_bytes(), &version, &graph.0, &weights.0, &range, seed],
         );
-        let subject = self.sparse.map_or(subject, |sparse| sparse.bind(subject));
-        let subject = self.bounds.map_or(subject, |bounds| {
+        let binding = self.sparse.map_or(binding, |sparse| sparse.bind(binding));
+        let binding = self.bounds.map_or(binding, |bounds| {
             let bounds = bounds.map(f64::to_le_bytes);
-            Digest::of_parts("covey bounds", &[&subject.0, bounds.as_flattened()])
+            Digest::of_parts("covey bounds", &[&binding.0, bounds.as_flattened()])
         });
-        self.noise.map_or(subject, |Noise { mechanism, steps, variance, votes }| {
+        self.noise.map_or(binding, |Noise { mechanism, steps, variance, votes }| {
             let (steps, variance) = (steps.to_le_bytes(), variance.to_le_bytes());
             let flags = [mechanism as u8, votes.into()];
-            Digest::of_parts("covey noise", &[&subject.0, &steps, &variance, &flags])
+            Digest::of_parts("covey noise", &[&binding.0, &steps, &variance, &flags])
         })
     }
 

@@ -66,7 +66,7 @@ impl Scoring {
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
-    pub fn subject(self, task: &str, model: &ModelInfo, training: &Training) -> Digest {
+    pub fn binding(self, task: &str, model: &ModelInfo, training: &Training) -> Digest {
         let (loss, output) = match &training.loss {
             Loss::Named(name) => (name.as_str(), training.output.as_deref().unwrap_or("")),
             Loss::Output { output } => ("", output.as_str()),

@@ -55,7 +55,7 @@ impl Totals {
         }
     }
 
-    /// Both must be of one [`Scoring::subject`].
+    /// Both must be of one [`Scoring::binding`].
     pub fn merge(self, other: &Self) -> Self {
         Self {
             scoring: self.scoring,

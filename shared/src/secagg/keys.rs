@@ -95,7 +95,7 @@ impl PrivateKey {
 pub struct Terms {
     pub cohort: CohortId,
     /// The encoding's hash of what is summed: the task, the model and its own parameters.
-    pub subject: Digest,
+    pub binding: Digest,
     pub layout: Layout,
 }
 
@@ -130,7 +130,7 @@ impl Context {
         .map(u32::to_le_bytes);
         Self(Digest::of_parts(
             "covey cohort",
-            &[&terms.cohort.0, &terms.subject.0, numbers.as_flattened()],
+            &[&terms.cohort.0, &terms.binding.0, numbers.as_flattened()],
         ))
     }
 

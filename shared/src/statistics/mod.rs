@@ -88,12 +88,12 @@ impl StatisticsPlan {
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
-    pub fn subject(&self, task: &str, noised: Option<Encoding>) -> Digest {
+    pub fn binding(&self, task: &str, noised: Option<Encoding>) -> Digest {
         let Strings { capacity, bytes } = self.strings;
         let sizes = [self.window, capacity, bytes].map(u32::to_le_bytes);
         let parts = [task.as_bytes(), self.query.as_bytes(), sizes.as_flattened()];
-        let subject = Digest::of_parts("covey report", &parts);
-        noised.map_or(subject, |encoding| encoding.subject(task, self.window, subject, subject))
+        let binding = Digest::of_parts("covey report", &parts);
+        noised.map_or(binding, |encoding| encoding.binding(task, self.window, binding, binding))
     }
 
     /// `None` if the cohort's encoding is not for these answers. With one, they are clipped and

@@ -75,7 +75,7 @@ impl Harness {
     ) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let terms =
-            Terms { cohort: CohortId::random(&mut rng), subject: Digest::of(b"a model"), layout };
+            Terms { cohort: CohortId::random(&mut rng), binding: Digest::of(b"a model"), layout };
         let (clients, mut adverts): (_, Vec<_>) = (0..sizing.clients())
             .map(|_| {
                 let (ticket, (secrets, advert)) =

@@ -216,9 +216,9 @@ fn the_clipping_norm_falls_when_all_fit_however_noisy_the_votes() {
 fn clients_that_disagree_on_the_noise_derive_different_keys() {
     let encoding = encoding("noise_multiplier = 1", 10, 10);
     let noise = encoding.noise().unwrap();
-    let subject = |noise| {
+    let binding = |noise| {
         let digest = Digest::of(b"");
-        encoding.with_noise(noise).map(|encoding| encoding.subject("t", 0, digest, digest))
+        encoding.with_noise(noise).map(|encoding| encoding.binding("t", 0, digest, digest))
     };
     for other in [
         Noise { variance: noise.variance / 2.0, ..noise },
@@ -226,9 +226,9 @@ fn clients_that_disagree_on_the_noise_derive_different_keys() {
         Noise { mechanism: Mechanism::Central, ..noise },
         Noise { votes: true, ..noise },
     ] {
-        assert_ne!(subject(other).unwrap(), subject(noise).unwrap());
+        assert_ne!(binding(other).unwrap(), binding(noise).unwrap());
     }
     for variance in [0.0, -1.0, f64::NAN, 2f64.powi(46)] {
-        assert_eq!(subject(Noise { variance, ..noise }), None);
+        assert_eq!(binding(Noise { variance, ..noise }), None);
     }
 }

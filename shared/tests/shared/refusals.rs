@@ -261,7 +261,7 @@ fn a_change_to_any_closing_bit_aborts() {
 #[test]
 fn a_client_that_was_told_other_terms_cannot_be_summed() {
     let faults: [fn(&mut Terms, &mut Roster); 4] = [
-        |terms, _| terms.subject.0[0] ^= 1,
+        |terms, _| terms.binding.0[0] ^= 1,
         |terms, _| terms.cohort.0[0] ^= 1,
         |_, roster| roster.sizing = Sizing::new(5, 4, 5, 1).unwrap(),
         |_, roster| roster.sizing = Sizing::new(5, 4, 4, 0).unwrap(),

@@ -92,7 +92,7 @@ fn keys_bind_all_of_a_plan_and_its_capacity_has_a_limit() {
         StatisticsPlan { query: "[]".into(), ..plan.clone() },
         StatisticsPlan { strings: Strings { bytes: 9, ..strings }, ..plan.clone() },
     ] {
-        assert_ne!(other.subject("t", None), plan.subject("t", None));
+        assert_ne!(other.binding("t", None), plan.binding("t", None));
     }
     assert!(
         sent(&StatisticsPlan { strings: Strings { capacity: u32::MAX, bytes: 8 }, ..plan })

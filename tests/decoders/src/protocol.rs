@@ -61,7 +61,7 @@ fn reply(body: &[u8]) -> bool {
         encoding.encode(&contribution, roster.sizing.clients(), rng);
     }
     let terms =
-        Terms { cohort: CohortId([0; 16]), subject: Digest([0; 32]), layout: encoding.layout() };
+        Terms { cohort: CohortId([0; 16]), binding: Digest([0; 32]), layout: encoding.layout() };
     let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
     Advertised::new(rng).0.share(&terms, &roster, &policy, rng).is_ok()
 }

@@ -32,10 +32,10 @@ pub(crate) fn terms_and_roster(cohort: &Value, client: &Value) -> (Terms, Roster
     };
     let [graph, weights] = ["graph", "weights"].map(|name| Digest(array(&cohort[name])));
     let task = cohort["task"].as_str().unwrap();
-    let subject = encoding.subject(task, count(&cohort["version"]), graph, weights);
-    assert_eq!(subject.0, array(&cohort["subject"]), "{}", cohort["name"]);
+    let binding = encoding.binding(task, count(&cohort["version"]), graph, weights);
+    assert_eq!(binding.0, array(&cohort["subject"]), "{}", cohort["name"]);
     let cohort = CohortId(array(&cohort["cohort"]));
-    (Terms { cohort, subject, layout: encoding.layout() }, roster)
+    (Terms { cohort, binding, layout: encoding.layout() }, roster)
 }
 
 /// The bytes from which a client draws its secrets. `p256` reads a private key lowest byte first.

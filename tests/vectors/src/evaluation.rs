@@ -1,4 +1,4 @@
-//! An evaluation's subject, dedup tag and tally.
+//! An evaluation's binding, dedup tag and tally.
 
 use covey_shared::evaluation::{DedupTag, Scoring, Tally};
 use covey_shared::training::{Loss, Training};
@@ -20,8 +20,8 @@ pub fn check_evaluations() {
     for case in parse(include_str!("../data/evaluations.json")) {
         let (task, model) = (text(&case["task"]), model(&case));
         let scoring = Scoring::new(count(&case["classes"]), count(&case["bins"])).unwrap();
-        let subject = scoring.subject(task, &model, &training(&case["training"]));
-        assert_eq!(subject, digest(&case["subject"]), "{}", case["name"]);
+        let binding = scoring.binding(task, &model, &training(&case["training"]));
+        assert_eq!(binding, digest(&case["subject"]), "{}", case["name"]);
         let dedup_tag = DedupTag::new(&bytes(&case["secret"]), task, model.version);
         assert_eq!(dedup_tag.digest, digest(&case["mark"]), "{}", case["name"]);
 

@@ -79,7 +79,7 @@ fn digest(hex: &Value) -> Digest {
     Digest(array(hex))
 }
 
-/// Only an evaluation's subject binds `data`, so the other vectors have none.
+/// Only an evaluation's binding covers `data`, so the other vectors have none.
 fn model(case: &Value) -> ModelInfo {
     let optional = |name| case[name].is_string().then(|| digest(&case[name]));
     ModelInfo {

@@ -5,12 +5,12 @@ use covey_shared::privacy::{DpGuarantee, epsilon};
 use covey_shared::secagg::{Fraction, Sizing};
 use covey_shared::staleness::discount;
 
-use crate::numbers::{assert_encodes, assert_subject, encoding};
+use crate::numbers::{assert_binding, assert_encodes, encoding};
 use crate::{assert_close, count, floats, list, parse, real};
 
 pub fn check_noised() {
     for case in parse(include_str!("../data/noised.json")) {
-        assert_subject(&case);
+        assert_binding(&case);
         // A client that adds its own noise has no fixed lanes.
         if case["encoding"]["noise"]["central"] == true {
             // The examples and the metrics must not show in any lane.

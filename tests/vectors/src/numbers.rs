@@ -77,11 +77,11 @@ pub(crate) fn contribution(case: &Value) -> Contribution {
     contribution.unwrap().with_statistics(Vec::from_iter(Some(start..end)))
 }
 
-pub(crate) fn assert_subject(case: &Value) {
+pub(crate) fn assert_binding(case: &Value) {
     let (encoding, model) = (encoding(&case["encoding"]), model(case));
-    let subject =
-        encoding.subject(text(&case["task"]), model.version, model.graph, model.content());
-    assert_eq!(subject, digest(&case["subject"]), "{}", case["name"]);
+    let binding =
+        encoding.binding(text(&case["task"]), model.version, model.graph, model.content());
+    assert_eq!(binding, digest(&case["subject"]), "{}", case["name"]);
 }
 
 /// Holds the contribution, in the vector's encoding, to the vector's lanes.
@@ -99,7 +99,7 @@ pub fn check_updates() {
         let (optimizer, momentum) = ("momentum".into(), real(&case["momentum"]));
         let training = Training { optimizer, momentum, ..Training::default() };
         let allowance = allowance(&training, count(&case["taken"]).into());
-        assert_subject(&case);
+        assert_binding(&case);
         assert_encodes(&contribution(&case).with_allowance(allowance), &case);
     }
 }

@@ -1,4 +1,4 @@
-//! A report's subject, dedup tag and lanes. The SDK works out the totals of records in TypeScript, so
+//! A report's binding, dedup tag and lanes. The SDK works out the totals of records in TypeScript, so
 //! this starts from each vector's `numbers` and `strings`.
 
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub fn check_reports() {
         };
         let task = text(&case["task"]);
         let noised = case["encoding"].is_object().then(|| encoding(&case["encoding"]));
-        assert_eq!(plan.subject(task, noised), digest(&case["subject"]), "{}", case["name"]);
+        assert_eq!(plan.binding(task, noised), digest(&case["subject"]), "{}", case["name"]);
         let dedup_tag = DedupTag::new(&bytes(&case["secret"]), task, plan.window);
         assert_eq!(dedup_tag.digest, digest(&case["mark"]), "{}", case["name"]);
 

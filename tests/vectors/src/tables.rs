@@ -5,7 +5,7 @@ use covey_shared::encoding::Rows;
 use covey_shared::table::{Initializer, Manifest, Shard, Table};
 use serde_json::Value;
 
-use crate::numbers::{assert_encodes, assert_subject, contribution};
+use crate::numbers::{assert_binding, assert_encodes, contribution};
 use crate::{bytes, count, floats, list, parse, real};
 
 fn keys(rows: &Value) -> Vec<u64> {
@@ -62,7 +62,7 @@ pub fn check_manifests() {
 
 pub fn check_rows() {
     for case in parse(include_str!("../data/rows.json")) {
-        assert_subject(&case);
+        assert_binding(&case);
         let rows = list(&case["changed"]).iter().map(|rows| {
             let (keys, values) = (keys(rows), floats(&rows["rows"]));
             Rows { dim: values.len() / keys.len(), keys: keys.into(), values: values.into() }

@@ -12,8 +12,8 @@ pub fn check_windows() {
         let window = VersionWindow { newest: count(&fields["newest"]), weights };
         assert_eq!(window.digest(), digest(&case["digest"]), "{}", case["name"]);
         let (encoding, task) = (encoding(&case["encoding"]), text(&case["task"]));
-        let subject = encoding.subject(task, window.newest, model.graph, window.digest());
-        assert_eq!(subject, digest(&case["subject"]), "{}", case["name"]);
+        let binding = encoding.binding(task, window.newest, model.graph, window.digest());
+        assert_eq!(binding, digest(&case["subject"]), "{}", case["name"]);
 
         let weight = discount(window.staleness(&model).unwrap());
         assert_close(weight, &case["staleness_weight"], &case);

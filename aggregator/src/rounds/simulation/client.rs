@@ -134,8 +134,8 @@ impl<'a> Client<'a> {
             }
             None => (model.version, model.weights),
         };
-        let subject = encoding.subject("t", version, model.graph, weights);
-        let terms = Terms { cohort, subject, layout: encoding.layout() };
+        let binding = encoding.binding("t", version, model.graph, weights);
+        let terms = Terms { cohort, binding, layout: encoding.layout() };
         let (shared, shares) =
             secrets.share(&terms, roster, &Policy::default(), &mut self.rng).unwrap();
         let reply = self.exchange(cohort, Step::Share, &Request::Share(shares)).await?;
