@@ -15,7 +15,7 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::node::Node;
-use crate::record::{ClientCounts, Report, RoundRecord};
+use crate::record::{ClientCounts, CohortStats, RoundRecord};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -111,7 +111,7 @@ impl Metrics {
         let of_task = labels([("task", task)]);
         self.rounds.get_or_create(&of_task).inc();
         self.updates.get_or_create(&of_task).inc_by(record.clients.into());
-        self.count_dropouts(task, "train", record.report.dropped_by_step.train);
+        self.count_dropouts(task, "train", record.stats.dropped_by_step.train);
         self.outliers.get_or_create(&of_task).inc_by(record.outliers.into());
         // Without noise, each was counted as it left.
         if record.precision == Precision::Noised {
@@ -123,16 +123,16 @@ impl Metrics {
         self.diverged.get_or_create(&labels([("task", task)])).inc_by(clients.into());
     }
 
-    pub fn count_cohort(&self, task: &str, report: &Report, is_summed: bool) {
-        let (of_task, lost) = (labels([("task", task)]), report.dropped_by_step);
+    pub fn count_cohort(&self, task: &str, stats: &CohortStats, is_summed: bool) {
+        let (of_task, lost) = (labels([("task", task)]), stats.dropped_by_step);
         let outcome = if is_summed { "summed" } else { "failed" };
         self.cohorts.get_or_create(&labels([("task", task), ("outcome", outcome)])).inc();
-        self.upload_bytes.get_or_create(&of_task).inc_by(report.received_bytes);
+        self.upload_bytes.get_or_create(&of_task).inc_by(stats.received_bytes);
         self.count_dropouts(task, "share", lost.share);
         self.count_dropouts(task, "upload", lost.upload);
         self.count_dropouts(task, "unmask", lost.unmask);
         if is_summed {
-            self.unmask_times.get_or_create(&of_task).observe(report.seconds.recover);
+            self.unmask_times.get_or_create(&of_task).observe(stats.seconds.recover);
         }
     }
 

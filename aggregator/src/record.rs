@@ -52,7 +52,7 @@ pub struct RoundRecord {
     pub tables: Vec<TableRecord>,
     /// Of all the round's cohorts, the failed ones too.
     #[serde(flatten)]
-    pub report: Report,
+    pub stats: CohortStats,
     pub time: String,
 }
 
@@ -73,7 +73,8 @@ pub struct TableRecord {
 /// What became of the members of one or more cohorts, and how long that took.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
-pub struct Report {
+#[schema(as = Report)]
+pub struct CohortStats {
     /// The clients that were members of a cohort, and those that sent it an update.
     pub seated: u32,
     pub uploaded: u32,
@@ -116,7 +117,7 @@ pub struct Seconds {
     pub commit: f64,
 }
 
-impl Report {
+impl CohortStats {
     pub fn add(&mut self, other: &Self) {
         self.seated += other.seated;
         self.uploaded += other.uploaded;
@@ -145,7 +146,8 @@ pub struct Failure {
     pub cause: String,
     pub time: String,
     /// Of a cohort that its node saw to the end.
-    pub report: Option<Report>,
+    #[serde(rename = "report")]
+    pub stats: Option<CohortStats>,
 }
 
 /// The clients that wait for a place, that have one, and that have trained and joined the round.

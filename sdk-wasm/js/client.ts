@@ -4,7 +4,7 @@ import { Account, TOKEN_PATIENCE } from "./account.js";
 import { feedExamples, feedRecords, type Feed } from "./data.js";
 import { CoveyError } from "./error.js";
 import { savesData } from "./eligibility.js";
-import { Host } from "./host.js";
+import { ServiceProxy } from "./service-proxy.js";
 import type { Spawn } from "./messages.js";
 import { partsOf, wrapModel } from "./model.js";
 import { checkName, checkOptions, checkTask, serverAddress } from "./options.js";
@@ -47,10 +47,10 @@ export async function connectWith(
   const server = serverAddress(url);
   // One user's work must not go on under another's name.
   const account: Account = new Account(server, options, () =>
-    host.stopTraining(new CoveyError("unauthorized", "the token is now of another user, so call again")),
+    proxy.stopTraining(new CoveyError("unauthorized", "the token is now of another user, so call again")),
   );
   const database = () => account.database(true);
-  const host = new Host(spawn, {
+  const proxy = new ServiceProxy(spawn, {
     token: () => account.token(),
     database: () => account.database(false),
     personalDatabase: database,
@@ -59,7 +59,7 @@ export async function connectWith(
   try {
     const { base, isByToken } = account;
     records = await openRecords?.(server, { database, base }, options.stateDir);
-    await host.call("connect", [
+    await proxy.call("connect", [
       server,
       {
         backend,
@@ -72,7 +72,7 @@ export async function connectWith(
       },
     ]);
   } catch (error) {
-    host.release();
+    proxy.release();
     throw error;
   }
 
@@ -88,7 +88,7 @@ export async function connectWith(
   /** Learns whose storage to use. If that fails, the storage says so where it matters. */
   async function identify(limit: number): Promise<void> {
     if (account.isKnown) return;
-    await host.call("authenticate", [limit]).catch(() => undefined);
+    await proxy.call("authenticate", [limit]).catch(() => undefined);
   }
 
   /** Calls on the storage take effect in the order in which they were made. */
@@ -144,7 +144,7 @@ export async function connectWith(
     const entry = { signal };
     sessions.set(activity, entry);
     try {
-      return await host.call("train", [task, settings], hooks);
+      return await proxy.call("train", [task, settings], hooks);
     } finally {
       turn?.close();
       if (sessions.get(activity) === entry) sessions.delete(activity);
@@ -164,16 +164,16 @@ export async function connectWith(
     async status(task) {
       checkTask(task);
       checkOpen();
-      return readStatus(await host.call("status", [task]));
+      return readStatus(await proxy.call("status", [task]));
     },
     async model(task, options = {}) {
       checkTask(task);
       checkOptions("model", options);
       checkOpen();
-      return host.holding(async () => {
+      return proxy.holding(async () => {
         // In order, so that a `close` meanwhile does not free the client before the call reaches it.
         if (!account.isKnown) await inOrder(() => identify(PATIENCE_WITH_CACHE));
-        return wrapModel(host, await host.call("model", [task, options.version, options.schema]));
+        return wrapModel(proxy, await proxy.call("model", [task, options.version, options.schema]));
       });
     },
     async keep(name, model) {
@@ -182,32 +182,32 @@ export async function connectWith(
       // Asked for now, so that the model is kept as it is after the calls made so far.
       const parts = partsOf(model);
       parts.catch(() => undefined);
-      return onKept(async () => host.call("keep", [name, await parts]));
+      return onKept(async () => proxy.call("keep", [name, await parts]));
     },
     async kept(name) {
       checkName(name);
       checkOpen();
       return onKept(async () => {
-        const found = await host.call("kept", [name]);
-        return found && wrapModel(host, found);
+        const found = await proxy.call("kept", [name]);
+        return found && wrapModel(proxy, found);
       });
     },
     async discard(name) {
       checkName(name);
       checkOpen();
-      return onKept(() => host.call("discard", [name]));
+      return onKept(() => proxy.call("discard", [name]));
     },
     forget: () => inOrder(() => account.forget(records?.erase)),
     close() {
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");
-      host.stopTraining(closed);
+      proxy.stopTraining(closed);
       // A download that is under way must not bring back what a `forget` then erases.
-      void inOrder(() => host.call("stopCaching", []))
-        .then(() => host.call("disconnect", []))
+      void inOrder(() => proxy.call("stopCaching", []))
+        .then(() => proxy.call("disconnect", []))
         // A service that has crashed has nothing left to free.
         .catch(() => undefined)
-        .finally(() => host.release());
+        .finally(() => proxy.release());
     },
   };
 }

@@ -1,4 +1,4 @@
-/** What passes between the caller's thread (`host.ts`) and the one with the wasm (`service.ts`). */
+/** What passes between the caller's thread (`service-proxy.ts`) and the one with the wasm (`service.ts`). */
 
 import type { EligibilityRules } from "./eligibility.js";
 import type { Records } from "./records.js";

@@ -3,7 +3,7 @@
 import { asBytes, copyBytes } from "./arrays.js";
 import { feedExamples, feedInputs } from "./data.js";
 import { CoveyError } from "./error.js";
-import { Host, type Hooks } from "./host.js";
+import { ServiceProxy, type Hooks } from "./service-proxy.js";
 import type { LoadedModel, ModelParts, Served, Spawn } from "./messages.js";
 import { checkOptions } from "./options.js";
 import type { LoadOptions, Model } from "./types.js";
@@ -24,9 +24,9 @@ export function partsOf(model: Model): Promise<ModelParts> {
   return source();
 }
 
-export function wrapModel(host: Host, { handle, description, backend }: LoadedModel): Model {
+export function wrapModel(proxy: ServiceProxy, { handle, description, backend }: LoadedModel): Model {
   let disposed = false;
-  host.hold();
+  proxy.hold();
 
   async function run<T>(call: () => Promise<Served<T>>): Promise<T> {
     if (disposed) throw new CoveyError("closed", "the model was disposed");
@@ -44,26 +44,26 @@ export function wrapModel(host: Host, { handle, description, backend }: LoadedMo
       checkOptions("fit", options);
       const { signal, onProgress, seed, ...settings } = options;
       const hooks = { signal, onProgress, data: feedExamples(data) } as Hooks;
-      return run(() => host.call("fit", [handle, trainTable(settings), seed], hooks));
+      return run(() => proxy.call("fit", [handle, trainTable(settings), seed], hooks));
     },
     async predict(x, options = {}) {
       checkOptions("predict", options);
       const data = feedInputs(x, description.inputs);
-      return run(() => host.call("predict", [handle, options.output], { data }));
+      return run(() => proxy.call("predict", [handle, options.output], { data }));
     },
     async weights() {
-      return Object.fromEntries(await run(() => host.call("weights", [handle])));
+      return Object.fromEntries(await run(() => proxy.call("weights", [handle])));
     },
-    export: () => run(() => host.call("export", [handle])),
+    export: () => run(() => proxy.call("export", [handle])),
     dispose() {
       if (disposed) return;
       disposed = true;
       // A service that has crashed has nothing left to free.
-      host.call("dispose", [handle]).catch(() => undefined);
-      host.release();
+      proxy.call("dispose", [handle]).catch(() => undefined);
+      proxy.release();
     },
   };
-  partsSources.set(model, () => run(() => host.call("parts", [handle])));
+  partsSources.set(model, () => run(() => proxy.call("parts", [handle])));
   return model;
 }
 
@@ -77,10 +77,10 @@ export async function loadWith(spawn: Spawn, onnx: unknown, options: LoadOptions
     );
   }
   const bytes = await copyBytes(view);
-  const host = new Host(spawn);
+  const proxy = new ServiceProxy(spawn);
   try {
-    return wrapModel(host, await host.call("load", [bytes, options.backend]));
+    return wrapModel(proxy, await proxy.call("load", [bytes, options.backend]));
   } finally {
-    host.release();
+    proxy.release();
   }
 }

@@ -93,7 +93,7 @@ export function serve(
     return object;
   }
 
-  /** The host may stop waiting for a call before it has ended, so the order is kept here. */
+  /** The caller may stop waiting for a call before it has ended, so the order is kept here. */
   function inTurn<T>(key: number | string, work: () => T | Promise<T>): Promise<T> {
     const result = Promise.resolve(turns.get(key)).then(work);
     const ended: Promise<unknown> = Promise.allSettled([result]).then(

@@ -12,7 +12,7 @@ use super::{Coordinator, Version, Work};
 use crate::hold::lock;
 use crate::metrics::METRICS;
 use crate::optimizer;
-use crate::record::{Report, RoundRecord, TableRecord, seconds, timestamp};
+use crate::record::{CohortStats, RoundRecord, TableRecord, seconds, timestamp};
 use crate::retry::{Superseded, persist};
 use crate::rounds::{RoundBase, RoundCounts};
 use crate::store::{Blob, CohortState, Commit, Head, StoreError, StoredSum, TableChange};
@@ -27,7 +27,7 @@ struct Tally {
     aggregate: Option<Aggregate>,
     summed: Vec<CohortId>,
     failed: u32,
-    report: Report,
+    stats: CohortStats,
 }
 
 /// Once a sum is unmasked it retries the store, never the cohort: a second sum of nearly the same
@@ -89,14 +89,14 @@ impl Committer {
     async fn collect(&mut self, id: CohortId) -> Result<(), Superseded> {
         let coordinator = self.coordinator.clone();
         let Coordinator { cluster, stored, .. } = &*coordinator;
-        let (report, part) = match persist!(cluster.store.cohort_state(stored.name(), id).await)? {
+        let (stats, part) = match persist!(cluster.store.cohort_state(stored.name(), id).await)? {
             Some(CohortState::Running) => return Ok(()),
-            Some(CohortState::Summed(report, sum)) => (report, self.fetch(id, &sum).await?),
-            Some(CohortState::Failed { report, .. }) => (report.unwrap_or_default(), None),
+            Some(CohortState::Summed(stats, sum)) => (stats, self.fetch(id, &sum).await?),
+            Some(CohortState::Failed { stats, .. }) => (stats.unwrap_or_default(), None),
             Some(CohortState::Committed { .. }) | None => return Err(Superseded),
         };
         let is_summed = part.is_some();
-        self.tally.report.add(&report);
+        self.tally.stats.add(&stats);
         if let Some(part) = part {
             let before = self.tally.aggregate.take();
             let merge = |_: &_| before.into_iter().chain([part]).reduce(Aggregate::merge);
@@ -106,10 +106,10 @@ impl Committer {
             self.tally.failed += 1;
         }
         coordinator.apply(|rounds, _| {
-            if report.overflowed {
+            if stats.overflowed {
                 rounds.rescale(rounds.base().scale.without_ring());
             }
-            if let Some(capacity) = report.next_room {
+            if let Some(capacity) = stats.next_room {
                 rounds.rescale(rounds.base().scale.with_capacity_for(capacity));
             }
             rounds.settle(id, is_summed);
@@ -144,17 +144,17 @@ impl Committer {
 
     /// Gives the base of the next round, whether or not this one made a version.
     async fn close(&mut self, counts: RoundCounts) -> Result<RoundBase, Superseded> {
-        let Tally { aggregate, summed, failed, mut report } = std::mem::take(&mut self.tally);
+        let Tally { aggregate, summed, failed, mut stats } = std::mem::take(&mut self.tally);
         let mut aggregate = aggregate.expect("a round closes only with a sum");
         // The other sums must not hide an overflow. One that had no ring has found the scale since.
-        if report.overflowed && aggregate.bits < 32 {
+        if stats.overflowed && aggregate.bits < 32 {
             aggregate.next = aggregate.next.without_ring();
         }
-        if let Some(capacity) = report.next_room {
+        if let Some(capacity) = stats.next_room {
             aggregate.next = aggregate.next.with_capacity_for(capacity);
         }
-        report.seconds.gather = seconds(counts.gathering);
-        report.dropped_by_step.train = counts.lost;
+        stats.seconds.gather = seconds(counts.gathering);
+        stats.dropped_by_step.train = counts.lost;
         let Coordinator { cluster, stored, latest, .. } = &*self.coordinator;
         let former = self.coordinator.rounds().base().scale;
         let diverged = aggregate.count_diverged(former).unwrap_or(counts.diverged);
@@ -178,7 +178,7 @@ impl Committer {
             let (change, tables): (Option<TableChange>, Vec<TableRecord>) = stepped?;
             let mut version = next_version(coordinator, &aggregate)?;
             version.head = change.as_ref().map_or(version.head, |change| change.onto(version.head));
-            report.seconds.commit = seconds(began.elapsed());
+            stats.seconds.commit = seconds(began.elapsed());
             let record = RoundRecord {
                 failed_cohorts: failed,
                 tables,
@@ -188,8 +188,8 @@ impl Committer {
                 staleness: counts.staleness,
                 epsilon: spent.and_then(|spent| spent.epsilon),
                 // After a change of host, this one has not seen them all come.
-                admitted: counts.admitted.max(report.seated),
-                ..record(coordinator, &version, &aggregate, report)
+                admitted: counts.admitted.max(stats.seated),
+                ..record(coordinator, &version, &aggregate, stats)
             };
             Ok::<_, String>((version, record, change))
         });
@@ -257,7 +257,7 @@ fn record(
     coordinator: &Coordinator,
     version: &Version,
     aggregate: &Aggregate,
-    report: Report,
+    stats: CohortStats,
 ) -> RoundRecord {
     let has_classes = covey_sdk::fit_options(&coordinator.stored.task.train, 0)
         .is_ok_and(|fit| fit.loss.has_classes());
@@ -268,7 +268,7 @@ fn record(
         cohorts: aggregate.cohorts,
         failed_cohorts: 0,
         staleness: 0.0,
-        admitted: report.seated,
+        admitted: stats.seated,
         clients: aggregate.clients,
         dropped: aggregate.dropped,
         examples: has_totals.then_some(aggregate.examples),
@@ -285,7 +285,7 @@ fn record(
         upload_bytes: aggregate.upload_bytes,
         download_bytes: version.download().bytes.len(),
         tables: Vec::new(),
-        report,
+        stats,
         time: timestamp(),
     }
 }

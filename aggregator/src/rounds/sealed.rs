@@ -15,7 +15,7 @@ use rand::CryptoRng;
 
 use super::requests::left_out;
 use super::{CohortSpec, EvaluationSpec, Member, Purpose, Response};
-use crate::record::{Report, seconds};
+use crate::record::{CohortStats, seconds};
 use crate::statistics::StatisticsSpec;
 
 /// What a cohort's integers mean, which matters only once they are summed.
@@ -47,7 +47,7 @@ impl Content {
 
 /// A cohort whose protocol is over.
 pub struct Ended {
-    pub report: Report,
+    pub stats: CohortStats,
     pub uploaders: Vec<Member>,
     /// Those that did not upload, and are not to pay for it.
     pub dropouts: Vec<Member>,
@@ -69,7 +69,7 @@ pub struct Sealed {
     window: Option<VersionWindow>,
     /// Until it ends.
     members: Vec<Member>,
-    report: Report,
+    stats: CohortStats,
     step_began: Duration,
     /// The version that it made, or why it made none.
     outcome: Option<Result<u32, String>>,
@@ -112,7 +112,7 @@ impl Sealed {
             content,
             window,
             members,
-            report: Report { seated: size, ..Report::default() },
+            stats: CohortStats { seated: size, ..CohortStats::default() },
             step_began: now,
             outcome: None,
         })
@@ -127,7 +127,7 @@ impl Sealed {
         let step = self.cohort.step();
         let ending = self.cohort.advance(now);
         if ending.is_some() || self.cohort.step() != step {
-            let times = &mut self.report.seconds;
+            let times = &mut self.stats.seconds;
             *match step {
                 Step::Advertise | Step::Share => &mut times.share,
                 Step::Upload => &mut times.upload,
@@ -144,16 +144,16 @@ impl Sealed {
             }
         });
 
-        let (mut report, last) = (self.report, cohort.step());
+        let (mut stats, last) = (self.stats, cohort.step());
         let [shared, uploaded, revealed] =
             [Step::Share, Step::Upload, Step::Unmask].map(|step| cohort.senders(step));
-        let dropped = &mut report.dropped_by_step;
-        dropped.share = report.seated - shared;
+        let dropped = &mut stats.dropped_by_step;
+        dropped.share = stats.seated - shared;
         dropped.upload = if last >= Step::Upload { shared - uploaded } else { 0 };
         dropped.unmask =
             if last == Step::Unmask && summed.is_err() { uploaded - revealed } else { 0 };
-        report.uploaded = uploaded;
-        report.received_bytes = u64::from(uploaded) * content.layout().upload_bytes() as u64;
+        stats.uploaded = uploaded;
+        stats.received_bytes = u64::from(uploaded) * content.layout().upload_bytes() as u64;
         let (uploaders, mut dropouts): (Vec<_>, Vec<_>) =
             self.members.drain(..).partition(|member| cohort.has_survived(member.receipt));
         let mut false_dealers = Vec::new();
@@ -165,7 +165,7 @@ impl Sealed {
             }
             _ => {}
         }
-        Some(Ended { report, uploaders, dropouts, false_dealers, summed })
+        Some(Ended { stats, uploaders, dropouts, false_dealers, summed })
     }
 
     /// Gives the members their outcome. A cohort that is still running stops.
@@ -197,7 +197,7 @@ impl Sealed {
             (Answer::Pending, Some(Err(cause))) => {
                 Reply::Outcome(Outcome::Aborted { cause: cause.clone() })
             }
-            (Answer::Pending, None) => return Ok(Response::full(self.report.seated)),
+            (Answer::Pending, None) => return Ok(Response::full(self.stats.seated)),
         }))
     }
 }

@@ -132,7 +132,7 @@ impl Running {
             let work = move || unmask(ended, &stored, runner.watcher.get());
             tokio::task::spawn_blocking(work).await.expect("unmasking does not panic")
         };
-        METRICS.count_cohort(stored.name(), &ending.report, ending.sum.is_ok());
+        METRICS.count_cohort(stored.name(), &ending.stats, ending.sum.is_ok());
         persist!(store.end_cohort(stored, *id, node, &mut ending).await)
     }
 

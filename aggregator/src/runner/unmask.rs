@@ -24,7 +24,7 @@ pub struct Unmasking<'a> {
 pub type Watcher = Box<dyn Fn(Unmasking<'_>) + Send + Sync>;
 
 pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher>) -> Ending {
-    let Ended { mut report, uploaders, mut dropouts, mut false_dealers, summed } = ended;
+    let Ended { mut stats, uploaders, mut dropouts, mut false_dealers, summed } = ended;
     let sum = summed.and_then(|Summed { sizing, content, recovery }| {
         let (began, mut keystream_bytes) = (Instant::now(), 0);
         let apply = |vector: &mut Vector, masks: &[Mask]| {
@@ -38,7 +38,7 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
             }
             abort.to_string()
         })?;
-        report.seconds.recover = seconds(began.elapsed());
+        stats.seconds.recover = seconds(began.elapsed());
         if let Some(watcher) = watcher {
             watcher(Unmasking {
                 sum: &sum,
@@ -52,25 +52,25 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
             Content::Scores(evaluation) => {
                 return Ok(Sum::Scores(
                     evaluation,
-                    Totals::read(evaluation.scoring, &sum, report.uploaded),
+                    Totals::read(evaluation.scoring, &sum, stats.uploaded),
                 ));
             }
             Content::Report(spec) => {
                 let settings = stored.task.statistics.as_ref().ok_or("the task has a model")?;
-                let totals = statistics::Totals::read(settings, &spec, &sum, report.uploaded);
+                let totals = statistics::Totals::read(settings, &spec, &sum, stats.uploaded);
                 return Ok(Sum::Report(spec, totals));
             }
         };
         let statistics = stored.shape.statistics();
         if let Some(sparse) = encoding.sparse() {
-            let aggregate = encoding.decode_sparse(sparse, &sum, report.uploaded, &statistics);
+            let aggregate = encoding.decode_sparse(sparse, &sum, stats.uploaded, &statistics);
             return aggregate.map(|aggregate| Sum::Update(aggregate.into())).map_err(|stall| {
-                (report.stalled, report.next_room) = (true, Some(stall.next));
+                (stats.stalled, stats.next_room) = (true, Some(stall.next));
                 stall.to_string()
             });
         }
-        let aggregate = encoding.decode(&sum, sizing.clients(), report.uploaded, &statistics);
-        report.overflowed = aggregate.is_err();
+        let aggregate = encoding.decode(&sum, sizing.clients(), stats.uploaded, &statistics);
+        stats.overflowed = aggregate.is_err();
         aggregate
             .map(|aggregate| Sum::Update(aggregate.into()))
             .map_err(|overflow| overflow.to_string())
@@ -78,5 +78,5 @@ pub(super) fn unmask(ended: Ended, stored: &StoredTask, watcher: Option<&Watcher
     let is_false = |member: &Member| false_dealers.contains(&member.receipt);
     let barred = uploaders.iter().chain(&dropouts).copied().filter(is_false).collect();
     dropouts.retain(|member| !is_false(member));
-    Ending { report, uploaders, dropouts, sum: sum.map_err(|cause| (cause, barred)) }
+    Ending { stats, uploaders, dropouts, sum: sum.map_err(|cause| (cause, barred)) }
 }

@@ -15,7 +15,7 @@ use super::{
     Blob, NewBlob, NodeId, Store, StoreError, StoredTask, Transaction, damaged, evaluations,
     from_json, ledger, subjects, to_json, windows,
 };
-use crate::record::{Report, timestamp};
+use crate::record::{CohortStats, timestamp};
 use crate::rounds::{CohortSpec, EvaluationSpec, Member, Purpose};
 use crate::statistics::{self, StatisticsSpec};
 
@@ -33,14 +33,14 @@ pub struct Placement {
 
 pub enum CohortState {
     Running,
-    Summed(Report, Box<StoredSum>),
+    Summed(CohortStats, Box<StoredSum>),
     Committed {
         version: u32,
     },
-    /// It has a report if its own node ended it.
+    /// It has stats if its own node ended it.
     Failed {
         cause: String,
-        report: Option<Report>,
+        stats: Option<CohortStats>,
     },
 }
 
@@ -72,7 +72,7 @@ pub enum Sum {
 
 /// How a cohort ended at its node.
 pub struct Ending {
-    pub report: Report,
+    pub stats: CohortStats,
     pub uploaders: Vec<Member>,
     /// Those that get their participation back.
     pub dropouts: Vec<Member>,
@@ -130,7 +130,7 @@ pub(super) async fn fail_cohorts(
     task: &str,
     cohorts: &[CohortId],
     cause: &str,
-    report: Option<&Report>,
+    stats: Option<&CohortStats>,
 ) -> Result<Vec<String>, StoreError> {
     let (mut objects, mut kinds) = (Vec::new(), BTreeSet::<String>::new());
     for &id in cohorts {
@@ -143,7 +143,7 @@ pub(super) async fn fail_cohorts(
     }
     for kind in kinds {
         tracing::warn!(task, "{cause}");
-        insert_failure(transaction, task, &kind, cause, report).await?;
+        insert_failure(transaction, task, &kind, cause, stats).await?;
         adopt_settings(transaction, task).await?;
     }
     Ok(objects)
@@ -231,7 +231,7 @@ impl Store {
         node: &NodeId,
         ending: &mut Ending,
     ) -> Result<(), StoreError> {
-        let Ending { report, uploaders, dropouts, sum } = ending;
+        let Ending { stats, uploaders, dropouts, sum } = ending;
         if let Ok(Sum::Update(sum)) = sum {
             self.write(&format!("{}/sums", task.id), &mut sum.values).await?;
         }
@@ -239,7 +239,7 @@ impl Store {
         let fence = "UPDATE cohorts SET charter = NULL, report = $3 WHERE id = $1 \
                      AND state = 'running' AND node = $2 AND node IN (SELECT id FROM nodes)";
         let fence = sqlx::query(fence).bind(id.to_string()).bind(node.as_str());
-        if fence.bind(to_json(report)).execute(&mut *transaction).await?.rows_affected() == 0 {
+        if fence.bind(to_json(stats)).execute(&mut *transaction).await?.rows_affected() == 0 {
             return Err(StoreError::Superseded);
         }
         subjects::remove_members(&mut transaction, task.name(), &subjects_of(dropouts)).await?;
@@ -269,7 +269,7 @@ impl Store {
                 subjects::bar(&mut transaction, task.name(), &subjects_of(false_dealers)).await?;
                 // An evaluator, or a reporter without a token, is known only in this version or window.
                 evaluations::count(&mut transaction, task.name(), id, false_dealers).await?;
-                fail_cohorts(&mut transaction, task.name(), &[id], cause, Some(report)).await?;
+                fail_cohorts(&mut transaction, task.name(), &[id], cause, Some(stats)).await?;
             }
         }
         Ok(transaction.commit().await?)
@@ -334,12 +334,12 @@ impl Store {
         let select = "SELECT report, sum, version, cause FROM cohorts WHERE id = $1 AND task = $2";
         let select = sqlx::query_as(select).bind(id.to_string()).bind(task);
         let row: Option<Row> = select.fetch_optional(&self.database).await?;
-        let Some((report, sum, version, cause)) = row else { return Ok(None) };
-        let report = report.as_deref().map(from_json).transpose()?;
+        let Some((stats, sum, version, cause)) = row else { return Ok(None) };
+        let stats = stats.as_deref().map(from_json).transpose()?;
         Ok(Some(match (cause, version, sum) {
-            (Some(cause), ..) => CohortState::Failed { cause, report },
+            (Some(cause), ..) => CohortState::Failed { cause, stats },
             (_, Some(version), _) => CohortState::Committed { version: version as u32 },
-            (.., Some(sum)) => CohortState::Summed(report.unwrap_or_default(), from_json(&sum)?),
+            (.., Some(sum)) => CohortState::Summed(stats.unwrap_or_default(), from_json(&sum)?),
             _ => CohortState::Running,
         }))
     }

@@ -1,7 +1,7 @@
 //! The attempts at a round, and the cohorts, that added nothing to the model.
 
 use super::{Store, StoreError, StoredTask, Transaction, from_json, random_name, to_json};
-use crate::record::{Failure, Report, timestamp};
+use crate::record::{CohortStats, Failure, timestamp};
 
 const KEPT_FAILURES: i64 = 1000;
 
@@ -10,14 +10,14 @@ pub(super) async fn insert_failure(
     task: &str,
     kind: &str,
     cause: &str,
-    report: Option<&Report>,
+    stats: Option<&CohortStats>,
 ) -> Result<(), StoreError> {
     let insert = "INSERT INTO failures (task, time, run, round, cause, report, kind, id) \
                   SELECT task, $2, run, round + 1, $3, $4, $5, $6 FROM versions WHERE task = $1 \
                   ORDER BY version DESC LIMIT 1";
     let insert = sqlx::query(insert).bind(task).bind(timestamp()).bind(cause);
     insert
-        .bind(report.map(to_json))
+        .bind(stats.map(to_json))
         .bind(kind)
         .bind(random_name())
         .execute(&mut **transaction)
@@ -44,9 +44,9 @@ impl Store {
         let rows: Vec<(String, i64, String, String, Option<String>)> =
             select.fetch_all(&self.database).await?;
         rows.into_iter()
-            .map(|(kind, round, cause, time, report)| {
-                let report = report.as_deref().map(from_json).transpose()?;
-                Ok(Failure { kind, round: round as u32, cause, time, report })
+            .map(|(kind, round, cause, time, stats)| {
+                let stats = stats.as_deref().map(from_json).transpose()?;
+                Ok(Failure { kind, round: round as u32, cause, time, stats })
             })
             .collect()
     }

@@ -48,14 +48,14 @@ impl Sizing {
     /// The cheapest graph that is private and completes, if there is one.
     pub fn plan(clients: u32, max_dropout: Fraction, max_collusion: Fraction) -> Option<Self> {
         let (dropouts, corrupt) = (max_dropout.floor_of(clients), max_collusion.ceil_of(clients));
-        let ring = |neighbours| {
-            let ring = Self::new(clients, neighbours, 1, dropouts)?;
-            let ring = Self { threshold: ring.least_private_threshold(corrupt)?, ..ring };
-            ring.completes().then_some(ring)
+        let sparse = |neighbours| {
+            let sparse = Self::new(clients, neighbours, 1, dropouts)?;
+            let sparse = Self { threshold: sparse.least_private_threshold(corrupt)?, ..sparse };
+            sparse.completes().then_some(sparse)
         };
-        let widest_ring =
+        let most_neighbours =
             if clients > ALWAYS_COMPLETE { MAX_NEIGHBOURS.min(clients - 2) } else { 0 };
-        (2..=widest_ring).step_by(2).find_map(ring).or_else(|| {
+        (2..=most_neighbours).step_by(2).find_map(sparse).or_else(|| {
             Self::new(clients, clients.checked_sub(1)?, clients - dropouts, dropouts)
                 .filter(|complete| complete.withstands(max_collusion))
         })
@@ -120,8 +120,8 @@ impl Sizing {
         }
     }
 
-    /// On the ring, privacy fails if some client has t corrupt neighbours, or if corrupt and
-    /// dropped clients fill two stretches of k ⁄ 2 places and so cut the ring in two.
+    /// In a sparse graph, privacy fails if some client has t corrupt neighbours, or if corrupt and
+    /// dropped clients fill two stretches of k ⁄ 2 places and so cut the graph in two.
     fn least_private_threshold(self, corrupt: u32) -> Option<u32> {
         let (n, k) = (f64::from(self.clients), f64::from(self.neighbours));
         let missing = f64::from(corrupt + self.dropouts);

@@ -20,8 +20,8 @@ pub fn sizing(clients: u32, dropout: u8, collusion: u8) -> Option<Sizing> {
     Sizing::plan(clients, Fraction::percent(dropout), Fraction::percent(collusion))
 }
 
-/// Far smaller than any ring that is planned, and private only if nobody colludes.
-pub fn small_ring() -> Sizing {
+/// Far smaller than any sparse graph that is planned, and private only if nobody colludes.
+pub fn small_sparse_graph() -> Sizing {
     Sizing::new(8, 4, 2, 1).unwrap()
 }
 

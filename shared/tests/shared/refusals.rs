@@ -5,7 +5,7 @@ use covey_shared::secagg::server::Answer;
 use covey_shared::secagg::{Abort, RevealedShare, Roster, Shares, Sizing, Step, Terms};
 use covey_shared::{Code, Refusal, Ticket};
 
-use crate::harness::{Harness, sizing, small_ring};
+use crate::harness::{Harness, sizing, small_sparse_graph};
 
 fn code<T>(result: Result<T, Refusal>) -> Option<Code> {
     result.err().map(|refusal| refusal.code)
@@ -164,7 +164,7 @@ fn the_key_share_of_a_client_that_uploaded_is_not_taken() {
 
 #[test]
 fn on_the_ring_only_a_neighbour_holds_a_share() {
-    let mut cohort = Harness::with_sizing(small_ring());
+    let mut cohort = Harness::with_sizing(small_sparse_graph());
     let (count, me) = (cohort.clients.len(), cohort.roster(0).id);
     cohort.step(Step::Share, 0..count);
     cohort.step(Step::Upload, 0..count);
@@ -198,7 +198,7 @@ fn a_dealer_whose_shares_too_many_cannot_open_is_named() {
         (complete, 9, true),
         (complete, 3, false),
         (complete, 4, true),
-        (small_ring(), 3, false),
+        (small_sparse_graph(), 3, false),
     ] {
         let (mut cohort, count) = (Harness::with_sizing(sizing), sizing.clients() as usize);
         let mut shares = cohort.make_shares(0);

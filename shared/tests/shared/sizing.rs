@@ -5,7 +5,7 @@ use covey_shared::secagg::{Fraction, Sizing};
 use crate::harness::sizing;
 
 #[test]
-fn rings_match_exact_arithmetic() {
+fn sparse_graphs_match_exact_arithmetic() {
     // k and the least t, for (dropout, collusion) of (30%, 5%), (10%, 5%) and (10%, 20%).
     let table = [
         (100, [(28, 6), (16, 6), (32, 21)]),
@@ -15,8 +15,8 @@ fn rings_match_exact_arithmetic() {
     ];
     for (clients, expected) in table {
         let found = [(30, 5), (10, 5), (10, 20)].map(|(dropout, collusion)| {
-            let ring = sizing(clients, dropout, collusion).unwrap();
-            (ring.neighbours(), ring.threshold())
+            let sparse = sizing(clients, dropout, collusion).unwrap();
+            (sparse.neighbours(), sparse.threshold())
         });
         assert_eq!(found, expected, "{clients} clients");
     }
@@ -41,6 +41,6 @@ fn fractions_round_as_on_paper() {
 }
 
 #[test]
-fn a_ring_wraps_around() {
+fn a_sparse_graph_wraps_around() {
     assert_eq!(Sizing::new(100, 4, 2, 0).unwrap().neighbours_of(1), [0, 2, 3, 99]);
 }

@@ -6,7 +6,7 @@ use covey_shared::secagg::{Delivery, Fraction, Keys, Mask, RevealedShare, Roster
 use covey_shared::vector::{Layout, Vector};
 use static_assertions::assert_not_impl_any;
 
-use crate::harness::{Harness, small_ring};
+use crate::harness::{Harness, small_sparse_graph};
 
 // A step takes its state by value. With no copy of it, a client cannot mask twice with the same
 // secrets, or answer a second dropout list.
@@ -63,10 +63,12 @@ fn a_client_checks_its_roster() {
         Some(Violation::RepeatedKey)
     );
 
-    let narrower_ring = |roster: &mut Roster| roster.sizing = Sizing::new(100, 20, 6, 30).unwrap();
-    assert_eq!(roster_violation(100, usual, narrower_ring), Some(Violation::WeakThreshold));
-    let weaker_ring = |roster: &mut Roster| roster.sizing = Sizing::new(100, 28, 5, 30).unwrap();
-    assert_eq!(roster_violation(100, usual, weaker_ring), Some(Violation::WeakThreshold));
+    let fewer_neighbours =
+        |roster: &mut Roster| roster.sizing = Sizing::new(100, 20, 6, 30).unwrap();
+    assert_eq!(roster_violation(100, usual, fewer_neighbours), Some(Violation::WeakThreshold));
+    let lower_threshold =
+        |roster: &mut Roster| roster.sizing = Sizing::new(100, 28, 5, 30).unwrap();
+    assert_eq!(roster_violation(100, usual, lower_threshold), Some(Violation::WeakThreshold));
     let wary = Policy { min_collusion: Fraction::percent(40), ..usual };
     assert_eq!(roster_violation(10, wary, |_| ()), Some(Violation::WeakThreshold));
     let sociable = Policy { min_clients: 8, ..usual };
@@ -136,9 +138,9 @@ fn a_dropout_list_may_not_name_a_neighbour_that_never_shared() {
 }
 
 #[test]
-fn on_the_ring_a_client_does_not_count_itself_toward_the_threshold() {
-    let mut cohort = Harness::with_sizing(small_ring());
-    let threshold = small_ring().threshold() as usize;
+fn in_a_sparse_graph_a_client_does_not_count_itself_toward_the_threshold() {
+    let mut cohort = Harness::with_sizing(small_sparse_graph());
+    let threshold = small_sparse_graph().threshold() as usize;
     cohort.step(Step::Share, 0..cohort.clients.len());
     let mut violation_of = |i: usize, senders: usize, dropouts: usize| {
         let (inbox, input) = (cohort.inbox(i), cohort.one_hot(i));

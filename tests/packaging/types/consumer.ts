@@ -80,4 +80,4 @@ await loadModel("model.onnx");
 // @ts-expect-error: read-only
 model.backend = "cpu";
 // @ts-expect-error: the package's insides are not exported
-await import("@covey/sdk/dist/host.js");
+await import("@covey/sdk/dist/service-proxy.js");

@@ -65,7 +65,7 @@ async fn replay(
         return;
     }
 
-    // The vectors' ring is too small to withstand any collusion.
+    // The vectors' neighbour graph is too small to withstand any collusion.
     let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
     advertised.agree_ahead(&roster, agree).await;
     let (shared, shares) = advertised.share(&terms, &roster, &policy, rng).unwrap();

@@ -137,7 +137,7 @@ impl Ledger {
         let (sizing, _) = record.sealed.unwrap();
         let is_whole = survivors == sizing.clients() as usize;
         self.seen.insert(ENDINGS[usize::from(!is_whole)]);
-        self.seen.extend((!sizing.is_complete()).then_some("a sum on the ring"));
+        self.seen.extend((!sizing.is_complete()).then_some("a sum in a sparse graph"));
         self.round.push(id);
     }
 

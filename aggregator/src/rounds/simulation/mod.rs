@@ -24,8 +24,8 @@ use self::network::{Event, Network};
 use self::server::Server;
 
 const SCHEDULES: u64 = 2_000;
-/// One seed in this many has a cohort large enough for the ring, which costs as much as fifty.
-const RING_EVERY: u64 = 500;
+/// One seed in this many has a cohort large enough for a sparse graph, which costs as much as fifty.
+const SPARSE_GRAPH_EVERY: u64 = 500;
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(40);
 /// Clients stop waiting for a cohort after this long.
@@ -39,7 +39,7 @@ struct World {
 }
 
 fn random_task(seed: u64, rng: &mut StdRng) -> Task {
-    let sizes = if seed.is_multiple_of(RING_EVERY) {
+    let sizes = if seed.is_multiple_of(SPARSE_GRAPH_EVERY) {
         format!("clients = {}", rng.random_range(66..80))
     } else if rng.random_bool(0.25) {
         format!("clients = {}\ncohort_size = {}", rng.random_range(6..9), rng.random_range(3..5))
@@ -124,6 +124,6 @@ fn every_schedule_ends_in_the_exact_sum_or_a_clean_abort() {
         for kind in [network::FAULTS.as_slice(), &client::FAULTS, &ledger::ENDINGS].concat() {
             assert!(count(kind) >= 20, "only {} schedules had: {kind}", count(kind));
         }
-        assert!(count("a sum on the ring") > 0 && count("a stale update") > 0);
+        assert!(count("a sum in a sparse graph") > 0 && count("a stale update") > 0);
     }
 }

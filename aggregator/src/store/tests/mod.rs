@@ -19,7 +19,7 @@ use super::{
     Blob, Commit, Ending, Head, Location, NodeId, Proposal, Store, StoreError, StoredTask, Sum,
     random_name,
 };
-use crate::record::Report;
+use crate::record::CohortStats;
 use crate::rounds::{CohortSpec, Member, Purpose, RoundBase};
 
 /// Makes two tests of each `async fn(&Site)`.
@@ -111,7 +111,7 @@ fn figures<T: serde::de::DeserializeOwned>(round: u32) -> T {
 /// Ann and Bob uploaded, and Cy did not.
 fn ending() -> Ending {
     Ending {
-        report: Report::default(),
+        stats: CohortStats::default(),
         uploaders: vec![member("ann"), member("bob")],
         dropouts: vec![member("cy")],
         sum: Ok(Sum::Update(Aggregate { sum: vec![1.5, -2.0], ..figures(0) }.into())),

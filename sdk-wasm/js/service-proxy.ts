@@ -32,7 +32,7 @@ function callbackError(name: string, cause: unknown): CoveyError {
 }
 
 /** The service lives for as long as a client, a model or a call holds it. */
-export class Host {
+export class ServiceProxy {
   readonly #connection: Connection;
   readonly #pending = new Map<number, Pending>();
   readonly #client: ClientHooks | undefined;
