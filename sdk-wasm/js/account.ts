@@ -87,11 +87,11 @@ export class Account {
     return name;
   }
 
-  /** Erases the storage with `eraseRecords`, or else the database. */
-  async forget(eraseRecords: (name: string) => Promise<void> = erase): Promise<void> {
+  /** Erases the storage with `eraseOwn`, or else the database. */
+  async forget(eraseOwn: (name: string) => Promise<void> = erase): Promise<void> {
     if (!this.isKnown) await within(TOKEN_PATIENCE, this.token()).catch(() => undefined);
     const name = await this.database(false);
-    await eraseRecords(name);
+    await eraseOwn(name);
     if (name === this.base) return;
     this.#opened = undefined;
     await this.#subjects((known) => (known.last === name ? { ...known, last: undefined } : known));

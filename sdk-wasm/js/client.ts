@@ -8,7 +8,7 @@ import { ServiceProxy } from "./service-proxy.js";
 import type { Spawn } from "./messages.js";
 import { partsOf, wrapModel } from "./model.js";
 import { checkName, checkOptions, checkTask, serverAddress } from "./options.js";
-import type { Owner, OwnRecords } from "./records.js";
+import type { Owner, OwnDeviceState } from "./device-state.js";
 import { readStatus } from "./status.js";
 import { Turn } from "./turn.js";
 import type {
@@ -35,11 +35,11 @@ export async function connectWith(
   spawn: Spawn,
   url: string | URL,
   options: ConnectOptions,
-  openRecords?: (
+  openDeviceState?: (
     server: string,
     owner: Owner,
     stateDir: string | undefined,
-  ) => Promise<OwnRecords | undefined>,
+  ) => Promise<OwnDeviceState | undefined>,
 ): Promise<Client> {
   checkOptions("connect", options);
   const { token, backend, policy = {}, exclusive = true, tableCacheBytes } = options;
@@ -55,10 +55,10 @@ export async function connectWith(
     database: () => account.database(false),
     personalDatabase: database,
   });
-  let records: OwnRecords | undefined;
+  let deviceState: OwnDeviceState | undefined;
   try {
     const { base, isByToken } = account;
-    records = await openRecords?.(server, { database, base }, options.stateDir);
+    deviceState = await openDeviceState?.(server, { database, base }, options.stateDir);
     await proxy.call("connect", [
       server,
       {
@@ -67,7 +67,7 @@ export async function connectWith(
         database: base,
         isByToken,
         hasToken: token !== undefined,
-        records,
+        deviceState,
         tableCacheBytes,
       },
     ]);
@@ -118,7 +118,7 @@ export async function connectWith(
       throw new CoveyError("busy", `this client is already ${activity}`);
     // Node has Web Locks too, but there each client is one of its own.
     const turn =
-      exclusive && !records
+      exclusive && !deviceState
         ? new Turn(async () => `${await account.name(false)} ${work}s ${task}`)
         : undefined;
     const hooks = {
@@ -197,7 +197,7 @@ export async function connectWith(
       checkOpen();
       return onKept(() => proxy.call("discard", [name]));
     },
-    forget: () => inOrder(() => account.forget(records?.erase)),
+    forget: () => inOrder(() => account.forget(deviceState?.erase)),
     close() {
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");

@@ -19,7 +19,7 @@ export interface Stores {
   kept: IDBObjectStore;
   /** By task, the cohort and ticket of an upload whose outcome is not known yet, and the tickets of calls under way. */
   uploads: IDBObjectStore;
-  /** `Records`, by task and kind. */
+  /** `DeviceState`, by task and kind. */
   records: IDBObjectStore;
 }
 

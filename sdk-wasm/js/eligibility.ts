@@ -58,7 +58,7 @@ export class Eligibility {
     return this.#turn === "shared" || this.isAlone();
   }
 
-  /** Whether every other client with these records is known to be held. */
+  /** Whether every other client with this device state is known to be held. */
   isAlone(): boolean {
     return typeof this.#turn === "object";
   }

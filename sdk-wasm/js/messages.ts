@@ -1,7 +1,7 @@
 /** What passes between the caller's thread (`service-proxy.ts`) and the one with the wasm (`service.ts`). */
 
 import type { EligibilityRules } from "./eligibility.js";
-import type { Records } from "./records.js";
+import type { DeviceState } from "./device-state.js";
 import type { Backend, FitResult, LoadOptions, Model, Policy, Progress, TrainResult } from "./types.js";
 
 export type ModelDescription = Pick<Model, "inputs" | "outputs" | "version" | "classes">;
@@ -38,7 +38,7 @@ export interface ClientSettings extends LoadOptions, Policy {
   hasToken: boolean;
   tableCacheBytes: number | undefined;
   /** In Node, where the service shares the caller's thread. A worker uses the database. */
-  records: Records | undefined;
+  deviceState: DeviceState | undefined;
 }
 
 export interface TrainSettings extends EligibilityRules {

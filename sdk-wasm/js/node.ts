@@ -4,7 +4,7 @@ import { connectWith } from "./client.js";
 import type * as browser from "./index.js";
 import type { Spawn } from "./messages.js";
 import { loadWith } from "./model.js";
-import { nodeRecords } from "./node-records.js";
+import { nodeDeviceState } from "./node-device-state.js";
 import { serve } from "./service.js";
 import init from "./wasm/covey.js";
 
@@ -27,7 +27,7 @@ export const connect: typeof browser.connect = (server, options = {}) =>
   connectWith(spawn, server, options, (...where) =>
     // If the module does not load, the service says why.
     load().then(
-      () => nodeRecords(...where),
+      () => nodeDeviceState(...where),
       () => undefined,
     ),
   );

@@ -18,7 +18,7 @@ import type {
   Served,
   ToService,
 } from "./messages.js";
-import { databaseRecords } from "./records.js";
+import { databaseDeviceState } from "./device-state.js";
 import type { Backend, Progress, TrainResult } from "./types.js";
 import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
 
@@ -134,9 +134,10 @@ export function serve(
       const database = locate("personalDatabase");
       const cache = new VersionCache(locate("database"), settings.tableCacheBytes);
       const token = settings.hasToken ? () => ask("token") : undefined;
-      const records = settings.records ?? databaseRecords({ database, base: settings.database }, cache);
+      const deviceState =
+        settings.deviceState ?? databaseDeviceState({ database, base: settings.database }, cache);
       connected = {
-        client: new WasmClient(server, settings, token, cache, records),
+        client: new WasmClient(server, settings, token, cache, deviceState),
         cache,
         settings,
         database,

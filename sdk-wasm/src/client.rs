@@ -11,7 +11,7 @@ use covey_shared::{CohortId, Ticket};
 use futures_util::future::AbortRegistration;
 
 use crate::download::Loaded;
-use crate::platform::{Cache, Records, is_offline};
+use crate::platform::{Cache, DeviceState, is_offline};
 use crate::progress::Reporter;
 use crate::train::{self, Source, TrainOptions, TrainResult};
 use crate::transport::{FIRST_PATIENCE, Transport, is_local, lock};
@@ -34,7 +34,8 @@ impl Default for ClientOptions {
 pub(crate) struct Memory {
     /// A cohort that may have counted this client while the server was out of reach.
     pub unconfirmed: Option<(CohortId, Ticket)>,
-    /// The cohort and ticket of an upload whose outcome it has not heard, in case its records fail.
+    /// The cohort and ticket of an upload whose outcome it has not heard, in case its device state
+    /// cannot be stored.
     pub last_upload: Option<(CohortId, Ticket)>,
     pub loaded: Option<Loaded>,
     /// The secret of its dedup tags.
@@ -46,7 +47,7 @@ pub struct Client {
     pub(crate) backend: Backend,
     pub(crate) policy: Policy,
     pub(crate) cache: Option<Cache>,
-    pub(crate) records: Records,
+    pub(crate) device_state: DeviceState,
     memory: Mutex<BTreeMap<String, Memory>>,
 }
 
@@ -65,14 +66,14 @@ impl Client {
             backend,
             policy,
             cache: None,
-            records: Records::default(),
+            device_state: DeviceState::default(),
             memory: Mutex::default(),
         })
     }
 
-    /// Makes this the client of the device that has these records.
-    pub fn with_records(self, records: Records) -> Self {
-        Self { records, ..self }
+    /// Makes this the client of the device that has this state.
+    pub fn with_device_state(self, device_state: DeviceState) -> Self {
+        Self { device_state, ..self }
     }
 
     /// Contributes to rounds of `task` until the options are met or the task takes no more.
@@ -90,7 +91,7 @@ impl Client {
         train::run(self, task, source, options, None, stop, &Reporter::new(&callback)).await
     }
 
-    /// Gets a token, if the client has none. That tells whose records are its own.
+    /// Gets a token, if the client has none. That tells whose device state is its own.
     pub async fn authenticate(&self) -> Result<(), Error> {
         let patience = Some(if is_offline() { Duration::ZERO } else { FIRST_PATIENCE });
         self.transport.authenticate(patience, None).await

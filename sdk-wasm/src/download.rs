@@ -209,7 +209,8 @@ impl Client {
         } else if let Some(cache) = &self.cache {
             cache.save(endpoint.task, (info, training), &fresh, &[], purpose.name());
         }
-        let weights = self.records.add_local(endpoint.task, loaded.model.graph(), weights).await?;
+        let weights =
+            self.device_state.add_local(endpoint.task, loaded.model.graph(), weights).await?;
         loaded.model.set_weights(&weights).await?;
         Ok((loaded, weights))
     }

@@ -23,7 +23,7 @@ pub use download::SharedModel;
 pub use error::{CALLBACK, Error};
 pub use futures_util::future::{AbortHandle, AbortRegistration};
 pub use model::{LocalModel, fit_options};
-pub use platform::{Records, TokenSource};
+pub use platform::{DeviceState, TokenSource};
 #[cfg(not(target_arch = "wasm32"))]
 pub use platform::{http_builder, http_client, trust_only};
 pub use progress::{Preview, Progress};

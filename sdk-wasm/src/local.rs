@@ -1,9 +1,9 @@
-//! A task's local parameters, which are trained on this device and stay in its records.
+//! A task's local parameters, which are trained on this device and stay in its state.
 
 use covey_engine::{Graph, Parameter};
 use covey_shared::{Digest, weights};
 
-use crate::{Error, LocalModel, Records};
+use crate::{DeviceState, Error, LocalModel};
 
 /// The kind of record: [`layout`], and then the values as little-endian `f32`s.
 const KIND: &str = "local";
@@ -34,7 +34,7 @@ pub(crate) fn part(graph: &Graph, values: &[f32], local: bool) -> Vec<f32> {
     part
 }
 
-impl Records {
+impl DeviceState {
     /// Gives one of the task's models this device's local values, in place of another's.
     pub async fn personalize(&self, task: &str, model: &mut LocalModel) -> Result<(), Error> {
         let all = model.weights().await?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use covey_engine::Backend;
 use covey_sdk::{
-    AbortHandle, CALLBACK, Client, ClientOptions, Error, Evaluation, Progress, Records,
+    AbortHandle, CALLBACK, Client, ClientOptions, DeviceState, Error, Evaluation, Progress,
     TokenSource, TrainOptions, Wanted, is_local,
 };
 use covey_shared::policy::PolicyOptions;
@@ -101,18 +101,18 @@ fn token_in(path: PathBuf) -> TokenSource {
     })
 }
 
-/// Tells the records whose they are. The server checks the signature.
-fn claiming(records: Records, source: TokenSource) -> TokenSource {
+/// Tells the device state whose it is. The server checks the signature.
+fn claiming(device_state: DeviceState, source: TokenSource) -> TokenSource {
     #[derive(Deserialize)]
     struct Claims {
         sub: String,
     }
     Box::new(move || {
-        let (token, records) = (source(), records.clone());
+        let (token, device_state) = (source(), device_state.clone());
         Box::pin(async move {
             let token = token.await?;
             let claims = insecure_decode_claims::<Claims>(&token).ok();
-            records.claim(claims.map(|claims| claims.sub)).map(|()| token)
+            device_state.claim(claims.map(|claims| claims.sub)).map(|()| token)
         })
     })
 }
@@ -136,14 +136,14 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         !forgets || args.max_epsilon.is_none(),
         "with a local server, --max-epsilon needs --state-dir, where the privacy spent is kept"
     );
-    let records = match args.state_dir {
-        Some(path) => Records::folder(path, &args.url),
-        None => Records::default_for(&args.url)?,
+    let device_state = match args.state_dir {
+        Some(path) => DeviceState::folder(path, &args.url),
+        None => DeviceState::default_for(&args.url)?,
     };
     let token = args.token_file.map(token_in).or(args.token.map(fixed_token));
-    let token = token.map(|source| claiming(records.clone(), source));
+    let token = token.map(|source| claiming(device_state.clone(), source));
     let options = ClientOptions { token, backend: Backend::Cpu, policy };
-    let client = Client::connect(&args.url, options)?.with_records(records.clone());
+    let client = Client::connect(&args.url, options)?.with_device_state(device_state.clone());
     let options = TrainOptions {
         evaluate: args.evaluate.then_some(Evaluation { version: None, is_device: true }),
         rounds: if args.evaluate { Some(1) } else { args.rounds.map(NonZeroU32::get) },
@@ -177,7 +177,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         }
         Progress::Waiting { joined, needed } if counted == 0 => {
             eprintln!("Ready. {joined} of {needed} clients have joined.");
-            if records.will_lose_ledger(&args.task) {
+            if device_state.will_lose_ledger(&args.task) {
                 tracing::warn!(
                     "without --state-dir, the privacy spent is forgotten when this ends"
                 );

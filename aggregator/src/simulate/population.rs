@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use covey_engine::{Dataset, FitOptions, Labels, Values};
-use covey_sdk::{Client, Records, SharedModel};
+use covey_sdk::{Client, DeviceState, SharedModel};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
@@ -43,7 +43,7 @@ pub struct Population {
     /// The rows of each client that has any.
     clients: Vec<Vec<usize>>,
     /// What each client keeps between its sessions.
-    records: Vec<Records>,
+    device_states: Vec<DeviceState>,
     test: Test,
 }
 
@@ -103,8 +103,8 @@ impl Population {
         };
         let test =
             common.map_or_else(|| Test::Own(clients.iter_mut().map(own).collect()), Test::Common);
-        let records = clients.iter().map(|_| Records::default()).collect();
-        Ok(Self { terms, training, clients, records, test })
+        let device_states = clients.iter().map(|_| DeviceState::default()).collect();
+        Ok(Self { terms, training, clients, device_states, test })
     }
 
     pub fn len(&self) -> usize {
@@ -129,8 +129,8 @@ impl Population {
         self.clients.iter().map(|rows| (rows.len() as u64 * u64::from(epochs)).min(most)).collect()
     }
 
-    pub fn records(&self, client: usize) -> Records {
-        self.records[client].clone()
+    pub fn device_state(&self, client: usize) -> DeviceState {
+        self.device_states[client].clone()
     }
 
     pub async fn score(
@@ -146,10 +146,10 @@ impl Population {
         match &self.test {
             Test::Common(test) => add(shared, test.clone()).await?,
             Test::Own(held) => {
-                for (rows, records) in
-                    held.iter().zip(&self.records).filter(|own| !own.0.is_empty())
+                for (rows, device_state) in
+                    held.iter().zip(&self.device_states).filter(|own| !own.0.is_empty())
                 {
-                    records.personalize(task, &mut shared.model).await?;
+                    device_state.personalize(task, &mut shared.model).await?;
                     add(shared, self.training.take(&self.terms, rows)?).await?;
                 }
             }

@@ -118,7 +118,7 @@ impl Simulation {
 
     fn begin(&mut self, index: usize) -> Result<Session> {
         Ok(Session::begin(SessionSetup {
-            client: self.connect()?.with_records(self.population.records(index)),
+            client: self.connect()?.with_device_state(self.population.device_state(index)),
             task: self.task.name.clone(),
             schema: self.task.data.schema.clone(),
             shuffle_seed: self.rng.random(),

@@ -11,7 +11,7 @@ use wasm_bindgen::prelude::*;
 use super::model::WasmModel;
 use super::{Stop, convert, examples};
 use crate::data::Counts;
-use crate::platform::{Cache, Eligibility, Records, StatisticsEncoder, within};
+use crate::platform::{Cache, DeviceState, Eligibility, StatisticsEncoder, within};
 use crate::progress::Reporter;
 use crate::train::Page;
 use crate::{
@@ -29,7 +29,7 @@ impl WasmClient {
         settings: JsValue,
         token: Option<Function>,
         cache: Cache,
-        records: Records,
+        device_state: DeviceState,
     ) -> Result<Self, Error> {
         let setting = |name| convert::field(&settings, name);
         let (number, flag) = (|name| setting(name).as_f64(), |name| setting(name).is_truthy());
@@ -56,7 +56,7 @@ impl WasmClient {
         let backend = convert::backend(setting("backend").as_string().as_deref())?;
         let mut client = Client::connect(server, ClientOptions { token, backend, policy })?;
         client.cache = Some(cache);
-        Ok(Self(client.with_records(records).into()))
+        Ok(Self(client.with_device_state(device_state).into()))
     }
 
     pub async fn train(

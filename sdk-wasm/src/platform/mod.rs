@@ -1,5 +1,7 @@
 //! What differs between a native program and a JavaScript host: timers, HTTP, cryptography, the page.
 
+#[cfg_attr(target_arch = "wasm32", path = "web_device_state.rs")]
+mod device_state;
 #[cfg_attr(target_arch = "wasm32", path = "web.rs")]
 #[cfg_attr(not(target_arch = "wasm32"), path = "native.rs")]
 mod host;
@@ -7,8 +9,6 @@ mod host;
 mod page;
 #[cfg(target_arch = "wasm32")]
 mod poll_slot;
-#[cfg_attr(target_arch = "wasm32", path = "web_records.rs")]
-mod records;
 #[cfg(target_arch = "wasm32")]
 mod web_crypto;
 #[cfg(target_arch = "wasm32")]
@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_shared::wire::VIA_HEADER;
+pub use device_state::DeviceState;
 use futures_util::future::{Either, select};
 pub(crate) use host::{Http, PollSlot, agree, apply_masks, hash, sleep, yield_now};
 pub use host::{TokenSource, Url};
@@ -27,7 +28,6 @@ pub use host::{http_builder, http_client, trust_only};
 pub(crate) use page::{Cache, Eligibility, StatisticsEncoder, is_offline};
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
-pub use records::Records;
 
 use crate::Error;
 

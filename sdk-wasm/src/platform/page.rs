@@ -27,7 +27,7 @@ extern "C" {
     /// What `take_turn` last gave.
     #[wasm_bindgen(method, js_name = hasTurn)]
     pub(crate) fn has_turn(this: &Eligibility) -> bool;
-    /// Whether every other client with these records is known to be held.
+    /// Whether every other client with this device state is known to be held.
     #[wasm_bindgen(method, js_name = isAlone)]
     pub(crate) fn is_alone(this: &Eligibility) -> bool;
 

@@ -21,7 +21,7 @@ impl Budget<'_> {
             dp_policy.check(self.guarantee)?;
         }
         let Some(guarantee) = self.guarantee else { return Ok(()) };
-        let mut ledger = self.client.records.ledger(self.task, Vec::new()).await?;
+        let mut ledger = self.client.device_state.ledger(self.task, Vec::new()).await?;
         ledger.extend(guarantee.cost.to_le_bytes());
         self.afford(guarantee, &ledger)
     }
@@ -44,7 +44,7 @@ impl Budget<'_> {
     pub async fn spend(self) -> Result<(), Error> {
         let Some(guarantee) = self.guarantee else { return Ok(()) };
         let entry = guarantee.cost.to_le_bytes().into();
-        self.afford(guarantee, &self.client.records.ledger(self.task, entry).await?)
+        self.afford(guarantee, &self.client.device_state.ledger(self.task, entry).await?)
     }
 
     fn afford(self, guarantee: DpGuarantee, ledger: &[u8]) -> Result<(), Error> {

@@ -19,7 +19,7 @@ impl Device<'_> {
     async fn secret(self) -> Vec<u8> {
         let Self { client, task, is_device } = self;
         let is_missing = is_device
-            && match client.records.read(task, RECORD).await {
+            && match client.device_state.read(task, RECORD).await {
                 Ok(Some(stored)) => return stored,
                 // One that cannot be read just now must not be replaced.
                 read => read.is_ok(),
@@ -27,7 +27,7 @@ impl Device<'_> {
         let draw = || UnwrapErr(SysRng).random::<[u8; 32]>().to_vec();
         let secret = client.remember(task, |memory| memory.secret.get_or_insert_with(draw).clone());
         if is_missing {
-            let _ = client.records.write(task, RECORD, secret.clone()).await;
+            let _ = client.device_state.write(task, RECORD, secret.clone()).await;
         }
         secret
     }

@@ -1,4 +1,5 @@
-//! A client as one task's records know it: by its dedup tags, and by the notes of its earlier calls.
+//! A client as one task's device state knows it: by its dedup tags, and by the notes of its earlier
+//! calls.
 
 use crate::Client;
 
@@ -6,6 +7,6 @@ use crate::Client;
 pub(super) struct Device<'a> {
     pub client: &'a Client,
     pub task: &'a str,
-    /// Whether the client counts as one with all others that share its records.
+    /// Whether the client counts as one with all others that share its device state.
     pub is_device: bool,
 }

@@ -19,7 +19,7 @@ use crate::{Error, score};
 pub struct Evaluation {
     /// `None`: the one that the aggregator names.
     pub version: Option<u32>,
-    /// Whether the client counts as one with all others that share its records.
+    /// Whether the client counts as one with all others that share its device state.
     pub is_device: bool,
 }
 

@@ -5,7 +5,7 @@ use covey_shared::{CohortId, Ticket};
 
 use super::device::Device;
 
-/// `js/records.ts` knows these kinds of record. An empty one is as none.
+/// `js/device-state.ts` knows these kinds of record. An empty one is as none.
 const UPLOAD: &str = "upload";
 const TICKET: &str = "ticket-";
 
@@ -35,12 +35,17 @@ impl Device<'_> {
     }
 
     async fn read(self, kind: &str) -> Option<Vec<u8>> {
-        if self.is_device { self.client.records.read(self.task, kind).await.ok()? } else { None }
+        if self.is_device {
+            self.client.device_state.read(self.task, kind).await.ok()?
+        } else {
+            None
+        }
     }
 
     async fn write(self, kind: &str, bytes: Option<Vec<u8>>) {
         if self.is_device {
-            let _ = self.client.records.write(self.task, kind, bytes.unwrap_or_default()).await;
+            let _ =
+                self.client.device_state.write(self.task, kind, bytes.unwrap_or_default()).await;
         }
     }
 }

@@ -192,8 +192,8 @@ impl<'a, S: Source> Session<'a, S> {
         Ok(outcome)
     }
 
-    /// Returns once the client has leave to go on, and a token, by which it knows whose records
-    /// are its own.
+    /// Returns once the client is eligible, and has a token, by which it knows whose device state
+    /// is its own.
     async fn wait_until_eligible(&mut self) -> Result<(), Exit> {
         let (eligibility, endpoint, reporter) = (self.eligibility, self.endpoint, self.reporter);
         let has_tried = &mut self.has_tried;

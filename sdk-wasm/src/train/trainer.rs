@@ -113,7 +113,7 @@ impl<'a, S: Source> Trainer<'a, S> {
         let contribution = (contribution.with_statistics(statistics).with_steps(steps))
             .with_allowance(allowance(&plan.training, result.steps))
             .with_rows(rows)?;
-        client.records.keep_local(endpoint.task, model.graph(), &new).await?;
+        client.device_state.keep_local(endpoint.task, model.graph(), &new).await?;
         Ok((contribution, preview))
     }
 

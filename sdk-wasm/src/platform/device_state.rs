@@ -12,9 +12,9 @@ use covey_shared::{Code, Digest};
 use crate::transport::lock;
 use crate::{Error, is_local};
 
-/// One device's records for one server. Clones share them. By default they last for the process.
+/// What one device keeps for one server. Clones share it. By default it lasts for the process.
 #[derive(Clone)]
-pub struct Records(Backing);
+pub struct DeviceState(Backing);
 
 #[derive(Clone)]
 enum Backing {
@@ -44,13 +44,13 @@ impl Folder {
     }
 }
 
-impl Default for Records {
+impl Default for DeviceState {
     fn default() -> Self {
         Self(Backing::Memory(Arc::default()))
     }
 }
 
-impl Records {
+impl DeviceState {
     /// The folder is made when the first record is written, and may serve several servers.
     pub fn folder(path: PathBuf, server: &str) -> Self {
         let server = server.trim_end_matches('/').into();
@@ -72,7 +72,7 @@ impl Records {
         Ok(Self::folder(base.join("covey"), server))
     }
 
-    /// Keeps a folder's records apart by a token's subject. They go with one subject's data, so
+    /// Keeps a folder's files apart by a token's subject. They go with one subject's data, so
     /// this fails for any other.
     pub fn claim(&self, subject: Option<String>) -> Result<(), Error> {
         match &self.0 {

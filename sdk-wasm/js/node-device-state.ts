@@ -1,4 +1,4 @@
-/** A client's records in Node, which has no IndexedDB. */
+/** A client's device state in Node, which has no IndexedDB. */
 
 import { createHash, randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
@@ -7,7 +7,7 @@ import { homedir } from "node:os";
 import { isAbsolute, join } from "node:path";
 
 import { insist } from "./database.js";
-import type { Owner, OwnRecords } from "./records.js";
+import type { Owner, OwnDeviceState } from "./device-state.js";
 import { isLocal } from "./wasm/covey.js";
 
 const digest = (text: string) => createHash("sha256").update(text).digest("hex");
@@ -28,7 +28,7 @@ function platformFolder(): string {
   );
 }
 
-function memoryRecords({ database }: Owner): OwnRecords {
+function inMemory({ database }: Owner): OwnDeviceState {
   const all = new Map<string, Map<string, Uint8Array>>();
   const ledgers = new Map<string, Uint8Array>();
   return {
@@ -47,7 +47,7 @@ function memoryRecords({ database }: Owner): OwnRecords {
   };
 }
 
-function folderRecords({ database, base }: Owner, stateDir: string): OwnRecords {
+function inFolder({ database, base }: Owner, stateDir: string): OwnDeviceState {
   const folderOf = (name: string) => join(stateDir, digest(name));
   const ledgerOf = (name: string, task: string) => `${folderOf(name)}.${digest(task)}.ledger`;
 
@@ -85,7 +85,7 @@ function folderRecords({ database, base }: Owner, stateDir: string): OwnRecords 
 }
 
 /** With a local server and no `stateDir`, they last as long as the client. It needs the wasm module. */
-export function nodeRecords(server: string, owner: Owner, stateDir: string | undefined): OwnRecords {
-  if (stateDir === undefined && isLocal(server)) return memoryRecords(owner);
-  return folderRecords(owner, stateDir ?? platformFolder());
+export function nodeDeviceState(server: string, owner: Owner, stateDir: string | undefined): OwnDeviceState {
+  if (stateDir === undefined && isLocal(server)) return inMemory(owner);
+  return inFolder(owner, stateDir ?? platformFolder());
 }

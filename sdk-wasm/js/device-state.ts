@@ -4,14 +4,14 @@ import type { VersionCache } from "./cache.js";
 import { insist, LEDGERS, result, transact, type Stores } from "./database.js";
 import { digest } from "./wasm/covey.js";
 
-export interface Records {
+export interface DeviceState {
   read(task: string, kind: string): Promise<unknown>;
   write(task: string, kind: string, bytes: Uint8Array): Promise<void>;
   /** Adds `entry` to the task's ledger of privacy, and gives all of it. `forget` leaves ledgers. */
   ledger(task: string, entry: Uint8Array): Promise<Uint8Array>;
 }
 
-/** Where a client's records are. */
+/** Where a client's device state is. */
 export interface Owner {
   database: () => Promise<string>;
   /** The name without a subject. What was spent under it counts against every subject: it may be theirs. */
@@ -25,7 +25,7 @@ function noteKey(task: string, kind: string): IDBValidKey | undefined {
 }
 
 /** In the account's database. Once the cache is closed, a write must not bring back what `forget` erases. */
-export function databaseRecords({ database, base }: Owner, cache: VersionCache): Records {
+export function databaseDeviceState({ database, base }: Owner, cache: VersionCache): DeviceState {
   return {
     read(task, kind) {
       const note = noteKey(task, kind);
@@ -59,7 +59,7 @@ export function databaseRecords({ database, base }: Owner, cache: VersionCache):
   };
 }
 
-/** Records that are not in the database, and so are erased by themselves. */
-export interface OwnRecords extends Records {
+/** Device state that is not in the database, and so is erased separately. */
+export interface OwnDeviceState extends DeviceState {
   erase: (database: string) => Promise<void>;
 }

@@ -8,24 +8,24 @@ use crate::bindings::rejection;
 
 #[wasm_bindgen]
 extern "C" {
-    /// `Records` in `js/records.ts`.
+    /// `DeviceState` in `js/device-state.ts`.
     #[wasm_bindgen(typescript_type = "object")]
     #[derive(Default)]
-    pub type Records;
+    pub type DeviceState;
     #[wasm_bindgen(method, catch, js_name = read)]
-    async fn js_read(this: &Records, task: &str, kind: &str) -> Result<JsValue, JsValue>;
+    async fn js_read(this: &DeviceState, task: &str, kind: &str) -> Result<JsValue, JsValue>;
     #[wasm_bindgen(method, catch, js_name = write)]
     async fn js_write(
-        this: &Records,
+        this: &DeviceState,
         task: &str,
         kind: &str,
         bytes: Vec<u8>,
     ) -> Result<JsValue, JsValue>;
     #[wasm_bindgen(method, catch, js_name = ledger)]
-    async fn js_ledger(this: &Records, task: &str, entry: Vec<u8>) -> Result<JsValue, JsValue>;
+    async fn js_ledger(this: &DeviceState, task: &str, entry: Vec<u8>) -> Result<JsValue, JsValue>;
 }
 
-impl Records {
+impl DeviceState {
     pub(crate) async fn read(&self, task: &str, kind: &str) -> Result<Option<Vec<u8>>, Error> {
         Ok(self.js_read(task, kind).await.map_err(rejection)?.dyn_ref().map(Uint8Array::to_vec))
     }
