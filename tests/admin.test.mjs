@@ -63,7 +63,9 @@ test("every route in the description refuses no token, a wrong one and a client'
       `${route.join(" ")}: ${text}`,
     );
   }
-  const documented = readFileSync(join(root, "docs/admin-api.md"), "utf8").matchAll(/^\| `([A-Z]+) (\/\S+)`/gm);
+  const documented = readFileSync(join(root, "docs/admin-api.md"), "utf8").matchAll(
+    /^\| `([A-Z]+) (\/\S+)`/gm,
+  );
   assert.deepEqual(
     [...documented].map(([, method, path]) => [method, `/v1/admin${path}`]).sort(),
     routes.sort(),
