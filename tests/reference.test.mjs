@@ -26,7 +26,9 @@ test("docs/errors.md has every code in the source, and no other", () => {
     ...scripts.flatMap((name) =>
       found(read(`sdk-wasm/js/${name}`), /(?:CoveyError\(\s*|code(?::| :| =) )"([a-z-]+)"/g),
     ),
-    ...found(read("sdk-wasm/src/error.rs"), /"([a-z-]+)",?$/gm),
+    ...["sdk-wasm", "sdk-wasm/model"].flatMap((crate) =>
+      found(read(`${crate}/src/error.rs`), /"([a-z-]+)",?$/gm),
+    ),
   ];
   const server = found(read("shared/src/refusal.rs"), /=> "([a-z-]+)"/g);
   const documented = found(read("docs/errors.md"), /^\| `([a-z-]+)` \|/gm);

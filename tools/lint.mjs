@@ -16,7 +16,7 @@ function lintRust() {
   // With the release profile, clippy shares build scripts and macros with the binary.
   const clippy = ["clippy", "--locked", "--release"];
   run("cargo", [...clippy, "--workspace", "--all-targets", "--", "-D", "warnings"]);
-  const wasm = ["sdk", "engine", "shared", "vectors"].flatMap((name) => ["-p", `covey-${name}`]);
+  const wasm = ["sdk", "model", "engine", "shared", "vectors"].flatMap((name) => ["-p", `covey-${name}`]);
   run("cargo", [...clippy, ...wasm, "--target", WASM_TARGET, "--", "-D", "warnings"]);
   checkSchemas();
 }

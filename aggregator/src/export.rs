@@ -52,7 +52,7 @@ impl Format {
         match self {
             Self::Onnx => {
                 let data = data.to_json();
-                Ok(covey_sdk::data::to_onnx(&graph, &weights, &data, training, Some(version))?)
+                Ok(covey_model::data::to_onnx(&graph, &weights, &data, training, Some(version))?)
             }
             Self::Safetensors => {
                 let state = graph.state(&weights)?;

@@ -183,7 +183,7 @@ impl TaskFile {
             .check_training(&options)
             .context("`model` cannot train with these `[train]` settings")?;
 
-        covey_sdk::data::check(&task.data, graph, &options).map_err(anyhow::Error::msg)
+        covey_model::data::check(&task.data, graph, &options).map_err(anyhow::Error::msg)
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
+use covey_model::{LocalModel, data};
 use covey_shared::Digest;
 use covey_shared::training::Training;
 use covey_shared::wire::ModelInfo;
@@ -12,7 +13,7 @@ use futures_util::future::{join, try_join3};
 use crate::platform::{hash, is_offline, within};
 use crate::tables::Tables;
 use crate::transport::{Endpoint, FIRST_PATIENCE};
-use crate::{Client, Error, LocalModel, data};
+use crate::{Client, Error};
 
 /// How long the server may take to name its version when a cached one could stand in.
 const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(2);

@@ -1,6 +1,5 @@
 //! Every way in which the client fails, each with a stable code.
 
-use covey_engine::Error as EngineError;
 use covey_shared::Code;
 use covey_shared::encoding::ContributionError;
 use covey_shared::evaluation::TallyError;
@@ -14,18 +13,11 @@ pub const CALLBACK: &str = "callback";
 #[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
-    Engine(#[from] EngineError),
+    Model(#[from] covey_model::Error),
     #[error(transparent)]
     Contribution(#[from] ContributionError),
     #[error(transparent)]
     Tally(#[from] TallyError),
-    /// A result of the model that no learning rate would mend.
-    #[error(
-        "{0} has NaN or infinity; look for inputs or weights that are too large, and in the model \
-         for a logarithm of 0, a division by 0, a softmax whose values are all masked, or a computed \
-         index that is out of range"
-    )]
-    NotFinite(String),
     #[error("left the cohort: {0}")]
     Violation(#[from] Violation),
     /// The server or its task is weaker than the client's policy.
@@ -64,6 +56,12 @@ pub enum Error {
     Aborted,
 }
 
+impl From<covey_engine::Error> for Error {
+    fn from(error: covey_engine::Error) -> Self {
+        Self::Model(error.into())
+    }
+}
+
 impl From<Shortfall> for Error {
     fn from(shortfall: Shortfall) -> Self {
         Self::Policy(shortfall.explain(&consent(&shortfall)))
@@ -78,19 +76,12 @@ pub(crate) fn consent(shortfall: &Shortfall) -> String {
 impl Error {
     pub fn code(&self) -> &str {
         match self {
-            Self::Engine(EngineError::InvalidModel(_)) => "invalid-model",
-            Self::Engine(EngineError::UnsupportedOperator(_)) => "unsupported-operator",
-            Self::Engine(EngineError::InvalidData(_))
-            | Self::Data(_)
+            Self::Model(error) => error.code(),
+            Self::Data(_)
             | Self::Tally(TallyError::Weight)
             | Self::Contribution(ContributionError::NoExamples) => "invalid-data",
-            Self::Engine(EngineError::InvalidOptions(_)) | Self::InvalidOptions(_) => {
-                "invalid-options"
-            }
-            Self::Engine(EngineError::BackendUnavailable(_)) => "backend-unavailable",
-            Self::Engine(EngineError::DeviceLost(_)) => "device-lost",
+            Self::InvalidOptions(_) => "invalid-options",
             Self::Contribution(ContributionError::NotFinite)
-            | Self::NotFinite(_)
             | Self::Tally(TallyError::NotFinite) => "diverged",
             Self::Policy(_) => "policy",
             Self::Violation(_) | Self::Protocol(_) => "protocol",
@@ -114,10 +105,8 @@ impl Error {
     /// Whether training on other data might have succeeded, once the data has been read.
     pub(crate) fn may_depend_on_data(&self) -> bool {
         // Local parameters are stored only if training succeeds.
-        matches!(
-            self,
-            Self::Engine(_) | Self::Contribution(_) | Self::NotFinite(_) | Self::Storage(_)
-        ) || self.code() == "invalid-data"
+        matches!(self, Self::Model(_) | Self::Contribution(_) | Self::Storage(_))
+            || self.code() == "invalid-data"
     }
 
     pub(crate) fn unexpected_reply(to: &str) -> Self {

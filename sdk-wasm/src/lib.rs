@@ -4,16 +4,11 @@
 #[cfg(target_arch = "wasm32")]
 mod bindings;
 mod client;
-pub mod data;
 mod download;
 mod error;
-mod finite;
 mod local;
-mod model;
-mod pace;
 mod platform;
 mod progress;
-mod score;
 mod tables;
 mod train;
 mod transport;
@@ -22,11 +17,9 @@ pub use client::{Client, ClientOptions};
 pub use download::SharedModel;
 pub use error::{CALLBACK, Error};
 pub use futures_util::future::{AbortHandle, AbortRegistration};
-pub use model::{LocalModel, fit_options};
 pub use platform::{DeviceState, TokenSource};
 #[cfg(not(target_arch = "wasm32"))]
 pub use platform::{http_builder, http_client, trust_only};
 pub use progress::{Preview, Progress};
-pub use score::{Score, scoring};
 pub use train::{Evaluation, Source, TrainOptions, TrainResult, Wanted};
 pub use transport::{Transport, is_local};

@@ -1,9 +1,10 @@
 //! A task's local parameters, which are trained on this device and stay in its state.
 
 use covey_engine::{Graph, Parameter};
+use covey_model::LocalModel;
 use covey_shared::{Digest, weights};
 
-use crate::{DeviceState, Error, LocalModel};
+use crate::{DeviceState, Error};
 
 /// The kind of record: [`layout`], and then the values as little-endian `f32`s.
 const KIND: &str = "local";
@@ -39,7 +40,7 @@ impl DeviceState {
     pub async fn personalize(&self, task: &str, model: &mut LocalModel) -> Result<(), Error> {
         let all = model.weights().await?;
         let own = self.add_local(task, model.graph(), part(model.graph(), &all, false)).await?;
-        model.set_weights(&own).await
+        Ok(model.set_weights(&own).await?)
     }
 
     /// A version's weights with this device's local values among them, or else the initial ones.

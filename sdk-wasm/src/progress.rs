@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use covey_engine::Backend;
+use covey_model::FitProgress;
 
 use crate::platform;
 use crate::transport::lock;
@@ -87,11 +87,11 @@ impl Preview {
     }
 }
 
-pub(crate) fn backend_name(backend: Backend) -> &'static str {
-    match backend {
-        Backend::Auto => "auto",
-        Backend::WebGpu => "webgpu",
-        Backend::Cpu => "cpu",
+impl From<FitProgress> for Progress {
+    fn from(
+        FitProgress { step, steps, backend, examples, examples_per_second }: FitProgress,
+    ) -> Self {
+        Self::Training { step, steps, backend, examples, examples_per_second }
     }
 }
 

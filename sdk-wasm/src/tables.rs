@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
+use covey_model::LocalModel;
 use covey_shared::Digest;
 use covey_shared::encoding::Rows;
 use covey_shared::table::{MOST_WHOLE_BYTES, Manifest, Shard};
@@ -14,7 +15,7 @@ use futures_util::future::try_join3;
 use crate::download::Purpose;
 use crate::platform::is_offline;
 use crate::transport::{Endpoint, FIRST_PATIENCE};
-use crate::{Client, Error, LocalModel};
+use crate::{Client, Error};
 
 /// A download that is cut short loses no more than this.
 const UNSAVED_BYTES: usize = 8 << 20;

@@ -8,7 +8,7 @@ mod watched;
 use std::io;
 use std::path::Path;
 
-use covey_sdk::data::decode;
+use covey_model::data::decode;
 
 pub use self::keys::check_secret;
 pub use self::tokens::{ALL_TASKS, ClientTokens, TokenArgs};

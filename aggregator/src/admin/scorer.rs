@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use covey_engine::{Backend, Dataset, Graph};
-use covey_sdk::LocalModel;
+use covey_model::LocalModel;
 use covey_shared::task::Task;
 use covey_shared::{Digest, weights};
 use tokio::runtime::Handle;

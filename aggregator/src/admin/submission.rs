@@ -38,7 +38,7 @@ impl ModelFiles {
     /// The `[data]` that an ONNX file carries if it was pulled or exported from a task.
     pub fn data(&self) -> Option<Data> {
         let graph = self.graph().ok()?;
-        let (json, version) = covey_sdk::data::from_onnx(&graph);
+        let (json, version) = covey_model::data::from_onnx(&graph);
         version.and_then(|_| Data::from_json(json).ok())
     }
 }

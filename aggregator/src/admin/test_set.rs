@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use covey_engine::Dataset;
-use covey_sdk::data::{Dialect, MAX_CSV_BYTES};
+use covey_model::data::{Dialect, MAX_CSV_BYTES};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 

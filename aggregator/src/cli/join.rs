@@ -157,7 +157,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         if forgets && graph.parameters().iter().any(|each| each.local) {
             tracing::warn!("without --state-dir, the local parameters are lost when this ends");
         }
-        let terms = Terms { data: covey_sdk::data::parse(&data)?, graph, options };
+        let terms = Terms { data: covey_model::data::parse(&data)?, graph, options };
         // Heartbeats go on while a large file is read.
         let read = move || source.read(&terms, None)?.0.into_dataset(&terms);
         let read = tokio::task::spawn_blocking(read).await.expect("reading does not panic");

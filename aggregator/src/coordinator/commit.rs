@@ -259,7 +259,7 @@ fn record(
     aggregate: &Aggregate,
     stats: CohortStats,
 ) -> RoundRecord {
-    let has_classes = covey_sdk::fit_options(&coordinator.stored.task.train, 0)
+    let has_classes = covey_model::fit_options(&coordinator.stored.task.train, 0)
         .is_ok_and(|fit| fit.loss.has_classes());
     let has_totals = aggregate.clipping.is_none();
     RoundRecord {

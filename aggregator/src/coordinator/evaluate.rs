@@ -150,8 +150,8 @@ impl Coordinator {
         let graph_blob = self.cluster.store.blob(self.stored.name(), model.graph).await?;
         let task = self.stored.task.clone();
         let work = tokio::task::spawn_blocking(move || {
-            let options = covey_sdk::fit_options(&task.train, 0)?;
-            covey_sdk::scoring(&Graph::from_bytes(&graph_blob.bytes)?, &options, bins)
+            let options = covey_model::fit_options(&task.train, 0)?;
+            covey_model::scoring(&Graph::from_bytes(&graph_blob.bytes)?, &options, bins)
         });
         let scoring = work.await.expect("reading a graph does not panic").map_err(|error| {
             let version = model.version;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use covey_engine::{Dataset, FitOptions, Graph, Port, Values};
-use covey_sdk::data::{Cell, Counts, Dialect, Image, Reader, check_csv_size};
+use covey_model::data::{Cell, Counts, Dialect, Image, Reader, check_csv_size};
 use covey_shared::data::Data;
 use covey_shared::task::Task;
 
@@ -43,7 +43,7 @@ pub struct Terms {
 impl Terms {
     /// For a graph that is frozen already, as a client has it.
     pub fn of(task: &Task, graph: Graph) -> Result<Self> {
-        let stated = covey_sdk::fit_options(&task.train, 0)?;
+        let stated = covey_model::fit_options(&task.train, 0)?;
         let options = FitOptions { freeze: Vec::new(), trainable: Vec::new(), ..stated };
         Ok(Self { data: task.data.clone(), graph, options })
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use covey_engine::{Dataset, FitOptions, Labels, Query, Values};
-use covey_sdk::LocalModel;
+use covey_model::LocalModel;
 use serde::Serialize;
 
 #[derive(Default, Serialize)]

@@ -66,9 +66,10 @@ impl Simulation {
             let committed = self.commit(round, &mut sessions).await;
             let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
             let mut model = reader.model(&name, Some(round), None).await?;
+            let is_not_finite = |error: &covey_model::Error| error.code() == "diverged";
             let score = match self.population.score(&reader, &name, &mut model).await {
                 // A version whose predictions are not finite has no score.
-                Err(error) if has_diverged(&error) => Default::default(),
+                Err(error) if error.downcast_ref().is_some_and(is_not_finite) => Default::default(),
                 score => score?,
             };
             if let Some(accuracy) = score.test_accuracy {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use covey_sdk::data::{BAD_BYTE, Cell, check_text, decode};
+use covey_model::data::{BAD_BYTE, Cell, check_text, decode};
 use covey_shared::table::parse_key;
 
 use super::file::{Format, Reading, word_key};

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use covey_engine::Graph;
-use covey_sdk::data;
+use covey_model::data;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

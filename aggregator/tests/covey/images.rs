@@ -1,7 +1,7 @@
 //! The client's reader, on images. Expected values are plain arithmetic.
 
-use covey_sdk::Error;
-use covey_sdk::data::{Cell, Image};
+use covey_model::Error;
+use covey_model::data::{Cell, Image};
 
 use crate::reader::{FLOAT, dense, reader, refused, tensors};
 

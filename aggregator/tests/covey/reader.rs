@@ -1,7 +1,7 @@
 //! The client's reader, on files as people save them.
 
 use covey_engine::{Dataset, Graph, Values};
-use covey_sdk::data::{self, Cell, Counts, Dialect, Reader};
+use covey_model::data::{self, Cell, Counts, Dialect, Reader};
 use covey_shared::task::Task;
 
 /// The ONNX element types.
@@ -55,7 +55,7 @@ pub fn dense(element: u8, shape: &[usize], outputs: usize) -> Graph {
 /// `keys` are those of `[data]`. They go through JSON, as they do on their way to a client.
 pub fn reader(graph: &Graph, keys: &str, is_training: bool) -> Reader {
     let task = Task::from_toml(&format!("name = 't'\nmodel = 'm'\n[data]\n{keys}")).unwrap();
-    let options = covey_sdk::fit_options(&task.train, 0).unwrap();
+    let options = covey_model::fit_options(&task.train, 0).unwrap();
     let data = data::parse(&task.data.to_json()).unwrap();
     Reader::new(&data, graph, is_training.then_some(&options)).unwrap()
 }

@@ -238,7 +238,7 @@ impl Graph {
     }
 
     /// The position of the named output, or else of the first.
-    pub(crate) fn output(&self, name: Option<&str>) -> Result<usize, Error> {
+    pub fn output(&self, name: Option<&str>) -> Result<usize, Error> {
         let Some(name) = name else { return Ok(0) };
         self.outputs().iter().position(|port| port.name == name).ok_or_else(|| {
             let known = Port::names(self.outputs());

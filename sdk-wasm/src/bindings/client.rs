@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use covey_model::data::Counts;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use js_sys::Function;
@@ -10,7 +11,6 @@ use wasm_bindgen::prelude::*;
 
 use super::model::WasmModel;
 use super::{Stop, convert, examples};
-use crate::data::Counts;
 use crate::platform::{Cache, DeviceState, Eligibility, StatisticsEncoder, within};
 use crate::progress::Reporter;
 use crate::train::Page;

@@ -1,11 +1,11 @@
 //! Values and errors on their way between JavaScript and Rust.
 
 use covey_engine::Backend;
+use covey_model::backend_name;
 use js_sys::{Array, Function, Object, Promise, Reflect};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
-use crate::progress::backend_name;
 use crate::{Error, Preview, Progress};
 
 impl From<Error> for JsValue {

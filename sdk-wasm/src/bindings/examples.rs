@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use covey_engine::{Dataset, FitOptions, Graph, Values};
+use covey_model::data::{self, Cell, Counts, Dialect, Image, Reader};
 use js_sys::{Array, BigInt64Array, Float32Array, Function, Int32Array, Uint8Array};
 use wasm_bindgen::prelude::*;
 use web_time::Instant;
 
 use super::convert::{call, call_with, field};
-use crate::data::{self, Cell, Counts, Dialect, Image, Reader};
 use crate::{Error, platform};
 
 const SLICE: Duration = Duration::from_millis(30);

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use covey_engine::{Graph, Port, StateValues};
+use covey_model::{LocalModel, backend_name, bind_inputs, data, fit_options};
 use covey_shared::training::Training;
 use covey_shared::weights;
 use futures_util::future::Abortable;
@@ -12,10 +13,9 @@ use rand::RngExt;
 use wasm_bindgen::prelude::*;
 
 use super::{Stop, convert, examples};
-use crate::model::{LocalModel, bind_inputs, fit_options};
-use crate::progress::{Reporter, backend_name};
+use crate::progress::Reporter;
 use crate::tables::Tables;
-use crate::{Client, Error, SharedModel, data, platform};
+use crate::{Client, Error, SharedModel, platform};
 
 fn describe_ports(ports: &[Port]) -> JsValue {
     convert::list(ports.iter().map(|port| {
@@ -109,7 +109,7 @@ impl WasmModel {
         if let Some(training) = training.as_mut().filter(|_| !graph.frozen().is_empty()) {
             training.trainable = graph.parameters().iter().map(|one| one.name.clone()).collect();
         }
-        data::to_onnx(graph, &weights, &self.data, training.as_ref(), self.version)
+        Ok(data::to_onnx(graph, &weights, &self.data, training.as_ref(), self.version)?)
     }
 
     /// The task's `[train]`, as JSON.
@@ -152,7 +152,10 @@ impl WasmModel {
             let (mut data, counts) =
                 examples::read(&feed, self.model.graph(), &self.data, Some(&options)).await?;
             bind_inputs(self.model.graph(), &mut data.inputs)?;
-            Ok::<_, Error>((self.model.fit(&data, &options, &reporter).await?, counts))
+            Ok::<_, Error>((
+                self.model.fit(&data, &options, |done| reporter.report(done.into())).await?,
+                counts,
+            ))
         };
         let (done, counts) = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
         Ok(convert::object(&[
@@ -178,7 +181,7 @@ impl WasmModel {
             Some((client, tables)) => tables.serve(client, &mut self.model, &mut inputs).await?,
             None => &mut self.model,
         };
-        model.predict(&inputs, output.as_deref()).await
+        Ok(model.predict(&inputs, output.as_deref()).await?)
     }
 
     /// The trained and the frozen parameters, as `[name, values]` pairs.

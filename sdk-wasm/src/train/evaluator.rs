@@ -1,5 +1,6 @@
 //! Turns a plan into this client's tally: how a version of the model does on held-out data.
 
+use covey_model::fit_options;
 use covey_shared::CohortId;
 use covey_shared::secagg::Terms;
 use covey_shared::vector::Vector;
@@ -9,10 +10,9 @@ use super::device::Device;
 use super::model_and_data::{ModelAndData, Source};
 use super::work::Input;
 use crate::download::Purpose;
-use crate::model::fit_options;
 use crate::progress::Reporter;
 use crate::tables::Spread;
-use crate::{Error, score};
+use crate::{Error, Progress};
 
 /// What to evaluate, and as whom.
 #[derive(Clone, Copy, Debug)]
@@ -55,10 +55,11 @@ impl<'a, S: Source> Evaluator<'a, S> {
         let options = fit_options(&plan.training, 0)?;
         let (Spread { model, .. }, data) =
             self.model_and_data.ready(plan, Purpose::Asked, &options, reporter).await?;
-        if scoring != score::scoring(model.graph(), &options, scoring.bins())? {
+        if scoring != covey_model::scoring(model.graph(), &options, scoring.bins())? {
             return Err(wrong());
         }
-        let tally = model.tally(data, &options, scoring, reporter).await?;
+        let report = |examples, total| reporter.report(Progress::Evaluating { examples, total });
+        let tally = model.tally(data, &options, scoring, report).await?;
         self.scored = Some((plan.clone(), tally.finish()?));
         Ok(())
     }

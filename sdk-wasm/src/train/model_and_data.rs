@@ -4,11 +4,10 @@ use std::pin::Pin;
 
 use bytes::Bytes;
 use covey_engine::{Dataset, FitOptions, Graph};
+use covey_model::bind_inputs;
 use covey_shared::wire::Plan;
 
-use crate::data::{self, Reader};
 use crate::download::{Loaded, Purpose};
-use crate::model::bind_inputs;
 use crate::progress::Reporter;
 use crate::tables::Spread;
 use crate::transport::Endpoint;
@@ -20,12 +19,6 @@ pub struct Wanted {
     /// Its `[data]`, as JSON.
     pub data: Bytes,
     pub options: FitOptions,
-}
-
-impl Wanted {
-    pub fn reader(&self) -> Result<Reader, Error> {
-        Reader::new(&data::parse(&self.data)?, &self.graph, Some(&self.options))
-    }
 }
 
 /// Gives a client's examples, once it is admitted.

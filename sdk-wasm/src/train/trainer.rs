@@ -1,5 +1,6 @@
 //! Turns a plan into this client's update.
 
+use covey_model::fit_options;
 use covey_shared::CohortId;
 use covey_shared::encoding::{Contribution, ContributionError, Encoding, Failure, allowance};
 use covey_shared::secagg::{Roster, Terms};
@@ -13,7 +14,6 @@ use super::model_and_data::{ModelAndData, Source};
 use super::update::{Update, effective_steps};
 use super::work::Input;
 use crate::download::Purpose;
-use crate::model::fit_options;
 use crate::progress::Reporter;
 use crate::tables::{Spread, changed_rows};
 use crate::{Error, Progress};
@@ -93,7 +93,7 @@ impl<'a, S: Source> Trainer<'a, S> {
             model.allow_cpu();
         }
 
-        let result = model.fit(data, &options, reporter).await?;
+        let result = model.fit(data, &options, |done| reporter.report(done.into())).await?;
         let new = model.weights().await?;
         if !new.iter().all(|weight| weight.is_finite()) {
             return Err(ContributionError::NotFinite.into());

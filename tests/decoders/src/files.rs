@@ -7,7 +7,7 @@ mod idx;
 use std::sync::LazyLock;
 
 use covey_engine::{Graph, Values};
-use covey_sdk::data::{self, Dialect, Reader};
+use covey_model::data::{self, Dialect, Reader};
 use covey_shared::task::Task;
 use covey_shared::training::Training;
 
@@ -64,7 +64,7 @@ fn csv(input: &[u8]) -> bool {
         Graph::from_onnx(&read_files(FIXTURES, |name| name == "dense.onnx")[0]).unwrap()
     });
     let (json, file) = input.split_at(input.iter().position(|&byte| byte == 0).unwrap_or(0));
-    let options = covey_sdk::fit_options(&Training::default(), 0).unwrap();
+    let options = covey_model::fit_options(&Training::default(), 0).unwrap();
     let read = || {
         let mut reader = Reader::new(&data::parse(json)?, &GRAPH, Some(&options))?;
         reader.csv(&reader.decode(&file[1..], None)?, Dialect::default())?;
@@ -100,5 +100,5 @@ fn onnx(file: &[u8]) -> bool {
     let Ok(graph) = Graph::from_onnx(file) else { return false };
     let stored = Graph::from_bytes(&graph.to_bytes()).unwrap();
     assert_eq!(stored.parameter_count(), graph.parameter_count());
-    graph.check_training(&covey_sdk::fit_options(&Training::default(), 0).unwrap()).is_ok()
+    graph.check_training(&covey_model::fit_options(&Training::default(), 0).unwrap()).is_ok()
 }

@@ -2,7 +2,7 @@
 
 use covey_engine::{Element, Graph};
 
-use crate::Error;
+use crate::error::Error;
 
 /// From here on, a float may be a rounded integer.
 const WHOLE: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
@@ -13,9 +13,7 @@ pub(crate) fn check_prediction(
     output: Option<&str>,
     values: Vec<f32>,
 ) -> Result<Vec<f32>, Error> {
-    let mut ports = graph.outputs().iter();
-    let port = ports.find(|port| output.is_none_or(|name| name == port.name));
-    let port = port.expect("the engine has predicted it");
+    let port = &graph.outputs()[graph.output(output)?];
     let is_whole = port.element != Element::F32;
     let is_sound =
         |value: &f32| if is_whole { value.abs() < WHOLE } else { *value < f32::INFINITY };

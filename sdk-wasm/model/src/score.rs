@@ -1,13 +1,14 @@
 //! Scores a model on labelled data, in prediction mode, with the losses that training uses.
 
+use std::future::ready;
 use std::time::Duration;
 
 use covey_engine::{Dataset, FitOptions, Form, Graph, Labels, Loss, Port, Query, Values};
 use covey_shared::evaluation::{Scoring, Tally};
 use web_time::Instant;
 
-use crate::progress::Reporter;
-use crate::{Error, LocalModel, Progress};
+use crate::error::Error;
+use crate::model::LocalModel;
 
 const SLICE: Duration = Duration::from_millis(40);
 const FEWEST_ROWS: usize = 64;
@@ -37,7 +38,7 @@ pub fn scoring(graph: &Graph, options: &FitOptions, bins: u32) -> Result<Scoring
 impl LocalModel {
     pub async fn score(&mut self, data: &Dataset, options: &FitOptions) -> Result<Score, Error> {
         let scoring = scoring(self.graph(), options, 0)?;
-        let tally = self.tally(data, options, scoring, &Reporter::new(&drop)).await?;
+        let tally = self.tally(data, options, scoring, |_, _| ready(())).await?;
         let (loss, accuracy) = tally.means();
         Ok(Score { loss, accuracy })
     }
@@ -48,13 +49,14 @@ impl LocalModel {
         if self.on_gpu() { fitting.clamp(FEWEST_ROWS, MOST_GPU_ROWS) } else { FEWEST_ROWS }
     }
 
-    /// `scoring` must be what [`scoring`] gives.
-    pub(crate) async fn tally(
+    /// `scoring` must be what [`scoring`] gives. Between slices it waits for `report`, which takes
+    /// the rows that are done and the rows in all.
+    pub async fn tally<F: Future>(
         &mut self,
         data: &Dataset,
         options: &FitOptions,
         scoring: Scoring,
-        reporter: &Reporter<'_>,
+        report: impl Fn(usize, usize) -> F,
     ) -> Result<Tally, Error> {
         let rows = data.validate(self.graph(), options)?;
         let (kind, per_row) = self.graph().labels(options)?;
@@ -64,7 +66,7 @@ impl LocalModel {
         let (mut scores, mut reported) = (Vec::new(), None::<Instant>);
         while start < rows {
             if reported.is_none_or(|at| at.elapsed() >= SLICE) {
-                reporter.report(Progress::Evaluating { examples: start, total: rows }).await;
+                report(start, rows).await;
                 reported = Some(Instant::now());
             }
             let batch = match &options.loss {
@@ -119,7 +121,7 @@ impl LocalModel {
             }
             start = end;
         }
-        reporter.report(Progress::Evaluating { examples: rows, total: rows }).await;
+        report(rows, rows).await;
         Ok(tally)
     }
 }

@@ -2,13 +2,12 @@
 //! their turn, and it moves to the CPU if its GPU fails or computes wrongly.
 
 use covey_engine::{Backend, Dataset, Element, FitOptions, FitReport, Graph, Model, Query, Values};
-use covey_shared::encoding::ContributionError;
 use covey_shared::training::{Loss, Training};
 use web_time::Instant;
 
+use crate::error::Error;
+use crate::finite;
 use crate::pace::{Pace, SLICE};
-use crate::progress::{Reporter, backend_name};
-use crate::{Error, Progress, finite};
 
 type EngineResult<T> = Result<T, covey_engine::Error>;
 
@@ -35,6 +34,24 @@ pub fn fit_options(training: &Training, seed: u64) -> EngineResult<FitOptions> {
         trainable: training.trainable.clone(),
         seed,
     })
+}
+
+pub fn backend_name(backend: Backend) -> &'static str {
+    match backend {
+        Backend::Auto => "auto",
+        Backend::WebGpu => "webgpu",
+        Backend::Cpu => "cpu",
+    }
+}
+
+/// How far a fit has come.
+pub struct FitProgress {
+    pub step: u64,
+    pub steps: u64,
+    pub backend: &'static str,
+    /// Rows in the steps so far, over all epochs.
+    pub examples: u64,
+    pub examples_per_second: f64,
 }
 
 pub struct LocalModel {
@@ -69,7 +86,7 @@ impl LocalModel {
         self.model.backend()
     }
 
-    pub(crate) fn allow_cpu(&mut self) {
+    pub fn allow_cpu(&mut self) {
         self.allows_cpu = true;
     }
 
@@ -158,14 +175,15 @@ impl LocalModel {
         }
     }
 
-    pub(crate) async fn fit(
+    /// Waits for `report` between slices, which is when the caller's other work gets its turn.
+    pub async fn fit<F: Future>(
         &mut self,
         data: &Dataset,
         options: &FitOptions,
-        reporter: &Reporter<'_>,
+        report: impl Fn(FitProgress) -> F,
     ) -> Result<FitReport, Error> {
         loop {
-            match self.fit_in_slices(data, options, reporter).await {
+            match self.fit_in_slices(data, options, &report).await {
                 Ok(result) => return result,
                 Err(error) => self.recover(error).await?,
             }
@@ -187,11 +205,11 @@ impl LocalModel {
     }
 
     /// The inner error is that of a fit that ran, and diverged.
-    async fn fit_in_slices(
+    async fn fit_in_slices<F: Future>(
         &mut self,
         data: &Dataset,
         options: &FitOptions,
-        reporter: &Reporter<'_>,
+        report: impl Fn(FitProgress) -> F,
     ) -> EngineResult<Result<FitReport, Error>> {
         self.save_checkpoint().await?;
         let (backend, on_gpu) = (backend_name(self.backend()), self.on_gpu());
@@ -207,9 +225,9 @@ impl LocalModel {
             let per_epoch = rows.div_ceil(batch);
             let examples = step / per_epoch * rows + step % per_epoch * batch;
             let examples_per_second = examples as f64 / started.elapsed().as_secs_f64().max(1e-4);
-            Progress::Training { step, steps, backend, examples, examples_per_second }
+            FitProgress { step, steps, backend, examples, examples_per_second }
         };
-        reporter.report(progress(step)).await;
+        report(progress(step)).await;
         let mut reported = Instant::now();
         // A fit that has diverged goes on, since under noise its duration must not give that away.
         let mut divergence = None;
@@ -221,11 +239,11 @@ impl LocalModel {
             if !on_gpu && (is_first || step == steps) && !run.is_finite().await? {
                 divergence.get_or_insert(match is_first {
                     true => Error::NotFinite("the very first step of training".into()),
-                    false => ContributionError::NotFinite.into(),
+                    false => Error::Diverged,
                 });
             }
             if step == steps || reported.elapsed() >= SLICE / 2 {
-                reporter.report(progress(step)).await;
+                report(progress(step)).await;
                 reported = Instant::now();
             }
         }
@@ -260,7 +278,7 @@ fn not_finite() -> covey_engine::Error {
 }
 
 /// Gives an unnamed input the name of the graph's only one, and integers the type that it wants.
-pub(crate) fn bind_inputs(graph: &Graph, inputs: &mut [(String, Values)]) -> Result<(), Error> {
+pub fn bind_inputs(graph: &Graph, inputs: &mut [(String, Values)]) -> Result<(), Error> {
     for (name, values) in inputs {
         if name.is_empty() {
             let [only] = graph.inputs() else {

@@ -10,7 +10,7 @@ use super::table::{Columns, Fault, position};
 use super::tensors::Tensors;
 use super::text::{BAD_BYTE, BAD_BYTE_CURE, check_text};
 use super::words::{Found, Words};
-use crate::Error;
+use crate::error::Error;
 
 /// A few milliseconds of work.
 const SLICE_BYTES: usize = 1 << 20;

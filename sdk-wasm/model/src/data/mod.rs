@@ -16,8 +16,8 @@ mod tensors;
 mod text;
 mod words;
 
-use covey_engine::{Dataset, FitOptions, Graph};
-use covey_shared::data::Data;
+use covey_engine::{Dataset, FitOptions, Graph, Labels};
+use covey_shared::data::{Data, Input};
 use covey_shared::training::Training;
 
 pub use self::cell::Cell;
@@ -32,7 +32,7 @@ use self::tensors::Tensors;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::text::decode;
 pub use self::text::{BAD_BYTE, check_text};
-use crate::Error;
+use crate::error::Error;
 
 pub const MAX_CSV_BYTES: usize = 256 << 20;
 
@@ -61,7 +61,24 @@ pub fn parse(json: &[u8]) -> Result<Data, Error> {
 pub fn check(data: &Data, graph: &Graph, options: &FitOptions) -> Result<(), String> {
     #[cfg(not(target_arch = "wasm32"))]
     decode(&[], data.encoding.as_deref())?;
-    Layout::new(data, graph, Some(options))?.check()
+    let layout = Layout::new(data, graph, Some(options))?;
+    if !data.inputs.is_empty() || data.only_input() != Input::default() {
+        for feed in layout.feeds()? {
+            match &feed.keys.features {
+                Some(names) => drop(layout.features(&feed, names)?),
+                None if Frame::input(&layout).is_ok() => {}
+                None => drop(feed.scalings(&[], &feed.port.row_shape)?),
+            }
+        }
+    }
+    if data.image_shape.is_some() {
+        Frame::input(&layout)?;
+    }
+    match layout.training.map(|training| training.labels) {
+        Some(_) if data.label.is_some() => layout.labels(layout.label_names()).map(drop),
+        Some(Labels::Classes(scored)) => layout.check_classes(scored),
+        _ => Ok(()),
+    }
 }
 
 /// An ONNX file that carries the task's `[data]` and `[train]`, as JSON, and the model's version.

@@ -7,7 +7,6 @@ use covey_shared::data::{Data, Fill, Filler, Input, Unlisted};
 
 use super::cell::{Cell, list, quote};
 use super::field::{Field, Kind, Range, Scaling};
-use super::image::Frame;
 use super::number::Decimal;
 use super::words::Words;
 
@@ -44,27 +43,6 @@ impl Layout {
             Ok::<_, String>(Training { labels, per_row, ignored })
         });
         Ok(Self { data: data.clone(), graph: graph.clone(), training: training.transpose()? })
-    }
-
-    pub fn check(&self) -> Result<(), String> {
-        let data = &self.data;
-        if !data.inputs.is_empty() || data.only_input() != Input::default() {
-            for feed in self.feeds()? {
-                match &feed.keys.features {
-                    Some(names) => drop(self.features(&feed, names)?),
-                    None if Frame::input(self).is_ok() => {}
-                    None => drop(feed.scalings(&[], &feed.port.row_shape)?),
-                }
-            }
-        }
-        if data.image_shape.is_some() {
-            Frame::input(self)?;
-        }
-        match self.training {
-            Some(_) if data.label.is_some() => self.labels(self.label_names()).map(drop),
-            Some(Training { labels: Labels::Classes(scored), .. }) => self.check_classes(scored),
-            _ => Ok(()),
-        }
     }
 
     pub fn feeds(&self) -> Result<Vec<Feed<'_>>, String> {
@@ -235,7 +213,7 @@ impl Layout {
         Ok(names.into_iter().map(field).collect())
     }
 
-    fn check_classes(&self, scored: usize) -> Result<(), String> {
+    pub fn check_classes(&self, scored: usize) -> Result<(), String> {
         match self.data.classes.as_ref().map(Vec::len) {
             Some(listed) if listed != scored => {
                 Err(format!("`data.classes` lists {listed} classes, and the model scores {scored}"))
