@@ -2,6 +2,10 @@
 
 /** @typedef {Node | string | false | null | undefined} Child */
 /** @typedef {Record<string, string | number | undefined>} Attributes */
+/**
+ * One of the page's screens. `load` asks the server, and gives back what draws the answer.
+ * @typedef {{ id: string, title: string, load: () => Promise<() => void> }} View
+ */
 
 /** @param {Child[]} children */
 const nodes = (children) => children.flatMap((child) => (child ? [child] : []));

@@ -7,10 +7,7 @@ import { overview } from "./overview.js";
 import { enablePause } from "./pause.js";
 import { taskView } from "./task.js";
 
-/**
- * `load` asks the server, and gives back what draws the answer.
- * @typedef {{ id: string, title: string, load: () => Promise<() => void> }} View
- */
+/** @typedef {import("./dom.js").View} View */
 
 const PERIOD = 1000;
 /** After so many milliseconds without an answer, the page says that it waits. */

@@ -45,7 +45,7 @@ const NODES = [
   { title: "Hosts", kind: "prose", cell: ({ tasks }) => tasks.join(", ") || NONE },
 ];
 
-/** @type {import("./main.js").View} */
+/** @type {import("./dom.js").View} */
 export const overview = {
   id: "overview",
   title: "Tasks",

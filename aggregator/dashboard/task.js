@@ -104,7 +104,7 @@ function storageFaults({ damage = [], mismatch }) {
 
 /**
  * @param {string} name
- * @returns {import("./main.js").View}
+ * @returns {import("./dom.js").View}
  */
 export function taskView(name) {
   const history = new History(name);
