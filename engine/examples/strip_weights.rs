@@ -1,7 +1,7 @@
-//! Writes a model without its weights, as `examples/mnist/cnn.skeleton` is made:
+//! Writes a model without its weights, as `examples/mnist/cnn.graph` is made:
 //!
 //! ```sh
-//! cargo run --release -p covey-engine --example strip_weights cnn.onnx cnn.skeleton
+//! cargo run --release -p covey-engine --example strip_weights cnn.onnx cnn.graph
 //! ```
 
 use covey_engine::Graph;

@@ -3,7 +3,7 @@
 python export.py        writes 2nn.onnx beside this script
 python export.py cnn    writes cnn.onnx, and likewise linear
 
-cnn.skeleton is the CNN without its weights, for benchmarks that have no PyTorch.
+cnn.graph is the CNN without its weights, for benchmarks that have no PyTorch.
 engine/examples/strip_weights.rs makes it from cnn.onnx.
 """
 

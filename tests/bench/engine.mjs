@@ -28,7 +28,7 @@ const TRAINING = [
 ];
 
 export async function training({ browser, quick }) {
-  const fill = ["-p", "covey-aggregator", "--example", "fill_weights", "examples/mnist/cnn.skeleton"];
+  const fill = ["-p", "covey-aggregator", "--example", "fill_weights", "examples/mnist/cnn.graph"];
   run("cargo", ["run", "--locked", "--release", ...fill, "target/bench/cnn.onnx"]);
   const inTab = async (action, argument) => {
     const tab = await browser.tab();

@@ -164,6 +164,6 @@ export class Federation {
         `You have limited this tab to ${this.#most}. A round waits ten seconds for six clients, and then ` +
         "needs three. Press Add, or open another tab."
       );
-    return "A round takes six clients. Stand-ins fill the seats that stay empty, and make room for other visitors.";
+    return "A round takes six clients. Stand-ins join if too few come, and give way to other visitors.";
   }
 }

@@ -118,7 +118,7 @@ fn the_state_has_ties_buffers_and_counters() {
 
 #[test]
 fn the_other_examples_are_ready_to_train() {
-    let cnn = Graph::from_bytes(&read("../../../examples/mnist/cnn.skeleton")).unwrap();
+    let cnn = Graph::from_bytes(&read("../../../examples/mnist/cnn.graph")).unwrap();
     assert_eq!(cnn.parameter_count(), 1_663_370);
     let transformer = graph("../../../examples/transformer/transformer");
     assert_eq!(transformer.outputs()[0].row_shape, [32, 256]);

@@ -179,6 +179,6 @@ fn randomness_is_refused_where_the_file_does_not_show_what_eval_does() {
 /// A server compares stored graphs, to learn whether a changed task file still has the task's model.
 #[test]
 fn channel_dropout_has_the_graph_that_the_first_release_stored() {
-    let stored = Graph::from_bytes(&read("channel_dropout.skeleton")).unwrap();
+    let stored = Graph::from_bytes(&read("channel_dropout.graph")).unwrap();
     assert!(stored.to_bytes() == graph("channel_dropout").to_bytes());
 }

@@ -10,7 +10,7 @@ fn the_peak_follows_the_formula() {
     // The manual's figures for the values that a row takes.
     for (file, each_row) in [
         ("mnist/2nn.onnx", 1_600),
-        ("mnist/cnn.skeleton", 420_000),
+        ("mnist/cnn.graph", 420_000),
         ("transformer/transformer.onnx", 145_000),
     ] {
         let bytes = read(&format!("../../../examples/{file}"));
