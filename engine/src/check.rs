@@ -4,13 +4,13 @@
 
 use std::ops::Range;
 
+use crate::cache::Key;
 use crate::data::{Column, Table};
-use crate::device::{Device, Key};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ir::{Op, Tape};
-use crate::model::output_len;
 use crate::step::{self, Job, Labels, State};
-use crate::{FitOptions, Graph, cpu, fit, plan};
+use crate::{FitOptions, Graph, cpu, executor, fit, plan};
 
 /// With fewer, BatchNorm passes on little of a gradient but its rounding.
 const ROWS: usize = 4;
@@ -138,7 +138,7 @@ impl<'a> Trial<'a> {
         let mut run = device.start(graph, job.clone(), columns.collect(), (*rows, *rows))?;
         run.step(&[0, 1, 2, 3][..*rows]).await?;
         if let Some(output) = job.output() {
-            let values = run.result(*rows, output_len(graph, output, *rows)?).await?;
+            let values = run.result(*rows, graph.output_len(output, *rows)?).await?;
             return Ok(vec![Change::new(&values, &[])]);
         }
         let mut changes = vec![Change::new(&run.shared(State::Totals.index(graph)).await?, &[])];
@@ -211,7 +211,7 @@ async fn check_large_shaders(gpu: &mut Device) -> Result<()> {
     let mut run = gpu.start_plans(&[key], &|_| Ok(plan.clone()), Vec::new())?;
     run.step(&[0]).await?;
     let found = run.result(1, len).await?;
-    if found == cpu::evaluate(plan, &[len])?[0] { Ok(()) } else { Err(disagreement()) }
+    if found == executor::evaluate(plan, &[len])?[0] { Ok(()) } else { Err(disagreement()) }
 }
 
 fn disagreement() -> Error {

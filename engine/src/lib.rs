@@ -6,11 +6,13 @@
 //!
 //! The crate reads no files, no clock and no source of randomness.
 
+mod cache;
 mod check;
 mod cpu;
 mod data;
 mod device;
 mod error;
+mod executor;
 mod export;
 mod fit;
 #[cfg(feature = "gpu")]
@@ -23,6 +25,7 @@ mod model;
 mod onnx;
 mod options;
 mod plan;
+mod signature;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -30,7 +33,8 @@ mod tests;
 pub use data::{Dataset, Values};
 pub use error::Error;
 pub use fit::{Fit, FitReport};
-pub use graph::{Element, Form, Graph, Parameter, Port, StateTensor, StateValues, Table};
+pub use graph::{Form, Graph, StateTensor, StateValues, Table};
 pub use model::{Model, Query};
 pub use options::{Backend, FitOptions, Loss, Optimizer};
+pub use signature::{Element, Parameter, Port};
 pub use step::Labels;

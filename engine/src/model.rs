@@ -1,7 +1,8 @@
 //! A graph with weights on a back end.
 
+use crate::cache::Key;
 use crate::check::Trial;
-use crate::device::{Device, Key};
+use crate::device::Device;
 use crate::error::Error;
 use crate::step::{self, Job, Objective, Recipe};
 use crate::{Backend, Dataset, Fit, FitOptions, Graph, Loss, Values, data};
@@ -111,7 +112,7 @@ impl Model {
         let order: Vec<u32> = (0..rows as u32).collect();
         for (index, chunk) in order.chunks(batch).enumerate() {
             run.step(chunk).await?;
-            let len = output_len(&self.graph, output, chunk.len())?;
+            let len = self.graph.output_len(output, chunk.len())?;
             values.extend(if (index + 1) * batch < rows {
                 run.result_so_far(chunk.len(), len).await?
             } else {
@@ -168,13 +169,4 @@ impl Model {
         }
         Ok(())
     }
-}
-
-/// How many values that output has for a batch of `rows`.
-pub(crate) fn output_len(graph: &Graph, output: usize, rows: usize) -> Result<usize, Error> {
-    if graph.has_rows(output) {
-        return Ok(rows * graph.outputs()[output].row_len());
-    }
-    let forward = graph.forward(rows, None)?;
-    Ok(forward.tape.len(forward.outputs[output].0))
 }

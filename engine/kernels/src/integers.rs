@@ -1,6 +1,15 @@
 //! Exact arithmetic on 64-bit integers, each of which is held in three floats.
 
-use crate::Scan;
+/// Running totals along the middle axis of integers `[outer, len, inner]`, of which the last `kept`
+/// are written. Both tensors come as their three [parts](split), one after another.
+#[derive(Clone, Copy, Debug)]
+pub struct Scan {
+    pub func: IntFunc,
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+    pub kept: usize,
+}
 
 /// A function of two integers, as PyTorch defines it. `integers.wgsl` switches on these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

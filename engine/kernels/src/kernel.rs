@@ -1,7 +1,7 @@
 //! What each kernel is asked to do, on either back end.
 
 use crate::Func;
-use crate::integers::IntFunc;
+use crate::integers::Scan;
 
 /// The most axes that a tensor may have.
 pub const RANK: usize = 8;
@@ -39,17 +39,6 @@ pub struct Lookup {
     pub count: usize,
     /// Those of the indexes, which are `b`.
     pub strides: [usize; 3],
-}
-
-/// Running totals along the middle axis of integers `[outer, len, inner]`, of which the last `kept`
-/// are written. Both tensors come as their three [parts](crate::integers::split), one after another.
-#[derive(Clone, Copy, Debug)]
-pub struct Scan {
-    pub func: IntFunc,
-    pub outer: usize,
-    pub len: usize,
-    pub inner: usize,
-    pub kept: usize,
 }
 
 /// Tensors are row-major unless strides are given. A second result follows the first in `out`.

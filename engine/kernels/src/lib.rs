@@ -14,6 +14,7 @@ mod tile;
 mod window;
 
 pub use func::Func;
+pub use integers::Scan;
 pub use kernel::*;
 pub use simd::Isa;
 pub use tile::PACKED;

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::Findings;
+use super::findings::Findings;
 use crate::onnx::refusals::{self, When};
 use crate::onnx::roles::{Role, Roles};
 

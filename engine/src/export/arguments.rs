@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::build::{Nodes, int, ints, text};
-use super::{Findings, label};
+use super::findings::{Findings, label};
 use crate::error::{Result, ensure};
+use crate::onnx::build::{Nodes, int, ints, text};
 use crate::onnx::notes::{self, Call};
 use crate::onnx::proto::{self, Node};
 use crate::onnx::refusals::When;

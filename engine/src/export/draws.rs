@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::label;
+use super::findings::label;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::onnx::tensor::Known;

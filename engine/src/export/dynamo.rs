@@ -3,8 +3,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::findings::{Findings, changed, label};
 use super::restore::{Origin, Restorer, recurrent_names};
-use super::{Findings, arguments, changed, is_uniform, label, modes, statistics};
+use super::usage::{is_uniform, statistics};
+use super::{arguments, modes};
 use crate::error::{Error, Result};
 use crate::onnx::notes::{self, Call};
 use crate::onnx::refusals::When;

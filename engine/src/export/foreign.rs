@@ -3,8 +3,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::build::{Nodes, int};
-use super::{Findings, is_uniform, label};
+use super::findings::{Findings, label};
+use super::usage::is_uniform;
+use crate::onnx::build::{Nodes, int};
 use crate::onnx::refusals::{self, When};
 use crate::onnx::roles::{Role, Roles};
 use crate::onnx::{proto, tensor};

@@ -3,9 +3,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::build::Nodes;
-use super::{Findings, label, shortened};
+use super::findings::{Findings, label, shortened};
 use crate::limits;
+use crate::onnx::build::Nodes;
 use crate::onnx::notes::{self, Call};
 use crate::onnx::refusals::When;
 use crate::onnx::{EXPORT_LINE, proto};

@@ -5,8 +5,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::findings::{Findings, changed};
 use super::restore::{Origin, Restorer, recurrent_names, transposed};
-use super::{Findings, by_use, changed, is_uniform};
+use super::usage::{by_use, is_uniform};
 use crate::error::Result;
 use crate::onnx::refusals::When;
 use crate::onnx::roles::{Role, Roles};

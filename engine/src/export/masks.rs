@@ -3,10 +3,10 @@
 //! A mask keeps its shape and the nodes that apply it. Only its bits now come from a `Dropout`, so
 //! in prediction they all say to keep, and there a factor undoes what training scales by.
 
-use super::build::{Nodes, int};
 use super::channels::restore_channel_dropout;
 use super::draws::{self, Correction, Draw};
 use crate::error::{Result, ensure};
+use crate::onnx::build::{Nodes, int};
 use crate::onnx::proto::{self, Node};
 use crate::onnx::{self, EXPORT_LINE, roles, tidy::tidy};
 

@@ -5,10 +5,11 @@
 
 use std::collections::HashSet;
 
-use super::build::Nodes;
 use super::draws::is_random;
-use super::{Findings, label, statistics};
+use super::findings::{Findings, label};
+use super::usage::statistics;
 use crate::onnx::EXPORT_LINE;
+use crate::onnx::build::Nodes;
 use crate::onnx::notes::{self, Call};
 use crate::onnx::proto::{self, Node};
 use crate::onnx::refusals::When;

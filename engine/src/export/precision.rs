@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use super::label;
+use super::findings::label;
 use crate::error::{Result, ensure};
 use crate::onnx::proto;
 

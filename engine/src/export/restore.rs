@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::findings::changed;
 use crate::error::{Result, ensure};
 use crate::limits;
 use crate::onnx::{proto, tensor};
@@ -72,7 +73,7 @@ impl Restorer {
         if let Some(&at) = self.by_name.get(name) {
             let same =
                 self.tensors[at].dims == dims && *tensor::floats(&self.tensors[at])? == *values;
-            return if same { Ok(()) } else { Err(super::changed("changed a copy of", name)) };
+            return if same { Ok(()) } else { Err(changed("changed a copy of", name)) };
         }
         self.by_name.insert(name.into(), self.tensors.len());
         self.tensors.push(proto::Tensor {
@@ -135,7 +136,7 @@ impl Restorer {
                 self.reshape(name, dims)
             }
             (Origin::Stacked(names), _) => self.unstack(&node.op_type, names, dims, &values)?,
-            _ => return Err(super::changed("changed the shape of", &old)),
+            _ => return Err(changed("changed the shape of", &old)),
         };
         self.replaced.insert(old);
         Ok(())

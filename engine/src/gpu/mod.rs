@@ -14,8 +14,8 @@ pub use context::Context;
 use self::context::Buffer;
 use self::program::{ALIGNMENT, Dispatches, Program, Request};
 use self::shader::Launch;
+use crate::cache::{self, Cache, Key, Planner};
 use crate::data::Column;
-use crate::device::{self, Cache, Key, Planner};
 use crate::error::Result;
 
 const MOST_STEPS_PER_SUBMISSION: u64 = 32;
@@ -179,7 +179,7 @@ fn upload(context: &Context, columns: &[Column]) -> Result<Vec<Piece>> {
 impl Run<'_> {
     pub async fn step(&mut self, rows: &[u32]) -> Result<()> {
         self.rows[self.queued.len() * self.stride..][..rows.len()].copy_from_slice(rows);
-        self.queued.push(device::position(self.programs, rows.len()));
+        self.queued.push(cache::position(self.programs, rows.len()));
         if self.queued.len() * self.stride == self.rows.len() {
             self.submit();
         }
@@ -224,7 +224,7 @@ impl Run<'_> {
     fn hold_result(&mut self, rows: usize, len: usize) -> Result<()> {
         self.submit();
         self.in_flight = 0;
-        let program = &self.programs[device::position(self.programs, rows)].1;
+        let program = &self.programs[cache::position(self.programs, rows)].1;
         self.held.extend(self.context.copy_out(&[(&program.locals[program.results[0]], len)])?);
         Ok(())
     }

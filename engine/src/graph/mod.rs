@@ -1,4 +1,4 @@
-//! A validated model: what it takes, gives and trains, and its way to and from ONNX files.
+//! A validated model, and the forms in which it is stored and saved.
 
 mod freeze;
 mod local;
@@ -11,7 +11,6 @@ mod tables;
 mod warnings;
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
 pub use meaning::{Form, Meaning};
@@ -22,53 +21,10 @@ pub use tables::Table;
 use self::ports::{Cost, Ports};
 use crate::error::{Error, ensure};
 use crate::lower::{self, Forward, Mode, Source, Training};
-use crate::onnx::{self, EXPORT_LINE, external, proto, roles, tensor, tidy, weights};
-use crate::step::{self, Job, Labels, Objective, Recipe};
-use crate::{FitOptions, export};
-
-/// A boolean input is `I32`, and takes 0 and 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    F32,
-    I32,
-    I64,
-}
-
-/// An input or an output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Port {
-    pub name: String,
-    pub element: Element,
-    /// The shape without the batch axis, which a scalar loss does not have.
-    pub row_shape: Vec<usize>,
-}
-
-impl Port {
-    pub fn row_len(&self) -> usize {
-        self.row_shape.iter().product()
-    }
-
-    pub(crate) fn names(ports: &[Self]) -> String {
-        let names: Vec<&str> = ports.iter().map(|port| port.name.as_str()).collect();
-        format!("\"{}\"", names.join("\", \""))
-    }
-}
-
-/// A trained tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Parameter {
-    pub name: String,
-    pub shape: Vec<usize>,
-    /// Where its values are among the flat weights.
-    pub range: Range<usize>,
-    /// Whether it is a running mean or variance of a BatchNorm. Training changes those, and a
-    /// federation averages them, but no optimizer touches them.
-    pub statistic: bool,
-    /// Whether it was [set aside](Graph::set_aside). No proximal term pulls on it.
-    pub local: bool,
-    /// Whether it is one of the [tables](Graph::set_tables).
-    pub table: bool,
-}
+use crate::onnx::formulas::correct_formulas;
+use crate::onnx::tidy::tidy;
+use crate::onnx::{self, external, proto, roles, tensor, weights};
+use crate::{Parameter, Port};
 
 /// A model whose operators are all supported and whose forward pass has a plan. Clones share it.
 #[derive(Clone)]
@@ -82,28 +38,10 @@ struct Inner {
 }
 
 impl Graph {
-    /// Reads a file that holds its own weights.
-    pub fn from_onnx(bytes: &[u8]) -> Result<Self, Error> {
-        Self::from_onnx_with(bytes, &mut |_| Err(format!("export one file, with {EXPORT_LINE}")))
-    }
-
-    /// Reads a file whose weights may be in other files, which `external` gives by their paths
-    /// from the model's folder. It is never asked for a path that is absolute or has a `..`.
-    pub fn from_onnx_with(
-        bytes: &[u8],
-        external: &mut dyn FnMut(&str) -> Result<Vec<u8>, String>,
-    ) -> Result<Self, Error> {
-        let mut model = decode(bytes)?;
-        external::inline(&mut model.graph, external)?;
-        roles::unmark(&mut model.graph);
-        let is_known = roles::are_written(&model.graph);
-        let warnings = if is_known { Vec::new() } else { export::interpret(&mut model)? };
-        Self::new(model, &|_| false, true, warnings)
-    }
-
-    /// Reads what [`Graph::to_bytes`] wrote. The initial weights are zeros.
+    /// Reads what [`Graph::to_bytes`] wrote. The initial weights are zeros. What its exporter did
+    /// was undone before it was stored, so a page that loads it needs none of `export`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        let mut model = decode(bytes)?;
+        let mut model = onnx::decode(bytes)?;
         external::inline(&mut model.graph, &mut |_| {
             Err("a stored graph has no other files".into())
         })?;
@@ -111,13 +49,16 @@ impl Graph {
             roles::are_written(&model.graph),
             "it is not a stored graph from this version of Covey"
         );
+        correct_formulas(&mut model.graph);
+        tidy(&mut model.graph);
+        lower::check_operators(&model.graph)?;
         let has_values =
             |one: &proto::Tensor| !one.raw_data.is_empty() || !one.float_data.is_empty();
         Self::new(model, &has_values, false, Vec::new())
     }
 
     /// Validates a model whose roles are written, and takes its trained weights out of it.
-    fn new(
+    pub(crate) fn new(
         mut model: proto::Model,
         is_frozen: &dyn Fn(&proto::Tensor) -> bool,
         has_weights: bool,
@@ -206,22 +147,6 @@ impl Graph {
         &self.0.warnings
     }
 
-    /// Plans a training step without running it.
-    pub fn check_training(&self, options: &FitOptions) -> Result<(), Error> {
-        let job = Job::Train(Recipe::new(self, options, false)?);
-        step::plan(self, &job, options.batch_size).map(drop)
-    }
-
-    /// What labels the loss takes, and how many of them a row has.
-    pub fn labels(&self, options: &FitOptions) -> Result<(Labels, usize), Error> {
-        Objective::new(self, options).map(|objective| (objective.labels, objective.per_row))
-    }
-
-    /// What the loss takes its output's values for.
-    pub fn form(&self, options: &FitOptions) -> Result<Form, Error> {
-        Objective::new(self, options).map(|objective| objective.form)
-    }
-
     /// The model with its initial weights in it.
     fn filled(&self) -> proto::Model {
         let mut model = self.0.source.model.clone();
@@ -249,6 +174,15 @@ impl Graph {
     /// Whether an output starts with the batch axis.
     pub(crate) fn has_rows(&self, output: usize) -> bool {
         self.0.ports.has_rows[output]
+    }
+
+    /// How many values that output has for a batch of `rows`.
+    pub(crate) fn output_len(&self, output: usize, rows: usize) -> Result<usize, Error> {
+        if self.has_rows(output) {
+            return Ok(rows * self.outputs()[output].row_len());
+        }
+        let forward = self.forward(rows, None)?;
+        Ok(forward.tape.len(forward.outputs[output].0))
     }
 
     pub(crate) fn meaning(&self, output: usize) -> Meaning {
@@ -294,17 +228,6 @@ impl fmt::Debug for Graph {
             .field("parameters", &self.parameters())
             .finish()
     }
-}
-
-fn decode(bytes: &[u8]) -> Result<proto::Model, Error> {
-    let mut model = onnx::decode(bytes)?;
-    export::prepare(&mut model)?;
-    export::correct_formulas(&mut model.graph);
-    export::mark_ties(&mut model.graph);
-    tidy::tidy(&mut model.graph);
-    export::restore_masks(&mut model.graph)?;
-    lower::check_operators(&model.graph)?;
-    Ok(model)
 }
 
 fn frozen_values(source: &Source) -> impl Iterator<Item = Result<Arc<[f32]>, Error>> {

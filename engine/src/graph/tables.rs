@@ -3,7 +3,8 @@
 
 use std::collections::HashSet;
 
-use super::{Element, Graph};
+use super::Graph;
+use crate::Element;
 use crate::error::Error;
 use crate::onnx::proto::{self, Entry, Tensor};
 use crate::onnx::{notes, roles};

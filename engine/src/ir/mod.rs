@@ -6,6 +6,7 @@
 //! Planning calls the small helpers here, in `lower/node.rs` and in `plan` from hundreds of places.
 //! They are `inline(never)` because their copies would add 14 kB to the gzipped wasm.
 
+mod bounds;
 mod composite;
 mod gradient;
 mod integers;
@@ -13,17 +14,13 @@ mod op;
 
 use std::collections::HashMap;
 
+pub use bounds::Bounds;
 pub use covey_kernels::integers::IntFunc;
 pub use covey_kernels::{ADAM_RATES, Func, Reduction, RowFunc, Rule, Setting, SlidingWindow};
-pub use integers::Bounds;
-pub use op::{Descent, Op, Update};
+pub use op::{Descent, Id, Op, Update};
 
 use crate::error::{Result, ensure};
 use crate::limits;
-
-/// A tensor: the position of the node that makes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Id(pub usize);
 
 pub struct Node {
     pub op: Op,

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Func, Id, IntFunc, Reduction, RowFunc, Rule, SlidingWindow};
+use super::{Func, IntFunc, Reduction, RowFunc, Rule, SlidingWindow};
+
+/// A tensor: the position of the node that makes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Id(pub usize);
 
 #[derive(Clone)]
 pub enum Op {

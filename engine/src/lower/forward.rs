@@ -4,14 +4,15 @@ use std::collections::HashMap;
 
 use covey_kernels::integers::join;
 
-use super::batch::{Baked, Batch};
+use super::node::{Lowering, Mode, Notes};
+use super::operators::{TABLES, find};
 use super::widths::{Widths, wrap};
-use super::{Lowering, Node, Outputs, TABLES, Value, arithmetic, find, logic};
+use super::{Node, Outputs, Value, arithmetic, logic};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::ir::{Id, Op, Tape};
 use crate::onnx::proto;
 use crate::onnx::tensor::Known;
-use crate::{Element, Parameter, Port, cpu, limits, plan};
+use crate::{Element, Parameter, Port, executor, limits, plan};
 
 /// A model without its trained weights: all that lowering needs.
 #[derive(Clone)]
@@ -23,21 +24,6 @@ pub struct Source {
     pub frozen: Vec<Parameter>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Mode<'a> {
-    pub rows: usize,
-    pub baked: Option<&'a Baked>,
-    pub training: Option<Training<'a>>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Training<'a> {
-    /// For each parameter, whether this step may change it.
-    pub moves: &'a [bool],
-    /// The shared buffer that starts with the key of this step's noise.
-    pub key: usize,
-}
-
 /// A forward pass. Input `i` is `Op::Feed(i)`. The parameters are the first shared buffers, and
 /// the frozen tensors follow.
 #[derive(Default)]
@@ -46,18 +32,6 @@ pub struct Forward {
     pub parameters: Vec<Id>,
     pub outputs: Vec<(Id, Element)>,
     pub notes: Notes,
-}
-
-/// What lowerings find out besides their results.
-#[derive(Default)]
-pub struct Notes {
-    pub batch: Batch,
-    /// Each running statistic that the step changes, and its new value.
-    pub statistics: Vec<(Id, Id)>,
-    /// Each tensor of indexes, and the length of the axis that it indexes.
-    pub lookups: Vec<(Id, usize)>,
-    /// How many values constant folding has produced.
-    pub folded: usize,
 }
 
 pub fn forward(source: &Source, mode: Mode) -> Result<Forward> {
@@ -174,7 +148,7 @@ fn fold(node: &mut Node, lowering: Lowering) -> Result<Option<Outputs>> {
     }
     node.spend(&[cost as usize])?;
 
-    let mut results = cpu::evaluate(plan, &lens)?.into_iter();
+    let mut results = executor::evaluate(plan, &lens)?.into_iter();
     for output in &mut outputs {
         let Some(id) = output.id() else { continue };
         let (shape, mut next) = (tape.shape(id), || results.next().unwrap_or_default());

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::forward::{Mode, Notes};
+use super::batch::{Baked, Batch};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::ir::{Id, Op, Tape};
 use crate::limits;
@@ -53,6 +53,33 @@ impl Value {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Mode<'a> {
+    pub rows: usize,
+    pub baked: Option<&'a Baked>,
+    pub training: Option<Training<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    /// For each parameter, whether this step may change it.
+    pub moves: &'a [bool],
+    /// The shared buffer that starts with the key of this step's noise.
+    pub key: usize,
+}
+
+/// What lowerings find out besides their results.
+#[derive(Default)]
+pub struct Notes {
+    pub batch: Batch,
+    /// Each running statistic that the step changes, and its new value.
+    pub statistics: Vec<(Id, Id)>,
+    /// Each tensor of indexes, and the length of the axis that it indexes.
+    pub lookups: Vec<(Id, usize)>,
+    /// How many values constant folding has produced.
+    pub folded: usize,
+}
+
 impl Notes {
     pub fn spend(&mut self, shape: &[usize]) -> Result<()> {
         self.folded += limits::values(shape)?;
@@ -82,6 +109,9 @@ impl From<Known> for Outputs {
         Value::Known(known).into()
     }
 }
+
+pub type Lowering = fn(&mut Node) -> Result<Outputs>;
+pub type Table = &'static [(&'static str, Lowering)];
 
 pub struct Node<'a> {
     pub proto: &'a proto::Node,

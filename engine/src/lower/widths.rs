@@ -3,8 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::Value;
-use super::forward::Notes;
+use super::node::{Notes, Value};
 use crate::error::Result;
 use crate::ir::{Bounds, IntFunc, Tape};
 use crate::onnx::proto;

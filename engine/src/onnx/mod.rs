@@ -1,6 +1,8 @@
 //! Reads ONNX files, within the limits, and finds their inputs.
 
+pub mod build;
 pub mod external;
+pub mod formulas;
 pub mod notes;
 pub mod proto;
 pub mod refusals;

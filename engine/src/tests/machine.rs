@@ -2,9 +2,10 @@
 
 use pollster::block_on;
 
+use crate::cache::Key;
 use crate::cpu;
 use crate::data::Column;
-use crate::device::{Device, Key, Run};
+use crate::device::{Device, Run};
 use crate::ir::{Id, Op, Tape, Update};
 use crate::plan::{self, Plan};
 use crate::step::Job;

@@ -5,7 +5,8 @@ use prost::Message;
 
 use super::machine::{machines, start};
 use super::onnx_cases::cases;
-use crate::device::{Device, Key};
+use crate::cache::Key;
+use crate::device::Device;
 use crate::error::Result;
 use crate::lower::{self, Mode, Source};
 use crate::onnx::proto;

@@ -49,8 +49,9 @@ mod gpu {
 
     use super::super::machine::{KEY, gpu, start};
     use crate::Error;
+    use crate::cache::Key;
     use crate::data::Column;
-    use crate::device::{Device, Key};
+    use crate::device::Device;
     use crate::ir::{Op, SlidingWindow, Tape};
     use crate::plan::{self, Local, Plan};
 

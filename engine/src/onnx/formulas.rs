@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 
 use super::build::{Nodes, int};
-use crate::onnx::notes::{self, Call};
-use crate::onnx::proto::{self, Node};
+use super::notes::{self, Call};
+use super::proto::{self, Node};
 
 /// The nodes that the old formulas leave unused are for `tidy` to drop.
 pub fn correct_formulas(graph: &mut proto::Graph) {

@@ -1,7 +1,7 @@
 //! Adds nodes to a graph that is being rewritten. They are plain ONNX, which any client computes.
 
-use crate::onnx::notes;
-use crate::onnx::proto::{self, Attribute, Node};
+use super::notes;
+use super::proto::{self, Attribute, Node};
 
 pub fn int(name: &str, value: i64) -> Attribute {
     Attribute { name: name.into(), kind: proto::INT, i: Some(value), ..Attribute::default() }
