@@ -1,9 +1,9 @@
 //! What a task allows, but its author probably did not mean or should know.
 
-use covey_shared::privacy::{Calibration, Mechanism};
+use covey_shared::privacy::Mechanism;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
-use covey_shared::task::{Field, Operator, ServerOptimizer, Task};
+use covey_shared::task::{Calibration, Field, Operator, ServerOptimizer, Task};
 
 use crate::store::shape_of;
 use crate::task_file::TaskFile;

@@ -5,9 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
 use covey_model::{LocalModel, data};
-use covey_shared::Digest;
 use covey_shared::training::Training;
-use covey_shared::wire::ModelInfo;
+use covey_shared::{Digest, ModelInfo};
 use futures_util::future::{join, try_join3};
 
 use crate::platform::{hash, is_offline, within};

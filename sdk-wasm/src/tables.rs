@@ -6,10 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_engine::{Graph, Values};
 use covey_model::LocalModel;
-use covey_shared::Digest;
 use covey_shared::encoding::Rows;
 use covey_shared::table::{MOST_WHOLE_BYTES, Manifest, Shard};
-use covey_shared::wire::ModelInfo;
+use covey_shared::{Digest, ModelInfo};
 use futures_util::future::try_join3;
 
 use crate::download::Purpose;

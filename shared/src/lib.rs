@@ -8,6 +8,7 @@ pub mod encoding;
 pub mod evaluation;
 pub mod iblt;
 mod ids;
+mod model_info;
 pub mod policy;
 pub mod privacy;
 mod refusal;
@@ -24,7 +25,13 @@ pub mod wire;
 pub use abridge::abridged;
 pub use covey_vector as vector;
 pub use ids::{CohortId, Digest, Ticket};
+pub use model_info::ModelInfo;
 pub use refusal::{Code, Refusal};
 
 /// Carried by every message and bound into every key.
 pub const PROTOCOL_VERSION: u16 = 1;
+
+/// What a client says that it can encode. A cohort uses the lowest of its members' revisions, and
+/// from 1 on has [bounds](encoding::Encoding::with_bounds) or a
+/// [count of those who diverged](encoding::Encoding::counting_diverged).
+pub const ENCODING_REVISION: u16 = 1;

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Digest;
-use crate::wire::ModelInfo;
+use crate::{Digest, ModelInfo};
 
 /// The limit on `round.max_staleness`.
 pub const MAX_STALENESS: u32 = 100;

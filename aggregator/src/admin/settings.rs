@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 
 use covey_shared::data::Data;
-use covey_shared::privacy::{Calibration, DpGuarantee, Mechanism};
-use covey_shared::task::Task;
+use covey_shared::privacy::{DpGuarantee, Mechanism};
+use covey_shared::task::{Calibration, Task};
 use covey_shared::weights::Shape;
 use covey_shared::{Code, Refusal, abridged};
 use serde_json::{Value, json};

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use covey_shared::encoding::{MAX_PARAMETERS, REVISION, Scale};
+use covey_shared::encoding::{MAX_PARAMETERS, Scale};
 use covey_shared::secagg::{Fraction, MIN_CLIENTS};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
-use covey_shared::{CohortId, Digest};
+use covey_shared::{CohortId, Digest, ENCODING_REVISION};
 use indicatif::{DecimalBytes, HumanCount};
 use reqwest::Url;
 use serde::Serialize;
@@ -107,7 +107,8 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let (task, length, dim) = (args.task()?, args.length as usize, args.table.dim as usize);
     let sizing = task.sizing(task.round.largest_cohort()).expect("a valid task has its graphs");
     let Proposal { shape, scale, .. } = proposal(&task, length, dim);
-    let encoding = task.encoding(&shape, scale, CohortId([0; 16]), sizing.clients(), REVISION)?;
+    let encoding =
+        task.encoding(&shape, scale, CohortId([0; 16]), sizing.clients(), ENCODING_REVISION)?;
     for (iblt, table) in encoding.iblts().iter().zip(task.tables.values()) {
         let keys = u64::from(table.rows_per_client) * u64::from(sizing.clients());
         ensure!(

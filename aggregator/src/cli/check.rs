@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use covey_shared::CohortId;
-use covey_shared::encoding::{REVISION, Scale};
-use covey_shared::privacy::Calibration;
+use covey_shared::encoding::Scale;
 use covey_shared::table::short_name;
-use covey_shared::task::Task;
+use covey_shared::task::{Calibration, Task};
+use covey_shared::{CohortId, ENCODING_REVISION};
 use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
@@ -88,7 +87,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             scale.with_capacity(room),
             CohortId([0; 16]),
             sizing.clients(),
-            REVISION,
+            ENCODING_REVISION,
         );
         encoding.map(|encoding| encoding.layout().upload_bytes())
     };

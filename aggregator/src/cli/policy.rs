@@ -3,9 +3,8 @@
 use covey_shared::CohortId;
 use covey_shared::encoding::Scale;
 use covey_shared::policy::{CohortSizes, Offer, PolicyOptions, Shortfall};
-use covey_shared::privacy::Calibration;
 use covey_shared::secagg::client::Violation;
-use covey_shared::task::Task;
+use covey_shared::task::{Calibration, Task};
 use serde::Serialize;
 
 /// For each kind of work that a task takes, why a client with the default policy would refuse it.

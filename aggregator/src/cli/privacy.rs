@@ -1,7 +1,7 @@
 //! What the command line says of a task's differential privacy.
 
-use covey_shared::privacy::{Calibration, DpGuarantee, Mechanism, Spent};
-use covey_shared::task::Task;
+use covey_shared::privacy::{DpGuarantee, Mechanism, Spent};
+use covey_shared::task::{Calibration, Task};
 use serde::Serialize;
 
 /// Whose participations are counted together.

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use covey_shared::CohortId;
-use covey_shared::privacy::Calibration;
-use covey_shared::statistics::StatisticsQuery;
-use covey_shared::task::{Kind, Operator, Statistics, Task};
+use covey_shared::statistics::{Kind, StatisticsQuery};
+use covey_shared::task::{Calibration, Operator, Statistics, Task};
 use covey_shared::weights::Shape;
 use indicatif::DecimalBytes;
 use reqwest::Method;

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use covey_shared::encoding::{Aggregate, Bounded, Closing, Outliers};
+use covey_shared::encoding::{Aggregate, Bounded, Outliers};
 use covey_shared::{CohortId, weights};
 use tokio::sync::mpsc;
 
@@ -222,13 +222,9 @@ fn bound(coordinator: &Coordinator, mut sum: Aggregate) -> (Aggregate, Result<Bo
         return (sum, Ok(Bounded::default()));
     }
     let weights = lock(&coordinator.latest).weights.bytes.clone();
-    let bounded = sum.close_exact(&Closing {
-        task: &stored.task,
-        round: base.round + 1,
-        scale: base.scale,
-        weights: &weights::from_bytes(&weights),
-        statistics: &stored.shape.statistics(),
-    });
+    let (weights, statistics) = (weights::from_bytes(&weights), stored.shape.statistics());
+    let bounded =
+        sum.close_exact(stored.task.closing(base.round + 1, base.scale, &weights, &statistics));
     (sum, bounded)
 }
 

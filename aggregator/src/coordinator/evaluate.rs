@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use covey_engine::Graph;
 use covey_shared::evaluation::{DedupTag, Scoring};
-use covey_shared::wire::{ModelInfo, Reply};
-use covey_shared::{Code, Digest, Refusal, Ticket};
+use covey_shared::wire::Reply;
+use covey_shared::{Code, Digest, ModelInfo, Refusal, Ticket};
 
 use super::check_in::barred;
 use super::{Coordinator, TokenSubject};

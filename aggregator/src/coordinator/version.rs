@@ -1,7 +1,6 @@
 //! The latest version of a task's model, in the forms that clients download.
 
-use covey_shared::weights;
-use covey_shared::wire::ModelInfo;
+use covey_shared::{ModelInfo, weights};
 
 use crate::cluster::Cluster;
 use crate::rounds::RoundBase;

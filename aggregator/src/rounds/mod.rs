@@ -29,8 +29,7 @@ use covey_shared::encoding::Scale;
 use covey_shared::privacy::DpGuarantee;
 use covey_shared::staleness::VersionWindow;
 use covey_shared::task::{Mode, Round, Task};
-use covey_shared::wire::ModelInfo;
-use covey_shared::{CohortId, Ticket};
+use covey_shared::{CohortId, ModelInfo, Ticket};
 use rand::rngs::StdRng;
 use serde::{Deserialize, Serialize};
 

@@ -10,8 +10,8 @@ use covey_shared::evaluation::Scoring;
 use covey_shared::policy::CohortSizes;
 use covey_shared::secagg::{Advert, Step};
 use covey_shared::task::Task;
-use covey_shared::wire::{ModelInfo, Plan, Reply};
-use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
+use covey_shared::wire::{Plan, Reply};
+use covey_shared::{Code, CohortId, Digest, ModelInfo, Refusal, Ticket};
 use rand::rngs::StdRng;
 
 use super::open_cohort::OpenCohort;

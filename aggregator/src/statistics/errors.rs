@@ -3,8 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use covey_shared::statistics::Term;
-use covey_shared::task::Kind;
+use covey_shared::statistics::{Kind, Term};
 
 use super::Summary;
 use super::summary::Cell;

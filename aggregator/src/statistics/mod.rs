@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use covey_shared::encoding::{Encoding, Scale, Sketch};
-use covey_shared::privacy::{Calibration, Mechanism, Noise};
+use covey_shared::privacy::{Mechanism, Noise};
 use covey_shared::statistics::{StatisticsPlan, StatisticsQuery, Strings};
-use covey_shared::task::{Period, Secure, Task};
+use covey_shared::task::{Calibration, Period, Secure, Task};
 use covey_shared::vector::Layout;
 use covey_shared::weights::Shape;
 use covey_shared::{Code, CohortId, Digest, Refusal};

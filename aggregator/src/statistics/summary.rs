@@ -1,7 +1,7 @@
 //! The operators: from the totals of one value to its count, mean, quantiles and the rest.
 
-use covey_shared::statistics::{LOG_UNIT, Measure, Term};
-use covey_shared::task::{Field, Kind, Operator};
+use covey_shared::statistics::{Kind, LOG_UNIT, Measure, Term};
+use covey_shared::task::{Field, Operator};
 use serde_json::Value;
 
 use super::Summary;

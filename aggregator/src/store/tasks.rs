@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use covey_engine::Graph;
-use covey_shared::privacy::{Calibration, DpGuarantee};
-use covey_shared::task::Task;
+use covey_shared::privacy::DpGuarantee;
+use covey_shared::task::{Calibration, Task};
 use covey_shared::weights::{Shape, Tensor};
 
 use super::{Blob, NodeId, Store, StoreError, Transaction, from_json, random_name};

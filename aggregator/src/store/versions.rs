@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use covey_shared::data::Data;
 use covey_shared::encoding::Scale;
-use covey_shared::wire::ModelInfo;
-use covey_shared::{Code, CohortId, Digest, Refusal};
+use covey_shared::{Code, CohortId, Digest, ModelInfo, Refusal};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 

@@ -2,10 +2,9 @@
 //! not report.
 
 use bytes::Bytes;
-use covey_shared::Digest;
 use covey_shared::statistics::{Answers, StatisticsPlan};
 use covey_shared::training::Training;
-use covey_shared::wire::ModelInfo;
+use covey_shared::{Digest, ModelInfo};
 
 use crate::Error;
 use crate::download::Described;

@@ -2,10 +2,10 @@
 //! totals of its records.
 
 use bytes::Bytes;
-use covey_shared::Digest;
 use covey_shared::statistics::{Answers, StatisticsPlan};
 use covey_shared::training::Training;
-use covey_shared::wire::{ModelInfo, Reply};
+use covey_shared::wire::Reply;
+use covey_shared::{Digest, ModelInfo};
 use js_sys::{Array, Float64Array, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 

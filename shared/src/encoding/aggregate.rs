@@ -1,13 +1,14 @@
 //! Reads a cohort's sum, and adds those of a round's cohorts.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::scale::Seen;
+use super::scale::{NoisedCount, Seen};
 use super::sketch::{checksum, trained_places};
 use super::update::{METRIC_UNIT, TOTALS, WEIGHT_UNIT};
-use super::{Clipping, Encoding, Histograms, Precision, RowSums, Scale};
+use super::{Encoding, Histograms, Precision, Scale};
 use crate::vector::Vector;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,6 +47,45 @@ pub struct Aggregate {
     /// Present if every client measured its update.
     #[serde(default)]
     pub sizes: Option<Histograms>,
+}
+
+/// What noised sums say besides the update. Their other totals are unknown, and left at zero.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Clipping {
+    pub norm: f64,
+    /// The updates that fitted the norm, less those that did not.
+    pub(super) votes: f64,
+    #[serde(default)]
+    pub(super) diverged: NoisedCount,
+}
+
+impl Clipping {
+    fn add(self, other: Self) -> Self {
+        Self {
+            norm: self.norm,
+            votes: self.votes + other.votes,
+            diverged: self.diverged.add(other.diverged),
+        }
+    }
+}
+
+/// For one table, the sum of weight × update of each row that some client changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RowSums {
+    pub(super) dim: usize,
+    /// How many rows [`Aggregate::take_values`] wrote.
+    pub(super) taken: usize,
+    #[serde(skip)]
+    pub rows: BTreeMap<u64, Vec<f64>>,
+}
+
+impl RowSums {
+    fn add(&mut self, other: Self) {
+        for (key, values) in other.rows {
+            let sums = self.rows.entry(key).or_insert_with(|| vec![0.0; values.len()]);
+            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+        }
+    }
 }
 
 impl Aggregate {

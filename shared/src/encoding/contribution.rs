@@ -4,10 +4,19 @@ use std::ops::Range;
 
 use zeroize::Zeroizing;
 
-use super::{Rows, Sizes};
-
 /// With this, a count or weight stays under 2⁴⁸ and fits its lane in the largest cohort.
 const MAX_EXAMPLES: u64 = 1 << 24;
+
+/// A figure for the trained values, and one for the running statistics. BatchNorm hides wrongly
+/// scaled inputs from the gradients, so only the statistics show them.
+pub type Sizes = [f64; 2];
+
+/// What a client's training changed in one table. Each key is there once.
+pub struct Rows {
+    pub dim: usize,
+    pub keys: Zeroizing<Vec<u64>>,
+    pub values: Zeroizing<Vec<f32>>,
+}
 
 /// One client's result of training, known to be finite.
 pub struct Contribution {

@@ -4,7 +4,10 @@
 mod aggregate;
 mod contribution;
 #[cfg(feature = "server")]
+mod histograms;
+#[cfg(feature = "server")]
 mod noised;
+mod numbers;
 #[cfg(feature = "server")]
 mod outliers;
 #[cfg(feature = "server")]
@@ -18,19 +21,19 @@ mod sparse;
 mod update;
 
 #[cfg(feature = "server")]
-pub use aggregate::{Aggregate, Overflow};
-pub use contribution::{Contribution, ContributionError, Failure};
+pub use aggregate::{Aggregate, Clipping, Overflow, RowSums};
+pub use contribution::{Contribution, ContributionError, Failure, Rows, Sizes};
 #[cfg(feature = "server")]
-pub use noised::Clipping;
+pub use histograms::Histograms;
 #[cfg(feature = "server")]
-pub use outliers::{Bounded, Closing, Histograms, Outliers};
+pub use outliers::{Bounded, Closing, Outliers};
 #[cfg(feature = "server")]
-pub use peel::{RowSums, Stall};
+pub use peel::Stall;
 #[cfg(feature = "server")]
 pub use scale::{Compression, Precision, Scale};
-pub use sizes::{Sizes, allowance};
+pub use sizes::allowance;
 pub use sketch::Sketch;
 #[cfg(feature = "server")]
 pub(crate) use sketch::span;
-pub use sparse::{Capacity, Rows, Sparse};
-pub use update::{Encoding, MAX_PARAMETERS, REVISION};
+pub use sparse::{Capacity, Sparse};
+pub use update::{Encoding, MAX_PARAMETERS};

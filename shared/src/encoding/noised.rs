@@ -3,9 +3,9 @@
 use rand::SeedableRng;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
-use serde::{Deserialize, Serialize};
 
-use super::{Aggregate, Encoding, Precision, Scale, Sketch};
+use super::scale::NoisedCount;
+use super::{Aggregate, Clipping, Encoding, Precision, Scale, Sketch};
 use crate::privacy::{Mechanism, Noise, Privacy};
 use crate::vector::Vector;
 
@@ -13,44 +13,6 @@ use crate::vector::Vector;
 const SIGNIFICANT: f64 = 4.0;
 /// A count that has not stood out after this many rounds is dropped, and its noise with it.
 const COUNTED_ROUNDS: u32 = 16;
-
-/// What noised sums say besides the update. Their other totals are unknown, and left at zero.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Clipping {
-    pub norm: f64,
-    /// The updates that fitted the norm, less those that did not.
-    votes: f64,
-    #[serde(default)]
-    diverged: NoisedCount,
-}
-
-/// A count with noise of some variance, over some rounds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct NoisedCount {
-    count: f64,
-    variance: f64,
-    rounds: u32,
-}
-
-impl NoisedCount {
-    fn add(self, other: Self) -> Self {
-        Self {
-            count: self.count + other.count,
-            variance: self.variance + other.variance,
-            rounds: self.rounds + other.rounds,
-        }
-    }
-}
-
-impl Clipping {
-    pub(super) fn add(self, other: Self) -> Self {
-        Self {
-            norm: self.norm,
-            votes: self.votes + other.votes,
-            diverged: self.diverged.add(other.diverged),
-        }
-    }
-}
 
 impl Encoding {
     pub(super) fn decode_noised(

@@ -5,14 +5,12 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
-use super::sizes::{BINS, BINS_PER_LANE, LANES, Sizes, allowance, share, top_of};
+use super::numbers::norm;
+use super::scale::Bounds;
+use super::sizes::{allowance, share, top_of};
 use super::sketch::trained_places;
-use super::update::norm;
-use super::{Aggregate, Scale};
+use super::{Aggregate, Histograms, Scale, Sizes};
 use crate::Digest;
-use crate::task::Task;
 use crate::training::Training;
 
 /// A bound over the size that is normal.
@@ -32,63 +30,6 @@ const ORDINARY_GRADIENT: f64 = 10.0;
 #[error("updates were far larger than the normal ones, so the round is run again with new bounds")]
 pub struct Outliers;
 
-/// What a task's rounds have shown to be normal.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Bounds {
-    /// Of the `[train]` and `[schedule]` that they hold for.
-    settings: Digest,
-    /// `None` until a round's clients have all measured their updates.
-    updates: Option<Sizes>,
-    /// `None` until a round's mean has been taken as it was.
-    mean: Option<Sizes>,
-    /// The rounds so far whose mean was scaled down.
-    scaled: i32,
-}
-
-/// How many clients had a size in each bin: of the trained values, and then of the statistics.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Histograms(Vec<u32>);
-
-impl Histograms {
-    /// `None` unless each of the `clients` is in them once.
-    pub(super) fn read(lanes: impl Iterator<Item = i64>, clients: u32) -> Option<Self> {
-        let counts = |lane: i64| (0..BINS_PER_LANE).map(move |at| (lane >> (16 * at)) as u16);
-        let counts = Vec::from_iter(lanes.take(LANES).flat_map(counts).map(u32::from));
-        let is_whole = counts.chunks(BINS).all(|part| part.iter().sum::<u32>() == clients);
-        is_whole.then_some(Self(counts))
-    }
-
-    pub(super) fn add(self, other: Self) -> Self {
-        Self(self.0.into_iter().zip(other.0).map(|(own, other)| own + other).collect())
-    }
-
-    /// A part's bins, each with its count. An update that changed nothing says nothing of the scale.
-    fn bins(&self, part: usize) -> impl Iterator<Item = (usize, u32)> {
-        self.0.iter().copied().skip(part * BINS).take(BINS).enumerate().skip(1)
-    }
-
-    fn count_from(&self, part: usize, size: f64) -> u32 {
-        self.bins(part).filter(|&(bin, _)| top_of(bin - 1) >= size).map(|(_, count)| count).sum()
-    }
-
-    /// Rounded up to its bin's top. Of two middle ones, the smaller.
-    fn median(&self, part: usize) -> f64 {
-        let (all, mut seen) = (self.count_from(part, 0.0), 0);
-        let middle = self.bins(part).find(|(_, count)| {
-            seen += count;
-            2 * seen >= all
-        });
-        middle.map_or(0.0, |(bin, _)| top_of(bin))
-    }
-
-    fn next_bound(&self, part: usize, former: Option<f64>) -> f64 {
-        let wanted = HEADROOM * self.median(part);
-        let Some(former) = former else { return wanted };
-        let is_needed = self.count_from(part, former / GROWTH) > 0;
-        wanted.clamp(if is_needed { former } else { DECAY * former }, GROWTH * former)
-    }
-}
-
 /// What the bounds did to a round.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Bounded {
@@ -100,9 +41,10 @@ pub struct Bounded {
 
 /// The round that an aggregate is of.
 pub struct Closing<'a> {
-    pub task: &'a Task,
-    /// The first is round 1.
-    pub round: u32,
+    /// Of the task's `[train]` and `[schedule]`.
+    pub settings: Digest,
+    pub training: Training,
+    pub next_learning_rate: f64,
     /// By which its cohorts were encoded.
     pub scale: Scale,
     /// Those that it trained, and where the running statistics lie among them.
@@ -112,24 +54,24 @@ pub struct Closing<'a> {
 
 impl Scale {
     /// Other settings make updates of other sizes, so their bounds are found anew.
-    fn bounds_for(self, Task { train, schedule, .. }: &Task) -> Bounds {
-        let settings = Digest::of(serde_json::json!([train, schedule]).to_string().as_bytes());
+    fn bounds_for(self, settings: Digest) -> Bounds {
         let known = self.bounds.filter(|bounds| bounds.settings == settings);
         known.unwrap_or(Bounds { settings, updates: None, mean: None, scaled: 0 })
     }
 
     /// What a roster tells clients.
-    pub(crate) fn update_bounds(self, task: &Task) -> Sizes {
-        self.bounds_for(task).updates.unwrap_or([f64::INFINITY; 2])
+    pub(crate) fn update_bounds(self, settings: Digest) -> Sizes {
+        self.bounds_for(settings).updates.unwrap_or([f64::INFINITY; 2])
     }
 }
 
 impl Aggregate {
     /// Bounds the mean of a round without noise. Even if the round must be run again,
     /// [`Self::next`] has the new bounds.
-    pub fn close_exact(&mut self, closing: &Closing<'_>) -> Result<Bounded, Outliers> {
-        let &Closing { task, round, scale, weights, statistics } = closing;
-        let (training, former) = (task.training_in(round), scale.bounds_for(task));
+    pub fn close_exact(&mut self, closing: Closing<'_>) -> Result<Bounded, Outliers> {
+        let Closing { settings, training, next_learning_rate, scale, weights, statistics } =
+            closing;
+        let former = scale.bounds_for(settings);
         let usual_steps = steps(&training, self.examples / u64::from(self.clients));
         let usual = allowance(&training, usual_steps);
         let largest = allowance(&training, steps(&training, self.examples));
@@ -147,7 +89,7 @@ impl Aggregate {
         });
         if let Some(sizes) = &self.sizes {
             let of_part = |part| former.updates.map(|bounds| bounds[part]);
-            let bounds = each(|part| sizes.next_bound(part, of_part(part)).max(least[part]));
+            let bounds = each(|part| next_bound(sizes, part, of_part(part)).max(least[part]));
             let over = former.updates.unwrap_or(bounds);
             outliers = sizes.count_from(0, over[0]).max(sizes.count_from(1, over[1]));
             next.updates = Some(bounds);
@@ -177,7 +119,7 @@ impl Aggregate {
                 former.mean.map_or(wanted, near).max(least[part] / f64::from(self.clients))
             }));
         }
-        let change = task.training_in(round + 1).learning_rate / training.learning_rate;
+        let change = next_learning_rate / training.learning_rate;
         for [trained, _] in next.updates.iter_mut().chain(&mut next.mean) {
             *trained = (*trained * change).max(top_of(0)).min(f64::from(f32::MAX));
         }
@@ -198,6 +140,13 @@ impl Aggregate {
         let steps = self.steps.map_or(1.0, |steps| steps.abs() / self.weight);
         [trained.sqrt() * steps / self.weight, statistics.sqrt() / self.weight]
     }
+}
+
+fn next_bound(sizes: &Histograms, part: usize, former: Option<f64>) -> f64 {
+    let wanted = HEADROOM * sizes.median(part);
+    let Some(former) = former else { return wanted };
+    let is_needed = sizes.count_from(part, former / GROWTH) > 0;
+    wanted.clamp(if is_needed { former } else { DECAY * former }, GROWTH * former)
 }
 
 fn each(of_part: impl FnMut(usize) -> f64) -> Sizes {

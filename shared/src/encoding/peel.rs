@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use super::scale::Seen;
 use super::sketch::trained_places;
 use super::sparse::MAX_LANES;
-use super::{Aggregate, Capacity, Encoding, Sparse};
+use super::{Aggregate, Capacity, Encoding, RowSums, Sparse};
 use crate::iblt::{Entry, Iblt, Stalled};
 use crate::secagg::MAX_CLIENTS;
 use crate::table::MAX_TABLES;
@@ -36,25 +34,6 @@ pub struct Stall {
 impl Stall {
     pub const GROWING: &str = "peeling stalled, so nothing of the cohort was applied: it touched more rows than its uploads had room for, and the next has more room";
     const STUCK: &str = "peeling stalled, so nothing of the cohort was applied: it touched more rows than any upload has room for; use smaller cohorts";
-}
-
-/// For one table, the sum of weight × update of each row that some client changed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RowSums {
-    dim: usize,
-    /// How many rows [`Aggregate::take_values`] wrote.
-    taken: usize,
-    #[serde(skip)]
-    pub rows: BTreeMap<u64, Vec<f64>>,
-}
-
-impl RowSums {
-    pub(super) fn add(&mut self, other: Self) {
-        for (key, values) in other.rows {
-            let sums = self.rows.entry(key).or_insert_with(|| vec![0.0; values.len()]);
-            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
-        }
-    }
 }
 
 impl Capacity {

@@ -5,7 +5,7 @@
 use rand::Rng;
 use zeroize::Zeroizing;
 
-use super::update::{norm, round};
+use super::numbers::{norm, round};
 use super::{Contribution, Encoding, Failure, Sketch};
 use crate::privacy::Noise;
 use crate::vector::Vector;

@@ -5,14 +5,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::noised::NoisedCount;
-use super::outliers::Bounds;
+use super::numbers::power;
 use super::sketch::span;
-use super::update::{RANGES, WEIGHT_UNIT, power};
-use super::{Capacity, Encoding, Sketch, Sparse};
-use crate::CohortId;
+use super::update::{RANGES, WEIGHT_UNIT};
+use super::{Capacity, Encoding, Sizes, Sketch, Sparse};
 use crate::vector::Width;
 use crate::weights::Shape;
+use crate::{CohortId, Digest};
 
 /// The relative L2 error of a sum above which it is [`Precision::Coarse`].
 const TOLERANCE: f64 = 1e-3;
@@ -88,6 +87,37 @@ pub struct Scale {
     /// Under noise, the clients that have diverged and are in no record yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) diverged: Option<NoisedCount>,
+}
+
+/// What a task's rounds have shown to be normal.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Bounds {
+    /// Of the `[train]` and `[schedule]` that they hold for.
+    pub settings: Digest,
+    /// `None` until a round's clients have all measured their updates.
+    pub updates: Option<Sizes>,
+    /// `None` until a round's mean has been taken as it was.
+    pub mean: Option<Sizes>,
+    /// The rounds so far whose mean was scaled down.
+    pub scaled: i32,
+}
+
+/// A count with noise of some variance, over some rounds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct NoisedCount {
+    pub count: f64,
+    pub variance: f64,
+    pub rounds: u32,
+}
+
+impl NoisedCount {
+    pub fn add(self, other: Self) -> Self {
+        Self {
+            count: self.count + other.count,
+            variance: self.variance + other.variance,
+            rounds: self.rounds + other.rounds,
+        }
+    }
 }
 
 /// The root mean square of a sum's trained values, in a cohort of some size.

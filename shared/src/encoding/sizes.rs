@@ -5,13 +5,9 @@
 
 use zeroize::Zeroizing;
 
-use super::update::norm;
-use super::{Contribution, Encoding};
+use super::numbers::{norm, power};
+use super::{Contribution, Sizes};
 use crate::training::Training;
-
-/// A figure for the trained values, and one for the running statistics. BatchNorm hides wrongly
-/// scaled inputs from the gradients, so only the statistics show them.
-pub type Sizes = [f64; 2];
 
 /// Each bin holds sizes up to twice those of the one before.
 pub(super) const BINS: usize = 64;
@@ -21,7 +17,7 @@ pub(super) const LANES: usize = 2 * BINS / BINS_PER_LANE;
 
 /// A bin holds the sizes below this. The last holds all larger ones too.
 pub(super) fn top_of(bin: usize) -> f64 {
-    super::update::power(bin as i64 - 32)
+    power(bin as i64 - 32)
 }
 
 /// How much longer than one step's an ordinary update of so many `steps` may be. A size is an L2
@@ -61,25 +57,16 @@ pub(super) fn share(sizes: Sizes, bounds: Sizes) -> f64 {
     of_part(0).min(of_part(1)).min(1.0)
 }
 
-impl Encoding {
-    /// The bounds are infinite until a sum has shown what is normal. Noise has its own bound.
-    pub fn with_bounds(self, bounds: Sizes) -> Option<Self> {
-        let is_valid = self.noise.is_none() && bounds.iter().all(|&bound| bound > 0.0);
-        is_valid.then_some(Self { bounds: Some(bounds), ..self })
+/// The share of its weight that the contribution keeps, and its lanes of the histograms.
+pub(super) fn measure(
+    bounds: Option<Sizes>,
+    contribution: &Contribution,
+) -> (f64, Zeroizing<Vec<i64>>) {
+    let Some(bounds) = bounds else { return (1.0, Zeroizing::default()) };
+    let (sizes, mut lanes) = (contribution.sizes(), Zeroizing::new(vec![0; LANES]));
+    for (part, size) in sizes.into_iter().enumerate() {
+        let bin = part * BINS + (0..BINS - 1).filter(|&bin| size >= top_of(bin)).count();
+        lanes[bin / BINS_PER_LANE] = 1 << (16 * (bin % BINS_PER_LANE));
     }
-
-    pub fn bounds(self) -> Option<Sizes> {
-        self.bounds
-    }
-
-    /// The share of its weight that the contribution keeps, and its lanes of the histograms.
-    pub(super) fn measure(self, contribution: &Contribution) -> (f64, Zeroizing<Vec<i64>>) {
-        let Some(bounds) = self.bounds else { return (1.0, Zeroizing::default()) };
-        let (sizes, mut lanes) = (contribution.sizes(), Zeroizing::new(vec![0; LANES]));
-        for (part, size) in sizes.into_iter().enumerate() {
-            let bin = part * BINS + (0..BINS - 1).filter(|&bin| size >= top_of(bin)).count();
-            lanes[bin / BINS_PER_LANE] = 1 << (16 * (bin % BINS_PER_LANE));
-        }
-        (share(sizes, bounds), lanes)
-    }
+    (share(sizes, bounds), lanes)
 }

@@ -2,21 +2,21 @@
 
 use std::ops::RangeInclusive;
 
-use rand::{Rng, RngExt};
+use rand::Rng;
 use zeroize::Zeroizing;
 
+use super::numbers::{norm, peak, power, round};
 use super::sketch::{checksum, span, trained_places};
+use super::sparse::MAX_LANES;
 use super::{Contribution, Sizes, Sketch, Sparse, sizes};
 use crate::Digest;
+use crate::iblt::Iblt;
 use crate::privacy::Noise;
+use crate::table::MAX_DIM;
 use crate::vector::{Layout, Vector, Width};
 
 /// The most trained parameters that a task may have.
 pub const MAX_PARAMETERS: u32 = 50_000_000;
-
-/// What a client says that it can encode. A cohort uses the lowest of its members' revisions, and
-/// from 1 on has [bounds](Encoding::with_bounds) or a [count of those who diverged](Encoding::counting_diverged).
-pub const REVISION: u16 = 1;
 
 /// Covers every finite `f32` times any weight, and ends the search when updates are truly zero.
 pub(super) const RANGES: RangeInclusive<f64> = power(-40)..=power(160);
@@ -29,10 +29,6 @@ pub(super) const WEIGHT_UNIT: f64 = power(24);
 pub(super) const METRIC_UNIT: f64 = power(20);
 /// Weight, examples, loss, accuracy, and whether the client had to lower its weight.
 pub(super) const TOTALS: usize = 5;
-
-pub(super) const fn power(exponent: i64) -> f64 {
-    f64::from_bits(((1023 + exponent) as u64) << 52)
-}
 
 /// Maps `length` reals in ±`range` onto lanes of one width.
 ///
@@ -78,6 +74,34 @@ impl Encoding {
 
     pub fn has_steps(self) -> bool {
         self.steps
+    }
+
+    /// The bounds are infinite until a sum has shown what is normal. Noise has its own bound.
+    pub fn with_bounds(self, bounds: Sizes) -> Option<Self> {
+        let is_valid = self.noise.is_none() && bounds.iter().all(|&bound| bound > 0.0);
+        is_valid.then_some(Self { bounds: Some(bounds), ..self })
+    }
+
+    pub fn bounds(self) -> Option<Sizes> {
+        self.bounds
+    }
+
+    /// Rows go with neither compression nor noise, which both have a sketch.
+    pub fn with_tables(self, sparse: Sparse) -> Option<Self> {
+        let fits = |iblt: Iblt| iblt.values <= MAX_DIM && iblt.lanes() <= MAX_LANES;
+        let is_valid = self.sketch.is_none()
+            && sparse.capacity.clients <= crate::secagg::MAX_CLIENTS
+            && sparse.iblts(self.width).all(fits);
+        is_valid.then_some(Self { sparse: Some(sparse), ..self })
+    }
+
+    pub fn sparse(self) -> Option<Sparse> {
+        self.sparse
+    }
+
+    /// One for each table. Their lanes follow the dense values, in this order.
+    pub fn iblts(self) -> Vec<Iblt> {
+        self.sparse.map_or(Vec::new(), |sparse| sparse.iblts(self.width).collect())
     }
 
     pub fn range(self) -> f64 {
@@ -186,15 +210,40 @@ impl Encoding {
         Vector::new(self.layout(), lanes.iter().copied(), &totals)
     }
 
+    /// Rows share the weight and the range of the dense values.
+    fn encode_sparse(
+        self,
+        contribution: &Contribution,
+        clients: u32,
+        rng: &mut impl Rng,
+    ) -> Vector {
+        let Contribution { update, rows, .. } = contribution;
+        let largest = rows.iter().fold(peak(update), |all, rows| all.max(peak(&rows.values)));
+        let (weight, totals) = self.weigh(contribution, self.range / largest, clients);
+        // At its full size from the start, so that no copy is left unwiped.
+        let mut lanes = Zeroizing::new(Vec::with_capacity(self.layout().values));
+        lanes.extend(self.lanes(update, weight, clients, rng));
+        for (iblt, rows) in self.iblts().into_iter().zip(rows) {
+            let start = lanes.len();
+            lanes.resize(start + iblt.lanes() as usize, 0);
+            let values =
+                Zeroizing::new(Vec::from_iter(self.lanes(&rows.values, weight, clients, rng)));
+            for (key, values) in rows.keys.iter().zip(values.chunks(rows.dim)) {
+                iblt.insert(&mut lanes[start..], &key.to_le_bytes(), values);
+            }
+        }
+        Vector::new(self.layout(), lanes.iter().copied(), &totals)
+    }
+
     /// A client's weight, and its totals up to a sketch's. With a weight above `fitting`, the
     /// update would not fit its range.
-    pub(super) fn weigh(
+    fn weigh(
         self,
         contribution: &Contribution,
         fitting: f64,
         clients: u32,
     ) -> (Weight, Zeroizing<Vec<i64>>) {
-        let (share, histograms) = self.measure(contribution);
+        let (share, histograms) = sizes::measure(self.bounds, contribution);
         let (wanted, discount) = (contribution.weight as f64 * share, contribution.discount);
         let weight = Weight { units: (wanted.min(fitting) * WEIGHT_UNIT) as i64, discount };
         // An outlier's examples shrink with its weight. The gap between the two totals would
@@ -220,7 +269,7 @@ impl Encoding {
         Self { width: Width::Bits64, range: STATISTICS_RANGE, ..self }
     }
 
-    pub(super) fn lanes(
+    fn lanes(
         self,
         values: &[f32],
         weight: Weight,
@@ -234,7 +283,7 @@ impl Encoding {
 
 /// A client's weight as it is sent. The values are scaled by this, so the mean stays a true one.
 #[derive(Clone, Copy)]
-pub(super) struct Weight {
+struct Weight {
     units: i64,
     discount: f64,
 }
@@ -248,19 +297,4 @@ impl Weight {
     fn value(self) -> f64 {
         self.units as f64 / WEIGHT_UNIT
     }
-}
-
-pub(super) fn peak(values: &[f32]) -> f64 {
-    values.iter().fold(0.0, |peak, value| value.abs().max(peak)).into()
-}
-
-pub(super) fn norm(values: &[f32]) -> f64 {
-    values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
-}
-
-/// Up or down, with no bias.
-pub(super) fn round(exact: f64, rng: &mut impl Rng) -> i64 {
-    let below = exact.floor();
-    let up = f64::from(rng.random::<u32>()) < (exact - below) * power(32);
-    (below as i64).saturating_add(up.into())
 }

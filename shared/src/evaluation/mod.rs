@@ -10,10 +10,9 @@ pub use tally::{Tally, TallyError};
 #[cfg(feature = "server")]
 pub use totals::{Metrics, Totals};
 
-use crate::Digest;
 use crate::training::{Loss, Training};
 use crate::vector::{Layout, Width};
-use crate::wire::ModelInfo;
+use crate::{Digest, ModelInfo};
 
 /// With more, there is no confusion matrix and no AUC.
 pub const MAX_CLASSES: u32 = 100;

@@ -1,5 +1,6 @@
 //! Which sums a client contributes to: the defaults for its server, and its review of a task.
 
+mod noise;
 mod shortfall;
 
 pub use self::shortfall::Shortfall;

@@ -27,6 +27,6 @@ pub fn epsilon(cost: f64, delta: f64) -> f64 {
 
 /// The inverse of [`epsilon`]. It is not positive if no cost is small enough.
 #[cfg(feature = "server")]
-pub(super) fn affordable_cost(epsilon: f64, delta: f64) -> f64 {
+pub(crate) fn affordable_cost(epsilon: f64, delta: f64) -> f64 {
     orders().map(|order| (epsilon - conversion(order, delta)) / order).fold(f64::MIN, f64::max)
 }

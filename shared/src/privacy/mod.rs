@@ -2,17 +2,21 @@
 //! accepts. docs/privacy.md states the guarantee.
 
 mod accountant;
-#[cfg(feature = "server")]
-mod calibration;
 mod guarantee;
 #[cfg(feature = "server")]
 mod ledger;
 mod noise;
-
-pub use accountant::epsilon;
 #[cfg(feature = "server")]
-pub use calibration::{Calibration, Privacy};
+mod settings;
+
+#[cfg(feature = "server")]
+pub(crate) use accountant::affordable_cost;
+pub use accountant::epsilon;
 pub use guarantee::{DpGuarantee, DpPolicy};
 #[cfg(feature = "server")]
 pub use ledger::{Entry, Spent};
+#[cfg(feature = "server")]
+pub(crate) use noise::MAX_VARIANCE;
 pub use noise::{Mechanism, Noise};
+#[cfg(feature = "server")]
+pub use settings::Privacy;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The largest variance of a client's noise. Its Poisson draws are then near 2⁴⁴, where a float
 /// still has 8 bits after the point. From 2⁵³ it would skip integers, and bare an update's low bits.
-pub(super) const MAX_VARIANCE: f64 = (1u64 << 45) as f64;
+pub(crate) const MAX_VARIANCE: f64 = (1u64 << 45) as f64;
 /// A vote's size over the clipping norm's. Its square is the share of the cost that it adds.
 const VOTE: f64 = 0.2;
 

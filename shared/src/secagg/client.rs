@@ -11,7 +11,7 @@ use super::{
     Advert, Agreements, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal,
     RevealedShare, Roster, SealedShare, SharedSecret, Shares, Sizing, Terms,
 };
-use crate::encoding::REVISION;
+use crate::ENCODING_REVISION;
 use crate::privacy::DpPolicy;
 use crate::vector::{Layout, Vector};
 
@@ -112,7 +112,7 @@ impl Advertised {
         let (channel_key, mask_key) = (PrivateKey::random(rng), PrivateKey::random(rng));
         let seed = Secret::random(rng);
         let keys = Keys { channel: channel_key.public(), mask: mask_key.public() };
-        let advert = Advert { keys, commitment: commitment(&seed), revision: REVISION };
+        let advert = Advert { keys, commitment: commitment(&seed), revision: ENCODING_REVISION };
         (Self { channel_key, mask_key, seed, keys }, advert)
     }
 

@@ -10,7 +10,7 @@ use sha2::Sha256;
 use zeroize::Zeroizing;
 
 use super::shamir::Secret;
-use super::{Mask, Peer, Sizing};
+use super::{Mask, Sizing};
 use crate::vector::{Layout, Sign};
 use crate::{CohortId, Digest, PROTOCOL_VERSION};
 
@@ -40,6 +40,12 @@ impl Keys {
     pub fn to_bytes(&self) -> [Point; 2] {
         [encode(&self.channel), encode(&self.mask)]
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub id: u32,
+    pub keys: Keys,
 }
 
 /// The private half of one of [`Keys`].

@@ -4,7 +4,7 @@ use std::fmt;
 
 use zeroize::{Zeroize, ZeroizeOnDrop};
 
-use super::{Keys, Sizing};
+use super::{Keys, Peer, Sizing};
 use crate::Digest;
 use crate::staleness::VersionWindow;
 
@@ -32,14 +32,8 @@ pub struct Advert {
     pub keys: Keys,
     /// To the seed of the client's self mask.
     pub commitment: Digest,
-    /// The latest [revision](crate::encoding::REVISION) of the encodings that the client knows.
+    /// The latest [revision](crate::ENCODING_REVISION) of the encodings that the client knows.
     pub revision: u16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer {
-    pub id: u32,
-    pub keys: Keys,
 }
 
 /// A client's place in a sealed cohort.

@@ -14,10 +14,10 @@ pub mod server;
 mod shamir;
 mod sizing;
 
-pub use keys::{Agreements, Keys, SharedSecret, Terms};
+pub use keys::{Agreements, Keys, Peer, SharedSecret, Terms};
 pub use mask::Mask;
 pub use messages::{
-    Advert, Delivery, Masked, Peer, Reveal, RevealedShare, Roster, SealedShare, Shares, Step,
+    Advert, Delivery, Masked, Reveal, RevealedShare, Roster, SealedShare, Shares, Step,
 };
 #[cfg(feature = "server")]
 pub use recovery::{Abort, Recovery};

@@ -8,9 +8,7 @@ mod query;
 use std::time::Duration;
 
 #[cfg(feature = "server")]
-pub(crate) use query::GRID_BITS;
-#[cfg(feature = "server")]
-pub use query::{LIMB_BITS, LOG_UNIT, Measure, Part, StatisticsQuery, Term};
+pub use query::{Kind, LIMB_BITS, LOG_UNIT, Measure, Part, StatisticsQuery, Term};
 use rand::Rng;
 use serde::{Deserialize, Serialize};
 

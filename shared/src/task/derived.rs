@@ -2,9 +2,9 @@
 
 use std::cmp::min;
 
-use super::{Round, Task, TaskError};
+use super::{Calibration, Round, Task, TaskError};
 use crate::policy::MIN_SUM;
-use crate::privacy::{Calibration, Privacy};
+use crate::privacy::Privacy;
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
 use crate::weights::Shape;
 
@@ -80,7 +80,7 @@ impl Task {
                 }
                 (_, None) => u32::MAX,
             };
-            if clients > super::validate::MAX_ROUND {
+            if clients > super::round::MAX_ROUND {
                 let problem = "is left out, and no round is large enough for the updates to stand \
                                out from this noise; train fewer values, raise `privacy.epsilon`, \
                                lower `privacy.max_participations`, or state it";

@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// humantime panics on a sum that overflows by a whole second, which takes more text than this.
 const MAX_LENGTH: usize = 26;
 const DAY: u128 = 86_400_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(value_type = String))]
+pub struct Period(#[serde(with = "self")] pub Duration);
 
 pub fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
     // Whole milliseconds, and days in place of months, keep the text short enough to be read back.

@@ -2,10 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::validate::require;
-use super::{Round, Task, TaskError};
+use super::error::require;
+use super::{Round, Secure, TaskError};
 use crate::evaluation::MAX_BINS;
-use crate::policy::CohortSizes;
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,27 +32,16 @@ impl Evaluate {
         let most = self.clients.unwrap_or_else(|| round.largest_cohort());
         self.min_clients.unwrap_or(round.min_clients.min(most))..=most
     }
-}
 
-impl Task {
-    /// Of the cohorts that train.
-    pub fn round_sizes(&self) -> CohortSizes {
-        let (least, most) = (self.round.min_clients, self.round.largest_cohort());
-        CohortSizes { least, most, max_dropout: self.secure.max_dropout }
-    }
-
-    /// Of the cohorts that evaluate or report.
-    pub fn evaluation_sizes(&self) -> CohortSizes {
-        let (least, most) =
-            self.evaluate.clone().unwrap_or_default().sizes(&self.round).into_inner();
-        CohortSizes { least, most, max_dropout: self.secure.max_dropout }
-    }
-
-    pub(super) fn validate_evaluate(&self) -> Result<(), TaskError> {
-        let Some(evaluate) = &self.evaluate else { return Ok(()) };
+    pub(super) fn validate(
+        &self,
+        round: &Round,
+        secure: Secure,
+        is_noised: bool,
+    ) -> Result<(), TaskError> {
         let problem = "reveals exact totals, which the budget of `[privacy]` would not cover; leave out one of the two";
-        require(self.privacy.is_none(), "evaluate", problem)?;
-        let (least, most) = evaluate.sizes(&self.round).into_inner();
+        require(!is_noised, "evaluate", problem)?;
+        let (least, most) = self.sizes(round).into_inner();
         require(
             (MIN_CLIENTS..=MAX_CLIENTS).contains(&most),
             "evaluate.clients",
@@ -65,11 +53,11 @@ impl Task {
             format!("must be between {MIN_CLIENTS} and `evaluate.clients`, which is {most}"),
         )?;
         require(
-            evaluate.bins != 1 && evaluate.bins <= MAX_BINS,
+            self.bins != 1 && self.bins <= MAX_BINS,
             "evaluate.bins",
             format!("must be between 2 and {MAX_BINS}, or 0 for no AUC"),
         )?;
-        let Some(size) = (least..=most).find(|&size| self.sizing(size).is_none()) else {
+        let Some(size) = (least..=most).find(|&size| secure.sizing(size).is_none()) else {
             return Ok(());
         };
         let problem = format!(

@@ -1,11 +1,15 @@
 //! One of the task file's `[statistics.fields.NAME]`: a value of each record, and what to find of it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use super::validate::require;
-use super::{Statistics, TaskError};
-use crate::statistics::GRID_BITS;
+use super::TaskError;
+use super::error::require;
+use crate::statistics::Kind;
 
+/// A float's range has up to 2 to this power steps, so that the squares of 2²⁴ records fit two limbs.
+pub(super) const GRID_BITS: i32 = 36;
 /// Sums and differences of two such integers are exact in JavaScript.
 const LARGEST_INTEGER: f64 = 1e15;
 /// The square of a range, and of its grid's step, is then still a float.
@@ -55,15 +59,6 @@ impl Default for Field {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Float,
-    Integer,
-    String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
-#[serde(rename_all = "lowercase")]
 pub enum Operator {
     Count,
     Sum,
@@ -87,13 +82,18 @@ impl Field {
         [Minimum, Maximum, Histogram, Quantiles].into_iter().any(|operator| self.has(operator))
     }
 
-    pub(super) fn validate(&self, name: &str, statistics: &Statistics) -> Result<(), TaskError> {
+    pub(super) fn validate(
+        &self,
+        name: &str,
+        keys: &BTreeMap<String, Vec<String>>,
+        is_noised: bool,
+    ) -> Result<(), TaskError> {
         let check = |holds, key: &str, problem: &str| {
             require(holds, &format!("statistics.fields.{name}.{key}"), problem)
         };
         let problem = "must list what to find, such as [\"mean\", \"variance\"]";
         check(!self.operators.is_empty(), "operators", problem)?;
-        let is_declared = |column| statistics.keys.contains_key(column);
+        let is_declared = |column| keys.contains_key(column);
         let problem = "must name a column whose keys are listed under [statistics.keys]";
         check(self.by.as_ref().is_none_or(is_declared), "by", problem)?;
         for (key, count) in [
@@ -150,6 +150,6 @@ impl Field {
         let has_no_sign = low > 0.0 || !self.has(Operator::Product);
         let problem = "must be above 0 for a \"product\" under `[privacy]`, where noise would \
                        hide its sign and any zero";
-        check(has_no_sign || statistics.max_records.is_none(), "range", problem)
+        check(has_no_sign || !is_noised, "range", problem)
     }
 }

@@ -1,12 +1,11 @@
-//! The task file's `[server]` and `[schedule]`, and the rules on how a task learns.
+//! The task file's `[server]` and `[schedule]`, which say how a task learns.
 
 use std::f64::consts::PI;
 
 use serde::{Deserialize, Serialize};
 
-use super::validate::require;
-use super::{Task, TaskError};
-use crate::training::Training;
+use super::TaskError;
+use super::error::require;
 
 /// What the aggregator does with a round's mean update (Reddi et al. 2021).
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +66,23 @@ impl From<GivenServer> for Server {
     }
 }
 
+impl Server {
+    pub(super) fn validate(&self) -> Result<(), TaskError> {
+        let Server { optimizer, momentum, beta2, tau, .. } = *self;
+        for (key, decay) in [("server.momentum", momentum), ("server.beta2", beta2)] {
+            require((0.0..1.0).contains(&decay), key, "must be at least 0 and below 1")?;
+        }
+        require(
+            momentum == 0.0 || optimizer != ServerOptimizer::FedAvg,
+            "server.momentum",
+            "has no effect on \"fedavg\"; set `server.optimizer` to \"momentum\"",
+        )?;
+        // The second moment starts at its square, and is stored as a float32.
+        let usable = tau > 0.0 && ((tau * tau) as f32).is_normal();
+        require(usable, "server.tau", "must be a positive number, such as 0.001")
+    }
+}
+
 impl Default for Server {
     fn default() -> Self {
         GivenServer::default().into()
@@ -104,7 +120,7 @@ impl Default for Schedule {
 }
 
 impl Schedule {
-    fn multiplier(&self, round: u32) -> f64 {
+    pub(super) fn multiplier(&self, round: u32) -> f64 {
         if round <= self.warmup {
             return f64::from(round) / f64::from(self.warmup);
         }
@@ -118,50 +134,16 @@ impl Schedule {
             Decay::Step => self.factor.powf(periods.floor()),
         }
     }
-}
-
-impl Task {
-    /// How clients train for this round. The first is round 1.
-    pub fn training_in(&self, round: u32) -> Training {
-        let learning_rate = self.train.learning_rate * self.schedule.multiplier(round.max(1));
-        Training { learning_rate, ..self.train.clone() }
-    }
 
     /// It is stored so, and a run whose `rounds` alone are changed keeps its rates.
-    pub(super) fn fill_schedule(&mut self) {
-        let schedule = &mut self.schedule;
-        if !matches!(schedule.decay, Decay::None | Decay::Step) && schedule.rounds.is_none() {
-            schedule.rounds = self.rounds.map(|all| all.saturating_sub(schedule.warmup).max(1));
+    pub(super) fn fill(&mut self, task_rounds: Option<u32>) {
+        if !matches!(self.decay, Decay::None | Decay::Step) && self.rounds.is_none() {
+            self.rounds = task_rounds.map(|all| all.saturating_sub(self.warmup).max(1));
         }
     }
 
-    pub(super) fn validate_learning(&self) -> Result<(), TaskError> {
-        let Server { optimizer, momentum, beta2, tau, .. } = self.server;
-        for (key, decay) in [("server.momentum", momentum), ("server.beta2", beta2)] {
-            require((0.0..1.0).contains(&decay), key, "must be at least 0 and below 1")?;
-        }
-        require(
-            momentum == 0.0 || optimizer != ServerOptimizer::FedAvg,
-            "server.momentum",
-            "has no effect on \"fedavg\"; set `server.optimizer` to \"momentum\"",
-        )?;
-        // The second moment starts at its square, and is stored as a float32.
-        let usable = tau > 0.0 && ((tau * tau) as f32).is_normal();
-        require(usable, "server.tau", "must be a positive number, such as 0.001")?;
-
-        let Training { proximal, learning_rate, ref optimizer, .. } = self.train;
-        let usable = proximal >= 0.0 && (proximal as f32).is_finite();
-        require(usable, "train.proximal", "must be a number from 0")?;
-        require(
-            proximal * learning_rate <= 1.0 || optimizer.starts_with("adam"),
-            "train.proximal",
-            "times `train.learning_rate` must be at most 1, or each step overshoots the shared model",
-        )?;
-        self.validate_schedule()
-    }
-
-    fn validate_schedule(&self) -> Result<(), TaskError> {
-        let Schedule { decay, factor, rounds, warmup } = self.schedule;
+    pub(super) fn validate(&self, task_rounds: Option<u32>) -> Result<(), TaskError> {
+        let Schedule { decay, factor, rounds, warmup } = *self;
         require((0.0..=1.0).contains(&factor), "schedule.factor", "must be between 0 and 1")?;
         require(rounds != Some(0), "schedule.rounds", "must be at least 1")?;
         if decay == Decay::None {
@@ -172,9 +154,9 @@ impl Task {
         }
         let problem = "is required for \"step\", and in a task without `rounds`";
         require(rounds.is_some(), "schedule.rounds", problem)?;
-        let last = self.rounds.unwrap_or(u32::MAX);
+        let last = task_rounds.unwrap_or(u32::MAX);
         require(
-            factor > 0.0 || last <= warmup || self.schedule.multiplier(last) > 0.0,
+            factor > 0.0 || last <= warmup || self.multiplier(last) > 0.0,
             "schedule.factor",
             "of 0 brings the learning rate to 0 before the task ends",
         )

@@ -26,7 +26,7 @@ impl Task {
             )
         })?;
         task.note_left_out(&table);
-        task.fill_schedule();
+        task.schedule.fill(task.rounds);
         task.tables.values_mut().for_each(TableSettings::fill);
         task.validate()?;
         // What a task with a model derives must wait for the model's shape.

@@ -5,18 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::data::validate_names;
-use super::field::{Field, Operator};
-use super::validate::require;
-use super::{Round, Task, TaskError, duration};
-use crate::data::{Data, Missing};
-use crate::privacy::Privacy;
-use crate::statistics::{MAX_STRING_BYTES, MAX_STRINGS, StatisticsQuery, Strings};
+use super::error::{require, validate_names};
+use super::{Field, Operator, Period, TaskError};
+use crate::data::Missing;
+use crate::statistics::{MAX_STRING_BYTES, MAX_STRINGS, Strings};
 
-/// The store rewrites a window's totals for each cohort.
-const MAX_TOTALS: usize = 100_000;
-/// Each check-in is answered with the query.
-const MAX_QUERY_BYTES: usize = 200_000;
 /// A string that fewer clients had may be somebody's own, such as a name.
 const PUBLIC_MIN_CLIENTS: u32 = 10;
 const MAX_RECORDS: u32 = 1 << 24;
@@ -61,10 +54,6 @@ impl Default for Statistics {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(value_type = String))]
-pub struct Period(#[serde(with = "duration")] pub Duration);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
@@ -103,7 +92,7 @@ impl Statistics {
             && self.fields.iter().map(summed).eq(other.fields.iter().map(summed))
     }
 
-    fn validate(&self) -> Result<(), TaskError> {
+    pub(super) fn validate(&self) -> Result<(), TaskError> {
         let is_whole = |Period(time): Period| {
             time.subsec_nanos() == 0 && !time.is_zero() && time <= LONGEST_WINDOW
         };
@@ -124,59 +113,8 @@ impl Statistics {
         }
         let problem = "needs a table for each field, such as [statistics.fields.age]";
         require(!self.fields.is_empty(), "statistics", problem)?;
-        self.fields.iter().try_for_each(|(name, field)| field.validate(name, self))?;
-
-        let query = StatisticsQuery::of(self);
-        let problem = format!(
-            "need more than {MAX_TOTALS} totals; use fewer `bins` or keys, or shorter arrays"
-        );
-        require(query.totals().nth(MAX_TOTALS).is_none(), "statistics.fields", problem)?;
-        let problem =
-            format!("takes more than {MAX_QUERY_BYTES} bytes to list its fields and keys");
-        require(query.to_json().len() <= MAX_QUERY_BYTES, "statistics", problem)
-    }
-}
-
-impl Task {
-    pub(super) fn validate_statistics(&self) -> Result<(), TaskError> {
-        let Some(statistics) = &self.statistics else {
-            return require(!self.model.is_empty(), "model", "is required");
-        };
-        self.refuse_training()?;
-        let problem = match self.privacy {
-            Some(_) => "is required with `[privacy]`, whose noise hides that many records",
-            None => "applies only with `[privacy]`",
-        };
-        let is_paired = self.privacy.is_some() == statistics.max_records.is_some();
-        let has_strings = statistics.strings().capacity > 0;
-        let shown = "cannot cover \"frequent\": the server sees every string, with no noise";
-        require(self.privacy.is_none() || !has_strings, "privacy", shown)?;
-        require(is_paired, "statistics.max_records", problem)?;
-        statistics.validate()
-    }
-
-    /// Compares the task with what is left of it when all else has its default.
-    fn refuse_training(&self) -> Result<(), TaskError> {
-        let Round { clients, min_clients, deadline, step_timeout, .. } = self.round;
-        let Privacy { clip_norm, clip_quantile, clip_rate, .. } = Privacy::default();
-        let used = Self {
-            name: self.name.clone(),
-            statistics: self.statistics.clone(),
-            data: Data { schema: self.data.schema.clone(), ..Data::default() },
-            round: Round { clients, min_clients, deadline, step_timeout, ..Round::default() },
-            secure: self.secure,
-            derived: self.derived.clone(),
-            privacy: self.privacy.map(|own| Privacy { clip_norm, clip_quantile, clip_rate, ..own }),
-            ..Self::default()
-        };
-        let [given, used] = [self, &used].map(|task| serde_json::json!(task));
-        let differing = |given: &serde_json::Value, used: &serde_json::Value| {
-            let mut keys = given.as_object().filter(|_| used.is_object())?.iter();
-            keys.find(|(key, value)| used[key] != **value).map(|(key, _)| key.clone())
-        };
-        let Some(table) = differing(&given, &used) else { return Ok(()) };
-        let key = differing(&given[&table], &used[&table]).map(|key| format!("{table}.{key}"));
-        let problem = "does not apply to a task with `[statistics]`, which has no model or rounds";
-        Err(TaskError::value(&key.unwrap_or(table), problem))
+        self.fields.iter().try_for_each(|(name, field)| {
+            field.validate(name, &self.keys, self.max_records.is_some())
+        })
     }
 }

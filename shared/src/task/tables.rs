@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::validate::require;
-use super::{Task, TaskError};
+use super::TaskError;
+use super::error::require;
 use crate::Digest;
-use crate::table::{Initializer, MAX_TABLES, short_name};
+use crate::table::{Initializer, short_name};
 
 /// A shard's size where the task does not say how many rows it holds.
 const SHARD_BYTES: usize = 128 << 10;
@@ -118,7 +118,7 @@ impl TableSettings {
         }
     }
 
-    fn validate(&self, name: &str) -> Result<(), TaskError> {
+    pub(super) fn validate(&self, name: &str) -> Result<(), TaskError> {
         use RowOptimizer::{Adagrad, Adam, Ftrl, LazyAdam, Momentum};
         let check =
             |holds, key, problem: &str| require(holds, &format!("tables.{name}.{key}"), problem);
@@ -150,33 +150,5 @@ impl TableSettings {
             check(!is_set || users.contains(&self.optimizer), key, &problem)?;
         }
         Ok(())
-    }
-}
-
-impl Task {
-    pub(super) fn validate_tables(&self) -> Result<(), TaskError> {
-        if self.tables.is_empty() {
-            return Ok(());
-        }
-        let problem =
-            format!("may have {MAX_TABLES} tables; fields can share one, under different keys");
-        require(self.tables.len() <= MAX_TABLES, "tables", problem)?;
-        require(
-            self.privacy.is_none(),
-            "privacy",
-            "cannot go with `[tables]`: the server learns which keys a cohort touched, and no noise \
-             hides that. A small table can train as a dense parameter, with noise",
-        )?;
-        require(
-            self.compression.bits.is_none() && self.compression.keep == 1.0,
-            "compression",
-            "can set only `download_bits` with `[tables]`, whose keys need every lane exact",
-        )?;
-        require(
-            self.test.data.is_none(),
-            "test.data",
-            "cannot go with `[tables]`, which the server does not score; use `[evaluate]`",
-        )?;
-        self.tables.iter().try_for_each(|(name, table)| table.validate(name))
     }
 }

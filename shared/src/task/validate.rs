@@ -2,22 +2,29 @@
 
 use std::time::Duration;
 
+use super::calibration::validate_privacy;
+use super::data::validate_data;
+use super::error::require;
+use super::round::MAX_ROUND;
 use super::{Mode, Round, Task, TaskError};
+use crate::data::Data;
 use crate::encoding::Compression;
+use crate::privacy::Privacy;
 use crate::secagg::{Fraction, MAX_CLIENTS, MIN_CLIENTS};
 use crate::staleness::MAX_STALENESS;
+use crate::statistics::StatisticsQuery;
+use crate::table::MAX_TABLES;
+use crate::training::Training;
 use crate::vector::Width;
 
-/// Every client of a round holds a connection until it commits.
-pub(super) const MAX_ROUND: u32 = 100_000;
+/// The store rewrites a window's totals for each cohort.
+const MAX_TOTALS: usize = 100_000;
+/// Each check-in is answered with the query.
+const MAX_QUERY_BYTES: usize = 200_000;
 const MAX_NAME: usize = 64;
 const MAX_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
 const TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
-
-pub(crate) fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<(), TaskError> {
-    holds.then_some(()).ok_or_else(|| TaskError::value(key, problem))
-}
 
 impl Task {
     pub(super) fn validate(&self) -> Result<(), TaskError> {
@@ -78,12 +85,104 @@ impl Task {
         require(clips, "train.max_grad_norm", "must be a positive number")?;
         self.validate_learning()?;
         self.validate_tables()?;
-        self.validate_data()?;
+        validate_data(&self.data)?;
         self.validate_cohorts()?;
-        self.validate_evaluate()?;
+        if let Some(evaluate) = &self.evaluate {
+            evaluate.validate(&self.round, self.secure, self.privacy.is_some())?;
+        }
         self.validate_mode()?;
-        self.privacy.iter().try_for_each(|privacy| privacy.validate(self))?;
+        validate_privacy(self)?;
         self.validate_compression()
+    }
+
+    fn validate_statistics(&self) -> Result<(), TaskError> {
+        let Some(statistics) = &self.statistics else {
+            return require(!self.model.is_empty(), "model", "is required");
+        };
+        self.refuse_training()?;
+        let problem = match self.privacy {
+            Some(_) => "is required with `[privacy]`, whose noise hides that many records",
+            None => "applies only with `[privacy]`",
+        };
+        let is_paired = self.privacy.is_some() == statistics.max_records.is_some();
+        let has_strings = statistics.strings().capacity > 0;
+        let shown = "cannot cover \"frequent\": the server sees every string, with no noise";
+        require(self.privacy.is_none() || !has_strings, "privacy", shown)?;
+        require(is_paired, "statistics.max_records", problem)?;
+        statistics.validate()?;
+
+        let query = StatisticsQuery::of(statistics);
+        let problem = format!(
+            "need more than {MAX_TOTALS} totals; use fewer `bins` or keys, or shorter arrays"
+        );
+        require(query.totals().nth(MAX_TOTALS).is_none(), "statistics.fields", problem)?;
+        let problem =
+            format!("takes more than {MAX_QUERY_BYTES} bytes to list its fields and keys");
+        require(query.to_json().len() <= MAX_QUERY_BYTES, "statistics", problem)
+    }
+
+    /// Compares the task with what is left of it when all else has its default.
+    fn refuse_training(&self) -> Result<(), TaskError> {
+        let Round { clients, min_clients, deadline, step_timeout, .. } = self.round;
+        let Privacy { clip_norm, clip_quantile, clip_rate, .. } = Privacy::default();
+        let used = Self {
+            name: self.name.clone(),
+            statistics: self.statistics.clone(),
+            data: Data { schema: self.data.schema.clone(), ..Data::default() },
+            round: Round { clients, min_clients, deadline, step_timeout, ..Round::default() },
+            secure: self.secure,
+            derived: self.derived.clone(),
+            privacy: self.privacy.map(|own| Privacy { clip_norm, clip_quantile, clip_rate, ..own }),
+            ..Self::default()
+        };
+        let [given, used] = [self, &used].map(|task| serde_json::json!(task));
+        let differing = |given: &serde_json::Value, used: &serde_json::Value| {
+            let mut keys = given.as_object().filter(|_| used.is_object())?.iter();
+            keys.find(|(key, value)| used[key] != **value).map(|(key, _)| key.clone())
+        };
+        let Some(table) = differing(&given, &used) else { return Ok(()) };
+        let key = differing(&given[&table], &used[&table]).map(|key| format!("{table}.{key}"));
+        let problem = "does not apply to a task with `[statistics]`, which has no model or rounds";
+        Err(TaskError::value(&key.unwrap_or(table), problem))
+    }
+
+    fn validate_learning(&self) -> Result<(), TaskError> {
+        self.server.validate()?;
+        let Training { proximal, learning_rate, ref optimizer, .. } = self.train;
+        let usable = proximal >= 0.0 && (proximal as f32).is_finite();
+        require(usable, "train.proximal", "must be a number from 0")?;
+        require(
+            proximal * learning_rate <= 1.0 || optimizer.starts_with("adam"),
+            "train.proximal",
+            "times `train.learning_rate` must be at most 1, or each step overshoots the shared model",
+        )?;
+        self.schedule.validate(self.rounds)
+    }
+
+    fn validate_tables(&self) -> Result<(), TaskError> {
+        if self.tables.is_empty() {
+            return Ok(());
+        }
+        let problem =
+            format!("may have {MAX_TABLES} tables; fields can share one, under different keys");
+        require(self.tables.len() <= MAX_TABLES, "tables", problem)?;
+        require(
+            self.privacy.is_none(),
+            "privacy",
+            "cannot go with `[tables]`: the server learns which keys a cohort touched, and no noise \
+             hides that. A small table can train as a dense parameter, with noise",
+        )?;
+        require(
+            self.compression.bits.is_none() && self.compression.keep == 1.0,
+            "compression",
+            "can set only `download_bits` with `[tables]`, whose keys need every lane exact",
+        )?;
+        require(
+            self.test.data.is_none(),
+            "test.data",
+            "cannot go with `[tables]`, which the server does not score; use `[evaluate]`",
+        )?;
+        self.tables.iter().try_for_each(|(name, table)| table.validate(name))
     }
 
     fn validate_mode(&self) -> Result<(), TaskError> {

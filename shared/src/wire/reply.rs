@@ -13,21 +13,7 @@ use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::staleness::VersionWindow;
 use crate::statistics::{StatisticsPlan, Strings};
 use crate::training::{Loss, Training};
-use crate::{Code, CohortId, Digest, Refusal, weights};
-
-/// Where to find one version of a task's model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct ModelInfo {
-    pub version: u32,
-    pub graph: Digest,
-    pub weights: Digest,
-    /// The task's [`Data`](crate::data::Data), as JSON.
-    pub data: Digest,
-    /// Whether the weights are rounded to `compression.download_bits`.
-    pub quantized: bool,
-    /// The [`Manifest`](crate::table::Manifest) of its embedding tables.
-    pub tables: Option<Digest>,
-}
+use crate::{Code, CohortId, Digest, ModelInfo, Refusal};
 
 impl ModelInfo {
     /// The bytes of a [`Reply::Model`], without the code for other replies, which a page would download.
@@ -35,18 +21,6 @@ impl ModelInfo {
         let b = &mut FlatBufferBuilder::new();
         let body = (fb::Body::ModelInfo, write_model(b, self, training).as_union_value());
         finish(&[], b, body)
-    }
-
-    /// Stands for all of the version's values, in a cohort's terms.
-    pub fn content(&self) -> Digest {
-        let both =
-            |tables: Digest| Digest::of_parts("covey content", &[&self.weights.0, &tables.0]);
-        self.tables.map_or(self.weights, both)
-    }
-
-    /// Reads the blob that `weights` names.
-    pub fn read_weights(&self, blob: &[u8]) -> Vec<f32> {
-        if self.quantized { weights::from_blocks(blob) } else { weights::from_bytes(blob) }
     }
 }
 

@@ -2,10 +2,10 @@
 
 use covey_shared::CohortId;
 use covey_shared::encoding::Scale;
-use covey_shared::privacy::{Calibration, DpGuarantee, DpPolicy, Entry, Mechanism, Spent, epsilon};
+use covey_shared::privacy::{DpGuarantee, DpPolicy, Entry, Mechanism, Spent, epsilon};
 use covey_shared::secagg::client::Violation;
 use covey_shared::secagg::{Fraction, Sizing};
-use covey_shared::task::{Task, TaskError};
+use covey_shared::task::{Calibration, Task, TaskError};
 use covey_shared::weights::{Shape, Tensor};
 
 /// `settings` begins under `[privacy]`.

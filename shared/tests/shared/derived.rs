@@ -2,8 +2,8 @@
 
 use covey_shared::CohortId;
 use covey_shared::encoding::Scale;
-use covey_shared::privacy::{Calibration, epsilon};
-use covey_shared::task::{Task, TaskError};
+use covey_shared::privacy::epsilon;
+use covey_shared::task::{Calibration, Task, TaskError};
 use covey_shared::weights::Shape;
 use serde_json::json;
 

@@ -1,11 +1,9 @@
 //! Rounds with and without wild updates, against the plain weighted mean of the others.
 
-use covey_shared::CohortId;
-use covey_shared::encoding::{
-    Aggregate, Bounded, Closing, Contribution, Failure, Outliers, REVISION, allowance,
-};
+use covey_shared::encoding::{Aggregate, Bounded, Contribution, Failure, Outliers, allowance};
 use covey_shared::task::Task;
 use covey_shared::weights::{Shape, Tensor};
+use covey_shared::{CohortId, ENCODING_REVISION};
 use rand::RngExt;
 
 use crate::encoding::Rounds;
@@ -76,13 +74,7 @@ impl Run {
         let encoding = self.task.encoding(&self.rounds.shape, scale, cohort, size, self.revision);
         let mut aggregate = self.rounds.sum_in(encoding.unwrap(), &contributions).unwrap();
         let (task, round, weights) = (&self.task, self.round, &[1.0; LENGTH]);
-        let bounded = aggregate.close_exact(&Closing {
-            task,
-            round,
-            scale,
-            weights,
-            statistics: &statistics,
-        });
+        let bounded = aggregate.close_exact(task.closing(round, scale, weights, &statistics));
         self.rounds.scale = aggregate.next;
         self.round += u32::from(bounded.is_ok());
         Ok(Closed { bounded: bounded?, aggregate, updates })
@@ -103,7 +95,7 @@ fn a_client_with_far_more_data_is_no_outlier() {
         let steps = examples.div_ceil(32);
         (examples, 0.01 * steps as f64, 1.0 - 0.9f64.powi(steps as i32))
     };
-    let mut run = Run::new("", REVISION);
+    let mut run = Run::new("", ENCODING_REVISION);
     for counts in [[1, 20, 100_000], [5, 5, 5], [5, 5, 5], [40, 7, 30_000], [9000, 9000, 1]] {
         let closed = run.close(&counts.map(client)).unwrap();
         assert_eq!(closed.bounded, Bounded::default(), "{counts:?}");
@@ -112,11 +104,11 @@ fn a_client_with_far_more_data_is_no_outlier() {
 
 #[test]
 fn the_bounds_follow_the_learning_rate_and_new_settings() {
-    for revision in [0, REVISION] {
+    for revision in [0, ENCODING_REVISION] {
         let mut run = Run::new("[schedule]\nwarmup = 40", revision);
         (1..=40).for_each(|round| run.assert_plain(&[(64, f64::from(round), 0.5); 5]));
     }
-    let mut run = Run::new("[schedule]\nwarmup = 1000", REVISION);
+    let mut run = Run::new("[schedule]\nwarmup = 1000", ENCODING_REVISION);
     run.assert_plain(&[(64, 0.001, 0.5); 5]);
     run.task.schedule.warmup = 0;
     run.assert_plain(&[NORMAL; 5]);
@@ -127,7 +119,7 @@ fn the_bounds_follow_the_learning_rate_and_new_settings() {
 #[test]
 fn the_few_clients_that_a_trained_model_still_gets_wrong_are_heard() {
     let (sure, wrong) = ((1, 1e-7, 0.0), (1, 0.05, 0.0));
-    let mut run = Run::new("", REVISION);
+    let mut run = Run::new("", ENCODING_REVISION);
     for round in 0..100 {
         let last = if round % 25 == 0 { wrong } else { sure };
         let closed = run.close(&[sure, sure, sure, (1, 0.0, 0.0), last]).unwrap();
@@ -140,7 +132,7 @@ fn outliers_move_the_mean_by_less_than_a_normal_step() {
     for factor in [100.0, 255.0, 1e6, 1e18, 1e36] {
         for wild in [(64, factor, 0.5), (64, 1.0, factor)] {
             for (history, normal) in [(0, 4), (0, 3), (10, 4), (10, 3)] {
-                let mut run = Run::new("", REVISION);
+                let mut run = Run::new("", ENCODING_REVISION);
                 (0..history).for_each(|_| run.assert_plain(&[NORMAL; 5]));
                 let clients: [Client; 5] =
                     std::array::from_fn(|at| if at < normal { NORMAL } else { wild });
@@ -161,7 +153,7 @@ fn outliers_move_the_mean_by_less_than_a_normal_step() {
 
 #[test]
 fn an_outliers_own_count_does_not_show_between_the_totals() {
-    let mut run = Run::new("", REVISION);
+    let mut run = Run::new("", ENCODING_REVISION);
     run.assert_plain(&[NORMAL; 3]);
     let Closed { aggregate, .. } = run.close(&[NORMAL, NORMAL, (37, 1e9, 0.5)]).unwrap();
     assert_eq!((aggregate.examples, aggregate.weight, aggregate.loss), (128, 128.0, 0.5));
@@ -187,7 +179,7 @@ fn the_mean_is_bounded_when_clients_keep_to_no_bound() {
 
 #[test]
 fn a_lasting_rise_of_every_update_is_taken_after_a_few_rounds() {
-    let mut run = Run::new("", REVISION);
+    let mut run = Run::new("", ENCODING_REVISION);
     run.assert_plain(&[NORMAL; 3]);
     let risen = [(64, 1000.0, 0.5); 3];
     assert!(run.close(&risen).is_err());
@@ -218,12 +210,13 @@ fn noised_rounds_count_the_diverged_once_they_stand_out() {
     for mechanism in ["distributed", "central"] {
         let privacy = format!("epsilon = 4\nmechanism = '{mechanism}'");
         let Run { task, mut rounds, .. } =
-            Run::new(&format!("[round]\nclients = 20\n[privacy]\n{privacy}"), REVISION);
+            Run::new(&format!("[round]\nclients = 20\n[privacy]\n{privacy}"), ENCODING_REVISION);
         rounds.shape = Shape::flat(LENGTH);
         let mut diverged = |failure| {
             let (scale, all) =
                 (rounds.scale, [(); 20].map(|()| Contribution::failed(LENGTH, failure)));
-            let encoding = task.encoding(&rounds.shape, scale, CohortId([1; 16]), 20, REVISION);
+            let encoding =
+                task.encoding(&rounds.shape, scale, CohortId([1; 16]), 20, ENCODING_REVISION);
             let mut aggregate = rounds.sum_in(encoding.unwrap(), &all).unwrap();
             let count = aggregate.count_diverged(scale).unwrap();
             rounds.scale = aggregate.next;

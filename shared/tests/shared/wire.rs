@@ -8,10 +8,8 @@ use covey_shared::policy::CohortSizes;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{MAX_NEIGHBOURS, Shares, Step};
 use covey_shared::training::{Loss, Training};
-use covey_shared::wire::{
-    MAX_MESSAGE_BYTES, ModelInfo, Outcome, Plan, Reply, Request, UPLOAD_OVERHEAD,
-};
-use covey_shared::{Code, CohortId, Digest, Ticket};
+use covey_shared::wire::{MAX_MESSAGE_BYTES, Outcome, Plan, Reply, Request, UPLOAD_OVERHEAD};
+use covey_shared::{Code, CohortId, Digest, ModelInfo, Ticket};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

@@ -7,7 +7,8 @@ use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, Digest};
 use serde_json::Value;
 
-use crate::{COHORTS, Script, array, bytes, count, integers, list, parse};
+use crate::script::Script;
+use crate::{COHORTS, array, bytes, count, integers, list, parse};
 
 /// `agree` and `apply_masks` are the implementations of ECDH and AES under test.
 pub async fn check_clients(

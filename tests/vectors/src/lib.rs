@@ -7,6 +7,7 @@ mod messages;
 mod noise;
 mod numbers;
 mod reports;
+mod script;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod server;
 mod tables;
@@ -14,17 +15,13 @@ mod tables;
 mod wasm;
 mod windows;
 
-use std::convert::Infallible;
-
 pub use clients::check_clients;
-use covey_shared::Digest;
 use covey_shared::vector::Vector;
-use covey_shared::wire::ModelInfo;
+use covey_shared::{Digest, ModelInfo};
 pub use evaluation::check_evaluations;
 pub use messages::{check_messages, check_refusals};
 pub use noise::{check_costs, check_noised};
 pub use numbers::{check_masks, check_updates, check_weights};
-use rand::rand_core::{TryCryptoRng, TryRng, utils};
 pub use reports::check_reports;
 use serde_json::Value;
 pub use tables::{check_manifests, check_rows};
@@ -102,33 +99,6 @@ fn assert_close(found: f64, expected: &Value, case: &Value) {
     let error = (found / real(expected) - 1.0).abs();
     assert!(error < 1e-12, "{found} is not {expected} in {}", case["name"]);
 }
-
-/// A draw of zero rounds up.
-fn rounding_up() -> Script<impl Iterator<Item = u8>> {
-    Script(std::iter::repeat(0))
-}
-
-/// Stands in for the system's generator, and gives these bytes.
-struct Script<I>(I);
-
-impl<I: Iterator<Item = u8>> TryRng for Script<I> {
-    type Error = Infallible;
-
-    fn try_next_u32(&mut self) -> Result<u32, Infallible> {
-        utils::next_word_via_fill(self)
-    }
-
-    fn try_next_u64(&mut self) -> Result<u64, Infallible> {
-        utils::next_word_via_fill(self)
-    }
-
-    fn try_fill_bytes(&mut self, target: &mut [u8]) -> Result<(), Infallible> {
-        target.fill_with(|| self.0.next().expect("the vector has no more secrets"));
-        Ok(())
-    }
-}
-
-impl<I: Iterator<Item = u8>> TryCryptoRng for Script<I> {}
 
 #[cfg(test)]
 mod tests {

@@ -1,13 +1,14 @@
 //! The wire format. A message has many valid layouts, so the decoder is held to the vectors' bytes,
 //! and the encoder to the decoder.
 
+use covey_shared::ModelInfo;
 use covey_shared::encoding::{Capacity, Encoding};
 use covey_shared::evaluation::DedupTag;
 use covey_shared::privacy::{DpGuarantee, Mechanism, Noise};
 use covey_shared::secagg::{Keys, Roster};
 use covey_shared::statistics::StatisticsPlan;
 use covey_shared::training::{Loss, Training};
-use covey_shared::wire::{ModelInfo, Outcome, Plan, Reply, Request};
+use covey_shared::wire::{Outcome, Plan, Reply, Request};
 use hex::encode as hex;
 use serde_json::{Value, json};
 

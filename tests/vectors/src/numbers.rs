@@ -1,18 +1,15 @@
 //! Masks, encoded updates and weight blobs.
 
-use covey_shared::Digest;
 use covey_shared::encoding::{Capacity, Contribution, Encoding, Sketch, Sparse, allowance};
 use covey_shared::privacy::{Mechanism, Noise};
 use covey_shared::secagg::Mask;
 use covey_shared::training::Training;
 use covey_shared::vector::{Segment, Sign, Width};
-use covey_shared::wire::ModelInfo;
+use covey_shared::{Digest, ModelInfo};
 use serde_json::Value;
 
-use crate::{
-    WEIGHTS, array, assert_lanes, bytes, count, digest, floats, model, parse, real, rounding_up,
-    text,
-};
+use crate::script::rounding_up;
+use crate::{WEIGHTS, array, assert_lanes, bytes, count, digest, floats, model, parse, real, text};
 
 fn float(value: &Value) -> f32 {
     value.as_f64().unwrap() as f32

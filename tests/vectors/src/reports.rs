@@ -8,7 +8,8 @@ use covey_shared::evaluation::DedupTag;
 use covey_shared::statistics::{Answers, StatisticsPlan, Strings};
 
 use crate::numbers::encoding;
-use crate::{array, assert_lanes, bytes, count, digest, list, parse, real, rounding_up, text};
+use crate::script::rounding_up;
+use crate::{array, assert_lanes, bytes, count, digest, list, parse, real, text};
 
 pub fn check_reports() {
     for case in parse(include_str!("../data/reports.json")) {

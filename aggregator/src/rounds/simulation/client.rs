@@ -8,8 +8,8 @@ use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::{Advertised, Policy};
 use covey_shared::secagg::{Roster, Step, Terms};
 use covey_shared::vector::Vector;
-use covey_shared::wire::{ModelInfo, Reply, Request};
-use covey_shared::{Code, CohortId, Ticket};
+use covey_shared::wire::{Reply, Request};
+use covey_shared::{Code, CohortId, ModelInfo, Ticket};
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt};
 

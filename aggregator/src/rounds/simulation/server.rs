@@ -10,8 +10,8 @@ use covey_shared::secagg::Step;
 use covey_shared::secagg::server::{Cohort, Upload};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
-use covey_shared::wire::{ModelInfo, Outcome, Reply, Request};
-use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
+use covey_shared::wire::{Outcome, Reply, Request};
+use covey_shared::{Code, CohortId, Digest, ModelInfo, Refusal, Ticket};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

@@ -1,15 +1,12 @@
 //! From a task's `[privacy]` to the noise of each of its cohorts, or to why there can be none.
 
-use serde::{Deserialize, Serialize};
-
-use super::accountant::affordable_cost;
-use super::noise::MAX_VARIANCE;
-use super::{DpGuarantee, Mechanism, Noise};
+use super::error::require;
+use super::{Task, TaskError};
 use crate::CohortId;
 use crate::encoding::{Encoding, Scale, Sketch, span};
+use crate::privacy::{DpGuarantee, MAX_VARIANCE, Mechanism, Noise, Privacy, affordable_cost};
 use crate::secagg::Fraction;
 use crate::statistics::StatisticsQuery;
-use crate::task::{Task, TaskError, require};
 use crate::vector::Width;
 use crate::weights::Shape;
 
@@ -21,64 +18,31 @@ const MOST_STEPS: f64 = 4096.0;
 const DEVIATIONS: f64 = 8.0;
 const NUMBERS: std::ops::RangeInclusive<f64> = 1e-9..=1e9;
 
-/// The task file's `[privacy]`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
-#[serde(default)]
-pub struct Privacy {
-    pub mechanism: Mechanism,
-    /// With `clip_quantile`, only the first round's.
-    pub clip_norm: f64,
-    /// The share of updates that the norm is moved to fit. `None`: it stays.
-    pub clip_quantile: Option<f64>,
-    pub clip_rate: f64,
-    pub noise_multiplier: Option<f64>,
-    pub epsilon: Option<f64>,
-    pub delta: f64,
-    pub max_participations: u32,
-}
-
-impl Default for Privacy {
-    fn default() -> Self {
-        Self {
-            mechanism: Mechanism::Distributed,
-            clip_norm: 1.0,
-            clip_quantile: None,
-            clip_rate: 0.2,
-            noise_multiplier: None,
-            epsilon: None,
-            delta: 1e-6,
-            max_participations: 20,
-        }
+pub(super) fn validate_privacy(task: &Task) -> Result<(), TaskError> {
+    let Some(privacy) = task.privacy else { return Ok(()) };
+    let problem =
+        "cannot go with `[privacy]`: it sums the clients' numbers of steps, without noise";
+    require(!task.train.normalize_steps, "train.normalize_steps", problem)?;
+    let Privacy { noise_multiplier, epsilon, .. } = privacy;
+    let problem = "needs one of `noise_multiplier` and `epsilon`, and not both";
+    require(noise_multiplier.is_some() != epsilon.is_some(), "privacy", problem)?;
+    for (key, number) in [
+        ("privacy.clip_norm", Some(privacy.clip_norm)),
+        ("privacy.noise_multiplier", noise_multiplier),
+        ("privacy.epsilon", epsilon),
+    ] {
+        let holds = number.is_none_or(|number| NUMBERS.contains(&number));
+        require(holds, key, "must be a positive number, between 1e-9 and 1e9")?;
     }
-}
-
-impl Privacy {
-    pub(crate) fn validate(&self, task: &Task) -> Result<(), TaskError> {
-        let problem =
-            "cannot go with `[privacy]`: it sums the clients' numbers of steps, without noise";
-        require(!task.train.normalize_steps, "train.normalize_steps", problem)?;
-        let Self { noise_multiplier, epsilon, .. } = *self;
-        let problem = "needs one of `noise_multiplier` and `epsilon`, and not both";
-        require(noise_multiplier.is_some() != epsilon.is_some(), "privacy", problem)?;
-        for (key, number) in [
-            ("privacy.clip_norm", Some(self.clip_norm)),
-            ("privacy.noise_multiplier", noise_multiplier),
-            ("privacy.epsilon", epsilon),
-        ] {
-            let holds = number.is_none_or(|number| NUMBERS.contains(&number));
-            require(holds, key, "must be a positive number, between 1e-9 and 1e9")?;
-        }
-        for (key, share) in
-            [("privacy.delta", Some(self.delta)), ("privacy.clip_quantile", self.clip_quantile)]
-        {
-            let holds = share.is_none_or(|share| share > 0.0 && share < 1.0);
-            require(holds, key, "must be above 0 and below 1")?;
-        }
-        let holds = self.clip_rate > 0.0 && self.clip_rate <= 1.0;
-        require(holds, "privacy.clip_rate", "must be above 0 and at most 1")?;
-        require(self.max_participations > 0, "privacy.max_participations", "must be at least 1")
+    for (key, share) in
+        [("privacy.delta", Some(privacy.delta)), ("privacy.clip_quantile", privacy.clip_quantile)]
+    {
+        let holds = share.is_none_or(|share| share > 0.0 && share < 1.0);
+        require(holds, key, "must be above 0 and below 1")?;
     }
+    let holds = privacy.clip_rate > 0.0 && privacy.clip_rate <= 1.0;
+    require(holds, "privacy.clip_rate", "must be above 0 and at most 1")?;
+    require(privacy.max_participations > 0, "privacy.max_participations", "must be at least 1")
 }
 
 /// The noise that suits a task and its model. A participation costs the same in every cohort that
@@ -107,7 +71,7 @@ impl Calibration {
     }
 
     /// Its noise may not fit the task's cohorts.
-    pub(crate) fn unchecked(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
+    pub(super) fn unchecked(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
         let Some(privacy) = task.privacy else { return Ok(None) };
         require(
             shape.statistics().is_empty(),
@@ -188,7 +152,7 @@ impl Calibration {
     }
 
     /// The fewest clients of a cohort that are in its sum.
-    pub(crate) fn survivors(self, clients: u32) -> u32 {
+    pub(super) fn survivors(self, clients: u32) -> u32 {
         clients - self.dropout.floor_of(clients)
     }
 
@@ -256,7 +220,7 @@ impl Calibration {
     }
 
     /// The same, if they were all in one cohort.
-    pub(crate) fn noise_to_signal_in_one(self, clients: u32) -> f64 {
+    pub(super) fn noise_to_signal_in_one(self, clients: u32) -> f64 {
         Self { largest: clients, ..self }.noise_to_signal(clients)
     }
 
