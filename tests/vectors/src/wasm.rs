@@ -1,4 +1,4 @@
-//! The checks as a wasm module, for tests/vectors.test.mjs.
+//! The checks as a wasm module, for tests/vectors.full.test.mjs.
 
 #[path = "../../../sdk-wasm/src/platform/web_crypto.rs"]
 mod web_crypto;
