@@ -2,7 +2,7 @@
 //! Every node stamps the blob store, by which an older copy of the database learns that it is
 //! one and must delete nothing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -11,8 +11,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Cluster;
-use crate::retry::{BACKGROUND_LIMIT, in_time};
-use crate::store::{COMPARE_PERIOD, Store, StoreError, StoredTask};
+use crate::retry::BACKGROUND_LIMIT;
+use crate::store::{COMPARE_PERIOD, Store, StoreError, Unneeded, in_time};
 
 /// A sweep lists the whole blob store.
 const SWEEP_PERIOD: Duration = Duration::from_secs(60 * 60);
@@ -25,28 +25,6 @@ const IDLE_TASKS_AT_ONCE: usize = 20;
 const STAMP_PERIOD: Duration = Duration::from_millis(500);
 /// A server starts and stops without a stamp if the storage takes longer.
 const STAMP_LIMIT: Duration = Duration::from_secs(10);
-
-/// Since when each of a task's blobs has been unneeded, by digest.
-#[derive(Default)]
-pub struct Unneeded(HashMap<String, Instant>);
-
-impl Unneeded {
-    /// Deletes the blobs that have been unneeded for the grace period, in which a download or a
-    /// backup that has heard of them can still read them.
-    pub async fn prune(
-        &mut self,
-        store: &Store,
-        task: &StoredTask,
-        grace: Duration,
-        now: Instant,
-    ) -> Result<usize, StoreError> {
-        let digests = store.unneeded_blobs(task).await?.into_iter();
-        let since = |digest| (self.0.remove_entry(&digest)).unwrap_or((digest, now));
-        self.0 = digests.map(since).collect();
-        let due = self.0.iter().filter(|&(_, &since)| now - since >= grace);
-        store.prune(task, &due.map(|(digest, _)| digest.clone()).collect::<HashSet<_>>()).await
-    }
-}
 
 pub struct Collector {
     store: Store,
@@ -113,7 +91,7 @@ async fn prune(cluster: &Cluster, grace: Duration, period: Duration) -> Infallib
             };
             let pruning = unneeded.prune(&cluster.store, task, grace, Instant::now());
             match in_time(BACKGROUND_LIMIT, pruning).await {
-                Ok(0) if unneeded.0.is_empty() => continue,
+                Ok(0) if unneeded.is_empty() => continue,
                 Ok(0) | Err(StoreError::Superseded) => {}
                 Ok(blobs) => tracing::debug!(task = name, blobs, "pruned"),
                 Err(error) => tracing::warn!(task = name, "cannot prune: {error}"),

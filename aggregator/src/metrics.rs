@@ -35,11 +35,6 @@ pub struct Metrics {
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
     pub forwarded: Counter,
-    pub database_errors: Counter,
-    pub blob_errors: Counter,
-    pub unanswered_calls: Counter,
-    pub failed_deletes: Counter,
-    pub store_mismatch: Gauge,
     rounds: Counters<1>,
     updates: Counters<1>,
     outliers: Counters<1>,
@@ -67,6 +62,22 @@ fn add_times(registry: &mut Registry, name: &str, help: &str) -> Times {
     times
 }
 
+fn add_store(registry: &mut Registry) {
+    let own = &*crate::store::METRICS;
+    let errors = Counters::<1>::default();
+    for (store, count) in [
+        ("database", &own.database_errors),
+        ("blobs", &own.blob_errors),
+        ("unanswered", &own.unanswered_calls),
+    ] {
+        errors.get_or_create(&labels([("store", store)])).inc_by(count.get());
+    }
+    registry.register("store_errors", "Calls to storage that failed", errors);
+    let (deletes, mismatch) = (own.failed_deletes.clone(), own.mismatch.clone());
+    registry.register("failed_deletes", "Objects that could not be deleted", deletes);
+    registry.register("store_mismatch", "1 if the database and the blobs differ", mismatch);
+}
+
 impl Metrics {
     fn new() -> Self {
         let mut registry = Registry::default();
@@ -74,8 +85,6 @@ impl Metrics {
         registry.register("process_start_time_seconds", "Since 1970", ConstGauge::new(started));
         let all = registry.sub_registry_with_prefix("covey");
         all.register("build", "The release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
-        let errors: Counters<1> = add(all, "store_errors", "Calls to storage that failed");
-        let errors_of = |store| errors.get_or_create_owned(&labels([("store", store)]));
         Self {
             requests: add(all, "http_requests", "Requests that have ended"),
             request_times: add_times(all, "http_request_duration_seconds", "Until a reply begins"),
@@ -85,11 +94,6 @@ impl Metrics {
             received_bytes: add(all, "http_received_bytes", "Read from connections"),
             sent_bytes: add(all, "http_sent_bytes", "Written to connections"),
             forwarded: add(all, "forwarded_requests", "Requests passed on to another node"),
-            database_errors: errors_of("database"),
-            blob_errors: errors_of("blobs"),
-            unanswered_calls: errors_of("unanswered"),
-            failed_deletes: add(all, "failed_deletes", "Objects that could not be deleted"),
-            store_mismatch: add(all, "store_mismatch", "1 if the database and the blobs differ"),
             rounds: add(all, "rounds", "Rounds that this node committed"),
             updates: add(all, "updates", "Clients' updates in those rounds"),
             outliers: add(all, "outliers", "Updates in those rounds that gave up weight"),
@@ -149,6 +153,7 @@ impl Metrics {
             present.register("process_resident_memory_bytes", "In use", ConstGauge::new(bytes));
         }
         let (all, view) = (present.sub_registry_with_prefix("covey"), node.cluster.view());
+        add_store(all);
         all.register(
             "ready",
             "What /readyz says",

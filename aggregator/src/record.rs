@@ -161,11 +161,6 @@ pub struct ClientCounts {
     pub diverged: u32,
 }
 
-/// The time in RFC 3339.
-pub fn timestamp() -> String {
-    humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string()
-}
-
 /// To the millisecond, which is as far as a record's times mean anything.
 pub fn seconds(time: std::time::Duration) -> f64 {
     time.as_millis() as f64 / 1000.0

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::metrics::METRICS;
 use crate::store::StoreError;
 
 /// For work in the background, which nobody waits for.
@@ -10,17 +9,6 @@ pub const BACKGROUND_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 /// The node has lost its lease or the task has changed, so the work is another's now.
 pub struct Superseded;
-
-/// A connection can lose a request without closing, as in a failover.
-pub async fn in_time<T>(
-    limit: Duration,
-    call: impl Future<Output = Result<T, StoreError>>,
-) -> Result<T, StoreError> {
-    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
-        METRICS.unanswered_calls.inc();
-        Err(StoreError::Silent)
-    })
-}
 
 pub struct Attempts {
     pause: Duration,
@@ -52,7 +40,7 @@ macro_rules! persist {
     ($attempt:expr) => {{
         let mut attempts = $crate::retry::Attempts::new();
         loop {
-            match $crate::retry::in_time(attempts.limit, async { $attempt }).await {
+            match $crate::store::in_time(attempts.limit, async { $attempt }).await {
                 Ok(value) => break Ok(value),
                 Err($crate::store::StoreError::Superseded) => break Err($crate::retry::Superseded),
                 Err(error) => attempts.failed(error).await,

@@ -40,7 +40,8 @@ impl Server {
 
     /// For a store that no other node has.
     pub async fn alone(store: &Store) -> Result<Self> {
-        Self::join(store, Membership { url: String::new(), lease: Duration::from_secs(60) }).await
+        let lease = Duration::from_secs(60);
+        Self::join(store, Membership { url: String::new(), lease, authorities: None }).await
     }
 
     pub fn limit(self, limits: Limits) -> Self {

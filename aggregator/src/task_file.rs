@@ -7,18 +7,18 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use covey_engine::{FitOptions, Graph, Loss, Optimizer, Table};
-use covey_shared::encoding::MAX_PARAMETERS;
+use covey_shared::encoding::{MAX_PARAMETERS, Scale};
 use covey_shared::table::MAX_DIM;
 use covey_shared::task::{Calibration, Task, TaskError};
-use covey_shared::weights::Shape;
+use covey_shared::weights::{Shape, Tensor};
 use covey_shared::{Digest, training, weights};
-use serde::{Deserialize, Serialize};
 
 use crate::admin::ModelFiles;
 use crate::admin::test_set::TestSet;
 use crate::dataset::Terms;
 use crate::statistics::need_model;
-use crate::store::{Proposal, Provenance, shape_of};
+use crate::store::{Blob, Fingerprint, Proposal, Provenance};
+use crate::warnings;
 
 pub const MAX_TASK_BYTES: u64 = 4 << 20;
 pub const MAX_MODEL_BYTES: u64 = 512 << 20;
@@ -30,35 +30,6 @@ pub struct TaskFile {
     pub test: Option<TestSet>,
     /// Of the model's file.
     source: Digest,
-}
-
-/// Tells whether a task file, or one that it names, has changed. It holds the settings and not
-/// their hash, so that it still matches when a later release adds a key.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Fingerprint {
-    pub task: Box<Task>,
-    pub model: Digest,
-    pub weights: Digest,
-    pub test: Option<Digest>,
-}
-
-impl Fingerprint {
-    /// Whether this is the file that was `stored`. Format 1 could not tell a field's
-    /// `min_clients = 1` from none, so its migration wrote 0, which stands for either.
-    pub fn is(&self, stored: Option<&Self>) -> bool {
-        let Some(mut stored) = stored.cloned() else { return false };
-        let own = self.task.statistics.iter().flat_map(|own| own.fields.values());
-        let fields = stored.task.statistics.iter_mut().flat_map(|old| old.fields.values_mut());
-        for (old, own) in fields.zip(own).filter(|(old, _)| old.min_clients == Some(0)) {
-            old.min_clients = own.min_clients.filter(|&count| count == 1);
-        }
-        stored == *self
-    }
-
-    pub fn without_model(written: Task) -> Self {
-        let nothing = Digest::of(&[]);
-        Self { task: Box::new(written.as_written()), model: nothing, weights: nothing, test: None }
-    }
 }
 
 /// A task file of either kind that has passed its checks.
@@ -84,7 +55,7 @@ impl Definition {
             Self::Model(file) => file.served(),
             Self::Statistics(task) => {
                 let fingerprint = Fingerprint::without_model(Task::clone(&task));
-                Proposal::without_model(&task, Provenance::Served(fingerprint))
+                propose_statistics(&task, Provenance::Served(fingerprint))
             }
         }
     }
@@ -138,7 +109,20 @@ impl TaskFile {
     }
 
     pub fn served(&self) -> Proposal {
-        Proposal::new(self, Provenance::Served(self.fingerprint(&self.task)))
+        self.propose(Provenance::Served(self.fingerprint(&self.task)))
+    }
+
+    pub fn propose(&self, provenance: Provenance) -> Proposal {
+        let Self { task, graph, test, .. } = self;
+        let weights = Blob::new(weights::to_bytes(graph.initial_weights()));
+        Proposal {
+            graph: Blob::new(graph.to_bytes()),
+            test: test.as_ref().map(|test| test.0.clone()),
+            provenance,
+            warnings: warnings::of_model(self),
+            ..Proposal::bare(task, shape_of(graph), weights, Scale::FIRST)
+        }
+        .with_tables(graph.tables().iter().map(|table| table.dim))
     }
 
     /// `written` is the task as its file has it.
@@ -184,6 +168,22 @@ impl TaskFile {
 
         covey_model::data::check(&task.data, graph, &options).map_err(anyhow::Error::msg)
     }
+}
+
+pub fn shape_of(graph: &Graph) -> Shape {
+    let tensors = graph.parameters().iter();
+    Shape(
+        tensors
+            .map(|each| Tensor { range: each.range.clone(), statistic: each.statistic })
+            .collect(),
+    )
+}
+
+/// The runs of a task with `[statistics]` have an empty model.
+pub fn propose_statistics(task: &Task, provenance: Provenance) -> Proposal {
+    let (nothing, warnings) = (Blob::new(""), warnings::of_statistics(task));
+    let bare = Proposal::bare(task, Shape::NONE, nothing.clone(), Scale::FIRST);
+    Proposal { graph: nothing, provenance, warnings, ..bare }
 }
 
 pub fn check_statistics(task: &Task) -> Result<()> {

@@ -5,8 +5,7 @@ use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
 use covey_shared::task::{Calibration, Field, Operator, ServerOptimizer, Task};
 
-use crate::store::shape_of;
-use crate::task_file::TaskFile;
+use crate::task_file::{TaskFile, shape_of};
 
 /// With fewer clients, two totals of their examples and steps can be solved for each one's.
 const FEWEST_WITH_STEPS: u32 = 10;

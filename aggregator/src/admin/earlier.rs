@@ -10,8 +10,8 @@ use covey_shared::{Digest, Refusal, weights};
 
 use super::test_set::TestSet;
 use super::{ModelFiles, Submission, compute};
-use crate::store::{Proposal, Provenance, Setup, Store};
-use crate::task_file::{Definition, Fingerprint, parse_task, read_model_files, read_task};
+use crate::store::{Fingerprint, Proposal, Provenance, Setup, Store};
+use crate::task_file::{Definition, parse_task, read_model_files, read_task};
 
 /// As `propose_for`, but with the run's own graph if the model's file is the one that it began with.
 pub(super) async fn propose(

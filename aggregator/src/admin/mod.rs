@@ -16,11 +16,10 @@ use covey_shared::{Code, Refusal, weights};
 
 pub use self::earlier::ServedFile;
 pub use self::import::float_values;
-use self::replies::Notes;
 use self::settings::log_changes;
 pub use self::settings::{Weakening, change_of_meaning};
 pub use self::submission::{ModelFiles, Submission};
-use crate::store::{Blob, Proposal, Provenance, Setup, Store, StoreError};
+use crate::store::{Blob, Notes, Proposal, Provenance, Setup, Store, StoreError};
 
 /// Each failed attempt means that another node's succeeded.
 const REGISTER_ATTEMPTS: u32 = 5;

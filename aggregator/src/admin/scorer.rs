@@ -15,12 +15,11 @@ use covey_shared::{Digest, weights};
 use tokio::runtime::Handle;
 
 use super::compute;
-use super::replies::TestScore;
 use super::test_set::TestSet;
 use crate::cluster::Cluster;
 use crate::dataset::Terms;
-use crate::retry::{BACKGROUND_LIMIT, in_time};
-use crate::store::{Head, Store, StoreError, StoredTask};
+use crate::retry::BACKGROUND_LIMIT;
+use crate::store::{Head, Store, StoreError, StoredTask, TestScore, in_time};
 
 /// A test set as tensors, which serves for as long as what it was made from stays the same.
 struct PreparedTest {

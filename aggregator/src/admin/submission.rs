@@ -13,8 +13,8 @@ use serde_json::{Map, Value};
 
 use super::compute;
 use super::test_set::TestSet;
-use crate::store::{Proposal, Provenance, Setup, Store};
-use crate::task_file::{Fingerprint, TaskFile, check_statistics, parse_task};
+use crate::store::{Fingerprint, Proposal, Provenance, Setup, Store};
+use crate::task_file::{TaskFile, check_statistics, parse_task, propose_statistics};
 
 /// A model's file, and those in which an ONNX file keeps its weights.
 #[derive(Clone, Default)]
@@ -103,7 +103,7 @@ impl Submission {
             ensure!(!has_files, "a task with [statistics] has no model and no test set");
             check_statistics(&task)?;
             let sent = written.map(|written| Provenance::Sent(Fingerprint::without_model(written)));
-            return Ok(Proposal::without_model(&task, sent.unwrap_or(Provenance::Other)));
+            return Ok(propose_statistics(&task, sent.unwrap_or(Provenance::Other)));
         }
         let (graph, source) = match (&self.model, kept_model) {
             (Some(files), _) => (files.graph().context("`model`")?, Digest::of(&files.bytes)),
@@ -127,8 +127,7 @@ impl Submission {
 
         let file = TaskFile::new(task, graph, source, test)?;
         let fingerprint = written.map(|written| file.fingerprint(&written));
-        let mut proposal =
-            Proposal::new(&file, fingerprint.map_or(Provenance::Other, Provenance::Sent));
+        let mut proposal = file.propose(fingerprint.map_or(Provenance::Other, Provenance::Sent));
         if self.model.is_none() {
             // These were said when the model came.
             proposal.warnings.retain(|warning| !file.graph.warnings().contains(warning));

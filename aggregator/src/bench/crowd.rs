@@ -16,7 +16,8 @@ use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use crate::cli::{Output, fixed_token};
+use crate::cli::fixed_token;
+use crate::output::Output;
 
 /// A round that has lost a client leaves the last one short.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -23,8 +23,8 @@ use tokio::task::JoinSet;
 use self::client::BenchClients;
 use self::server::{Costs, Process};
 use self::table::RowTotals;
-use crate::cli::Output;
 use crate::hold::lock;
+use crate::output::Output;
 use crate::server::reserve_connections;
 use crate::store::{Blob, Proposal};
 

@@ -15,11 +15,11 @@ use tokio::net::TcpListener;
 
 use super::table::RowTotals;
 use super::{accumulate, fingerprint, proposal};
-use crate::cli::Output;
 use crate::hold::lock;
 use crate::http::Limits;
 use crate::kernels::Kernels;
 use crate::metrics::memory;
+use crate::output::Output;
 use crate::runner::Unmasking;
 use crate::server::Server;
 use crate::store::{Location, Store};

@@ -10,12 +10,12 @@ use covey_shared::{CohortId, ENCODING_REVISION};
 use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
-use super::Output;
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use crate::access::TokenArgs;
-use crate::store::shape_of;
-use crate::task_file::{Definition, TaskFile};
+use crate::output::Output;
+use crate::store::empty_tables;
+use crate::task_file::{Definition, TaskFile, shape_of};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -79,8 +79,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         task.sizing(task.round.largest_cohort()).expect("a valid task has a graph for each size");
     let shape = shape_of(graph);
     let tables = graph.tables();
-    let room =
-        crate::table::start(task, tables.iter().map(|table| table.dim)).map(|(_, room)| room);
+    let room = empty_tables(task, tables.iter().map(|table| table.dim)).map(|(_, room)| room);
     let upload_bytes = |scale: Scale| {
         let encoding = task.encoding(
             &shape,

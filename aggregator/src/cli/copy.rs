@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Output;
+use crate::output::Output;
 use crate::store::{Copied, Location, Store};
 
 /// The most lost blobs that an error names. `--json` has them all.

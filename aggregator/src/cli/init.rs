@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::Output;
+use crate::output::Output;
 
 const SAMPLE_ROWS: usize = 300;
 

@@ -16,10 +16,12 @@ use jsonwebtoken::dangerous::insecure_decode_claims;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Output, fixed_token};
+use super::fixed_token;
 use crate::access::read_text;
+use crate::data_args::DataArgs;
+use crate::dataset::Terms;
 use crate::dataset::idx::Set;
-use crate::dataset::{self, Terms};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +30,7 @@ pub struct Args {
     /// The task's name
     task: String,
     #[command(flatten)]
-    source: dataset::Args,
+    source: DataArgs,
     /// Stop after taking part in this many rounds [default: when the task ends]
     #[arg(long, value_name = "N")]
     rounds: Option<NonZeroU32>,

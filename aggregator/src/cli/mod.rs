@@ -19,7 +19,6 @@ mod task;
 mod task_text;
 mod token;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -27,9 +26,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use covey_sdk::TokenSource;
-use serde::Serialize;
+use reqwest::Certificate;
 use tracing::Level;
 
+use crate::output::Output;
 use crate::{bench, simulate};
 
 const TOKEN_VARIABLE: &str = "COVEY_ADMIN_TOKEN";
@@ -86,29 +86,6 @@ enum Command {
     BenchCrowd(bench::crowd::Args),
 }
 
-/// Prints a command's result in the form that was asked for.
-#[derive(Clone, Copy)]
-pub(crate) struct Output {
-    json: bool,
-}
-
-impl Output {
-    pub(crate) const JSON: Self = Self { json: true };
-
-    pub(crate) fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        let line = if self.json { serde_json::to_string(value)? } else { text() };
-        Ok(writeln!(std::io::stdout(), "{line}")?)
-    }
-
-    /// As JSON, each value has its own line.
-    fn print_each(self, values: &[impl Serialize], text: impl FnOnce() -> String) -> Result<()> {
-        match self.json {
-            true => values.iter().try_for_each(|value| self.print(value, String::new)),
-            false => self.print(&(), text),
-        }
-    }
-}
-
 pub(crate) fn fixed_token(token: String) -> TokenSource {
     Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
 }
@@ -118,8 +95,7 @@ pub fn main() -> ExitCode {
     let Cli { json, ca_cert, logs, command } =
         Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     logs.start(if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN });
-    let trusted = ca_cert.as_deref().map_or(Ok(()), trust);
-    let Err(error) = trusted.and_then(|()| run_to_end(command, Output { json })) else {
+    let Err(error) = run_to_end(command, ca_cert.as_deref(), Output { json }) else {
         return ExitCode::SUCCESS;
     };
     // A reader such as `head` has seen enough.
@@ -133,27 +109,32 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn trust(path: &Path) -> Result<()> {
+fn trust(path: &Path) -> Result<Vec<Certificate>> {
     let file = path.display();
     let pem = std::fs::read(path).with_context(|| format!("cannot read {file}"))?;
-    let authorities = reqwest::Certificate::from_pem_bundle(&pem).unwrap_or_default();
+    let authorities = Certificate::from_pem_bundle(&pem).unwrap_or_default();
     ensure!(!authorities.is_empty(), "{file} has no certificate in PEM");
-    covey_sdk::trust_only(authorities);
-    Ok(())
+    covey_sdk::trust_only(authorities.clone());
+    Ok(authorities)
 }
 
-fn run_to_end(command: Command, output: Output) -> Result<()> {
+fn run_to_end(command: Command, ca_cert: Option<&Path>, output: Output) -> Result<()> {
+    let authorities = ca_cert.map(trust).transpose()?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(run(command, output));
+    let result = runtime.block_on(run(command, authorities, output));
     // Dropping it would wait for a test set to be scored, or a lost cohort to be unmasked.
     runtime.shutdown_timeout(Duration::from_secs(1));
     result
 }
 
-async fn run(command: Command, output: Output) -> Result<()> {
+async fn run(
+    command: Command,
+    authorities: Option<Vec<Certificate>>,
+    output: Output,
+) -> Result<()> {
     match command {
         Command::Init(args) => init::run(&args, output),
-        Command::Serve(args) => serve::run(*args, output).await,
+        Command::Serve(args) => serve::run(*args, authorities, output).await,
         Command::Check(args) => check::run(args, output).await,
         Command::Task(args) => task::run(args, output).await,
         Command::Model(args) => model::run(args, output).await,

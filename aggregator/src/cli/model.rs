@@ -11,10 +11,12 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::remote::{Remote, cell, loss_cell, percent_cell, table, with_model};
-use super::{Output, task_text};
+use super::task_text;
 use crate::admin::ModelFiles;
-use crate::admin::replies::{Notes, Summary, VERSION_HEADER, Version, VersionList};
+use crate::admin::replies::{VERSION_HEADER, VersionList};
 use crate::export::Format;
+use crate::output::Output;
+use crate::store::{Notes, Summary, Version};
 use crate::task_file::{MAX_MODEL_BYTES, read_limited, read_model};
 
 #[derive(clap::Args)]

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use axum::http::HeaderValue;
 use covey_shared::Digest;
 use ipnet::IpNet;
-use reqwest::Url;
+use reqwest::{Certificate, Url};
 use tokio::net::{TcpListener, lookup_host};
 use tokio_util::sync::CancellationToken;
 
+use super::TOKEN_VARIABLE;
 use super::stop::Signals;
-use super::{Output, TOKEN_VARIABLE};
 use crate::access::tls::TlsArgs;
 use crate::access::{ClientTokens, TokenArgs};
 use crate::admin::{ServedFile, Weakening};
@@ -23,6 +23,7 @@ use crate::cluster::Membership;
 use crate::collector::Collector;
 use crate::http::{Access, Clients, Limits, monitor, parse_network};
 use crate::kernels::Kernels;
+use crate::output::Output;
 use crate::server::Server;
 use crate::store::{Location, Proposal, Store};
 
@@ -98,7 +99,7 @@ fn parse_origin(text: &str) -> Result<HeaderValue> {
     Ok(url.origin().ascii_serialization().try_into()?)
 }
 
-pub async fn run(args: Args, output: Output) -> Result<()> {
+pub async fn run(args: Args, authorities: Option<Vec<Certificate>>, output: Output) -> Result<()> {
     let folder = &args.data_dir;
     let location = Location {
         folder: folder.clone(),
@@ -146,8 +147,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     };
 
     let (signals, stop) = (Signals::catch()?, CancellationToken::new());
-    let server =
-        Server::join(&store, Membership { url, lease: args.lease }).await?.limit(args.limits);
+    let membership = Membership { url, lease: args.lease, authorities };
+    let server = Server::join(&store, membership).await?.limit(args.limits);
     if let Some(listener) = monitor_listener {
         tracing::info!(url = format!("http://{}", listener.local_addr()?), "serving metrics");
         tokio::spawn(axum::serve(listener, monitor(server.node.clone())).into_future());

@@ -11,12 +11,12 @@ use indicatif::DecimalBytes;
 use reqwest::Method;
 use serde::Serialize;
 
-use super::Output;
 use super::digits::{ALL_DIGITS, DIGITS, answer};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Remote, cell, printable, table, word};
 use crate::admin::replies::WindowList;
+use crate::output::Output;
 use crate::statistics::{Results, StatisticsJob, Summary, no_statistics};
 use crate::warnings;
 

@@ -8,10 +8,10 @@ use indicatif::DecimalBytes;
 use reqwest::Method;
 use serde_json::json;
 
-use super::Output;
 use super::model::{Choice, save};
 use super::remote::{self, Remote, printable, word};
 use crate::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
+use crate::output::Output;
 use crate::table::file::{Format, MAX_FILE_BYTES};
 use crate::task_file::read_limited;
 

@@ -11,10 +11,12 @@ use reqwest::multipart::{Form, Part};
 use serde_json::{Map, Value, json};
 
 use super::remote::{Remote, printable, with_model};
-use super::{Output, statistics, task_text};
+use super::{statistics, task_text};
 use crate::admin::Weakening;
-use crate::admin::replies::{Changed, EvaluationList, PAGE, Summary, TaskList, TaskStatus};
+use crate::admin::replies::{Changed, EvaluationList, PAGE, TaskList, TaskStatus};
 use crate::admin::test_set::TestSet;
+use crate::output::Output;
+use crate::store::Summary;
 use crate::task_file::{read_model_files, read_task};
 
 /// How long `covey task show` waits for the task's blobs to be read.

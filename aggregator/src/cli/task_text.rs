@@ -4,8 +4,9 @@ use covey_shared::encoding::Precision;
 use covey_shared::evaluation::Metrics;
 
 use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
-use crate::admin::replies::{Round, Served, StorageFaults, Summary, TaskStatus};
+use crate::admin::replies::{StorageFaults, TaskStatus};
 use crate::record::ClientCounts;
+use crate::store::{Round, Served, Summary};
 
 /// The text form shows this many of the latest rounds and failures.
 pub const SHOWN: u32 = 20;

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use jsonwebtoken::{EncodingKey, Header, get_current_timestamp};
 use serde_json::json;
 
-use super::Output;
 use crate::access::{ALL_TASKS, check_secret, read_text};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval};
 
 use super::Cluster;
-use crate::retry::in_time;
+use crate::store::in_time;
 
 /// Nodes notice the start and the end of a shared outage at different moments. So a node gives way
 /// only after this many failures in a row, between each two of which another node has written.

@@ -11,8 +11,8 @@ use covey_shared::{Digest, Refusal};
 use super::View;
 use crate::admin::change_of_meaning;
 use crate::hold::lock;
-use crate::retry::{BACKGROUND_LIMIT, in_time};
-use crate::store::{Blob, Chosen, Head, Store, StoreError, StoredTask};
+use crate::retry::BACKGROUND_LIMIT;
+use crate::store::{Blob, Chosen, Head, Store, StoreError, StoredTask, in_time};
 
 type Cell = Arc<tokio::sync::Mutex<Option<Bytes>>>;
 

@@ -7,20 +7,21 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use reqwest::Url;
+use reqwest::{Certificate, Url};
 use tokio::time::{sleep, timeout};
 
 use super::Cluster;
 use super::liveness::Liveness;
 use crate::hold::lock;
-use crate::retry::in_time;
-use crate::store::StoreError;
+use crate::store::{StoreError, in_time};
 
 pub struct Membership {
     /// Where the other nodes reach this one.
     pub url: String,
     /// How long this node may be silent before the others take its work.
     pub lease: Duration,
+    /// Those to trust for the other nodes' certificates, in place of the system's.
+    pub authorities: Option<Vec<Certificate>>,
 }
 
 impl Membership {

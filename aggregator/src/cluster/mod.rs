@@ -27,11 +27,11 @@ pub use self::membership::Membership;
 pub use self::peers::{HOPS_HEADER, Peers};
 pub use self::steering::Steering;
 pub use self::tasks::{Changes, Tasks};
-pub use self::view::View;
+pub use self::view::{COHORT_RETENTION, View};
 use crate::hold::lock;
-use crate::retry::{Superseded, in_time, persist};
+use crate::retry::{Superseded, persist};
 use crate::rounds::CohortSpec;
-use crate::store::{NodeId, Store, StoreError, StoredTask};
+use crate::store::{NodeId, Store, StoreError, StoredTask, in_time};
 
 pub struct Cluster {
     pub store: Store,
@@ -57,7 +57,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn join(store: Store, membership: Membership) -> anyhow::Result<Self> {
-        let peers = Peers::new(store.secret("cluster").await?)?;
+        let peers = Peers::new(store.secret("cluster").await?, membership.authorities.clone())?;
         let me = store.add_node(&membership.url, membership.lease).await?;
         let began = Instant::now();
         let view = Arc::new(View::empty(me.clone()).next(&store, me.clone()).await?);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use covey_shared::Digest;
 use futures_util::future::join_all;
-use reqwest::{RequestBuilder, Response};
+use reqwest::{Certificate, RequestBuilder, Response};
 use tokio::sync::watch;
 
 use crate::record::ClientCounts;
@@ -29,19 +29,26 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(secret: String) -> anyhow::Result<Self> {
+    pub(super) fn new(
+        secret: String,
+        authorities: Option<Vec<Certificate>>,
+    ) -> anyhow::Result<Self> {
         let mut secret = HeaderValue::try_from(secret)?;
         secret.set_sensitive(true);
         let builder = || {
-            covey_sdk::http_builder()
+            reqwest::Client::builder()
                 .no_proxy()
                 .redirect(reqwest::redirect::Policy::none())
                 .connect_timeout(CONNECT_TIMEOUT)
                 // Below the time after which a node closes an idle connection.
                 .pool_idle_timeout(Duration::from_secs(15))
         };
+        let http = match authorities {
+            Some(authorities) => builder().tls_certs_only(authorities).build(),
+            None => builder().build(),
+        };
         // An image may have no certificates, which nodes that speak plain HTTP do not need.
-        let http = builder().build().or_else(|_| builder().tls_certs_only([]).build())?;
+        let http = http.or_else(|_| builder().tls_certs_only([]).build())?;
         Ok(Self { http, secret, silent: watch::Sender::default() })
     }
 

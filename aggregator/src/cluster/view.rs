@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use covey_shared::{CohortId, Digest};
 use reqwest::Url;
 
 use super::Tasks;
-use crate::runner::COHORT_RETENTION;
 use crate::store::{NodeId, NodeRow, Placement, Store, StoreError, StoredTask};
+
+/// How long a concluded cohort's node answers retries. After that its outcome is in the database.
+pub const COHORT_RETENTION: Duration = Duration::from_secs(60);
 
 pub struct View {
     pub me: NodeId,

@@ -11,12 +11,13 @@ use tokio::sync::mpsc;
 use super::{Coordinator, Version, Work};
 use crate::hold::lock;
 use crate::metrics::METRICS;
-use crate::optimizer;
-use crate::record::{CohortStats, RoundRecord, TableRecord, seconds, timestamp};
+use crate::record::{CohortStats, RoundRecord, TableRecord, seconds};
 use crate::retry::{Superseded, persist};
 use crate::rounds::{RoundBase, RoundCounts};
-use crate::store::{Blob, CohortState, Commit, Head, StoreError, StoredSum, TableChange};
-use crate::table;
+use crate::store::{
+    Blob, CohortState, Commit, Head, StoreError, StoredSum, TableChange, timestamp,
+};
+use crate::{optimizer, table};
 
 /// A sum that the blob store denies having for this long is given up, as after a restore.
 const SUM_PATIENCE: Duration = Duration::from_secs(30);

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use covey_shared::evaluation::Scoring;
 use covey_shared::secagg::Step;
@@ -134,8 +134,10 @@ impl Coordinator {
                 }
                 let (mut workloads, now) = (self.workloads(), self.epoch.elapsed());
                 workloads.settle(|id| view.is_running(id));
-                let (latest, left) =
-                    self.statistics.as_ref().map_or((latest, None), |own| own.window());
+                let (latest, left) = self
+                    .statistics
+                    .as_ref()
+                    .map_or((latest, None), |own| own.window(SystemTime::now()));
                 for spec in workloads.advance(latest, now) {
                     let _ = specs.send(spec);
                 }

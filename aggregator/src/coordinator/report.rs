@@ -1,5 +1,7 @@
 //! Lets a client in to report, unless it has counted in the open window or spent its budget.
 
+use std::time::SystemTime;
+
 use covey_shared::wire::Reply;
 use covey_shared::{Code, Refusal, Ticket};
 
@@ -18,7 +20,7 @@ impl Coordinator {
         let task = &self.stored.task;
         let job = self.statistics.as_ref().ok_or_else(|| no_statistics(task))?;
         check_schema(task, application.schema)?;
-        let (open, _) = job.window();
+        let (open, _) = job.window(SystemTime::now());
         if self.stored.paused {
             return Ok(Reply::Closed { reason: "paused".into(), version: open });
         }

@@ -1,36 +1,12 @@
-//! Reads what `--data` names, a CSV file or a folder of IDX files, through the client's reader.
+//! Reads examples from a CSV file or from IDX files, through the client's reader.
 
 pub mod idx;
-pub mod score;
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use covey_engine::{Dataset, FitOptions, Graph, Port, Values};
 use covey_model::data::{Cell, Counts, Dialect, Image, Reader, check_csv_size};
 use covey_shared::data::Data;
 use covey_shared::task::Task;
-
-#[derive(clap::Args)]
-#[group(id = "source")]
-pub struct Args {
-    /// A CSV file, or a folder of IDX files, gzipped or not
-    #[arg(long, value_name = "PATH")]
-    pub data: PathBuf,
-    /// What separates the CSV file's cells [default: the task's, or found from the header]
-    #[arg(long, value_name = "CHAR", value_parser = parse_delimiter)]
-    delimiter: Option<char>,
-    /// The CSV file's decimal mark [default: the task's, or found from the numbers]
-    #[arg(long, value_name = "CHAR")]
-    decimal: Option<char>,
-    /// The CSV file's encoding, if it has no byte-order mark [default: the task's, or utf-8]
-    #[arg(long, value_name = "NAME")]
-    encoding: Option<String>,
-}
-
-fn parse_delimiter(text: &str) -> Result<char> {
-    Ok(if matches!(text, "tab" | "\\t") { '\t' } else { text.parse()? })
-}
 
 /// A task's terms for reading.
 #[derive(Clone)]
@@ -58,20 +34,6 @@ pub enum Source {
 pub enum Pool {
     Rows(Dataset),
     Images(idx::Examples),
-}
-
-impl Args {
-    /// Of a folder, this reads the given set.
-    pub fn open(&self, path: &Path, set: idx::Set) -> Result<Source> {
-        if path.is_dir() {
-            return idx::read_set(path, set).map(Source::Images);
-        }
-        let named = || path.display().to_string();
-        check_csv_size(path.metadata().with_context(named)?.len()).with_context(named)?;
-        let dialect = Dialect { delimiter: self.delimiter, decimal: self.decimal };
-        let bytes = std::fs::read(path).with_context(named)?;
-        Ok(Source::Csv { bytes, encoding: self.encoding.clone(), dialect })
-    }
 }
 
 impl Source {

@@ -10,8 +10,7 @@ use serde_json::json;
 
 use super::error::HttpError;
 use super::{App, Target};
-use crate::admin::replies::Summary;
-use crate::store::Page;
+use crate::store::{Page, Summary};
 
 pub async fn show(
     State(app): State<Arc<App>>,

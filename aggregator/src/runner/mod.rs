@@ -5,7 +5,6 @@ mod unmask;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
 use covey_shared::secagg::Step;
 use covey_shared::wire::{Outcome, Reply};
@@ -15,14 +14,12 @@ use tokio::time::timeout;
 
 pub use self::running::Running;
 pub use self::unmask::{Unmasking, Watcher};
-use crate::cluster::{Cluster, View};
+use crate::cluster::{COHORT_RETENTION, Cluster, View};
 use crate::hold::lock;
 use crate::rounds::unknown_cohort;
 use crate::store::{CohortState, StoreError, StoredTask};
 
-/// A concluded cohort stays in memory to answer retries, for this long and for this many more
-/// versions at most. After that its outcome is in the database.
-pub const COHORT_RETENTION: Duration = Duration::from_secs(60);
+/// A concluded cohort stays in memory for at most this many more versions.
 const KEPT_VERSIONS: u32 = 3;
 
 pub struct Runner {

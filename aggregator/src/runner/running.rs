@@ -18,9 +18,9 @@ use super::unmask::unmask;
 use crate::cluster::Cluster;
 use crate::hold::{hold, lock};
 use crate::metrics::METRICS;
-use crate::retry::{Superseded, in_time, persist};
+use crate::retry::{Superseded, persist};
 use crate::rounds::{Ended, Sealed};
-use crate::store::{CohortState, NodeId, StoreError, StoredTask};
+use crate::store::{CohortState, NodeId, StoreError, StoredTask, in_time};
 
 pub struct Running {
     id: CohortId,

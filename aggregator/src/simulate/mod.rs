@@ -3,6 +3,7 @@
 mod partition;
 mod population;
 mod rounds;
+mod score;
 mod session;
 mod timeline;
 

@@ -9,9 +9,10 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::partition::{self, Partition};
+use super::score::{Score, Scorer, highest};
+use crate::data_args::DataArgs;
 use crate::dataset::idx::Set;
-use crate::dataset::score::{Score, Scorer, highest};
-use crate::dataset::{self, Pool, Terms};
+use crate::dataset::{Pool, Terms};
 use crate::task_file::TaskFile;
 
 const USUAL_CLIENTS: usize = 100;
@@ -21,7 +22,7 @@ const USUAL_TEST_SHARE: f64 = 0.2;
 #[group(id = "population")]
 pub struct Args {
     #[command(flatten)]
-    source: dataset::Args,
+    source: DataArgs,
     /// The test set [default: the IDX folder's, or a share of the CSV file]
     #[arg(long, value_name = "PATH")]
     test_data: Option<PathBuf>,

@@ -19,10 +19,10 @@ use rand::seq::IteratorRandom;
 use serde::Serialize;
 
 use super::population::Population;
+use super::score::Score;
 use super::session::{Session, SessionSetup, has_diverged};
 use super::timeline::{Timeline, Turn};
-use crate::cli::Output;
-use crate::dataset::score::Score;
+use crate::output::Output;
 use crate::record::RoundRecord;
 use crate::store::Store;
 

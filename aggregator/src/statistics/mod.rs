@@ -70,9 +70,9 @@ impl StatisticsJob {
     }
 
     /// The open window, and how much is left of it. Windows are counted from 1970.
-    pub fn window(&self) -> (u32, Option<Duration>) {
+    pub fn window(&self, now: SystemTime) -> (u32, Option<Duration>) {
         let Some(Period(period)) = self.period else { return (0, None) };
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let window = (now.as_secs() / period.as_secs()) as u32;
         (window, Some((period * (window + 1)).saturating_sub(now)))
     }

@@ -12,7 +12,6 @@ use utoipa::ToSchema;
 
 use super::summary::Cell;
 use super::totals::{Seen, Totals};
-use crate::record::timestamp;
 
 /// What the clients of one window have reported so far.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -114,7 +113,7 @@ impl Results {
 }
 
 impl Totals {
-    pub fn results(&self, statistics: &Statistics, run: u32, window: u32) -> Results {
+    pub fn results(&self, statistics: &Statistics, run: u32, window: u32, now: &str) -> Results {
         let (query, mut start, mut fields) = (StatisticsQuery::of(statistics), 0, BTreeMap::new());
         for ((name, field), measure) in statistics.fields.iter().zip(&query.measures) {
             let size = measure.elements() * measure.cell_totals();
@@ -137,7 +136,7 @@ impl Totals {
             window,
             start: time(window),
             end: time(window + 1),
-            updated: timestamp(),
+            updated: now.into(),
             cohorts: self.cohorts,
             clients: self.clients,
             noise: (self.variance > 0.0).then(|| self.variance.sqrt()),

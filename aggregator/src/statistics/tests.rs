@@ -35,7 +35,7 @@ fn any_sum_gives_results_that_can_be_stored_and_read() {
         for _ in 0..100 {
             let stored = serde_json::to_string(&read().merge(&read())).unwrap();
             let totals: Totals = serde_json::from_str(&stored).unwrap();
-            let json = serde_json::to_string(&totals.results(statistics, 1, 0)).unwrap();
+            let json = serde_json::to_string(&totals.results(statistics, 1, 0, "")).unwrap();
             let Results { clients, fields, .. } = serde_json::from_str(&json).unwrap();
             assert_eq!(clients, 20);
             assert!(fields["x"].mean.is_none_or(|mean| (1.0..=1e15).contains(&mean)));

@@ -10,8 +10,7 @@ use object_store::ObjectStoreExt;
 use sha2::{Digest as _, Sha256};
 
 use super::damage::{Fault, loss};
-use super::{Connection, Store, StoreError, StoredSum, Transaction, damaged, from_json};
-use crate::retry::in_time;
+use super::{Connection, Store, StoreError, StoredSum, Transaction, damaged, from_json, in_time};
 
 /// An object that no row names for this long after it was written will never be named.
 pub const ORPHAN_AGE: Duration = Duration::from_secs(60 * 60);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,11 +13,10 @@ use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 
 use super::stamps::Generation;
-use super::{Store, StoreError, damaged};
-use crate::metrics::METRICS;
+use super::{METRICS, Store, StoreError, damaged};
 
 /// The object that holds the database's id, and the setting that does.
 pub(super) const OWNER: &str = "database-id";
@@ -31,7 +30,7 @@ const PROBE: &str = "write-test";
 pub(super) struct Pairing {
     database_id: OnceCell<String>,
     has_failed_write: AtomicBool,
-    pub generation: Mutex<Generation>,
+    pub generation: watch::Sender<Generation>,
     /// When another server must have seen this one's first stamp.
     pub noticed: OnceLock<Instant>,
 }

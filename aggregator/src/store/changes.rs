@@ -1,10 +1,8 @@
 //! The transactions by which an operator changes a task. Those that its host must act on raise its
 //! epoch, which also fences off a commit that the host is about to make.
 
-use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
-use covey_shared::weights::Shape;
-use covey_shared::{CohortId, Digest, weights};
+use covey_shared::{CohortId, Digest};
 
 use super::blobs::insert_blobs;
 use super::cohorts::fail_cohorts;
@@ -14,111 +12,9 @@ use super::runs::{Runs, end_run, insert_run, name_schema};
 use super::tasks::{adopt_settings, note_change};
 use super::versions::{Origin, insert_version};
 use super::{
-    Blob, Head, NewBlob, Store, StoreError, StoredSum, StoredTask, Transaction, damaged, from_json,
-    random_name, shape_of, shards, to_json, windows,
+    Blob, Fingerprint, Head, NewBlob, Notes, Proposal, Provenance, Store, StoreError, StoredSum,
+    StoredTask, Transaction, damaged, from_json, random_name, shards, to_json, windows,
 };
-use crate::admin::replies::Notes;
-use crate::task_file::{Fingerprint, TaskFile};
-use crate::warnings;
-
-/// Settings and a first model that have passed every check.
-pub struct Proposal {
-    pub task: Task,
-    pub graph: Blob,
-    pub shape: Shape,
-    pub weights: Blob,
-    pub scale: Scale,
-    pub test: Option<Blob>,
-    /// The manifest of its embedding tables, which have no rows yet.
-    pub tables: Option<Blob>,
-    pub provenance: Provenance,
-    pub warnings: Vec<String>,
-}
-
-/// The task file that a proposal comes from.
-pub enum Provenance {
-    /// An argument of `covey serve`.
-    Served(Fingerprint),
-    /// Through the API.
-    Sent(Fingerprint),
-    Other,
-}
-
-impl Proposal {
-    pub fn new(file: &TaskFile, provenance: Provenance) -> Self {
-        Self {
-            task: file.task.clone(),
-            graph: Blob::new(file.graph.to_bytes()),
-            shape: shape_of(&file.graph),
-            weights: Blob::new(weights::to_bytes(file.graph.initial_weights())),
-            scale: Scale::FIRST,
-            test: file.test.as_ref().map(|test| test.0.clone()),
-            provenance,
-            warnings: warnings::of_model(file),
-            tables: None,
-        }
-        .with_tables(file.graph.tables().iter().map(|table| table.dim))
-    }
-
-    /// Given the number of values in a row of each of the task's tables.
-    pub fn with_tables(self, dims: impl Iterator<Item = usize>) -> Self {
-        let (tables, capacity) = crate::table::start(&self.task, dims).unzip();
-        Self { tables, scale: self.scale.with_capacity(capacity), ..self }
-    }
-
-    pub fn manifest(&self) -> Option<Digest> {
-        self.tables.as_ref().map(|blob| blob.digest)
-    }
-
-    /// For a task with `[statistics]`, whose runs have an empty model.
-    pub fn without_model(task: &Task, provenance: Provenance) -> Self {
-        let (nothing, warnings) = (Blob::new(""), warnings::of_statistics(task));
-        let bare = Self::bare(task, Shape::NONE, nothing.clone(), Scale::FIRST);
-        Self { graph: nothing, provenance, warnings, ..bare }
-    }
-
-    /// Weights with no model around them, for work on aggregation alone.
-    pub fn bare(task: &Task, shape: Shape, weights: Blob, scale: Scale) -> Self {
-        let (task, graph, provenance) = (task.clone(), Blob::new("graph"), Provenance::Other);
-        Self {
-            task,
-            graph,
-            shape,
-            weights,
-            scale,
-            test: None,
-            tables: None,
-            provenance,
-            warnings: Vec::new(),
-        }
-    }
-
-    /// All that a task stores of it.
-    pub fn blobs(&self) -> Vec<Blob> {
-        self.start().1.into_iter().map(|new| new.blob).collect()
-    }
-
-    /// The first version of a run, and the blobs that the run needs.
-    fn start(&self) -> (Head, Vec<NewBlob>) {
-        let data = Blob::new(self.task.data.to_json());
-        let head = Head {
-            version: 0,
-            run: 1,
-            round: 0,
-            graph: self.graph.digest,
-            data: data.digest,
-            weights: self.weights.digest,
-            quantized: None,
-            optimizer: None,
-            tables: self.manifest(),
-            slots: None,
-            scale: self.scale,
-        };
-        let blobs =
-            [&self.graph, &data, &self.weights].into_iter().chain(&self.test).chain(&self.tables);
-        (head, blobs.cloned().map(NewBlob::from).collect())
-    }
-}
 
 /// What a change builds on. The change fails if the settings or the run have moved on since.
 pub struct Setup {

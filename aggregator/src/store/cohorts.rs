@@ -13,9 +13,9 @@ use super::tasks::adopt_settings;
 use super::versions::require_version;
 use super::{
     Blob, NewBlob, NodeId, Store, StoreError, StoredTask, Transaction, damaged, evaluations,
-    from_json, ledger, subjects, to_json, windows,
+    from_json, ledger, subjects, timestamp, to_json, windows,
 };
-use crate::record::{CohortStats, timestamp};
+use crate::record::CohortStats;
 use crate::rounds::{CohortSpec, EvaluationSpec, Member, Purpose};
 use crate::statistics::{self, StatisticsSpec};
 

@@ -6,8 +6,7 @@ use futures_util::TryStreamExt;
 use sqlx::AssertSqlSafe;
 
 use super::subjects::list;
-use super::{Page, Store, StoreError, Transaction, from_json, to_json};
-use crate::record::timestamp;
+use super::{Page, Store, StoreError, Transaction, from_json, timestamp, to_json};
 use crate::rounds::{EvaluationSpec, Member, Who};
 
 /// What a client has done in one version's evaluation, or in one window.

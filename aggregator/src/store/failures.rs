@@ -1,7 +1,9 @@
 //! The attempts at a round, and the cohorts, that added nothing to the model.
 
-use super::{Store, StoreError, StoredTask, Transaction, from_json, random_name, to_json};
-use crate::record::{CohortStats, Failure, timestamp};
+use super::{
+    Store, StoreError, StoredTask, Transaction, from_json, random_name, timestamp, to_json,
+};
+use crate::record::{CohortStats, Failure};
 
 const KEPT_FAILURES: i64 = 1000;
 

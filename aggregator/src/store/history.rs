@@ -7,8 +7,10 @@ use serde::de::DeserializeOwned;
 use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Row};
 
-use super::{Connection, Head, Store, StoreError, StoredTask, Transaction, from_json, to_json};
-use crate::admin::replies::{Notes, Round, Summary, TaskState, TestScore, Version};
+use super::{
+    Connection, Head, Notes, Round, Store, StoreError, StoredTask, Summary, TaskState, TestScore,
+    Transaction, Version, from_json, to_json,
+};
 
 /// Whether the version `v` can still be pulled.
 pub(super) const RETAINED: &str = "EXISTS (SELECT 1 FROM blobs b WHERE b.task = v.task AND b.digest = v.weights) \

@@ -15,12 +15,15 @@ mod evaluations;
 mod failures;
 mod history;
 mod ledger;
+mod metrics;
 mod nodes;
 mod open;
 mod orphans;
 mod pool;
 mod postgres;
+mod proposal;
 mod retention;
+mod rows;
 mod runs;
 mod shards;
 mod stamps;
@@ -35,30 +38,33 @@ mod windows;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use blobs::{Blob, NewBlob};
-pub use changes::{Proposal, Provenance, Setup};
+pub use changes::Setup;
 pub use cohorts::{CohortState, Ending, Placement, StoredSum, Sum};
 pub use copy::Copied;
 use covey_shared::{Code, Refusal};
 pub use evaluations::Participation;
 pub use history::Page;
+pub use metrics::METRICS;
 pub use nodes::{NodeId, NodeRow};
 use object_store::ObjectStore;
 pub use open::Location;
 use pool::{Connection, Pool, Transaction};
+pub use proposal::{Fingerprint, Proposal, Provenance, empty_tables};
 use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
+pub use retention::Unneeded;
+pub use rows::{Notes, Round, Served, Summary, TaskState, TestScore, Version};
 pub use runs::Chosen;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use shards::TableChange;
 pub use stamps::COMPARE_PERIOD;
-pub use tasks::{StoredTask, shape_of};
+pub use tasks::StoredTask;
 pub use versions::{Commit, Head};
-
-use crate::metrics::METRICS;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -110,6 +116,22 @@ impl From<StoreError> for Refusal {
             _ => "the aggregator's storage is failing; its log has the cause".into(),
         })
     }
+}
+
+/// A connection can lose a request without closing, as in a failover.
+pub async fn in_time<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
+        METRICS.unanswered_calls.inc();
+        Err(StoreError::Silent)
+    })
+}
+
+/// The time in RFC 3339.
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string()
 }
 
 fn damaged(cause: impl ToString) -> StoreError {

@@ -5,8 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::tasks::note_change;
-use super::{Pool, Store, StoreError, StoredTask, Transaction, random_name};
-use crate::record::timestamp;
+use super::{Pool, Store, StoreError, StoredTask, Transaction, random_name, timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct NodeId(pub(super) String);

@@ -12,8 +12,7 @@ use sqlx::{Executor, Row};
 
 use super::bucket::Bucket;
 use super::database::{Database, FORMAT, SQLITE_FILE, migrate};
-use super::{Store, StoreError};
-use crate::record::timestamp;
+use super::{Store, StoreError, timestamp};
 
 const CONNECTIONS: u32 = 8;
 /// The file that says that a folder's data lives on in a cluster.

@@ -10,8 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectMeta, ObjectStoreExt};
 
 use super::blobs::{ORPHAN_AGE, named_objects};
-use super::{Store, StoreError};
-use crate::metrics::METRICS;
+use super::{METRICS, Store, StoreError};
 
 const DELETES_AT_ONCE: usize = 16;
 

@@ -1,8 +1,8 @@
 //! Which of a task's blobs and cohorts are still of use, and the removal of the others. A version's
 //! row always stays; it is retained while its weights and any manifest have rows in `blobs`.
 
-use std::collections::HashSet;
-use std::time::{Duration, SystemTime};
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant, SystemTime};
 
 use covey_shared::task::{Mode, Task};
 use sqlx::any::AnyArguments;
@@ -73,15 +73,44 @@ pub(super) async fn mark_blobs(
     Ok(())
 }
 
+/// Since when each of a task's blobs has been unneeded, by digest.
+#[derive(Default)]
+pub struct Unneeded(HashMap<String, Instant>);
+
+impl Unneeded {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Deletes the blobs that have been unneeded for the grace period, in which a download or a
+    /// backup that has heard of them can still read them.
+    pub async fn prune(
+        &mut self,
+        store: &Store,
+        task: &StoredTask,
+        grace: Duration,
+        now: Instant,
+    ) -> Result<usize, StoreError> {
+        let digests = store.unneeded_blobs(task).await?.into_iter();
+        let since = |digest| (self.0.remove_entry(&digest)).unwrap_or((digest, now));
+        self.0 = digests.map(since).collect();
+        let due = self.0.iter().filter(|&(_, &since)| now - since >= grace);
+        store.prune(task, &due.map(|(digest, _)| digest.clone()).collect::<HashSet<_>>()).await
+    }
+}
+
 impl Store {
     /// The digests of the task's blobs that nothing needs now.
-    pub async fn unneeded_blobs(&self, task: &StoredTask) -> Result<Vec<String>, StoreError> {
+    pub(super) async fn unneeded_blobs(
+        &self,
+        task: &StoredTask,
+    ) -> Result<Vec<String>, StoreError> {
         unneeded(&mut self.database.acquire().await?, task).await
     }
 
     /// Deletes those of the blobs that are still unneeded once the task is locked, which orders it
     /// with every commit and publication. Returns how many.
-    pub async fn prune(
+    pub(super) async fn prune(
         &self,
         task: &StoredTask,
         digests: &HashSet<String>,

@@ -8,9 +8,9 @@ use sqlx::AssertSqlSafe;
 
 use super::history::{RETAINED, is_retained};
 use super::{
-    Connection, Head, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json,
+    Connection, Head, Served, Store, StoreError, StoredTask, Transaction, damaged, from_json,
+    to_json,
 };
-use crate::admin::replies::Served;
 use crate::statistics::need_model;
 
 /// Stands for the schema of a run of format 1 that no page is to be held to.

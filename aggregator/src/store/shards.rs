@@ -7,8 +7,7 @@ use super::blobs::insert_blobs;
 use super::changes::void_round;
 use super::history::set_notes;
 use super::versions::{Origin, insert_version};
-use super::{Blob, Head, NewBlob, Setup, Store, StoreError, Transaction};
-use crate::admin::replies::Notes;
+use super::{Blob, Head, NewBlob, Notes, Setup, Store, StoreError, Transaction};
 
 /// How a version's tables differ from those of the version before.
 pub struct TableChange {

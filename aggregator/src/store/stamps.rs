@@ -18,10 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blobs::named_objects;
 use super::orphans::is_sum;
-use super::{Connection, Store, StoreError, from_json, random_name, to_json};
-use crate::hold::lock;
-use crate::metrics::METRICS;
-use crate::record::timestamp;
+use super::{Connection, METRICS, Store, StoreError, from_json, random_name, timestamp, to_json};
 
 /// The setting that holds the [`Generation`].
 pub(super) const GENERATION: &str = "generation";
@@ -99,7 +96,7 @@ struct Comparison {
 impl Store {
     /// As this process last read it.
     pub(super) fn generation(&self) -> Generation {
-        lock(&self.pairing.generation).clone()
+        self.pairing.generation.borrow().clone()
     }
 
     /// What an operator should hear if the two stores have been found to differ.
@@ -177,8 +174,8 @@ impl Store {
     }
 
     fn adopt_generation(&self, generation: &Generation) {
-        let before = std::mem::replace(&mut *lock(&self.pairing.generation), generation.clone());
-        METRICS.store_mismatch.set(generation.mismatch.is_some().into());
+        let before = self.pairing.generation.send_replace(generation.clone());
+        METRICS.mismatch.set(generation.mismatch.is_some().into());
         if let Some(warning) = generation.warning().filter(|_| before.prefix != generation.prefix) {
             tracing::warn!("{warning}");
         }
@@ -283,8 +280,7 @@ impl Store {
     /// If the two stores differed, it sweeps, and gives how many objects that deleted.
     pub async fn reclaim(&self, now: SystemTime) -> Result<Option<usize>, StoreError> {
         // The operator has heard the warning.
-        let known = self.read_generation().await?;
-        *lock(&self.pairing.generation) = known;
+        self.pairing.generation.send_replace(self.read_generation().await?);
         let mut generation = self.current_generation().await?;
         if generation.mismatch.take().is_none() {
             return Ok(None);

@@ -6,8 +6,7 @@ use std::time::Duration;
 use covey_shared::{CohortId, Digest};
 use sqlx::AssertSqlSafe;
 
-use super::{Store, StoreError, Transaction, damaged};
-use crate::record::timestamp;
+use super::{Store, StoreError, Transaction, damaged, timestamp};
 
 #[derive(Default)]
 pub struct SubjectRecord {

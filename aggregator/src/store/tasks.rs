@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use covey_engine::Graph;
 use covey_shared::privacy::DpGuarantee;
 use covey_shared::task::{Calibration, Task};
-use covey_shared::weights::{Shape, Tensor};
+use covey_shared::weights::Shape;
 
 use super::{Blob, NodeId, Store, StoreError, Transaction, from_json, random_name};
 
@@ -29,15 +28,6 @@ impl StoredTask {
     pub fn name(&self) -> &str {
         &self.task.name
     }
-}
-
-pub fn shape_of(graph: &Graph) -> Shape {
-    let tensors = graph.parameters().iter();
-    Shape(
-        tensors
-            .map(|each| Tensor { range: each.range.clone(), statistic: each.statistic })
-            .collect(),
-    )
 }
 
 /// Has every node read the tasks again. It belongs in each transaction that adds or deletes a task,

@@ -14,9 +14,9 @@ use super::retention::mark_blobs;
 use super::tasks::adopt_settings;
 use super::{
     Blob, NewBlob, Store, StoreError, StoredTask, TableChange, Transaction, damaged, from_json,
-    to_json,
+    timestamp, to_json,
 };
-use crate::record::{RoundRecord, timestamp};
+use crate::record::RoundRecord;
 
 /// A committed version, and what is expected of the updates to it.
 #[derive(Clone, Copy, Debug)]

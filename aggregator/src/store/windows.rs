@@ -6,7 +6,9 @@ use covey_shared::task::Statistics;
 use futures_util::TryStreamExt;
 
 use super::failures::insert_failure;
-use super::{Page, Store, StoreError, StoredTask, Transaction, damaged, from_json, to_json};
+use super::{
+    Page, Store, StoreError, StoredTask, Transaction, damaged, from_json, timestamp, to_json,
+};
 use crate::statistics::{Results, StatisticsSpec, Totals};
 
 /// Forgets who reported before the last two earlier windows that have totals. Their numbers say
@@ -52,8 +54,10 @@ pub(super) async fn add(
         Some(before) => &from_json::<Totals>(&before)?.merge(totals),
         None => totals,
     };
+    let results =
+        |settings: &Statistics| to_json(&totals.results(settings, run, window, &timestamp()));
     // The operator's most frequent strings may all be too rare for clients.
-    let public = || to_json(&totals.results(&statistics.for_clients(), run, window));
+    let public = || results(&statistics.for_clients());
     let insert = "INSERT INTO windows (task, run, number, clients, totals, results, public_results) \
                   VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (task, run, number) \
                   DO UPDATE SET clients = $4, totals = $5, results = $6, public_results = $7";
@@ -63,7 +67,7 @@ pub(super) async fn add(
         .bind(i64::from(window))
         .bind(totals.clients as i64)
         .bind(to_json(totals))
-        .bind(to_json(&totals.results(statistics, run, window)))
+        .bind(results(statistics))
         .bind((statistics.strings().capacity > 0).then(public))
         .execute(&mut **transaction)
         .await?;

@@ -12,27 +12,14 @@ use std::collections::{BTreeMap, HashSet};
 
 use bytes::Bytes;
 use covey_shared::Digest;
-use covey_shared::encoding::{Aggregate, Capacity};
-use covey_shared::table::{Manifest, Table};
-use covey_shared::task::{RowOptimizer, Task};
+use covey_shared::encoding::Aggregate;
+use covey_shared::table::Manifest;
+use covey_shared::task::RowOptimizer;
 use serde::{Deserialize, Serialize};
 
 pub use self::rewrite::Edit;
 use crate::record::TableRecord;
 use crate::store::{Blob, Head, Store, StoreError, StoredTask, TableChange};
-
-/// What a run's tables start as: no rows, and a guess at the capacity that a cohort needs.
-pub fn start(task: &Task, dims: impl Iterator<Item = usize>) -> Option<(Blob, Capacity)> {
-    let tables: Vec<_> = task.tables.iter().zip(dims).collect();
-    let manifest = Manifest(Vec::from_iter(tables.iter().map(|&((name, settings), dim)| Table {
-        dim,
-        initializer: settings.initializer(name, dim),
-        shards: Vec::new(),
-    })));
-    let guesses = tables.iter().map(|&((_, settings), dim)| (dim, settings.rows_per_client));
-    let capacity = Capacity::guess(guesses, task.round.largest_cohort());
-    (!tables.is_empty()).then(|| (Blob::new(manifest.to_bytes()), capacity))
-}
 
 /// Moves the rows of the latest version by a round's mean update. The inner error fails the round.
 pub async fn step(

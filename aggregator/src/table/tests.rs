@@ -1,14 +1,14 @@
 //! The optimizers against PyTorch, through shards in a real store, and the readers of files.
 
 use covey_shared::encoding::Scale;
+use covey_shared::task::Task;
 use covey_shared::weights::Shape;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::file::{self, Format, Reading};
 use super::*;
-use crate::admin::replies::Notes;
-use crate::store::{Location, Proposal};
+use crate::store::{Location, Notes, Proposal};
 
 /// From tests/tables/reference.py.
 #[derive(Deserialize)]

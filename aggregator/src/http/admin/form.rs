@@ -12,11 +12,11 @@ use utoipa::openapi::{
 use utoipa::{PartialSchema, ToSchema};
 
 use super::extract::{JsonBody, parse_json, read_body};
-use crate::admin::replies::Notes;
-use crate::admin::test_set::{self, CSV, IMAGES, LABELS, TestSet};
-use crate::admin::{ModelFiles, Submission, compute};
+use crate::admin::test_set::{CSV, IMAGES, LABELS, TestSet};
+use crate::admin::{ModelFiles, Submission, compute, test_set};
 use crate::http::App;
 use crate::http::error::HttpError;
+use crate::store::Notes;
 use crate::task_file::MAX_TASK_BYTES;
 
 /// Room for the largest model with the largest test set.

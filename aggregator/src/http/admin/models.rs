@@ -15,12 +15,12 @@ use utoipa::{IntoParams, ToSchema};
 use super::Reply;
 use super::extract::{Choice, JsonBody, Name, Paging, Params};
 use super::form::PushForm;
-use crate::admin::replies::{Notes, Summary, VERSION_HEADER, Version, VersionList};
+use crate::admin::replies::{VERSION_HEADER, VersionList};
 use crate::admin::{self, compute, refusal};
 use crate::export::Format;
 use crate::http::App;
 use crate::http::error::HttpError;
-use crate::store::{Page, Setup, Store, StoreError};
+use crate::store::{Notes, Page, Setup, Store, StoreError, Summary, Version};
 
 /// List versions
 #[utoipa::path(

@@ -18,14 +18,14 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Reply;
 use super::extract::{Choice, JsonBody, Name, Params, read_body};
-use crate::admin::replies::{Notes, VERSION_HEADER};
+use crate::admin::replies::VERSION_HEADER;
 use crate::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
 use crate::admin::{compute, refusal};
 use crate::http::App;
 use crate::http::error::HttpError;
-use crate::store::{Head, Setup, Store};
-use crate::table::file::{self, Format, MAX_FILE_BYTES, word_key};
-use crate::table::{Edit, Tables};
+use crate::store::{Head, Notes, Setup, Store};
+use crate::table::file::{Format, MAX_FILE_BYTES, word_key};
+use crate::table::{Edit, Tables, file};
 
 /// Each failed attempt means that a round committed meanwhile.
 const IMPORT_ATTEMPTS: u32 = 5;

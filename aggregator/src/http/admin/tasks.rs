@@ -9,10 +9,11 @@ use axum::http::StatusCode;
 use super::Reply;
 use super::extract::{Name, Params};
 use super::form::TaskForm;
-use crate::admin::replies::{Changed, Summary};
+use crate::admin::replies::Changed;
 use crate::admin::{self, Weakening, refusal};
 use crate::http::App;
 use crate::http::error::HttpError;
+use crate::store::Summary;
 
 /// Has every node act on a change, and says how the task stands.
 async fn announce(

@@ -5,9 +5,8 @@ use std::time::{Instant, SystemTime};
 use covey_shared::task::Mode;
 
 use super::*;
-use crate::collector::Unneeded;
-use crate::store::CohortState;
 use crate::store::blobs::ORPHAN_AGE;
+use crate::store::{CohortState, Unneeded};
 
 const GRACE: Duration = Duration::from_secs(60);
 
