@@ -10,13 +10,13 @@ export default defineConfig(
       "target",
       "sdk-wasm/js/wasm",
       "tests/packaging/types",
-      "aggregator/dashboard/openapi.d.ts",
+      "aggregator/server/dashboard/openapi.d.ts",
     ],
   },
   js.configs.recommended,
   { files: ["**/*.{js,mjs}"], languageOptions: { globals: globals.node } },
   // Tests hand functions to the browser.
-  { files: ["tests/**", "aggregator/{starter,dashboard}/**"], languageOptions: { globals: globals.browser } },
+  { files: ["tests/**", "aggregator/{starter,server/dashboard}/**"], languageOptions: { globals: globals.browser } },
   {
     files: ["**/*.ts"],
     extends: [typescript.configs.recommendedTypeChecked],

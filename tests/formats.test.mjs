@@ -18,7 +18,7 @@ function asOf(expected, actual) {
 }
 
 // A new migration fails here until its fixture is made.
-for (const format of readdirSync(join(root, "aggregator/migrations")).map((name) => parseInt(name))) {
+for (const format of readdirSync(join(root, "aggregator/store/migrations")).map((name) => parseInt(name))) {
   for (const isMoved of [false, true]) {
     test(`a data folder of format ${format} is whole ${isMoved ? "in a cluster" : "in place"}`, async (t) => {
       const site = await newSite(t);

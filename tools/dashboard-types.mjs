@@ -21,7 +21,7 @@ export async function describedTypes() {
 }
 
 export async function writeDashboardTypes() {
-  writeFileSync(join(root, "aggregator", "dashboard", "openapi.d.ts"), await describedTypes());
+  writeFileSync(join(root, "aggregator/server/dashboard/openapi.d.ts"), await describedTypes());
 }
 
 await main(import.meta.url, writeDashboardTypes);

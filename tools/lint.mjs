@@ -24,7 +24,7 @@ function lintRust() {
 function lintJavaScript() {
   runPackage("prettier", ["--check", "**/*.{js,jsx,mjs,ts,css,html}"]);
   runPackage("eslint", ["--max-warnings", "0", "."]);
-  for (const project of ["tools", "web-demo", "examples", "aggregator/dashboard"])
+  for (const project of ["tools", "web-demo", "examples", "aggregator/server/dashboard"])
     runPackage("tsc", ["-p", project]);
 }
 

@@ -3,9 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use covey_sdk::data::{Dialect, check_csv_size};
-
-use crate::dataset::{Source, idx};
+use covey_model::data::{Dialect, check_csv_size};
+use covey_server::dataset::{Source, idx};
 
 #[derive(clap::Args)]
 #[group(id = "source")]

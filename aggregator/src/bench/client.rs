@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use bytes::Bytes;
+use covey_rounds::Kernels;
+use covey_server::lock;
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::{Advertised, Policy};
 use covey_shared::secagg::{Roster, Sizing, Step, Terms};
@@ -20,8 +22,6 @@ use tokio::sync::{Barrier, Notify, Semaphore};
 
 use super::table::{self, RowTotals};
 use super::{TASK, accumulate, fingerprint};
-use crate::hold::lock;
-use crate::kernels::Kernels;
 
 /// Up to this much in all, a cohort's uploads are made first and then sent at the same moment. Past
 /// it, this much is under way at a time.

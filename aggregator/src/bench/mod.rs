@@ -10,11 +10,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use covey_server::{lock, reserve_connections};
 use covey_shared::encoding::{MAX_PARAMETERS, Scale};
 use covey_shared::secagg::{Fraction, MIN_CLIENTS};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
 use covey_shared::{CohortId, Digest, ENCODING_REVISION};
+use covey_store::{Blob, Proposal};
 use indicatif::{DecimalBytes, HumanCount};
 use reqwest::Url;
 use serde::Serialize;
@@ -23,10 +25,7 @@ use tokio::task::JoinSet;
 use self::client::BenchClients;
 use self::server::{Costs, Process};
 use self::table::RowTotals;
-use crate::hold::lock;
 use crate::output::Output;
-use crate::server::reserve_connections;
-use crate::store::{Blob, Proposal};
 
 const TASK: &str = "bench";
 const BETWEEN_PROBES: Duration = Duration::from_millis(10);

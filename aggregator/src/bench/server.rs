@@ -7,7 +7,10 @@ use std::process::{Child, ChildStdout, Command};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use covey_rounds::Kernels;
+use covey_server::{Limits, Server, Unmasking, lock, memory};
 use covey_shared::task::Task;
+use covey_store::{Location, Store};
 use cpu_time::{ProcessTime, ThreadTime};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
@@ -15,14 +18,7 @@ use tokio::net::TcpListener;
 
 use super::table::RowTotals;
 use super::{accumulate, fingerprint, proposal};
-use crate::hold::lock;
-use crate::http::Limits;
-use crate::kernels::Kernels;
-use crate::metrics::memory;
 use crate::output::Output;
-use crate::runner::Unmasking;
-use crate::server::Server;
-use crate::store::{Location, Store};
 
 #[derive(clap::Args)]
 pub struct Args {

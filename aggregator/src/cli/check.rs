@@ -3,19 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use covey_server::access::TokenArgs;
+use covey_server::task_file::{Definition, TaskFile, shape_of};
 use covey_shared::encoding::Scale;
 use covey_shared::table::short_name;
 use covey_shared::task::{Calibration, Task};
 use covey_shared::{CohortId, ENCODING_REVISION};
+use covey_store::empty_tables;
 use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
-use crate::access::TokenArgs;
 use crate::output::Output;
-use crate::store::empty_tables;
-use crate::task_file::{Definition, TaskFile, shape_of};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -112,7 +112,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         local: local.map(|each| Tensor { name: &each.name, shape: &each.shape }).collect(),
         frozen: frozen.iter().map(|(name, shape)| Tensor { name, shape }).collect(),
         tables: tables.collect(),
-        warnings: crate::warnings::of_model(file),
+        warnings: covey_server::warnings::of_model(file),
         cohorts: task.round.clients.div_ceil(sizing.clients()),
         clients: sizing.clients(),
         neighbours: sizing.neighbours(),

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use covey_store::{Copied, Location, Store};
 
 use crate::output::Output;
-use crate::store::{Copied, Location, Store};
 
 /// The most lost blobs that an error names. `--json` has them all.
 const MOST_NAMED: usize = 20;

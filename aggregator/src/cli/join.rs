@@ -10,6 +10,9 @@ use covey_sdk::{
     AbortHandle, CALLBACK, Client, ClientOptions, DeviceState, Error, Evaluation, Progress,
     TokenSource, TrainOptions, Wanted, is_local,
 };
+use covey_server::access::read_text;
+use covey_server::dataset::Terms;
+use covey_server::dataset::idx::Set;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use jsonwebtoken::dangerous::insecure_decode_claims;
@@ -17,10 +20,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::fixed_token;
-use crate::access::read_text;
 use crate::data_args::DataArgs;
-use crate::dataset::Terms;
-use crate::dataset::idx::Set;
 use crate::output::Output;
 
 #[derive(clap::Args)]

@@ -140,7 +140,7 @@ async fn run(
         Command::Model(args) => model::run(args, output).await,
         Command::Table(args) => table::run(args, output).await,
         Command::Openapi => {
-            let description = serde_json::to_value(crate::http::admin_description())?;
+            let description = serde_json::to_value(covey_server::admin_description())?;
             output.print(&description, || format!("{description:#}"))
         }
         Command::Backup(args) => copy::backup(args, output).await,

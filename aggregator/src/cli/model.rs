@@ -5,6 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
+use covey_server::admin::ModelFiles;
+use covey_server::admin::replies::{VERSION_HEADER, VersionList};
+use covey_server::export::Format;
+use covey_server::task_file::{MAX_MODEL_BYTES, read_limited, read_model};
+use covey_store::{Notes, Summary, Version};
 use reqwest::multipart::Form;
 use reqwest::{Method, Response};
 use serde::Serialize;
@@ -12,12 +17,7 @@ use serde_json::json;
 
 use super::remote::{Remote, cell, loss_cell, percent_cell, table, with_model};
 use super::task_text;
-use crate::admin::ModelFiles;
-use crate::admin::replies::{VERSION_HEADER, VersionList};
-use crate::export::Format;
 use crate::output::Output;
-use crate::store::{Notes, Summary, Version};
-use crate::task_file::{MAX_MODEL_BYTES, read_limited, read_model};
 
 #[derive(clap::Args)]
 pub struct Args {

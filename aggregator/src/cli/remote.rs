@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use covey_sdk::Transport;
+use covey_server::admin::ModelFiles;
+use covey_server::admin::replies::Refused;
 use reqwest::multipart::{Form, Part};
 use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::TOKEN_VARIABLE;
-use crate::admin::ModelFiles;
-use crate::admin::replies::Refused;
 
 /// Enough to send the largest model over a slow line.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);

@@ -8,7 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::http::HeaderValue;
+use covey_rounds::Kernels;
+use covey_server::access::tls::TlsArgs;
+use covey_server::access::{ClientTokens, TokenArgs};
+use covey_server::admin::{ServedFile, Weakening};
+use covey_server::{
+    Access, Clients, Collector, Limits, Membership, Server, monitor, parse_network,
+};
 use covey_shared::Digest;
+use covey_store::{Location, Proposal, Store};
 use ipnet::IpNet;
 use reqwest::{Certificate, Url};
 use tokio::net::{TcpListener, lookup_host};
@@ -16,16 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::TOKEN_VARIABLE;
 use super::stop::Signals;
-use crate::access::tls::TlsArgs;
-use crate::access::{ClientTokens, TokenArgs};
-use crate::admin::{ServedFile, Weakening};
-use crate::cluster::Membership;
-use crate::collector::Collector;
-use crate::http::{Access, Clients, Limits, monitor, parse_network};
-use crate::kernels::Kernels;
 use crate::output::Output;
-use crate::server::Server;
-use crate::store::{Location, Proposal, Store};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -128,7 +127,7 @@ pub async fn run(args: Args, authorities: Option<Vec<Certificate>>, output: Outp
     for proposal in proposals {
         let Proposal { task, warnings, .. } = &proposal;
         warnings.iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
-        crate::admin::register(&store, &proposal, args.weakening).await?;
+        covey_server::admin::register(&store, &proposal, args.weakening).await?;
     }
     let admin_token = admin_token(&store, folder, is_local).await?;
     let access =

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use covey_rounds::statistics::{Results, StatisticsJob, Summary, no_statistics};
+use covey_server::admin::replies::WindowList;
+use covey_server::warnings;
 use covey_shared::CohortId;
 use covey_shared::statistics::{Kind, StatisticsQuery};
 use covey_shared::task::{Calibration, Operator, Statistics, Task};
@@ -15,10 +18,7 @@ use super::digits::{ALL_DIGITS, DIGITS, answer};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Remote, cell, printable, table, word};
-use crate::admin::replies::WindowList;
 use crate::output::Output;
-use crate::statistics::{Results, StatisticsJob, Summary, no_statistics};
-use crate::warnings;
 
 /// More elements of an array, or bins of a histogram, are left to the JSON.
 const SHOWN_ELEMENTS: usize = 20;

@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
+use covey_server::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
+use covey_server::table_file::{Format, MAX_FILE_BYTES};
+use covey_server::task_file::read_limited;
 use indicatif::DecimalBytes;
 use reqwest::Method;
 use serde_json::json;
 
 use super::model::{Choice, save};
 use super::remote::{self, Remote, printable, word};
-use crate::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
 use crate::output::Output;
-use crate::table::file::{Format, MAX_FILE_BYTES};
-use crate::task_file::read_limited;
 
 #[derive(clap::Args)]
 pub struct Args {

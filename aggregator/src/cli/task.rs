@@ -6,18 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
+use covey_server::admin::Weakening;
+use covey_server::admin::replies::{Changed, EvaluationList, PAGE, TaskList, TaskStatus};
+use covey_server::admin::test_set::TestSet;
+use covey_server::task_file::{read_model_files, read_task};
+use covey_store::Summary;
 use reqwest::Method;
 use reqwest::multipart::{Form, Part};
 use serde_json::{Map, Value, json};
 
 use super::remote::{Remote, printable, with_model};
 use super::{statistics, task_text};
-use crate::admin::Weakening;
-use crate::admin::replies::{Changed, EvaluationList, PAGE, TaskList, TaskStatus};
-use crate::admin::test_set::TestSet;
 use crate::output::Output;
-use crate::store::Summary;
-use crate::task_file::{read_model_files, read_task};
 
 /// How long `covey task show` waits for the task's blobs to be read.
 const VERIFY_LIMIT: Duration = Duration::from_secs(20);

@@ -1,12 +1,12 @@
 //! How `covey task` shows tasks to a person.
 
+use covey_rounds::record::ClientCounts;
+use covey_server::admin::replies::{StorageFaults, TaskStatus};
 use covey_shared::encoding::Precision;
 use covey_shared::evaluation::Metrics;
+use covey_store::{Round, Served, Summary};
 
 use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
-use crate::admin::replies::{StorageFaults, TaskStatus};
-use crate::record::ClientCounts;
-use crate::store::{Round, Served, Summary};
 
 /// The text form shows this many of the latest rounds and failures.
 pub const SHOWN: u32 = 20;

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use covey_server::access::{ALL_TASKS, check_secret, read_text};
 use jsonwebtoken::{EncodingKey, Header, get_current_timestamp};
 use serde_json::json;
 
-use crate::access::{ALL_TASKS, check_secret, read_text};
 use crate::output::Output;
 
 #[derive(clap::Args)]

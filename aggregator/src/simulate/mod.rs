@@ -13,8 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use covey_server::task_file::TaskFile;
+use covey_server::{Server, reserve_connections};
 use covey_shared::secagg::Fraction;
 use covey_shared::task::{Mode, Task};
+use covey_store::{Location, Store};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tokio::net::TcpListener;
@@ -22,9 +25,6 @@ use tokio::net::TcpListener;
 use self::population::Population;
 use self::rounds::Simulation;
 use self::timeline::Pace;
-use crate::server::{Server, reserve_connections};
-use crate::store::{Location, Store};
-use crate::task_file::TaskFile;
 
 /// Simulated clients share a few cores and always answer in the end, so nothing should time out.
 const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -80,7 +80,7 @@ pub async fn run(args: Args) -> Result<()> {
 
     let folder = tempfile::tempdir()?;
     let store = Store::open(&Location::folder(folder.path())).await?;
-    crate::admin::register(&store, &file.served(), Default::default()).await?;
+    covey_server::admin::register(&store, &file.served(), Default::default()).await?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
     let server = Server::alone(&store).await?.run(listener);

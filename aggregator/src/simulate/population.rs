@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use covey_engine::{Dataset, FitOptions, Labels, Values};
 use covey_sdk::{Client, DeviceState, SharedModel};
+use covey_server::dataset::idx::Set;
+use covey_server::dataset::{Pool, Terms};
+use covey_server::task_file::TaskFile;
 use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::partition::{self, Partition};
 use super::score::{Score, Scorer, highest};
 use crate::data_args::DataArgs;
-use crate::dataset::idx::Set;
-use crate::dataset::{Pool, Terms};
-use crate::task_file::TaskFile;
 
 const USUAL_CLIENTS: usize = 100;
 const USUAL_TEST_SHARE: f64 = 0.2;

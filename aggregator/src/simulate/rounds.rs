@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use covey_engine::Backend;
+use covey_rounds::record::RoundRecord;
 use covey_sdk::{Client, ClientOptions};
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use covey_shared::task::Task;
+use covey_store::Store;
 use futures_util::future::try_join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -23,8 +25,6 @@ use super::score::Score;
 use super::session::{Session, SessionSetup, has_diverged};
 use super::timeline::{Timeline, Turn};
 use crate::output::Output;
-use crate::record::RoundRecord;
-use crate::store::Store;
 
 const ATTEMPTS: u32 = 5;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use covey_rounds::optimizer::StepError;
 use covey_sdk::{AbortHandle, Client, Progress, TrainOptions};
 use covey_shared::encoding::{Outliers, Overflow, Stall};
 use tokio::sync::oneshot;
@@ -10,7 +11,6 @@ use tokio::task::JoinHandle;
 
 use super::PATIENCE;
 use super::population::Population;
-use crate::optimizer::StepError;
 
 /// From a client's place in its open cohort and the size of its cohort, whether it leaves before
 /// the upload.

@@ -1,7 +1,7 @@
 //! What comes from files: tasks, examples and models.
 
 #[allow(dead_code, reason = "only its parser is fuzzed")]
-#[path = "../../../aggregator/src/dataset/idx.rs"]
+#[path = "../../../aggregator/server/src/dataset/idx.rs"]
 mod idx;
 
 use std::sync::LazyLock;

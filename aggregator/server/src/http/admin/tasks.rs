@@ -1,0 +1,133 @@
+//! The routes that make, change and delete tasks.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use covey_store::Summary;
+
+use super::Reply;
+use super::extract::{Name, Params};
+use super::form::TaskForm;
+use crate::admin::replies::Changed;
+use crate::admin::{self, Weakening, refusal};
+use crate::http::App;
+use crate::http::error::HttpError;
+
+/// Has every node act on a change, and says how the task stands.
+async fn announce(
+    app: &App,
+    task: &str,
+    action: &str,
+    warnings: Vec<String>,
+) -> Result<Changed, HttpError> {
+    tracing::info!(task, "{action}");
+    app.node.announce().await;
+    let (summary, _, next) = app.node.store().summary(task).await.map_err(refusal)?;
+    Ok(Changed { summary, pending: next.is_some(), warnings })
+}
+
+/// Create a task
+///
+/// It needs the part `task`, and `model` unless it has `[statistics]`. It makes the checks of `covey check`.
+#[utoipa::path(
+    post, path = "/v1/admin/tasks",
+    operation_id = "create_task",
+    request_body(content = TaskForm, content_type = "multipart/form-data"),
+    responses((status = 201, description = "Created", body = Changed))
+)]
+pub async fn create(
+    State(app): State<Arc<App>>,
+    TaskForm(submission): TaskForm,
+) -> Result<(StatusCode, Json<Changed>), HttpError> {
+    let created = admin::create(app.node.store(), submission).await?;
+    let changed = announce(&app, &created.task.name, "created", created.warnings).await?;
+    Ok((StatusCode::CREATED, Json(changed)))
+}
+
+/// Change a task's settings
+///
+/// They take effect between rounds. JSON is a merge patch of the task file's keys, in which null
+/// brings back a default. Another model needs a restart, and so does a `[data]` of another meaning.
+#[utoipa::path(
+    patch, path = "/v1/admin/tasks/{task}", params(Name, Weakening),
+    operation_id = "update_task",
+    request_body(content((Object = "application/json"), (TaskForm = "multipart/form-data"))),
+    responses((status = 200, description = "Changed", body = Changed))
+)]
+pub async fn update(
+    State(app): State<Arc<App>>,
+    name: Name,
+    Params(weakening): Params<Weakening>,
+    TaskForm(submission): TaskForm,
+) -> Reply<Changed> {
+    let setup = name.setup(app.node.store()).await?;
+    let warnings = admin::update(app.node.store(), &setup, submission, weakening).await?;
+    Ok(Json(announce(&app, setup.name(), "updated", warnings).await?))
+}
+
+/// Begin a new run
+///
+/// It starts from the model that is sent, or else from the one that the last run began with. Open
+/// cohorts fail. Earlier records and versions stay, and pages keep the version that they get until
+/// the new run has one that is trained or published for their schema.
+#[utoipa::path(
+    post, path = "/v1/admin/tasks/{task}/restart", params(Name, Weakening),
+    operation_id = "restart_task",
+    request_body(content((Option<Object> = "application/json"), (Option<TaskForm> = "multipart/form-data"))),
+    responses((status = 200, description = "Restarted", body = Changed))
+)]
+pub async fn restart(
+    State(app): State<Arc<App>>,
+    name: Name,
+    Params(weakening): Params<Weakening>,
+    TaskForm(submission): TaskForm,
+) -> Reply<Changed> {
+    let setup = name.setup(app.node.store()).await?;
+    let warnings = admin::restart(app.node.store(), &setup, submission, weakening).await?;
+    Ok(Json(announce(&app, setup.name(), "restarted", warnings).await?))
+}
+
+/// Pause a task
+///
+/// It admits no clients. Cohorts that have sealed still finish, and their round commits.
+#[utoipa::path(
+    post, path = "/v1/admin/tasks/{task}/pause", params(Name),
+    operation_id = "pause_task",
+    responses((status = 200, description = "Paused", body = Summary))
+)]
+pub async fn pause(State(app): State<Arc<App>>, name: Name) -> Reply<Summary> {
+    set_paused(&app, &name, true).await
+}
+
+/// Resume a task
+#[utoipa::path(
+    post, path = "/v1/admin/tasks/{task}/resume", params(Name),
+    operation_id = "resume_task",
+    responses((status = 200, description = "Resumed", body = Summary))
+)]
+pub async fn resume(State(app): State<Arc<App>>, name: Name) -> Reply<Summary> {
+    set_paused(&app, &name, false).await
+}
+
+async fn set_paused(app: &App, name: &Name, paused: bool) -> Reply<Summary> {
+    let setup = name.setup(app.node.store()).await?;
+    app.node.store().set_paused(&setup.stored, paused).await?;
+    let action = if paused { "paused" } else { "resumed" };
+    Ok(Json(announce(app, setup.name(), action, Vec::new()).await?.summary))
+}
+
+/// Delete a task, with all its versions and records
+#[utoipa::path(
+    delete, path = "/v1/admin/tasks/{task}", params(Name),
+    operation_id = "delete_task",
+    responses((status = 204, description = "Deleted"))
+)]
+pub async fn delete(State(app): State<Arc<App>>, name: Name) -> Result<StatusCode, HttpError> {
+    let setup = name.setup(app.node.store()).await?;
+    app.node.store().delete(&setup.stored).await.map_err(refusal)?;
+    tracing::info!(task = setup.name(), "deleted");
+    app.node.announce().await;
+    Ok(StatusCode::NO_CONTENT)
+}

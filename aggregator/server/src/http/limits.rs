@@ -1,0 +1,184 @@
+//! The server's limits, and the checks that every request passes before its route sees it.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::CONNECTION;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use covey_rounds::unknown_cohort;
+use covey_shared::wire::MAX_MESSAGE_BYTES;
+use covey_shared::{Code, Refusal};
+use tokio::time::timeout;
+
+use super::body::{BodyReader, discard};
+use super::connections::Connection;
+use super::error::HttpError;
+use super::proxies::client_address;
+use super::{App, Target, admin};
+use crate::node::Destination;
+
+/// No message is near this size but a member's shares and its upload.
+const MAX_PUBLIC_BYTES: usize = 8 * 1024;
+const DEFAULT_TIMEOUT: &str = "30s";
+const DEFAULT_UPLOAD_MIB: u32 = 96;
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// The most open connections, besides those kept for cohorts and the operator [default: 10000,
+    /// or 3 for each of `round.clients` if that is more]
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroU32>,
+    /// The most requests a second from one address [default: 5000, or 10 for each of
+    /// `round.clients` if that is more]
+    #[arg(long, value_name = "N")]
+    max_request_rate: Option<NonZeroU32>,
+    /// How long a connection may be idle, or take to send a request that is not an upload
+    #[arg(long, value_name = "TIME", default_value = DEFAULT_TIMEOUT, value_parser = parse_timeout)]
+    pub request_timeout: Duration,
+    /// The memory that uploads may fill while they are being read
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_UPLOAD_MIB, value_parser = clap::value_parser!(u32).range(1..4096))]
+    pub max_upload_memory: u32,
+}
+
+fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
+    let time = humantime::parse_duration(text)?;
+    ensure!(
+        !time.is_zero() && time <= Duration::from_hours(24),
+        "it must be above 0 and within 24h"
+    );
+    Ok(time)
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let request_timeout = parse_timeout(DEFAULT_TIMEOUT).expect("the default is valid");
+        Self {
+            max_connections: None,
+            max_request_rate: None,
+            request_timeout,
+            max_upload_memory: DEFAULT_UPLOAD_MIB,
+        }
+    }
+}
+
+impl Limits {
+    pub(super) fn chosen_connections(&self) -> Option<u64> {
+        self.max_connections.map(|count| count.get().into())
+    }
+
+    /// All of a round's clients may be behind one proxy.
+    pub(super) fn request_rate(&self, clients: u32) -> u32 {
+        self.max_request_rate.map_or(clients.saturating_mul(10).max(5_000), NonZeroU32::get)
+    }
+}
+
+/// Each kind has its own connections and its own rate, so that a crowd cannot starve the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Caller {
+    Public,
+    /// It names a cohort that the server is running, whose id only those that joined were told.
+    Member,
+    Operator,
+}
+
+/// A certificate seldom names a node's private address, so the other nodes may do without TLS.
+pub async fn require_tls(
+    State(app): State<Arc<App>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if connection.lacks_tls() && !app.is_from_peer(&request) {
+        return hang_up(Code::Malformed.because("this port speaks HTTPS"));
+    }
+    next.run(request).await
+}
+
+pub async fn enforce(
+    State(app): State<Arc<App>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    target: Result<Target, HttpError>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let is_from_peer = app.is_from_peer(&request);
+    let address = client_address(connection.address, request.headers(), &app.access.proxies);
+    let per_second = app.capacity.request_rate();
+    // The node that forwards a request has counted it.
+    let allows =
+        |caller| is_from_peer || app.rate.allows(address, caller, per_second, Instant::now());
+    let cohort = match target {
+        Ok(target) => look_up_cohort(&app, &target, || allows(Caller::Public)).await,
+        Err(_) => None,
+    };
+    let caller = match cohort {
+        Some(Ok(())) => Caller::Member,
+        _ if admin::has_token(&app, &request) => Caller::Operator,
+        _ => Caller::Public,
+    };
+    if !connection.take_permit(caller) {
+        discard(request.into_body().into_data_stream());
+        return hang_up(Code::Unavailable.because("the aggregator has too many open connections"));
+    }
+    if !allows(caller) {
+        discard(request.into_body().into_data_stream());
+        let message = format!("an address may send {per_second} requests a second");
+        return HttpError::from(Code::RateLimited.because(message)).into_response();
+    }
+    // An upload is paced by the memory budget, and timed by its cohort.
+    // The admin routes read a body only once they have checked the token, within their own limits.
+    let path = request.uri().path();
+    if (caller == Caller::Member && path.ends_with("/upload")) || path.starts_with("/v1/admin/") {
+        return next.run(request).await;
+    }
+    let (parts, body) = request.into_parts();
+    let limit = if caller == Caller::Member { MAX_MESSAGE_BYTES } else { MAX_PUBLIC_BYTES };
+    match timeout(app.request_timeout, read(body, limit)).await {
+        Ok(Ok(body)) => next.run(Request::from_parts(parts, body)).await,
+        // A client whose cohort was lost must hear that, and not that its shares are too large.
+        Ok(Err(refusal)) => {
+            HttpError::from(cohort.and_then(Result::err).unwrap_or(refusal)).into_response()
+        }
+        Err(_) => hang_up(Code::Timeout.because("the request took too long to arrive")),
+    }
+}
+
+/// Whether some node is running the cohort that the URL names, if it names one. Anyone can name
+/// one, so the database is asked only if the public rate allows it.
+async fn look_up_cohort(
+    app: &App,
+    target: &Target,
+    may_ask: impl Fn() -> bool,
+) -> Option<Result<(), Refusal>> {
+    let (task, id) = (&target.task, target.parameter("cohort").parse().ok()?);
+    let place = match app.node.locate(task, id).await {
+        // A poll is small, and may be for the open cohort, of which the database knows nothing.
+        Ok(None) if target.parameter("route") != "poll" && may_ask() => {
+            app.node.look_up(task, id).await
+        }
+        place => place,
+    };
+    Some(place.and_then(|place| {
+        place
+            .filter(|place| !matches!(place, Destination::Store))
+            .map(drop)
+            .ok_or_else(unknown_cohort)
+    }))
+}
+
+async fn read(body: Body, limit: usize) -> Result<Body, Refusal> {
+    let mut bytes = Vec::new();
+    BodyReader::new(body, limit)?.fill(&mut bytes, usize::MAX).await?;
+    Ok(bytes.into())
+}
+
+fn hang_up(refusal: Refusal) -> Response {
+    ([(CONNECTION, "close")], HttpError::from(refusal)).into_response()
+}

@@ -1,0 +1,28 @@
+//! Covey's server: one node of a cluster, with its routes and what an operator can do to a task.
+
+pub mod access;
+pub mod admin;
+mod cluster;
+mod collector;
+mod coordinator;
+pub mod dataset;
+pub mod export;
+mod hold;
+mod http;
+mod metrics;
+mod node;
+mod retry;
+mod runner;
+mod server;
+mod table;
+pub mod task_file;
+pub mod warnings;
+
+pub use self::cluster::Membership;
+pub use self::collector::Collector;
+pub use self::hold::lock;
+pub use self::http::{Access, Clients, Limits, admin_description, monitor, parse_network};
+pub use self::metrics::memory;
+pub use self::runner::Unmasking;
+pub use self::server::{Server, reserve_connections};
+pub use self::table::file as table_file;

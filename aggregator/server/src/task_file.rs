@@ -1,0 +1,233 @@
+//! Reads a task file with the files that it names, and checks that the task can train.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use covey_engine::{FitOptions, Graph, Loss, Optimizer, Table};
+use covey_rounds::statistics::need_model;
+use covey_shared::encoding::{MAX_PARAMETERS, Scale};
+use covey_shared::table::MAX_DIM;
+use covey_shared::task::{Calibration, Task, TaskError};
+use covey_shared::weights::{Shape, Tensor};
+use covey_shared::{Digest, training, weights};
+use covey_store::{Blob, Fingerprint, Proposal, Provenance};
+
+use crate::admin::ModelFiles;
+use crate::admin::test_set::TestSet;
+use crate::dataset::Terms;
+use crate::warnings;
+
+pub const MAX_TASK_BYTES: u64 = 4 << 20;
+pub const MAX_MODEL_BYTES: u64 = 512 << 20;
+
+pub struct TaskFile {
+    pub task: Task,
+    /// With what `train.trainable`, `train.freeze` and `train.local` say, and any tables, frozen.
+    pub graph: Graph,
+    pub test: Option<TestSet>,
+    /// Of the model's file.
+    source: Digest,
+}
+
+/// A task file of either kind that has passed its checks.
+pub enum Definition {
+    Model(Box<TaskFile>),
+    Statistics(Box<Task>),
+}
+
+impl Definition {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || match read_task(path)?.1 {
+            task if task.statistics.is_none() => {
+                Ok(Self::Model(TaskFile::beside(path, task)?.into()))
+            }
+            task => check_statistics(&task).map(|()| Self::Statistics(task.into())),
+        };
+        read().with_context(|| path.display().to_string())
+    }
+
+    /// As an argument of `covey serve`.
+    pub fn served(self) -> Proposal {
+        match self {
+            Self::Model(file) => file.served(),
+            Self::Statistics(task) => {
+                let fingerprint = Fingerprint::without_model(Task::clone(&task));
+                propose_statistics(&task, Provenance::Served(fingerprint))
+            }
+        }
+    }
+}
+
+impl TaskFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let (_, task) = read_task(path)?;
+            need_model(&task)?;
+            Self::beside(path, task)
+        };
+        read().with_context(|| path.display().to_string())
+    }
+
+    /// Reads the files that a task names, from where its own is.
+    fn beside(path: &Path, task: Task) -> Result<Self> {
+        let model = path.with_file_name(&task.model);
+        let (files, graph) =
+            read_model(&model).with_context(|| format!("`model` {}", model.display()))?;
+        let test = task.test.data.as_ref().map(|data| TestSet::read(&path.with_file_name(data)));
+        Self::new(task, graph, Digest::of(&files.bytes), test.transpose()?)
+    }
+
+    /// Takes the graph as its file has it, with nothing frozen.
+    pub fn new(task: Task, graph: Graph, source: Digest, test: Option<TestSet>) -> Result<Self> {
+        let unknown = |key, error| TaskError::value(key, format!("is wrong: {error}"));
+        if let training::Loss::Named(name) = &task.train.loss {
+            name.parse::<Loss>().map_err(|error| unknown("train.loss", error))?;
+        }
+        task.train
+            .optimizer
+            .parse::<Optimizer>()
+            .map_err(|error| unknown("train.optimizer", error))?;
+
+        let graph = (graph.train_only(&task.train.trainable))
+            .map_err(|error| unknown("train.trainable", error))?;
+        let graph =
+            graph.freeze(&task.train.freeze).map_err(|error| unknown("train.freeze", error))?;
+        let graph =
+            graph.set_aside(&task.train.local).map_err(|error| unknown("train.local", error))?;
+        let tables = Vec::from_iter(task.tables.keys().map(String::as_str));
+        let graph = graph.set_tables(&tables).map_err(|error| unknown("tables", error))?;
+        let task = task.derive(&shape_of(&graph))?;
+        let file = Self { task, graph, test, source };
+        file.check_training()?;
+        if let Some(test) = &file.test {
+            test.examples(&Terms::of(&file.task, file.graph.clone())?).context("`test.data`")?;
+        }
+        Ok(file)
+    }
+
+    pub fn served(&self) -> Proposal {
+        self.propose(Provenance::Served(self.fingerprint(&self.task)))
+    }
+
+    pub fn propose(&self, provenance: Provenance) -> Proposal {
+        let Self { task, graph, test, .. } = self;
+        let weights = Blob::new(weights::to_bytes(graph.initial_weights()));
+        Proposal {
+            graph: Blob::new(graph.to_bytes()),
+            test: test.as_ref().map(|test| test.0.clone()),
+            provenance,
+            warnings: warnings::of_model(self),
+            ..Proposal::bare(task, shape_of(graph), weights, Scale::FIRST)
+        }
+        .with_tables(graph.tables().iter().map(|table| table.dim))
+    }
+
+    /// `written` is the task as its file has it.
+    pub fn fingerprint(&self, written: &Task) -> Fingerprint {
+        Fingerprint {
+            task: Box::new(written.as_written()),
+            model: self.source,
+            weights: Digest::of(&weights::to_bytes(self.graph.initial_weights())),
+            test: self.test.as_ref().map(|test| test.0.digest),
+        }
+    }
+
+    /// As a client has them, which is for a graph that is frozen already.
+    pub fn fit_options(&self) -> Result<FitOptions> {
+        Ok(Terms::of(&self.task, self.graph.clone())?.options)
+    }
+
+    fn check_training(&self) -> Result<()> {
+        let (task, graph) = (&self.task, &self.graph);
+        let (parameters, tables) = (graph.parameter_count(), graph.tables());
+        for Table { name, dim, .. } in &tables {
+            ensure!(
+                *dim <= MAX_DIM,
+                "table {name:?} has rows of {dim} values, and the limit is {MAX_DIM}"
+            );
+        }
+        ensure!(
+            (usize::from(tables.is_empty())..=MAX_PARAMETERS as usize).contains(&parameters),
+            "`model` has {parameters} parameters to train, and must have between 1 and {MAX_PARAMETERS}"
+        );
+        ensure!(
+            graph.initial_weights().iter().all(|weight| weight.is_finite()),
+            "`model` has NaN or infinite weights"
+        );
+
+        Calibration::of(task, &shape_of(graph))?;
+
+        let options = self.fit_options()?;
+        let with_rows = if tables.is_empty() { graph.clone() } else { graph.with_rows(2)? };
+        (with_rows.with_local()?)
+            .check_training(&options)
+            .context("`model` cannot train with these `[train]` settings")?;
+
+        covey_model::data::check(&task.data, graph, &options).map_err(anyhow::Error::msg)
+    }
+}
+
+pub fn shape_of(graph: &Graph) -> Shape {
+    let tensors = graph.parameters().iter();
+    Shape(
+        tensors
+            .map(|each| Tensor { range: each.range.clone(), statistic: each.statistic })
+            .collect(),
+    )
+}
+
+/// The runs of a task with `[statistics]` have an empty model.
+pub fn propose_statistics(task: &Task, provenance: Provenance) -> Proposal {
+    let (nothing, warnings) = (Blob::new(""), warnings::of_statistics(task));
+    let bare = Proposal::bare(task, Shape::NONE, nothing.clone(), Scale::FIRST);
+    Proposal { graph: nothing, provenance, warnings, ..bare }
+}
+
+pub fn check_statistics(task: &Task) -> Result<()> {
+    Ok(Calibration::of(task, &Shape::NONE).map(drop)?)
+}
+
+pub fn parse_task(bytes: &[u8]) -> Result<Task> {
+    Ok(Task::from_toml(str::from_utf8(bytes).context("a task file must be UTF-8 text")?)?)
+}
+
+pub fn read_task(path: &Path) -> Result<(Vec<u8>, Task)> {
+    let bytes = read_limited(path, MAX_TASK_BYTES)?;
+    parse_task(&bytes).map(|task| (bytes, task))
+}
+
+pub fn read_model(path: &Path) -> Result<(ModelFiles, Graph)> {
+    let (files, graph) = read_and_judge(path)?;
+    Ok((files, graph?))
+}
+
+/// For a server to judge, which may have a run that began with a file that is now refused.
+pub fn read_model_files(path: &Path) -> Result<ModelFiles> {
+    Ok(read_and_judge(path)?.0)
+}
+
+/// An ONNX file, and the files beside it that turn out to hold its weights.
+fn read_and_judge(path: &Path) -> Result<(ModelFiles, Result<Graph>)> {
+    let (bytes, mut external) = (read_limited(path, MAX_MODEL_BYTES)?, BTreeMap::new());
+    let mut is_whole = true;
+    let graph = Graph::from_onnx_with(&bytes, &mut |name| {
+        let beside = read_limited(&path.with_file_name(name), MAX_MODEL_BYTES);
+        is_whole &= beside.is_ok();
+        let beside = beside.map_err(|error| error.to_string())?;
+        external.insert(name.into(), Bytes::copy_from_slice(&beside));
+        Ok(beside)
+    });
+    let graph = if is_whole { graph.map_err(Into::into) } else { Ok(graph?) };
+    Ok((ModelFiles { name: "model.onnx".into(), bytes: bytes.into(), external }, graph))
+}
+
+pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let file = std::fs::File::open(path)?;
+    ensure!(file.metadata()?.len() <= limit, "the file is over the limit of {} MiB", limit >> 20);
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
