@@ -1,4 +1,4 @@
-//! Graphs, weights and sums: bytes that are known by their hashes, and kept as objects.
+//! Writes blobs to objects, and reads them back against their hashes.
 
 use std::time::{Duration, Instant};
 
@@ -10,104 +10,9 @@ use object_store::ObjectStoreExt;
 use sha2::{Digest as _, Sha256};
 
 use super::damage::{Fault, loss};
-use super::{Connection, Store, StoreError, StoredSum, Transaction, damaged, from_json, in_time};
-
-/// An object that no row names for this long after it was written will never be named.
-pub const ORPHAN_AGE: Duration = Duration::from_secs(60 * 60);
-
-#[derive(Clone)]
-pub struct Blob {
-    pub digest: Digest,
-    pub bytes: Bytes,
-}
-
-impl Blob {
-    pub fn new(bytes: impl Into<Bytes>) -> Self {
-        let bytes = bytes.into();
-        Self { digest: Digest::of(&bytes), bytes }
-    }
-}
-
-/// A blob on its way into the store. It remembers its object, so a retry does not write it again.
-pub struct NewBlob {
-    pub(super) blob: Blob,
-    written: Option<(String, Instant)>,
-}
-
-impl From<Blob> for NewBlob {
-    fn from(blob: Blob) -> Self {
-        Self { blob, written: None }
-    }
-}
-
-impl NewBlob {
-    pub(super) fn object(&self) -> &str {
-        &self.written.as_ref().expect("a blob is written before a row names it").0
-    }
-}
-
-/// Makes written blobs the task's. If it has one already, the new object takes the place of the old
-/// one, which may be damaged, and leaves that an orphan.
-pub(super) async fn insert_blobs(
-    transaction: &mut Transaction,
-    task: &str,
-    blobs: &[NewBlob],
-) -> Result<(), StoreError> {
-    for new in blobs {
-        sqlx::query(
-            "INSERT INTO blobs (task, digest, object, bytes) VALUES ($1, $2, $3, $4) \
-             ON CONFLICT (task, digest) DO UPDATE SET object = $3, bytes = $4, damage = NULL",
-        )
-        .bind(task)
-        .bind(new.blob.digest.to_string())
-        .bind(new.object())
-        .bind(new.blob.bytes.len() as i64)
-        .execute(&mut **transaction)
-        .await?;
-    }
-    Ok(())
-}
-
-/// An object that a row names: a blob's, or a sum's.
-#[derive(Clone)]
-pub(super) struct NamedObject {
-    pub task: String,
-    pub object: String,
-    pub digest: Digest,
-    /// Not known of a sum, or of a blob from format 1.
-    pub bytes: Option<u64>,
-    /// What a read has found wrong with it.
-    pub damage: Option<String>,
-}
-
-type BlobRow = (String, String, String, Option<i64>, Option<String>);
-
-impl NamedObject {
-    fn from_row((task, object, digest, bytes, damage): BlobRow) -> Result<Self, StoreError> {
-        let (digest, bytes) = (digest.parse().map_err(damaged)?, bytes.map(|bytes| bytes as u64));
-        Ok(Self { task, object, digest, bytes, damage })
-    }
-}
-
-/// Of every task, with the short-lived sums first. Any other object is an orphan.
-pub(super) async fn named_objects(
-    connection: &mut Connection,
-) -> Result<Vec<NamedObject>, StoreError> {
-    connection.allow_slow_queries();
-    let mut named = Vec::new();
-    let sums = sqlx::query_as::<_, (String, String)>(
-        "SELECT task, sum FROM cohorts WHERE sum IS NOT NULL",
-    );
-    for (task, sum) in sums.fetch_all(&mut *connection).await? {
-        let StoredSum { object, digest, .. } = from_json(&sum)?;
-        named.push(NamedObject { task, object, digest, bytes: None, damage: None });
-    }
-    let blobs = sqlx::query_as("SELECT task, object, digest, bytes, damage FROM blobs");
-    for row in blobs.fetch_all(connection).await? {
-        named.push(NamedObject::from_row(row)?);
-    }
-    Ok(named)
-}
+use super::error::damaged;
+use super::objects::{Blob, NamedObject, NewBlob, ORPHAN_AGE};
+use super::{Store, StoreError, in_time};
 
 /// A round of a table may change a thousand shards.
 const WRITES_AT_ONCE: usize = 16;

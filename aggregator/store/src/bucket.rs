@@ -1,9 +1,8 @@
 //! Reaches the blob store, a folder or an S3 bucket, and ties it to one database.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -13,10 +12,10 @@ use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
-use tokio::sync::{OnceCell, watch};
 
-use super::stamps::Generation;
-use super::{METRICS, Store, StoreError, damaged};
+use super::error::damaged;
+use super::store::add_setting;
+use super::{METRICS, Store, StoreError};
 
 /// The object that holds the database's id, and the setting that does.
 pub(super) const OWNER: &str = "database-id";
@@ -24,16 +23,6 @@ pub(super) const OWNER: &str = "database-id";
 pub(super) const PAIRED: &str = "has-blob-store";
 /// The object that is written to learn whether writes work.
 const PROBE: &str = "write-test";
-
-/// What a process knows of its blob store.
-#[derive(Default)]
-pub(super) struct Pairing {
-    database_id: OnceCell<String>,
-    has_failed_write: AtomicBool,
-    pub generation: watch::Sender<Generation>,
-    /// When another server must have seen this one's first stamp.
-    pub noticed: OnceLock<Instant>,
-}
 
 /// A blob store's address.
 pub enum Bucket {
@@ -123,9 +112,8 @@ impl Store {
         let id = self.database_id().await?.to_owned();
         // The row makes a node that starts at the same time wait until the object is written.
         let mut transaction = self.database.begin().await?;
-        let insert = "INSERT INTO settings (name, value) VALUES ($1, '') ON CONFLICT DO NOTHING";
-        let is_first = sqlx::query(insert).bind(PAIRED).execute(&mut *transaction).await?;
-        if is_first.rows_affected() == 1 {
+        let is_first = add_setting(&mut *transaction, PAIRED, "").await?;
+        if is_first {
             self.begin_stamps(&mut transaction).await?;
         }
         match self.owner().await? {
@@ -134,7 +122,7 @@ impl Store {
                 "it belongs to another database. Name the database that it was used with, or an \
                  empty folder or prefix; `covey move` takes data from one to the other"
             ),
-            None if is_first.rows_affected() == 1 => {
+            None if is_first => {
                 self.blobs.put(&OWNER.into(), id.into()).await.map_err(cause)?;
             }
             None => bail!(

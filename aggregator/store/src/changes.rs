@@ -1,19 +1,22 @@
 //! The transactions by which an operator changes a task. Those that its host must act on raise its
 //! epoch, which also fences off a commit that the host is about to make.
 
+use covey_shared::Digest;
 use covey_shared::task::Task;
-use covey_shared::{CohortId, Digest};
 
-use super::blobs::insert_blobs;
-use super::cohorts::fail_cohorts;
+use super::cohorts::{cohort_ids, fail_cohorts};
+use super::columns::{from_json, random_name, to_json};
+use super::error::damaged;
 use super::history::set_notes;
+use super::objects::insert_blobs;
+use super::pool::Transaction;
 use super::retention::mark_blobs;
 use super::runs::{Runs, end_run, insert_run, name_schema};
 use super::tasks::{adopt_settings, note_change};
 use super::versions::{Origin, insert_version};
 use super::{
     Blob, Fingerprint, Head, NewBlob, Notes, Proposal, Provenance, Store, StoreError, StoredSum,
-    StoredTask, Transaction, damaged, from_json, random_name, shards, to_json, windows,
+    StoredTask, TableChange, shards, windows,
 };
 
 /// What a change builds on. The change fails if the settings or the run have moved on since.
@@ -204,6 +207,35 @@ impl Store {
         Ok(Ok(head.version))
     }
 
+    /// Makes a version that differs from `base` in its tables alone, if that is still the latest.
+    pub async fn import(
+        &self,
+        setup: &Setup,
+        base: &Head,
+        mut change: TableChange,
+        notes: &Notes,
+    ) -> Result<Option<u32>, StoreError> {
+        change.write(self, &setup.stored.id).await?;
+        self.mend(&setup.stored, &change.unchanged).await?;
+        let (name, (mut transaction, latest)) = (setup.name(), self.begin_from(setup).await?);
+        if latest.version != base.version {
+            return Ok(None);
+        }
+        let sums = void_round(&mut transaction, name, "rows were imported").await?;
+        // The size of the updates to other rows says little about these.
+        let head = change.onto(Head {
+            version: latest.version + 1,
+            scale: latest.scale.afresh(),
+            ..latest
+        });
+        insert_version(&mut transaction, name, &head, Origin::Import).await?;
+        change.insert(&mut transaction, name, head.version).await?;
+        set_notes(&mut transaction, name, head.version, notes).await?;
+        transaction.commit().await?;
+        self.discard(sums).await;
+        Ok(Some(head.version))
+    }
+
     pub async fn set_paused(&self, task: &StoredTask, paused: bool) -> Result<(), StoreError> {
         let update =
             "UPDATE tasks SET paused = $2, epoch = epoch + 1 WHERE id = $1 AND paused <> $2";
@@ -239,10 +271,7 @@ impl Store {
     }
 
     /// Locks a task that is still as `setup` has it, and gives its latest version.
-    pub(super) async fn begin_from(
-        &self,
-        setup: &Setup,
-    ) -> Result<(Transaction, Head), StoreError> {
+    async fn begin_from(&self, setup: &Setup) -> Result<(Transaction, Head), StoreError> {
         let mut transaction = self.begin_on(&setup.stored).await?;
         let select =
             "SELECT COALESCE(next_definition, definition), test FROM tasks WHERE name = $1";
@@ -259,7 +288,7 @@ impl Store {
 }
 
 /// Fails the open cohorts and has the host reload. Gives the objects that held their sums.
-pub(super) async fn void_round(
+async fn void_round(
     transaction: &mut Transaction,
     task: &str,
     cause: &str,
@@ -268,10 +297,7 @@ pub(super) async fn void_round(
     update.bind(task).execute(&mut **transaction).await?;
     note_change(transaction).await?;
     let select = "SELECT id FROM cohorts WHERE task = $1 AND state IN ('running', 'summed')";
-    let ids: Vec<String> =
-        sqlx::query_scalar(select).bind(task).fetch_all(&mut **transaction).await?;
-    let ids: Vec<CohortId> =
-        ids.iter().map(|id| id.parse().map_err(damaged)).collect::<Result<_, _>>()?;
+    let ids = cohort_ids(transaction, select, task).await?;
     fail_cohorts(transaction, task, &ids, cause, None).await
 }
 

@@ -9,14 +9,16 @@ use covey_rounds::{CohortSpec, EvaluationSpec, Member, Purpose, statistics};
 use covey_shared::encoding::Aggregate;
 use covey_shared::evaluation::Totals;
 use covey_shared::{CohortId, Digest};
-use serde::{Deserialize, Serialize};
 
+use super::columns::{from_json, timestamp, to_json};
+use super::error::damaged;
 use super::failures::insert_failure;
+use super::pool::Transaction;
 use super::tasks::adopt_settings;
 use super::versions::require_version;
 use super::{
-    Blob, NewBlob, NodeId, Store, StoreError, StoredTask, Transaction, damaged, evaluations,
-    from_json, ledger, subjects, timestamp, to_json, windows,
+    Blob, NewBlob, NodeId, Store, StoreError, StoredSum, StoredTask, evaluations, ledger, subjects,
+    windows,
 };
 
 /// A cohort that is running, or whose sum waits for its round.
@@ -42,14 +44,6 @@ pub enum CohortState {
         cause: String,
         stats: Option<CohortStats>,
     },
-}
-
-/// The `sum` column. The values are an object, from [`Aggregate::take_values`].
-#[derive(Serialize, Deserialize)]
-pub struct StoredSum {
-    pub(super) object: String,
-    pub(super) digest: Digest,
-    totals: Aggregate,
 }
 
 pub struct NewSum {
@@ -147,6 +141,15 @@ pub(super) async fn fail_cohorts(
         adopt_settings(transaction, task).await?;
     }
     Ok(objects)
+}
+
+pub(super) async fn cohort_ids(
+    transaction: &mut Transaction,
+    select: &'static str,
+    task: &str,
+) -> Result<Vec<CohortId>, StoreError> {
+    let ids = sqlx::query_scalar::<_, String>(select).bind(task).fetch_all(&mut **transaction);
+    ids.await?.iter().map(|id| id.parse().map_err(damaged)).collect()
 }
 
 async fn sum_object(
@@ -294,10 +297,7 @@ impl Store {
         let mut transaction = self.begin_on(task).await?;
         let select = "SELECT id FROM cohorts WHERE task = $1 AND state IN ('running', 'summed') \
                       AND state = 'running' AND node NOT IN (SELECT id FROM nodes)";
-        let ids: Vec<String> =
-            sqlx::query_scalar(select).bind(task.name()).fetch_all(&mut *transaction).await?;
-        let ids: Vec<CohortId> =
-            ids.iter().map(|id| id.parse().map_err(damaged)).collect::<Result<_, _>>()?;
+        let ids = cohort_ids(&mut transaction, select, task.name()).await?;
         let cause = "the node that ran the cohort was lost";
         fail_cohorts(&mut transaction, task.name(), &ids, cause, None).await?;
         Ok(transaction.commit().await?)

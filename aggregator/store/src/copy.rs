@@ -14,14 +14,15 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use sqlx::Executor;
 
-use super::blobs::{NamedObject, named_objects};
+use super::Store;
 use super::bucket::{OWNER, PAIRED};
 use super::damage::{self, Fault};
-use super::orphans::is_sum;
+use super::objects::{NamedObject, is_sum, named_objects};
+use super::pool::Transaction;
 use super::stamps::GENERATION;
+use super::store::add_setting;
 use super::tables::{self, Checksum};
 use super::tasks::note_change;
-use super::{Store, Transaction};
 
 /// The setting by which a copy knows that it has been made before: a hash of the rows copied.
 const ORIGIN: &str = "copied-from";
@@ -192,8 +193,7 @@ async fn copy_settings(from: &mut Transaction, to: &mut Transaction, origin: Str
     settings.retain(|(name, _)| ![OWNER, PAIRED, GENERATION, ORIGIN].contains(&name.as_str()));
     settings.push((ORIGIN.into(), origin));
     for (name, value) in settings {
-        let insert = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-        sqlx::query(insert).bind(name).bind(value).execute(&mut **to).await?;
+        add_setting(&mut **to, &name, &value).await?;
     }
     Ok(())
 }

@@ -10,8 +10,10 @@ use covey_shared::table::Manifest;
 use futures_util::TryStreamExt;
 use sqlx::Row;
 
-use super::blobs::{NamedObject, insert_blobs};
-use super::{Blob, Connection, Head, NewBlob, Store, StoreError, StoredTask, damaged};
+use super::error::damaged;
+use super::objects::{NamedObject, insert_blobs};
+use super::pool::Connection;
+use super::{Blob, Head, NewBlob, Store, StoreError, StoredTask};
 
 /// The most that a task's status lists.
 const MOST_SHOWN: i64 = 20;

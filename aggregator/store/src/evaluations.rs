@@ -6,8 +6,10 @@ use covey_shared::evaluation::{Metrics, Totals};
 use futures_util::TryStreamExt;
 use sqlx::AssertSqlSafe;
 
+use super::columns::{from_json, timestamp, to_json};
+use super::pool::Transaction;
 use super::subjects::list;
-use super::{Page, Store, StoreError, Transaction, from_json, timestamp, to_json};
+use super::{Page, Store, StoreError};
 
 /// What a client has done in one version's evaluation, or in one window.
 pub enum Participation {

@@ -2,9 +2,9 @@
 
 use covey_rounds::record::{CohortStats, Failure};
 
-use super::{
-    Store, StoreError, StoredTask, Transaction, from_json, random_name, timestamp, to_json,
-};
+use super::columns::{from_json, random_name, timestamp, to_json};
+use super::pool::Transaction;
+use super::{Store, StoreError, StoredTask};
 
 const KEPT_FAILURES: i64 = 1000;
 

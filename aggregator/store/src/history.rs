@@ -7,9 +7,10 @@ use serde::de::DeserializeOwned;
 use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Row};
 
+use super::columns::{from_json, to_json};
+use super::pool::{Connection, Transaction};
 use super::{
-    Connection, Head, Notes, Round, Store, StoreError, StoredTask, Summary, TaskState, TestScore,
-    Transaction, Version, from_json, to_json,
+    Head, Notes, Round, Store, StoreError, StoredTask, Summary, TaskState, TestScore, Version,
 };
 
 /// Whether the version `v` can still be pulled.

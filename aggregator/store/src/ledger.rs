@@ -2,7 +2,9 @@
 
 use covey_shared::privacy::{Entry, Spent};
 
-use super::{Store, StoreError, StoredTask, Transaction, from_json, to_json};
+use super::columns::{from_json, to_json};
+use super::pool::Transaction;
+use super::{Store, StoreError, StoredTask};
 
 /// Enters a cohort as it seals, before anyone can upload, so that no crash can hide one.
 pub(super) async fn enter(

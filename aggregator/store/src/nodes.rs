@@ -1,11 +1,12 @@
-//! Nodes, their heartbeats, and the leases by which they host tasks.
+//! Nodes, and the heartbeats by which they keep their leases.
 
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::tasks::note_change;
-use super::{Pool, Store, StoreError, StoredTask, Transaction, random_name, timestamp};
+use super::columns::{random_name, timestamp};
+use super::pool::Pool;
+use super::{Store, StoreError};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct NodeId(pub(super) String);
@@ -107,42 +108,5 @@ impl Store {
                 via: via.map(|key| key as u16),
             })
             .collect())
-    }
-
-    /// Gives the task to `node`, unless it has changed or its host still has a lease.
-    pub async fn claim(&self, task: &StoredTask, node: &NodeId) -> Result<(), StoreError> {
-        let update = "UPDATE tasks SET host = $3, epoch = epoch + 1 WHERE id = $1 AND epoch = $2 \
-                      AND (host IS NULL OR host NOT IN (SELECT id FROM nodes))";
-        self.set_host(update, task, node).await
-    }
-
-    /// Lets its host give a task to another node.
-    pub async fn hand_over(&self, task: &StoredTask, node: &NodeId) -> Result<(), StoreError> {
-        let update = "UPDATE tasks SET host = $3, epoch = epoch + 1 WHERE id = $1 AND epoch = $2";
-        self.set_host(update, task, node).await
-    }
-
-    async fn set_host(
-        &self,
-        update: &'static str,
-        task: &StoredTask,
-        node: &NodeId,
-    ) -> Result<(), StoreError> {
-        let mut transaction = self.database.begin().await?;
-        let update = sqlx::query(update).bind(&task.id).bind(task.epoch).bind(node.as_str());
-        if update.execute(&mut *transaction).await?.rows_affected() == 1 {
-            note_change(&mut transaction).await?;
-        }
-        Ok(transaction.commit().await?)
-    }
-
-    /// Begins a transaction of the task's host, if the task is as it read it and its lease holds.
-    pub(super) async fn begin_as_host(&self, task: &StoredTask) -> Result<Transaction, StoreError> {
-        let mut transaction = self.database.begin().await?;
-        let lock = "UPDATE tasks SET epoch = epoch WHERE id = $1 AND epoch = $2 \
-                    AND host IN (SELECT id FROM nodes)";
-        let locked = sqlx::query(lock).bind(&task.id).bind(task.epoch);
-        let holds = locked.execute(&mut *transaction).await?.rows_affected() == 1;
-        holds.then_some(transaction).ok_or(StoreError::Superseded)
     }
 }

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 use sqlx::{Executor, Row};
 
 use super::bucket::Bucket;
+use super::columns::timestamp;
 use super::database::{Database, FORMAT, SQLITE_FILE, migrate};
-use super::{Store, StoreError, timestamp};
+use super::{Store, StoreError};
 
 const CONNECTIONS: u32 = 8;
 /// The file that says that a folder's data lives on in a cluster.

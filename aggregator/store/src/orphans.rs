@@ -9,7 +9,7 @@ use std::{fs, io};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectMeta, ObjectStoreExt};
 
-use super::blobs::{ORPHAN_AGE, named_objects};
+use super::objects::{ORPHAN_AGE, is_sum, named_objects};
 use super::{METRICS, Store, StoreError};
 
 const DELETES_AT_ONCE: usize = 16;
@@ -20,10 +20,6 @@ fn is_ours(object: &str) -> bool {
         [task, name] | [task, "sums", name] => is_random(task) && is_random(name),
         _ => false,
     }
-}
-
-pub(super) fn is_sum(object: &str) -> bool {
-    object.contains("/sums/")
 }
 
 fn is_random(name: &str) -> bool {

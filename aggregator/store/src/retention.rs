@@ -10,8 +10,9 @@ use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe};
 
 use super::history::RETAINED;
+use super::pool::{Connection, Transaction};
 use super::runs::Runs;
-use super::{Connection, Head, Store, StoreError, StoredTask, Transaction};
+use super::{Head, Store, StoreError, StoredTask};
 
 /// How long a client that lost its last reply can still learn whether it counted.
 const OUTCOME_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);

@@ -7,11 +7,11 @@ use covey_shared::training::Training;
 use covey_shared::{Code, Refusal};
 use sqlx::AssertSqlSafe;
 
+use super::columns::{from_json, to_json};
+use super::error::damaged;
 use super::history::{RETAINED, is_retained};
-use super::{
-    Connection, Head, Served, Store, StoreError, StoredTask, Transaction, damaged, from_json,
-    to_json,
-};
+use super::pool::{Connection, Transaction};
+use super::{Head, Served, Store, StoreError, StoredTask};
 
 /// Stands for the schema of a run of format 1 that no page is to be held to.
 const UNKNOWN_SCHEMA: &str = "";

@@ -3,11 +3,9 @@
 
 use covey_shared::Digest;
 
-use super::blobs::insert_blobs;
-use super::changes::void_round;
-use super::history::set_notes;
-use super::versions::{Origin, insert_version};
-use super::{Blob, Head, NewBlob, Notes, Setup, Store, StoreError, Transaction};
+use super::objects::insert_blobs;
+use super::pool::Transaction;
+use super::{Blob, Head, NewBlob, Store, StoreError};
 
 /// How a version's tables differ from those of the version before.
 pub struct TableChange {
@@ -72,35 +70,4 @@ pub(super) async fn end_all(
     let update = sqlx::query("UPDATE shards SET until = $2 WHERE task = $1 AND until IS NULL");
     update.bind(task).bind(i64::from(version)).execute(&mut **transaction).await?;
     Ok(())
-}
-
-impl Store {
-    /// Makes a version that differs from `base` in its tables alone, if that is still the latest.
-    pub async fn import(
-        &self,
-        setup: &Setup,
-        base: &Head,
-        mut change: TableChange,
-        notes: &Notes,
-    ) -> Result<Option<u32>, StoreError> {
-        change.write(self, &setup.stored.id).await?;
-        self.mend(&setup.stored, &change.unchanged).await?;
-        let (name, (mut transaction, latest)) = (setup.name(), self.begin_from(setup).await?);
-        if latest.version != base.version {
-            return Ok(None);
-        }
-        let sums = void_round(&mut transaction, name, "rows were imported").await?;
-        // The size of the updates to other rows says little about these.
-        let head = change.onto(Head {
-            version: latest.version + 1,
-            scale: latest.scale.afresh(),
-            ..latest
-        });
-        insert_version(&mut transaction, name, &head, Origin::Import).await?;
-        change.insert(&mut transaction, name, head.version).await?;
-        set_notes(&mut transaction, name, head.version, notes).await?;
-        transaction.commit().await?;
-        self.discard(sums).await;
-        Ok(Some(head.version))
-    }
 }

@@ -4,26 +4,23 @@
 //! After the database changes, a node adds a *stamp*: a row, and then an empty object of the same
 //! name. A stamp without a row was written for another copy of the database, so this one is older
 //! or is served beside that copy. A missing stamp means that the blob store is the older.
-//!
-//! Either way the database begins a new *generation*. Its objects get names with a new prefix, and
-//! it deletes no others until the operator runs `covey reclaim`. So retention goes on for what it
-//! writes itself, and what it keeps does not grow.
+//! Either way the database begins a new [`Generation`].
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use serde::{Deserialize, Serialize};
 
-use super::blobs::named_objects;
-use super::orphans::is_sum;
-use super::{Connection, METRICS, Store, StoreError, from_json, random_name, timestamp, to_json};
+use super::columns::{from_json, to_json};
+use super::generation::{Generation, STAMP_FOLDER};
+use super::objects::{is_sum, named_objects};
+use super::pool::Connection;
+use super::store::add_setting;
+use super::{METRICS, Store, StoreError};
 
 /// The setting that holds the [`Generation`].
 pub(super) const GENERATION: &str = "generation";
-const FOLDER: &str = "stamps";
-const PREFIX_DIGITS: usize = 8;
 /// Rows outlive their objects by this many stamps, for a slow listing or a write that lands late.
 const SPARE_ROWS: i64 = 1000;
 
@@ -37,45 +34,6 @@ const NOTICE_TIME: Duration = COMPARE_PERIOD.saturating_mul(2);
 const OLDER_DATABASE: &str = "another copy of the database has used the blob store, so this one is \
                               older than its blobs or is served beside that copy";
 const OLDER_BLOBS: &str = "the blob store is older than the database";
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Generation {
-    prefix: String,
-    /// Why it began, until the operator has said that no other copy matters.
-    mismatch: Option<String>,
-}
-
-impl Generation {
-    fn first(database_id: &str) -> Self {
-        Self { prefix: database_id.chars().take(PREFIX_DIGITS).collect(), mismatch: None }
-    }
-
-    pub fn new_name(&self) -> String {
-        self.prefix.clone() + &random_name()[self.prefix.len()..]
-    }
-
-    pub fn may_delete(&self, object: &str) -> bool {
-        self.mismatch.is_none() || self.has_written(object)
-    }
-
-    fn has_written(&self, object: &str) -> bool {
-        object.rsplit('/').next().is_some_and(|name| name.starts_with(&self.prefix))
-    }
-
-    fn new_stamp(&self, number: i64) -> String {
-        format!("{FOLDER}/{}-{number}-{}", self.prefix, &random_name()[..16])
-    }
-
-    fn warning(&self) -> Option<String> {
-        Some(format!(
-            "the database and the blob store differ: {}. Nothing that was stored before is deleted. \
-             If this is a mistake, stop the server and give it the database and the blobs that \
-             belong together. If it is a restore or a failover, and no other copy is in use or \
-             wanted, run `covey reclaim`",
-            self.mismatch.as_ref()?
-        ))
-    }
-}
 
 struct Stamp {
     name: String,
@@ -120,7 +78,7 @@ impl Store {
                 written: object.last_modified.into(),
             })
         };
-        let objects: Vec<_> = self.blobs.list(Some(&FOLDER.into())).try_collect().await?;
+        let objects: Vec<_> = self.blobs.list(Some(&STAMP_FOLDER.into())).try_collect().await?;
         Ok(objects.into_iter().filter_map(parse).collect())
     }
 
@@ -135,7 +93,8 @@ impl Store {
         let generation = self.read_generation().await?;
         let select =
             "SELECT COALESCE(MAX(number), 0) FROM stamps WHERE written = 1 AND name LIKE $1";
-        let select = sqlx::query_scalar(select).bind(format!("{FOLDER}/{}-%", generation.prefix));
+        let select =
+            sqlx::query_scalar(select).bind(format!("{STAMP_FOLDER}/{}-%", generation.prefix));
         let last: i64 = select.fetch_one(&self.database).await?;
         let mut stamps = self.stamps().await?;
         self.check_owner().await?;
@@ -193,8 +152,7 @@ impl Store {
 
     /// It does nothing if another node has ended `old` already.
     async fn begin_generation(&self, old: &Generation, difference: &str) -> Result<(), StoreError> {
-        let mismatch = Some(format!("{difference} (found at {})", timestamp()));
-        let new = Generation { prefix: random_name()[..PREFIX_DIGITS].into(), mismatch };
+        let new = Generation::after(difference);
         let mut transaction = self.database.begin().await?;
         let swap = "INSERT INTO settings (name, value) VALUES ($1, $2) \
                     ON CONFLICT (name) DO UPDATE SET value = $2 WHERE settings.value LIKE $3";
@@ -246,10 +204,8 @@ impl Store {
 
     /// Stores the first generation, which says that stamps tell the database's whole story.
     pub(super) async fn begin_stamps(&self, connection: &mut Connection) -> Result<(), StoreError> {
-        let insert = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING";
         let first = to_json(&Generation::first(self.database_id().await?));
-        sqlx::query(insert).bind(GENERATION).bind(first).execute(connection).await?;
-        Ok(())
+        add_setting(connection, GENERATION, &first).await.map(drop)
     }
 
     /// For data of format 1, which has no stamps. Blobs that no row names and that were written

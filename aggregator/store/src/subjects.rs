@@ -6,7 +6,10 @@ use std::time::Duration;
 use covey_shared::{CohortId, Digest};
 use sqlx::AssertSqlSafe;
 
-use super::{Store, StoreError, Transaction, damaged, timestamp};
+use super::columns::timestamp;
+use super::error::damaged;
+use super::pool::Transaction;
+use super::{Store, StoreError};
 
 #[derive(Default)]
 pub struct SubjectRecord {

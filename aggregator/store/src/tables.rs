@@ -7,7 +7,8 @@ use futures_util::TryStreamExt;
 use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Row};
 
-use super::Connection;
+use super::columns::to_json;
+use super::pool::Connection;
 
 const ROWS_AT_ONCE: usize = 50;
 
@@ -38,7 +39,7 @@ pub struct Checksum {
 
 impl Checksum {
     fn add(&mut self, values: &[Option<String>]) {
-        let Digest(hash) = Digest::of(super::to_json(&values).as_bytes());
+        let Digest(hash) = Digest::of(to_json(&values).as_bytes());
         self.sum = self.sum.wrapping_add(u128::from_le_bytes(hash.as_chunks().0[0]));
         self.rows += 1;
     }

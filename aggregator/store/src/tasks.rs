@@ -1,4 +1,4 @@
-//! Task definitions.
+//! Each task's row: its definition, its epoch, and the node that hosts it.
 
 use std::sync::Arc;
 
@@ -6,7 +6,10 @@ use covey_shared::privacy::DpGuarantee;
 use covey_shared::task::{Calibration, Task};
 use covey_shared::weights::Shape;
 
-use super::{Blob, NodeId, Store, StoreError, Transaction, from_json, random_name};
+use super::columns::{from_json, random_name};
+use super::error::damaged;
+use super::pool::Transaction;
+use super::{Blob, NodeId, Store, StoreError};
 
 /// The setting that is drawn anew whenever a task comes, goes or changes its epoch.
 const REVISION: &str = "tasks-revision";
@@ -80,7 +83,7 @@ impl Store {
         let Some((id, epoch, definition, shape, paused, host)) = row else { return Ok(None) };
         let task: Task = from_json(&definition)?;
         let shape = from_json(&shape)?;
-        let calibration = Calibration::of(&task, &shape).map_err(super::damaged)?;
+        let calibration = Calibration::of(&task, &shape).map_err(damaged)?;
         Ok(Some(StoredTask {
             id,
             epoch,
@@ -91,5 +94,42 @@ impl Store {
             paused: paused != 0,
             host: host.map(NodeId),
         }))
+    }
+
+    /// Gives the task to `node`, unless it has changed or its host still has a lease.
+    pub async fn claim(&self, task: &StoredTask, node: &NodeId) -> Result<(), StoreError> {
+        let update = "UPDATE tasks SET host = $3, epoch = epoch + 1 WHERE id = $1 AND epoch = $2 \
+                      AND (host IS NULL OR host NOT IN (SELECT id FROM nodes))";
+        self.set_host(update, task, node).await
+    }
+
+    /// Lets its host give a task to another node.
+    pub async fn hand_over(&self, task: &StoredTask, node: &NodeId) -> Result<(), StoreError> {
+        let update = "UPDATE tasks SET host = $3, epoch = epoch + 1 WHERE id = $1 AND epoch = $2";
+        self.set_host(update, task, node).await
+    }
+
+    async fn set_host(
+        &self,
+        update: &'static str,
+        task: &StoredTask,
+        node: &NodeId,
+    ) -> Result<(), StoreError> {
+        let mut transaction = self.database.begin().await?;
+        let update = sqlx::query(update).bind(&task.id).bind(task.epoch).bind(node.as_str());
+        if update.execute(&mut *transaction).await?.rows_affected() == 1 {
+            note_change(&mut transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Begins a transaction of the task's host, if the task is as it read it and its lease holds.
+    pub(super) async fn begin_as_host(&self, task: &StoredTask) -> Result<Transaction, StoreError> {
+        let mut transaction = self.database.begin().await?;
+        let lock = "UPDATE tasks SET epoch = epoch WHERE id = $1 AND epoch = $2 \
+                    AND host IN (SELECT id FROM nodes)";
+        let locked = sqlx::query(lock).bind(&task.id).bind(task.epoch);
+        let holds = locked.execute(&mut *transaction).await?.rows_affected() == 1;
+        holds.then_some(transaction).ok_or(StoreError::Superseded)
     }
 }

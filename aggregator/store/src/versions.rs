@@ -1,22 +1,19 @@
-//! Versions of a model, and the commit that adds one.
+//! Versions of a model, and the blobs that each names.
 
 use std::collections::BTreeSet;
 
 use covey_rounds::record::RoundRecord;
 use covey_shared::data::Data;
 use covey_shared::encoding::Scale;
-use covey_shared::{Code, CohortId, Digest, ModelInfo, Refusal};
+use covey_shared::{Code, Digest, ModelInfo, Refusal};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use super::blobs::insert_blobs;
-use super::cohorts::commit_cohorts;
-use super::retention::mark_blobs;
-use super::tasks::adopt_settings;
-use super::{
-    Blob, NewBlob, Store, StoreError, StoredTask, TableChange, Transaction, damaged, from_json,
-    timestamp, to_json,
-};
+use super::columns::{from_json, timestamp, to_json};
+use super::error::damaged;
+use super::objects::insert_blobs;
+use super::pool::Transaction;
+use super::{Blob, Store, StoreError, StoredTask};
 
 /// A committed version, and what is expected of the updates to it.
 #[derive(Clone, Copy, Debug)]
@@ -66,16 +63,6 @@ impl Head {
             scale: from_json(&row.try_get::<String, _>("scale")?)?,
         })
     }
-}
-
-/// Everything that a round changes. It is stored whole or not at all.
-pub struct Commit {
-    pub head: Head,
-    /// Those that `head` names and the version before does not.
-    pub blobs: Vec<NewBlob>,
-    pub tables: Option<TableChange>,
-    pub record: RoundRecord,
-    pub cohorts: Vec<CohortId>,
 }
 
 /// What made a version.
@@ -138,31 +125,6 @@ pub(super) async fn require_version(
 }
 
 impl Store {
-    /// It is safe to repeat after any failure: within an epoch only the host adds versions, so one
-    /// that is there already is this commit's.
-    pub async fn commit(&self, task: &StoredTask, commit: &mut Commit) -> Result<(), StoreError> {
-        self.write(&task.id, &mut commit.blobs).await?;
-        let Commit { head, blobs, tables, record, cohorts } = commit;
-        if let Some(tables) = tables {
-            tables.write(self, &task.id).await?;
-        }
-        let mut transaction = self.begin_as_host(task).await?;
-        require_version(&mut transaction, task.name(), head.version - 1).await?;
-        if !insert_version(&mut transaction, task.name(), head, Origin::Round(record)).await? {
-            return Ok(());
-        }
-        insert_blobs(&mut transaction, task.name(), blobs).await?;
-        if let Some(tables) = tables {
-            tables.insert(&mut transaction, task.name(), head.version).await?;
-        }
-        mark_blobs(&mut transaction, task.name(), head).await?;
-        let sums = commit_cohorts(&mut transaction, cohorts, head.version).await?;
-        adopt_settings(&mut transaction, task.name()).await?;
-        transaction.commit().await?;
-        self.discard(sums).await;
-        Ok(())
-    }
-
     /// For a version that was pushed, or made under other settings.
     pub async fn set_quantized(
         &self,

@@ -6,10 +6,11 @@ use covey_rounds::statistics::{Results, StatisticsSpec, Totals};
 use covey_shared::task::Statistics;
 use futures_util::TryStreamExt;
 
+use super::columns::{from_json, timestamp, to_json};
+use super::error::damaged;
 use super::failures::insert_failure;
-use super::{
-    Page, Store, StoreError, StoredTask, Transaction, damaged, from_json, timestamp, to_json,
-};
+use super::pool::Transaction;
+use super::{Page, Store, StoreError, StoredTask};
 
 /// Forgets who reported before the last two earlier windows that have totals. Their numbers say
 /// nothing of their age: the clock may be wrong just now, and go back to one of them.

@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 use covey_shared::task::Mode;
 
 use super::*;
-use crate::blobs::ORPHAN_AGE;
+use crate::objects::ORPHAN_AGE;
 use crate::{CohortState, Unneeded};
 
 const GRACE: Duration = Duration::from_secs(60);

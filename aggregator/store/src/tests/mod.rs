@@ -19,8 +19,8 @@ use tempfile::TempDir;
 
 use super::{
     Blob, Commit, Ending, Head, Location, NodeId, Proposal, Store, StoreError, StoredTask, Sum,
-    random_name,
 };
+use crate::columns::random_name;
 
 /// Makes two tests of each `async fn(&Site)`.
 macro_rules! on_both {

@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 
 use super::*;
-use crate::blobs::ORPHAN_AGE;
+use crate::objects::ORPHAN_AGE;
 
 on_both!(
     nodes_that_stamp_together_know_each_others_stamps,
