@@ -49,7 +49,7 @@ impl OpenCohort {
         self.entries.contains_key(ticket)
     }
 
-    pub fn len(&self) -> u32 {
+    pub(crate) fn len(&self) -> u32 {
         self.entries.len() as u32
     }
 

@@ -9,14 +9,16 @@ pub mod dataset;
 pub mod export;
 mod hold;
 mod http;
+mod import;
 mod metrics;
 mod node;
 mod retry;
 mod runner;
+mod scorer;
 mod server;
-mod table;
+mod settings;
+pub mod table;
 pub mod task_file;
-pub mod warnings;
 
 pub use self::cluster::Membership;
 pub use self::collector::Collector;
@@ -25,4 +27,4 @@ pub use self::http::{Access, Clients, Limits, admin_description, monitor, parse_
 pub use self::metrics::memory;
 pub use self::runner::Unmasking;
 pub use self::server::{Server, reserve_connections};
-pub use self::table::file as table_file;
+pub use self::settings::Weakening;

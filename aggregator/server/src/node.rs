@@ -69,7 +69,7 @@ impl Node {
             never = self.cluster.probe_peers() => Ok(never),
             never = self.cluster.check_blob_store() => Ok(never),
             never = self.start_cohorts() => Ok(never),
-            never = crate::admin::scorer::run(&self.cluster) => Ok(never),
+            never = crate::scorer::run(&self.cluster) => Ok(never),
             result = self.clone().host_tasks() => result,
         }
     }

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::access::tls::Certificate;
 use crate::cluster::Membership;
-use crate::http::{Access, Capacity, Door, Limits, router};
+use crate::http::{Acceptor, Access, Capacity, Limits, router};
 use crate::node::Node;
 
 /// Raises the limit on open files, which is often 256 or 1,024, and checks that it is enough for
@@ -64,7 +64,7 @@ impl Server {
     ) -> Result<()> {
         let Self { node, limits } = self;
         let (capacity, closing) = (Capacity::claim(limits)?, CancellationToken::new());
-        let door = Door {
+        let acceptor = Acceptor {
             router: router(node.clone(), access, limits, capacity.clone()),
             capacity: capacity.clone(),
             certificate,
@@ -82,7 +82,7 @@ impl Server {
             biased;
             never = follow_tasks(&node, &capacity) => match never {},
             failed = AbortOnDropHandle::new(tokio::spawn(node.clone().run())) => match failed?? {},
-            served = door.serve(listener) => Ok(served?),
+            served = acceptor.serve(listener) => Ok(served?),
             never = wind_down => never,
         }
     }

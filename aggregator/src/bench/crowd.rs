@@ -9,14 +9,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use covey_engine::{Backend, Dataset, Values};
-use covey_sdk::{AbortHandle, Client, ClientOptions, Error, Progress, TrainOptions, Wanted};
+use covey_sdk::{
+    AbortHandle, Client, ClientOptions, Error, Progress, TokenSource, TrainOptions, Wanted,
+};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use crate::cli::fixed_token;
 use crate::output::Output;
 
 /// A round that has lost a client leaves the last one short.
@@ -50,7 +51,9 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// Clients try again by themselves, so `retries` counts what would otherwise hide in the figures.
 async fn run_session(args: Arc<Args>, token: String, retries: Arc<AtomicU32>) -> Result<()> {
-    let token = (!token.is_empty()).then(|| fixed_token(token));
+    let token = (!token.is_empty()).then(|| -> TokenSource {
+        Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
+    });
     let options = ClientOptions { token, backend: Backend::Cpu, ..ClientOptions::default() };
     let client = Client::connect(&args.url, options)?;
     let data = |Wanted { graph, .. }| async move {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use covey_server::access::TokenArgs;
-use covey_server::task_file::{Definition, TaskFile, shape_of};
+use covey_server::task_file::{Definition, TaskFile, shape_of, warnings};
 use covey_shared::encoding::Scale;
 use covey_shared::table::short_name;
 use covey_shared::task::{Calibration, Task};
@@ -71,7 +71,7 @@ struct Table {
 pub async fn run(args: Args, output: Output) -> Result<()> {
     let definition = Definition::read(&args.task)?;
     let has_tokens = args.tokens.load().await?.is_some();
-    let file @ TaskFile { task, graph, .. } = match &definition {
+    let TaskFile { task, graph, .. } = match &definition {
         Definition::Model(file) => &**file,
         Definition::Statistics(task) => return super::statistics::check(task, has_tokens, output),
     };
@@ -112,7 +112,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         local: local.map(|each| Tensor { name: &each.name, shape: &each.shape }).collect(),
         frozen: frozen.iter().map(|(name, shape)| Tensor { name, shape }).collect(),
         tables: tables.collect(),
-        warnings: covey_server::warnings::of_model(file),
+        warnings: warnings::of_model(task, graph, &shape),
         cohorts: task.round.clients.div_ceil(sizing.clients()),
         clients: sizing.clients(),
         neighbours: sizing.neighbours(),

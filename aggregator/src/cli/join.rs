@@ -19,7 +19,6 @@ use jsonwebtoken::dangerous::insecure_decode_claims;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::fixed_token;
 use crate::data_args::DataArgs;
 use crate::output::Output;
 
@@ -201,4 +200,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         let what = if args.evaluate { "evaluations" } else { "rounds" };
         format!("Took part in {rounds} {what} ({reason}).")
     })
+}
+
+fn fixed_token(token: String) -> TokenSource {
+    Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
 }

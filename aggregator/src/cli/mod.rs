@@ -25,14 +25,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use covey_sdk::TokenSource;
 use reqwest::Certificate;
 use tracing::Level;
 
 use crate::output::Output;
 use crate::{bench, simulate};
-
-const TOKEN_VARIABLE: &str = "COVEY_ADMIN_TOKEN";
 
 /// Federated learning for the web
 #[derive(Parser)]
@@ -84,10 +81,6 @@ enum Command {
     BenchServer(bench::server::Args),
     #[command(hide = true)]
     BenchCrowd(bench::crowd::Args),
-}
-
-pub(crate) fn fixed_token(token: String) -> TokenSource {
-    Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
 }
 
 pub fn main() -> ExitCode {
@@ -152,5 +145,31 @@ async fn run(
         Command::Bench(args) => bench::run(args, output).await,
         Command::BenchCrowd(args) => bench::crowd::run(args).await,
         Command::BenchServer(args) => bench::server::run(args).await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count_flags(command: &clap::Command) -> usize {
+        let flags: Vec<_> = command.get_arguments().filter(|arg| !arg.is_positional()).collect();
+        for flag in &flags {
+            let place = format!("{} of `{}`", flag.get_id(), command.get_name());
+            let variable = flag.get_env().unwrap_or_else(|| panic!("{place} has no variable"));
+            assert_ne!(variable, "COVEY_VERSION");
+            let words = variable.to_str().unwrap().strip_prefix("COVEY_").unwrap();
+            let words = words.replace("MODEL_VERSION", "VERSION");
+            assert_eq!(Some(&*words.to_lowercase().replace('_', "-")), flag.get_long(), "{place}");
+            assert!(flag.is_hide_env_values_set(), "{place}");
+        }
+        flags.len() + command.get_subcommands().map(count_flags).sum::<usize>()
+    }
+
+    #[test]
+    fn every_flag_of_every_command_has_a_variable_whose_value_help_hides() {
+        let command = environment::with_variables(Cli::command());
+        assert!(count_flags(&command) > 30);
+        command.debug_assert();
     }
 }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use covey_sdk::Transport;
-use covey_server::admin::ModelFiles;
 use covey_server::admin::replies::Refused;
+use covey_server::task_file::ModelFiles;
 use reqwest::multipart::{Form, Part};
 use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::TOKEN_VARIABLE;
+use super::environment::TOKEN_VARIABLE;
 
 /// Enough to send the largest model over a slow line.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);

@@ -11,9 +11,9 @@ use axum::http::HeaderValue;
 use covey_rounds::Kernels;
 use covey_server::access::tls::TlsArgs;
 use covey_server::access::{ClientTokens, TokenArgs};
-use covey_server::admin::{ServedFile, Weakening};
+use covey_server::admin::ServedFile;
 use covey_server::{
-    Access, Clients, Collector, Limits, Membership, Server, monitor, parse_network,
+    Access, Clients, Collector, Limits, Membership, Server, Weakening, monitor, parse_network,
 };
 use covey_shared::Digest;
 use covey_store::{Location, Proposal, Store};
@@ -22,7 +22,7 @@ use reqwest::{Certificate, Url};
 use tokio::net::{TcpListener, lookup_host};
 use tokio_util::sync::CancellationToken;
 
-use super::TOKEN_VARIABLE;
+use super::environment::TOKEN_VARIABLE;
 use super::stop::Signals;
 use crate::output::Output;
 

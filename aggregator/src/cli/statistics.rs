@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use covey_rounds::statistics::{Results, StatisticsJob, Summary, no_statistics};
 use covey_server::admin::replies::WindowList;
-use covey_server::warnings;
+use covey_server::task_file::warnings;
 use covey_shared::CohortId;
 use covey_shared::statistics::{Kind, StatisticsQuery};
 use covey_shared::task::{Calibration, Operator, Statistics, Task};

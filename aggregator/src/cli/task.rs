@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use covey_server::admin::Weakening;
+use covey_server::Weakening;
 use covey_server::admin::replies::{Changed, EvaluationList, PAGE, TaskList, TaskStatus};
-use covey_server::admin::test_set::TestSet;
+use covey_server::task_file::test_set::TestSet;
 use covey_server::task_file::{read_model_files, read_task};
 use covey_store::Summary;
 use reqwest::Method;

@@ -4,31 +4,21 @@
 mod fused;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::sync::LazyLock;
 
 use covey_shared::secagg::Mask;
-use covey_shared::vector::{Segment, Sign, Vector, Width, combine};
+use covey_shared::vector::{Segment, Vector};
 use rayon::prelude::*;
+
+pub use self::portable::Kernels;
+use self::portable::PORTABLE;
 
 /// A thread takes this much of the vector through all masks, while it stays in that core's cache.
 const RANGE_BYTES: usize = 64 * 1024;
-
-#[derive(Clone, Copy)]
-pub struct Kernels {
-    pub name: &'static str,
-    /// Adds the second slice to the first, lane by lane.
-    pub add: fn(&mut [u8], &[u8], Width),
-    mask: fn(&Mask, &mut Segment<'_>),
-}
-
-const PORTABLE: Kernels = Kernels {
-    name: "portable",
-    add: |target, source, width| combine(target, source, width, Sign::Plus),
-    mask: Mask::apply,
-};
 
 impl Kernels {
     /// Those that this processor can run, fastest first.
@@ -57,7 +47,7 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use covey_shared::vector::{BLOCK, Layout};
+    use covey_shared::vector::{BLOCK, Layout, Sign, Width};
     use rand::rngs::StdRng;
     use rand::{RngExt, SeedableRng};
 

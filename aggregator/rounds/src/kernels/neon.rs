@@ -8,7 +8,8 @@ use std::mem::transmute;
 use covey_shared::secagg::Mask;
 use covey_shared::vector::Segment;
 
-use super::{Kernels, PORTABLE, fused};
+use super::fused;
+use super::portable::{Kernels, PORTABLE};
 
 /// Registers in flight, enough to hide the latency of an AES round.
 const LANES: usize = 8;

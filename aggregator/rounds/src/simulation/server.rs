@@ -19,7 +19,7 @@ use super::network::{Event, Post};
 use super::{STEP_TIMEOUT, World};
 use crate::kernels::Kernels;
 use crate::{
-    self, Ended, OpenCohort, Response, RoundBase, Rounds, Sealed, Topic, hold_time, unknown_cohort,
+    Ended, OpenCohort, Response, RoundBase, Rounds, Sealed, Topic, hold_time, unknown_cohort,
 };
 
 struct Held {
@@ -36,7 +36,7 @@ struct Stored {
 
 #[allow(clippy::large_enum_variant, reason = "a schedule has few")]
 enum Work {
-    Host(rounds::Event),
+    Host(crate::Event),
     Cohort(CohortId, Box<Ended>),
 }
 
@@ -222,8 +222,8 @@ impl<'a> Server<'a> {
 
     fn work(&mut self) {
         match self.work.pop_front().unwrap() {
-            Work::Host(rounds::Event::Stalled { .. }) => {}
-            Work::Host(rounds::Event::Sealed(spec)) => {
+            Work::Host(crate::Event::Stalled { .. }) => {}
+            Work::Host(crate::Event::Sealed(spec)) => {
                 let (id, now) = (spec.id, self.now());
                 let stored = serde_json::from_value(serde_json::json!(spec)).unwrap();
                 let sealed = Sealed::open(stored, &self.task, &self.shape, now, &mut self.rng);
@@ -240,7 +240,7 @@ impl<'a> Server<'a> {
                     self.conclude(id, Err(cause));
                 }
             }
-            Work::Host(rounds::Event::Closed(_)) => {
+            Work::Host(crate::Event::Closed(_)) => {
                 let mut base = self.rounds.base();
                 let version = self.rng.random_bool(0.95).then_some(base.model.version + 1);
                 let open = self.store.iter().filter(|(_, stored)| stored.version.is_none());

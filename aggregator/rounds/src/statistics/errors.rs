@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use covey_shared::statistics::{Kind, Term};
 
 use super::Summary;
-use super::summary::Cell;
+use super::cell::Cell;
 
 /// Bounds what each factor adds to the error of a product's logarithm.
 const LOG_ROUNDING: f64 = 1e-12;

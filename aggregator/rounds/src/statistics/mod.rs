@@ -1,6 +1,7 @@
 //! The aggregator's side of a task with `[statistics]`: what it asks of clients in each window, and
 //! what their sums say. Clients gather as they do for an evaluation, with a window for a version.
 
+mod cell;
 mod errors;
 mod results;
 mod summary;
@@ -20,7 +21,8 @@ use covey_shared::weights::Shape;
 use covey_shared::{Code, CohortId, Digest, Refusal};
 use serde::{Deserialize, Serialize};
 
-pub use self::results::{Results, Summary};
+pub use self::results::Results;
+pub use self::summary::Summary;
 pub use self::totals::Totals;
 
 /// Refuses what only a task with a model can do.

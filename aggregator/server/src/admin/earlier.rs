@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use covey_engine::Graph;
 use covey_shared::{Digest, Refusal, weights};
-use covey_store::{Fingerprint, Proposal, Provenance, Setup, Store};
+use covey_store::{Blob, Fingerprint, Proposal, Provenance, Setup, Store};
 
-use super::test_set::TestSet;
-use super::{ModelFiles, Submission, compute};
-use crate::task_file::{Definition, parse_task, read_model_files, read_task};
+use super::{Submission, compute};
+use crate::task_file::test_set::TestSet;
+use crate::task_file::{Definition, ModelFiles, parse_task, read_model_files, read_task};
 
 /// As `propose_for`, but with the run's own graph if the model's file is the one that it began with.
 pub(super) async fn propose(
@@ -25,7 +25,7 @@ pub(super) async fn propose(
     let fresh = submission.propose_for(store, setup).await;
     let Some(files) = files else { return fresh };
     if let Ok(proposal) = &fresh
-        && super::has_graph(store, setup, &proposal.graph).await?
+        && has_graph(store, setup, &proposal.graph).await?
     {
         return fresh;
     }
@@ -39,7 +39,7 @@ pub(super) async fn propose(
     let path = moved.and_then(|path| path.as_str().map(String::from));
     let path = path.or(written.map(|task| task.model));
     match settings.propose_for(store, setup).await {
-        Ok(mut kept) if super::has_graph(store, setup, &kept.graph).await? => {
+        Ok(mut kept) if has_graph(store, setup, &kept.graph).await? => {
             kept.task.model = path.unwrap_or(kept.task.model);
             if let Provenance::Sent(fingerprint) = &mut kept.provenance {
                 fingerprint.model = source;
@@ -119,7 +119,7 @@ impl ServedFile {
         let is_whole = submission.model.iter().all(|files| files.external.is_empty());
         if let Ok(mut proposal) = propose(store, &setup, submission).await
             && let Provenance::Sent(fingerprint) = proposal.provenance
-            && super::has_graph(store, &setup, &proposal.graph).await?
+            && has_graph(store, &setup, &proposal.graph).await?
         {
             proposal.provenance = Provenance::Served(fingerprint);
             return Ok(Some(proposal));
@@ -152,4 +152,13 @@ impl ServedFile {
         let (task, model) = (Some(bytes.into()), Some(model));
         Ok((Submission { task, model, test, ..Submission::default() }, written))
     }
+}
+
+pub(super) async fn has_graph(store: &Store, setup: &Setup, graph: &Blob) -> Result<bool, Refusal> {
+    if setup.first.graph == graph.digest {
+        return Ok(true);
+    }
+    // A later release may write the same graph in other bytes.
+    let (stored, graph) = (store.blob(setup.name(), setup.first.graph).await?, graph.clone());
+    compute(move || Ok(Graph::from_bytes(&stored.bytes)?.to_bytes() == graph.bytes)).await
 }

@@ -2,13 +2,10 @@
 //! The routes in `http/admin` and `covey serve` both come here.
 
 mod earlier;
-mod import;
+mod refusals;
 pub mod replies;
-pub mod scorer;
-mod settings;
 mod submission;
 pub mod table_replies;
-pub mod test_set;
 
 use covey_engine::Graph;
 use covey_shared::data::Data;
@@ -16,33 +13,17 @@ use covey_shared::{Code, Refusal, weights};
 use covey_store::{Blob, Notes, Proposal, Provenance, Setup, Store, StoreError};
 
 pub use self::earlier::ServedFile;
-pub use self::import::float_values;
-use self::settings::log_changes;
-pub use self::settings::{Weakening, change_of_meaning};
-pub use self::submission::{ModelFiles, Submission};
+use self::earlier::has_graph;
+pub(crate) use self::refusals::{compute, refusal};
+pub(crate) use self::submission::Submission;
+use crate::import;
+use crate::settings::{Weakening, change_of_meaning, log_changes};
+use crate::task_file::{ModelFiles, warnings};
 
 /// Each failed attempt means that another node's succeeded.
 const REGISTER_ATTEMPTS: u32 = 5;
 
-/// Keeps the reading and writing of models off the threads that answer requests.
-pub async fn compute<T: Send + 'static>(
-    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
-) -> Result<T, Refusal> {
-    let result = tokio::task::spawn_blocking(work).await.expect("reading a model does not panic");
-    result.map_err(|error| Code::Malformed.because(format!("{error:#}")))
-}
-
-/// Unlike a client, an operator should hear of a lost race, and not simply try again.
-pub fn refusal(error: StoreError) -> Refusal {
-    match error {
-        StoreError::Superseded => {
-            Code::Conflict.because("the task was changed or deleted meanwhile; nothing was done")
-        }
-        error => error.into(),
-    }
-}
-
-pub async fn create(store: &Store, submission: Submission) -> Result<Proposal, Refusal> {
+pub(crate) async fn create(store: &Store, submission: Submission) -> Result<Proposal, Refusal> {
     let proposal = compute(|| submission.propose(None)).await?;
     let name = &proposal.task.name;
     if !store.create(&proposal).await? {
@@ -54,7 +35,7 @@ pub async fn create(store: &Store, submission: Submission) -> Result<Proposal, R
 }
 
 /// Gives the warnings.
-pub async fn update(
+pub(crate) async fn update(
     store: &Store,
     setup: &Setup,
     submission: Submission,
@@ -87,7 +68,7 @@ pub async fn update(
                 .into(),
         );
     }
-    proposal.warnings.extend(crate::warnings::of_change(&setup.settings, &proposal.task));
+    proposal.warnings.extend(warnings::of_change(&setup.settings, &proposal.task));
     proposal.warnings.extend(check_privacy(setup, &proposal, weakening)?);
     if let Err(key) = apply(store, setup, &proposal).await.map_err(refusal)? {
         return Err(Code::Conflict.because(format!(
@@ -126,7 +107,7 @@ async fn apply(
 }
 
 /// Gives the warnings.
-pub async fn restart(
+pub(crate) async fn restart(
     store: &Store,
     setup: &Setup,
     submission: Submission,
@@ -140,7 +121,7 @@ pub async fn restart(
 }
 
 /// Gives the new version.
-pub async fn push(
+pub(crate) async fn push(
     store: &Store,
     setup: &Setup,
     model: ModelFiles,
@@ -250,13 +231,4 @@ fn adds_up(setup: &Setup, proposal: &Proposal) -> bool {
         (Some(old), Some(new)) => new.adds_to(old),
         (old, new) => old == new,
     }
-}
-
-async fn has_graph(store: &Store, setup: &Setup, graph: &Blob) -> Result<bool, Refusal> {
-    if setup.first.graph == graph.digest {
-        return Ok(true);
-    }
-    // A later release may write the same graph in other bytes.
-    let (stored, graph) = (store.blob(setup.name(), setup.first.graph).await?, graph.clone());
-    compute(move || Ok(Graph::from_bytes(&stored.bytes)?.to_bytes() == graph.bytes)).await
 }

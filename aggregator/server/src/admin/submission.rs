@@ -1,47 +1,17 @@
 //! The files and settings that a request brings for a task. Their paths are only labels here: the
 //! server reads nothing but the request and its own store.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use covey_engine::Graph;
-use covey_shared::data::Data;
 use covey_shared::task::Task;
 use covey_shared::{Digest, Refusal, weights};
 use covey_store::{Fingerprint, Proposal, Provenance, Setup, Store};
 use serde_json::{Map, Value};
 
 use super::compute;
-use super::test_set::TestSet;
-use crate::task_file::{TaskFile, check_statistics, parse_task, propose_statistics};
-
-/// A model's file, and those in which an ONNX file keeps its weights.
-#[derive(Clone, Default)]
-pub struct ModelFiles {
-    pub name: String,
-    pub bytes: Bytes,
-    pub external: BTreeMap<String, Bytes>,
-}
-
-impl ModelFiles {
-    pub fn graph(&self) -> Result<Graph> {
-        let mut external = |location: &str| {
-            // curl sends a file's name without its folders.
-            let name = location.rsplit(['/', '\\']).next().unwrap_or(location);
-            let found = self.external.get(location).or_else(|| self.external.get(name));
-            found.map(|bytes| bytes.to_vec()).ok_or("send that file as a part `external`".into())
-        };
-        Ok(Graph::from_onnx_with(&self.bytes, &mut external)?)
-    }
-
-    /// The `[data]` that an ONNX file carries if it was pulled or exported from a task.
-    pub fn data(&self) -> Option<Data> {
-        let graph = self.graph().ok()?;
-        let (json, version) = covey_model::data::from_onnx(&graph);
-        version.and_then(|_| Data::from_json(json).ok())
-    }
-}
+use crate::task_file::test_set::TestSet;
+use crate::task_file::{ModelFiles, TaskFile, check_statistics, parse_task, propose_statistics};
 
 /// What is left out stays as the task has it.
 #[derive(Default)]

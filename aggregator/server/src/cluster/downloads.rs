@@ -10,9 +10,9 @@ use covey_shared::{Digest, Refusal};
 use covey_store::{Blob, Chosen, Head, Store, StoreError, StoredTask, in_time};
 
 use super::View;
-use crate::admin::change_of_meaning;
 use crate::hold::lock;
 use crate::retry::BACKGROUND_LIMIT;
+use crate::settings::change_of_meaning;
 
 type Cell = Arc<tokio::sync::Mutex<Option<Bytes>>>;
 

@@ -5,6 +5,7 @@
 
 mod blob_check;
 mod downloads;
+mod lease;
 mod liveness;
 mod membership;
 mod peers;

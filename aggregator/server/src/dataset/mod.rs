@@ -4,7 +4,7 @@ pub mod idx;
 
 use anyhow::{Result, bail};
 use covey_engine::{Dataset, FitOptions, Graph, Port, Values};
-use covey_model::data::{Cell, Counts, Dialect, Image, Reader, check_csv_size};
+use covey_model::data::{Cell, Counts, Dialect, Image, Reader};
 use covey_shared::data::Data;
 use covey_shared::task::Task;
 

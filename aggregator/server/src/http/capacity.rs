@@ -1,17 +1,82 @@
 //! How many connections and requests the server takes, which follows its tasks as they change.
 
 use std::io;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
 
-use super::limits::{Caller, Limits};
+use anyhow::ensure;
+
 use crate::metrics::METRICS;
 
+const DEFAULT_TIMEOUT: &str = "30s";
+const DEFAULT_UPLOAD_MIB: u32 = 96;
 const PENDING_QUEUE_LENGTH: u64 = 256;
 const OPERATOR_PERMITS: u64 = 16;
 /// For the database, blobs and the runtime.
 const OTHER_FILES: u64 = 100;
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// The most open connections, besides those kept for cohorts and the operator [default: 10000,
+    /// or 3 for each of `round.clients` if that is more]
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroU32>,
+    /// The most requests a second from one address [default: 5000, or 10 for each of
+    /// `round.clients` if that is more]
+    #[arg(long, value_name = "N")]
+    max_request_rate: Option<NonZeroU32>,
+    /// How long a connection may be idle, or take to send a request that is not an upload
+    #[arg(long, value_name = "TIME", default_value = DEFAULT_TIMEOUT, value_parser = parse_timeout)]
+    pub request_timeout: Duration,
+    /// The memory that uploads may fill while they are being read
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_UPLOAD_MIB, value_parser = clap::value_parser!(u32).range(1..4096))]
+    pub max_upload_memory: u32,
+}
+
+fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
+    let time = humantime::parse_duration(text)?;
+    ensure!(
+        !time.is_zero() && time <= Duration::from_hours(24),
+        "it must be above 0 and within 24h"
+    );
+    Ok(time)
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let request_timeout = parse_timeout(DEFAULT_TIMEOUT).expect("the default is valid");
+        Self {
+            max_connections: None,
+            max_request_rate: None,
+            request_timeout,
+            max_upload_memory: DEFAULT_UPLOAD_MIB,
+        }
+    }
+}
+
+impl Limits {
+    fn chosen_connections(&self) -> Option<u64> {
+        self.max_connections.map(|count| count.get().into())
+    }
+
+    /// All of a round's clients may be behind one proxy.
+    fn request_rate(&self, clients: u32) -> u32 {
+        self.max_request_rate.map_or(clients.saturating_mul(10).max(5_000), NonZeroU32::get)
+    }
+}
+
+/// Each kind has its own connections and its own rate, so that the public cannot starve the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Caller {
+    Public,
+    /// It names a cohort that the server is running, whose id only those that joined were told.
+    Member,
+    Operator,
+}
 
 pub struct Capacity {
     limits: Limits,
@@ -72,7 +137,7 @@ impl Capacity {
     fn permits(&self, kind: Caller) -> u64 {
         let clients = u64::from(self.clients.load(Relaxed));
         let members = (2 * clients).min(self.spare_files() / 4);
-        // One connection for each client with a place, and as many for those that wait for one.
+        // One connection for each admitted client, and as many for those that are queued.
         let wanted = self.limits.chosen_connections().unwrap_or((3 * clients).max(10_000));
         match kind {
             Caller::Public => wanted.min(self.spare_files() - members - self.pending_queue()),

@@ -11,18 +11,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use covey_shared::Code;
 
-use super::App;
+use super::app::{App, Clients};
 use super::error::HttpError;
 use super::proxies::is_proxied;
-use crate::access::ClientTokens;
-
-/// Who may take part in tasks.
-pub enum Clients {
-    WithTokens(Box<ClientTokens>),
-    Anyone,
-    /// Anyone on this machine, which a request through a proxy may not be from.
-    Local,
-}
 
 pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;

@@ -28,8 +28,7 @@ use tokio_util::io::{InspectReader, InspectWriter};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::capacity::{Capacity, Permit};
-use super::limits::Caller;
+use super::capacity::{Caller, Capacity, Permit};
 use crate::access::tls::Certificate;
 use crate::hold::lock;
 use crate::metrics::METRICS;
@@ -73,7 +72,7 @@ trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
-pub struct Door {
+pub struct Acceptor {
     pub router: Router,
     pub capacity: Arc<Capacity>,
     pub certificate: Option<Certificate>,
@@ -82,32 +81,33 @@ pub struct Door {
     pub closing: CancellationToken,
 }
 
-impl Door {
+impl Acceptor {
     /// Returns once `closing` is cancelled and the connections have drained, or if it cannot begin.
     pub async fn serve(self, mut listener: TcpListener) -> io::Result<()> {
         // A whole round connects at once, and a connection that overflows the backlog loses a second.
         socket2::SockRef::from(&listener).listen(i32::MAX)?;
-        let (door, open, mut pending_queue) = (Arc::new(self), TaskTracker::new(), VecDeque::new());
+        let (acceptor, open, mut pending_queue) =
+            (Arc::new(self), TaskTracker::new(), VecDeque::new());
         while let Some((socket, peer)) =
-            door.closing.run_until_cancelled(Listener::accept(&mut listener)).await
+            acceptor.closing.run_until_cancelled(Listener::accept(&mut listener)).await
         {
             let connection = Arc::new(Connection {
                 address: peer.ip(),
-                capacity: door.capacity.clone(),
+                capacity: acceptor.capacity.clone(),
                 permit: None.into(),
                 lacks_tls: false.into(),
             });
-            let place = (!connection.take_permit(Caller::Public)).then(|| {
-                // The oldest makes way, so connections that say nothing cannot block the door.
-                let (keeper, place) = oneshot::channel::<()>();
+            let pending = (!connection.take_permit(Caller::Public)).then(|| {
+                // The oldest makes way, so connections that say nothing cannot keep the others out.
+                let (keeper, pending) = oneshot::channel::<()>();
                 pending_queue.push_front(keeper);
-                pending_queue.truncate(door.capacity.pending_queue() as usize);
-                place
+                pending_queue.truncate(acceptor.capacity.pending_queue() as usize);
+                pending
             });
-            let door = door.clone();
+            let acceptor = acceptor.clone();
             open.spawn(async move {
                 METRICS.connections.inc();
-                door.attend(socket, &connection, place).await;
+                acceptor.attend(socket, &connection, pending).await;
                 METRICS.connections.dec();
             });
         }
@@ -121,14 +121,14 @@ impl Door {
         &self,
         socket: TcpStream,
         connection: &Arc<Connection>,
-        place: Option<oneshot::Receiver<()>>,
+        pending: Option<oneshot::Receiver<()>>,
     ) {
         let mut conversation = pin!(self.converse(socket, connection));
-        if let Some(place) = place {
+        if let Some(pending) = pending {
             tokio::select! {
                 biased;
                 () = &mut conversation => return,
-                _ = timeout(PENDING_TIME, place) => {}
+                _ = timeout(PENDING_TIME, pending) => {}
             }
         }
         if lock(&connection.permit).is_some() {

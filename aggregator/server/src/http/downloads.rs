@@ -8,8 +8,8 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use covey_shared::Code;
 
+use super::app::{App, Target};
 use super::error::HttpError;
-use super::{App, Target};
 
 pub async fn model(
     State(app): State<Arc<App>>,

@@ -6,6 +6,8 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use covey_shared::{Code, Refusal};
 
+pub type JsonReply<T> = Result<Json<T>, HttpError>;
+
 pub struct HttpError(Refusal);
 
 impl<E: Into<Refusal>> From<E> for HttpError {

@@ -13,11 +13,11 @@ use covey_shared::wire::VIA_HEADER;
 use covey_shared::{Code, Refusal};
 use covey_store::NodeRow;
 
+use super::app::{App, Target, no_route};
 use super::body::discard;
 use super::error::HttpError;
 use super::messages::{ROUTES, cohort_id};
 use super::waiting::PREFER;
-use super::{App, Target, no_route};
 use crate::cluster::{HOPS_HEADER, Steering};
 use crate::metrics::METRICS;
 use crate::node::{Destination, Node};

@@ -1,10 +1,8 @@
-//! The server's limits, and the checks that every request passes before its route sees it.
+//! The checks of rate, size and time that every request passes before its route sees it.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::ensure;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -16,77 +14,17 @@ use covey_shared::wire::MAX_MESSAGE_BYTES;
 use covey_shared::{Code, Refusal};
 use tokio::time::timeout;
 
+use super::admin;
+use super::app::{App, Target};
 use super::body::{BodyReader, discard};
+use super::capacity::Caller;
 use super::connections::Connection;
 use super::error::HttpError;
 use super::proxies::client_address;
-use super::{App, Target, admin};
 use crate::node::Destination;
 
 /// No message is near this size but a member's shares and its upload.
 const MAX_PUBLIC_BYTES: usize = 8 * 1024;
-const DEFAULT_TIMEOUT: &str = "30s";
-const DEFAULT_UPLOAD_MIB: u32 = 96;
-
-#[derive(Clone, Copy, clap::Args)]
-#[command(next_help_heading = "Limits")]
-pub struct Limits {
-    /// The most open connections, besides those kept for cohorts and the operator [default: 10000,
-    /// or 3 for each of `round.clients` if that is more]
-    #[arg(long, value_name = "N")]
-    max_connections: Option<NonZeroU32>,
-    /// The most requests a second from one address [default: 5000, or 10 for each of
-    /// `round.clients` if that is more]
-    #[arg(long, value_name = "N")]
-    max_request_rate: Option<NonZeroU32>,
-    /// How long a connection may be idle, or take to send a request that is not an upload
-    #[arg(long, value_name = "TIME", default_value = DEFAULT_TIMEOUT, value_parser = parse_timeout)]
-    pub request_timeout: Duration,
-    /// The memory that uploads may fill while they are being read
-    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_UPLOAD_MIB, value_parser = clap::value_parser!(u32).range(1..4096))]
-    pub max_upload_memory: u32,
-}
-
-fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
-    let time = humantime::parse_duration(text)?;
-    ensure!(
-        !time.is_zero() && time <= Duration::from_hours(24),
-        "it must be above 0 and within 24h"
-    );
-    Ok(time)
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        let request_timeout = parse_timeout(DEFAULT_TIMEOUT).expect("the default is valid");
-        Self {
-            max_connections: None,
-            max_request_rate: None,
-            request_timeout,
-            max_upload_memory: DEFAULT_UPLOAD_MIB,
-        }
-    }
-}
-
-impl Limits {
-    pub(super) fn chosen_connections(&self) -> Option<u64> {
-        self.max_connections.map(|count| count.get().into())
-    }
-
-    /// All of a round's clients may be behind one proxy.
-    pub(super) fn request_rate(&self, clients: u32) -> u32 {
-        self.max_request_rate.map_or(clients.saturating_mul(10).max(5_000), NonZeroU32::get)
-    }
-}
-
-/// Each kind has its own connections and its own rate, so that a crowd cannot starve the others.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Caller {
-    Public,
-    /// It names a cohort that the server is running, whose id only those that joined were told.
-    Member,
-    Operator,
-}
 
 /// A certificate seldom names a node's private address, so the other nodes may do without TLS.
 pub async fn require_tls(

@@ -13,10 +13,10 @@ use covey_shared::secagg::Step;
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
+use super::app::{App, Target};
 use super::error::HttpError;
 use super::forward::{Here, Placed};
 use super::waiting::Hold;
-use super::{App, Target};
 use crate::coordinator::{Application, TokenSubject};
 use crate::metrics::METRICS;
 use crate::node::{Destination, Node};

@@ -10,7 +10,7 @@ use axum::{Json, Router};
 use covey_rounds::record::ClientCounts;
 use covey_shared::Code;
 
-use super::App;
+use super::app::App;
 use super::error::HttpError;
 
 pub fn routes(app: Arc<App>) -> Router<Arc<App>> {

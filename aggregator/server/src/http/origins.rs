@@ -10,7 +10,7 @@ use axum::response::Response;
 use covey_shared::Code;
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
-use super::App;
+use super::app::App;
 use super::error::HttpError;
 use super::forward::VIA;
 

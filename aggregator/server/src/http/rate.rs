@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::limits::Caller;
+use super::capacity::Caller;
 
 /// Addresses that hash alike share an allowance. The hash is keyed, so nobody can choose with whom.
 const BUCKETS: usize = 1 << 16;

@@ -9,8 +9,8 @@ use axum::response::IntoResponse;
 use covey_store::{Page, Summary};
 use serde_json::json;
 
+use super::app::{App, Target};
 use super::error::HttpError;
-use super::{App, Target};
 
 pub async fn show(
     State(app): State<Arc<App>>,

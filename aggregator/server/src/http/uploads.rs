@@ -18,7 +18,7 @@ use covey_shared::{Code, Refusal, Ticket};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::App;
+use super::app::App;
 use super::body::BodyReader;
 use super::error::HttpError;
 use super::forward::{Here, Placed};
@@ -77,12 +77,13 @@ impl Drop for Turn<'_> {
 
 pub async fn receive(
     State(app): State<Arc<App>>,
+    Extension(uploads): Extension<Arc<Uploads>>,
     Extension(Here(place)): Placed,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Body, HttpError> {
     let whole = Arc::new(Notify::new());
-    let mut work = Box::pin(add(app, running(&place)?.clone(), body, whole.clone()));
+    let mut work = Box::pin(add(app, uploads, running(&place)?.clone(), body, whole.clone()));
     // An upload that has arrived may wait long for memory, in a crowd of large ones.
     let overdue = async {
         let pause = preferred_wait(&headers)? / 2;
@@ -100,6 +101,7 @@ pub async fn receive(
 /// Notifies `whole` once the whole body is read.
 async fn add(
     app: Arc<App>,
+    uploads: Arc<Uploads>,
     running: Arc<Running>,
     body: Body,
     whole: Arc<Notify>,
@@ -114,9 +116,9 @@ async fn add(
     // Memory is spent only on a member whose upload is due.
     let member = Member { running: &running, ticket };
     reader.lower_limit(member.heard()?)?;
-    let mut turn = Turn::take(&app.uploads, ticket);
+    let mut turn = Turn::take(&uploads, ticket);
     let _reserved = tokio::select! {
-        reserved = member.read(&app.uploads, reader, &mut bytes, &whole) => reserved?,
+        reserved = member.read(&uploads, reader, &mut bytes, &whole) => reserved?,
         _ = &mut turn.replaced => {
             return Err(Code::Timeout.because("a newer upload with this ticket took its place"));
         }

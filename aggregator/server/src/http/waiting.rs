@@ -14,7 +14,7 @@ use covey_shared::{Code, Refusal};
 use futures_util::stream;
 use tokio::time::{Instant, timeout};
 
-use super::Target;
+use super::app::Target;
 use super::error::HttpError;
 
 pub const PREFER: HeaderName = HeaderName::from_static("prefer");

@@ -5,6 +5,7 @@ mod unmask;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use covey_rounds::unknown_cohort;
 use covey_shared::secagg::Step;

@@ -11,7 +11,7 @@ use covey_store::{Blob, StoreError};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::task::block_in_place;
 
-use super::{Slots, Tables};
+use super::shards::{Slots, Tables};
 
 /// An import, an export and a step of Adam each hold a whole table in memory.
 const MAX_BYTES: u64 = 1 << 30;

@@ -1,13 +1,16 @@
 //! The optimizers against PyTorch, through shards in a real store, and the readers of files.
 
+use std::collections::BTreeMap;
+
 use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
-use covey_store::{Location, Notes, Proposal};
+use covey_store::{Blob, Location, Notes, Proposal};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
+use serde::Deserialize;
 
-use super::file::{self, Format, Reading};
+use super::file;
 use super::*;
 
 /// From tests/tables/reference.py.
@@ -146,8 +149,8 @@ fn a_word_is_hashed_without_what_ends_or_quotes_it() {
         ("\"cat\",\"[0.5, -2]\"", &["cat"]),
     ] {
         let rows = file::read(text.as_bytes(), ("items", 2), words(None)).unwrap();
-        assert_eq!(rows[&file::word_key("cat")], [0.5, -2.0], "{text:?}");
-        assert!(listed.iter().all(|word| rows.contains_key(&file::word_key(word))), "{text:?}");
+        assert_eq!(rows[&word_key("cat")], [0.5, -2.0], "{text:?}");
+        assert!(listed.iter().all(|word| rows.contains_key(&word_key(word))), "{text:?}");
     }
 }
 
@@ -158,7 +161,7 @@ fn read_words(bytes: &[u8], format: Option<Format>) -> Result<BTreeMap<u64, Vec<
 #[test]
 fn a_heading_is_no_word() {
     let rows = [("tea", vec![0.5, -1.0, 2.0]), ("rye", vec![0.25, 3.0, -4.0])];
-    let expected = Ok(rows.map(|(word, row)| (file::word_key(word), row)).into());
+    let expected = Ok(rows.map(|(word, row)| (word_key(word), row)).into());
     let body = "tea,0.5,-1,2\n,,,\nrye,0.25,3,-4\n";
     for heading in [
         "",
@@ -210,7 +213,7 @@ fn words_are_decoded_as_the_encoding_says() {
     let read = |bytes: &[u8], encoding| {
         file::read(bytes, ("items", 2), Reading { encoding: Some(encoding), ..words(None) })
     };
-    let expected = BTreeMap::from([(file::word_key("café"), vec![1.0, 2.0])]);
+    let expected = BTreeMap::from([(word_key("café"), vec![1.0, 2.0])]);
     assert_eq!(read(b"caf\xe9,1,2", "windows-1252").unwrap(), expected);
     assert_eq!(read("\u{feff}café,1,2".as_bytes(), "windows-1252").unwrap(), expected);
     assert!(read(b"tea,1,2", "klingon").unwrap_err().to_string().contains("`encoding` must be"));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use covey_model::data::{BAD_BYTE, Cell, check_text, decode};
 use covey_shared::table::parse_key;
 
-use super::file::{Format, Reading, word_key};
+use super::format::{Format, Reading, word_key};
 
 /// Besides white space and the comma, which may also be a decimal mark. Parentheses are not among
 /// them, since a spreadsheet may put a negative number in those.

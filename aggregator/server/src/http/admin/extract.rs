@@ -15,7 +15,7 @@ use utoipa::IntoParams;
 
 use crate::admin::refusal;
 use crate::admin::replies::PAGE;
-use crate::http::App;
+use crate::http::app::App;
 use crate::http::body::BodyReader;
 use crate::http::error::HttpError;
 use crate::node::unknown_task;

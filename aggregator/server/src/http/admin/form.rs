@@ -13,11 +13,11 @@ use utoipa::openapi::{
 use utoipa::{PartialSchema, ToSchema};
 
 use super::extract::{JsonBody, parse_json, read_body};
-use crate::admin::test_set::{CSV, IMAGES, LABELS, TestSet};
-use crate::admin::{ModelFiles, Submission, compute, test_set};
-use crate::http::App;
+use crate::admin::{Submission, compute};
+use crate::http::app::App;
 use crate::http::error::HttpError;
-use crate::task_file::MAX_TASK_BYTES;
+use crate::task_file::test_set::{CSV, IMAGES, LABELS, TestSet};
+use crate::task_file::{MAX_TASK_BYTES, ModelFiles, test_set};
 
 /// Room for the largest model with the largest test set.
 const MAX_FORM_BYTES: usize = 1 << 30;

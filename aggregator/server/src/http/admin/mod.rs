@@ -18,19 +18,17 @@ use axum::response::Response;
 use axum::{Json, Router};
 use covey_shared::{Code, Digest};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{self, Content, Ref, ResponseBuilder};
-use utoipa::{OpenApi, ToSchema};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa::{OpenApi, ToSchema, openapi};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub(super) use self::unused_input::refuse_unused_input;
-use super::App;
+use super::app::App;
 use super::body::discard;
 use super::clients::bearer;
 use super::error::HttpError;
 use crate::admin::replies::Refused;
-
-type Reply<T> = Result<Json<T>, HttpError>;
 
 #[derive(OpenApi)]
 #[openapi(

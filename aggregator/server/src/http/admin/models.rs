@@ -13,14 +13,13 @@ use covey_store::{Notes, Page, Setup, Store, StoreError, Summary, Version};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::Reply;
 use super::extract::{Choice, JsonBody, Name, Paging, Params};
 use super::form::PushForm;
 use crate::admin::replies::{VERSION_HEADER, VersionList};
 use crate::admin::{self, compute, refusal};
 use crate::export::Format;
-use crate::http::App;
-use crate::http::error::HttpError;
+use crate::http::app::App;
+use crate::http::error::{HttpError, JsonReply};
 
 /// List versions
 #[utoipa::path(
@@ -32,14 +31,14 @@ pub async fn versions(
     State(app): State<Arc<App>>,
     name: Name,
     Params(paging): Params<Paging>,
-) -> Reply<VersionList> {
+) -> JsonReply<VersionList> {
     let setup = name.with_model(app.node.store()).await?;
     Ok(Json(VersionList {
         versions: app.node.store().versions(setup.name(), paging.into()).await?,
     }))
 }
 
-async fn listed(store: &Store, setup: &Setup, version: u32) -> Reply<Version> {
+async fn listed(store: &Store, setup: &Setup, version: u32) -> JsonReply<Version> {
     let page = Page { run: None, after: Some(i64::from(version) - 1), limit: 1 };
     let found = store.versions(setup.name(), page).await?.pop();
     Ok(Json(found.ok_or_else(|| refusal(StoreError::Superseded))?))
@@ -141,7 +140,7 @@ pub async fn metrics(
     name: Name,
     Params(choice): Params<Choice>,
     JsonBody(NewNotes { metrics, note }): JsonBody<NewNotes>,
-) -> Reply<Version> {
+) -> JsonReply<Version> {
     let store = app.node.store();
     let setup = name.with_model(store).await?;
     let version = choice.find(store, &setup).await?.version;
@@ -162,7 +161,7 @@ pub async fn publish(
     State(app): State<Arc<App>>,
     name: Name,
     Params(choice): Params<Choice>,
-) -> Reply<Summary> {
+) -> JsonReply<Summary> {
     let store = app.node.store();
     let setup = name.with_model(store).await?;
     let head = choice.find_retained(store, &setup).await?;
@@ -190,7 +189,7 @@ pub async fn unpublish(
     State(app): State<Arc<App>>,
     name: Name,
     Params(Audience { schema }): Params<Audience>,
-) -> Reply<Summary> {
+) -> JsonReply<Summary> {
     let store = app.node.store();
     let setup = name.with_model(store).await?;
     if !store.unpublish(&setup.stored, schema.as_deref()).await.map_err(refusal)? {
@@ -202,6 +201,6 @@ pub async fn unpublish(
     summary(store, &setup).await
 }
 
-async fn summary(store: &Store, setup: &Setup) -> Reply<Summary> {
+async fn summary(store: &Store, setup: &Setup) -> JsonReply<Summary> {
     Ok(Json(store.summary(setup.name()).await.map_err(refusal)?.0))
 }

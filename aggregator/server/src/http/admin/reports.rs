@@ -13,14 +13,13 @@ use futures_util::stream;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::Reply;
 use super::extract::{Name, Paging, Params};
 use crate::admin::refusal;
 use crate::admin::replies::{
     FailedRound, NodeList, NodeStatus, PAGE, RecordLine, StorageFaults, TaskList, TaskStatus,
 };
-use crate::http::App;
-use crate::http::error::HttpError;
+use crate::http::app::App;
+use crate::http::error::{HttpError, JsonReply};
 
 const SHOWN_FAILURES: usize = 100;
 
@@ -30,7 +29,7 @@ const SHOWN_FAILURES: usize = 100;
     operation_id = "list_tasks",
     responses((status = 200, description = "Every task, by name", body = TaskList))
 )]
-pub async fn list(State(app): State<Arc<App>>) -> Reply<TaskList> {
+pub async fn list(State(app): State<Arc<App>>) -> JsonReply<TaskList> {
     let (store, mut tasks) = (app.node.store(), Vec::new());
     for (name, ..) in store.epochs().await? {
         match store.summary(&name).await {
@@ -55,7 +54,7 @@ pub async fn show(
     State(app): State<Arc<App>>,
     name: Name,
     Params(paging): Params<Paging>,
-) -> Reply<TaskStatus> {
+) -> JsonReply<TaskStatus> {
     let store = app.node.store();
     let setup = name.setup(store).await?;
     let (summary, task, next_task) = store.summary(setup.name()).await.map_err(refusal)?;
@@ -99,7 +98,7 @@ async fn storage_faults(store: &Store, task: &str) -> Result<StorageFaults, Stor
     operation_id = "verify_task",
     responses((status = 200, description = "What is wrong", body = StorageFaults))
 )]
-pub async fn verify(State(app): State<Arc<App>>, name: Name) -> Reply<StorageFaults> {
+pub async fn verify(State(app): State<Arc<App>>, name: Name) -> JsonReply<StorageFaults> {
     let store = app.node.store();
     let setup = name.setup(store).await?;
     store.verify(setup.name()).await.map_err(refusal)?;
@@ -182,7 +181,7 @@ impl Lines {
     operation_id = "list_nodes",
     responses((status = 200, description = "The nodes that have a lease", body = NodeList))
 )]
-pub async fn nodes(State(app): State<Arc<App>>) -> Reply<NodeList> {
+pub async fn nodes(State(app): State<Arc<App>>) -> JsonReply<NodeList> {
     app.node.cluster.refresh().await?;
     let view = app.node.cluster.view();
     let status = |node: &NodeRow| {

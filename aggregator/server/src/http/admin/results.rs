@@ -8,11 +8,11 @@ use covey_rounds::statistics::no_statistics;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::Reply;
 use super::extract::{Name, Paging, Params};
 use crate::admin::refusal;
 use crate::admin::replies::{EvaluationList, WindowList};
-use crate::http::App;
+use crate::http::app::App;
+use crate::http::error::JsonReply;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -38,7 +38,7 @@ pub async fn statistics(
     State(app): State<Arc<App>>,
     name: Name,
     Params(Windows { run, after, limit }): Params<Windows>,
-) -> Reply<WindowList> {
+) -> JsonReply<WindowList> {
     let store = app.node.store();
     let setup = name.setup(store).await?;
     if setup.settings.statistics.is_none() {
@@ -68,7 +68,7 @@ pub async fn evaluations(
     State(app): State<Arc<App>>,
     name: Name,
     Params(Versions { after, limit }): Params<Versions>,
-) -> Reply<EvaluationList> {
+) -> JsonReply<EvaluationList> {
     let store = app.node.store();
     let (setup, page) = (name.with_model(store).await?, Paging { run: None, after, limit });
     Ok(Json(EvaluationList { evaluations: store.evaluations(setup.name(), page.into()).await? }))

@@ -17,15 +17,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::Reply;
 use super::extract::{Choice, JsonBody, Name, Params, read_body};
 use crate::admin::replies::VERSION_HEADER;
 use crate::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
 use crate::admin::{compute, refusal};
-use crate::http::App;
-use crate::http::error::HttpError;
-use crate::table::file::{Format, MAX_FILE_BYTES, word_key};
-use crate::table::{Edit, Tables, file};
+use crate::http::app::App;
+use crate::http::error::{HttpError, JsonReply};
+use crate::table::{Edit, Format, MAX_FILE_BYTES, Reading, Tables, file, word_key};
 
 /// Each failed attempt means that a round committed meanwhile.
 const IMPORT_ATTEMPTS: u32 = 5;
@@ -72,7 +70,7 @@ pub async fn list(
     State(app): State<Arc<App>>,
     name: Name,
     Params(choice): Params<Choice>,
-) -> Reply<TableList> {
+) -> JsonReply<TableList> {
     let store = app.node.store();
     let setup = name.with_model(store).await?;
     let head = choice.find_retained(store, &setup).await?;
@@ -92,7 +90,7 @@ pub async fn list(
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Reading {
+pub struct ImportOptions {
     /// Left out: the file's bytes tell it
     #[param(inline)]
     format: Option<Format>,
@@ -111,7 +109,7 @@ pub struct Reading {
 /// They make the next version, or none does. A new key gets zeroed slots, and another keeps its own.
 /// Open cohorts fail.
 #[utoipa::path(
-    post, path = "/v1/admin/tasks/{task}/tables/{table}", params(Name, TableName, Reading),
+    post, path = "/v1/admin/tasks/{task}/tables/{table}", params(Name, TableName, ImportOptions),
     operation_id = "import_rows",
     request_body(content = String, description = "The file", content_type = "application/octet-stream"),
     responses((status = 201, description = "The new version", body = Imported))
@@ -120,7 +118,7 @@ pub async fn import(
     State(app): State<Arc<App>>,
     name: Name,
     Path(table): Path<TableName>,
-    Params(Reading { format, words, encoding, replace }): Params<Reading>,
+    Params(ImportOptions { format, words, encoding, replace }): Params<ImportOptions>,
     body: Body,
 ) -> Result<(StatusCode, Json<Imported>), HttpError> {
     let (store, bytes) = (app.node.store(), read_body(&app, body, MAX_FILE_BYTES).await?);
@@ -129,7 +127,7 @@ pub async fn import(
     let (own, settings) = setup.settings.tables.iter().nth(index).expect("it was found among them");
     let dim = Tables::rows_of(store, task, &setup.first).await?.manifest.0[index].dim;
     let rows = compute(move || {
-        let reading = file::Reading { format, words, encoding: encoding.as_deref() };
+        let reading = Reading { format, words, encoding: encoding.as_deref() };
         file::read(&bytes, (short_name(&table.table), dim), reading)
     })
     .await?;
@@ -232,7 +230,7 @@ pub async fn look_up(
     Path(table): Path<TableName>,
     Params(choice): Params<Choice>,
     JsonBody(Keys { keys, words }): JsonBody<Keys>,
-) -> Reply<RowList> {
+) -> JsonReply<RowList> {
     if keys.len() > MOST_KEYS {
         return Err(Code::TooLarge.because(format!("one lookup takes {MOST_KEYS} keys")).into());
     }

@@ -7,13 +7,13 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use covey_store::Summary;
 
-use super::Reply;
 use super::extract::{Name, Params};
 use super::form::TaskForm;
 use crate::admin::replies::Changed;
-use crate::admin::{self, Weakening, refusal};
-use crate::http::App;
-use crate::http::error::HttpError;
+use crate::admin::{self, refusal};
+use crate::http::app::App;
+use crate::http::error::{HttpError, JsonReply};
+use crate::settings::Weakening;
 
 /// Has every node act on a change, and says how the task stands.
 async fn announce(
@@ -61,7 +61,7 @@ pub async fn update(
     name: Name,
     Params(weakening): Params<Weakening>,
     TaskForm(submission): TaskForm,
-) -> Reply<Changed> {
+) -> JsonReply<Changed> {
     let setup = name.setup(app.node.store()).await?;
     let warnings = admin::update(app.node.store(), &setup, submission, weakening).await?;
     Ok(Json(announce(&app, setup.name(), "updated", warnings).await?))
@@ -83,7 +83,7 @@ pub async fn restart(
     name: Name,
     Params(weakening): Params<Weakening>,
     TaskForm(submission): TaskForm,
-) -> Reply<Changed> {
+) -> JsonReply<Changed> {
     let setup = name.setup(app.node.store()).await?;
     let warnings = admin::restart(app.node.store(), &setup, submission, weakening).await?;
     Ok(Json(announce(&app, setup.name(), "restarted", warnings).await?))
@@ -97,7 +97,7 @@ pub async fn restart(
     operation_id = "pause_task",
     responses((status = 200, description = "Paused", body = Summary))
 )]
-pub async fn pause(State(app): State<Arc<App>>, name: Name) -> Reply<Summary> {
+pub async fn pause(State(app): State<Arc<App>>, name: Name) -> JsonReply<Summary> {
     set_paused(&app, &name, true).await
 }
 
@@ -107,11 +107,11 @@ pub async fn pause(State(app): State<Arc<App>>, name: Name) -> Reply<Summary> {
     operation_id = "resume_task",
     responses((status = 200, description = "Resumed", body = Summary))
 )]
-pub async fn resume(State(app): State<Arc<App>>, name: Name) -> Reply<Summary> {
+pub async fn resume(State(app): State<Arc<App>>, name: Name) -> JsonReply<Summary> {
     set_paused(&app, &name, false).await
 }
 
-async fn set_paused(app: &App, name: &Name, paused: bool) -> Reply<Summary> {
+async fn set_paused(app: &App, name: &Name, paused: bool) -> JsonReply<Summary> {
     let setup = name.setup(app.node.store()).await?;
     app.node.store().set_paused(&setup.stored, paused).await?;
     let action = if paused { "paused" } else { "resumed" };

@@ -12,7 +12,7 @@ use utoipa::openapi::path::{Operation, ParameterIn};
 use utoipa::openapi::{OpenApi, RefOr};
 
 use super::extract::read_body;
-use crate::http::App;
+use crate::http::app::App;
 use crate::http::error::HttpError;
 
 /// Some HTTP libraries send it for no body.

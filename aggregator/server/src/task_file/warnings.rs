@@ -1,21 +1,21 @@
 //! What a task allows, but its author probably did not mean or should know.
 
+use covey_engine::Graph;
 use covey_shared::privacy::Mechanism;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
 use covey_shared::task::{Calibration, Field, Operator, ServerOptimizer, Task};
-
-use crate::task_file::{TaskFile, shape_of};
+use covey_shared::weights::Shape;
 
 /// With fewer clients, two totals of their examples and steps can be solved for each one's.
 const FEWEST_WITH_STEPS: u32 = 10;
 /// An adaptive optimizer moves each weight by up to about its rate.
 const WILD_RATE: f64 = 0.5;
 
-pub fn of_model(TaskFile { task, graph, .. }: &TaskFile) -> Vec<String> {
+pub fn of_model(task: &Task, graph: &Graph, shape: &Shape) -> Vec<String> {
     let mut warnings = graph.warnings().to_vec();
     warnings.extend(weak_cohort(task));
-    let calibration = Calibration::of(task, &shape_of(graph)).ok().flatten();
+    let calibration = Calibration::of(task, shape).ok().flatten();
     warnings.extend(calibration.and_then(|noise| drowned(task, noise)));
     let Task { round, server, data, .. } = task;
     let is_adaptive =

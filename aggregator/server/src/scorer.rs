@@ -15,11 +15,11 @@ use covey_shared::{Digest, weights};
 use covey_store::{Head, Store, StoreError, StoredTask, TestScore, in_time};
 use tokio::runtime::Handle;
 
-use super::compute;
-use super::test_set::TestSet;
+use crate::admin::compute;
 use crate::cluster::Cluster;
 use crate::dataset::Terms;
 use crate::retry::BACKGROUND_LIMIT;
+use crate::task_file::test_set::TestSet;
 
 /// A test set as tensors, which serves for as long as what it was made from stays the same.
 struct PreparedTest {

@@ -1,11 +1,12 @@
 //! Reads a task file with the files that it names, and checks that the task can train.
 
-use std::collections::BTreeMap;
-use std::io::Read;
+mod model_files;
+pub mod test_set;
+pub mod warnings;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
 use covey_engine::{FitOptions, Graph, Loss, Optimizer, Table};
 use covey_rounds::statistics::need_model;
 use covey_shared::encoding::{MAX_PARAMETERS, Scale};
@@ -15,13 +16,13 @@ use covey_shared::weights::{Shape, Tensor};
 use covey_shared::{Digest, training, weights};
 use covey_store::{Blob, Fingerprint, Proposal, Provenance};
 
-use crate::admin::ModelFiles;
-use crate::admin::test_set::TestSet;
+pub use self::model_files::{
+    MAX_MODEL_BYTES, ModelFiles, read_limited, read_model, read_model_files,
+};
+use self::test_set::TestSet;
 use crate::dataset::Terms;
-use crate::warnings;
 
 pub const MAX_TASK_BYTES: u64 = 4 << 20;
-pub const MAX_MODEL_BYTES: u64 = 512 << 20;
 
 pub struct TaskFile {
     pub task: Task,
@@ -114,13 +115,14 @@ impl TaskFile {
 
     pub fn propose(&self, provenance: Provenance) -> Proposal {
         let Self { task, graph, test, .. } = self;
+        let shape = shape_of(graph);
         let weights = Blob::new(weights::to_bytes(graph.initial_weights()));
         Proposal {
             graph: Blob::new(graph.to_bytes()),
             test: test.as_ref().map(|test| test.0.clone()),
             provenance,
-            warnings: warnings::of_model(self),
-            ..Proposal::bare(task, shape_of(graph), weights, Scale::FIRST)
+            warnings: warnings::of_model(task, graph, &shape),
+            ..Proposal::bare(task, shape, weights, Scale::FIRST)
         }
         .with_tables(graph.tables().iter().map(|table| table.dim))
     }
@@ -197,37 +199,4 @@ pub fn parse_task(bytes: &[u8]) -> Result<Task> {
 pub fn read_task(path: &Path) -> Result<(Vec<u8>, Task)> {
     let bytes = read_limited(path, MAX_TASK_BYTES)?;
     parse_task(&bytes).map(|task| (bytes, task))
-}
-
-pub fn read_model(path: &Path) -> Result<(ModelFiles, Graph)> {
-    let (files, graph) = read_and_judge(path)?;
-    Ok((files, graph?))
-}
-
-/// For a server to judge, which may have a run that began with a file that is now refused.
-pub fn read_model_files(path: &Path) -> Result<ModelFiles> {
-    Ok(read_and_judge(path)?.0)
-}
-
-/// An ONNX file, and the files beside it that turn out to hold its weights.
-fn read_and_judge(path: &Path) -> Result<(ModelFiles, Result<Graph>)> {
-    let (bytes, mut external) = (read_limited(path, MAX_MODEL_BYTES)?, BTreeMap::new());
-    let mut is_whole = true;
-    let graph = Graph::from_onnx_with(&bytes, &mut |name| {
-        let beside = read_limited(&path.with_file_name(name), MAX_MODEL_BYTES);
-        is_whole &= beside.is_ok();
-        let beside = beside.map_err(|error| error.to_string())?;
-        external.insert(name.into(), Bytes::copy_from_slice(&beside));
-        Ok(beside)
-    });
-    let graph = if is_whole { graph.map_err(Into::into) } else { Ok(graph?) };
-    Ok((ModelFiles { name: "model.onnx".into(), bytes: bytes.into(), external }, graph))
-}
-
-pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let file = std::fs::File::open(path)?;
-    ensure!(file.metadata()?.len() <= limit, "the file is over the limit of {} MiB", limit >> 20);
-    let mut bytes = Vec::new();
-    file.take(limit).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }

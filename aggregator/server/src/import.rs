@@ -8,8 +8,8 @@ use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use super::ModelFiles;
 use crate::export::Format;
+use crate::task_file::ModelFiles;
 
 const LISTED_NAMES: usize = 5;
 
