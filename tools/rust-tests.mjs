@@ -6,10 +6,11 @@ import { main, run } from "./run.mjs";
 export function testRust(flags = []) {
   const test = ["test", "--locked", "--release", ...flags];
   // Apart, so that the engine's GPU feature stays out of the binary under test.
-  const packages = ["shared", "aggregator", "vectors", "decoders"].flatMap((name) => ["-p", `covey-${name}`]);
+  const aggregator = ["aggregator", "server", "store", "rounds"];
+  const packages = [...aggregator, "shared", "vectors", "decoders"].flatMap((name) => ["-p", `covey-${name}`]);
   run("cargo", [...test, ...packages, "--test", "*"]);
   // Optimizing the aggregator a second time would take far longer than its unit tests do without that.
-  const unoptimized = ["--config", "profile.release.package.covey-aggregator.opt-level=0"];
+  const unoptimized = aggregator.map((name) => `--config=profile.release.package.covey-${name}.opt-level=0`);
   run("cargo", [...test, ...packages, "--lib", ...unoptimized]);
   run("cargo", [...test, "-p", "covey-engine"]);
 }
