@@ -5,7 +5,6 @@ import { readFileSync } from "node:fs";
 import { request } from "node:http";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
-import { test } from "node:test";
 
 import { ensurePython } from "../tools/python.mjs";
 import { root } from "../tools/run.mjs";
@@ -13,6 +12,7 @@ import { run as runIn } from "./support/app.mjs";
 import { ADMIN_TOKEN, SECRET, bearer, run, serve, sign, taskText } from "./support/operator.mjs";
 import { serveTask, until } from "./support/server.mjs";
 import { newSite, newStorage } from "./support/site.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE } from "./support/updates.mjs";
 
 /** Gives the objects that a command prints. */
@@ -98,7 +98,7 @@ test("a body is refused before it is sent, for its token and then for its size",
   assert.equal((await announce(ADMIN_TOKEN)).code, "too-large");
 });
 
-test("pushed files, however PyTorch saved them, score as they do in PyTorch", async (t) => {
+fullTest("pushed files, however PyTorch saved them, score as they do in PyTorch", async (t) => {
   ensurePython();
   const server = await serve(t, []);
   const { file } = server;

@@ -1,12 +1,12 @@
 /** The aggregator is killed with SIGKILL, and started again with the same command. */
 
 import assert from "node:assert/strict";
-import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { connect } from "@covey/sdk";
 
 import { serveTask, startProxy } from "./support/server.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE, TRAIN, assertMean, examples, random } from "./support/updates.mjs";
 
 const datasets = [40, 7, 120].map((rows, seed) => examples(rows, seed + 1));
@@ -46,7 +46,7 @@ test("clients carry on after a kill before each kind of request", async (t) => {
   await assertWhole(server, results, 7);
 });
 
-test("kills at random moments lose no committed round", async (t) => {
+fullTest("kills at random moments lose no committed round", async (t) => {
   const rounds = 30;
   const server = await serveTask(t, DENSE, `rounds = ${rounds}\n${TRAIN}[round]\nclients = 3`);
   let [announced, started, finished, kills] = [0, false, false, 0];

@@ -1,13 +1,14 @@
 /** The client as a guest in an app: when it holds back, and how it stops. */
 
 import assert from "node:assert/strict";
-import { after, test } from "node:test";
+import { after } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { connect } from "@covey/sdk";
 
 import { startBrowser } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE, THREE, TRAIN, assertMean, examples, train } from "./support/updates.mjs";
 
 const browser = await startBrowser({ webgpu: false });
@@ -134,7 +135,7 @@ test("Save-Data ends a call before any request, unless the app overrides it", as
   await joined(server, 0);
 });
 
-test("a tab that is offline from its first call waits for the network", async (t) => {
+fullTest("a tab that is offline from its first call waits for the network", async (t) => {
   const server = await serveTask(t, DENSE, THREE, browser.origin);
   const [brief, patient] = [await openTab(t, server.url, { account: "b" }), await openTab(t, server.url)];
   await browser.setOffline(true);

@@ -5,7 +5,6 @@ import { once } from "node:events";
 import { copyFileSync, readFileSync } from "node:fs";
 import { createServer, connect as dial } from "node:net";
 import { join } from "node:path";
-import { test } from "node:test";
 import { pathToFileURL } from "node:url";
 
 import { freePort } from "../tools/daemons.mjs";
@@ -14,6 +13,7 @@ import { startNginx, startPostgres } from "../tools/services.mjs";
 import { startBrowser } from "./support/browser.mjs";
 import { SECRET, certificates, files, run, sample, serve, sign } from "./support/operator.mjs";
 import { until } from "./support/server.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { THREE, examples, train } from "./support/updates.mjs";
 
 const POLL = 'route="/v1/tasks/{task}/cohorts/{cohort}/poll"';
@@ -60,56 +60,59 @@ test("native clients train over TLS, and a new certificate needs no restart", as
   await assert.rejects(show(first.ca), { stderr: /certificate/ });
 });
 
-test("a cluster with TLS shares a drawn admin token, and is not ready without its database", async (t) => {
-  const [file, postgres] = [files(t), await startPostgres()];
-  t.after(postgres.stop);
-  const { ca, cert, key } = certificates(file, "node");
-  const env = {
-    COVEY_ADMIN_TOKEN: "",
-    COVEY_DATABASE_URL: postgres.url,
-    COVEY_BLOB_URL: pathToFileURL(file("blobs")).href,
-    COVEY_JWT_SECRET: SECRET,
-    COVEY_TLS_CERT: cert,
-    COVEY_TLS_KEY: key,
-    COVEY_CA_CERT: ca,
-    COVEY_LEASE: "3s",
-  };
-  const start = async (flags) => {
-    const monitor = `127.0.0.1:${await freePort()}`;
-    const node = await serve(t, [...flags, "--metrics-listen", monitor], { env, settings: CSV_TASK });
-    return { ...node, get: (path) => fetch(`http://${monitor}/${path}`) };
-  };
-  // One node is reached by the other without TLS, and one with it.
-  const address = `127.0.0.1:${await freePort()}`;
-  const nodes = [
-    await start([]),
-    await start(["--listen", address, "--advertise-url", `https://${address}`]),
-  ];
-  const total = async (series) =>
-    (
-      await Promise.all(nodes.map(async ({ get }) => sample(await (await get("metrics")).text(), series)))
-    ).reduce((a, b) => a + b);
-  await Promise.all([..."abc"].map((sub, i) => joinAs(sub, nodes[i % 2].url, ca, file)));
-  assert.ok((await total("covey_forwarded_requests_total")) > 0);
-  assert.equal(await total('covey_rounds_total{task="t"}'), 1);
+fullTest(
+  "a cluster with TLS shares a drawn admin token, and is not ready without its database",
+  async (t) => {
+    const [file, postgres] = [files(t), await startPostgres()];
+    t.after(postgres.stop);
+    const { ca, cert, key } = certificates(file, "node");
+    const env = {
+      COVEY_ADMIN_TOKEN: "",
+      COVEY_DATABASE_URL: postgres.url,
+      COVEY_BLOB_URL: pathToFileURL(file("blobs")).href,
+      COVEY_JWT_SECRET: SECRET,
+      COVEY_TLS_CERT: cert,
+      COVEY_TLS_KEY: key,
+      COVEY_CA_CERT: ca,
+      COVEY_LEASE: "3s",
+    };
+    const start = async (flags) => {
+      const monitor = `127.0.0.1:${await freePort()}`;
+      const node = await serve(t, [...flags, "--metrics-listen", monitor], { env, settings: CSV_TASK });
+      return { ...node, get: (path) => fetch(`http://${monitor}/${path}`) };
+    };
+    // One node is reached by the other without TLS, and one with it.
+    const address = `127.0.0.1:${await freePort()}`;
+    const nodes = [
+      await start([]),
+      await start(["--listen", address, "--advertise-url", `https://${address}`]),
+    ];
+    const total = async (series) =>
+      (
+        await Promise.all(nodes.map(async ({ get }) => sample(await (await get("metrics")).text(), series)))
+      ).reduce((a, b) => a + b);
+    await Promise.all([..."abc"].map((sub, i) => joinAs(sub, nodes[i % 2].url, ca, file)));
+    assert.ok((await total("covey_forwarded_requests_total")) > 0);
+    assert.equal(await total('covey_rounds_total{task="t"}'), 1);
 
-  const drawn = { ...env, COVEY_ADMIN_TOKEN: readFileSync(nodes[0].file("data/admin-token"), "utf8") };
-  assert.equal(
-    JSON.parse(await run(["task", "show", "t", "--json", "--server", nodes[1].url], drawn)).round,
-    1,
-  );
+    const drawn = { ...env, COVEY_ADMIN_TOKEN: readFileSync(nodes[0].file("data/admin-token"), "utf8") };
+    assert.equal(
+      JSON.parse(await run(["task", "show", "t", "--json", "--server", nodes[1].url], drawn)).round,
+      1,
+    );
 
-  const answers = (path, status) =>
-    until(`${path} is ${status}`, async () => (await nodes[0].get(path)).status === status);
-  await postgres.shutDown();
-  await answers("readyz", 503);
-  await answers("healthz", 200);
-  await until("errors are counted", () => total('covey_store_errors_total{store="database"}'));
-  await postgres.start();
-  await answers("readyz", 200);
-});
+    const answers = (path, status) =>
+      until(`${path} is ${status}`, async () => (await nodes[0].get(path)).status === status);
+    await postgres.shutDown();
+    await answers("readyz", 503);
+    await answers("healthz", 200);
+    await until("errors are counted", () => total('covey_store_errors_total{store="database"}'));
+    await postgres.start();
+    await answers("readyz", 200);
+  },
+);
 
-test("nginx holds a long poll, and streams a large upload as it comes", async (t) => {
+fullTest("nginx holds a long poll, and streams a large upload as it comes", async (t) => {
   const model = join(root, "examples/mnist/2nn.onnx");
   const server = await serve(t, ["--allow-anonymous"], { model });
   const nginx = await behindNginx(t, server);

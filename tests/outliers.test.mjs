@@ -2,7 +2,6 @@
 
 import assert from "node:assert/strict";
 import { join } from "node:path";
-import { test } from "node:test";
 import { pathToFileURL } from "node:url";
 
 import { connect } from "@covey/sdk";
@@ -11,6 +10,7 @@ import { useReleasedPackage } from "../tools/released.mjs";
 import { root } from "../tools/run.mjs";
 import { run, serve, taskText, files } from "./support/operator.mjs";
 import { until } from "./support/server.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE, examples, flatWeights, random, train } from "./support/updates.mjs";
 
 const BATCH_NORM = join(root, "tests/federated/model.onnx");
@@ -76,7 +76,7 @@ for (const [name, model, width] of [
   });
 }
 
-test("so they do from a released client, which knows no bound", async (t) => {
+fullTest("so they do from a released client, which knows no bound", async (t) => {
   const released = await import(pathToFileURL(join(useReleasedPackage(), "node.js")));
   const { lengths, history } = await play(t, { before: 10, wild: 5, open: released.connect });
   assertNormal(lengths.slice(10), Math.max(...lengths.slice(5, 10)));

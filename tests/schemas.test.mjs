@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { cpSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { after, test } from "node:test";
+import { after } from "node:test";
 
 import { connect } from "@covey/sdk";
 
@@ -14,9 +14,11 @@ import { startBrowser } from "./support/browser.mjs";
 import { files } from "./support/operator.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
 import { newSite, newStorage } from "./support/site.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE, THREE, examples, fixture, train } from "./support/updates.mjs";
 
-const browser = await startBrowser({ webgpu: false, folders: { released: useReleasedPackage() } });
+const folders = {};
+const browser = await startBrowser({ webgpu: false, folders });
 after(() => browser.close());
 const CONV = fixture("conv.onnx");
 const withData = (keys) => `${THREE}\n[data]\n${keys}`;
@@ -261,7 +263,8 @@ test("offline, each schema has its own version", async (t) => {
   });
 });
 
-test("of what the released package cached, the version that it was served comes first", async (t) => {
+fullTest("of what the released package cached, the version that it was served comes first", async (t) => {
+  folders.released = useReleasedPackage();
   const server = await serveTask(t, DENSE, withData('schema = "v1"'), browser.origin);
   await server.admin("model", "publish", "t");
   await round(server.url, "v1");

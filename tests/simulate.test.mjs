@@ -5,11 +5,12 @@ import { execFile } from "node:child_process";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { after, test } from "node:test";
+import { after } from "node:test";
 import { promisify } from "node:util";
 
 import { covey } from "../tools/build.mjs";
 import { root } from "../tools/run.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { examples, random } from "./support/updates.mjs";
 
 const folder = mkdtempSync(join(tmpdir(), "covey-test-"));
@@ -74,7 +75,7 @@ test("each client is scored with its own local parameters", async () => {
   assert.ok((await accuracy("")) < 0.7);
 });
 
-test("a task that states only its epsilon learns", async (t) => {
+fullTest("a task that states only its epsilon learns", async (t) => {
   const { x, y } = examples(4000, 1, 4);
   const lines = Array.from(y, (label, row) => [...x.subarray(4 * row, 4 * row + 4), label]);
   writeFileSync(join(folder, "wide.csv"), ["a,b,c,d,y", ...lines].join("\n"));

@@ -3,7 +3,6 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { connect } from "@covey/sdk";
@@ -14,6 +13,7 @@ import { startBrowser } from "./support/browser.mjs";
 import { ADMIN_TOKEN, files, run, taskText } from "./support/operator.mjs";
 import { startProxy, until } from "./support/server.mjs";
 import { newStorage } from "./support/site.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { assertClose, train } from "./support/updates.mjs";
 
 const fixture = (name) => join(root, "tests/tables", name);
@@ -314,7 +314,7 @@ test("a download that is cut short leaves the cache working", async (t) => {
   assert.equal(downloads, 5);
 });
 
-test("tabs train tables, fetch all shards or their own, and cache them within a limit", async (t) => {
+fullTest("tabs train tables, fetch all shards or their own, and cache them within a limit", async (t) => {
   const browser = await startBrowser();
   t.after(browser.close);
   const server = await serve(t, settings(), ["--allow-origin", browser.origin]);

@@ -2,11 +2,12 @@
 
 import assert from "node:assert/strict";
 import { join } from "node:path";
-import { after, test } from "node:test";
+import { after } from "node:test";
 
 import { root } from "../tools/run.mjs";
 import { startBrowser } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import {
   DENSE,
   TRAIN,
@@ -95,7 +96,7 @@ for (const [step, counts] of [
   ["upload", false],
   ["unmask", true],
 ]) {
-  test(`a tab that closes at ${step} leaves the right mean`, async (t) => {
+  fullTest(`a tab that closes at ${step} leaves the right mean`, async (t) => {
     const server = await serveTask(t, DENSE, FIVE, browser.origin);
     const leaver = await browser.tab();
     const url = await startProxy(
@@ -112,7 +113,7 @@ for (const [step, counts] of [
   });
 }
 
-test("a tab that reloads at the upload counts once, in the next round", async (t) => {
+fullTest("a tab that reloads at the upload counts once, in the next round", async (t) => {
   const server = await serveTask(t, DENSE, FIVE, browser.origin);
   const others = tabs.slice(0, 4).map((tab, i) => train(tab, server.url, datasets[i], { rounds: 2 }));
   const url = await startProxy(
@@ -129,7 +130,7 @@ test("a tab that reloads at the upload counts once, in the next round", async (t
   await assertMean(server.url, 2, datasets);
 });
 
-test("more clients than a browser has connections finish rounds without a dropout", async (t) => {
+fullTest("more clients than a browser has connections finish rounds without a dropout", async (t) => {
   const settings = `rounds = 3\n${TRAIN}[round]\nclients = 10\n[secure]\nmax_dropout = 0`;
   const server = await serveTask(t, DENSE, settings, browser.origin);
   let [held, mostHeld] = [0, 0];
@@ -188,7 +189,7 @@ test("the bytes that a tab uploads are uniform and unrelated to its update", asy
   }
 });
 
-test("a page of another origin is told what may be wrong", async (t) => {
+fullTest("a page of another origin is told what may be wrong", async (t) => {
   const server = await serveTask(t, DENSE, FIVE, "https://other.example");
   await assert.rejects(train(tabs[0], server.url, datasets[0]), /--allow-origin/);
 });

@@ -2,12 +2,13 @@
 
 import assert from "node:assert/strict";
 import { readFileSync, readdirSync } from "node:fs";
-import { after, test } from "node:test";
+import { after } from "node:test";
 
 import { connect } from "@covey/sdk";
 
 import { startBrowser } from "./support/browser.mjs";
 import { serveTask, startProxy } from "./support/server.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { assertClose, fixture } from "./support/updates.mjs";
 
 const browser = await startBrowser();
@@ -31,8 +32,11 @@ const names = files
   .filter((file) => file.endsWith(".json"))
   .map((file) => file.slice(0, -5))
   .filter((name) => !files.includes(`${name}.onnx.data`));
-for (const backend of ["cpu", "webgpu"]) {
-  test(`the zoo matches PyTorch in Chromium on ${backend}`, async (t) => {
+for (const [backend, inTier] of [
+  ["cpu", test],
+  ["webgpu", fullTest],
+]) {
+  inTier(`the zoo matches PyTorch in Chromium on ${backend}`, async (t) => {
     for (const name of names) {
       const expected = read(name);
       const found = await tab.evaluate(predictAndFit, { name, backend, expected });

@@ -3,52 +3,60 @@
 import { dirname } from "node:path";
 
 import { build } from "./build.mjs";
+import { crates } from "./crates.mjs";
 import { writeDashboardTypes } from "./dashboard-types.mjs";
+import { runPhases } from "./phases.mjs";
 import { Stop, main, output, run, runPackage } from "./run.mjs";
 import { checkSchemas } from "./schemas.mjs";
 import { WASM_TARGET, usePython } from "./setup.mjs";
 
 const PYTHON_TOOLS = ["ruff==0.17.8", "mypy==2.5.0"];
+const PROJECTS = ["tools", "web-demo", "examples", "aggregator/server/dashboard"];
 
-function lintRust() {
-  run("cargo", ["fmt", "--all", "--check"]);
-  run("cargo", ["fmt", "--manifest-path", "fuzz/Cargo.toml", "--check"]);
+/** @returns {[string, () => unknown][]} */
+function checks() {
   // With the release profile, clippy shares build scripts and macros with the binary.
-  const clippy = ["clippy", "--locked", "--release"];
-  run("cargo", [...clippy, "--workspace", "--all-targets", "--", "-D", "warnings"]);
-  const wasm = ["sdk", "model", "engine", "shared", "vectors"].flatMap((name) => ["-p", `covey-${name}`]);
-  run("cargo", [...clippy, ...wasm, "--target", WASM_TARGET, "--", "-D", "warnings"]);
-  checkSchemas();
-}
-
-function lintJavaScript() {
-  runPackage("prettier", ["--check", "**/*.{js,jsx,mjs,ts,css,html}"]);
-  runPackage("eslint", ["--max-warnings", "0", "."]);
-  for (const project of ["tools", "web-demo", "examples", "aggregator/server/dashboard"])
-    runPackage("tsc", ["-p", project]);
-}
-
-function lintPython() {
+  const clippy = (/** @type {string[]} */ selection) =>
+    run("cargo", ["clippy", "--locked", "--release", "--keep-going", ...selection, "--", "-D", "warnings"]);
+  // Clippy also checks the workspace's crates that these link into their wasm modules.
+  const modules = crates()
+    .filter(({ targets }) => targets.some(({ crate_types }) => crate_types.includes("cdylib")))
+    .map(({ name }) => `--package=${name}`);
+  const python = output("git", ["ls-files", "*.py"])?.split("\n");
+  if (!python) throw new Stop("The Python files are listed with git, which failed.");
   const tool = usePython(PYTHON_TOOLS);
-  const files = output("git", ["ls-files", "*.py"])?.split("\n");
-  if (!files) throw new Stop("The Python files are listed with git, which failed.");
-  run(tool("ruff"), ["check", ...files]);
-  run(tool("ruff"), ["format", "--check", ...files]);
-  // Folders are checked apart because their scripts share names. PyTorch is too large to install for this.
+  return [
+    ["rustfmt", () => run("cargo", ["fmt", "--all", "--check"])],
+    ["rustfmt in fuzz/", () => run("cargo", ["fmt", "--manifest-path", "fuzz/Cargo.toml", "--check"])],
+    ["clippy", () => clippy(["--workspace", "--all-targets"])],
+    ["clippy for wasm", () => clippy([...modules, "--target", WASM_TARGET])],
+    ["the generated Rust", checkSchemas],
+    ["the dashboard's types", writeDashboardTypes],
+    ["Prettier", () => runPackage("prettier", ["--check", "**/*.{js,jsx,mjs,ts,css,html}"])],
+    ["ESLint", () => runPackage("eslint", ["--max-warnings", "0", "."])],
+    ["tsc", () => PROJECTS.forEach((project) => runPackage("tsc", ["-p", project]))],
+    ["ruff", () => run(tool("ruff"), ["check", ...python])],
+    ["ruff's formatter", () => run(tool("ruff"), ["format", "--check", ...python])],
+    ["mypy", () => checkPythonTypes(tool("mypy"), python)],
+  ];
+}
+
+/**
+ * Folders are checked apart because their scripts share names. PyTorch is too large to install for this.
+ * @param {string} mypy
+ * @param {string[]} files
+ */
+function checkPythonTypes(mypy, files) {
   for (const folder of new Set(files.map(dirname))) {
-    run(tool("mypy"), [
-      "--ignore-missing-imports",
-      "--disallow-untyped-defs",
-      ...files.filter((file) => dirname(file) === folder),
-    ]);
+    const own = files.filter((file) => dirname(file) === folder);
+    run(mypy, ["--ignore-missing-imports", "--disallow-untyped-defs", ...own]);
   }
 }
 
 await main(import.meta.url, async () => {
   // This checks the SDK's types, and gives the demo and the dashboard their declarations.
   if (!process.argv.includes("--built")) build();
-  await writeDashboardTypes();
-  lintRust();
-  lintJavaScript();
-  lintPython();
+  await runPhases(async (phase) => {
+    for (const [name, check] of checks()) await phase(name, check);
+  });
 });

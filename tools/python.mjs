@@ -17,6 +17,9 @@ function isReady() {
 
 /** Leaves a `python` that has the packages on the PATH. */
 export function ensurePython() {
+  // CI has it installed, and would not otherwise notice.
+  if (process.env.COVEY_TEST_TIER === "quick")
+    throw new Stop("A test that needs PyTorch belongs in the full tier.");
   if (isReady()) return;
   const name = `pytorch-${TORCH}`;
   useConda(name, [`pytorch-cpu=${TORCH}`, "pip"]);

@@ -67,6 +67,7 @@ function readModule(unread, where, folder, code) {
   for (let found; (found = /\bmod\s+(\w+)\s*([;{])/.exec(code));) {
     const [declaration, name = "", opening] = found;
     const start = found.index + declaration.length;
+    /** @type {number} */
     const end = opening === "{" ? blockEnd(code, start) : start;
     const body = opening === "{" ? code.slice(start, end - 1) : undefined;
     const inner = posix.join(folder, name);

@@ -1,4 +1,7 @@
-/** Installs what only the tests need. `npm test` runs this beside the build, since it mostly downloads. */
+/**
+ * Installs what the quick tests need, and with `--full` what the others do. `npm test` runs this beside the build, since
+ * it mostly downloads.
+ */
 
 import { join } from "node:path";
 
@@ -23,14 +26,15 @@ export function useOperatorPython() {
 
 await main(import.meta.url, () => {
   ensureChromium();
+  useOperatorPython();
+  ensureServices();
+  if (!process.argv.includes("--full")) return;
   ensureFirefox();
   ensureVulkan();
   ensurePackages(join(root, "tests", "packaging"));
   ensurePython();
-  useOperatorPython();
   useMovieLens();
   useFakeTime();
-  ensureServices();
   ensurePgBouncer();
   useReleasedPackage();
 });

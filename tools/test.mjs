@@ -1,53 +1,103 @@
 /**
- * `npm test`: sets up what is missing, builds, and runs the tests. `--lint` adds the checks of `npm run lint`.
- * `--install` runs only the slow git installs.
+ * `npm test`: sets up what is missing, builds, and runs the quick tier of the tests. `--full` adds the full tier, and
+ * `--lint` the checks of `npm run lint`. `--install` runs only the slow git installs.
  */
 
-import { readdirSync } from "node:fs";
+import { readFileSync, readdirSync } from "node:fs";
 import { constants, tmpdir } from "node:os";
 import { join } from "node:path";
 
 import { build } from "./build.mjs";
-import { main, root, run, startScript } from "./run.mjs";
-import { testRust } from "./rust-tests.mjs";
+import { runPhases } from "./phases.mjs";
+import { Stop, main, root, run, startScript } from "./run.mjs";
+import { rustTests } from "./rust-tests.mjs";
 import { startStorage } from "./services.mjs";
+
+const INSTALL_TEST = "git-install.mjs";
+/** The tests in Node often wait. Compilers and linters get the processor time that they leave. */
+const IDLE = constants.priority.PRIORITY_LOW;
+
+/**
+ * The test files of each tier. A file that calls `fullTest` is in both, and each tier runs its own tests of it.
+ * @param {string} folder
+ */
+export function testFiles(folder) {
+  const all = readdirSync(folder, { recursive: true, encoding: "utf8" })
+    .filter((path) => /\.[cm]?[jt]s$/.test(path) && !path.includes("node_modules"))
+    .sort();
+  const tests = all.filter((path) => path.endsWith(".test.mjs"));
+  const strays = all.filter(
+    (path) =>
+      (!path.includes("/") || path.includes(".test.")) && !tests.includes(path) && path !== INSTALL_TEST,
+  );
+  if (strays.length > 0)
+    throw new Stop(`No tier runs ${strays.join(", ")}. A test file's name ends in .test.mjs.`);
+  const isFull = (/** @type {string} */ path) => path.endsWith(".full.test.mjs");
+  return {
+    quick: tests.filter((path) => !isFull(path)),
+    full: tests.filter(
+      (path) => isFull(path) || /\bfullTest\b/.test(readFileSync(join(folder, path), "utf8")),
+    ),
+  };
+}
 
 /**
  * @param {string[]} files
  * @param {number} minutes For each file.
  */
 function testInNode(files, minutes) {
+  const flags = ["--test-concurrency=1", `--test-timeout=${minutes * 60_000}`, "--test-force-exit"];
   run(process.execPath, [
     "--test",
-    "--test-concurrency=1",
-    `--test-timeout=${minutes * 60_000}`,
-    "--test-force-exit",
+    ...flags,
     "--test-reporter=spec",
     ...files.map((name) => join("tests", name)),
   ]);
 }
 
-async function testAll() {
-  const setUp = startScript("setup-tests.mjs");
-  build();
-  await setUp();
-  const stopStorage = await startStorage();
+/** @param {Parameters<Parameters<typeof runPhases>[0]>[0]} phase */
+async function testAll(phase) {
+  const [isFull, lints] = ["--full", "--lint"].map((flag) => process.argv.includes(flag));
+  const files = testFiles(join(root, "tests"));
   // Without it, Mesa prints an error for each device that the GPU tests open.
   process.env.XDG_RUNTIME_DIR ??= tmpdir();
-  // The tests in Node often wait. Compilers and linters get the processor time that they leave.
-  const idle = constants.priority.PRIORITY_LOW;
-  const meanwhile = [startScript("rust-tests.mjs", ["--no-run"], idle)];
-  if (process.argv.includes("--lint")) meanwhile.push(startScript("lint.mjs", ["--built"], idle));
-  const files = readdirSync(join(root, "tests")).filter((name) => name.endsWith(".test.mjs"));
-  testInNode(files, 10);
-  for (const finished of meanwhile) await finished();
-  testRust();
+
+  const setUp = startScript("setup-tests.mjs", isFull ? ["--full"] : []);
+  const isBuilt = await phase("build", build);
+  const compiled = isBuilt && startScript("rust-tests.mjs", ["quick"], IDLE);
+  let stopStorage = async () => {};
+  const isSetUp = await phase("set-up, after the build", async () => {
+    await setUp();
+    if (isBuilt) stopStorage = /** @type {typeof stopStorage} */ (await startStorage());
+  });
+  if (!compiled) return;
+
+  /** @type {(tier: "quick" | "full", compiled: () => Promise<void>) => Promise<void>} */
+  const testTier = async (tier, compiled) => {
+    process.env.COVEY_TEST_TIER = tier;
+    if (isSetUp) await phase(`${tier}: JavaScript`, () => testInNode(files[tier], 10));
+    await phase(`${tier}: the rest of compiling the Rust tests`, compiled);
+    for (const [name, args] of isSetUp ? Object.entries(rustTests(tier)) : [])
+      await phase(`${tier}: ${name}`, () => run("cargo", args));
+  };
+  await testTier("quick", compiled);
+  // They start only now, or clippy would hold cargo's lock against the quick tier.
+  const linted = lints && startScript("lint.mjs", ["--built"], IDLE);
+  if (isFull) await testTier("full", startScript("rust-tests.mjs", ["full"], IDLE));
+  if (linted) await phase("the rest of the linters", linted);
   await stopStorage();
+
+  if (isFull) return;
+  const left = files.full.filter((path) => !files.quick.includes(path));
+  console.log(
+    "\n`npm run test:full` adds the tests that are marked as skipped or ignored above, the engine's native tests " +
+      `with WebGPU, and these files:\n${left.join(" ")}`,
+  );
 }
 
 function testInstalls() {
   build();
-  testInNode(["git-install.mjs"], 60);
+  testInNode([INSTALL_TEST], 60);
 }
 
-await main(import.meta.url, process.argv.includes("--install") ? testInstalls : testAll);
+await main(import.meta.url, process.argv.includes("--install") ? testInstalls : () => runPhases(testAll));

@@ -185,6 +185,7 @@ fn exercise(source: &Source, buffers: &[Vec<f32>]) -> crate::error::Result<()> {
 }
 
 #[test]
+#[ignore = "left to `npm run test:full`, which installs ONNX's cases"]
 fn spoiled_operators_never_panic() {
     let rounds = std::env::var("COVEY_MUTATIONS").map_or(60, |text| text.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(9);

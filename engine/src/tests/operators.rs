@@ -102,6 +102,7 @@ fn check(
 }
 
 #[test]
+#[ignore = "left to `npm run test:full`, which installs ONNX's cases"]
 fn the_onnx_cases_pass_as_kernels_and_when_folded() {
     let (mut faults, mut runs) = (Vec::new(), 0);
     let mut machines = machines(&[]);
@@ -120,6 +121,7 @@ fn the_onnx_cases_pass_as_kernels_and_when_folded() {
 }
 
 #[test]
+#[ignore = "left to `npm run test:full`, which installs ONNX's cases"]
 fn erfc_is_the_c_library_s() {
     let mut case = cases().into_iter().find(|case| case.graph.name == "test_erf").unwrap();
     case.graph.node[0].op_type = "Erfc".into();
@@ -133,6 +135,7 @@ fn erfc_is_the_c_library_s() {
 }
 
 #[test]
+#[ignore = "left to `npm run test:full`, which installs ONNX's cases"]
 fn every_operator_has_a_case_and_is_in_the_manual() {
     // ONNX's cases for these give or take a sequence. The "decoder" fixture has both.
     let decoder =
