@@ -11,7 +11,8 @@ use std::time::Duration;
 use covey_shared::task::{Mode, Round};
 use covey_shared::{Digest, Ticket};
 
-use super::RoundCounts;
+use crate::call::hold_time;
+use crate::event::RoundCounts;
 
 /// Past this many in the queue, newcomers are sent away without a turn.
 const MAX_QUEUED: usize = 100_000;
@@ -82,7 +83,7 @@ impl Admission {
         Self {
             places: round.places() as usize,
             open: 0,
-            memory: round.step_timeout + super::hold_time(round),
+            memory: round.step_timeout + hold_time(round),
             longest_training: match round.mode {
                 Mode::Sync => round.deadline,
                 Mode::Async => round.deadline * (round.max_staleness + 1),
@@ -275,7 +276,7 @@ impl Admission {
             }
             State::Queued | State::Trained => candidate.expires,
         });
-        // A sweep visits everyone, so a crowd is swept in batches.
+        // A sweep visits everyone, so a long queue is swept in batches.
         let soonest = now + SWEEP_PER_CANDIDATE * (self.queued + self.places) as u32;
         self.next_sweep = due.min().map(|due| due.max(soonest));
         self.queued =

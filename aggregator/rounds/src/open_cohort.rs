@@ -7,8 +7,7 @@ use covey_shared::secagg::{Advert, Step};
 use covey_shared::wire::Reply;
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
-use super::Response;
-use super::requests::left_out;
+use crate::call::{left_out, not_sealed};
 
 /// How long a client counts as present between one poll and the next.
 const BETWEEN_POLLS: Duration = Duration::from_secs(2);
@@ -31,9 +30,11 @@ impl Entry {
 }
 
 pub struct OpenCohort {
-    pub id: CohortId,
+    id: CohortId,
     /// The size at which it seals.
     pub needed: u32,
+    /// As last counted.
+    pub present: u32,
     arrivals: u64,
     entries: HashMap<Ticket, Entry>,
     /// Neighbours abort on a repeated key, so a client that copied one could end the cohort.
@@ -42,11 +43,7 @@ pub struct OpenCohort {
 
 impl OpenCohort {
     pub fn new(id: CohortId, needed: u32) -> Self {
-        Self { id, needed, arrivals: 0, entries: HashMap::new(), keys: HashSet::new() }
-    }
-
-    pub fn contains(&self, ticket: &Ticket) -> bool {
-        self.entries.contains_key(ticket)
+        Self { id, needed, present: 0, arrivals: 0, entries: HashMap::new(), keys: HashSet::new() }
     }
 
     pub(crate) fn len(&self) -> u32 {
@@ -57,27 +54,28 @@ impl OpenCohort {
         self.entries.keys()
     }
 
-    /// The position of a client that has joined before. `None` for a newcomer.
+    /// The answer for a client that has joined before. `None` for a newcomer.
     pub fn rejoin(
         &self,
         ticket: &Ticket,
         version: u32,
         advert: &Advert,
-    ) -> Option<Result<u32, Refusal>> {
+    ) -> Option<Result<Reply, Refusal>> {
         let entry = self.entries.get(ticket)?;
         let same = entry.advert == *advert && entry.version == version;
         let conflict =
             || Code::Conflict.because("this ticket already sent another advertise message");
-        Some(same.then_some(entry.position).ok_or_else(conflict))
+        Some(same.then(|| self.joined(entry.position)).ok_or_else(conflict))
     }
 
+    /// Also says whether the cohort is now full.
     pub fn join(
         &mut self,
         ticket: Ticket,
         version: u32,
         advert: Advert,
         now: Duration,
-    ) -> Result<u32, Refusal> {
+    ) -> Result<(Reply, bool), Refusal> {
         let [channel, mask] = advert.keys.to_bytes();
         if channel == mask || self.keys.contains(&channel) || self.keys.contains(&mask) {
             return Err(Code::Conflict.because("a public key is already in use in this cohort"));
@@ -94,28 +92,20 @@ impl OpenCohort {
         };
         self.entries.insert(ticket, entry);
         self.arrivals += 1;
-        Ok(position)
+        Ok((self.joined(position), position >= self.needed))
     }
 
-    pub fn joined(&self, position: u32) -> Reply {
+    fn joined(&self, position: u32) -> Reply {
         Reply::Joined { cohort: self.id, joined: position, needed: self.needed }
     }
 
-    /// Answers a poll, when so many are `present`, or else once it has sealed.
-    pub fn poll(
-        &self,
-        ticket: &Ticket,
-        step: Step,
-        present: Option<u32>,
-    ) -> Result<Response, Refusal> {
+    /// The reply to a poll, for as long as the cohort is with the host.
+    pub fn poll(&self, ticket: &Ticket, step: Step) -> Result<Reply, Refusal> {
         if step != Step::Advertise {
-            return Err(Code::OutOfOrder.because("the cohort has not sealed yet"));
+            return Err(not_sealed());
         }
-        if !self.contains(ticket) {
-            return Err(left_out());
-        }
-        let joined = present.unwrap_or(self.len());
-        Ok(Response::Hold(Reply::Pending { joined, needed: self.needed }))
+        let pending = Reply::Pending { joined: self.present, needed: self.needed };
+        self.entries.contains_key(ticket).then_some(pending).ok_or_else(left_out)
     }
 
     pub fn poll_opened(&mut self, ticket: &Ticket) {
@@ -136,21 +126,37 @@ impl OpenCohort {
         self.entries.values().filter(|entry| entry.is_present(now)).count() as u32
     }
 
-    /// The clients that are still polling, with their versions. Those on the oldest come first, since
-    /// they cannot wait for as many rounds, and then those that arrived first.
-    pub fn present(&self, now: Duration) -> Vec<(Ticket, u32, Advert)> {
-        let mut present: Vec<_> =
-            self.entries.iter().filter(|(_, entry)| entry.is_present(now)).collect();
-        present.sort_by_key(|(_, entry)| (entry.version, entry.arrival));
-        present.into_iter().map(|(ticket, entry)| (*ticket, entry.version, entry.advert)).collect()
+    /// Chooses the members among the clients that are still polling, and gives them with their
+    /// versions. Those that are owed a turn come first, then those on the oldest version, since they
+    /// cannot wait for as many rounds, and then those that arrived first.
+    pub fn choose(
+        &mut self,
+        now: Duration,
+        is_owed: impl Fn(&Ticket) -> bool,
+    ) -> Vec<(Ticket, u32, Advert)> {
+        let mut chosen =
+            Vec::from_iter(self.entries.drain().filter(|(_, own)| own.is_present(now)));
+        chosen.sort_by_key(|(ticket, entry)| (!is_owed(ticket), entry.version, entry.arrival));
+        chosen.truncate(self.needed as usize);
+        let members = chosen.iter().map(|(ticket, entry)| (*ticket, entry.version, entry.advert));
+        let members = Vec::from_iter(members);
+        (self.present, self.keys) = (chosen.len() as u32, HashSet::new());
+        self.entries.extend(chosen);
+        members
     }
 
-    /// `keep` is given each client's ticket and version.
-    pub fn retain(&mut self, keep: impl Fn(&Ticket, u32) -> bool) {
-        for (_, entry) in self.entries.extract_if(|ticket, entry| !keep(ticket, entry.version)) {
-            for key in entry.advert.keys.to_bytes() {
-                self.keys.remove(&key);
-            }
-        }
+    /// Returns whether the client was here.
+    pub fn remove(&mut self, ticket: &Ticket) -> bool {
+        let Some(entry) = self.entries.remove(ticket) else { return false };
+        entry.advert.keys.to_bytes().iter().for_each(|key| _ = self.keys.remove(key));
+        true
+    }
+
+    /// `keep` is given each client's ticket and version. Returns whether any client went.
+    pub fn retain(&mut self, keep: impl Fn(&Ticket, u32) -> bool) -> bool {
+        let gone = self.entries.iter().filter(|(ticket, entry)| !keep(ticket, entry.version));
+        let gone = Vec::from_iter(gone.map(|(ticket, _)| *ticket));
+        gone.iter().for_each(|ticket| _ = self.remove(ticket));
+        !gone.is_empty()
     }
 }

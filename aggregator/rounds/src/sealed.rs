@@ -4,68 +4,26 @@ use std::time::Duration;
 
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts};
-use covey_shared::secagg::{Abort, Fraction, Recovery, Roster, Sizing, Step, Terms};
+use covey_shared::secagg::{Abort, Fraction, Roster, Step, Terms};
 use covey_shared::staleness::VersionWindow;
 use covey_shared::task::Task;
-use covey_shared::vector::Layout;
 use covey_shared::weights::Shape;
-use covey_shared::wire::{Outcome, Reply};
-use covey_shared::{Code, Digest, Refusal, Ticket};
+use covey_shared::wire::{Outcome, Reply, Request};
+use covey_shared::{Code, Refusal, Ticket};
 use rand::CryptoRng;
 
-use super::requests::left_out;
-use super::{CohortSpec, EvaluationSpec, Member, Purpose, Response};
+use crate::call::{Call, left_out, misrouted};
+use crate::kernels::Kernels;
 use crate::record::{CohortStats, seconds};
-use crate::statistics::StatisticsSpec;
-
-/// What a cohort's integers mean, which matters only once they are summed.
-#[derive(Clone, Copy)]
-pub enum Content {
-    Update(Encoding),
-    Scores(EvaluationSpec),
-    Report(StatisticsSpec),
-}
-
-impl Content {
-    fn layout(self) -> Layout {
-        match self {
-            Self::Update(encoding) => encoding.layout(),
-            Self::Scores(evaluation) => evaluation.scoring.layout(),
-            Self::Report(spec) => spec.layout(),
-        }
-    }
-
-    /// What the roster must tell the members, beyond their plan.
-    pub fn encoding(self) -> Option<Encoding> {
-        match self {
-            Self::Update(encoding) => Some(encoding),
-            Self::Scores(_) => None,
-            Self::Report(spec) => spec.encoding(),
-        }
-    }
-}
-
-/// A cohort whose protocol is over.
-pub struct Ended {
-    pub stats: CohortStats,
-    pub uploaders: Vec<Member>,
-    /// Those that did not upload, and are not to pay for it.
-    pub dropouts: Vec<Member>,
-    /// The receipts of those whose shares were found false before unmasking.
-    pub false_dealers: Vec<Digest>,
-    pub summed: Result<Summed, String>,
-}
-
-/// A sum that is ready to unmask.
-pub struct Summed {
-    pub sizing: Sizing,
-    pub content: Content,
-    pub recovery: Recovery,
-}
+use crate::spec::{CohortSpec, Member, Workload};
+use crate::unmask::Ended;
 
 pub struct Sealed {
-    pub cohort: Cohort,
-    content: Content,
+    cohort: Cohort,
+    workload: Workload,
+    /// What the roster must tell the members, beyond their plan.
+    encoding: Option<Encoding>,
+    pub upload_bytes: usize,
     window: Option<VersionWindow>,
     /// Until it ends.
     members: Vec<Member>,
@@ -78,29 +36,27 @@ pub struct Sealed {
 impl Sealed {
     /// `None` if the task has no graph or noise for a cohort of this size.
     pub fn open(
-        CohortSpec { id, purpose, window, members }: CohortSpec,
+        CohortSpec { id, workload, window, members }: CohortSpec,
         task: &Task,
         shape: &Shape,
         now: Duration,
         rng: &mut impl CryptoRng,
     ) -> Option<Self> {
         let size = members.len() as u32;
-        let (content, binding, secure) = match purpose {
-            Purpose::Train(base) => {
+        let (encoding, layout, binding, secure) = match workload {
+            Workload::Train(base) => {
                 let model = base.model;
                 let revision = members.iter().map(|member| member.advert.revision).min()?;
                 let encoding = task.encoding(shape, base.scale, id, size, revision).ok()?;
                 let weights = window.as_ref().map_or(model.content(), VersionWindow::digest);
                 let binding = encoding.binding(&task.name, model.version, model.graph, weights);
-                (Content::Update(encoding), binding, task.secure)
+                (Some(encoding), encoding.layout(), binding, task.secure)
             }
-            Purpose::Evaluate(evaluation) => {
-                (Content::Scores(evaluation), evaluation.binding, evaluation.secure)
-            }
-            Purpose::Report(spec) => (Content::Report(spec), spec.binding, spec.secure),
+            Workload::Evaluate(spec) => (None, spec.scoring.layout(), spec.binding, spec.secure),
+            Workload::Report(spec) => (spec.encoding(), spec.layout(), spec.binding, spec.secure),
         };
         let sizing = secure.sizing(size)?;
-        let terms = Terms { cohort: id, binding, layout: content.layout() };
+        let terms = Terms { cohort: id, binding, layout };
         let timeouts = Timeouts {
             silence: task.round.step_timeout,
             step: task.round.deadline.max(task.round.step_timeout),
@@ -109,7 +65,9 @@ impl Sealed {
         Some(Self {
             cohort: Cohort::seal(&terms, sizing, clients, timeouts, now, rng)
                 .with_collusion(Fraction::new(secure.max_collusion)?),
-            content,
+            workload,
+            encoding,
+            upload_bytes: layout.upload_bytes(),
             window,
             members,
             stats: CohortStats { seated: size, ..CohortStats::default() },
@@ -118,8 +76,37 @@ impl Sealed {
         })
     }
 
-    pub fn upload_bytes(&self) -> usize {
-        self.content.layout().upload_bytes()
+    /// `None` for a call that is to be handled again, once the step or the outcome changes or its
+    /// time is up. Follow any but a poll with [`Self::advance`].
+    pub fn handle(&mut self, call: &mut Call<'_>, now: Duration) -> Result<Option<Reply>, Refusal> {
+        let (cohort, ticket) = (&mut self.cohort, &call.ticket);
+        match (&call.request, &call.upload) {
+            (&Request::Poll(step), _) => {
+                let pending =
+                    Reply::Pending { joined: self.stats.seated, needed: self.stats.seated };
+                return Ok(self.poll(ticket, step)?.or_else(|| call.release(pending, now)));
+            }
+            (Request::Share(shares), _) => cohort.share(ticket, shares.clone())?,
+            (_, Some(upload)) => cohort.upload(ticket, upload, Kernels::best().add)?,
+            (Request::Unmask(reveal), _) => cohort.unmask(ticket, reveal)?,
+            (Request::Leave { .. }, _) => cohort.leave(ticket),
+            (other, _) => return Err(misrouted(other)),
+        }
+        Ok(Some(Reply::Accepted))
+    }
+
+    /// Notes that a member's upload is arriving or is held back, unless it would be refused.
+    pub fn expect_upload(&mut self, ticket: &Ticket, now: Duration) -> Result<(), Refusal> {
+        self.cohort.expect_upload(ticket).map(|_| self.cohort.heard(ticket, now))
+    }
+
+    pub fn step(&self) -> Step {
+        self.cohort.step()
+    }
+
+    /// When [`Self::advance`] next has work, unless a request comes first. `None` once it has ended.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.cohort.deadline()
     }
 
     /// Closes the steps that are due. Returns how the cohort ended, exactly once.
@@ -134,14 +121,11 @@ impl Sealed {
                 Step::Unmask => &mut times.unmask,
             } = seconds(now - std::mem::replace(&mut self.step_began, now));
         }
-        let (cohort, content) = (&self.cohort, self.content);
-        let summed = |recovery| Summed { sizing: cohort.sizing(), content, recovery };
+        let Self { ref cohort, workload, encoding, .. } = *self;
         let abort = ending.as_ref()?.as_ref().err().cloned();
-        let summed = ending?.map(summed).map_err(|abort| match content {
-            Content::Update(_) | Content::Report(_) => abort.to_string(),
-            Content::Scores(evaluation) => {
-                format!("evaluating version {}: {abort}", evaluation.version)
-            }
+        let recovery = ending?.map_err(|abort| match workload {
+            Workload::Train(_) | Workload::Report(_) => abort.to_string(),
+            Workload::Evaluate(spec) => format!("evaluating version {}: {abort}", spec.version),
         });
 
         let (mut stats, last) = (self.stats, cohort.step());
@@ -151,9 +135,9 @@ impl Sealed {
         dropped.share = stats.seated - shared;
         dropped.upload = if last >= Step::Upload { shared - uploaded } else { 0 };
         dropped.unmask =
-            if last == Step::Unmask && summed.is_err() { uploaded - revealed } else { 0 };
+            if last == Step::Unmask && recovery.is_err() { uploaded - revealed } else { 0 };
         stats.uploaded = uploaded;
-        stats.received_bytes = u64::from(uploaded) * content.layout().upload_bytes() as u64;
+        stats.received_bytes = u64::from(uploaded) * self.upload_bytes as u64;
         let (uploaders, mut dropouts): (Vec<_>, Vec<_>) =
             self.members.drain(..).partition(|member| cohort.has_survived(member.receipt));
         let mut false_dealers = Vec::new();
@@ -165,7 +149,7 @@ impl Sealed {
             }
             _ => {}
         }
-        Some(Ended { stats, uploaders, dropouts, false_dealers, summed })
+        Some(Ended { workload, encoding, stats, uploaders, dropouts, false_dealers, recovery })
     }
 
     /// Gives the members their outcome. A cohort that is still running stops.
@@ -178,16 +162,15 @@ impl Sealed {
         self.outcome.is_some()
     }
 
-    pub fn poll(&self, ticket: &Ticket, step: Step) -> Result<Response, Refusal> {
+    fn poll(&self, ticket: &Ticket, step: Step) -> Result<Option<Reply>, Refusal> {
         let answer = match self.cohort.answer(ticket, step) {
             Err(refusal) if refusal.code == Code::UnknownTicket => return Err(left_out()),
             answer => answer?,
         };
-        Ok(Response::Now(match (answer, &self.outcome) {
-            (Answer::Roster(roster), _) => Reply::Roster(
-                Roster { window: self.window.clone(), ..roster },
-                self.content.encoding(),
-            ),
+        Ok(Some(match (answer, &self.outcome) {
+            (Answer::Roster(roster), _) => {
+                Reply::Roster(Roster { window: self.window.clone(), ..roster }, self.encoding)
+            }
             (Answer::Inbox(inbox), _) => Reply::Inbox(inbox),
             (Answer::Dropouts(ids), _) => Reply::Dropouts(ids),
             (Answer::Pending, Some(Ok(version))) => {
@@ -197,7 +180,7 @@ impl Sealed {
             (Answer::Pending, Some(Err(cause))) => {
                 Reply::Outcome(Outcome::Aborted { cause: cause.clone() })
             }
-            (Answer::Pending, None) => return Ok(Response::full(self.stats.seated)),
+            (Answer::Pending, None) => return Ok(None),
         }))
     }
 }

@@ -1,36 +1,46 @@
 //! All that a node needs to run a cohort that the task's host has sealed. It holds no secret.
 
+use covey_shared::encoding::Scale;
 use covey_shared::evaluation::Scoring;
 use covey_shared::secagg::{Advert, Keys};
 use covey_shared::staleness::VersionWindow;
 use covey_shared::task::Secure;
-use covey_shared::{CohortId, Digest};
+use covey_shared::{CohortId, Digest, ModelInfo};
 use hex::FromHex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::RoundBase;
 use crate::statistics::StatisticsSpec;
 
 #[derive(Serialize, Deserialize)]
 pub struct CohortSpec {
     pub id: CohortId,
-    pub purpose: Purpose,
+    #[serde(rename = "purpose")]
+    pub workload: Workload,
     /// The versions that an asynchronous cohort accepts.
     pub window: Option<VersionWindow>,
     pub members: Vec<Member>,
 }
 
-/// What the members' inputs are.
-#[derive(Serialize, Deserialize)]
+/// The kind of work whose results a cohort sums, with all that is needed to read the sum.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[allow(clippy::large_enum_variant, reason = "a cohort has one")]
-pub enum Purpose {
+pub enum Workload {
     Train(RoundBase),
     Evaluate(EvaluationSpec),
     Report(StatisticsSpec),
 }
 
-impl Purpose {
+impl Workload {
+    /// As the database spells it.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Train(_) => "train",
+            Self::Evaluate(_) => "evaluate",
+            Self::Report(_) => "report",
+        }
+    }
+
     /// Or for a report, its window.
     pub fn version(&self) -> u32 {
         match self {
@@ -39,6 +49,15 @@ impl Purpose {
             Self::Report(spec) => spec.window,
         }
     }
+}
+
+/// The version that a round trains, and the scale that its updates are expected to have.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RoundBase {
+    pub model: ModelInfo,
+    /// The rounds committed before this one.
+    pub round: u32,
+    pub scale: Scale,
 }
 
 /// How a version is scored. New settings do not wait for such a cohort, so it has its own.

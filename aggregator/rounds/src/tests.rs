@@ -1,21 +1,35 @@
-//! Admission and sealing, on a clock that jumps.
+//! Admission and sealing, through the dispatch, on a clock that jumps.
 
-use covey_shared::secagg::Step;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use covey_shared::encoding::Scale;
 use covey_shared::secagg::client::Advertised;
-use covey_shared::wire::Reply;
-use covey_shared::{Code, Digest, Refusal};
+use covey_shared::secagg::{Advert, Step};
+use covey_shared::task::Task;
+use covey_shared::wire::{Reply, Request};
+use covey_shared::{Code, CohortId, Digest, ModelInfo, Refusal, Ticket};
 use rand::SeedableRng;
 use rand::rand_core::UnwrapErr;
-use rand::rngs::SysRng;
+use rand::rngs::{StdRng, SysRng};
 
-use super::*;
+use crate::record::CohortStats;
+use crate::{
+    Call, CohortSpec, Event, Facts, Host, Now, Query, Response, RoundBase, RoundCounts, RoundEvent,
+    Start, SubjectRecord, TokenSubject, unknown_cohort,
+};
+
+const CHECK_IN: Request<'_> = Request::CheckIn { schema: None };
+const POLL: Request<'_> = Request::Poll(Step::Advertise);
 
 struct Test {
-    rounds: Rounds,
+    host: Host,
     now: Duration,
     overdue: Vec<String>,
-    closed: Option<RoundCounts>,
+    closed: Option<(RoundBase, RoundCounts)>,
     specs: Vec<CohortSpec>,
+    running: Vec<CohortId>,
 }
 
 fn ticket(client: u8) -> Ticket {
@@ -24,6 +38,19 @@ fn ticket(client: u8) -> Ticket {
 
 fn code<T>(result: Result<T, Refusal>) -> Option<Code> {
     result.err().map(|refusal| refusal.code)
+}
+
+fn new_advert() -> Advert {
+    Advertised::new(&mut UnwrapErr(SysRng)).1
+}
+
+/// The reply to a call that was not to be held.
+fn reply(response: Response) -> Result<Reply, Refusal> {
+    match response {
+        Response::Done(reply) => reply,
+        Response::Moved => Err(unknown_cohort()),
+        Response::Hold(_) | Response::Read(_) => panic!("the call has no reply yet"),
+    }
 }
 
 impl Test {
@@ -38,34 +65,38 @@ impl Test {
             quantized: false,
             tables: None,
         };
-        let (base, rng) =
-            (RoundBase { model, round: 0, scale: Scale::FIRST }, StdRng::seed_from_u64(1));
-        let mut test = Self {
-            rounds: Rounds::new(Arc::new(task), base, &[], rng),
-            closed: None,
-            specs: Vec::new(),
-            now: Duration::ZERO,
-            overdue: Vec::new(),
-        };
+        let base = RoundBase { model, round: 0, scale: Scale::FIRST };
+        let (start, rng) = (Start::Model { base, open: Vec::new() }, StdRng::seed_from_u64(1));
+        let host = Host::new("id".into(), Arc::new(task), None, start, rng);
+        let (now, overdue, closed, specs, running) = Default::default();
+        let mut test = Self { host, now, overdue, closed, specs, running };
         test.wait(0);
         test
+    }
+
+    fn time(&self) -> Now {
+        Now { steady: self.now, wall: SystemTime::UNIX_EPOCH + self.now }
     }
 
     /// Advances only at the deadlines that the state machine names, as its driver does.
     fn wait(&mut self, seconds: u64) {
         let until = self.now + Duration::from_secs(seconds);
         for _ in 0..1000 {
-            while let Some(event) = self.rounds.advance(self.now) {
+            for event in self.host.advance(self.time()) {
                 match event {
-                    Event::Stalled { cause } => self.overdue.push(cause),
-                    Event::Closed(counts) => self.closed = Some(counts),
+                    Event::Round(RoundEvent::Stalled { cause }) => self.overdue.push(cause),
+                    Event::Round(RoundEvent::Closed(base, counts)) => {
+                        self.closed = Some((*base, counts));
+                    }
                     Event::Sealed(spec) => {
-                        self.rounds.placed(spec.id);
+                        self.host.placed(&spec);
+                        self.running.push(spec.id);
                         self.specs.push(*spec);
                     }
+                    Event::Round(RoundEvent::Ended(_)) | Event::Diverged => {}
                 }
             }
-            match self.rounds.deadline().filter(|&deadline| deadline <= until) {
+            match self.host.deadline(self.time()).filter(|&deadline| deadline <= until) {
                 Some(deadline) => self.now = self.now.max(deadline),
                 None => return self.now = until,
             }
@@ -73,29 +104,43 @@ impl Test {
         panic!("a deadline never passes");
     }
 
+    /// Handles a call once. `facts` are kept from one try to the next.
+    fn handle(
+        &mut self,
+        client: u8,
+        (request, cohort): (Request<'_>, Option<CohortId>),
+        subject: Option<&str>,
+        facts: &mut Facts,
+    ) -> Response {
+        let (bytes, subject) =
+            (request.encode(&ticket(client)), subject.map(|name| TokenSubject(name.into())));
+        let mut call = Call::decode(&bytes, request.route(), cohort, self.now).unwrap();
+        (call.subject, call.facts) = (subject.as_ref(), std::mem::take(facts));
+        let response = self.host.handle(&mut call, self.time());
+        *facts = call.facts;
+        self.wait(0);
+        response
+    }
+
+    fn send(&mut self, client: u8, request: Request<'_>) -> Result<Reply, Refusal> {
+        reply(self.handle(client, (request, None), None, &mut Facts::default()))
+    }
+
     /// The version to train on, if the client has a place.
     fn check_in(&mut self, client: u8) -> Option<u32> {
-        let response = self.rounds.check_in(&ticket(client), None, None, self.now).unwrap();
-        self.wait(0);
-        if let Response::Now(Reply::Plan(plan)) = response {
-            Some(plan.model.version)
-        } else {
-            None
+        match self.send(client, CHECK_IN).unwrap() {
+            Reply::Plan(plan) => Some(plan.model.version),
+            _ => None,
         }
     }
 
-    /// Advertises, and keeps a poll open.
+    /// Advertises, and opens a poll.
     fn advertise(&mut self, client: u8, version: u32) -> Result<CohortId, Refusal> {
-        let advert = Advertised::new(&mut UnwrapErr(SysRng)).1;
-        let Reply::Joined { cohort, .. } =
-            self.rounds.advertise(&ticket(client), version, &advert, self.now)?
-        else {
+        let request = Request::Advertise { version, advert: Box::new(new_advert()) };
+        let Reply::Joined { cohort, .. } = self.send(client, request)? else {
             panic!("not a reply to advertise");
         };
-        if let Some(cohort) = self.rounds.open_cohort(cohort) {
-            cohort.poll_opened(&ticket(client));
-        }
-        self.wait(0);
+        let _ = self.handle(client, (POLL, Some(cohort)), None, &mut Facts::default());
         Ok(cohort)
     }
 
@@ -104,12 +149,23 @@ impl Test {
         self.advertise(client, version).unwrap()
     }
 
+    /// One more poll, beside the one that the client keeps open.
+    fn poll(&mut self, cohort: CohortId, client: u8) -> Result<Reply, Refusal> {
+        let response = self.handle(client, (POLL, Some(cohort)), None, &mut Facts::default());
+        self.hang_up(cohort, client, true);
+        reply(response)
+    }
+
+    fn hang_up(&mut self, cohort: CohortId, client: u8, is_answered: bool) {
+        let bytes = POLL.encode(&ticket(client));
+        let call = Call::decode(&bytes, "poll", Some(cohort), self.now).unwrap();
+        self.host.hang_up(&call, is_answered, self.now);
+    }
+
     /// Lets time pass while these clients go on polling.
     fn poll_for(&mut self, seconds: u64, cohort: CohortId, clients: &[u8]) {
         for _ in 0..seconds {
-            for &client in clients {
-                let _ = self.rounds.poll(cohort, &ticket(client), Step::Advertise, self.now);
-            }
+            clients.iter().for_each(|&client| _ = self.poll(cohort, client));
             self.wait(1);
         }
     }
@@ -122,33 +178,37 @@ impl Test {
     }
 
     fn commit(&mut self) -> RoundCounts {
-        for id in self.rounds.running() {
-            self.settle(id, true);
-        }
-        let (counts, mut base) = (self.closed.take().unwrap(), self.rounds.base());
+        self.running.clone().into_iter().for_each(|id| self.settle(id, true));
+        let (mut base, counts) = self.closed.take().unwrap();
         (base.round, base.model.version) = (base.round + 1, base.model.version + 1);
-        self.rounds.finish(base);
+        self.host.committed(base.model.version);
+        self.host.finish(base);
         self.wait(0);
         counts
     }
 
     fn settle(&mut self, cohort: CohortId, is_summed: bool) {
-        self.rounds.settle(cohort, is_summed);
+        self.running.retain(|&id| id != cohort);
+        self.host.note_running(|id| id != cohort);
+        self.host.settle(cohort, &CohortStats::default(), is_summed);
         self.wait(0);
     }
 
-    fn check_in_as(&mut self, client: u8, pass: Pass) -> Reply {
-        let response = self.rounds.check_in(&ticket(client), None, Some(pass), self.now).unwrap();
-        self.wait(0);
-        let (Response::Now(reply) | Response::Hold(reply)) = response;
-        reply
+    /// A check-in with a token, up to the moment that the store has nothing against its subject.
+    fn ask_about(&mut self, client: u8, subject: &str) -> Facts {
+        let mut facts = Facts::default();
+        let response = self.handle(client, (CHECK_IN, None), Some(subject), &mut facts);
+        let was_asked = matches!(response, Response::Read(Query::Subject(_)));
+        Facts { subject: was_asked.then(SubjectRecord::default), ..facts }
     }
 
-    fn pass(&self, client: u8, subject: &str) -> Pass {
-        Pass {
-            subject: Digest::of(subject.as_bytes()),
-            cleared: self.rounds.stamp(&ticket(client)),
-        }
+    fn check_in_with(&mut self, client: u8, subject: &str, mut facts: Facts) -> Reply {
+        reply(self.handle(client, (CHECK_IN, None), Some(subject), &mut facts)).unwrap()
+    }
+
+    fn check_in_as(&mut self, client: u8, subject: &str) -> Reply {
+        let facts = self.ask_about(client, subject);
+        self.check_in_with(client, subject, facts)
     }
 }
 
@@ -175,14 +235,12 @@ fn a_place_cannot_be_held_past_the_deadline() {
 }
 
 #[test]
-fn a_crowd_is_told_to_come_back_at_different_times() {
+fn a_long_queue_is_told_to_come_back_at_different_times() {
     let mut test = Test::new("[round]\nclients = 3");
     let pauses: HashSet<Duration> = (0..40)
-        .filter_map(|client| {
-            match test.rounds.check_in(&ticket(client), None, None, test.now).unwrap() {
-                Response::Now(Reply::ComeBack(pause)) => Some(pause),
-                _ => None,
-            }
+        .filter_map(|client| match test.send(client, CHECK_IN).unwrap() {
+            Reply::ComeBack(pause) if !pause.is_zero() => Some(pause),
+            _ => None,
         })
         .collect();
     assert!(pauses.len() > 20 && pauses.iter().all(|pause| (5..10).contains(&pause.as_secs())));
@@ -233,13 +291,13 @@ fn visitors_who_left_while_waiting_are_not_in_the_cohort() {
         let staying: Vec<u8> = (client.saturating_sub(4)..client).collect();
         test.poll_for(10, cohort, &staying);
         if let Some(leaver) = client.checked_sub(4) {
-            test.rounds.open_cohort(cohort).unwrap().poll_closed(&ticket(leaver), false, test.now);
+            test.hang_up(cohort, leaver, false);
         }
         test.poll_for(10, cohort, &staying[usize::from(client >= 4)..]);
         test.join(client);
     }
     test.poll_for(10, cohort, &[2, 3, 4, 5]);
-    test.rounds.open_cohort(cohort).unwrap().poll_closed(&ticket(2), false, test.now);
+    test.hang_up(cohort, 2, false);
     test.poll_for(9, cohort, &[3, 4, 5]);
     assert!(test.members(cohort).is_empty());
     test.wait(1);
@@ -260,9 +318,10 @@ fn a_deadline_without_the_minimum_is_recorded_once_and_the_round_goes_on() {
 #[test]
 fn advertising_is_idempotent_and_checked() {
     let mut test = Test::new("[round]\nclients = 3");
-    let advert = Advertised::new(&mut UnwrapErr(SysRng)).1;
-    let send =
-        |test: &mut Test, client| test.rounds.advertise(&ticket(client), 0, &advert, test.now);
+    let advert = new_advert();
+    let send = |test: &mut Test, client| {
+        test.send(client, Request::Advertise { version: 0, advert: Box::new(advert) })
+    };
     assert_eq!(code(send(&mut test, 0)), Some(Code::UnknownTicket));
     (0..2).for_each(|client| _ = test.check_in(client));
     let reply = send(&mut test, 0).unwrap();
@@ -273,7 +332,7 @@ fn advertising_is_idempotent_and_checked() {
     assert_eq!(test.members(cohort), [0, 1, 2]);
     test.commit();
     assert_eq!(send(&mut test, 0), Ok(reply));
-    assert_eq!(code(test.rounds.check_in(&ticket(0), None, None, test.now)), Some(Code::Conflict));
+    assert_eq!(code(test.send(0, CHECK_IN)), Some(Code::Conflict));
 }
 
 #[test]
@@ -286,7 +345,7 @@ fn a_round_is_split_evenly_and_outlives_a_failed_cohort() {
 
     test.settle(ids[0], true);
     test.settle(ids[4], false);
-    assert!(test.closed.is_none() && test.rounds.running() == [ids[7]]);
+    assert!(test.closed.is_none() && test.host.cohorts.running == [ids[7]]);
     test.commit();
     assert_eq!(test.check_in(10), Some(1));
 }
@@ -307,7 +366,7 @@ fn at_the_deadline_a_round_closes_with_the_sums_it_has() {
     assert!(test.closed.is_none());
     test.poll_for(1, ids[3], &[3, 4]);
     assert!(test.closed.is_some() && test.overdue.is_empty());
-    let left_out = test.rounds.poll(ids[3], &ticket(3), Step::Advertise, test.now);
+    let left_out = test.poll(ids[3], 3);
     assert_eq!(code(left_out), Some(Code::UnknownCohort));
 }
 
@@ -323,32 +382,32 @@ fn a_round_whose_cohorts_all_fail_starts_again() {
 #[test]
 fn a_subject_has_one_place_or_cohort_at_a_time() {
     let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
-    let busy = test.rounds.subject_is_busy();
-    assert!(matches!(test.check_in_as(0, test.pass(0, "a")), Reply::Plan(_)));
-    assert_eq!(test.check_in_as(9, test.pass(9, "a")), busy);
+    let busy = Reply::ComeBack(Duration::from_millis(2500));
+    assert!(matches!(test.check_in_as(0, "a"), Reply::Plan(_)));
+    assert_eq!(test.check_in_as(9, "a"), busy);
     let cohort = [0, 1, 2].map(|client| test.join(client))[0];
-    assert_eq!(test.check_in_as(9, test.pass(9, "a")), busy);
+    assert_eq!(test.check_in_as(9, "a"), busy);
 
     // What the store said before the cohort was settled may be out of date.
-    let early = test.pass(9, "a");
+    let early = test.ask_about(9, "a");
     test.settle(cohort, false);
-    assert_eq!(test.check_in_as(9, early), Reply::ComeBack(Duration::ZERO));
-    assert!(matches!(test.check_in_as(9, test.pass(9, "a")), Reply::Plan(_)));
+    assert_eq!(test.check_in_with(9, "a", early), Reply::ComeBack(Duration::ZERO));
+    assert!(matches!(test.check_in_as(9, "a"), Reply::Plan(_)));
 }
 
 #[test]
 fn a_paused_round_closes_with_the_cohorts_that_it_has_sealed() {
     let mut test = Test::new("[round]\nclients = 6\ncohort_size = 3");
     (0..5).for_each(|client| _ = test.join(client));
-    test.rounds.leave(&ticket(4));
-    test.rounds.halt(Halt::Paused);
+    test.send(4, Request::Leave { diverged: false }).unwrap();
+    test.host.pause();
     let paused = |version| Reply::Closed { reason: "paused".into(), version };
-    assert_eq!(test.check_in_as(7, test.pass(7, "a")), paused(0));
-    assert!(!test.rounds.is_at_rest());
+    assert_eq!(test.check_in_as(7, "a"), paused(0));
+    assert!(!test.host.stop());
     let RoundCounts { admitted, lost, .. } = test.commit();
     assert_eq!((admitted, lost), (5, 1));
-    assert_eq!(test.check_in_as(7, test.pass(7, "a")), paused(1));
-    assert!(test.rounds.is_at_rest());
+    assert_eq!(test.check_in_as(7, "a"), paused(1));
+    assert!(test.host.stop());
 }
 
 #[test]
@@ -375,10 +434,7 @@ fn an_asynchronous_round_keeps_its_slow_clients_and_takes_the_oldest_first() {
     assert_eq!(test.check_in(12), Some(1));
     let fourth = test.advertise(8, 0).unwrap();
     test.commit();
-    assert_eq!(
-        code(test.rounds.poll(fourth, &ticket(8), Step::Advertise, test.now)),
-        Some(Code::Late)
-    );
+    assert_eq!(code(test.poll(fourth, 8)), Some(Code::Late));
     assert_eq!(code(test.advertise(8, 0)), Some(Code::Late));
     assert_eq!((test.check_in(8), test.advertise(12, 1)), (Some(3), Ok(fourth)));
 }

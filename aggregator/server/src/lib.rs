@@ -2,17 +2,19 @@
 
 pub mod access;
 pub mod admin;
+mod clock;
 mod cluster;
 mod collector;
 mod coordinator;
 pub mod dataset;
 pub mod export;
-mod hold;
 mod http;
 mod import;
+mod lock;
 mod metrics;
 mod node;
 mod retry;
+mod routing;
 mod runner;
 mod scorer;
 mod server;
@@ -22,9 +24,8 @@ pub mod task_file;
 
 pub use self::cluster::Membership;
 pub use self::collector::Collector;
-pub use self::hold::lock;
 pub use self::http::{Access, Clients, Limits, admin_description, monitor, parse_network};
+pub use self::lock::lock;
 pub use self::metrics::memory;
-pub use self::runner::Unmasking;
 pub use self::server::{Server, reserve_connections};
 pub use self::settings::Weakening;

@@ -1,5 +1,4 @@
-//! One process's share of the work: it hosts the tasks and runs the cohorts that the view gives it,
-//! and says where a request for any other belongs.
+//! One process's share of the work: it hosts the tasks and runs the cohorts that the view gives it.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -7,38 +6,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
-use covey_rounds::Halt;
 use covey_rounds::record::ClientCounts;
 use covey_shared::{Code, CohortId, Refusal};
 use covey_store::{NodeRow, Store, StoreError, StoredTask};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::cluster::{Cluster, Membership, View};
 use crate::coordinator::Coordinator;
-use crate::retry::Superseded;
 use crate::runner::{Runner, Running};
 
-/// How long a request waits for its task to have a host.
-const HOST_PATIENCE: Duration = Duration::from_secs(3);
 /// For the members of the last cohorts to hear their outcomes.
 const LINGER: Duration = Duration::from_millis(500);
-
-/// Where a request belongs.
-pub enum Destination {
-    Host(Arc<Coordinator>),
-    Cohort(Arc<Running>),
-    /// No node has the cohort in memory, so only the database can say what became of it.
-    Store,
-    Elsewhere(NodeRow),
-}
 
 pub struct Node {
     pub cluster: Arc<Cluster>,
     pub runner: Arc<Runner>,
     /// By the task's id.
-    hosted: watch::Sender<HashMap<String, Arc<Coordinator>>>,
+    pub(crate) hosted: watch::Sender<HashMap<String, Arc<Coordinator>>>,
 }
 
 impl Node {
@@ -91,7 +77,7 @@ impl Node {
     }
 
     /// The cohort, if this node has it or is due to run it.
-    async fn start(
+    pub(crate) async fn start(
         &self,
         view: &View,
         task: &StoredTask,
@@ -125,7 +111,10 @@ impl Node {
             }
             for (id, task) in mine {
                 driven.entry(id.clone()).or_insert_with(|| {
-                    (task.epoch, drivers.spawn(self.clone().host(task.clone())))
+                    let (node, stored) = (self.clone(), task.clone());
+                    let publish = move |coordinator| node.publish(&stored, coordinator);
+                    let driver = Coordinator::run(self.cluster.clone(), task.clone(), publish);
+                    (task.epoch, drivers.spawn(driver))
                 });
             }
             tokio::select! {
@@ -141,83 +130,22 @@ impl Node {
         }
     }
 
-    async fn host(self: Arc<Self>, task: Arc<StoredTask>) -> Result<Infallible, Superseded> {
-        let coordinator = Arc::new(Coordinator::load(self.cluster.clone(), task.clone()).await?);
+    fn publish(&self, task: &StoredTask, coordinator: Arc<Coordinator>) {
         self.hosted.send_modify(|hosted| {
-            hosted.insert(task.id.clone(), coordinator.clone()).inspect(|old| old.retire());
+            hosted.insert(task.id.clone(), coordinator).inspect(|old| old.retire());
         });
-        coordinator.run().await
     }
 
-    /// The task's coordinator, if it is here and has seen the task's latest change.
-    fn coordinator(&self, task: &StoredTask) -> Option<Arc<Coordinator>> {
-        self.hosted.borrow().get(&task.id).filter(|found| found.is_at(task)).cloned()
-    }
-
-    /// Where a task's check-ins belong. It waits a little for a host that is on its way.
-    pub async fn find_host(&self, name: &str) -> Result<Destination, Refusal> {
-        let (mut views, mut hosted) = (self.cluster.watch(), self.hosted.subscribe());
-        let wait = async {
-            loop {
-                let view = self.cluster.view();
-                let task = view.tasks.get(name).ok_or_else(|| unknown_task(name))?;
-                if let Some(node) = view.host(task).filter(|node| node.id != view.me) {
-                    return Ok(Destination::Elsewhere(node.clone()));
-                }
-                if let Some(coordinator) = self.coordinator(task) {
-                    return Ok(Destination::Host(coordinator));
-                }
-                tokio::select! {
-                    _ = views.changed() => {}
-                    _ = hosted.changed() => {}
-                }
-            }
-        };
-        let unhosted = |_| Code::Unavailable.because("no node is ready to run the task just now");
-        timeout(HOST_PATIENCE, wait).await.map_err(unhosted)?
-    }
-
-    /// Where a cohort's messages belong, if this node knows without asking.
-    pub async fn locate(
-        &self,
-        task: &StoredTask,
-        id: CohortId,
-    ) -> Result<Option<Destination>, Refusal> {
-        if let Some(coordinator) = self.coordinator(task)
-            && (coordinator.rounds().has_open_cohort(id)
-                || coordinator.workloads().has_open_cohort(id))
-            && self.cluster.view().runner(id).is_none()
-        {
-            return Ok(Some(Destination::Host(coordinator)));
-        }
+    /// The task's host, if that is another node.
+    pub(crate) fn other_host(&self, task: &StoredTask) -> Option<NodeRow> {
         let view = self.cluster.view();
-        if let Some(running) = self.start(&view, task, id).await? {
-            return Ok(Some(Destination::Cohort(running)));
-        }
-        Ok(view.runner(id).map(|node| match view.node(node).filter(|node| node.id != view.me) {
-            Some(node) => Destination::Elsewhere(node.clone()),
-            None => Destination::Store,
-        }))
-    }
-
-    /// The same, from the database if need be. `None` for a cohort that may be open at the host.
-    pub async fn look_up(
-        &self,
-        task: &StoredTask,
-        id: CohortId,
-    ) -> Result<Option<Destination>, Refusal> {
-        if let Some(place) = self.locate(task, id).await? {
-            return Ok(Some(place));
-        }
-        self.cluster.refresh().await?;
-        self.locate(task, id).await
+        view.host(task).filter(|node| node.id != view.me).cloned()
     }
 
     /// The clients that the task's host has now. It is empty if the host does not answer.
     pub async fn client_counts(&self, task: &StoredTask) -> ClientCounts {
-        let view = self.cluster.view();
-        match view.host(task).filter(|node| node.id != view.me) {
-            Some(node) => self.cluster.peers.client_counts(node, &task.id).await,
+        match self.other_host(task) {
+            Some(node) => self.cluster.peers.client_counts(&node, &task.id).await,
             None => self.own_client_counts(&task.id),
         }
         .unwrap_or_default()
@@ -246,12 +174,7 @@ impl Node {
     /// Halts the tasks that no other node took. Returns whether all work here is done.
     fn wind_down(&self) -> bool {
         let hosted: Vec<_> = self.hosted.borrow().values().cloned().collect();
-        let busy = hosted.iter().filter(|coordinator| {
-            coordinator.apply(|rounds, _| {
-                rounds.halt(Halt::Stopping);
-                !rounds.is_at_rest()
-            })
-        });
+        let busy = hosted.iter().filter(|coordinator| !coordinator.stop());
         let view = self.cluster.view();
         busy.count() == 0 && view.load(&view.me) == 0 && self.runner.is_idle(&view)
     }

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use covey_rounds::Kernels;
-use covey_server::{Limits, Server, Unmasking, lock, memory};
+use covey_rounds::Unmasked;
+use covey_server::{Limits, Server, lock, memory};
 use covey_shared::task::Task;
 use covey_store::{Location, Store};
 use cpu_time::{ProcessTime, ThreadTime};
@@ -53,7 +54,8 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
 
     let seen = Arc::new(Mutex::new((vec![0; length], RowTotals::default(), Costs::default())));
     let noted = seen.clone();
-    let watcher = move |Unmasking { sum, encoding, keystream_bytes, time }: Unmasking<'_>| {
+    let watcher = move |Unmasked { sum, encoding, keystream_bytes }: Unmasked<'_>,
+                        time: std::time::Duration| {
         let (total, rows, costs) = &mut *lock(&noted);
         accumulate(total, sum.values());
         let peeled = encoding.into_iter().flat_map(|encoding| encoding.peel(sum));
@@ -64,7 +66,7 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
         costs.keystream_bytes += keystream_bytes as u64;
         costs.unmask_seconds += time.as_secs_f64();
     };
-    server.node.runner.watcher.get_or_init(|| Box::new(watcher));
+    server.node.runner.unmasker.watcher.get_or_init(|| Box::new(watcher));
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     Output::JSON.print(&format!("http://{}", listener.local_addr()?), String::new)?;

@@ -4,10 +4,8 @@
 use std::collections::BTreeSet;
 
 use covey_rounds::record::CohortStats;
-use covey_rounds::statistics::StatisticsSpec;
-use covey_rounds::{CohortSpec, EvaluationSpec, Member, Purpose, statistics};
+use covey_rounds::{CohortSpec, Ending, Member, Sum, Workload};
 use covey_shared::encoding::Aggregate;
-use covey_shared::evaluation::Totals;
 use covey_shared::{CohortId, Digest};
 
 use super::columns::{from_json, timestamp, to_json};
@@ -46,32 +44,20 @@ pub enum CohortState {
     },
 }
 
-pub struct NewSum {
-    values: [NewBlob; 1],
-    totals: Aggregate,
+/// How a cohort ended, with the values of an update's sum taken out as a blob.
+pub struct NewEnding {
+    pub ending: Ending,
+    values: Vec<NewBlob>,
 }
 
-impl From<Aggregate> for NewSum {
-    fn from(mut totals: Aggregate) -> Self {
-        Self { values: [Blob::new(totals.take_values()).into()], totals }
+impl From<Ending> for NewEnding {
+    fn from(mut ending: Ending) -> Self {
+        let values = match &mut ending.sum {
+            Ok(Sum::Train(totals)) => vec![Blob::new(totals.take_values()).into()],
+            _ => Vec::new(),
+        };
+        Self { ending, values }
     }
-}
-
-#[allow(clippy::large_enum_variant, reason = "a cohort has one")]
-pub enum Sum {
-    Update(NewSum),
-    Scores(EvaluationSpec, Totals),
-    Report(StatisticsSpec, statistics::Totals),
-}
-
-/// How a cohort ended at its node.
-pub struct Ending {
-    pub stats: CohortStats,
-    pub uploaders: Vec<Member>,
-    /// Those that get their participation back.
-    pub dropouts: Vec<Member>,
-    /// The error is the cause, with any members that dealt false shares.
-    pub sum: Result<Sum, (String, Vec<Member>)>,
 }
 
 fn subjects_of(members: &[Member]) -> Vec<Digest> {
@@ -170,16 +156,11 @@ impl Store {
         spec: &CohortSpec,
         node: &NodeId,
     ) -> Result<(), StoreError> {
-        let CohortSpec { id, purpose, members, .. } = spec;
-        let kind = match purpose {
-            Purpose::Train(_) => "train",
-            Purpose::Evaluate(_) => "evaluate",
-            Purpose::Report(_) => "report",
-        };
+        let CohortSpec { id, workload, members, .. } = spec;
         let json = to_json(spec);
         let mut transaction = self.begin_as_host(task).await?;
-        if !matches!(purpose, Purpose::Report(_)) {
-            require_version(&mut transaction, task.name(), purpose.version()).await?;
+        if !matches!(workload, Workload::Report(_)) {
+            require_version(&mut transaction, task.name(), workload.version()).await?;
         }
         let insert = "INSERT INTO cohorts (id, task, state, node, clients, sealed, charter, kind) \
                       VALUES ($1, $2, 'running', $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
@@ -190,19 +171,19 @@ impl Store {
             .bind(members.len() as i64)
             .bind(timestamp())
             .bind(json)
-            .bind(kind);
+            .bind(workload.kind());
         if insert.execute(&mut *transaction).await?.rows_affected() == 1 {
             let (transaction, name) = (&mut transaction, task.name());
             // A task that evaluates has no guarantee, so its exact totals end any bound too.
             ledger::enter(transaction, task).await?;
-            if !matches!(purpose, Purpose::Evaluate(_)) {
+            if !matches!(workload, Workload::Evaluate(_)) {
                 subjects::add_members(transaction, name, *id, &subjects_of(members)).await?;
             }
-            if !matches!(purpose, Purpose::Train(_)) {
-                evaluations::add_members(transaction, name, *id, purpose.version(), members)
+            if !matches!(workload, Workload::Train(_)) {
+                evaluations::add_members(transaction, name, *id, workload.version(), members)
                     .await?;
             }
-            if let Purpose::Report(spec) = purpose {
+            if let Workload::Report(spec) = workload {
                 windows::open(transaction, name, spec).await?;
             }
         }
@@ -232,12 +213,10 @@ impl Store {
         task: &StoredTask,
         id: CohortId,
         node: &NodeId,
-        ending: &mut Ending,
+        NewEnding { ending, values }: &mut NewEnding,
     ) -> Result<(), StoreError> {
         let Ending { stats, uploaders, dropouts, sum } = ending;
-        if let Ok(Sum::Update(sum)) = sum {
-            self.write(&format!("{}/sums", task.id), &mut sum.values).await?;
-        }
+        self.write(&format!("{}/sums", task.id), values).await?;
         let mut transaction = self.begin_on(task).await?;
         let fence = "UPDATE cohorts SET charter = NULL, report = $3 WHERE id = $1 \
                      AND state = 'running' AND node = $2 AND node IN (SELECT id FROM nodes)";
@@ -247,8 +226,8 @@ impl Store {
         }
         subjects::remove_members(&mut transaction, task.name(), &subjects_of(dropouts)).await?;
         match sum {
-            Ok(Sum::Update(NewSum { values: [values], totals })) => {
-                let (object, digest) = (values.object().into(), values.blob.digest);
+            Ok(Sum::Train(totals)) => {
+                let (object, digest) = (values[0].object().into(), values[0].blob.digest);
                 sqlx::query(
                     "UPDATE cohorts SET state = 'summed', sum = $2, counted = $3 WHERE id = $1",
                 )
@@ -259,7 +238,7 @@ impl Store {
                 .await?;
                 subjects::count(&mut transaction, task.name(), &subjects_of(uploaders)).await?;
             }
-            Ok(Sum::Scores(evaluation, totals)) => {
+            Ok(Sum::Evaluate(evaluation, totals)) => {
                 commit_alone(&mut transaction, task.name(), id, evaluation.version, uploaders)
                     .await?;
                 evaluations::add(&mut transaction, task.name(), evaluation, totals).await?;

@@ -1,6 +1,6 @@
 //! The totals of each version's evaluation, and who is in them or in a window's.
 
-use covey_rounds::{EvaluationSpec, Member, Who};
+use covey_rounds::{EvaluationSpec, Member, Participation, Who};
 use covey_shared::CohortId;
 use covey_shared::evaluation::{Metrics, Totals};
 use futures_util::TryStreamExt;
@@ -10,14 +10,6 @@ use super::columns::{from_json, timestamp, to_json};
 use super::pool::Transaction;
 use super::subjects::list;
 use super::{Page, Store, StoreError};
-
-/// What a client has done in one version's evaluation, or in one window.
-pub enum Participation {
-    Free,
-    /// In a cohort that is running.
-    Member,
-    Counted,
-}
 
 /// Notes a cohort's members. A row that is there already is of a cohort that did not count it.
 pub(super) async fn add_members(

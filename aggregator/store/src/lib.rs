@@ -42,12 +42,11 @@ mod versions;
 mod windows;
 
 pub use changes::Setup;
-pub use cohorts::{CohortState, Ending, Placement, Sum};
+pub use cohorts::{CohortState, NewEnding, Placement};
 pub use columns::timestamp;
 pub use commit::Commit;
 pub use copy::Copied;
 pub use error::{StoreError, in_time};
-pub use evaluations::Participation;
 pub use history::Page;
 pub use metrics::METRICS;
 pub use nodes::{NodeId, NodeRow};

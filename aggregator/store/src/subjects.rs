@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use covey_rounds::SubjectRecord;
 use covey_shared::{CohortId, Digest};
 use sqlx::AssertSqlSafe;
 
@@ -10,18 +11,6 @@ use super::columns::timestamp;
 use super::error::damaged;
 use super::pool::Transaction;
 use super::{Store, StoreError};
-
-#[derive(Default)]
-pub struct SubjectRecord {
-    /// It is a member of a running cohort, or its update is in the open round.
-    pub is_in_round: bool,
-    /// How long ago its update last counted.
-    pub since_counted: Option<Duration>,
-    /// The cohorts to which it uploaded, or may have, and those that failed after it dealt and left.
-    pub uploads: u32,
-    /// It has dealt false shares.
-    pub is_barred: bool,
-}
 
 /// Digests are hex, so they are safe in a statement, which then has no limit on their number.
 pub(super) fn list(subjects: &[Digest], item: impl Fn(&Digest) -> String) -> String {

@@ -80,7 +80,8 @@ fn simulate(seed: u64) -> Vec<&'static str> {
         .for_each(|index| world.network.borrow_mut().after(Duration::ZERO, Event::Wake(index)));
 
     for _ in 0..1_000_000 {
-        let Some(event) = world.network.borrow_mut().next(server.deadline()) else {
+        let deadline = server.deadline();
+        let Some(event) = world.network.borrow_mut().next(deadline) else {
             assert!(sessions.iter().all(Option::is_none), "a client waits for nothing");
             drop(sessions);
             let (network, ledger) = (world.network.borrow(), world.ledger.borrow());

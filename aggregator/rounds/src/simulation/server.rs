@@ -1,13 +1,12 @@
-//! Drives [`Rounds`] and its cohorts as a node does: it holds polls, and is slow to store, unmask
+//! Drives a [`Host`] and its cohorts as a node does: it holds polls, and is slow to store, unmask
 //! and commit.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use covey_shared::encoding::Scale;
 use covey_shared::secagg::Step;
-use covey_shared::secagg::server::{Cohort, Upload};
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
 use covey_shared::wire::{Outcome, Reply, Request};
@@ -17,15 +16,15 @@ use rand::{RngExt, SeedableRng};
 
 use super::network::{Event, Post};
 use super::{STEP_TIMEOUT, World};
-use crate::kernels::Kernels;
 use crate::{
-    Ended, OpenCohort, Response, RoundBase, Rounds, Sealed, Topic, hold_time, unknown_cohort,
+    Call, Ended, Host, Now, Response, RoundBase, RoundEvent, Sealed, Start, Topic, hold_time,
+    unknown_cohort,
 };
 
 struct Held {
     post: Post,
-    first: Reply,
-    until: Duration,
+    call: Call<'static>,
+    topic: Topic,
 }
 
 /// What the database knows of a summed cohort.
@@ -44,7 +43,7 @@ pub struct Server<'a> {
     world: &'a World,
     task: Arc<Task>,
     shape: Shape,
-    rounds: Rounds,
+    host: Host,
     /// In the order of their sealing.
     cohorts: Vec<(CohortId, Sealed)>,
     /// The cohorts whose members may have a new answer.
@@ -71,9 +70,10 @@ impl<'a> Server<'a> {
         let scale = if rng.random() { Scale::FIRST } else { Scale::SETTLED };
         let (task, shape) = (Arc::new(task), Shape::flat(population));
         let base = RoundBase { model, round: 0, scale };
-        let rounds = Rounds::new(task.clone(), base, &[], StdRng::from_rng(&mut rng));
+        let start = Start::Model { base, open: Vec::new() };
+        let host = Host::new("id".into(), task.clone(), None, start, StdRng::from_rng(&mut rng));
         let (cohorts, wake_ups, held, work, store) = Default::default();
-        Self { world, task, shape, rounds, cohorts, wake_ups, hold, held, work, store, rng }
+        Self { world, task, shape, host, cohorts, wake_ups, hold, held, work, store, rng }
     }
 
     fn now(&self) -> Duration {
@@ -81,8 +81,13 @@ impl<'a> Server<'a> {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        let cohorts = self.cohorts.iter().filter_map(|(_, sealed)| sealed.cohort.deadline());
-        self.held.iter().map(|held| held.until).chain(self.rounds.deadline()).chain(cohorts).min()
+        let cohorts = self.cohorts.iter().filter_map(|(_, sealed)| sealed.deadline());
+        self.held
+            .iter()
+            .map(|held| held.call.until())
+            .chain(self.host.deadline(self.time()))
+            .chain(cohorts)
+            .min()
     }
 
     fn sealed(&mut self, id: CohortId) -> Result<&mut Sealed, Refusal> {
@@ -90,29 +95,23 @@ impl<'a> Server<'a> {
         found.map(|(_, sealed)| sealed).ok_or_else(unknown_cohort)
     }
 
-    fn cohort(&mut self, id: CohortId) -> Result<&mut Cohort, Refusal> {
-        Ok(&mut self.sealed(id)?.cohort)
+    fn time(&self) -> Now {
+        Now { steady: self.now(), wall: SystemTime::UNIX_EPOCH }
     }
 
     pub fn handle(&mut self, event: Event) {
         let now = self.now();
         match event {
             Event::Arrive(post) => {
-                self.tell_open_cohort(&post, |cohort, ticket| cohort.poll_opened(ticket));
-                match self.ask(&post) {
-                    Ok(Response::Hold(first)) => {
-                        self.held.push(Held { post, first, until: now + self.hold });
-                    }
-                    response => self.answer(&post, response),
-                }
+                let body = Vec::leak(post.body.to_vec());
+                let route = Request::decode(body).unwrap().1.route();
+                let call = Call::decode(body, route, post.cohort, now + self.hold).unwrap();
+                self.ask(post, call);
             }
             Event::Trickle(post) => {
                 let (ticket, _) = Request::split_ticket(&post.body).unwrap();
-                if let Ok(cohort) = self.cohort(post.cohort.unwrap())
-                    && cohort.expect_upload(&ticket).is_ok()
-                {
-                    cohort.heard(&ticket, now);
-                }
+                let _ =
+                    self.sealed(post.cohort.unwrap()).map(|own| own.expect_upload(&ticket, now));
             }
             Event::Worked => self.work(),
             Event::Tick | Event::Wake(_) => {}
@@ -122,15 +121,14 @@ impl<'a> Server<'a> {
 
     /// Returns whether a held request was answered, which may change the open cohort in turn.
     fn advance(&mut self, now: Duration) -> bool {
-        let mut due: Vec<_> =
-            std::iter::from_fn(|| self.rounds.advance(now).map(Work::Host)).collect();
+        let mut due: Vec<_> = self.host.advance(self.time()).into_iter().map(Work::Host).collect();
         for (id, sealed) in &mut self.cohorts {
-            let step = sealed.cohort.step();
+            let step = sealed.step();
             if let Some(ended) = sealed.advance(now) {
                 self.world.ledger.borrow_mut().ended(*id, now);
                 due.push(Work::Cohort(*id, Box::new(ended)));
             }
-            self.wake_ups.extend((sealed.cohort.step() != step).then_some(*id));
+            self.wake_ups.extend((sealed.step() != step).then_some(*id));
         }
         for work in due {
             self.work.push_back(work);
@@ -138,61 +136,49 @@ impl<'a> Server<'a> {
             let delay = network.up_to(STEP_TIMEOUT / 2);
             network.after(delay, Event::Worked);
         }
-        let (mut wake_ups, before) = (self.rounds.take_wake_ups(), self.held.len());
-        wake_ups.extend(self.wake_ups.drain().map(Topic::OpenCohort));
+        let (mut wake_ups, before) = (self.host.take_wake_ups(), self.held.len());
+        wake_ups.extend(self.wake_ups.drain().map(Topic::Cohort));
         for held in std::mem::take(&mut self.held) {
-            let topic = held.post.cohort.map_or(Topic::Places, Topic::OpenCohort);
-            let expired = now >= held.until;
-            match (expired || wake_ups.contains(&topic)).then(|| self.ask(&held.post)) {
-                None => self.held.push(held),
-                Some(Ok(Response::Hold(same))) if same == held.first && !expired => {
-                    self.held.push(held);
-                }
-                Some(response) => self.answer(&held.post, response),
+            if now >= held.call.until() || wake_ups.contains(&held.topic) {
+                self.ask(held.post, held.call);
+            } else {
+                self.held.push(held);
             }
         }
         self.held.len() < before
     }
 
-    fn ask(&mut self, post: &Post) -> Result<Response, Refusal> {
-        let (now, rounds) = (self.now(), &mut self.rounds);
-        let (ticket, request) = Request::decode(&post.body)?;
-        match (request, post.cohort) {
-            (Request::CheckIn { schema }, None) => {
-                return rounds.check_in(&ticket, schema, None, now);
-            }
-            (Request::Advertise { version, advert }, None) => {
-                return rounds.advertise(&ticket, version, &advert, now).map(Response::Now);
-            }
-            (Request::Poll(step), Some(id)) if rounds.has_open_cohort(id) => {
-                return rounds.poll(id, &ticket, step, now);
-            }
-            (Request::Poll(step), Some(id)) => return self.sealed(id)?.poll(&ticket, step),
-            (Request::Leave { .. }, None) => {
-                if let Some(Ok(cohort)) = rounds.leave(&ticket).map(|id| self.cohort(id)) {
-                    cohort.leave(&ticket);
+    fn ask(&mut self, post: Post, mut call: Call<'static>) {
+        let now = self.time();
+        let id = match call.cohort.filter(|&id| !self.host.has_cohort(id)) {
+            Some(id) => id,
+            None => match self.host.handle(&mut call, now) {
+                Response::Hold(topic) => return self.held.push(Held { post, call, topic }),
+                Response::Moved => call.cohort.unwrap(),
+                Response::Read(_) => panic!("no client has a token"),
+                Response::Done(reply) => {
+                    self.host.hang_up(&call, !post.loses_reply, now.steady);
+                    return self.answer(&post, reply);
                 }
+            },
+        };
+        match self.sealed(id).and_then(|own| own.handle(&mut call, now.steady)).transpose() {
+            None => self.held.push(Held { post, call, topic: Topic::Cohort(id) }),
+            Some(reply) => {
+                let step = match call.request {
+                    Request::Upload(_) => Some(Step::Upload),
+                    Request::Unmask(_) => Some(Step::Unmask),
+                    _ => None,
+                };
+                if let Some(step) = step.filter(|_| reply.is_ok()) {
+                    self.world.ledger.borrow_mut().accepted(id, post.client, step);
+                }
+                self.answer(&post, reply);
             }
-            (Request::Share(shares), Some(id)) => self.cohort(id)?.share(&ticket, shares)?,
-            (Request::Upload(masked), Some(id)) => {
-                self.cohort(id)?.upload(&ticket, &Upload::new(masked), Kernels::best().add)?;
-                self.world.ledger.borrow_mut().accepted(id, post.client, Step::Upload);
-            }
-            (Request::Unmask(reveal), Some(id)) => {
-                self.cohort(id)?.unmask(&ticket, &reveal)?;
-                self.world.ledger.borrow_mut().accepted(id, post.client, Step::Unmask);
-            }
-            (request, _) => panic!("{} went to the wrong route", request.route()),
         }
-        Ok(Response::Now(Reply::Accepted))
     }
 
-    fn answer(&mut self, post: &Post, response: Result<Response, Refusal>) {
-        let now = self.now();
-        self.tell_open_cohort(post, |cohort, ticket| {
-            cohort.poll_closed(ticket, !post.loses_reply, now)
-        });
-        let mut reply = response.map(|(Response::Now(reply) | Response::Hold(reply))| reply);
+    fn answer(&mut self, post: &Post, mut reply: Result<Reply, Refusal>) {
         self.world.ledger.borrow_mut().answered(post, &reply);
         if let (Err(Refusal { code: Code::UnknownCohort, .. }), Some(id)) = (&reply, post.cohort)
             && let Ok((ticket, Request::Poll(Step::Unmask))) = Request::decode(&post.body)
@@ -213,16 +199,12 @@ impl<'a> Server<'a> {
         })
     }
 
-    /// Only polls go to a cohort that has not sealed.
-    fn tell_open_cohort(&mut self, post: &Post, note: impl FnOnce(&mut OpenCohort, &Ticket)) {
-        if let Some(cohort) = post.cohort.and_then(|id| self.rounds.open_cohort(id)) {
-            note(cohort, &Request::split_ticket(&post.body).unwrap().0);
-        }
-    }
-
     fn work(&mut self) {
         match self.work.pop_front().unwrap() {
-            Work::Host(crate::Event::Stalled { .. }) => {}
+            Work::Host(
+                crate::Event::Round(RoundEvent::Stalled { .. } | RoundEvent::Ended(_))
+                | crate::Event::Diverged,
+            ) => {}
             Work::Host(crate::Event::Sealed(spec)) => {
                 let (id, now) = (spec.id, self.now());
                 let stored = serde_json::from_value(serde_json::json!(spec)).unwrap();
@@ -230,18 +212,18 @@ impl<'a> Server<'a> {
                 // Some members of earlier cohorts must get their outcomes from the store.
                 self.cohorts.retain(|(_, old)| !old.is_concluded() || self.rng.random());
                 self.cohorts.push((id, sealed.unwrap()));
-                self.rounds.placed(id);
+                self.host.placed(&spec);
             }
             Work::Cohort(id, ended) => {
                 let result = self.unmask(id, *ended);
-                self.rounds.settle(id, result.is_ok());
+                self.host.settle(id, &Default::default(), result.is_ok());
                 if let Err(cause) = result {
                     self.world.ledger.borrow_mut().aborted(id);
                     self.conclude(id, Err(cause));
                 }
             }
-            Work::Host(crate::Event::Closed(_)) => {
-                let mut base = self.rounds.base();
+            Work::Host(crate::Event::Round(RoundEvent::Closed(base, _))) => {
+                let mut base = *base;
                 let version = self.rng.random_bool(0.95).then_some(base.model.version + 1);
                 let open = self.store.iter().filter(|(_, stored)| stored.version.is_none());
                 for id in open.map(|(id, _)| *id).collect::<Vec<_>>() {
@@ -253,7 +235,7 @@ impl<'a> Server<'a> {
                 });
                 self.world.ledger.borrow_mut().committed(version);
                 base.model.version = version.unwrap_or(base.model.version);
-                self.rounds.finish(RoundBase { round: base.model.version, ..base });
+                self.host.finish(RoundBase { round: base.model.version, ..base });
             }
         }
     }
@@ -264,11 +246,15 @@ impl<'a> Server<'a> {
     }
 
     fn unmask(&mut self, id: CohortId, ended: Ended) -> Result<(), String> {
-        let sum = ended
-            .summed?
-            .recovery
-            .unmask(|vector, masks| Kernels::best().apply_masks(vector, masks));
-        self.world.ledger.borrow_mut().summed(id, &sum.map_err(|abort| abort.to_string())?);
+        let mut is_summed = false;
+        let ended = ended.unmask(&self.task, &self.shape, |unmasked| {
+            self.world.ledger.borrow_mut().summed(id, unmasked.sum);
+            is_summed = true;
+            Duration::ZERO
+        });
+        if !is_summed {
+            return Err("the cohort aborted".into());
+        }
         let receipts = ended.uploaders.iter().map(|member| member.receipt).collect();
         self.store.insert(id, Stored { receipts, version: None });
         Ok(())

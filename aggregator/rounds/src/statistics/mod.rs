@@ -27,14 +27,14 @@ pub use self::totals::Totals;
 
 /// Refuses what only a task with a model can do.
 pub fn need_model(task: &Task) -> Result<(), Refusal> {
-    let refusal = |_| {
-        let name = &task.name;
-        Err(Code::NoModel.because(format!(
-            "task {name:?} has no model: it gathers [statistics], which clients send with \
-             `client.report`"
-        )))
-    };
-    task.statistics.as_ref().map_or(Ok(()), refusal)
+    task.statistics.as_ref().map_or(Ok(()), |_| Err(no_model(task)))
+}
+
+pub(crate) fn no_model(Task { name, .. }: &Task) -> Refusal {
+    Code::NoModel.because(format!(
+        "task {name:?} has no model: it gathers [statistics], which clients send with \
+         `client.report`"
+    ))
 }
 
 pub fn no_statistics(task: &Task) -> Refusal {
@@ -45,7 +45,7 @@ pub fn no_statistics(task: &Task) -> Refusal {
 /// What one run of a task asks, under its present settings.
 pub struct StatisticsJob {
     task: Arc<Task>,
-    run: u32,
+    pub(crate) run: u32,
     period: Option<Period>,
     calibration: Option<Calibration>,
     numbers: u32,

@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use super::keys::Key;
 use super::watched::{File, Watched};
-use crate::coordinator::TokenSubject;
-use crate::hold::lock;
+use crate::lock::lock;
+use covey_rounds::TokenSubject;
 
 /// In the claim `tasks`. No task can have this name.
 pub const ALL_TASKS: &str = "*";

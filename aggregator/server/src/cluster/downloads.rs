@@ -10,7 +10,7 @@ use covey_shared::{Digest, Refusal};
 use covey_store::{Blob, Chosen, Head, Store, StoreError, StoredTask, in_time};
 
 use super::View;
-use crate::hold::lock;
+use crate::lock::lock;
 use crate::retry::BACKGROUND_LIMIT;
 use crate::settings::change_of_meaning;
 

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Cluster;
 use super::liveness::Liveness;
-use crate::hold::lock;
+use crate::lock::lock;
 
 impl Cluster {
     /// Returns once the database is a newer release's, whose data this one could spoil.

@@ -31,7 +31,7 @@ pub use self::peers::{HOPS_HEADER, Peers};
 pub use self::steering::Steering;
 pub use self::tasks::{Changes, Tasks};
 pub use self::view::{COHORT_RETENTION, View};
-use crate::hold::lock;
+use crate::lock::lock;
 use crate::retry::{Superseded, persist};
 
 pub struct Cluster {

@@ -9,7 +9,7 @@ use rand::RngExt;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 
-use crate::hold::lock;
+use crate::lock::lock;
 
 #[derive(Default)]
 pub struct Steering {

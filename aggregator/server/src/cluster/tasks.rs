@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use covey_store::{Store, StoreError, StoredTask};
 
-use crate::hold::lock;
+use crate::lock::lock;
 
 /// After this long they are read again anyway, for a row that an operator has mended.
 const LONGEST_USE: Duration = Duration::from_secs(60);

@@ -1,6 +1,5 @@
 //! Collects a round's sums from the store, and turns them into the next version or a failure.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,11 +7,12 @@ use covey_rounds::record::{CohortStats, RoundRecord, TableRecord, seconds};
 use covey_rounds::{RoundBase, RoundCounts, optimizer};
 use covey_shared::encoding::{Aggregate, Bounded, Outliers};
 use covey_shared::{CohortId, weights};
-use covey_store::{Blob, CohortState, Commit, Head, StoreError, StoredSum, TableChange, timestamp};
-use tokio::sync::mpsc;
+use covey_store::{
+    Blob, CohortState, Commit, Head, StoreError, StoredSum, StoredTask, TableChange, timestamp,
+};
 
-use super::{Coordinator, Version, Work};
-use crate::hold::lock;
+use super::version::Version;
+use crate::cluster::Cluster;
 use crate::metrics::METRICS;
 use crate::retry::{Superseded, persist};
 use crate::table;
@@ -32,93 +32,50 @@ struct Tally {
 /// Once a sum is unmasked it retries the store, never the cohort: a second sum of nearly the same
 /// clients would show the difference between the two.
 pub(super) struct Committer {
-    coordinator: Arc<Coordinator>,
+    cluster: Arc<Cluster>,
+    stored: Arc<StoredTask>,
+    latest: Version,
     tally: Tally,
 }
 
+/// Keeps heavy work off the threads that answer requests.
+async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("averaging does not panic")
+}
+
 impl Committer {
-    pub fn new(coordinator: Arc<Coordinator>) -> Self {
-        Self { coordinator, tally: Tally::default() }
+    pub fn new(cluster: Arc<Cluster>, stored: Arc<StoredTask>, latest: Version) -> Self {
+        Self { cluster, stored, latest, tally: Tally::default() }
     }
 
-    pub async fn run(
-        mut self,
-        mut queue: mpsc::UnboundedReceiver<Work>,
-    ) -> Result<Infallible, Superseded> {
-        let coordinator = self.coordinator.clone();
-        let Coordinator { cluster, stored, .. } = &*coordinator;
-        let mut views = cluster.watch();
-        loop {
-            let (running, view) = (coordinator.rounds().running(), cluster.view());
-            // An idle task must not wake for the views that other tasks' rounds bring.
-            let is_waiting = !running.is_empty();
-            for id in running.into_iter().filter(|&id| !view.is_running(id)) {
-                self.collect(id).await?;
+    /// Adds an ended cohort to the round. Also says whether it had a sum.
+    pub async fn collect(&mut self, id: CohortId) -> Result<(CohortStats, bool), Superseded> {
+        let mut views = self.cluster.watch();
+        let (stats, part) = loop {
+            match persist!(self.cluster.store.cohort_state(self.stored.name(), id).await)? {
+                // The view that lacked it was older than the cohort.
+                Some(CohortState::Running) => _ = views.changed().await,
+                Some(CohortState::Summed(stats, sum)) => {
+                    break (stats, self.fetch(id, &sum).await?);
+                }
+                Some(CohortState::Failed { stats, .. }) => break (stats.unwrap_or_default(), None),
+                Some(CohortState::Committed { .. }) | None => return Err(Superseded),
             }
-            tokio::select! {
-                _ = views.changed(), if is_waiting => {}
-                work = queue.recv() => match work.ok_or(Superseded)? {
-                    Work::Placed => {}
-                    Work::Stalled { cause } => {
-                        tracing::warn!(task = stored.name(), "{cause}");
-                        persist!(cluster.store.record_failure(stored, &cause).await)?;
-                    }
-                    Work::Closed(counts) => {
-                        let base = self.close(counts).await?;
-                        cluster.announce().await;
-                        cluster.rebalance(stored).await;
-                        coordinator.apply(|rounds, _| rounds.finish(base));
-                    }
-                },
-            }
-        }
-    }
-
-    /// Keeps heavy work off the threads that answer requests.
-    async fn compute<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Coordinator) -> T + Send + 'static,
-    ) -> T {
-        let coordinator = self.coordinator.clone();
-        let done = tokio::task::spawn_blocking(move || work(&coordinator));
-        done.await.expect("averaging does not panic")
-    }
-
-    /// Settles the cohort, if it has ended.
-    async fn collect(&mut self, id: CohortId) -> Result<(), Superseded> {
-        let coordinator = self.coordinator.clone();
-        let Coordinator { cluster, stored, .. } = &*coordinator;
-        let (stats, part) = match persist!(cluster.store.cohort_state(stored.name(), id).await)? {
-            Some(CohortState::Running) => return Ok(()),
-            Some(CohortState::Summed(stats, sum)) => (stats, self.fetch(id, &sum).await?),
-            Some(CohortState::Failed { stats, .. }) => (stats.unwrap_or_default(), None),
-            Some(CohortState::Committed { .. }) | None => return Err(Superseded),
         };
-        let is_summed = part.is_some();
         self.tally.stats.add(&stats);
-        if let Some(part) = part {
-            let before = self.tally.aggregate.take();
-            let merge = |_: &_| before.into_iter().chain([part]).reduce(Aggregate::merge);
-            self.tally.aggregate = self.compute(merge).await;
-            self.tally.summed.push(id);
-        } else {
+        let Some(part) = part else {
             self.tally.failed += 1;
-        }
-        coordinator.apply(|rounds, _| {
-            if stats.overflowed {
-                rounds.rescale(rounds.base().scale.without_ring());
-            }
-            if let Some(capacity) = stats.next_room {
-                rounds.rescale(rounds.base().scale.with_capacity_for(capacity));
-            }
-            rounds.settle(id, is_summed);
-        });
-        Ok(())
+            return Ok((stats, false));
+        };
+        let parts = self.tally.aggregate.take().into_iter().chain([part]);
+        self.tally.aggregate = compute(|| parts.reduce(Aggregate::merge)).await;
+        self.tally.summed.push(id);
+        Ok((stats, true))
     }
 
     /// `None` if the sum is lost, which fails its cohort.
     async fn fetch(&self, id: CohortId, sum: &StoredSum) -> Result<Option<Aggregate>, Superseded> {
-        let Coordinator { cluster, stored, .. } = &*self.coordinator;
+        let Self { cluster, stored, latest, .. } = self;
         let mut missing_since = None;
         let part = persist!(match cluster.store.sum(sum).await {
             Err(
@@ -126,8 +83,8 @@ impl Committer {
                 | StoreError::Blobs(object_store::Error::NotFound { .. })),
             ) => {
                 // A store that has lost the model too is more likely away than empty.
-                let weights = lock(&self.coordinator.latest).head.weights;
-                let is_there = cluster.store.open_blob(stored.name(), weights).await.is_ok();
+                let is_there =
+                    cluster.store.open_blob(stored.name(), latest.head.weights).await.is_ok();
                 missing_since = is_there.then(|| missing_since.unwrap_or_else(Instant::now));
                 let is_lost = missing_since.is_some_and(|since| since.elapsed() > SUM_PATIENCE);
                 if is_lost { Ok(None) } else { Err(error) }
@@ -142,7 +99,11 @@ impl Committer {
     }
 
     /// Gives the base of the next round, whether or not this one made a version.
-    async fn close(&mut self, counts: RoundCounts) -> Result<RoundBase, Superseded> {
+    pub async fn close(
+        &mut self,
+        base: RoundBase,
+        counts: RoundCounts,
+    ) -> Result<RoundBase, Superseded> {
         let Tally { aggregate, summed, failed, mut stats } = std::mem::take(&mut self.tally);
         let mut aggregate = aggregate.expect("a round closes only with a sum");
         // The other sums must not hide an overflow. One that had no ring has found the scale since.
@@ -154,28 +115,29 @@ impl Committer {
         }
         stats.seconds.gather = seconds(counts.gathering);
         stats.dropped_by_step.train = counts.lost;
-        let Coordinator { cluster, stored, latest, .. } = &*self.coordinator;
-        let former = self.coordinator.rounds().base().scale;
-        let diverged = aggregate.count_diverged(former).unwrap_or(counts.diverged);
+        let Self { cluster, stored, latest, .. } = self;
+        let diverged = aggregate.count_diverged(base.scale).unwrap_or(counts.diverged);
         let mut spent = None;
         if let Some(privacy) = &stored.task.privacy {
             aggregate.close_noised(privacy, stored.task.round.clients);
             spent = persist!(cluster.store.spent(stored).await)?;
         }
-        let (began, head) = (Instant::now(), lock(latest).head);
-        let (aggregate, bounded) = self.compute(|coordinator| bound(coordinator, aggregate)).await;
+        let (began, task, old) = (Instant::now(), stored.clone(), latest.clone());
+        let (aggregate, bounded) = compute(move || bound(&task, &old, base, aggregate)).await;
         let (scale, cohorts) = (aggregate.next, summed.clone());
         let Bounded { outliers, scaled_by } = match bounded {
             Ok(bounded) => bounded,
             Err(cause) => {
                 persist!(cluster.store.abandon(stored, &summed, &cause.to_string()).await)?;
-                return Ok(RoundBase { scale, ..lock(latest).base(stored) });
+                return Ok(RoundBase { scale, ..latest.base(stored) });
             }
         };
-        let stepped = persist!(table::step(&cluster.store, stored, &head, &aggregate).await)?;
-        let next = self.compute(move |coordinator| {
+        let stepped =
+            persist!(table::step(&cluster.store, stored, &latest.head, &aggregate).await)?;
+        let (task, old) = (stored.clone(), latest.clone());
+        let next = compute(move || {
             let (change, tables): (Option<TableChange>, Vec<TableRecord>) = stepped?;
-            let mut version = next_version(coordinator, &aggregate)?;
+            let mut version = next_version(&task, &old, &aggregate)?;
             version.head = change.as_ref().map_or(version.head, |change| change.onto(version.head));
             stats.seconds.commit = seconds(began.elapsed());
             let record = RoundRecord {
@@ -188,13 +150,13 @@ impl Committer {
                 epsilon: spent.and_then(|spent| spent.epsilon),
                 // After a change of host, this one has not seen them all come.
                 admitted: counts.admitted.max(stats.seated),
-                ..record(coordinator, &version, &aggregate, stats)
+                ..record(&task, &version, &aggregate, stats)
             };
             Ok::<_, String>((version, record, change))
         });
         match next.await {
             Ok((version, record, tables)) => {
-                let is_new_data = lock(latest).head.data != stored.data.digest;
+                let is_new_data = latest.head.data != stored.data.digest;
                 let blobs = std::iter::once(&version.weights).chain(&version.quantized);
                 let blobs =
                     blobs.chain(&version.optimizer).chain(is_new_data.then_some(&stored.data));
@@ -206,29 +168,36 @@ impl Committer {
                 let task = stored.name();
                 tracing::info!(task, round, clients, loss, ?precision, "committed");
                 version.offer(cluster, stored);
-                *lock(latest) = version;
+                *latest = version;
             }
             Err(cause) => persist!(cluster.store.abandon(stored, &summed, &cause).await)?,
         }
-        Ok(RoundBase { scale, ..lock(latest).base(stored) })
+        Ok(RoundBase { scale, ..latest.base(stored) })
     }
 }
 
 /// Under noise, each update was clipped already.
-fn bound(coordinator: &Coordinator, mut sum: Aggregate) -> (Aggregate, Result<Bounded, Outliers>) {
-    let (stored, base) = (&coordinator.stored, coordinator.rounds().base());
+fn bound(
+    stored: &StoredTask,
+    latest: &Version,
+    base: RoundBase,
+    mut sum: Aggregate,
+) -> (Aggregate, Result<Bounded, Outliers>) {
     if sum.clipping.is_some() {
         return (sum, Ok(Bounded::default()));
     }
-    let weights = lock(&coordinator.latest).weights.bytes.clone();
-    let (weights, statistics) = (weights::from_bytes(&weights), stored.shape.statistics());
+    let (weights, statistics) =
+        (weights::from_bytes(&latest.weights.bytes), stored.shape.statistics());
     let bounded =
         sum.close_exact(stored.task.closing(base.round + 1, base.scale, &weights, &statistics));
     (sum, bounded)
 }
 
-fn next_version(coordinator: &Coordinator, aggregate: &Aggregate) -> Result<Version, String> {
-    let (stored, old) = (&coordinator.stored, lock(&coordinator.latest).clone());
+fn next_version(
+    stored: &StoredTask,
+    old: &Version,
+    aggregate: &Aggregate,
+) -> Result<Version, String> {
     let (former, statistics) = (weights::from_bytes(&old.weights.bytes), stored.shape.statistics());
     let state = old.optimizer.as_ref().map(|blob| &blob.bytes[..]);
     let step = optimizer::step(&stored.task.server, &former, state, aggregate, &statistics)
@@ -249,13 +218,13 @@ fn next_version(coordinator: &Coordinator, aggregate: &Aggregate) -> Result<Vers
 }
 
 fn record(
-    coordinator: &Coordinator,
+    stored: &StoredTask,
     version: &Version,
     aggregate: &Aggregate,
     stats: CohortStats,
 ) -> RoundRecord {
-    let has_classes = covey_model::fit_options(&coordinator.stored.task.train, 0)
-        .is_ok_and(|fit| fit.loss.has_classes());
+    let has_classes =
+        covey_model::fit_options(&stored.task.train, 0).is_ok_and(|fit| fit.loss.has_classes());
     let has_totals = aggregate.clipping.is_none();
     RoundRecord {
         round: version.head.round,

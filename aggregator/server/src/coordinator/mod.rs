@@ -1,270 +1,239 @@
-//! Hosts one task at one epoch: gives its rounds the clock, holds the polls of clients that are not
-//! members yet, and hands sealed cohorts to nodes.
+//! Drives one task's [`Host`] at one epoch. The host owns the state and makes every decision. This
+//! gives it the clock, holds its calls, and does what it asks of the store.
 
-mod check_in;
 mod commit;
-mod evaluate;
-mod report;
+mod queries;
 mod version;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex};
 
 use covey_rounds::record::ClientCounts;
-use covey_rounds::statistics::StatisticsJob;
-use covey_rounds::{
-    CohortSpec, Event, Halt, OpenCohort, Purpose, Response, RoundCounts, Rounds, Topic, Workloads,
-    unknown_cohort,
-};
-use covey_shared::evaluation::Scoring;
-use covey_shared::secagg::Step;
+use covey_rounds::{Call, CohortSpec, Event, Host, Now, Response, RoundEvent, Start, Topic};
 use covey_shared::wire::Reply;
-use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
+use covey_shared::{CohortId, Refusal};
 use covey_store::StoredTask;
+use futures_util::future::Either::{Left, Right};
 use rand::SeedableRng;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
-use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{Notify, watch};
 
-pub use self::check_in::TokenSubject;
 use self::commit::Committer;
-pub use self::evaluate::Application;
+use self::queries::Queries;
 use self::version::Version;
+use crate::clock::{now, wait_until};
 use crate::cluster::Cluster;
-use crate::hold::{hold, lock};
+use crate::lock::lock;
+use crate::metrics::METRICS;
 use crate::retry::{Superseded, persist};
 
 pub struct Coordinator {
     cluster: Arc<Cluster>,
     stored: Arc<StoredTask>,
-    latest: Mutex<Version>,
-    rounds: Mutex<Rounds>,
-    /// Whoever needs both locks takes `rounds` first.
-    workloads: Mutex<Workloads>,
-    /// In a task that has no model.
-    statistics: Option<Arc<StatisticsJob>>,
-    /// By the digest of a graph.
-    last_scoring: tokio::sync::Mutex<Option<(Digest, Scoring)>>,
-    epoch: Instant,
-    /// Wakes [`Self::run`] after a request.
+    state: Mutex<State>,
+    queries: Queries,
+    /// Wakes [`Self::keep_time`] after a change.
     wake_up: Notify,
-    /// Dropping a sender wakes the requests that are held for its topic.
-    listeners: Mutex<HashMap<Topic, watch::Sender<()>>>,
-    is_retired: AtomicBool,
 }
 
-/// What the clock leaves to the committer.
-enum Work {
-    Stalled { cause: String },
-    Placed,
-    Closed(RoundCounts),
+struct State {
+    host: Host,
+    /// Dropping a sender wakes the calls that are held for its topic.
+    listeners: HashMap<Topic, watch::Sender<()>>,
 }
 
 impl Coordinator {
-    /// Resumes the task from its latest version, and the cohorts that were sealed since.
-    pub async fn load(cluster: Arc<Cluster>, stored: Arc<StoredTask>) -> Result<Self, Superseded> {
-        let latest = persist!(Version::load(&cluster.store, &stored).await)?;
-        latest.offer(&cluster, &stored);
-        let open = persist!(cluster.store.open_cohorts().await)?;
-        let open = open.iter().filter(|(_, cohort)| cohort.trains && cohort.task == stored.name());
-        let open: Vec<_> = open.map(|(id, cohort)| (*id, cohort.clients)).collect();
-        let rng = || StdRng::from_rng(&mut UnwrapErr(SysRng));
-        let mut rounds = Rounds::new(stored.task.clone(), latest.base(&stored), &open, rng())
-            .with_guarantee(stored.guarantee);
+    /// Resumes the task from the store, gives `publish` its coordinator, and drives it for as long as
+    /// the task is this node's at this epoch. Sealing goes on while sums are fetched and committed.
+    pub async fn run(
+        cluster: Arc<Cluster>,
+        stored: Arc<StoredTask>,
+        publish: impl FnOnce(Arc<Self>),
+    ) -> Result<Infallible, Superseded> {
+        let (start, committer) = resume(&cluster, &stored).await?;
+        let (id, rng) = (stored.id.clone(), StdRng::from_rng(&mut UnwrapErr(SysRng)));
+        let mut host = Host::new(id, stored.task.clone(), stored.guarantee, start, rng);
         if stored.paused {
-            rounds.halt(Halt::Paused);
+            host.pause();
         }
-        Ok(Self {
-            workloads: Mutex::new(Workloads::new(stored.task.clone(), rng())),
-            statistics: StatisticsJob::of(stored.task.clone(), latest.head.run).map(Arc::new),
-            last_scoring: Default::default(),
-            cluster,
-            stored,
-            latest: Mutex::new(latest),
-            rounds: Mutex::new(rounds),
-            epoch: Instant::now(),
-            wake_up: Notify::new(),
-            listeners: Mutex::default(),
-            is_retired: AtomicBool::new(false),
-        })
-    }
+        let state = Mutex::new(State { host, listeners: HashMap::new() });
+        let queries = Queries::new(cluster.clone(), stored.clone());
+        let this = Arc::new(Self { cluster, stored, state, queries, wake_up: Notify::new() });
+        publish(this.clone());
 
-    /// Drives the rounds for as long as the task is this node's at this epoch. Sealing goes on
-    /// while sums are fetched and committed.
-    pub async fn run(self: Arc<Self>) -> Result<Infallible, Superseded> {
-        let (specs, sealed) = mpsc::unbounded_channel();
-        let (work, queue) = mpsc::unbounded_channel();
+        let ((specs, sealed), (events, queue)) = (unbounded_channel(), unbounded_channel());
         tokio::select! {
-            never = self.keep_time(&specs, &work) => Ok(never),
-            result = self.place(sealed, &work) => result,
-            result = Committer::new(self.clone()).run(queue) => result,
+            never = this.keep_time(&specs, &events) => Ok(never),
+            result = this.place(sealed) => result,
+            Some(result) = async { Some(this.commit(committer?, queue).await) } => result,
         }
-    }
-
-    pub fn is_at(&self, task: &StoredTask) -> bool {
-        self.stored.epoch >= task.epoch
-    }
-
-    /// Sends held requests away, to find the task's next coordinator.
-    pub fn retire(&self) {
-        self.is_retired.store(true, Ordering::SeqCst);
-        lock(&self.listeners).clear();
     }
 
     async fn keep_time(
         &self,
-        specs: &mpsc::UnboundedSender<CohortSpec>,
-        work: &mpsc::UnboundedSender<Work>,
+        specs: &UnboundedSender<Box<CohortSpec>>,
+        events: &UnboundedSender<RoundEvent>,
     ) -> Infallible {
+        let mut views = self.cluster.watch();
         loop {
-            let (latest, view) = (self.latest_version(), self.cluster.view());
-            let deadline = {
-                let mut rounds = self.rounds();
+            let (deadline, is_waiting) = {
+                let State { host, listeners } = &mut *lock(&self.state);
+                // Read under the lock, so that it has every cohort that the host knows as placed.
+                let (view, now) = (views.borrow_and_update().clone(), now());
+                let is_waiting = host.note_running(|id| view.is_running(id));
                 // The receivers live as long as this loop.
-                while let Some(event) = rounds.advance(self.epoch.elapsed()) {
+                for event in host.advance(now) {
                     match event {
-                        Event::Sealed(spec) => _ = specs.send(*spec),
-                        Event::Stalled { cause } => _ = work.send(Work::Stalled { cause }),
-                        Event::Closed(counts) => _ = work.send(Work::Closed(counts)),
+                        Event::Sealed(spec) => _ = specs.send(spec),
+                        Event::Round(event) => _ = events.send(event),
+                        Event::Diverged => METRICS.count_diverged(self.stored.name(), 1),
                     }
                 }
-                let (mut workloads, now) = (self.workloads(), self.epoch.elapsed());
-                workloads.settle(|id| view.is_running(id));
-                let (latest, left) = self
-                    .statistics
-                    .as_ref()
-                    .map_or((latest, None), |own| own.window(SystemTime::now()));
-                for spec in workloads.advance(latest, now) {
-                    let _ = specs.send(spec);
-                }
-                for topic in rounds.take_wake_ups().into_iter().chain(workloads.take_wake_ups()) {
-                    lock(&self.listeners).remove(&topic);
-                }
-                let window_ends = left.map(|left| now + left);
-                [rounds.deadline(), workloads.deadline(now), window_ends]
-                    .into_iter()
-                    .flatten()
-                    .min()
+                host.take_wake_ups().iter().for_each(|topic| _ = listeners.remove(topic));
+                (host.deadline(now), is_waiting)
             };
-            match deadline {
-                Some(time) => drop(timeout_at(self.epoch + time, self.wake_up.notified()).await),
-                None => self.wake_up.notified().await,
+            tokio::select! {
+                () = wait_until(deadline, self.wake_up.notified()) => {}
+                // An idle task must not wake for the views that other tasks' rounds bring.
+                _ = views.changed(), if is_waiting => {}
             }
         }
     }
 
     async fn place(
         &self,
-        mut sealed: mpsc::UnboundedReceiver<CohortSpec>,
-        work: &mpsc::UnboundedSender<Work>,
+        mut sealed: UnboundedReceiver<Box<CohortSpec>>,
     ) -> Result<Infallible, Superseded> {
         loop {
             let spec = sealed.recv().await.ok_or(Superseded)?;
             self.cluster.place(&self.stored, &spec).await?;
-            match spec.purpose {
-                Purpose::Train(_) => self.apply(|rounds, _| rounds.placed(spec.id)),
-                Purpose::Evaluate(_) | Purpose::Report(_) => {
-                    self.apply_to_workloads(|all, _| all.placed(&spec))
+            self.apply(|host, _| host.placed(&spec));
+        }
+    }
+
+    async fn commit(
+        &self,
+        mut committer: Committer,
+        mut queue: UnboundedReceiver<RoundEvent>,
+    ) -> Result<Infallible, Superseded> {
+        let Self { cluster, stored, .. } = self;
+        loop {
+            match queue.recv().await.ok_or(Superseded)? {
+                RoundEvent::Stalled { cause } => {
+                    tracing::warn!(task = stored.name(), "{cause}");
+                    persist!(cluster.store.record_failure(stored, &cause).await)?;
+                }
+                RoundEvent::Ended(id) => {
+                    let (stats, is_summed) = committer.collect(id).await?;
+                    self.apply(|host, _| host.settle(id, &stats, is_summed));
+                }
+                RoundEvent::Closed(base, counts) => {
+                    let next = committer.close(*base, counts).await?;
+                    self.apply(|host, _| host.committed(next.model.version));
+                    cluster.announce().await;
+                    cluster.rebalance(stored).await;
+                    self.apply(|host, _| host.finish(next));
                 }
             }
-            let _ = work.send(Work::Placed);
         }
     }
 
-    pub fn rounds(&self) -> MutexGuard<'_, Rounds> {
-        lock(&self.rounds)
-    }
-
-    pub fn client_counts(&self) -> ClientCounts {
-        if self.statistics.is_some() {
-            self.workloads().client_counts()
-        } else {
-            self.rounds().client_counts()
-        }
-    }
-
-    /// Applies a request to the state machine, with the time.
-    pub fn apply<T>(&self, request: impl FnOnce(&mut Rounds, Duration) -> T) -> T {
-        let result = request(&mut self.rounds(), self.epoch.elapsed());
+    fn apply<T>(&self, change: impl FnOnce(&mut Host, Now) -> T) -> T {
+        let result = change(&mut lock(&self.state).host, now());
         self.wake_up.notify_one();
         result
     }
 
-    /// `UnknownCohort` once the cohort is no longer with this coordinator.
-    pub async fn poll(
-        &self,
-        cohort: CohortId,
-        ticket: &Ticket,
-        step: Step,
-        wait: Duration,
-    ) -> Result<Reply, Refusal> {
-        let mut presence = Presence::new(self, cohort, ticket);
-        let ask = |rounds: &mut Rounds, now| {
-            if rounds.has_open_cohort(cohort) {
-                rounds.poll(cohort, ticket, step, now)
-            } else {
-                self.workloads().poll(cohort, ticket, step, now)
+    /// `None` if the call has moved on, to the node that runs its cohort.
+    pub async fn handle(&self, call: &mut Call<'_>) -> Result<Option<Reply>, Refusal> {
+        let mut open = OpenCall { coordinator: self, call, is_answered: false };
+        let handled = loop {
+            let call = &mut *open.call;
+            call.facts.is_stopping = self.cluster.is_leaving();
+            let next = {
+                let State { host, listeners } = &mut *lock(&self.state);
+                // Many held calls are woken at once, and asking again changes little.
+                if !call.is_held() {
+                    self.wake_up.notify_one();
+                }
+                match host.handle(call, now()) {
+                    Response::Done(answer) => break answer.map(Some),
+                    Response::Moved => break Ok(None),
+                    Response::Read(query) => Left(query),
+                    Response::Hold(topic) => Right(listeners.entry(topic).or_default().subscribe()),
+                }
+            };
+            match next {
+                Left(query) => {
+                    call.facts.failure = self.queries.answer(query, &mut call.facts).await.err();
+                }
+                Right(mut changes) => wait_until(Some(call.until()), changes.changed()).await,
             }
         };
-        let reply = self.hold(Topic::OpenCohort(cohort), wait, ask).await;
-        presence.answered = true;
-        reply.inspect_err(|refusal| {
-            if refusal.code == Code::UnknownCohort {
-                lock(&self.listeners).remove(&Topic::OpenCohort(cohort));
-            }
-        })
+        open.is_answered = true;
+        handled
     }
 
-    async fn hold(
-        &self,
-        topic: Topic,
-        wait: Duration,
-        ask: impl Fn(&mut Rounds, Duration) -> Result<Response, Refusal>,
-    ) -> Result<Reply, Refusal> {
-        let listen = || {
-            lock(&self.listeners).entry(topic).or_insert_with(|| watch::Sender::new(())).subscribe()
-        };
-        hold(wait, listen, || match (self.is_retired.load(Ordering::SeqCst), topic) {
-            (true, Topic::Places) => Ok(Response::Now(Reply::ComeBack(Duration::ZERO))),
-            (true, Topic::OpenCohort(_)) => Err(unknown_cohort()),
-            (false, _) => ask(&mut self.rounds(), self.epoch.elapsed()),
-        })
-        .await
+    pub fn is_at(&self, task: &StoredTask) -> bool {
+        self.stored.epoch >= task.epoch
+    }
+
+    pub fn has_cohort(&self, id: CohortId) -> bool {
+        lock(&self.state).host.has_cohort(id)
+    }
+
+    pub fn client_counts(&self) -> ClientCounts {
+        lock(&self.state).host.client_counts()
+    }
+
+    /// Seals no more of the round's cohorts. Returns whether nothing is left to commit.
+    pub fn stop(&self) -> bool {
+        self.apply(|host, _| host.stop())
+    }
+
+    /// Sends held calls away, to find the task's next coordinator.
+    pub fn retire(&self) {
+        let mut state = lock(&self.state);
+        state.host.retire();
+        state.listeners.clear();
     }
 }
 
-/// Counts a client as present in the open cohort while its poll is open. The HTTP server drops the
-/// request's future when the connection closes, which is how a closed tab shows at once.
-struct Presence<'a> {
+/// A task with a model goes on from its latest version, and the cohorts that were sealed since.
+async fn resume(
+    cluster: &Arc<Cluster>,
+    stored: &Arc<StoredTask>,
+) -> Result<(Start, Option<Committer>), Superseded> {
+    if stored.task.statistics.is_some() {
+        let run = persist!(cluster.store.head(stored.name()).await)?.run;
+        cluster.note_version(stored);
+        return Ok((Start::Statistics { run }, None));
+    }
+    let latest = persist!(Version::load(&cluster.store, stored).await)?;
+    latest.offer(cluster, stored);
+    let open = persist!(cluster.store.open_cohorts().await)?;
+    let open = open.iter().filter(|(_, cohort)| cohort.trains && cohort.task == stored.name());
+    let open = open.map(|(id, cohort)| (*id, cohort.clients)).collect();
+    let start = Start::Model { base: latest.base(stored), open };
+    Ok((start, Some(Committer::new(cluster.clone(), stored.clone(), latest))))
+}
+
+/// The HTTP server drops a request's future when its connection closes, which is how the host hears
+/// of a closed tab at once.
+struct OpenCall<'a, 'b> {
     coordinator: &'a Coordinator,
-    cohort: CohortId,
-    ticket: &'a Ticket,
-    answered: bool,
+    call: &'a mut Call<'b>,
+    is_answered: bool,
 }
 
-impl<'a> Presence<'a> {
-    fn new(coordinator: &'a Coordinator, cohort: CohortId, ticket: &'a Ticket) -> Self {
-        let presence = Self { coordinator, cohort, ticket, answered: false };
-        presence.tell(|cohort, _| cohort.poll_opened(ticket));
-        presence
-    }
-
-    fn tell(&self, note: impl FnOnce(&mut OpenCohort, Duration)) {
-        let (mut rounds, mut workloads) = (self.coordinator.rounds(), self.coordinator.workloads());
-        if let Some(cohort) = rounds.open_cohort(self.cohort).or(workloads.open_cohort(self.cohort))
-        {
-            note(cohort, self.coordinator.epoch.elapsed());
-            self.coordinator.wake_up.notify_one();
-        }
-    }
-}
-
-impl Drop for Presence<'_> {
+impl Drop for OpenCall<'_, '_> {
     fn drop(&mut self) {
-        self.tell(|cohort, now| cohort.poll_closed(self.ticket, self.answered, now));
+        if self.call.cohort.is_some() {
+            self.coordinator
+                .apply(|host, now| host.hang_up(self.call, self.is_answered, now.steady));
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::HeaderValue;
 use axum::http::request::Parts;
-use covey_shared::{Code, Digest, Refusal};
+use covey_shared::{Code, CohortId, Digest, Refusal};
 use covey_store::StoredTask;
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -83,6 +83,13 @@ pub struct Target {
 }
 
 impl Target {
+    /// The cohort that the URL names, if it names one.
+    pub fn cohort(&self) -> Result<Option<CohortId>, Refusal> {
+        let malformed = |_| Code::Malformed.because("a cohort's id is 32 hex digits");
+        let id = Some(self.parameter("cohort")).filter(|id| !id.is_empty());
+        id.map(|id| id.parse().map_err(malformed)).transpose()
+    }
+
     pub fn parameter(&self, name: &str) -> &str {
         self.parameters.get(name).map_or("", String::as_str)
     }

@@ -30,7 +30,7 @@ use tokio_util::task::TaskTracker;
 
 use super::capacity::{Caller, Capacity, Permit};
 use crate::access::tls::Certificate;
-use crate::hold::lock;
+use crate::lock::lock;
 use crate::metrics::METRICS;
 
 /// The size to which a connection's buffer may grow, and so the limit on a request's headers.

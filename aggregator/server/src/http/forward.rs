@@ -1,8 +1,7 @@
-//! Finds where a client's message belongs, and passes it on if that is another node.
+//! Passes a client's message on, if it belongs to another node.
 
 use std::sync::Arc;
 
-use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
@@ -16,12 +15,15 @@ use covey_store::NodeRow;
 use super::app::{App, Target, no_route};
 use super::body::discard;
 use super::error::HttpError;
-use super::messages::{ROUTES, cohort_id};
 use super::waiting::PREFER;
 use crate::cluster::{HOPS_HEADER, Steering};
 use crate::metrics::METRICS;
-use crate::node::{Destination, Node};
+use crate::node::Node;
+use crate::routing::Destination;
 
+/// What a URL's `{route}` may be. Anything else stays out of labels, and is passed to no other node.
+pub const ROUTES: [&str; 8] =
+    ["check-in", "evaluate", "report", "advertise", "leave", "poll", "share", "unmask"];
 /// On a request, from a proxy that hashes `via`. Behind any other, keys would only cost preflights.
 const HASHES_VIA: HeaderName = HeaderName::from_static("covey-hashes-via");
 pub const VIA: HeaderName = HeaderName::from_static(VIA_HEADER);
@@ -55,8 +57,8 @@ pub async fn route(
                 (key, HttpError::from(refusal)).into_response()
             }))
         }
-        Ok(place) => {
-            request.extensions_mut().insert(Here(Arc::new(place)));
+        Ok(destination) => {
+            request.extensions_mut().insert(Here(Arc::new(destination)));
             let mut response = next.run(request).await;
             if is_steered && let Some(key) = node.cluster.steering.advise(via, hops > 0) {
                 response.headers_mut().insert(VIA, key.into());
@@ -71,38 +73,11 @@ pub async fn route(
 }
 
 async fn find(node: &Node, target: &Target, hops: u8) -> Result<Destination, Refusal> {
-    let task = &target.task;
-    if target.parameters.get("route").is_some_and(|route| !ROUTES.contains(&route.as_str())) {
+    let route = target.parameter("route");
+    if !route.is_empty() && !ROUTES.contains(&route) {
         return Err(no_route());
     }
-    if target.parameter("cohort").is_empty() {
-        let place = node.find_host(task.name()).await?;
-        if hops == 0 || !matches!(place, Destination::Elsewhere(_)) {
-            return Ok(place);
-        }
-        // The sender takes this node for the host, so one of the two has an old view.
-        node.cluster.refresh().await?;
-        return node.find_host(task.name()).await;
-    }
-    let id = cohort_id(target)?;
-    if let Some(place) = node.locate(task, id).await? {
-        return Ok(place);
-    }
-    // Most likely it is the open cohort, which only the host knows.
-    let view = node.cluster.view();
-    if let Some(host) = view.host(task).filter(|host| hops == 0 && host.id != view.me) {
-        return Ok(Destination::Elsewhere(host.clone()));
-    }
-    if let Some(place) = node.look_up(task, id).await? {
-        return Ok(place);
-    }
-    // It may be open at a new host, whose members must not be told that it is gone.
-    let view = node.cluster.view();
-    let latest = view.tasks.get(task.name()).unwrap_or(task);
-    match view.host(latest).filter(|host| host.id != view.me) {
-        Some(host) => Ok(Destination::Elsewhere(host.clone())),
-        None => Ok(node.locate(latest, id).await?.unwrap_or(Destination::Store)),
-    }
+    node.find(&target.task, target.cohort()?, hops > 0).await
 }
 
 fn pick<const N: usize>(headers: &HeaderMap, names: [HeaderName; N]) -> HeaderMap {
@@ -156,5 +131,3 @@ async fn forward(
         }
     }
 }
-
-pub type Placed = Extension<Here>;

@@ -21,7 +21,7 @@ use super::capacity::Caller;
 use super::connections::Connection;
 use super::error::HttpError;
 use super::proxies::client_address;
-use crate::node::Destination;
+use crate::routing::Destination;
 
 /// No message is near this size but a member's shares and its upload.
 const MAX_PUBLIC_BYTES: usize = 8 * 1024;

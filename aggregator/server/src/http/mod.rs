@@ -47,9 +47,9 @@ pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Cap
     let limit = from_fn_with_state(app.clone(), limits::enforce);
     let no_route = async || HttpError::from(no_route());
     let clients = Router::new()
-        .route("/v1/tasks/{task}/{route}", post(messages::to_task))
+        .route("/v1/tasks/{task}/{route}", post(messages::receive))
         .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(uploads::receive).layer(uploads))
-        .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::to_cohort))
+        .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::receive))
         .route_layer(from_fn_with_state(app.clone(), forward::route))
         .route("/v1/tasks/{task}/model", get(downloads::model))
         .route("/v1/tasks/{task}/status", get(status::show))

@@ -13,7 +13,7 @@ use axum::routing::get;
 use covey_shared::Code;
 
 use super::error::HttpError;
-use super::messages::ROUTES;
+use super::forward::ROUTES;
 use crate::metrics::{self, METRICS, NodeState};
 use crate::node::Node;
 

@@ -11,8 +11,6 @@ use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use covey_rounds::Kernels;
-use covey_shared::secagg::server::Upload;
 use covey_shared::wire::{Reply, Request, UPLOAD_OVERHEAD};
 use covey_shared::{Code, Refusal, Ticket};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, oneshot};
@@ -21,11 +19,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::app::App;
 use super::body::BodyReader;
 use super::error::HttpError;
-use super::forward::{Here, Placed};
-use super::messages::{misrouted, running};
+use super::forward::Here;
 use super::spool::Spool;
 use super::waiting::{preferred_wait, trickle};
-use crate::hold::lock;
+use crate::lock::lock;
 use crate::runner::Running;
 
 /// After this long, an upload makes way for those that wait, and goes on into a file.
@@ -78,12 +75,12 @@ impl Drop for Turn<'_> {
 pub async fn receive(
     State(app): State<Arc<App>>,
     Extension(uploads): Extension<Arc<Uploads>>,
-    Extension(Here(place)): Placed,
+    Extension(Here(destination)): Extension<Here>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Body, HttpError> {
     let whole = Arc::new(Notify::new());
-    let mut work = Box::pin(add(app, uploads, running(&place)?.clone(), body, whole.clone()));
+    let mut work = Box::pin(add(app, uploads, destination.running()?.clone(), body, whole.clone()));
     // An upload that has arrived may wait long for memory, in a crowd of large ones.
     let overdue = async {
         let pause = preferred_wait(&headers)? / 2;
@@ -123,13 +120,7 @@ async fn add(
             return Err(Code::Timeout.because("a newer upload with this ticket took its place"));
         }
     };
-    let add = tokio::task::spawn_blocking(move || match Request::decode(&bytes)? {
-        (ticket, Request::Upload(masked)) => {
-            let upload = Upload::new(masked);
-            running.apply(|cohort, _| cohort.upload(&ticket, &upload, Kernels::best().add))
-        }
-        (_, other) => Err(misrouted(&other)),
-    });
+    let add = tokio::task::spawn_blocking(move || running.upload(&bytes));
     add.await.expect("adding an upload does not panic")
 }
 
@@ -145,11 +136,8 @@ struct Member<'a> {
 impl Member<'_> {
     /// Tells the cohort that the member is not silent. Gives the most that its request may hold.
     fn heard(&self) -> Result<usize, Refusal> {
-        self.running.apply(|cohort, now| {
-            let size = cohort.expect_upload(&self.ticket)?;
-            cohort.heard(&self.ticket, now);
-            Ok(size + UPLOAD_OVERHEAD)
-        })
+        self.running.expect_upload(&self.ticket)?;
+        Ok(self.running.upload_bytes() + UPLOAD_OVERHEAD)
     }
 
     fn interval(&self) -> Duration {

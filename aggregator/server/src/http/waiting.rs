@@ -9,12 +9,10 @@ use axum::http::{HeaderMap, HeaderName};
 use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
-use covey_rounds::hold_time;
 use covey_shared::{Code, Refusal};
 use futures_util::stream;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
-use super::app::Target;
 use super::error::HttpError;
 
 pub const PREFER: HeaderName = HeaderName::from_static("prefer");
@@ -26,22 +24,6 @@ pub fn preferred_wait(headers: &HeaderMap) -> Option<Duration> {
     let seconds: u16 =
         preferences.find_map(|each| each.trim().strip_prefix("wait="))?.parse().ok()?;
     Some(Duration::from_secs(seconds.into()))
-}
-
-/// The time for which a poll or a check-in is held, even if it is held in two places in turn.
-#[derive(Clone, Copy)]
-pub struct Hold(Instant);
-
-impl Hold {
-    pub fn new(target: &Target, headers: &HeaderMap) -> Self {
-        let usual =
-            if target.query.brief { Duration::ZERO } else { hold_time(&target.task.task.round) };
-        Self(Instant::now() + preferred_wait(headers).map_or(usual, |wait| wait.min(usual)))
-    }
-
-    pub fn left(self) -> Duration {
-        self.0.saturating_duration_since(Instant::now())
-    }
 }
 
 /// Refuses a request that is stuck, as on storage. An upload takes as long as its client does.

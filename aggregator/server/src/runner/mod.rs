@@ -1,10 +1,9 @@
 //! Runs the cohorts that were given to this node.
 
 mod running;
-mod unmask;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use covey_rounds::unknown_cohort;
@@ -12,13 +11,11 @@ use covey_shared::secagg::Step;
 use covey_shared::wire::{Outcome, Reply};
 use covey_shared::{CohortId, Refusal, Ticket};
 use covey_store::{CohortState, StoreError, StoredTask};
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
 
-pub use self::running::Running;
-pub use self::unmask::{Unmasking, Watcher};
+pub use self::running::{Running, Unmasker};
+use crate::clock::wait_until;
 use crate::cluster::{COHORT_RETENTION, Cluster, View};
-use crate::hold::lock;
+use crate::lock::lock;
 
 /// A concluded cohort stays in memory for at most this many more versions.
 const KEPT_VERSIONS: u32 = 3;
@@ -28,21 +25,13 @@ pub struct Runner {
     cohorts: Mutex<HashMap<CohortId, Arc<Running>>>,
     /// Held while a cohort's spec is read, so that no cohort starts twice.
     starting: tokio::sync::Mutex<()>,
-    /// One sum is unmasked at a time, since each takes all cores and much memory.
-    unmasking: Semaphore,
-    /// Sees each cohort's sum, for `covey bench`.
-    pub watcher: OnceLock<Watcher>,
+    pub unmasker: Arc<Unmasker>,
 }
 
 impl Runner {
     pub fn new(cluster: Arc<Cluster>) -> Self {
-        Self {
-            cluster,
-            cohorts: Mutex::default(),
-            starting: tokio::sync::Mutex::new(()),
-            unmasking: Semaphore::new(1),
-            watcher: OnceLock::new(),
-        }
+        let (cohorts, starting, unmasker) = Default::default();
+        Self { cluster, cohorts, starting, unmasker }
     }
 
     pub fn get(&self, task: &StoredTask, id: CohortId) -> Option<Arc<Running>> {
@@ -79,12 +68,18 @@ impl Runner {
         cohorts.insert(id, running.clone());
         let (runner, driven) = (self.clone(), running.clone());
         tokio::spawn(async move {
-            driven.drive(&runner).await;
+            driven.drive(&runner.cluster, &runner.unmasker).await;
             drop(driven);
             tokio::time::sleep(COHORT_RETENTION).await;
             lock(&runner.cohorts).remove(&id);
         });
         Ok(running)
+    }
+
+    /// For a poll of a sealed cohort that this node cannot answer for yet.
+    pub fn pending(&self, id: CohortId) -> Reply {
+        let clients = self.cluster.view().open.get(&id).map_or(0, |cohort| cohort.clients);
+        Reply::Pending { joined: clients, needed: clients }
     }
 
     /// Answers a poll for a cohort that no node has in memory.
@@ -94,7 +89,7 @@ impl Runner {
         id: CohortId,
         ticket: &Ticket,
         step: Step,
-        wait: Duration,
+        until: Duration,
     ) -> Result<Reply, Refusal> {
         if step != Step::Unmask {
             return Err(unknown_cohort());
@@ -108,10 +103,9 @@ impl Runner {
                 counted: store.has_counted(id, ticket.receipt()).await?,
             },
             Some(CohortState::Running | CohortState::Summed(..)) => {
-                let view = self.cluster.view();
-                let clients = view.open.get(&id).map_or(0, |cohort| cohort.clients);
-                let _ = timeout(wait, views.wait_for(|view| !view.open.contains_key(&id))).await;
-                return Ok(Reply::Pending { joined: clients, needed: clients });
+                let pending = self.pending(id);
+                wait_until(Some(until), views.wait_for(|view| !view.open.contains_key(&id))).await;
+                return Ok(pending);
             }
         }))
     }

@@ -1,26 +1,32 @@
 //! One cohort on this node: gives it the clock, holds its members' polls, and stores how it ended.
 
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
 
-use covey_rounds::{Ended, Sealed};
-use covey_shared::secagg::Step;
-use covey_shared::secagg::server::Cohort;
-use covey_shared::wire::Reply;
+use covey_rounds::{Call, Ended, Sealed, Unmasked};
+use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, Refusal, Ticket};
-use covey_store::{CohortState, NodeId, StoreError, StoredTask, in_time};
+use covey_store::{CohortState, NewEnding, NodeId, StoreError, StoredTask, in_time};
 use rand::SeedableRng;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, timeout_at};
 
-use super::Runner;
-use super::unmask::unmask;
+use crate::clock::{now, wait_until};
 use crate::cluster::Cluster;
-use crate::hold::{hold, lock};
+use crate::lock::lock;
 use crate::metrics::METRICS;
 use crate::retry::{Superseded, persist};
+
+type Watcher = Box<dyn Fn(Unmasked<'_>, Duration) + Send + Sync>;
+
+#[derive(Default)]
+pub struct Unmasker {
+    /// One sum is unmasked at a time, since each takes all cores and much memory.
+    turn: tokio::sync::Mutex<()>,
+    /// Sees each cohort's sum and how long it took to unmask, for `covey bench`.
+    pub watcher: OnceLock<Watcher>,
+}
 
 pub struct Running {
     id: CohortId,
@@ -29,7 +35,6 @@ pub struct Running {
     pub stored: Arc<StoredTask>,
     pub(super) version: u32,
     sealed: Mutex<Sealed>,
-    epoch: Instant,
     /// Wakes [`Self::drive`] after a message.
     wake_up: Notify,
     changes: watch::Sender<()>,
@@ -46,9 +51,9 @@ impl Running {
         // settings that it was sealed under if its spec is still there afterwards.
         let stored = Arc::new(cluster.store.task(task).await?.ok_or(StoreError::Superseded)?);
         let spec = cluster.store.cohort_spec(id, &node).await?;
-        let (version, rng) = (spec.purpose.version(), &mut UnwrapErr(SysRng));
+        let (version, rng) = (spec.workload.version(), &mut UnwrapErr(SysRng));
         let rng = &mut StdRng::from_rng(rng);
-        let sealed = Sealed::open(spec, &stored.task, &stored.shape, Duration::ZERO, rng)
+        let sealed = Sealed::open(spec, &stored.task, &stored.shape, now().steady, rng)
             .ok_or_else(|| StoreError::Damaged(format!("cohort {id} does not fit its task")))?;
         Ok(Self {
             id,
@@ -56,7 +61,6 @@ impl Running {
             stored,
             version,
             sealed: Mutex::new(sealed),
-            epoch: Instant::now(),
             wake_up: Notify::new(),
             changes: watch::Sender::new(()),
         })
@@ -67,36 +71,48 @@ impl Running {
     }
 
     pub fn upload_bytes(&self) -> usize {
-        self.sealed().upload_bytes()
+        self.sealed().upload_bytes
     }
 
-    /// Applies a message to the cohort, with the time.
-    pub fn apply<T>(&self, message: impl FnOnce(&mut Cohort, Duration) -> T) -> T {
-        let result = message(&mut self.sealed().cohort, self.epoch.elapsed());
-        self.wake_up.notify_one();
-        result
+    pub fn expect_upload(&self, ticket: &Ticket) -> Result<(), Refusal> {
+        self.sealed().expect_upload(ticket, now().steady)
     }
 
-    pub async fn poll(
-        &self,
-        ticket: &Ticket,
-        step: Step,
-        wait: Duration,
-    ) -> Result<Reply, Refusal> {
-        hold(wait, || self.changes.subscribe(), || self.sealed().poll(ticket, step)).await
+    /// This is heavy work.
+    pub fn upload(&self, bytes: &[u8]) -> Result<(), Refusal> {
+        self.ask(&mut Call::decode(bytes, "upload", Some(self.id), Duration::ZERO)?).map(drop)
+    }
+
+    pub async fn handle(&self, mut call: Call<'_>) -> Result<Reply, Refusal> {
+        loop {
+            // Before the question, so that no change goes unnoticed.
+            let mut changes = self.changes.subscribe();
+            match self.ask(&mut call)? {
+                Some(reply) => return Ok(reply),
+                None => wait_until(Some(call.until()), changes.changed()).await,
+            }
+        }
+    }
+
+    fn ask(&self, call: &mut Call<'_>) -> Result<Option<Reply>, Refusal> {
+        let reply = self.sealed().handle(call, now().steady);
+        if !matches!(call.request, Request::Poll(_)) {
+            self.wake_up.notify_one();
+        }
+        reply
     }
 
     /// Returns once the members can hear the outcome. Only the database decides that.
-    pub(super) async fn drive(&self, runner: &Arc<Runner>) {
+    pub(super) async fn drive(&self, cluster: &Arc<Cluster>, unmasker: &Arc<Unmasker>) {
         let work = async {
-            if self.end(runner, self.keep_time().await).await.is_ok() {
-                let cluster = runner.cluster.clone();
+            if self.end(cluster, unmasker, self.keep_time().await).await.is_ok() {
+                let cluster = cluster.clone();
                 tokio::spawn(async move { cluster.announce().await });
             }
             std::future::pending().await
         };
         let outcome = tokio::select! {
-            outcome = self.outcome(&runner.cluster) => outcome,
+            outcome = self.outcome(cluster) => outcome,
             never = work => never,
         };
         self.sealed().conclude(outcome);
@@ -107,33 +123,44 @@ impl Running {
         loop {
             let deadline = {
                 let mut sealed = self.sealed();
-                let step = sealed.cohort.step();
-                let ended = sealed.advance(self.epoch.elapsed());
-                self.changes.send_if_modified(|()| sealed.cohort.step() != step);
+                let step = sealed.step();
+                let ended = sealed.advance(now().steady);
+                self.changes.send_if_modified(|()| sealed.step() != step);
                 if let Some(ended) = ended {
                     return ended;
                 }
-                sealed.cohort.deadline().expect("a cohort has a deadline until it ends")
+                sealed.deadline()
             };
-            let _ = timeout_at(self.epoch + deadline, self.wake_up.notified()).await;
+            wait_until(deadline, self.wake_up.notified()).await;
         }
     }
 
     /// It retries the store, never the cohort: a second sum of nearly the same clients would show
     /// the difference between the two.
-    async fn end(&self, runner: &Arc<Runner>, ended: Ended) -> Result<(), Superseded> {
+    async fn end(
+        &self,
+        Cluster { store, .. }: &Cluster,
+        unmasker: &Arc<Unmasker>,
+        ended: Ended,
+    ) -> Result<(), Superseded> {
         let Self { id, node, stored, .. } = self;
-        let store = &runner.cluster.store;
-        let mut ending = {
-            let _turn = runner.unmasking.acquire().await;
+        let mut new = {
+            let _turn = unmasker.turn.lock().await;
             // For the same reason, a node that has lost the cohort must not learn its sum.
             persist!(store.check_lease(*id, node).await)?;
-            let (runner, stored) = (runner.clone(), stored.clone());
-            let work = move || unmask(ended, &stored, runner.watcher.get());
-            tokio::task::spawn_blocking(work).await.expect("unmasking does not panic")
+            let (unmasker, stored) = (unmasker.clone(), stored.clone());
+            let work = tokio::task::spawn_blocking(move || {
+                let began = Instant::now();
+                NewEnding::from(ended.unmask(&stored.task, &stored.shape, |unmasked| {
+                    let time = began.elapsed();
+                    unmasker.watcher.get().inspect(|watcher| watcher(unmasked, time));
+                    time
+                }))
+            });
+            work.await.expect("unmasking does not panic")
         };
-        METRICS.count_cohort(stored.name(), &ending.stats, ending.sum.is_ok());
-        persist!(store.end_cohort(stored, *id, node, &mut ending).await)
+        METRICS.count_cohort(stored.name(), &new.ending.stats, new.ending.sum.is_ok());
+        persist!(store.end_cohort(stored, *id, node, &mut new).await)
     }
 
     /// The version that holds the cohort's sum, or why none will.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use covey_rounds::record::CohortStats;
-use covey_rounds::{CohortSpec, Member, Purpose, RoundBase};
+use covey_rounds::{CohortSpec, Ending, Member, RoundBase, Sum, Workload};
 use covey_shared::encoding::{Aggregate, Scale};
 use covey_shared::secagg::client::Advertised;
 use covey_shared::task::Task;
@@ -18,7 +18,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor};
 use tempfile::TempDir;
 
 use super::{
-    Blob, Commit, Ending, Head, Location, NodeId, Proposal, Store, StoreError, StoredTask, Sum,
+    Blob, Commit, Head, Location, NewEnding, NodeId, Proposal, Store, StoreError, StoredTask,
 };
 use crate::columns::random_name;
 
@@ -109,13 +109,13 @@ fn figures<T: serde::de::DeserializeOwned>(round: u32) -> T {
 }
 
 /// Ann and Bob uploaded, and Cy did not.
-fn ending() -> Ending {
-    Ending {
+fn ending() -> NewEnding {
+    NewEnding::from(Ending {
         stats: CohortStats::default(),
         uploaders: vec![member("ann"), member("bob")],
         dropouts: vec![member("cy")],
-        sum: Ok(Sum::Update(Aggregate { sum: vec![1.5, -2.0], ..figures(0) }.into())),
-    }
+        sum: Ok(Sum::Train(Aggregate { sum: vec![1.5, -2.0], ..figures(0) })),
+    })
 }
 
 async fn create(store: &Store, task: &Task) -> bool {
@@ -171,7 +171,7 @@ impl Host {
         let spec = CohortSpec {
             id: random_name().parse().unwrap(),
             window: None,
-            purpose: Purpose::Train(RoundBase {
+            workload: Workload::Train(RoundBase {
                 model: self.head().await.model_info(),
                 round,
                 scale,

@@ -1,0 +1,226 @@
+//! Decides whether a client may train, evaluate or report. After a query, the check runs again from
+//! the top, with one more fact.
+#![allow(clippy::result_large_err, reason = "both sides are responses")]
+
+use std::time::Duration;
+
+use covey_shared::evaluation::DedupTag;
+use covey_shared::task::Task;
+use covey_shared::wire::Reply;
+use covey_shared::{Code, Digest, Refusal};
+
+use crate::call::{Call, Now, Response, TokenSubject};
+use crate::facts::{Facts, Participation, Query, SubjectRecord, Who};
+use crate::host::Host;
+use crate::statistics::{no_model, no_statistics};
+use crate::training::Halt;
+
+/// A client that must wait longer asks again after this long, and so hears of a change of settings.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 60);
+/// For a call whose answers from the store are out of date, or whose host is no longer the task's.
+const ASK_AGAIN: Reply = Reply::ComeBack(Duration::ZERO);
+
+/// The error is why the client gets no further just now.
+type Answer<T = Response> = Result<T, Response>;
+
+pub fn train(host: &mut Host, call: &mut Call<'_>, schema: Option<&str>, now: Duration) -> Answer {
+    let subject = call.subject.map(|subject| name_of(host, subject));
+    // Only a ticket that would be let in for the first time is asked about.
+    let stamp = host.rounds.as_ref().and_then(|rounds| rounds.stamp(&call.ticket));
+    let newcomer = subject.zip(stamp).filter(|_| host.cohorts.of(&call.ticket).is_none());
+    if let Some((subject, stamp)) = newcomer {
+        call.facts.stamp.get_or_insert(stamp);
+        may_contribute(host, &call.facts, subject, host.latest)?;
+    }
+    let rounds = host.rounds.as_mut().ok_or_else(|| no_model(&host.task))?;
+    if host.is_retired {
+        return Err(ASK_AGAIN.into());
+    }
+    check_schema(&host.task, schema)?;
+    match rounds.halted() {
+        Some((Halt::Ended, version)) => return Err(closed("task-ended", version)),
+        Some((Halt::Paused, version)) => return Err(closed("paused", version)),
+        Some((Halt::Stopping, _)) => return Err(stopping()),
+        None => host.cohorts.refuse_spent(&call.ticket)?,
+    }
+    match newcomer {
+        Some((subject, _)) if rounds.has_subject(&subject) => Err(busy(&host.task)),
+        Some(_) if call.facts.stamp != stamp => Err(ASK_AGAIN.into()),
+        _ => Ok(rounds.admit(call, subject, now)),
+    }
+}
+
+pub fn evaluate(
+    host: &mut Host,
+    call: &mut Call<'_>,
+    schema: Option<&str>,
+    wanted: Option<u32>,
+    dedup_tag: Option<DedupTag>,
+    now: Duration,
+) -> Answer {
+    let task = &host.task;
+    host.rounds.as_ref().ok_or_else(|| no_model(task))?;
+    let off =
+        || Code::NoEvaluation.because(format!("task {:?} has no [evaluate] table", task.name));
+    let bins = task.evaluate.as_ref().ok_or_else(off)?.bins;
+    check_schema(task, schema)?;
+    with_place(host, call, wanted, now, |host, call, version, is_new| {
+        let (facts, dedup_tag) = (&call.facts, dedup_tag.filter(|tag| tag.version == version));
+        if let Some(dedup_tag) = dedup_tag.filter(|_| is_new) {
+            if let Some(subject) = call.subject {
+                unbarred(facts, name_of(host, subject), version)?;
+            }
+            let name = |TokenSubject(name): &TokenSubject| {
+                in_version(host, "covey evaluator", version, name.as_bytes())
+            };
+            is_free(host, call, dedup_tag, call.subject.map(name), "already-evaluated")?;
+        }
+        if is_new || host.measurements.plan(version).is_none() {
+            let model = match facts.need(facts.model, Query::Model { version, bins }) {
+                // Its weights were removed while others gathered for it.
+                Err(Err(refusal)) if wanted.is_none() && refusal.code == Code::UnknownVersion => {
+                    host.measurements.stop_following();
+                    return Err(busy(&host.task));
+                }
+                model => model?,
+            };
+            host.measurements.open(&mut host.cohorts, version, Some(model));
+        }
+        dedup_tag.inspect(|_| host.measurements.clear(&call.ticket));
+        let plan = host.measurements.plan(version).ok_or_else(|| busy(&host.task))?;
+        Ok(Reply::Plan(Box::new(plan)).into())
+    })
+}
+
+pub fn report(
+    host: &mut Host,
+    call: &mut Call<'_>,
+    schema: Option<&str>,
+    dedup_tag: Option<DedupTag>,
+    now: Now,
+) -> Answer {
+    let job = host.measurements.statistics.clone().ok_or_else(|| no_statistics(&host.task))?;
+    check_schema(&host.task, schema)?;
+    let (open, _) = job.window(now.wall);
+    if host.is_paused {
+        return Err(closed("paused", open));
+    }
+    with_place(host, call, Some(open), now.steady, |host, call, window, is_new| {
+        host.measurements.open(&mut host.cohorts, window, None);
+        // One that has no dedup tag yet only learns the window.
+        if let Some(dedup_tag) = dedup_tag.filter(|tag| is_new && tag.version == window) {
+            let facts = &call.facts;
+            if facts.need(facts.window_closed, Query::WindowClosed { run: job.run, window })? {
+                return Err(closed("window-closed", window));
+            }
+            // A subject's budget outlasts the window, so it has the name that it has in rounds.
+            let subject = call.subject.map(|subject| name_of(host, subject));
+            is_free(host, call, dedup_tag, subject, "already-reported")?;
+            subject.map_or(Ok(()), |subject| may_contribute(host, facts, subject, window))?;
+            host.measurements.clear(&call.ticket);
+        }
+        Ok(Reply::Survey(Box::new(job.plan(window))).into())
+    })
+}
+
+/// Gives a client that evaluates or reports a place, which it keeps only if it gets a plan. `plan` is
+/// given the place's version, and whether the client is yet to be cleared.
+fn with_place(
+    host: &mut Host,
+    call: &mut Call<'_>,
+    wanted: Option<u32>,
+    now: Duration,
+    plan: impl FnOnce(&mut Host, &Call<'_>, u32, bool) -> Answer,
+) -> Answer {
+    let (ticket, facts) = (call.ticket, &mut call.facts);
+    if facts.is_stopping {
+        return Err(stopping());
+    }
+    host.cohorts.refuse_spent(&ticket)?;
+    let serial = host.measurements.place(&ticket).map(|place| place.serial);
+    if facts.stamp.is_some() && facts.stamp != serial {
+        return Err(ASK_AGAIN.into());
+    }
+    if wanted.is_none() && serial.is_none() {
+        host.measurements.note_published(facts.need(facts.published, Query::Published)?);
+    }
+    let place = host.measurements.admit(&ticket, wanted, host.latest, now);
+    let place = place.ok_or_else(|| busy(&host.task))?;
+    facts.stamp = Some(place.serial);
+    let (version, is_new) = (place.version, !place.is_cleared);
+    plan(host, call, version, is_new).inspect_err(|other| {
+        if !matches!(other, Response::Read(_)) {
+            host.measurements.leave(&mut host.cohorts, &ticket);
+        }
+    })
+}
+
+/// Fails for a client whose device or subject has another place, is a member, or has `counted`.
+fn is_free(
+    host: &mut Host,
+    Call { ticket, facts, .. }: &Call<'_>,
+    DedupTag { version, digest }: DedupTag,
+    subject: Option<Digest>,
+    counted: &str,
+) -> Answer<()> {
+    let who = Who { dedup_tag: in_version(host, "covey device", version, &digest.0), subject };
+    let who = host.measurements.reserve(ticket, who).ok_or_else(|| busy(&host.task))?;
+    match facts.need(facts.participation, Query::Participation { who, version })? {
+        Participation::Free => Ok(()),
+        Participation::Member => Err(busy(&host.task)),
+        Participation::Counted => Err(closed(counted, version)),
+    }
+}
+
+fn unbarred(facts: &Facts, subject: Digest, version: u32) -> Answer<SubjectRecord> {
+    let record = facts.need(facts.subject, Query::Subject(subject))?;
+    if record.is_barred { Err(closed("barred", version)) } else { Ok(record) }
+}
+
+/// Fails for a subject that is barred, or has contributed too lately or too often.
+fn may_contribute(host: &Host, facts: &Facts, subject: Digest, version: u32) -> Answer<()> {
+    let record = unbarred(facts, subject, version)?;
+    let limit = host.guarantee.map(|guarantee| guarantee.max_participations);
+    // A member of the open round may yet turn out not to count.
+    if limit.is_some_and(|limit| record.uploads >= limit) && !record.is_in_round {
+        return Err(closed("budget-spent", version));
+    }
+    let interval = host.task.round.min_interval;
+    if let Some(age) = record.since_counted.filter(|&age| age < interval) {
+        // Times on the wire are whole milliseconds.
+        let wait = (interval - age).min(LONGEST_ABSENCE) + Duration::from_millis(1);
+        return Err(Reply::ComeBack(wait).into());
+    }
+    if record.is_in_round { Err(busy(&host.task)) } else { Ok(()) }
+}
+
+fn check_schema(task: &Task, named: Option<&str>) -> Result<(), Refusal> {
+    let Some(wanted) = task.data.schema.as_deref().filter(|&wanted| Some(wanted) != named) else {
+        return Ok(());
+    };
+    let message =
+        format!("the task needs data of schema {wanted:?}, which this client did not name");
+    Err(Code::SchemaMismatch.because(message))
+}
+
+/// By which the store counts a subject's contributions.
+fn name_of(host: &Host, TokenSubject(name): &TokenSubject) -> Digest {
+    Digest::of_parts("covey subject", &[host.id.as_bytes(), name.as_bytes()])
+}
+
+fn in_version(host: &Host, label: &str, version: u32, name: &[u8]) -> Digest {
+    Digest::of_parts(label, &[host.id.as_bytes(), &version.to_le_bytes(), name])
+}
+
+/// For a client that has a place or is a member under another ticket, or for which no place is left.
+fn busy(task: &Task) -> Response {
+    Reply::ComeBack((task.round.step_timeout / 4).min(Duration::from_secs(5))).into()
+}
+
+fn closed(reason: &str, version: u32) -> Response {
+    Reply::Closed { reason: reason.into(), version }.into()
+}
+
+fn stopping() -> Response {
+    Code::Unavailable.because("the server is stopping").into()
+}

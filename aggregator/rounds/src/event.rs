@@ -1,0 +1,40 @@
+//! The work that a task's host leaves to its driver, because it needs the store or much time.
+
+use std::time::Duration;
+
+use covey_shared::CohortId;
+
+use crate::spec::{CohortSpec, RoundBase};
+
+pub enum Event {
+    /// To be stored for some node to run, and then followed by `Host::placed`.
+    Sealed(Box<CohortSpec>),
+    /// These must be worked off in their order.
+    Round(RoundEvent),
+    /// A client has left because its training reached NaN or infinity.
+    Diverged,
+}
+
+pub enum RoundEvent {
+    /// The deadline passed with too few clients, or many have diverged. The round stays open, and
+    /// seals when it has its clients.
+    Stalled { cause: String },
+    /// One of the round's cohorts runs no more. To be followed by `Host::settle`.
+    Ended(CohortId),
+    /// The round has all the sums that it will get, and at least one. To be followed by
+    /// `Host::finish`.
+    Closed(Box<RoundBase>, RoundCounts),
+}
+
+/// What only the host knows of a round.
+#[derive(Clone, Copy, Default)]
+pub struct RoundCounts {
+    pub admitted: u32,
+    /// Those that lost their places without becoming members.
+    pub lost: u32,
+    /// Those of them whose training reached NaN or infinity.
+    pub diverged: u32,
+    pub gathering: Duration,
+    /// By how many versions the members were behind, on average.
+    pub staleness: f64,
+}

@@ -1,0 +1,165 @@
+//! All that a task's host knows of it, and what happens as time passes and the driver's work gets
+//! done. `dispatch` applies clients' requests to it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use covey_shared::CohortId;
+use covey_shared::privacy::DpGuarantee;
+use covey_shared::task::Task;
+use rand::rngs::StdRng;
+
+use crate::call::{Now, Topic};
+use crate::cohorts::Cohorts;
+use crate::event::{Event, RoundEvent};
+use crate::measurements::Measurements;
+use crate::record::{ClientCounts, CohortStats};
+use crate::spec::{CohortSpec, RoundBase};
+use crate::statistics::StatisticsJob;
+use crate::training::{Halt, Rounds};
+
+/// Where a host takes its task up.
+#[allow(clippy::large_enum_variant, reason = "a task has one")]
+pub enum Start {
+    /// `open` has the cohorts that an earlier host sealed for this round, with their sizes.
+    Model {
+        base: RoundBase,
+        open: Vec<(CohortId, u32)>,
+    },
+    Statistics {
+        run: u32,
+    },
+}
+
+pub struct Host {
+    /// The task's, which no other task of its name has had.
+    pub(crate) id: String,
+    pub(crate) task: Arc<Task>,
+    pub(crate) guarantee: Option<DpGuarantee>,
+    pub(crate) cohorts: Cohorts,
+    /// `None` for a task of statistics.
+    pub(crate) rounds: Option<Rounds>,
+    pub(crate) measurements: Measurements,
+    /// The latest version. It is ahead of the rounds' from a commit until the next round opens.
+    pub(crate) latest: u32,
+    pub(crate) is_paused: bool,
+    pub(crate) is_retired: bool,
+}
+
+impl Host {
+    /// `rng` draws cohorts' ids, so it must be seeded by the system.
+    pub fn new(
+        id: String,
+        task: Arc<Task>,
+        guarantee: Option<DpGuarantee>,
+        start: Start,
+        rng: StdRng,
+    ) -> Self {
+        let (mut cohorts, mut measurements) = (Cohorts::new(rng), Measurements::new(task.clone()));
+        let (rounds, latest) = match start {
+            Start::Model { base, open } => {
+                let rounds = Rounds::new(&mut cohorts, task.clone(), guarantee, base, &open);
+                (Some(rounds), base.model.version)
+            }
+            Start::Statistics { run } => {
+                measurements.statistics = StatisticsJob::of(task.clone(), run).map(Arc::new);
+                (None, 0)
+            }
+        };
+        let (is_paused, is_retired) = (false, false);
+        Self { id, task, guarantee, cohorts, rounds, measurements, latest, is_paused, is_retired }
+    }
+
+    /// Does what is due. Call it after anything else, and at each [`Self::deadline`].
+    pub fn advance(&mut self, now: Now) -> Vec<Event> {
+        let Self { cohorts, rounds, measurements, .. } = self;
+        let window = measurements.statistics.as_ref().map(|job| job.window(now.wall).0);
+        measurements.advance(cohorts, window.unwrap_or(self.latest), now.steady);
+        let next = || match rounds {
+            Some(rounds) => rounds.advance(cohorts, now.steady),
+            None => cohorts.events.pop_front(),
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    /// When [`Self::advance`] next has work, unless something else comes first.
+    pub fn deadline(&self, now: Now) -> Option<Duration> {
+        let left = self.measurements.statistics.as_ref().and_then(|job| job.window(now.wall).1);
+        let rounds = self.rounds.as_ref().and_then(Rounds::deadline);
+        let deadlines = [rounds, self.measurements.deadline(now.steady)];
+        deadlines.into_iter().flatten().chain(left.map(|left| now.steady + left)).min()
+    }
+
+    /// The topics on which a held call may have a new answer, since this was last asked.
+    pub fn take_wake_ups(&mut self) -> HashSet<Topic> {
+        std::mem::take(&mut self.cohorts.wake_ups)
+    }
+
+    /// Whether that cohort is still here: open, or sealed and on its way to a node.
+    pub fn has_cohort(&self, id: CohortId) -> bool {
+        self.cohorts.is_with_host(id)
+    }
+
+    /// Notes that the store has the cohort, and so answers for its members.
+    pub fn placed(&mut self, spec: &CohortSpec) {
+        self.cohorts.place(spec.id);
+        self.measurements.release(&spec.members);
+    }
+
+    /// Notes which of the placed cohorts still run. Returns whether any does.
+    pub fn note_running(&mut self, is_running: impl Fn(CohortId) -> bool) -> bool {
+        let Cohorts { running, events, .. } = &mut self.cohorts;
+        for id in running.extract_if(.., |id| !is_running(*id)) {
+            if self.rounds.as_ref().is_some_and(|rounds| rounds.awaits(id)) {
+                events.push_back(Event::Round(RoundEvent::Ended(id)));
+            } else {
+                self.measurements.ended.push(id);
+            }
+        }
+        !running.is_empty()
+    }
+
+    /// Says how one of the round's cohorts ended, and whether its sum is in the round.
+    pub fn settle(&mut self, id: CohortId, stats: &CohortStats, is_summed: bool) {
+        self.rounds.iter_mut().for_each(|rounds| rounds.settle(id, stats, is_summed));
+    }
+
+    /// Says that the store has this version, which clients may hear of before [`Self::finish`].
+    pub fn committed(&mut self, version: u32) {
+        self.latest = version;
+    }
+
+    /// Opens the round after the closed one, on `base`.
+    pub fn finish(&mut self, base: RoundBase) {
+        self.rounds.iter_mut().for_each(|rounds| rounds.finish(&mut self.cohorts, base));
+    }
+
+    /// Lets no client in to train or report. The round closes with the cohorts that it has.
+    pub fn pause(&mut self) {
+        self.is_paused = true;
+        self.halt(Halt::Paused);
+    }
+
+    /// For a node that is shutting down. Returns whether nothing is left to commit.
+    pub fn stop(&mut self) -> bool {
+        self.halt(Halt::Stopping);
+        self.rounds.as_ref().is_none_or(Rounds::is_at_rest)
+    }
+
+    fn halt(&mut self, halt: Halt) {
+        self.rounds.iter_mut().for_each(|rounds| rounds.halt(&mut self.cohorts, halt));
+    }
+
+    /// From now on, calls that would be held are sent away, to find the task's next host.
+    pub fn retire(&mut self) {
+        self.is_retired = true;
+    }
+
+    pub fn client_counts(&self) -> ClientCounts {
+        match &self.rounds {
+            Some(rounds) => rounds.client_counts(&self.cohorts),
+            None => self.measurements.client_counts(&self.cohorts),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Answers the questions that a check-in puts to the store.
+
+use std::sync::Arc;
+
+use covey_engine::Graph;
+use covey_rounds::{Facts, Query};
+use covey_shared::evaluation::Scoring;
+use covey_shared::{Code, Digest, ModelInfo, Refusal};
+use covey_store::StoredTask;
+
+use crate::cluster::Cluster;
+
+pub struct Queries {
+    cluster: Arc<Cluster>,
+    stored: Arc<StoredTask>,
+    /// By the digest of a graph. It is held while a graph is read, so that only one call reads it.
+    last_scoring: tokio::sync::Mutex<Option<(Digest, Scoring)>>,
+}
+
+impl Queries {
+    pub fn new(cluster: Arc<Cluster>, stored: Arc<StoredTask>) -> Self {
+        Self { cluster, stored, last_scoring: Default::default() }
+    }
+
+    pub async fn answer(&self, query: Query, facts: &mut Facts) -> Result<(), Refusal> {
+        let (Cluster { store, downloads, .. }, task) = (&*self.cluster, self.stored.name());
+        let schema = self.stored.task.data.schema.as_deref();
+        match query {
+            Query::Published => {
+                facts.published = Some(store.runs(task).await?.published_for(schema))
+            }
+            Query::Subject(subject) => facts.subject = Some(store.subject(task, subject).await?),
+            Query::Participation { who, version } => {
+                facts.participation = Some(store.participation(task, who, version).await?);
+            }
+            Query::WindowClosed { run, window } => {
+                if *facts.window_closed.insert(store.is_window_closed(task, run, window).await?) {
+                    tracing::warn!(
+                        task,
+                        window,
+                        "refused a report: the clock is back in a closed window"
+                    );
+                }
+            }
+            Query::Model { version, bins } => {
+                let head = downloads.served(store, &self.stored, Some(version), schema).await?;
+                let model = head.model_info();
+                facts.model = Some((model, self.scoring(&model, bins).await?));
+            }
+        }
+        Ok(())
+    }
+
+    /// Versions mostly share a graph, so the last answer is kept.
+    async fn scoring(&self, model: &ModelInfo, bins: u32) -> Result<Scoring, Refusal> {
+        let mut last = self.last_scoring.lock().await;
+        if let Some((_, scoring)) = last.filter(|(graph, _)| *graph == model.graph) {
+            return Ok(scoring);
+        }
+        let graph_blob = self.cluster.store.blob(self.stored.name(), model.graph).await?;
+        let task = self.stored.task.clone();
+        let work = tokio::task::spawn_blocking(move || {
+            let options = covey_model::fit_options(&task.train, 0)?;
+            covey_model::scoring(&Graph::from_bytes(&graph_blob.bytes)?, &options, bins)
+        });
+        let scoring = work.await.expect("reading a graph does not panic").map_err(|error| {
+            let version = model.version;
+            Code::NoEvaluation
+                .because(format!("the task's loss does not fit version {version}: {error}"))
+        })?;
+        Ok(last.insert((model.graph, scoring)).1)
+    }
+}
