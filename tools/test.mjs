@@ -12,6 +12,7 @@ import { runPhases } from "./phases.mjs";
 import { Stop, main, root, run, startScript } from "./run.mjs";
 import { rustTests } from "./rust-tests.mjs";
 import { startStorage } from "./services.mjs";
+import { ensureRust } from "./setup.mjs";
 
 const INSTALL_TEST = "git-install.mjs";
 /** The tests in Node often wait. Compilers and linters get the processor time that they leave. */
@@ -62,30 +63,35 @@ async function testAll(phase) {
   // Without it, Mesa prints an error for each device that the GPU tests open.
   process.env.XDG_RUNTIME_DIR ??= tmpdir();
 
+  // It may put a toolchain on the PATH, which every later phase needs too.
+  ensureRust();
+  const built = startScript("build.mjs");
   const setUp = startScript("setup-tests.mjs", isFull ? ["--full"] : []);
-  const isBuilt = await phase("build", build);
-  const compiled = isBuilt && startScript("rust-tests.mjs", ["quick"], IDLE);
-  let stopStorage = async () => {};
-  const isSetUp = await phase("set-up, after the build", async () => {
-    await setUp();
-    if (isBuilt) stopStorage = /** @type {typeof stopStorage} */ (await startStorage());
-  });
-  if (!compiled) return;
+  /** @type {(() => Promise<unknown>) | undefined} */
+  let stopStorage;
+  const ready = await Promise.all([
+    phase("build", built),
+    phase("set-up, beside the build", async () => {
+      await setUp();
+      stopStorage = await startStorage();
+    }),
+  ]);
+  if (ready.includes(false)) return stopStorage?.();
 
-  /** @type {(tier: "quick" | "full", compiled: () => Promise<void>) => Promise<void>} */
-  const testTier = async (tier, compiled) => {
+  const testTier = async (/** @type {"quick" | "full"} */ tier) => {
+    const compiled = startScript("rust-tests.mjs", [tier], IDLE);
     process.env.COVEY_TEST_TIER = tier;
-    if (isSetUp) await phase(`${tier}: JavaScript`, () => testInNode(files[tier], 10));
+    await phase(`${tier}: JavaScript`, () => testInNode(files[tier], 10));
     await phase(`${tier}: the rest of compiling the Rust tests`, compiled);
-    for (const [name, args] of isSetUp ? Object.entries(rustTests(tier)) : [])
+    for (const [name, args] of Object.entries(rustTests(tier)))
       await phase(`${tier}: ${name}`, () => run("cargo", args));
   };
-  await testTier("quick", compiled);
+  await testTier("quick");
   // They start only now, or clippy would hold cargo's lock against the quick tier.
   const linted = lints && startScript("lint.mjs", ["--built"], IDLE);
-  if (isFull) await testTier("full", startScript("rust-tests.mjs", ["full"], IDLE));
+  if (isFull) await testTier("full");
   if (linted) await phase("the rest of the linters", linted);
-  await stopStorage();
+  await stopStorage?.();
 
   if (isFull) return;
   const left = files.full.filter((path) => !files.quick.includes(path));
