@@ -26,7 +26,7 @@ test("docs/errors.md has every code in the source, and no other", () => {
     ...scripts.flatMap((name) =>
       found(read(`sdk-wasm/js/${name}`), /(?:CoveyError\(\s*|code(?::| :| =) )"([a-z-]+)"/g),
     ),
-    ...["sdk-wasm", "sdk-wasm/model"].flatMap((crate) =>
+    ...["sdk-wasm/client", "sdk-wasm/model"].flatMap((crate) =>
       found(read(`${crate}/src/error.rs`), /"([a-z-]+)",?$/gm),
     ),
   ];

@@ -20,7 +20,7 @@ import type {
 } from "./messages.js";
 import { databaseDeviceState } from "./device-state.js";
 import type { Backend, Progress, TrainResult } from "./types.js";
-import { Stopper, WasmClient, WasmModel } from "./wasm/covey.js";
+import { Stopper, WasmClient, WasmModel, WasmSession } from "./wasm/covey.js";
 
 interface Call {
   stopper: Stopper;
@@ -150,13 +150,14 @@ export function serve(
         return inTurn(activity, async () => {
           const eligibility = new Eligibility(options, ask);
           const data = receive(() => ask("data"));
-          const asked = {
-            ...options,
-            encoder: options.work === "report" && statisticsEncoder(data),
-          };
-          const training = client.train(task, data, asked, eligibility, stopper.take(), report);
-          const ended = (await training) as TrainResult;
-          if (asked.encoder && asked.encoder.fault) throw asked.encoder.fault;
+          const session = new WasmSession(task, options, eligibility, stopper.take(), report);
+          if (options.work === "train")
+            return (await client.train(session, data, options.preview)) as TrainResult;
+          if (options.work === "evaluate")
+            return (await client.evaluate(session, data, options.version)) as TrainResult;
+          const encoder = statisticsEncoder(data);
+          const ended = (await client.report(session, encoder)) as TrainResult;
+          if (encoder.fault) throw encoder.fault;
           return ended;
         });
       }),

@@ -1,115 +1,27 @@
-//! Every way in which the client fails, each with a stable code.
+//! Lets `?` pass a model's failure on as the client's, with its code. Neither crate knows the other.
 
-use covey_shared::Code;
-use covey_shared::encoding::ContributionError;
-use covey_shared::evaluation::TallyError;
-use covey_shared::policy::Shortfall;
-use covey_shared::secagg::client::Violation;
+pub struct Error(pub covey_client::Error);
 
-/// The code of an app's function that failed. A token function is then tried again.
-pub const CALLBACK: &str = "callback";
+impl From<covey_client::Error> for Error {
+    fn from(error: covey_client::Error) -> Self {
+        Self(error)
+    }
+}
 
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    #[error(transparent)]
-    Model(#[from] covey_model::Error),
-    #[error(transparent)]
-    Contribution(#[from] ContributionError),
-    #[error(transparent)]
-    Tally(#[from] TallyError),
-    #[error("left the cohort: {0}")]
-    Violation(#[from] Violation),
-    /// The server or its task is weaker than the client's policy.
-    #[error("{0}")]
-    Policy(String),
-    /// The aggregator's own error. A newer one may use codes that this client does not know.
-    #[error("{message}")]
-    Refused { code: String, message: String },
-    #[error("cannot {} {url}: {cause}", if *is_token { "get a token for" } else { "reach" })]
-    Network {
-        url: String,
-        cause: String,
-        /// Whether it was the app's token function that failed.
-        is_token: bool,
-    },
-    #[error("the server does not answer as a Covey aggregator does: {0}")]
-    Protocol(String),
-    #[error("{0}")]
-    InvalidOptions(String),
-    /// A file, rows or images cannot be read as the task's `[data]` says.
-    #[error("{0}")]
-    Data(String),
-    /// The app's `data` or `token` function failed.
-    #[error("{message}")]
-    Callback { code: String, message: String },
-    #[error("this platform's cryptography failed: {0}")]
-    Crypto(String),
-    #[error("the kept model is damaged: {0}")]
-    Damaged(String),
-    #[error("{0}")]
-    Storage(String),
-    /// It ends a session as its reason, and is not passed on.
-    #[error("the client has spent its privacy budget for this task")]
-    BudgetSpent,
-    #[error("stopped by the caller")]
-    Aborted,
+impl From<covey_model::Error> for Error {
+    fn from(error: covey_model::Error) -> Self {
+        Self(covey_client::Error::Model { code: error.code().into(), message: error.to_string() })
+    }
 }
 
 impl From<covey_engine::Error> for Error {
     fn from(error: covey_engine::Error) -> Self {
-        Self::Model(error.into())
+        covey_model::Error::from(error).into()
     }
 }
 
-impl From<Shortfall> for Error {
-    fn from(shortfall: Shortfall) -> Self {
-        Self::Policy(shortfall.explain(&consent(&shortfall)))
-    }
-}
-
-/// How this platform's user accepts what the policy refused.
-pub(crate) fn consent(shortfall: &Shortfall) -> String {
-    if cfg!(target_arch = "wasm32") { shortfall.page_line() } else { shortfall.flags() }
-}
-
-impl Error {
-    pub fn code(&self) -> &str {
-        match self {
-            Self::Model(error) => error.code(),
-            Self::Data(_)
-            | Self::Tally(TallyError::Weight)
-            | Self::Contribution(ContributionError::NoExamples) => "invalid-data",
-            Self::InvalidOptions(_) => "invalid-options",
-            Self::Contribution(ContributionError::NotFinite)
-            | Self::Tally(TallyError::NotFinite) => "diverged",
-            Self::Policy(_) => "policy",
-            Self::Violation(_) | Self::Protocol(_) => "protocol",
-            Self::Refused { code, .. } | Self::Callback { code, .. } => code,
-            Self::Network { is_token: true, .. } => CALLBACK,
-            Self::Network { .. } => "network",
-            Self::Crypto(_) => "crypto",
-            Self::Damaged(_) | Self::Storage(_) => "storage",
-            Self::BudgetSpent => "budget-spent",
-            Self::Aborted => "aborted",
-        }
-    }
-
-    /// Whether the round merely went on without this client, as it may with any honest one.
-    pub(crate) fn is_miss(&self) -> bool {
-        [Code::Late, Code::UnknownCohort, Code::UnknownTicket]
-            .iter()
-            .any(|code| code.as_str() == self.code())
-    }
-
-    /// Whether training on other data might have succeeded, once the data has been read.
-    pub(crate) fn may_depend_on_data(&self) -> bool {
-        // Local parameters are stored only if training succeeds.
-        matches!(self, Self::Model(_) | Self::Contribution(_) | Self::Storage(_))
-            || self.code() == "invalid-data"
-    }
-
-    pub(crate) fn unexpected_reply(to: &str) -> Self {
-        Self::Protocol(format!("it gave the wrong kind of reply to {to}"))
+impl From<Error> for covey_client::Error {
+    fn from(Error(error): Error) -> Self {
+        error
     }
 }

@@ -1,25 +1,14 @@
-//! Covey's client: downloads a task's model, trains it on local data and contributes the update
-//! under masks. It builds natively, and for WebAssembly with the bindings that `js/` wraps.
+//! Joins Covey's client to its engine: a trainer, and models to predict with. For WebAssembly it
+//! also has the bindings that `js/` wraps.
 
 #[cfg(target_arch = "wasm32")]
 mod bindings;
-mod client;
-mod download;
 mod error;
 mod local;
-mod platform;
-mod progress;
+mod shared_model;
 mod tables;
-mod train;
-mod transport;
+mod trainer;
+mod update;
 
-pub use client::{Client, ClientOptions};
-pub use download::SharedModel;
-pub use error::{CALLBACK, Error};
-pub use futures_util::future::{AbortHandle, AbortRegistration};
-pub use platform::{DeviceState, TokenSource};
-#[cfg(not(target_arch = "wasm32"))]
-pub use platform::{http_builder, http_client, trust_only};
-pub use progress::{Preview, Progress};
-pub use train::{Evaluation, Source, TrainOptions, TrainResult, Wanted};
-pub use transport::{Transport, is_local};
+pub use shared_model::SharedModel;
+pub use trainer::{Engine, Wanted};

@@ -1,35 +1,40 @@
-//! The clients of `covey bench`. They run the real protocol on inputs that fill the whole ring.
+//! The clients of `covey bench`. They are real ones, with inputs that fill the whole ring, on a
+//! platform that shares out this machine's cores and memory among them.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use bytes::Bytes;
+use anyhow::{Result, bail};
+use covey_client::platform::{Incoming, Outgoing, SendError, System};
+use covey_client::{
+    AbortHandle, Boxed, Client, ClientOptions, Context, Error, Input, Job, Platform, Progress,
+    SessionOptions, Work, lock,
+};
 use covey_rounds::Kernels;
-use covey_server::lock;
 use covey_shared::encoding::Encoding;
-use covey_shared::secagg::client::{Advertised, Policy};
-use covey_shared::secagg::{Roster, Sizing, Step, Terms};
+use covey_shared::policy::PolicyOptions;
+use covey_shared::secagg::client::{Masking, Uploaded};
+use covey_shared::secagg::{Agreements, Masked, Roster, SharedSecret, Sizing, Terms};
 use covey_shared::vector::Vector;
-use covey_shared::wire::{Outcome, Reply, Request};
-use covey_shared::{Code, CohortId, Ticket};
+use covey_shared::wire::{Reply, Request};
+use covey_shared::{CohortId, ModelInfo};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
 use rand::seq::index;
 use rand::{RngExt, SeedableRng};
 use reqwest::Url;
-use tokio::sync::{Barrier, Notify, Semaphore};
+use tokio::sync::{Barrier, Notify, OwnedSemaphorePermit, Semaphore};
 
-use super::table::{self, RowTotals};
-use super::{TASK, accumulate, fingerprint};
+use super::table;
+use super::totals::Totals;
 
+pub const TASK: &str = "bench";
 /// Up to this much in all, a cohort's uploads are made first and then sent at the same moment. Past
 /// it, this much is under way at a time.
 const HELD_BYTES: usize = 4 << 30;
-
-#[derive(Debug, thiserror::Error)]
-#[error("a cohort went on without a client")]
-struct Late;
+/// The clients share a few cores and always answer in the end, so nothing should time out.
+const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a cohort's clients share here, and could not in life.
 struct Script {
@@ -50,14 +55,14 @@ impl Script {
 pub struct BenchClients {
     server: Url,
     scripts: Mutex<HashMap<CohortId, Arc<Script>>>,
-    plain_sum: Mutex<Vec<i64>>,
     table: table::Args,
-    pub plain_rows: Mutex<RowTotals>,
-    upload_bytes: Mutex<usize>,
+    /// The sum of the inputs, made without masks.
+    pub plain: Mutex<Totals>,
+    pub upload_bytes: OnceLock<usize>,
     /// More threads than cores would only starve those that carry the messages.
     cores: Semaphore,
     at_once: bool,
-    held_uploads: Semaphore,
+    held_uploads: Arc<Semaphore>,
     /// Notified when all of a cohort have revealed their shares.
     pub unmasking: Notify,
 }
@@ -74,117 +79,54 @@ impl BenchClients {
         Self {
             server,
             scripts: Mutex::default(),
-            plain_sum: Mutex::new(vec![0; length]),
             table,
-            plain_rows: Mutex::default(),
-            upload_bytes: Mutex::default(),
+            plain: Mutex::new(Totals::new(length)),
+            upload_bytes: OnceLock::new(),
             cores: Semaphore::new(rayon::current_num_threads()),
             at_once: clients as usize <= fitting,
-            held_uploads: Semaphore::new(fitting),
+            held_uploads: Semaphore::new(fitting).into(),
             unmasking: Notify::new(),
         }
     }
 
-    pub fn plain_sum(&self) -> String {
-        fingerprint(&lock(&self.plain_sum), &lock(&self.plain_rows))
-    }
-
-    pub fn upload_bytes(&self) -> usize {
-        *lock(&self.upload_bytes)
-    }
-
-    async fn compute<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T> {
-        let _core = self.cores.acquire().await?;
-        Ok(tokio::task::spawn_blocking(work).await?)
+    async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let _core = self.cores.acquire().await;
+        tokio::task::spawn_blocking(work).await.expect("a client's arithmetic does not panic")
     }
 
     /// Whether the client was counted, or `None` if it was one that left.
     pub async fn run_session(self: Arc<Self>) -> Result<Option<bool>> {
-        let mut link = Link {
-            http: covey_sdk::http_client(&self.server)?,
-            task: self.server.join(&format!("v1/tasks/{TASK}/"))?,
-            ticket: Ticket::random(&mut UnwrapErr(SysRng)),
-            cohort: None,
-        };
-        let (secrets, terms, roster, encoding) = self.join(&mut link).await?;
-        let sizing = roster.sizing;
-        let script = (lock(&self.scripts).entry(terms.cohort))
-            .or_insert_with(|| Arc::new(Script::new(sizing)))
-            .clone();
-        let leaves = script.leavers.contains(&(roster.id as usize));
-
-        let share =
-            move || secrets.share(&terms, &roster, &Policy::default(), &mut UnwrapErr(SysRng));
-        let (shared, shares) = self.compute(share).await??;
-        link.post(&Request::Share(shares)).await?;
-        let Reply::Inbox(inbox) = link.poll(Step::Share).await? else { bail!("no shares came") };
-        if leaves {
-            Link { cohort: None, ..link }.post(&Request::Leave { diverged: false }).await?;
-            return Ok(None);
-        }
-
-        let held = self.held_uploads.acquire().await?;
-        let (clients, ticket) = (self.clone(), link.ticket);
-        let mask = move || {
-            let masking = shared.mask(&inbox, clients.input(encoding, sizing.clients()))?;
-            let (uploaded, masked) =
-                masking.finish_by(|input, masks| Kernels::best().apply_masks(input, masks));
-            anyhow::Ok((uploaded, Request::Upload(masked.as_bytes()).encode(&ticket)))
-        };
-        let (uploaded, body) = self.compute(mask).await??;
-        *lock(&self.upload_bytes) = body.len();
-        if self.at_once {
-            script.all_masked.wait().await;
-        }
-        link.send("upload", body.into()).await?;
-        drop(held);
-
-        let Reply::Dropouts(dropped) = link.poll(Step::Upload).await? else {
-            bail!("no dropout list came")
-        };
-        link.post(&Request::Unmask(uploaded.unmask(&dropped)?)).await?;
-        script.all_revealed.wait().await;
-        self.unmasking.notify_one();
-        let outcome = link.poll(Step::Unmask).await?;
-        Ok(Some(matches!(outcome, Reply::Outcome(Outcome::Committed { counted: true, .. }))))
-    }
-
-    async fn join(&self, link: &mut Link) -> Result<(Advertised, Terms, Roster, Encoding)> {
-        loop {
-            link.cohort = None;
-            let Reply::Plan(plan) = link.post(&Request::CheckIn { schema: None }).await? else {
-                bail!("a client was not admitted");
-            };
-            let (secrets, advert) =
-                self.compute(|| Advertised::new(&mut UnwrapErr(SysRng))).await?;
-            let (model, advert) = (plan.model, Box::new(advert));
-            let advertise = Request::Advertise { version: model.version, advert };
-            let Reply::Joined { cohort, .. } = link.post(&advertise).await? else {
-                bail!("a client could not join");
-            };
-            link.cohort = Some(cohort);
-            let binding = |encoding: Encoding| {
-                encoding.binding(TASK, model.version, model.graph, model.content())
-            };
-            match link.poll(Step::Advertise).await {
-                Ok(Reply::Roster(roster, Some(encoding))) => {
-                    let terms =
-                        Terms { cohort, binding: binding(encoding), layout: encoding.layout() };
-                    return Ok((secrets, terms, roster, encoding));
-                }
-                // It was between two polls for too long when its cohort sealed.
-                Err(error) if error.is::<Late>() => {}
-                other => return Err(other.err().unwrap_or_else(|| anyhow!("no roster came"))),
+        let (stop, registration) = AbortHandle::new_pair();
+        let own = Arc::new(BenchClient {
+            system: System::new(self.server.as_str())?,
+            all: self.clone(),
+            stop,
+            script: OnceLock::new(),
+            held: Mutex::default(),
+            failure: OnceLock::new(),
+        });
+        let policy = PolicyOptions { allow_tables: true, ..PolicyOptions::default() };
+        let options = ClientOptions { token: None, policy };
+        let client = Client::on(own.clone(), self.server.as_str(), options)?;
+        let on_progress = |progress| {
+            // An earlier miss is that of a client that was between two polls when its cohort sealed.
+            if let (Progress::Missed { cause }, Some(_)) = (progress, own.script.get()) {
+                own.fail(format!("a cohort aborted: {cause}"));
             }
+        };
+        let job = Job(Box::new(RandomInput { client: own.clone(), model: None }));
+        let options = SessionOptions { leave_timeout: PATIENCE, ..SessionOptions::default() };
+        match (client.run(TASK, job, &options, registration, on_progress).await, own.failure.get())
+        {
+            (_, Some(failure)) => bail!("{failure}"),
+            (Err(Error::Aborted), None) => Ok(None),
+            (result, None) => Ok(Some(result?.rounds == 1)),
         }
     }
 
     /// Random values up to the bound, which are also added to the plain sum.
     fn input(&self, encoding: Encoding, clients: u32) -> Vector {
-        let note = |key, values: &[i64]| lock(&self.plain_rows).add(key, values);
+        let note = |key, values: &[i64]| lock(&self.plain).add_row(key, values);
         if let Some(rows) = self.table.input(encoding, note) {
             return rows;
         }
@@ -195,44 +137,135 @@ impl BenchClients {
             let word = start.wrapping_add(stride.wrapping_mul(i as u64)) >> 32;
             ((word * (2 * bound as u64 + 1)) >> 32) as i64 - bound
         };
-        accumulate(&mut lock(&self.plain_sum), (0..layout.values).map(value));
+        lock(&self.plain).add((0..layout.values).map(value));
         // Any positive weight lets the round commit.
         Vector::new(layout, (0..layout.values).map(value), &[i32::MAX.into()])
     }
 }
 
-/// One client's connection. Nothing is retried, so no failure hides in the figures.
-struct Link {
-    http: reqwest::Client,
-    task: Url,
-    ticket: Ticket,
-    cohort: Option<CohortId>,
+/// One client's platform.
+struct BenchClient {
+    all: Arc<BenchClients>,
+    system: System,
+    stop: AbortHandle,
+    /// That of its cohort, once that is sealed.
+    script: OnceLock<Arc<Script>>,
+    /// Its part of [`HELD_BYTES`], from making its input until that is sent.
+    held: Mutex<Option<OwnedSemaphorePermit>>,
+    failure: OnceLock<String>,
 }
 
-impl Link {
-    async fn send(&self, route: &str, body: Bytes) -> Result<Reply> {
-        let cohort = self.cohort.map(|id| format!("cohorts/{id}/")).unwrap_or_default();
-        let response = self.http.post(self.task.join(&(cohort + route))?).body(body).send().await?;
-        let (status, bytes) = (response.status(), response.bytes().await?);
-        if status.is_success() {
-            return Ok(Reply::decode(&bytes)?);
-        }
-        let refusal: serde_json::Value = serde_json::from_slice(&bytes)?;
-        ensure!(refusal["code"] != Code::Late.as_str(), Late);
-        bail!("the server refused {route}: {}", refusal["message"])
+impl BenchClient {
+    /// Stops the session before it tries again, so that no failure hides in the figures.
+    fn fail(&self, cause: String) {
+        self.failure.get_or_init(|| cause);
+        self.stop.abort();
     }
+}
 
-    async fn post(&self, request: &Request<'_>) -> Result<Reply> {
-        self.send(request.route(), request.encode(&self.ticket).into()).await
-    }
-
-    async fn poll(&self, step: Step) -> Result<Reply> {
-        loop {
-            match self.post(&Request::Poll(step)).await? {
-                Reply::Pending { .. } => {}
-                Reply::Outcome(Outcome::Aborted { cause }) => bail!("a cohort aborted: {cause}"),
-                reply => return Ok(reply),
+impl Platform for BenchClient {
+    fn send(&self, request: Outgoing) -> Boxed<'_, Result<Incoming, SendError>> {
+        Box::pin(async move {
+            let route = request.url.path().rsplit('/').next().unwrap_or_default().to_owned();
+            if let ("upload", Some(script), Some(body)) =
+                (&*route, self.script.get(), &request.body)
+            {
+                self.all.upload_bytes.get_or_init(|| body.len());
+                if self.all.at_once {
+                    script.all_masked.wait().await;
+                }
             }
+            let answer = self.system.send(Outgoing { timeout: PATIENCE, ..request }).await;
+            drop(lock(&self.held).take());
+            match (&answer, self.script.get()) {
+                (Err(SendError::Network(cause)), _) => {
+                    self.fail(format!("{route} failed: {cause}"))
+                }
+                (Ok(Incoming { status: 408 | 429 | 500.., body, .. }), _) => {
+                    self.fail(format!(
+                        "the server refused {route}: {}",
+                        String::from_utf8_lossy(body)
+                    ));
+                }
+                (_, Some(script)) if route == "unmask" => {
+                    script.all_revealed.wait().await;
+                    self.all.unmasking.notify_one();
+                }
+                _ => {}
+            }
+            answer
+        })
+    }
+
+    fn sleep(&self, duration: Duration) -> Boxed<'_, ()> {
+        self.system.sleep(duration)
+    }
+
+    fn agree(&self, agreements: Agreements) -> Boxed<'_, Vec<SharedSecret>> {
+        Box::pin(self.all.compute(|| agreements.finish()))
+    }
+
+    fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
+        let apply =
+            || Ok(masking.finish_by(|input, masks| Kernels::best().apply_masks(input, masks)));
+        Box::pin(self.all.compute(apply))
+    }
+}
+
+/// Takes the place of training.
+struct RandomInput {
+    client: Arc<BenchClient>,
+    model: Option<ModelInfo>,
+}
+
+impl Work for RandomInput {
+    fn name(&self) -> &'static str {
+        "train"
+    }
+
+    fn check_in<'a>(
+        &self,
+        _: Context<'a>,
+        schema: Option<&'a str>,
+        _: Option<u32>,
+    ) -> Boxed<'a, Request<'a>> {
+        Box::pin(async move { Request::CheckIn { schema } })
+    }
+
+    fn prepare<'a>(&'a mut self, _: Context<'a>, plan: &'a Reply) -> Boxed<'a, Result<(), Error>> {
+        if let Reply::Plan(plan) = plan {
+            self.model = Some(plan.model);
         }
+        Box::pin(async { Ok(()) })
+    }
+
+    fn encode(
+        &mut self,
+        _: Context<'_>,
+        cohort: CohortId,
+        encoding: Option<Encoding>,
+        &Roster { id, sizing, .. }: &Roster,
+    ) -> Result<Input, Error> {
+        let known = self.model.zip(encoding);
+        let (model, encoding) = known.ok_or_else(|| Error::unexpected_reply("advertise"))?;
+        let (own, all) = (self.client.clone(), self.client.all.clone());
+        let script =
+            lock(&all.scripts).entry(cohort).or_insert_with(|| Script::new(sizing).into()).clone();
+        let leaves = own.script.get_or_init(|| script).leavers.contains(&(id as usize));
+        let vector = Box::pin(async move {
+            if leaves {
+                own.stop.abort();
+                return std::future::pending().await;
+            }
+            let held = all.held_uploads.clone().acquire_owned().await;
+            *lock(&own.held) = held.ok();
+            own.all.compute(move || all.input(encoding, sizing.clients())).await
+        });
+        let binding = encoding.binding(TASK, model.version, model.graph, model.content());
+        Ok(Input {
+            terms: Terms { cohort, binding, layout: encoding.layout() },
+            vector,
+            preview: None,
+        })
     }
 }

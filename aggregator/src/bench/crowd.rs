@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use covey_engine::{Backend, Dataset, Values};
-use covey_sdk::{
-    AbortHandle, Client, ClientOptions, Error, Progress, TokenSource, TrainOptions, Wanted,
+use covey_client::{
+    AbortHandle, Client, ClientOptions, Error, Job, Progress, SessionOptions, fixed_token,
 };
+use covey_engine::{Backend, Dataset, Values};
+use covey_sdk::{Engine, Wanted};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
 use rand::{RngExt, SeedableRng};
@@ -51,10 +52,8 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// Clients try again by themselves, so `retries` counts what would otherwise hide in the figures.
 async fn run_session(args: Arc<Args>, token: String, retries: Arc<AtomicU32>) -> Result<()> {
-    let token = (!token.is_empty()).then(|| -> TokenSource {
-        Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
-    });
-    let options = ClientOptions { token, backend: Backend::Cpu, ..ClientOptions::default() };
+    let token = (!token.is_empty()).then(|| fixed_token(token));
+    let options = ClientOptions { token, ..ClientOptions::default() };
     let client = Client::connect(&args.url, options)?;
     let data = |Wanted { graph, .. }| async move {
         let mut rng = StdRng::from_rng(&mut UnwrapErr(SysRng));
@@ -79,12 +78,14 @@ async fn run_session(args: Arc<Args>, token: String, retries: Arc<AtomicU32>) ->
         }
         _ => {}
     };
-    let options = TrainOptions {
+    let options = SessionOptions {
         max_wait: Some(PATIENCE),
         leave_timeout: PATIENCE,
-        ..TrainOptions::default()
+        ..SessionOptions::default()
     };
-    match client.train(&args.task, data, &options, registration, on_progress).await {
+    let engine = Engine::new(Backend::Cpu);
+    let job = Job::train(engine.trainer(&args.task, data, None), None);
+    match client.run(&args.task, job, &options, registration, on_progress).await {
         Err(Error::Aborted) => {}
         Err(error) => return Err(error.into()),
         Ok(result) => ensure!(result.rounds == 1, "a session ended uncounted: {}", result.reason),

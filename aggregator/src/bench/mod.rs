@@ -4,30 +4,29 @@ mod client;
 pub mod crowd;
 pub mod server;
 mod table;
+mod totals;
 
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use covey_server::{lock, reserve_connections};
-use covey_shared::encoding::{MAX_PARAMETERS, Scale};
+use covey_client::lock;
+use covey_server::reserve_connections;
+use covey_shared::encoding::MAX_PARAMETERS;
 use covey_shared::secagg::{Fraction, MIN_CLIENTS};
 use covey_shared::task::Task;
-use covey_shared::weights::Shape;
-use covey_shared::{CohortId, Digest, ENCODING_REVISION};
-use covey_store::{Blob, Proposal};
+use covey_shared::{CohortId, ENCODING_REVISION};
+use covey_store::Proposal;
 use indicatif::{DecimalBytes, HumanCount};
 use reqwest::Url;
 use serde::Serialize;
 use tokio::task::JoinSet;
 
-use self::client::BenchClients;
-use self::server::{Costs, Process};
-use self::table::RowTotals;
+use self::client::{BenchClients, TASK};
+use self::server::{Costs, Process, proposal};
 use crate::output::Output;
 
-const TASK: &str = "bench";
 const BETWEEN_PROBES: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
@@ -92,13 +91,6 @@ impl Args {
     }
 }
 
-/// A task whose model is only a length, or a table with rows of `dim` values.
-fn proposal(task: &Task, length: usize, dim: usize) -> Proposal {
-    let weights = Blob::new(vec![0; length * size_of::<f32>()]);
-    Proposal::bare(task, Shape::flat(length), weights, Scale::SETTLED)
-        .with_tables([dim].into_iter())
-}
-
 pub async fn run(mut args: Args, output: Output) -> Result<()> {
     if args.table.table_rows.is_some() {
         args.length = 0;
@@ -153,15 +145,16 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let seconds = began.elapsed().as_secs_f64();
 
     let (sum, costs) = server.finish()?;
+    let plain = lock(&clients.plain);
     let report = Figures {
-        exact: counted == survivors && sum == clients.plain_sum(),
+        exact: counted == survivors && sum == plain.fingerprint(),
         clients: args.clients,
         survivors,
         length: args.length,
-        table: args.table.report(lock(&clients.plain_rows).0.len()),
+        table: args.table.report(plain.rows.len()),
         neighbours: sizing.neighbours(),
         threshold: sizing.threshold(),
-        upload_bytes: clients.upload_bytes(),
+        upload_bytes: clients.upload_bytes.get().copied().unwrap_or_default(),
         costs,
         seconds,
         slowest_probe_seconds: slowest.as_secs_f64(),
@@ -173,8 +166,10 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
 
 /// Returns only on a failure.
 async fn probe(server: &Url, clients: &BenchClients, slowest: &mut Duration) -> Result<()> {
-    let (http, url) =
-        (covey_sdk::http_client(server)?, server.join(&format!("v1/tasks/{TASK}/model"))?);
+    let (http, url) = (
+        covey_client::platform::http_client(server)?,
+        server.join(&format!("v1/tasks/{TASK}/model"))?,
+    );
     clients.unmasking.notified().await;
     loop {
         let began = Instant::now();
@@ -182,16 +177,6 @@ async fn probe(server: &Url, clients: &BenchClients, slowest: &mut Duration) -> 
         *slowest = began.elapsed().max(*slowest);
         tokio::time::sleep(BETWEEN_PROBES).await;
     }
-}
-
-/// Adds without wrapping, so the totals of many cohorts stay exact.
-fn accumulate(total: &mut [i64], values: impl Iterator<Item = i64>) {
-    total.iter_mut().zip(values).for_each(|(total, value)| *total += value);
-}
-
-fn fingerprint(total: &[i64], rows: &RowTotals) -> String {
-    let values = total.iter().copied().chain(rows.flat());
-    Digest::of(&Vec::from_iter(values.flat_map(i64::to_le_bytes))).to_string()
 }
 
 impl Figures {

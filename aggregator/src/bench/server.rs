@@ -5,20 +5,23 @@
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStdout, Command};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use covey_client::lock;
 use covey_rounds::Kernels;
 use covey_rounds::Unmasked;
-use covey_server::{Limits, Server, lock, memory};
+use covey_server::{Limits, Server, memory};
+use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
-use covey_store::{Location, Store};
+use covey_shared::weights::Shape;
+use covey_store::{Blob, Location, Proposal, Store};
 use cpu_time::{ProcessTime, ThreadTime};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
-use super::table::RowTotals;
-use super::{accumulate, fingerprint, proposal};
+use super::totals::Totals;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -43,6 +46,13 @@ pub struct Costs {
     pub server_peak_bytes: Option<u64>,
 }
 
+/// A task whose model is only a length, or a table with rows of `dim` values.
+pub(super) fn proposal(task: &Task, length: usize, dim: usize) -> Proposal {
+    let weights = Blob::new(vec![0; length * size_of::<f32>()]);
+    Proposal::bare(task, Shape::flat(length), weights, Scale::SETTLED)
+        .with_tables([dim].into_iter())
+}
+
 pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
     let task: Task = serde_json::from_str(&task)?;
     let folder = tempfile::tempdir()?;
@@ -52,15 +62,15 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
     limits.request_timeout = task.round.step_timeout;
     let server = Server::alone(&store).await?.limit(limits);
 
-    let seen = Arc::new(Mutex::new((vec![0; length], RowTotals::default(), Costs::default())));
+    let seen = Arc::new(Mutex::new((Totals::new(length), Costs::default())));
     let noted = seen.clone();
     let watcher = move |Unmasked { sum, encoding, keystream_bytes }: Unmasked<'_>,
-                        time: std::time::Duration| {
-        let (total, rows, costs) = &mut *lock(&noted);
-        accumulate(total, sum.values());
+                        time: Duration| {
+        let (totals, costs) = &mut *lock(&noted);
+        totals.add(sum.values());
         let peeled = encoding.into_iter().flat_map(|encoding| encoding.peel(sum));
         for entry in peeled.flatten().flatten() {
-            rows.add(u64::from_le_bytes(entry.key.as_chunks().0[0]), &entry.values);
+            totals.add_row(u64::from_le_bytes(entry.key.as_chunks().0[0]), &entry.values);
         }
         costs.cohorts += 1;
         costs.keystream_bytes += keystream_bytes as u64;
@@ -79,7 +89,7 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
         _ = closing => {}
     }
 
-    let (total, rows, costs) = std::mem::take(&mut *lock(&seen));
+    let (totals, costs) = std::mem::take(&mut *lock(&seen));
     let costs = Costs {
         kernels: Kernels::best().name.into(),
         // Rayon's threads do all of the unmasking, and nothing else.
@@ -90,7 +100,7 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
         server_peak_bytes: memory("VmHWM:"),
         ..costs
     };
-    Output::JSON.print(&(fingerprint(&total, &rows), costs), String::new)
+    Output::JSON.print(&(totals.fingerprint(), costs), String::new)
 }
 
 /// The server as its parent sees it. It ends when this is dropped, which closes its input.

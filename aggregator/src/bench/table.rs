@@ -1,7 +1,5 @@
 //! `covey bench --table-rows`: a round on one embedding table, and nothing else.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, ensure};
 use covey_shared::encoding::Encoding;
 use covey_shared::table::MAX_DIM;
@@ -10,8 +8,6 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
-
-use super::accumulate;
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(id = "table")]
@@ -37,26 +33,6 @@ pub struct TableFigures {
     /// The distinct rows in the sum, and their size in float32.
     pub cohort_rows: usize,
     pub cohort_row_bytes: usize,
-}
-
-/// The sums of rows, without wrapping.
-#[derive(Default)]
-pub struct RowTotals(pub BTreeMap<u64, Vec<i64>>);
-
-impl RowTotals {
-    pub fn add(&mut self, key: u64, values: &[i64]) {
-        accumulate(
-            self.0.entry(key).or_insert_with(|| vec![0; values.len()]),
-            values.iter().copied(),
-        );
-    }
-
-    /// Each key, and then its values.
-    pub fn flat(&self) -> impl Iterator<Item = i64> {
-        self.0
-            .iter()
-            .flat_map(|(&key, values)| std::iter::once(key as i64).chain(values.iter().copied()))
-    }
 }
 
 impl Args {

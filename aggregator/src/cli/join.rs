@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use covey_engine::Backend;
-use covey_sdk::{
-    AbortHandle, CALLBACK, Client, ClientOptions, DeviceState, Error, Evaluation, Progress,
-    TokenSource, TrainOptions, Wanted, is_local,
+use covey_client::{
+    AbortHandle, CALLBACK, Client, ClientOptions, DeviceState, Error, Job, Progress,
+    SessionOptions, TokenSource, fixed_token, is_local,
 };
+use covey_engine::Backend;
+use covey_sdk::{Engine, Wanted};
 use covey_server::access::read_text;
 use covey_server::dataset::Terms;
 use covey_server::dataset::idx::Set;
@@ -143,28 +144,32 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     };
     let token = args.token_file.map(token_in).or(args.token.map(fixed_token));
     let token = token.map(|source| claiming(device_state.clone(), source));
-    let options = ClientOptions { token, backend: Backend::Cpu, policy };
+    let options = ClientOptions { token, policy };
     let client = Client::connect(&args.url, options)?.with_device_state(device_state.clone());
-    let options = TrainOptions {
-        evaluate: args.evaluate.then_some(Evaluation { version: None, is_device: true }),
+    let options = SessionOptions {
         rounds: if args.evaluate { Some(1) } else { args.rounds.map(NonZeroU32::get) },
         max_wait: args.max_wait,
         outlasts_pause: true,
         schema: args.schema,
-        ..TrainOptions::default()
+        ..SessionOptions::default()
     };
 
     let data = |Wanted { data, graph, options }| async move {
         if forgets && graph.parameters().iter().any(|each| each.local) {
             tracing::warn!("without --state-dir, the local parameters are lost when this ends");
         }
-        let terms = Terms { data: covey_model::data::parse(&data)?, graph, options };
+        let data =
+            covey_model::data::parse(&data).map_err(|error| Error::Data(error.to_string()))?;
+        let terms = Terms { data, graph, options };
         // Heartbeats go on while a large file is read.
         let read = move || source.read(&terms, None)?.0.into_dataset(&terms);
         let read = tokio::task::spawn_blocking(read).await.expect("reading does not panic");
         read.with_context(|| path.display().to_string())
             .map_err(|error| Error::Data(format!("{error:#}")))
     };
+    let engine = Engine::new(Backend::Cpu);
+    let trainer = engine.trainer(&args.task, data, None);
+    let job = if args.evaluate { Job::evaluate(trainer, None) } else { Job::train(trainer, None) };
     let (stop, registration) = AbortHandle::new_pair();
     let (mut counted, mut newest, interrupt) = (0, None, stop.clone());
     tokio::spawn(async move { tokio::signal::ctrl_c().await.map(|()| interrupt.abort()) });
@@ -191,7 +196,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         _ => {}
     };
     let (rounds, reason, version) =
-        match client.train(&args.task, data, &options, registration, on_progress).await {
+        match client.run(&args.task, job, &options, registration, on_progress).await {
             Ok(result) => (result.rounds, result.reason, Some(result.version)),
             Err(Error::Aborted) => (counted, "interrupted".into(), newest),
             Err(error) => return Err(error.into()),
@@ -200,8 +205,4 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         let what = if args.evaluate { "evaluations" } else { "rounds" };
         format!("Took part in {rounds} {what} ({reason}).")
     })
-}
-
-fn fixed_token(token: String) -> TokenSource {
-    Box::new(move || Box::pin(std::future::ready(Ok(token.trim().into()))))
 }

@@ -107,7 +107,7 @@ fn trust(path: &Path) -> Result<Vec<Certificate>> {
     let pem = std::fs::read(path).with_context(|| format!("cannot read {file}"))?;
     let authorities = Certificate::from_pem_bundle(&pem).unwrap_or_default();
     ensure!(!authorities.is_empty(), "{file} has no certificate in PEM");
-    covey_sdk::trust_only(authorities.clone());
+    covey_client::platform::trust_only(authorities.clone());
     Ok(authorities)
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use covey_sdk::Transport;
+use covey_client::platform::{http_client, parse_server, route};
 use covey_server::admin::replies::Refused;
 use covey_server::task_file::ModelFiles;
 use reqwest::multipart::{Form, Part};
@@ -33,8 +33,8 @@ impl Remote {
         if let Some(name @ (&"" | &"." | &"..")) = path.first() {
             bail!("{name:?} is not a task's name");
         }
-        let url = Transport::new(&self.server, None)?.url(&[&["admin", "tasks"], path].concat());
-        Ok(covey_sdk::http_client(&url)?.request(method, url).bearer_auth(token.trim()))
+        let url = route(&parse_server(&self.server)?, &[&["admin", "tasks"], path].concat());
+        Ok(http_client(&url)?.request(method, url).bearer_auth(token.trim()))
     }
 
     /// Nothing is sent twice, since a push or a restart would then happen twice.

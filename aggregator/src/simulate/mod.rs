@@ -10,7 +10,6 @@ mod timeline;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use covey_server::task_file::TaskFile;
@@ -24,10 +23,8 @@ use tokio::net::TcpListener;
 
 use self::population::Population;
 use self::rounds::Simulation;
+use self::session::PATIENCE;
 use self::timeline::Pace;
-
-/// Simulated clients share a few cores and always answer in the end, so nothing should time out.
-const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use covey_client::{Client, DeviceState};
 use covey_engine::{Dataset, FitOptions, Labels, Values};
-use covey_sdk::{Client, DeviceState, SharedModel};
+use covey_sdk::SharedModel;
 use covey_server::dataset::idx::Set;
 use covey_server::dataset::{Pool, Terms};
 use covey_server::task_file::TaskFile;
@@ -150,7 +151,7 @@ impl Population {
                 for (rows, device_state) in
                     held.iter().zip(&self.device_states).filter(|own| !own.0.is_empty())
                 {
-                    device_state.personalize(task, &mut shared.model).await?;
+                    shared.personalize(device_state, task).await?;
                     add(shared, self.training.take(&self.terms, rows)?).await?;
                 }
             }

@@ -5,9 +5,10 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use covey_client::{Client, ClientOptions};
 use covey_engine::Backend;
 use covey_rounds::record::RoundRecord;
-use covey_sdk::{Client, ClientOptions};
+use covey_sdk::SharedModel;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use covey_shared::task::Task;
@@ -65,7 +66,8 @@ impl Simulation {
         for round in 1..=rounds.unwrap_or(u32::MAX) {
             let committed = self.commit(round, &mut sessions).await;
             let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
-            let mut model = reader.model(&name, Some(round), None).await?;
+            let mut model =
+                SharedModel::download(&reader, Backend::Cpu, &name, Some(round), None).await?;
             let is_not_finite = |error: &covey_model::Error| error.code() == "diverged";
             let score = match self.population.score(&reader, &name, &mut model).await {
                 // A version whose predictions are not finite has no score.
@@ -91,10 +93,7 @@ impl Simulation {
             allow_tables: true,
             ..PolicyOptions::default()
         };
-        Ok(Client::connect(
-            &self.url,
-            ClientOptions { token: None, backend: Backend::Cpu, policy },
-        )?)
+        Ok(Client::connect(&self.url, ClientOptions { token: None, policy })?)
     }
 
     /// Also gives the number of clients whose work was thrown away.
@@ -146,22 +145,23 @@ impl Simulation {
         let (dropout, jitter) = (self.dropout, self.rng.random_range(0..1000));
         let whole = self.task.round.clients;
         // The order of `join` is that of speed, which must not decide who leaves.
-        let places = rand::seq::index::sample(&mut self.rng, join.len(), join.len());
-        let finish = async |session: Session, place: usize, scale| {
+        let positions = rand::seq::index::sample(&mut self.rng, join.len(), join.len());
+        let finish = async |session: Session, position: usize, scale| {
             let leaves = move |joined, needed| {
                 // The seed cannot say who meets whom in a round of several cohorts.
-                let place = if needed == whole { place as u32 + 1 } else { joined };
-                place <= (dropout.floor_of(needed * 1000) + jitter) / 1000
+                let position = if needed == whole { position as u32 + 1 } else { joined };
+                position <= (dropout.floor_of(needed * 1000) + jitter) / 1000
             };
-            (place, session.finish(scale, leaves).await)
+            (position, session.finish(scale, leaves).await)
         };
-        // The outlier has the last place, and so never drops out.
+        // The outlier has the last position, and so never drops out.
         let outlier = self.outlier.filter(|&(every, _)| round % every == 0);
-        let scale = |place| outlier.filter(|_| place + 1 == join.len()).map_or(1.0, |own| own.1);
-        let mut running: FuturesUnordered<_> = (join.iter().zip(places))
-            .map(|(client, place)| finish(take(client), place, scale(place)))
+        let scale =
+            |position| outlier.filter(|_| position + 1 == join.len()).map_or(1.0, |own| own.1);
+        let mut running: FuturesUnordered<_> = (join.iter().zip(positions))
+            .map(|(client, position)| finish(take(client), position, scale(position)))
             .collect();
-        while let Some((place, result)) = running.next().await {
+        while let Some((position, result)) = running.next().await {
             let Err(error) = result else { continue };
             // A client that diverges leaves, and an idle one takes its place, as on a real server.
             let is_idle = |client: &usize| !join.contains(client) && !sessions.contains_key(client);
@@ -169,7 +169,7 @@ impl Simulation {
             let is_rare = has_diverged(&error) && join.len() < 2 * whole as usize;
             let client = idle.filter(|_| is_rare).ok_or(error)?;
             join.push(client);
-            running.push(finish(self.begin(client)?, place, 1.0));
+            running.push(finish(self.begin(client)?, position, 1.0));
         }
         Ok(())
     }

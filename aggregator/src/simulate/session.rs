@@ -1,18 +1,23 @@
-//! One simulated client's session. It takes a place and a version at once, and trains when told to.
+//! One simulated client's session. It is admitted and gets a version at once, and trains when told to.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use covey_client::{AbortHandle, Client, Error, Job, Progress, SessionOptions};
+use covey_engine::Backend;
 use covey_rounds::optimizer::StepError;
-use covey_sdk::{AbortHandle, Client, Progress, TrainOptions};
+use covey_sdk::Engine;
 use covey_shared::encoding::{Outliers, Overflow, Stall};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::PATIENCE;
 use super::population::Population;
 
-/// From a client's place in its open cohort and the size of its cohort, whether it leaves before
+/// Simulated clients share a few cores and always answer in the end, so nothing should time out.
+pub const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// From a client's position in its open cohort and the size of its cohort, whether it leaves before
 /// the upload.
 type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
 
@@ -26,7 +31,7 @@ pub struct Session {
 
 /// Whether the session failed because its client's training diverged, which leaves a round short.
 pub fn has_diverged(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(|error: &covey_sdk::Error| error.code() == "diverged")
+    error.downcast_ref().is_some_and(|error: &Error| error.code() == "diverged")
 }
 
 pub struct SessionSetup {
@@ -50,10 +55,10 @@ impl Session {
             // A client asks for its data once it has been admitted and has its model.
             let data = |_| async {
                 _ = downloaded.send(());
-                let (leaves, scale) = told.await.map_err(|_| covey_sdk::Error::Aborted)?;
+                let (leaves, scale) = told.await.map_err(|_| Error::Aborted)?;
                 _ = hand.send(leaves);
                 let data = population.client_data(index, scale);
-                data.map_err(|error| covey_sdk::Error::Data(format!("{error:#}")))
+                data.map_err(|error| Error::Data(format!("{error:#}")))
             };
             let (mut leaving, mut missed, mut counted) = (false, None, false);
             let on_progress = |progress| match progress {
@@ -69,13 +74,11 @@ impl Session {
                 Progress::Committed { .. } => counted = true,
                 _ => {}
             };
-            let options = TrainOptions {
-                schema,
-                shuffle_seed: Some(shuffle_seed),
-                leave_timeout: PATIENCE,
-                ..TrainOptions::default()
-            };
-            let result = client.train(&task, data, &options, registration, on_progress).await;
+            let options =
+                SessionOptions { schema, leave_timeout: PATIENCE, ..SessionOptions::default() };
+            let engine = Engine::new(Backend::Cpu);
+            let job = Job::train(engine.trainer(&task, data, Some(shuffle_seed)), None);
+            let result = client.run(&task, job, &options, registration, on_progress).await;
             let widened = [
                 Overflow.to_string(),
                 Outliers.to_string(),
@@ -89,7 +92,7 @@ impl Session {
                 (Ok(result), None) if result.rounds == 0 => {
                     bail!("client {index} stopped: {}", result.reason)
                 }
-                (Ok(_) | Err(covey_sdk::Error::Aborted), None) => Ok(()),
+                (Ok(_) | Err(Error::Aborted), None) => Ok(()),
                 // Under noise it has uploaded zeros, and the round's record counts it.
                 (Err(error), None) if counted && error.code() == "diverged" => Ok(()),
                 (Err(error), None) => Err(error).with_context(|| format!("client {index}")),
@@ -120,7 +123,7 @@ impl Session {
         self.running.await?
     }
 
-    /// Gives up the place.
+    /// Leaves the round.
     pub async fn abandon(self) -> Result<()> {
         self.stop.abort();
         self.running.await?

@@ -49,7 +49,7 @@ impl Site {
         let token = jsonwebtoken::encode(&Header::default(), &claims, &key).unwrap();
         let headers =
             HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
-        let builder = covey_sdk::http_builder().no_proxy().tls_certs_only([]);
+        let builder = covey_client::platform::http_builder().no_proxy().tls_certs_only([]);
         self.server.http = builder.default_headers(headers).build().unwrap();
     }
 

@@ -41,7 +41,7 @@ fn status_of(socket: &mut TcpStream) -> String {
 
 /// Drops the client's open connections.
 fn reconnect(server: &mut Server) {
-    server.http = covey_sdk::http_client(&server.url.parse().unwrap()).unwrap();
+    server.http = covey_client::platform::http_client(&server.url.parse().unwrap()).unwrap();
 }
 
 async fn visit(server: &Server) -> Response {

@@ -76,7 +76,11 @@ impl Server {
             .expect("the server starts")
             .unwrap();
         let url = line.strip_prefix("listening on ").unwrap().to_string();
-        Self { child, http: covey_sdk::http_client(&url.parse().unwrap()).unwrap(), url }
+        Self {
+            child,
+            http: covey_client::platform::http_client(&url.parse().unwrap()).unwrap(),
+            url,
+        }
     }
 
     /// The body, or the error's code.

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use axum::http::{Method, StatusCode, Uri};
 use bytes::Bytes;
-use covey_engine::{Dataset, Graph, Values};
-use covey_sdk::{AbortHandle, Client, ClientOptions, Error, Progress, TrainOptions};
+use covey_client::{AbortHandle, Client, ClientOptions, Error, Job, Progress, SessionOptions};
+use covey_engine::{Backend, Dataset, Graph, Values};
+use covey_sdk::Engine;
 use covey_shared::Digest;
 use covey_shared::secagg::Sizing;
 use covey_shared::wire::{Outcome, Reply};
@@ -81,9 +82,9 @@ impl Round {
             }
         };
         let client = Client::connect(&proxy, ClientOptions::default()).unwrap();
-        let options = TrainOptions::default();
-        let result =
-            client.train("t", |_| async { Ok(examples()) }, &options, registration, on_progress);
+        let (options, engine) = (SessionOptions::default(), Engine::new(Backend::Cpu));
+        let job = Job::train(engine.trainer("t", |_| async { Ok(examples()) }, None), None);
+        let result = client.run("t", job, &options, registration, on_progress);
         let error = result.await.err();
         let sent = sent.lock().unwrap().clone();
         Session { error, sent, missed }

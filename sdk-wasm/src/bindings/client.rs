@@ -3,23 +3,24 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use covey_model::data::Counts;
+use covey_client::platform::{Cache, System, within};
+use covey_client::{Client, ClientOptions, DeviceState, TokenSource};
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use js_sys::Function;
 use wasm_bindgen::prelude::*;
 
+use super::convert;
 use super::model::WasmModel;
-use super::{Stop, convert, examples};
-use crate::platform::{Cache, DeviceState, Eligibility, StatisticsEncoder, within};
-use crate::progress::Reporter;
-use crate::train::Page;
-use crate::{
-    Client, ClientOptions, Error, Evaluation, Progress, TokenSource, TrainOptions, Wanted, train,
-};
+use crate::error::Error;
+use crate::shared_model::SharedModel;
+use crate::trainer::Engine;
 
 #[wasm_bindgen]
-pub struct WasmClient(Rc<Client>);
+pub struct WasmClient {
+    pub(super) client: Rc<Client>,
+    pub(super) engine: Engine,
+}
 
 #[wasm_bindgen]
 impl WasmClient {
@@ -54,66 +55,19 @@ impl WasmClient {
             })
         });
         let backend = convert::backend(setting("backend").as_string().as_deref())?;
-        let mut client = Client::connect(server, ClientOptions { token, backend, policy })?;
-        client.cache = Some(cache);
-        Ok(Self(client.with_device_state(device_state).into()))
-    }
-
-    pub async fn train(
-        &self,
-        task: String,
-        data: Function,
-        settings: JsValue,
-        eligibility: Eligibility,
-        stop: Stop,
-        on_progress: Function,
-    ) -> Result<JsValue, Error> {
-        let number = |name| convert::field(&settings, name).as_f64();
-        let flag = |name| convert::field(&settings, name).is_truthy();
-        let version = number("version").map(|version| version as u32);
-        let options = TrainOptions {
-            evaluate: (convert::field(&settings, "work") == "evaluate")
-                .then(|| Evaluation { version, is_device: flag("exclusive") }),
-            rounds: number("rounds").map(|rounds| rounds as u32),
-            outlasts_pause: number("rounds").is_none(),
-            max_wait: number("maxWait").map(|millis| Duration::from_micros((millis * 1e3) as u64)),
-            schema: convert::field(&settings, "schema").as_string(),
-            preview: number("preview").map(|count| count as usize),
-            ..TrainOptions::default()
-        };
-        let callback = convert::progress_callback(&on_progress);
-        let reporter = &Reporter::new(&callback);
-        let source = |wanted: Wanted| async move {
-            let (data, Counts { skipped, filled, unlisted }) =
-                examples::read(&data, &wanted.graph, &wanted.data, Some(&wanted.options)).await?;
-            if skipped > 0 {
-                reporter.tell(Progress::Skipped { rows: skipped });
-            }
-            if filled + unlisted > 0 {
-                reporter.tell(Progress::Replaced { filled, unlisted });
-            }
-            Ok(data)
-        };
-        let encoder: StatisticsEncoder = convert::field(&settings, "encoder").unchecked_into();
-        let encoder = Some(&encoder).filter(|encoder| encoder.is_truthy());
-        let page = Page { eligibility: &eligibility, encoder, is_device: flag("exclusive") };
-        let result =
-            train::run(&self.0, &task, source, &options, Some(page), stop.0, reporter).await?;
-        Ok(convert::object(&[
-            ("rounds", result.rounds.into()),
-            ("reason", result.reason.into()),
-            ("version", result.version.into()),
-        ]))
+        let client = Client::connect(server, ClientOptions { token, policy })?;
+        let client = client.with_cache(cache).with_device_state(device_state).into();
+        Ok(Self { client, engine: Engine::new(backend) })
     }
 
     /// Gives up after `limit` milliseconds.
     pub async fn authenticate(&self, limit: u32) -> Result<(), Error> {
         let limit = Some(Duration::from_millis(limit.into()));
-        within(limit, self.0.authenticate()).await.unwrap_or(Ok(()))
+        Ok(within(&System, limit, self.client.authenticate()).await.unwrap_or(Ok(()))?)
     }
 
     pub async fn status(&self, task: String) -> Result<String, Error> {
-        self.0.status(&task).await
+        Ok(self.client.status(&task).await?)
     }
 
     pub async fn model(
@@ -122,7 +76,13 @@ impl WasmClient {
         version: Option<u32>,
         schema: Option<String>,
     ) -> Result<WasmModel, Error> {
-        let shared = self.0.model(&task, version, schema.as_deref()).await;
-        shared.map(|shared| WasmModel::shared(shared, &self.0))
+        let shared = SharedModel::download(
+            &self.client,
+            self.engine.backend,
+            &task,
+            version,
+            schema.as_deref(),
+        );
+        Ok(WasmModel::shared(shared.await?, &self.client))
     }
 }

@@ -1,15 +1,16 @@
 //! Values and errors on their way between JavaScript and Rust.
 
+use covey_client::{Error, Preview, Progress};
 use covey_engine::Backend;
 use covey_model::backend_name;
 use js_sys::{Array, Function, Object, Promise, Reflect};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
-use crate::{Error, Preview, Progress};
+use crate::error;
 
-impl From<Error> for JsValue {
-    fn from(error: Error) -> Self {
+impl From<error::Error> for JsValue {
+    fn from(error::Error(error): error::Error) -> Self {
         let thrown = js_sys::Error::new(&error.to_string());
         // Setting a property of a fresh object cannot fail.
         let _ = Reflect::set(&thrown, &"code".into(), &error.code().into());
@@ -54,13 +55,8 @@ pub async fn call(function: &Function) -> Result<JsValue, Error> {
 }
 
 pub async fn call_with(function: &Function, argument: JsValue) -> Result<JsValue, Error> {
-    let promise = function.call1(&JsValue::NULL, &argument).map_err(rejection)?;
-    JsFuture::from(Promise::resolve(&promise)).await.map_err(rejection)
-}
-
-pub fn rejection(error: JsValue) -> Error {
-    let text = |name| field(&error, name).as_string().unwrap_or_default();
-    Error::Callback { code: text("code"), message: text("message") }
+    let promise = function.call1(&JsValue::NULL, &argument)?;
+    Ok(JsFuture::from(Promise::resolve(&promise)).await?)
 }
 
 pub fn progress_callback(function: &Function) -> impl Fn(Progress) {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use covey_client::platform::{Platform, System};
 use covey_engine::{Dataset, FitOptions, Graph, Values};
 use covey_model::data::{self, Cell, Counts, Dialect, Image, Reader};
 use js_sys::{Array, BigInt64Array, Float32Array, Function, Int32Array, Uint8Array};
@@ -9,7 +10,7 @@ use wasm_bindgen::prelude::*;
 use web_time::Instant;
 
 use super::convert::{call, call_with, field};
-use crate::{Error, platform};
+use crate::error::Error;
 
 const SLICE: Duration = Duration::from_millis(30);
 const ROWS_AT_ONCE: u32 = 4096;
@@ -46,7 +47,7 @@ struct Pace(Instant);
 impl Pace {
     async fn breathe(&mut self) {
         if self.0.elapsed() >= SLICE {
-            platform::yield_now().await;
+            System.sleep(Duration::ZERO).await;
             self.0 = Instant::now();
         }
     }

@@ -3,6 +3,8 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
+use covey_client::platform::{System, fast_rng};
+use covey_client::{Client, Error as ClientError, Reporter};
 use covey_engine::{Graph, Port, StateValues};
 use covey_model::{LocalModel, backend_name, bind_inputs, data, fit_options};
 use covey_shared::training::Training;
@@ -12,10 +14,11 @@ use js_sys::{Array, Float32Array, Function, Uint8Array};
 use rand::RngExt;
 use wasm_bindgen::prelude::*;
 
-use super::{Stop, convert, examples};
-use crate::progress::Reporter;
-use crate::tables::Tables;
-use crate::{Client, Error, SharedModel, platform};
+use super::stop::Stop;
+use super::{convert, examples};
+use crate::error::Error;
+use crate::shared_model::{SharedModel, TaskTables};
+use crate::trainer;
 
 fn describe_ports(ports: &[Port]) -> JsValue {
     convert::list(ports.iter().map(|port| {
@@ -33,7 +36,7 @@ pub struct WasmModel {
     /// The task's `[train]`.
     training: Option<Training>,
     /// With the client that fetches their shards.
-    tables: Option<(Rc<Client>, Tables)>,
+    tables: Option<(Rc<Client>, TaskTables)>,
 }
 
 impl WasmModel {
@@ -52,7 +55,11 @@ impl WasmModel {
 
     fn need_no_tables(&self) -> Result<(), Error> {
         let fault = "a model with tables only predicts: its rows are the server's, and `client.model` caches them";
-        if self.tables.is_none() { Ok(()) } else { Err(Error::InvalidOptions(fault.into())) }
+        if self.tables.is_none() {
+            Ok(())
+        } else {
+            Err(ClientError::InvalidOptions(fault.into()).into())
+        }
     }
 }
 
@@ -69,7 +76,9 @@ impl WasmModel {
 
     /// Reads what [`Self::parts`] gave, and the browser has stored since.
     pub async fn assemble(parts: JsValue, backend: Option<String>) -> Result<WasmModel, Error> {
-        let damaged = |cause: &dyn std::fmt::Display| Error::Damaged(cause.to_string());
+        let damaged = |cause: &dyn std::fmt::Display| {
+            Error(ClientError::Storage(format!("the kept model is damaged: {cause}")))
+        };
         let part = |name| {
             let bytes = convert::field(&parts, name).dyn_ref().map(Uint8Array::to_vec);
             bytes.ok_or_else(|| damaged(&format_args!("it lacks its {name}")))
@@ -118,8 +127,8 @@ impl WasmModel {
     }
 
     pub fn backend(&self) -> String {
-        let served = self.tables.as_ref().and_then(|(_, tables)| tables.last_model());
-        backend_name(served.unwrap_or(&self.model).backend()).into()
+        let served = self.tables.as_ref().and_then(|(_, tables)| tables.rows.sized.as_ref());
+        backend_name(served.map_or(&self.model, |(model, _)| model).backend()).into()
     }
 
     pub fn describe(&self) -> JsValue {
@@ -142,22 +151,23 @@ impl WasmModel {
         on_progress: Function,
     ) -> Result<JsValue, Error> {
         self.need_no_tables()?;
-        let seed = seed.map_or(platform::fast_rng()?.random(), u64::from);
+        let seed = seed.map_or(fast_rng(&System)?.random(), u64::from);
         let training = Training::from_json(&settings)
-            .map_err(|error| Error::InvalidOptions(error.to_string()))?;
+            .map_err(|error| ClientError::InvalidOptions(error.to_string()))?;
         let options = fit_options(&training, seed)?;
         let callback = convert::progress_callback(&on_progress);
-        let reporter = Reporter::new(&callback);
+        let reporter = Reporter::new(&System, &callback);
         let run = async {
             let (mut data, counts) =
                 examples::read(&feed, self.model.graph(), &self.data, Some(&options)).await?;
             bind_inputs(self.model.graph(), &mut data.inputs)?;
             Ok::<_, Error>((
-                self.model.fit(&data, &options, |done| reporter.report(done.into())).await?,
+                trainer::fit(&mut self.model, &data, &options, &reporter).await?,
                 counts,
             ))
         };
-        let (done, counts) = Abortable::new(run, stop.0).await.map_err(|_| Error::Aborted)??;
+        let (done, counts) =
+            Abortable::new(run, stop.0).await.map_err(|_| ClientError::Aborted)??;
         Ok(convert::object(&[
             ("steps", convert::count(done.steps)),
             ("examples", convert::count(done.examples)),

@@ -118,10 +118,10 @@ impl Advertised {
 
     /// Lets a faster platform do the key agreements of the next two steps. `agree` gives a secret
     /// for each of the others in turn. Any that it leaves off are worked out here when needed.
-    pub async fn agree_ahead(
+    pub async fn agree_ahead<F: Future<Output = Vec<SharedSecret>>>(
         &mut self,
         roster: &Roster,
-        agree: impl AsyncFn(Agreements) -> Vec<SharedSecret>,
+        agree: impl Fn(Agreements) -> F,
     ) {
         let (channels, masks) =
             roster.peers.iter().map(|peer| (peer.keys.channel, peer.keys.mask)).unzip();

@@ -62,6 +62,16 @@ pub struct Agreements {
     pub others: Vec<Point>,
 }
 
+impl Agreements {
+    /// Does them with the protocol's own code, for a platform that only wants another thread.
+    pub fn finish(self) -> Vec<SharedSecret> {
+        let Ok(key) = SecretKey::from_slice(&*self.private) else { return Vec::new() };
+        let own = PrivateKey { key, agreed: Vec::new() };
+        let others = self.others.iter().map_while(|point| PublicKey::from_sec1_bytes(point).ok());
+        others.map(|other| own.agree(&other)).collect()
+    }
+}
+
 impl PrivateKey {
     pub fn random(rng: &mut impl CryptoRng) -> Self {
         Self { key: SecretKey::generate_from_rng(rng), agreed: Vec::new() }
@@ -83,11 +93,11 @@ impl PrivateKey {
         Zeroizing::new((*agreed.raw_secret_bytes()).into())
     }
 
-    pub async fn agree_ahead(
+    pub async fn agree_ahead<F: Future<Output = Vec<SharedSecret>>>(
         &mut self,
         public: &PublicKey,
         others: Vec<PublicKey>,
-        agree: &impl AsyncFn(Agreements) -> Vec<SharedSecret>,
+        agree: &impl Fn(Agreements) -> F,
     ) {
         let (private, public) = (self.to_secret().to_bytes(), encode(public));
         let agreed =

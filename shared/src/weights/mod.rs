@@ -1,10 +1,8 @@
 //! The blobs that hold a version's weights, in the graph's parameter order: little-endian `f32`s,
 //! or for a smaller download, blocks of 8 or 16 bits with a range each.
 
-#[cfg(feature = "server")]
 mod shape;
 
-#[cfg(feature = "server")]
 pub use shape::{Shape, Tensor};
 
 /// A block's count and bits as `u16`s, and its offset and step as `f32`s.

@@ -1,4 +1,5 @@
-//! What the aggregator knows of a model's tensors, and the smaller download that it makes of them.
+//! Where a model's tensors lie among its weights, and the smaller download that the aggregator
+//! makes of them.
 
 use std::ops::Range;
 

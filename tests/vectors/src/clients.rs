@@ -68,7 +68,7 @@ async fn replay(
 
     // The vectors' neighbour graph is too small to withstand any collusion.
     let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
-    advertised.agree_ahead(&roster, agree).await;
+    advertised.agree_ahead(&roster, |agreements| agree(agreements)).await;
     let (shared, shares) = advertised.share(&terms, &roster, &policy, rng).unwrap();
     compare(Request::Share(shares));
     if client.get("unmask").is_none() {

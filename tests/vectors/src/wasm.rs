@@ -1,6 +1,6 @@
 //! The checks as a wasm module, for tests/vectors.full.test.mjs.
 
-#[path = "../../../sdk-wasm/src/platform/web_crypto.rs"]
+#[path = "../../../sdk-wasm/client/src/platform/web_crypto.rs"]
 mod web_crypto;
 
 use covey_shared::Digest;

@@ -1,0 +1,107 @@
+//! A client of one aggregator.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use covey_shared::policy::PolicyOptions;
+use covey_shared::secagg::client::Policy;
+use covey_shared::{CohortId, Ticket};
+
+use crate::download::{Downloader, Retained};
+use crate::error::Error;
+use crate::lock::lock;
+use crate::platform::{Cache, DeviceState, Platform, System, TokenSource, is_local};
+use crate::transport::{Endpoint, Transport};
+
+#[derive(Default)]
+pub struct ClientOptions {
+    pub token: Option<TokenSource>,
+    pub policy: PolicyOptions,
+}
+
+/// What a client remembers of a task from one session to the next.
+#[derive(Default)]
+pub(crate) struct Memory {
+    /// A cohort that may have counted this client while the server was out of reach.
+    pub unconfirmed: Option<(CohortId, Ticket)>,
+    /// The cohort and ticket of an upload whose outcome it has not heard, in case its device state
+    /// cannot be stored.
+    pub last_upload: Option<(CohortId, Ticket)>,
+    pub retained: Retained,
+    /// The secret of its dedup tags.
+    pub secret: Option<Vec<u8>>,
+}
+
+pub struct Client {
+    pub(crate) transport: Transport,
+    pub(crate) policy: Policy,
+    cache: Option<Cache>,
+    pub device_state: DeviceState,
+    memory: Mutex<BTreeMap<String, Memory>>,
+}
+
+impl Client {
+    /// Makes no request.
+    pub fn connect(server: &str, options: ClientOptions) -> Result<Self, Error> {
+        Self::on(Arc::new(System::new(server)?), server, options)
+    }
+
+    /// Like [`Self::connect`], for a simulation or a benchmark that brings its own platform.
+    pub fn on(
+        platform: Arc<dyn Platform>,
+        server: &str,
+        ClientOptions { token, policy: stated }: ClientOptions,
+    ) -> Result<Self, Error> {
+        let policy = stated.resolve(is_local(server));
+        if stated.max_delta.is_some() && policy.privacy.is_none() {
+            let fault = "policy.maxDelta demands nothing without policy.maxEpsilon";
+            return Err(Error::InvalidOptions(fault.into()));
+        }
+        Ok(Self {
+            transport: Transport::new(platform, server, token, policy.http)?,
+            policy,
+            cache: None,
+            device_state: DeviceState::default(),
+            memory: Mutex::default(),
+        })
+    }
+
+    /// Makes this the client of the device that has this state.
+    pub fn with_device_state(self, device_state: DeviceState) -> Self {
+        Self { device_state, ..self }
+    }
+
+    pub fn with_cache(self, cache: Cache) -> Self {
+        Self { cache: Some(cache), ..self }
+    }
+
+    /// Gets a token, if the client has none. That tells whose device state is its own.
+    pub async fn authenticate(&self) -> Result<(), Error> {
+        self.transport.exchange(None, self.transport.call_patience(), None).await.map(drop)
+    }
+
+    /// What the aggregator tells clients of a task, as JSON.
+    pub async fn status(&self, task: &str) -> Result<String, Error> {
+        let json = self.endpoint(task, self.transport.call_patience()).status().await?;
+        Ok(String::from_utf8_lossy(&json).into())
+    }
+
+    /// Gets the task's models outside a session.
+    pub fn downloader<'a>(&'a self, task: &'a str) -> Downloader<'a> {
+        let endpoint = self.endpoint(task, self.transport.call_patience());
+        Downloader { endpoint, cache: self.cache.as_ref(), by_shard: self.policy.shards }
+    }
+
+    pub(crate) fn endpoint<'a>(
+        &'a self,
+        task: &'a str,
+        patience: Option<Duration>,
+    ) -> Endpoint<'a> {
+        Endpoint { transport: &self.transport, task, patience, reporter: None }
+    }
+
+    pub(crate) fn remember<T>(&self, task: &str, edit: impl FnOnce(&mut Memory) -> T) -> T {
+        edit(lock(&self.memory).entry(task.into()).or_default())
+    }
+}

@@ -1,0 +1,32 @@
+//! What differs between a native program, a JavaScript host and a simulation: HTTP, the clock,
+//! cryptography and storage.
+
+#[cfg_attr(target_arch = "wasm32", path = "web_device_state.rs")]
+mod device_state;
+mod interface;
+#[cfg_attr(not(target_arch = "wasm32"), path = "no_page.rs")]
+mod page;
+#[cfg(target_arch = "wasm32")]
+mod poll_slot;
+#[cfg_attr(target_arch = "wasm32", path = "web.rs")]
+#[cfg_attr(not(target_arch = "wasm32"), path = "native.rs")]
+mod system;
+mod url;
+#[cfg(target_arch = "wasm32")]
+mod web_crypto;
+#[cfg(target_arch = "wasm32")]
+mod web_url;
+
+pub use device_state::DeviceState;
+pub(crate) use interface::secure_rng;
+pub use interface::{
+    Boxed, Incoming, MaybeSend, Outgoing, Platform, SendError, TokenSource, fast_rng, fixed_token,
+    within,
+};
+pub use page::{Cache, Eligibility};
+pub(crate) use system::PollSlot;
+pub use system::System;
+#[cfg(not(target_arch = "wasm32"))]
+pub use system::{http_builder, http_client, trust_only};
+pub(crate) use url::with_query;
+pub use url::{Url, is_local, parse_server, route};

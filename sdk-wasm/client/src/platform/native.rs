@@ -1,0 +1,122 @@
+//! The platform of a native program, on tokio.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use covey_shared::secagg::Masked;
+use covey_shared::secagg::client::{Masking, Uploaded};
+use reqwest::redirect::Policy;
+use reqwest::{Certificate, Url};
+
+use super::interface::{Boxed, HEADERS, Incoming, Outgoing, Platform, SendError, within};
+use super::url::{invalid_server, is_local, parse_server};
+use crate::error::Error;
+
+static AUTHORITIES: OnceLock<Vec<Certificate>> = OnceLock::new();
+
+/// Makes this process's later clients trust these authorities in place of the system's. Only the
+/// first call counts.
+pub fn trust_only(authorities: Vec<Certificate>) {
+    AUTHORITIES.get_or_init(|| authorities);
+}
+
+/// An HTTP client's settings for TLS.
+pub fn http_builder() -> reqwest::ClientBuilder {
+    // An error only means that the program has chosen a provider already.
+    #[allow(
+        deprecated,
+        reason = "ring builds in seconds and needs no CMake; it lacks only post-quantum TLS"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    match AUTHORITIES.get() {
+        Some(authorities) => reqwest::Client::builder().tls_certs_only(authorities.clone()),
+        None => reqwest::Client::builder(),
+    }
+}
+
+/// The HTTP client to use for this server.
+pub fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
+    builder_for(server).build()
+}
+
+fn builder_for(server: &Url) -> reqwest::ClientBuilder {
+    let mut builder = http_builder();
+    if is_local(server.as_str()) {
+        builder = builder.no_proxy();
+    }
+    if server.scheme() == "http" {
+        // Reading the system's certificates is slow, and fails in an image that has none.
+        builder = builder.tls_certs_only([]);
+    }
+    builder
+}
+
+pub struct System(reqwest::Client);
+
+impl System {
+    pub fn new(server: &str) -> Result<Self, Error> {
+        let client = builder_for(&parse_server(server)?).redirect(Policy::none()).build();
+        client.map(Self).map_err(|error| invalid_server(server, &error))
+    }
+
+    async fn attempt(&self, request: Outgoing) -> Result<Incoming, SendError> {
+        let Outgoing { url, body, token, timeout, silence } = request;
+        let mut request = match body {
+            Some(body) => self.0.post(url).body(body),
+            None => self.0.get(url),
+        };
+        if let Some(token) = token {
+            request = request.bearer_auth(token);
+        }
+        let stalled = || SendError::Network("a download stalled".into());
+        let mut response =
+            within(self, silence, request.timeout(timeout).send()).await.ok_or_else(stalled)??;
+        let mut body = Vec::new();
+        while let Some(chunk) =
+            within(self, silence, response.chunk()).await.ok_or_else(stalled)??
+        {
+            body.extend_from_slice(&chunk);
+        }
+        let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.into());
+        let (status, headers) = (response.status().as_u16(), HEADERS.map(header));
+        Ok(Incoming { status, headers, body: body.into() })
+    }
+}
+
+impl Platform for System {
+    fn send(&self, request: Outgoing) -> Boxed<'_, Result<Incoming, SendError>> {
+        Box::pin(self.attempt(request))
+    }
+
+    fn sleep(&self, duration: Duration) -> Boxed<'_, ()> {
+        match duration {
+            Duration::ZERO => Box::pin(tokio::task::yield_now()),
+            _ => Box::pin(tokio::time::sleep(duration)),
+        }
+    }
+
+    fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
+        let masked = tokio::task::spawn_blocking(|| masking.finish());
+        Box::pin(async { masked.await.map_err(|error| Error::Crypto(error.to_string())) })
+    }
+}
+
+impl From<reqwest::Error> for SendError {
+    fn from(error: reqwest::Error) -> Self {
+        if error.is_builder() {
+            return Self::Token;
+        }
+        let error: &dyn std::error::Error = &error;
+        let innermost = std::iter::successors(Some(error), |error| error.source()).last();
+        Self::Network(innermost.unwrap_or(error).to_string())
+    }
+}
+
+/// The right to keep one request open, which only browsers ration.
+pub(crate) struct PollSlot;
+
+impl PollSlot {
+    pub async fn take(_server: &str) -> Option<Self> {
+        Some(Self)
+    }
+}

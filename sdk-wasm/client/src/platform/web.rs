@@ -1,0 +1,100 @@
+//! The platform of a JavaScript host: a worker in a browser, or Node.
+
+use std::time::Duration;
+
+use covey_shared::Digest;
+use covey_shared::secagg::client::{Masking, Uploaded};
+use covey_shared::secagg::{Agreements, Masked, SharedSecret};
+use js_sys::{Array, Promise, Reflect, Uint8Array};
+use wasm_bindgen::prelude::*;
+use wasm_bindgen_futures::JsFuture;
+
+use super::interface::{Boxed, HEADERS, Incoming, Outgoing, Platform, SendError};
+pub(crate) use super::poll_slot::PollSlot;
+use super::web_crypto;
+use crate::error::Error;
+
+#[wasm_bindgen(raw_module = "../http.js")]
+extern "C" {
+    type Exchange;
+    #[wasm_bindgen(catch)]
+    fn send(
+        url: &str,
+        body: Option<Uint8Array>,
+        token: Option<String>,
+        headers: Array,
+        timeout: f64,
+        silence: Option<f64>,
+    ) -> Result<Exchange, JsValue>;
+    #[wasm_bindgen(method, getter)]
+    fn answer(this: &Exchange) -> Promise;
+    #[wasm_bindgen(method)]
+    fn abort(this: &Exchange);
+}
+
+/// Closes its connection when dropped, by which the aggregator sees that a poll was given up.
+struct Open(Exchange);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub struct System;
+
+impl System {
+    pub(crate) fn new(_server: &str) -> Result<Self, Error> {
+        Ok(Self)
+    }
+
+    async fn attempt(request: Outgoing) -> Result<Incoming, SendError> {
+        let Outgoing { url, body, token, timeout, silence } = request;
+        let millis = |time: Duration| time.as_millis() as f64;
+        let (body, names) = (body.as_deref().map(Uint8Array::from), HEADERS.map(JsValue::from));
+        let names = names.iter().collect();
+        let open = send(url.as_str(), body, token, names, millis(timeout), silence.map(millis));
+        let open = Open(open.map_err(|_| SendError::Token)?);
+        // fetch hides the cause from scripts.
+        let hidden = "it is down, the network is, or its --allow-origin does not name this page";
+        let answer = JsFuture::from(open.0.answer()).await;
+        let answer: Array = answer.map_err(|_| SendError::Network(hidden.into()))?.unchecked_into();
+        let headers: Array = answer.get(1).unchecked_into();
+        Ok(Incoming {
+            status: answer.get(0).as_f64().unwrap_or_default() as u16,
+            headers: std::array::from_fn(|at| headers.get(at as u32).as_string()),
+            body: answer.get(2).unchecked_into::<Uint8Array>().to_vec().into(),
+        })
+    }
+}
+
+impl Platform for System {
+    fn send(&self, request: Outgoing) -> Boxed<'_, Result<Incoming, SendError>> {
+        Box::pin(Self::attempt(request))
+    }
+
+    fn is_offline(&self) -> bool {
+        Reflect::get(&js_sys::global(), &"navigator".into())
+            .and_then(|navigator| Reflect::get(&navigator, &"onLine".into()))
+            .is_ok_and(|online| online == false)
+    }
+
+    /// Goes through the event loop, so that messages and replies are delivered.
+    fn sleep(&self, duration: Duration) -> Boxed<'_, ()> {
+        // setTimeout fires at once when given more than it can hold.
+        let millis = duration.as_millis().min(i32::MAX as u128) as u32;
+        Box::pin(gloo_timers::future::TimeoutFuture::new(millis))
+    }
+
+    fn hash<'a>(&'a self, bytes: &'a [u8]) -> Boxed<'a, Digest> {
+        Box::pin(web_crypto::hash(bytes))
+    }
+
+    fn agree(&self, agreements: Agreements) -> Boxed<'_, Vec<SharedSecret>> {
+        Box::pin(web_crypto::agree(agreements))
+    }
+
+    fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
+        Box::pin(web_crypto::apply_masks(masking))
+    }
+}

@@ -1,0 +1,133 @@
+//! The three kinds of session, for JavaScript.
+
+use std::time::Duration;
+
+use covey_client::platform::Eligibility;
+use covey_client::{Job, Progress, SessionOptions, Trainer};
+use covey_model::data::Counts;
+use covey_shared::statistics::{Answers, StatisticsPlan};
+use js_sys::{Array, Float64Array, Function, Uint8Array};
+use wasm_bindgen::prelude::*;
+
+use super::client::WasmClient;
+use super::stop::Stop;
+use super::{convert, examples};
+use crate::error::Error;
+use crate::trainer::Wanted;
+
+#[wasm_bindgen]
+extern "C" {
+    /// From `statisticsEncoder` in `js/statistics-encoder.ts`.
+    #[wasm_bindgen(typescript_type = "object")]
+    pub type StatisticsEncoder;
+    #[wasm_bindgen(method, catch)]
+    async fn answer(
+        this: &StatisticsEncoder,
+        query: &str,
+        strings: u32,
+        bytes: u32,
+        noised: bool,
+    ) -> Result<JsValue, JsValue>;
+}
+
+/// What a session needs besides its data.
+#[wasm_bindgen]
+pub struct WasmSession {
+    task: String,
+    options: SessionOptions,
+    stop: Stop,
+    on_progress: Function,
+}
+
+#[wasm_bindgen]
+impl WasmSession {
+    #[wasm_bindgen(constructor)]
+    pub fn new(
+        task: String,
+        settings: JsValue,
+        eligibility: Eligibility,
+        stop: Stop,
+        on_progress: Function,
+    ) -> Self {
+        let number = |name| convert::field(&settings, name).as_f64();
+        let options = SessionOptions {
+            rounds: number("rounds").map(|rounds| rounds as u32),
+            outlasts_pause: number("rounds").is_none(),
+            max_wait: number("maxWait").map(|millis| Duration::from_micros((millis * 1e3) as u64)),
+            schema: convert::field(&settings, "schema").as_string(),
+            is_device: convert::field(&settings, "exclusive").is_truthy(),
+            eligibility: Some(eligibility),
+            ..SessionOptions::default()
+        };
+        Self { task, options, stop, on_progress }
+    }
+}
+
+#[wasm_bindgen]
+impl WasmClient {
+    pub async fn train(
+        &self,
+        session: WasmSession,
+        data: Function,
+        preview: Option<usize>,
+    ) -> Result<JsValue, Error> {
+        let job = Job::train(self.trainer(&session, data), preview);
+        self.run(session, job).await
+    }
+
+    pub async fn evaluate(
+        &self,
+        session: WasmSession,
+        data: Function,
+        version: Option<u32>,
+    ) -> Result<JsValue, Error> {
+        let job = Job::evaluate(self.trainer(&session, data), version);
+        self.run(session, job).await
+    }
+
+    pub async fn report(
+        &self,
+        session: WasmSession,
+        encoder: StatisticsEncoder,
+    ) -> Result<JsValue, Error> {
+        let encoder = &encoder;
+        let answer = |StatisticsPlan { query, strings, privacy, .. }| async move {
+            let parts = encoder.answer(&query, strings.capacity, strings.bytes, privacy.is_some());
+            let parts: Array = parts.await?.unchecked_into();
+            let floats = |at| parts.get(at).unchecked_into::<Float64Array>().to_vec();
+            let keys = parts.get(1).dyn_ref().map(Uint8Array::to_vec).unwrap_or_default();
+            Ok(Answers { numbers: floats(0), keys, counts: floats(2) })
+        };
+        self.run(session, Job::report(answer)).await
+    }
+}
+
+impl WasmClient {
+    fn trainer<'a>(&'a self, session: &WasmSession, feed: Function) -> impl Trainer + use<'a> {
+        let on_progress = session.on_progress.clone();
+        let source = |Wanted { graph, data, options }| async move {
+            let (data, Counts { skipped, filled, unlisted }) =
+                examples::read(&feed, &graph, &data, Some(&options)).await?;
+            let tell = convert::progress_callback(&on_progress);
+            if skipped > 0 {
+                tell(Progress::Skipped { rows: skipped });
+            }
+            if filled + unlisted > 0 {
+                tell(Progress::Replaced { filled, unlisted });
+            }
+            Ok(data)
+        };
+        self.engine.trainer(&session.task, source, None)
+    }
+
+    async fn run(&self, session: WasmSession, job: Job<'_>) -> Result<JsValue, Error> {
+        let WasmSession { task, options, stop, on_progress } = session;
+        let on_progress = convert::progress_callback(&on_progress);
+        let result = self.client.run(&task, job, &options, stop.0, on_progress).await?;
+        Ok(convert::object(&[
+            ("rounds", result.rounds.into()),
+            ("reason", result.reason.into()),
+            ("version", result.version.into()),
+        ]))
+    }
+}
