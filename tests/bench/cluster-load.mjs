@@ -88,6 +88,8 @@ async function visit(cluster, { cohort, cohorts, tokens, leaveEvery }, rounds) {
   const { stdout, stderr } = await crowd;
   const { setbacks } = JSON.parse(stdout);
   if (setbacks > 0) console.log(`Clients tried again ${setbacks} times, first at ${stderr.split("\n")[0]}`);
+  // A round's last stamps come up to a second after it, and belong to its cost however short it was.
+  await sleep(1000);
 }
 
 /** What nodes without clients do in `seconds`. */

@@ -187,7 +187,8 @@ impl Store {
                 windows::open(transaction, name, spec).await?;
             }
         }
-        Ok(transaction.commit().await?)
+        // Large cohorts seal far apart, and each would have a stamp of its own.
+        Ok(transaction.commit_unstamped().await?)
     }
 
     /// The spec of a cohort that `node` may run.

@@ -196,6 +196,12 @@ impl Transaction {
         result
     }
 
+    /// Does not wake [`Pool::committed`], so no stamp follows. It is for a change that names no
+    /// object and gives up none: a copy of the database without it deletes just what this one would.
+    pub async fn commit_unstamped(mut self) -> Result<()> {
+        self.connection.commit().await
+    }
+
     pub async fn rollback(mut self) -> Result<()> {
         within(self.limit, self.backend().rollback()).await?;
         self.in_transaction = false;

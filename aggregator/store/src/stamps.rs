@@ -180,15 +180,17 @@ impl Store {
         insert.bind(&name).bind(number).execute(&self.database).await?;
         self.put(&name, Bytes::new()).await?;
         self.check_owner().await?;
+        let oldest = stamps.iter().map(|stamp| stamp.number).min().unwrap_or(number);
+        let mut transaction = self.database.begin().await?;
         let update = sqlx::query("UPDATE stamps SET written = 1 WHERE name = $1");
-        update.bind(&name).execute(&self.database).await?;
+        update.bind(&name).execute(&mut *transaction).await?;
+        let delete = sqlx::query("DELETE FROM stamps WHERE number < $1");
+        delete.bind(oldest - SPARE_ROWS).execute(&mut *transaction).await?;
+        transaction.commit_unstamped().await?;
         // A database that had no stamp yet has no copy that is being served.
         let wait = if last > 0 { NOTICE_TIME } else { Duration::ZERO };
         self.pairing.noticed.get_or_init(|| Instant::now() + wait);
 
-        let oldest = stamps.iter().map(|stamp| stamp.number).min().unwrap_or(number);
-        let delete = sqlx::query("DELETE FROM stamps WHERE number < $1");
-        delete.bind(oldest - SPARE_ROWS).execute(&self.database).await?;
         let old = stamps.into_iter().filter(|stamp| stamp.number < last).take(MOST_DELETED);
         self.delete_objects(old.map(|stamp| stamp.name).collect()).await;
         Ok(())

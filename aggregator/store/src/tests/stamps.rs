@@ -2,13 +2,14 @@
 
 use std::time::SystemTime;
 
-use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt};
 
 use super::*;
 use crate::objects::ORPHAN_AGE;
 
 on_both!(
+    the_slowest_round_has_a_stamp_for_each_sum_and_for_its_version,
     nodes_that_stamp_together_know_each_others_stamps,
     a_stamp_that_is_older_than_every_row_is_no_strangers,
     reclaiming_under_a_clock_that_is_ahead_spares_a_new_object,
@@ -18,6 +19,32 @@ async fn stamp(store: &Store, times: usize) {
     for _ in 0..times {
         store.stamp().await.unwrap();
     }
+}
+
+/// As a node that has time to stamp between any two changes. Gives how many stamps it wrote.
+async fn catch_up(store: &Store) -> usize {
+    let due = usize::from(store.changed().now_or_never().is_some());
+    stamp(store, due).await;
+    due
+}
+
+async fn the_slowest_round_has_a_stamp_for_each_sum_and_for_its_version(site: &Site) {
+    let host = Host::start(site, &named("t")).await;
+    let (mut cohorts, mut stamps) = (Vec::new(), vec![catch_up(&host.store).await]);
+    for _ in 0..2 {
+        cohorts.push(host.seal().await.unwrap());
+        stamps.push(catch_up(&host.store).await);
+    }
+    for &cohort in &cohorts {
+        host.end(cohort).await.unwrap();
+        stamps.push(catch_up(&host.store).await);
+    }
+    host.commit(&cohorts).await.unwrap();
+    stamps.push(catch_up(&host.store).await);
+    // The new task, two seals, two sums and the version.
+    assert_eq!(stamps, [1, 0, 0, 1, 1, 1]);
+    let rows = sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM stamps WHERE written = 1");
+    assert_eq!(rows.fetch_one(&host.store.database).await.unwrap(), 4);
 }
 
 async fn nodes_that_stamp_together_know_each_others_stamps(site: &Site) {
