@@ -201,3 +201,13 @@ test("covey check says what a page elsewhere will need, in its smallest cohort",
   const [trusting] = await needs(`${LARGE}\n[secure]\nmax_collusion = 0\n[privacy]\nepsilon = 10`);
   assert.equal(trusting.task, "[secure]\nmax_collusion = 0.05");
 });
+
+test("the lines that covey check gives a task of statistics make it valid and accepted", async (t) => {
+  const file = files(t);
+  const bit = field("bit", { range: [0, 1], operators: ["sum"] });
+  const needs = async (settings) =>
+    JSON.parse(await run(["check", file("task.toml", `name = "t"\n${settings}${bit}`), "--json"])).elsewhere;
+  const [{ call, task }] = await needs("[round]\nclients = 3");
+  assert.equal(call, "report");
+  assert.deepEqual(await needs(task), []);
+});

@@ -323,3 +323,13 @@ test("a client that demands noise does not show the server that its records brea
   assert.equal(clients, 3);
   near(fields.n.sum, 5, 6 * noise * 10, "sum");
 });
+
+test("the results say when `min_clients` hides every string", async (t) => {
+  const rare = { type: "string", operators: ["frequent"], min_clients: 2 };
+  const server = await serveStatistics(t, field("own", rare) + field("common", rare) + THREE);
+  const records = ["a", "b", "c"].map((own) => [{ own, common: "x" }]);
+  await reportAll(server.url, records, STRINGS);
+  const text = await server.admin("task", "results", "t");
+  assert.match(text, /^Frequent in own: none, because no string has the field's `min_clients`$/m);
+  assert.match(text, /^Frequent in common: "x" 3$/m);
+});

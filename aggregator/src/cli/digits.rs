@@ -41,3 +41,9 @@ pub fn answer(value: f64, error: Option<f64>, most: i32) -> String {
         _ => format!("{} ± {}", rounded(value, magnitude(error)), rounded(error, magnitude(error))),
     }
 }
+
+/// "1 cohort", or "2 cohorts".
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    let count = count.into();
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

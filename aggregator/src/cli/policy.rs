@@ -28,11 +28,12 @@ impl Elsewhere {
     pub fn new(task: &Task, calibration: Option<Calibration>) -> Self {
         let offer = Offer {
             privacy: calibration.map(Calibration::guarantee),
+            is_report: task.statistics.is_some(),
             has_tables: !task.tables.is_empty(),
             has_strings: task.statistics.as_ref().is_some_and(|own| own.strings().capacity > 0),
             ..Offer::default()
         };
-        let main = (if task.statistics.is_some() { "report" } else { "train" }, offer);
+        let main = (if offer.is_report { "report" } else { "train" }, offer);
         let scores = ("evaluate", Offer { is_evaluation: true, ..Offer::default() });
         let calls = [main].into_iter().chain(task.evaluate.as_ref().map(|_| scores));
         let needs = calls.filter_map(|(call, offer)| {

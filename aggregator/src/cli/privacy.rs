@@ -4,6 +4,8 @@ use covey_shared::privacy::{DpGuarantee, Mechanism, Spent};
 use covey_shared::task::{Calibration, Task};
 use serde::Serialize;
 
+use super::digits::counted;
+
 /// Whose participations are counted together.
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -60,10 +62,11 @@ impl Outlook {
             Mechanism::Central => "the server, which sees the exact sum",
         };
         format!(
-            "Privacy     epsilon {} at delta {delta:e}, over a client's {max_participations} participations\n\
+            "Privacy     epsilon {} at delta {delta:e}, over a client's {}\n\
              Unit        {unit}\n\
              Noise       multiplier {noise_multiplier:.4}, added by {source}; {effect}",
-            rounded_up(self.epsilon)
+            rounded_up(self.epsilon),
+            counted(*max_participations, "participation")
         )
     }
 }
@@ -72,13 +75,15 @@ pub fn spent_text(spent: Spent) -> String {
     let Spent { delta, participations, unnoised_cohorts, .. } = spent;
     let Some(epsilon) = spent.epsilon.map(rounded_up) else {
         return format!(
-            "Privacy: no bound holds, because {unnoised_cohorts} cohorts had no noise."
+            "Privacy: no bound holds, because {} had no noise.",
+            counted(unnoised_cohorts, "cohort")
         );
     };
     let most =
         spent.max_epsilon.map(|most| format!(" of {}", rounded_up(most))).unwrap_or_default();
     format!(
-        "Privacy spent: epsilon {epsilon}{most} at delta {delta:e}, in at most {participations} participations of a client."
+        "Privacy spent: epsilon {epsilon}{most} at delta {delta:e}, in at most {} of a client.",
+        counted(participations, "participation")
     )
 }
 

@@ -14,7 +14,7 @@ use indicatif::DecimalBytes;
 use reqwest::Method;
 use serde::Serialize;
 
-use super::digits::{ALL_DIGITS, DIGITS, answer};
+use super::digits::{ALL_DIGITS, DIGITS, answer, counted};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Remote, cell, printable, table, word};
@@ -146,7 +146,7 @@ pub async fn results(
 
 pub fn results_text(results: &Results) -> String {
     let Results { window, clients, cohorts, .. } = results;
-    let plural = if *cohorts == 1 { "" } else { "s" };
+    let cohorts = counted(*cohorts, "cohort");
     let span = results.start.as_ref().zip(results.end.as_ref());
     let title = span.map(|(start, end)| format!("Window {window}, {start} to {end}"));
     let noise =
@@ -169,7 +169,7 @@ pub fn results_text(results: &Results) -> String {
     ];
     let mut lines = vec![
         format!(
-            "{}: {clients} clients in {cohorts} cohort{plural}.{}",
+            "{}: {clients} clients in {cohorts}.{}",
             printable(title.as_deref().unwrap_or("Results")),
             cell(noise)
         ),
@@ -183,14 +183,16 @@ pub fn results_text(results: &Results) -> String {
             let counts = Vec::from_iter(counts.iter().map(i64::to_string)).join(" ");
             lines.push(format!("Histogram of {}: {counts}", label(each)));
         }
-        if let Some(strings) = summary.frequent.as_ref().filter(|all| !all.is_empty()) {
-            let strings = strings.iter().map(|each| format!("{:?} {}", each.text, each.count));
-            lines.push(format!(
-                "Frequent in {}: {}",
-                label(each),
-                Vec::from_iter(strings).join(", ")
-            ));
-        }
+        let Some(strings) = &summary.frequent else { continue };
+        // With a warning, the strings may instead have been too many to read or to keep.
+        let are_rare = summary.count > Some(0) && results.warning.is_none();
+        let listed = strings.iter().map(|each| format!("{:?} {}", each.text, each.count));
+        let text = match strings[..] {
+            [] if are_rare => "none, because no string has the field's `min_clients`".into(),
+            [] => continue,
+            _ => Vec::from_iter(listed).join(", "),
+        };
+        lines.push(format!("Frequent in {}: {text}", label(each)));
     }
     if lines[1].contains(" ± ") {
         lines.push(match results.noise {

@@ -75,6 +75,7 @@ pub struct Offer {
     pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
     pub is_evaluation: bool,
+    pub is_report: bool,
     pub has_tables: bool,
     pub has_strings: bool,
 }

@@ -82,6 +82,9 @@ impl Shortfall {
             let own = "# An evaluation has no noise. In its place, score on examples of your own:";
             return self.task.push(format!("{own}\n[test]\ndata = \"test.csv\""));
         }
+        if offer.is_report && offer.privacy.is_none() {
+            self.task.push("[statistics]\nmax_records = 1 # the most that a client has".into());
+        }
         let most = policy.privacy.map_or(MAX_EPSILON, |dp_policy| dp_policy.max_epsilon);
         let epsilon = Hundredths(((most * 100.0) as u64).max(1));
         self.task.push(format!("[privacy]\nepsilon = {epsilon}"));

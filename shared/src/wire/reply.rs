@@ -47,7 +47,7 @@ impl Plan {
             is_evaluation,
             // A tally holds no keys.
             has_tables: self.model.tables.is_some() && !is_evaluation,
-            has_strings: false,
+            ..Offer::default()
         }
     }
 }
