@@ -32,7 +32,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub async fn start(cluster: Arc<Cluster>, grace: Duration) -> Self {
+    pub(crate) async fn start(cluster: Arc<Cluster>, grace: Duration) -> Self {
         // From here on, a server that runs on another copy of the database can tell.
         let store = cluster.store.clone();
         let is_stamped = stamp(&store).await;

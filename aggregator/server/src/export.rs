@@ -18,7 +18,7 @@ pub enum Format {
 
 impl Format {
     /// From a file name's ending.
-    pub fn from_ending(ending: &str) -> Option<Self> {
+    pub(crate) fn from_ending(ending: &str) -> Option<Self> {
         match ending {
             "onnx" => Some(Self::Onnx),
             "safetensors" => Some(Self::Safetensors),
@@ -40,7 +40,7 @@ impl Format {
     }
 
     /// An ONNX file also carries `data`, `training` and `version`.
-    pub fn write(
+    pub(crate) fn write(
         self,
         graph_blob: &[u8],
         blob: &[u8],

@@ -24,8 +24,7 @@ pub mod task_file;
 
 pub use self::cluster::Membership;
 pub use self::collector::Collector;
-pub use self::http::{Access, Clients, Limits, admin_description, monitor, parse_network};
-pub use self::lock::lock;
+pub use self::http::{Access, Clients, Limits, admin_description, parse_network};
 pub use self::metrics::memory;
 pub use self::server::{Server, reserve_connections};
 pub use self::settings::Weakening;

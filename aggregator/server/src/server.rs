@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use covey_rounds::Unmasked;
 use covey_shared::task::{Mode, Task};
 use covey_store::Store;
 use tokio::net::TcpListener;
@@ -13,7 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::access::tls::Certificate;
 use crate::cluster::Membership;
-use crate::http::{Acceptor, Access, Capacity, Limits, router};
+use crate::collector::Collector;
+use crate::http::{Acceptor, Access, Capacity, Limits, monitor, router};
 use crate::node::Node;
 
 /// Raises the limit on open files, which is often 256 or 1,024, and checks that it is enough for
@@ -29,7 +31,7 @@ pub fn reserve_connections(connections: u64) -> Result<()> {
 }
 
 pub struct Server {
-    pub node: Arc<Node>,
+    node: Arc<Node>,
     limits: Limits,
 }
 
@@ -46,6 +48,20 @@ impl Server {
 
     pub fn limit(self, limits: Limits) -> Self {
         Self { limits, ..self }
+    }
+
+    /// Has `watcher` see each sum that this node unmasks, with the time that it took.
+    pub fn watch(&self, watcher: impl Fn(Unmasked<'_>, Duration) + Send + Sync + 'static) {
+        self.node.runner.unmasker.watcher.get_or_init(|| Box::new(watcher));
+    }
+
+    /// Serves only the metrics and the probes, in the background.
+    pub fn monitor(&self, listener: TcpListener) {
+        tokio::spawn(axum::serve(listener, monitor(self.node.clone())).into_future());
+    }
+
+    pub async fn start_collector(&self, grace: Duration) -> Collector {
+        Collector::start(self.node.cluster.clone(), grace).await
     }
 
     /// Serves a command's own clients, and returns only on a failure.

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use covey_client::lock;
-use covey_rounds::Kernels;
-use covey_rounds::Unmasked;
+use covey_rounds::{Kernels, Unmasked};
 use covey_server::{Limits, Server, memory};
 use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
@@ -76,7 +75,7 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
         costs.keystream_bytes += keystream_bytes as u64;
         costs.unmask_seconds += time.as_secs_f64();
     };
-    server.node.runner.unmasker.watcher.get_or_init(|| Box::new(watcher));
+    server.watch(watcher);
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     Output::JSON.print(&format!("http://{}", listener.local_addr()?), String::new)?;

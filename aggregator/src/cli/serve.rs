@@ -7,17 +7,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use axum::http::HeaderValue;
 use covey_rounds::Kernels;
 use covey_server::access::tls::TlsArgs;
 use covey_server::access::{ClientTokens, TokenArgs};
 use covey_server::admin::ServedFile;
-use covey_server::{
-    Access, Clients, Collector, Limits, Membership, Server, Weakening, monitor, parse_network,
-};
+use covey_server::{Access, Clients, Limits, Membership, Server, Weakening, parse_network};
 use covey_shared::Digest;
 use covey_store::{Location, Proposal, Store};
 use ipnet::IpNet;
+use reqwest::header::HeaderValue;
 use reqwest::{Certificate, Url};
 use tokio::net::{TcpListener, lookup_host};
 use tokio_util::sync::CancellationToken;
@@ -150,9 +148,9 @@ pub async fn run(args: Args, authorities: Option<Vec<Certificate>>, output: Outp
     let server = Server::join(&store, membership).await?.limit(args.limits);
     if let Some(listener) = monitor_listener {
         tracing::info!(url = format!("http://{}", listener.local_addr()?), "serving metrics");
-        tokio::spawn(axum::serve(listener, monitor(server.node.clone())).into_future());
+        server.monitor(listener);
     }
-    let collector = Collector::start(server.node.cluster.clone(), args.blob_grace).await;
+    let collector = server.start_collector(args.blob_grace).await;
     tracing::info!(kernels = Kernels::best().name, "ready");
     let url = format!("{}://{address}", if certificate.is_some() { "https" } else { "http" });
     output.print(&serde_json::json!({ "listening": url }), || format!("listening on {url}"))?;

@@ -12,7 +12,7 @@ use covey_sdk::SharedModel;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use covey_shared::task::Task;
-use covey_store::Store;
+use covey_store::{Page, Store};
 use futures_util::future::try_join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -109,7 +109,10 @@ impl Simulation {
             )?;
             discarded += turn.discard.len();
             self.play(round, turn, sessions).await?;
-            if let Some(record) = self.store.history(&self.task.name, 1, round).await?.pop() {
+            let latest = Page { run: Some(1), after: None, limit: 1 };
+            let latest = self.store.rounds(&self.task.name, latest).await?.pop();
+            if let Some(record) = latest.map(|last| last.record).filter(|last| last.round >= round)
+            {
                 return Ok((record, discarded));
             }
         }

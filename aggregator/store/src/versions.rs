@@ -187,18 +187,4 @@ impl Store {
         let select = sqlx::query(select).bind(task).bind(i64::from(version));
         select.fetch_optional(&self.database).await?.as_ref().map(Head::from_row).transpose()
     }
-
-    /// A run's records from round `first` on.
-    pub async fn history(
-        &self,
-        task: &str,
-        run: u32,
-        first: u32,
-    ) -> Result<Vec<RoundRecord>, StoreError> {
-        let select = "SELECT record FROM versions WHERE task = $1 AND run = $2 AND round >= $3 \
-                      AND record IS NOT NULL ORDER BY version";
-        let select = sqlx::query_scalar(select).bind(task).bind(i64::from(run));
-        let rows: Vec<String> = select.bind(i64::from(first)).fetch_all(&self.database).await?;
-        rows.iter().map(|record| from_json(record)).collect()
-    }
 }

@@ -80,13 +80,13 @@ pub struct Changed {
 /// One line of a task's records.
 #[derive(Serialize, ToSchema)]
 #[serde(tag = "outcome", rename_all = "lowercase")]
-pub enum RecordLine {
+pub(crate) enum RecordLine {
     Committed(Round),
     Failed(FailedRound),
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct FailedRound {
+pub(crate) struct FailedRound {
     pub run: u32,
     #[serde(flatten)]
     pub failure: Failure,
@@ -99,7 +99,7 @@ pub struct VersionList {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct NodeStatus {
+pub(crate) struct NodeStatus {
     pub id: String,
     /// Where the other nodes reach it.
     pub url: String,
@@ -115,7 +115,7 @@ pub struct NodeStatus {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct NodeList {
+pub(crate) struct NodeList {
     pub nodes: Vec<NodeStatus>,
 }
 

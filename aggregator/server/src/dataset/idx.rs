@@ -48,7 +48,7 @@ pub fn read_set(folder: &Path, set: Set) -> Result<Examples> {
 }
 
 /// The files of the images and of the labels.
-pub fn find_set(folder: &Path, set: Set) -> Result<[PathBuf; 2]> {
+pub(crate) fn find_set(folder: &Path, set: Set) -> Result<[PathBuf; 2]> {
     let entries = std::fs::read_dir(folder).with_context(|| folder.display().to_string())?;
     let mut files: Vec<PathBuf> = entries.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
     files.retain(|path| path.is_file());
@@ -112,7 +112,7 @@ fn find<'a>(files: &'a [PathBuf], sets: &[&str], kind: &str) -> Result<&'a Path>
 }
 
 /// A file is gzipped if its name says so.
-pub fn unpacked<'a>(name: &Path, file: impl Read + 'a) -> Box<dyn Read + 'a> {
+pub(crate) fn unpacked<'a>(name: &Path, file: impl Read + 'a) -> Box<dyn Read + 'a> {
     let gzipped = name.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz"));
     if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }
 }

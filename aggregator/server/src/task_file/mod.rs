@@ -22,7 +22,7 @@ pub use self::model_files::{
 use self::test_set::TestSet;
 use crate::dataset::Terms;
 
-pub const MAX_TASK_BYTES: u64 = 4 << 20;
+pub(crate) const MAX_TASK_BYTES: u64 = 4 << 20;
 
 pub struct TaskFile {
     pub task: Task,
@@ -113,7 +113,7 @@ impl TaskFile {
         self.propose(Provenance::Served(self.fingerprint(&self.task)))
     }
 
-    pub fn propose(&self, provenance: Provenance) -> Proposal {
+    pub(crate) fn propose(&self, provenance: Provenance) -> Proposal {
         let Self { task, graph, test, .. } = self;
         let shape = shape_of(graph);
         let weights = Blob::new(weights::to_bytes(graph.initial_weights()));
@@ -128,7 +128,7 @@ impl TaskFile {
     }
 
     /// `written` is the task as its file has it.
-    pub fn fingerprint(&self, written: &Task) -> Fingerprint {
+    pub(crate) fn fingerprint(&self, written: &Task) -> Fingerprint {
         Fingerprint {
             task: Box::new(written.as_written()),
             model: self.source,
@@ -182,17 +182,17 @@ pub fn shape_of(graph: &Graph) -> Shape {
 }
 
 /// The runs of a task with `[statistics]` have an empty model.
-pub fn propose_statistics(task: &Task, provenance: Provenance) -> Proposal {
+pub(crate) fn propose_statistics(task: &Task, provenance: Provenance) -> Proposal {
     let (nothing, warnings) = (Blob::new(""), warnings::of_statistics(task));
     let bare = Proposal::bare(task, Shape::NONE, nothing.clone(), Scale::FIRST);
     Proposal { graph: nothing, provenance, warnings, ..bare }
 }
 
-pub fn check_statistics(task: &Task) -> Result<()> {
+pub(crate) fn check_statistics(task: &Task) -> Result<()> {
     Ok(Calibration::of(task, &Shape::NONE).map(drop)?)
 }
 
-pub fn parse_task(bytes: &[u8]) -> Result<Task> {
+pub(crate) fn parse_task(bytes: &[u8]) -> Result<Task> {
     Ok(Task::from_toml(str::from_utf8(bytes).context("a task file must be UTF-8 text")?)?)
 }
 

@@ -14,9 +14,9 @@ use safetensors::{Dtype, SafeTensors};
 use crate::dataset::{Source, Terms, idx};
 
 /// The names of its files, in the blob and in a request: a CSV file, or two IDX files.
-pub const CSV: &str = "test";
-pub const IMAGES: &str = "test_images";
-pub const LABELS: &str = "test_labels";
+pub(crate) const CSV: &str = "test";
+pub(crate) const IMAGES: &str = "test_images";
+pub(crate) const LABELS: &str = "test_labels";
 
 /// Unpacked files, as the byte arrays of a safetensors file.
 #[derive(Clone)]
@@ -48,7 +48,7 @@ impl TestSet {
         Ok(files.into_iter().map(|(name, view)| (name, view.data())).collect())
     }
 
-    pub fn examples(&self, terms: &Terms) -> Result<Dataset> {
+    pub(crate) fn examples(&self, terms: &Terms) -> Result<Dataset> {
         let files = self.files()?;
         let file = |wanted| files.iter().find(|(name, _)| name == wanted).map(|&(_, bytes)| bytes);
         let source = match [CSV, IMAGES, LABELS].map(file) {
@@ -69,7 +69,7 @@ impl TestSet {
 }
 
 /// One file of a test set, which is gzipped if its name says so.
-pub fn unpack(name: &Path, file: impl Read) -> Result<Vec<u8>> {
+pub(crate) fn unpack(name: &Path, file: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     idx::unpacked(name, file).take(MAX_CSV_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     let limit = MAX_CSV_BYTES >> 20;

@@ -87,7 +87,7 @@ pub fn of_statistics(task: &Task) -> Vec<String> {
 }
 
 /// For new settings within a run.
-pub fn of_change(old: &Task, new: &Task) -> Option<String> {
+pub(crate) fn of_change(old: &Task, new: &Task) -> Option<String> {
     let (before, after) = old.schedule.rounds.zip(new.schedule.rounds)?;
     (old.schedule.decay == new.schedule.decay && before != after && old.rounds != new.rounds).then(|| {
         format!(
