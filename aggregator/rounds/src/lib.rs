@@ -19,8 +19,6 @@ pub mod optimizer;
 pub mod record;
 pub mod row_optimizer;
 mod sealed;
-#[cfg(test)]
-mod simulation;
 mod spec;
 pub mod statistics;
 #[cfg(test)]

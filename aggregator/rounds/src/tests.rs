@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use covey_shared::encoding::Scale;
+use covey_shared::evaluation::DedupTag;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{Advert, Step};
 use covey_shared::task::Task;
@@ -16,8 +17,8 @@ use rand::rngs::{StdRng, SysRng};
 
 use crate::record::CohortStats;
 use crate::{
-    Call, CohortSpec, Event, Facts, Host, Now, Query, Response, RoundBase, RoundCounts, RoundEvent,
-    Start, SubjectRecord, TokenSubject, unknown_cohort,
+    Call, CohortSpec, Event, Facts, Host, Now, Participation, Query, Response, RoundBase,
+    RoundCounts, RoundEvent, Start, SubjectRecord, TokenSubject, unknown_cohort,
 };
 
 const CHECK_IN: Request<'_> = Request::CheckIn { schema: None };
@@ -459,4 +460,37 @@ fn an_asynchronous_client_may_train_for_a_deadline_in_each_round_that_it_may_be_
         test.wait(4);
     }
     assert_eq!(test.check_in(9), Some(1));
+}
+
+/// A check-in to evaluate version 0, by the one device that these tests have.
+fn evaluate(test: &mut Test, client: u8, facts: &mut Facts) -> Response {
+    let dedup_tag = Some(DedupTag::new(b"device", "t", 0));
+    let request = Request::Evaluate { schema: None, version: Some(0), dedup_tag };
+    test.handle(client, (request, None), None, facts)
+}
+
+#[test]
+fn an_evaluator_whose_store_fails_keeps_no_place() {
+    let (mut test, mut facts) = (Test::new("[evaluate]"), Facts::default());
+    assert!(matches!(
+        evaluate(&mut test, 0, &mut facts),
+        Response::Read(Query::Participation { .. })
+    ));
+    let busy = Ok(Reply::ComeBack(Duration::from_millis(2500)));
+    assert_eq!(reply(evaluate(&mut test, 1, &mut Facts::default())), busy);
+
+    facts.failure = Some(Code::Unavailable.because("the store is away"));
+    assert_eq!(code(reply(evaluate(&mut test, 0, &mut facts))), Some(Code::Unavailable));
+    assert!(matches!(evaluate(&mut test, 1, &mut Facts::default()), Response::Read(_)));
+}
+
+#[test]
+fn the_stores_word_holds_only_for_the_place_that_it_was_asked_for() {
+    let (mut test, mut early) = (Test::new("[evaluate]"), Facts::default());
+    evaluate(&mut test, 0, &mut early);
+    early.participation = Some(Participation::Free);
+    // The device could have counted under another ticket between these two.
+    test.send(0, Request::Leave { diverged: false }).unwrap();
+    evaluate(&mut test, 0, &mut Facts::default());
+    assert_eq!(reply(evaluate(&mut test, 0, &mut early)), Ok(Reply::ComeBack(Duration::ZERO)));
 }
