@@ -16,7 +16,10 @@ export default defineConfig(
   js.configs.recommended,
   { files: ["**/*.{js,mjs}"], languageOptions: { globals: globals.node } },
   // Tests hand functions to the browser.
-  { files: ["tests/**", "aggregator/{starter,server/dashboard}/**"], languageOptions: { globals: globals.browser } },
+  {
+    files: ["tests/**", "aggregator/{starter,server/dashboard}/**"],
+    languageOptions: { globals: globals.browser },
+  },
   {
     files: ["**/*.ts"],
     extends: [typescript.configs.recommendedTypeChecked],

@@ -53,7 +53,10 @@ test("check states epsilon and its unit, finds the noise, and warns when it drow
   assertClose([small.epsilon], [5.2215], "epsilon", 0.01);
   assert.equal(small.unit, "browser-profile");
   assert.match(small.warnings.join(), /noise will drown the signal: it is 11\.4 times/);
-  assert.match(await run(root, covey, ["check", file]), /epsilon 5\.22\d at delta 1e-6, over a client's 1 participation\n/);
+  assert.match(
+    await run(root, covey, ["check", file]),
+    /epsilon 5\.22\d at delta 1e-6, over a client's 1 participation\n/,
+  );
 
   assert.deepEqual((await check("epsilon = 4")).warnings, []);
 
