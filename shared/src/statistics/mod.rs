@@ -81,8 +81,8 @@ pub struct Answers {
 
 impl StatisticsPlan {
     pub fn offer(&self) -> Offer {
-        let has_strings = self.strings.capacity > 0;
-        Offer { privacy: self.privacy, sizes: self.sizes, has_strings, ..Offer::default() }
+        let (privacy, sizes, has_strings) = (self.privacy, self.sizes, self.strings.capacity > 0);
+        Offer { privacy, sizes, is_report: true, has_strings, ..Offer::default() }
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.
