@@ -180,27 +180,16 @@ fn list_text(versions: &[Version]) -> String {
         let metrics = each.notes.metrics.iter().map(|(name, number)| format!("{name}={number}"));
         let state = [(each.published, "published"), (!each.retained, "not retained")];
         [
-            each.version.to_string(),
-            each.run.to_string(),
-            each.round.to_string(),
-            each.origin.clone(),
-            each.time.clone(),
-            loss_cell(each.score.test_loss),
-            percent_cell(each.score.test_accuracy),
-            cell(state.into_iter().find_map(|(holds, state)| holds.then_some(state))),
-            metrics.chain(each.notes.note.clone()).collect::<Vec<_>>().join(" "),
+            ("version", each.version.to_string()),
+            ("run", each.run.to_string()),
+            ("round", each.round.to_string()),
+            ("origin", each.origin.clone()),
+            ("time", each.time.clone()),
+            ("test loss", loss_cell(each.score.test_loss)),
+            ("test accuracy", percent_cell(each.score.test_accuracy)),
+            ("state", cell(state.into_iter().find_map(|(holds, state)| holds.then_some(state)))),
+            ("notes", metrics.chain(each.notes.note.clone()).collect::<Vec<_>>().join(" ")),
         ]
     };
-    let header = [
-        "version",
-        "run",
-        "round",
-        "origin",
-        "time",
-        "test loss",
-        "test accuracy",
-        "state",
-        "notes",
-    ];
-    table(header, versions.iter().map(row))
+    table(versions.iter().map(row))
 }

@@ -76,9 +76,14 @@ pub fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
+/// One row of a table, with each cell's heading.
+pub type Cells<const N: usize> = [(&'static str, String); N];
+
 /// Columns as wide as their cells. Those that are empty in every row are left out.
-pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<[String; N]> = rows.map(|row| row.map(|cell| printable(&cell))).collect();
+pub fn table<const N: usize>(rows: impl Iterator<Item = Cells<N>>) -> String {
+    let mut header = [""; N];
+    let rows = rows.inspect(|row| header = row.each_ref().map(|&(heading, _)| heading));
+    let rows: Vec<[String; N]> = rows.map(|row| row.map(|(_, cell)| printable(&cell))).collect();
     let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: Vec<(usize, usize)> = (0..N)
         .filter_map(|at| Some((at, widest(at).filter(|&width| width > 0)?.max(header[at].len()))))

@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::digits::{ALL_DIGITS, DIGITS, answer, counted};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
-use super::remote::{Remote, cell, printable, table, word};
+use super::remote::{Cells, Remote, cell, printable, table, word};
 use crate::output::Output;
 
 /// More elements of an array, or bins of a histogram, are left to the JSON.
@@ -93,12 +93,17 @@ impl Check<'_> {
     fn to_text(&self, statistics: &Statistics) -> String {
         let row = |field: &Resolution| {
             let operators = Vec::from_iter(field.operators.iter().map(word)).join(", ");
-            [field.name.into(), operators, number(field.step), number(field.bin_width)]
+            [
+                ("field", field.name.into()),
+                ("operators", operators),
+                ("rounded to", number(field.step)),
+                ("bin width", number(field.bin_width)),
+            ]
         };
         let window = statistics.window.map(word);
         let mut lines = vec![
             format!("Task {} is valid. It has no model.\n", self.name),
-            table(["field", "operators", "rounded to", "bin width"], self.fields.iter().map(row)),
+            table(self.fields.iter().map(row)),
             format!(
                 "\nCounts      a client once{}",
                 cell(window.map(|time| format!(" in {time}")))
@@ -155,25 +160,13 @@ pub fn results_text(results: &Results) -> String {
     for (name, field) in &results.fields {
         flatten(name, "", field, &mut rows);
     }
-    let header = [
-        "field",
-        "key",
-        "count",
-        "sum",
-        "mean",
-        "variance",
-        "product",
-        "minimum",
-        "maximum",
-        "quantiles",
-    ];
     let mut lines = vec![
         format!(
             "{}: {clients} clients in {cohorts}.{}",
             printable(title.as_deref().unwrap_or("Results")),
             cell(noise)
         ),
-        table(header, rows.iter().map(row)),
+        table(rows.iter().map(row)),
     ];
     let label = |(name, key, _): &Row| {
         printable(&if key.is_empty() { name.clone() } else { format!("{name}, {key}") })
@@ -218,7 +211,7 @@ fn flatten<'a>(name: &str, key: &'a str, summary: &'a Summary, rows: &mut Vec<Ro
     summary.by.iter().flatten().for_each(|(key, part)| flatten(name, key, part, rows));
 }
 
-fn row((name, key, summary): &Row) -> [String; 10] {
+fn row((name, key, summary): &Row) -> Cells<10> {
     let text = |name: &str, value: Option<f64>, most| {
         value.map(|value| answer(value, summary.errors.get(name).copied(), most))
     };
@@ -233,16 +226,16 @@ fn row((name, key, summary): &Row) -> [String; 10] {
     };
     let quantiles = Vec::from_iter(summary.quantiles.iter().flatten().map(quantile));
     [
-        name.clone(),
-        (*key).into(),
-        cell(text("count", summary.count.map(|count| count as f64), ALL_DIGITS)),
-        cell(sum),
-        cell(text("mean", summary.mean, DIGITS)),
-        cell(text("variance", summary.variance, DIGITS)),
-        cell(text("product", summary.product, DIGITS).or(beyond)),
-        cell(text("minimum", summary.minimum, DIGITS)),
-        cell(text("maximum", summary.maximum, DIGITS)),
-        quantiles.join(", "),
+        ("field", name.clone()),
+        ("key", (*key).into()),
+        ("count", cell(text("count", summary.count.map(|count| count as f64), ALL_DIGITS))),
+        ("sum", cell(sum)),
+        ("mean", cell(text("mean", summary.mean, DIGITS))),
+        ("variance", cell(text("variance", summary.variance, DIGITS))),
+        ("product", cell(text("product", summary.product, DIGITS).or(beyond))),
+        ("minimum", cell(text("minimum", summary.minimum, DIGITS))),
+        ("maximum", cell(text("maximum", summary.maximum, DIGITS))),
+        ("quantiles", quantiles.join(", ")),
     ]
 }
 

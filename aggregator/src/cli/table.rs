@@ -96,19 +96,16 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             let TableList { tables, .. } = remote.call(request).await?;
             let row = |TableSummary { name, dim, rows, shards, bytes }: &TableSummary| {
                 [
-                    name.clone(),
-                    dim.to_string(),
-                    rows.to_string(),
-                    shards.to_string(),
-                    DecimalBytes(*bytes).to_string(),
+                    ("table", name.clone()),
+                    ("dim", dim.to_string()),
+                    ("rows", rows.to_string()),
+                    ("shards", shards.to_string()),
+                    ("size", DecimalBytes(*bytes).to_string()),
                 ]
             };
             output.print_each(&tables, || match tables.is_empty() {
                 true => "It has no tables.".into(),
-                false => remote::table(
-                    ["table", "dim", "rows", "shards", "size"],
-                    tables.iter().map(row),
-                ),
+                false => remote::table(tables.iter().map(row)),
             })
         }
         Command::Import { name, table, file, format, words, encoding, replace } => {

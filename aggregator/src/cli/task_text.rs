@@ -6,7 +6,8 @@ use covey_shared::encoding::Precision;
 use covey_shared::evaluation::Metrics;
 use covey_store::{Round, Served, Summary};
 
-use super::remote::{cell, loss_cell, percent_cell, printable, table, word};
+use super::digits::counted;
+use super::remote::{Cells, cell, loss_cell, percent_cell, printable, table, word};
 
 /// The text form shows this many of the latest rounds and failures.
 pub const SHOWN: u32 = 20;
@@ -50,29 +51,18 @@ pub fn list(tasks: &[Summary]) -> String {
     let row = |task: &Summary| {
         let last = task.last.as_ref();
         [
-            task.name.clone(),
-            word(task.state),
-            task.run.to_string(),
-            cell(task.reports.is_none().then(|| progress(task))),
-            cell(task.reports.is_none().then_some(task.version)),
-            cell(task.reports),
-            cell(task.published),
-            loss_cell(last.and_then(|last| last.record.loss)),
-            percent_cell(task.score.test_accuracy),
+            ("name", task.name.clone()),
+            ("state", word(task.state)),
+            ("run", task.run.to_string()),
+            ("round", cell(task.reports.is_none().then(|| progress(task)))),
+            ("version", cell(task.reports.is_none().then_some(task.version))),
+            ("reports", cell(task.reports)),
+            ("published", cell(task.published)),
+            ("loss", loss_cell(last.and_then(|last| last.record.loss))),
+            ("test accuracy", percent_cell(task.score.test_accuracy)),
         ]
     };
-    let header = [
-        "name",
-        "state",
-        "run",
-        "round",
-        "version",
-        "reports",
-        "published",
-        "loss",
-        "test accuracy",
-    ];
-    table(header, tasks.iter().map(row))
+    table(tasks.iter().map(row))
 }
 
 pub fn status(status: &TaskStatus) -> String {
@@ -97,16 +87,14 @@ pub fn status(status: &TaskStatus) -> String {
         lines.extend(damage.iter().map(|text| printable(text)));
     }
     if !history.is_empty() {
-        lines.push(format!("\n{}", table(ROUND_HEADER, history.iter().map(round_row))));
+        lines.push(format!("\n{}", table(history.iter().map(round_row))));
     }
     if let Some(latest) = status.statistics.iter().flatten().last() {
         lines.push(format!("\n{}", super::statistics::results_text(latest)));
     }
     if let Some(latest) = status.evaluations.last() {
-        let header = ["version", "clients", "examples", "loss", "accuracy", "AUC"];
-        let shown = status.evaluations.iter();
-        lines
-            .push(format!("\nEvaluated by clients:\n{}", table(header, shown.map(evaluation_row))));
+        let rows = status.evaluations.iter().map(evaluation_row);
+        lines.push(format!("\nEvaluated by clients:\n{}", table(rows)));
         if status.evaluations.iter().any(|metrics| auc_cell(metrics).contains(" to ")) {
             lines.push("Scores are counted in bins, which leave the AUC within that range.".into());
         }
@@ -135,14 +123,14 @@ fn auc_cell(metrics: &Metrics) -> String {
     }))
 }
 
-fn evaluation_row(metrics: &Metrics) -> [String; 6] {
+fn evaluation_row(metrics: &Metrics) -> Cells<6> {
     [
-        metrics.version.to_string(),
-        metrics.clients.to_string(),
-        metrics.examples.to_string(),
-        loss_cell(Some(metrics.loss)),
-        percent_cell(metrics.accuracy),
-        auc_cell(metrics),
+        ("version", metrics.version.to_string()),
+        ("clients", metrics.clients.to_string()),
+        ("examples", metrics.examples.to_string()),
+        ("loss", loss_cell(Some(metrics.loss))),
+        ("accuracy", percent_cell(metrics.accuracy)),
+        ("AUC", auc_cell(metrics)),
     ]
 }
 
@@ -164,20 +152,7 @@ fn confusion(metrics: &Metrics, classes: Option<&[String]>) -> Option<String> {
     Some(text)
 }
 
-const ROUND_HEADER: [&str; 10] = [
-    "round",
-    "version",
-    "clients",
-    "dropped",
-    "examples",
-    "loss",
-    "accuracy",
-    "test loss",
-    "test accuracy",
-    "",
-];
-
-fn round_row(Round { record, score, .. }: &Round) -> [String; ROUND_HEADER.len()] {
+fn round_row(Round { record, score, .. }: &Round) -> Cells<10> {
     let precision = match record.precision {
         Precision::Ok | Precision::Compressed | Precision::Noised => None,
         Precision::Saturated => {
@@ -185,23 +160,22 @@ fn round_row(Round { record, score, .. }: &Round) -> [String; ROUND_HEADER.len()
         }
         Precision::Coarse => Some("coarse: the updates were too small for the encoding".into()),
     };
-    let counted = |count: u32, what| (count > 0).then(|| format!("{count} {what}"));
     let remarks = [
-        counted(record.diverged, "diverged"),
-        counted(record.outliers, if record.outliers == 1 { "outlier" } else { "outliers" }),
+        (record.diverged > 0).then(|| format!("{} diverged", record.diverged)),
+        (record.outliers > 0).then(|| counted(record.outliers, "outlier")),
         record.scaled_by.map(|factor| format!("the mean was scaled by {factor:.1e}")),
         precision,
     ];
     [
-        record.round.to_string(),
-        record.version.to_string(),
-        record.clients.to_string(),
-        record.dropped.to_string(),
-        cell(record.examples),
-        loss_cell(record.loss),
-        percent_cell(record.accuracy),
-        loss_cell(score.test_loss),
-        percent_cell(score.test_accuracy),
-        Vec::from_iter(remarks.into_iter().flatten()).join("; "),
+        ("round", record.round.to_string()),
+        ("version", record.version.to_string()),
+        ("clients", record.clients.to_string()),
+        ("dropped", record.dropped.to_string()),
+        ("examples", cell(record.examples)),
+        ("loss", loss_cell(record.loss)),
+        ("accuracy", percent_cell(record.accuracy)),
+        ("test loss", loss_cell(score.test_loss)),
+        ("test accuracy", percent_cell(score.test_accuracy)),
+        ("", Vec::from_iter(remarks.into_iter().flatten()).join("; ")),
     ]
 }

@@ -1,7 +1,7 @@
 //! The tasks as the database had them. Views share one copy until a task changes, so that a round
 //! costs the same however many other tasks there are.
 
-use std::collections::{HashMap, HashSet, hash_map};
+use std::collections::{HashMap, HashSet};
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -30,15 +30,6 @@ impl Deref for Tasks {
 
     fn deref(&self) -> &Self::Target {
         &self.0.by_name
-    }
-}
-
-impl<'a> IntoIterator for &'a Tasks {
-    type Item = (&'a String, &'a Arc<StoredTask>);
-    type IntoIter = hash_map::Iter<'a, String, Arc<StoredTask>>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter()
     }
 }
 
