@@ -154,7 +154,11 @@ test("no cache can hold another release's wasm or worker under this one's addres
   });
   await assertPageTrains(t, `${origin}/plain/index.html`);
   assert.ok(served.delete("index.js"));
-  assert.equal(served.size, 2);
+  assert.ok(
+    ["worker.js", "covey.wasm", "model.wasm"].every((end) =>
+      [...served.keys()].some((name) => name.endsWith(end)),
+    ),
+  );
   for (const [name, body] of served)
     assert.equal(name.split(".")[0], createHash("sha256").update(body).digest("hex").slice(0, 12));
 });

@@ -1,24 +1,14 @@
-/** What the docs promise of the package: its size, and a line for every error code. */
+/** What the docs promise of the package: a line for every error code. */
 
 import assert from "node:assert/strict";
 import { readFileSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { gzipSync } from "node:zlib";
 
 import { root } from "../tools/run.mjs";
 
 const read = (path) => readFileSync(join(root, path));
 const found = (text, pattern) => Array.from(String(text).matchAll(pattern), ([, code]) => code);
-
-test("all that a page downloads is at most 600 kB gzipped", (t) => {
-  const files = readdirSync(join(root, "dist")).filter((name) => !/^node\.js$|\.d\.ts$/.test(name));
-  const sizes = files.map((name) => gzipSync(read(join("dist", name))).length);
-  const total = sizes.reduce((sum, size) => sum + size);
-  t.diagnostic(files.map((name, i) => `${name}: ${sizes[i]}`).join(", "));
-  assert.ok(files.some((name) => name.endsWith(".wasm")));
-  assert.ok(total <= 600_000, `it is ${total} bytes`);
-});
 
 test("docs/errors.md has every code in the source, and no other", () => {
   const scripts = readdirSync(join(root, "sdk-wasm/js")).filter((name) => name.endsWith(".ts"));

@@ -22,7 +22,7 @@ function buildChecks() {
   try {
     const module = join(target, WASM_TARGET, "wasm", "examples", "vectors.wasm");
     run("cargo", ["run", "--locked", "--quiet", "-p", "covey-bindgen", module, folder]);
-    const [glue, wasm] = ["covey.js", "covey_bg.wasm"].map((name) =>
+    const [glue, wasm] = ["covey.js", "covey.wasm"].map((name) =>
       readFileSync(join(folder, name), "base64"),
     );
     return { glue, wasm };

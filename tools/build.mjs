@@ -14,6 +14,7 @@ export function buildPackage() {
   ensurePackages();
   run("cargo", ["build", "--locked", "-p", "covey-wasm", "--profile", "wasm", "--target", WASM_TARGET]);
   const glue = join(root, "sdk-wasm", "js", "wasm");
+  rmSync(glue, { recursive: true, force: true });
   run("cargo", [
     "run",
     "--locked",

@@ -1,8 +1,8 @@
-/** Writes the package's code into dist: two entry points, the worker and the wasm module, one file each. */
+/** Writes the package's code into dist: two entry points, the worker and the parts of the wasm module, one file each. */
 
 import { createHash } from "node:crypto";
-import { readFileSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { basename, join } from "node:path";
 
 import { build } from "rolldown";
 
@@ -38,13 +38,19 @@ function writeHashed(name, content) {
   return hashed;
 }
 
-// The module does not go through wasm-opt, whose -O2 made the CNN train a quarter slower.
-const wasm = readFileSync(join(source, "wasm", "covey_bg.wasm"));
-// An app's bundler copies the worker as it is, so it is minified here.
-const worker = await bundle("worker.ts", true);
-const index = (await bundle("index.ts", false))
-  .replace('"./covey.wasm"', `"./${writeHashed("covey.wasm", wasm)}"`)
-  .replace('"./worker.js"', `"./${writeHashed("worker.js", worker)}"`);
+// The files do not go through wasm-opt, whose -O2 made the CNN train a quarter slower.
+const [urls, texts] = /** @type {[string[], string[]]} */ ([[], []]);
+for (const file of readdirSync(join(source, "wasm")).filter((name) => name.endsWith(".wasm"))) {
+  const [name, wasm] = [basename(file, ".wasm"), readFileSync(join(source, "wasm", file))];
+  // Vite would turn it into a `data:` URL, which the documented policy forbids.
+  if (wasm.length <= 4096) throw new Error(`${file} is too small to be a part of its own`);
+  urls.push(`${name}: new URL("./${writeHashed(file, wasm)}", import.meta.url)`);
+  texts.push(`${name}: "${wasm.toString("base64")}"`);
+}
+const worker = writeHashed("worker.js", await bundle("worker.ts", true));
+const index = (await bundle("index.ts", true))
+  .replace("WASM_URLS", `({ ${urls.join(", ")} })`)
+  .replace("WORKER_URL", `new URL("./${worker}", import.meta.url)`);
 writeFileSync(join(dist, "index.js"), index);
-const node = (await bundle("node.ts", false)).replace("WASM_BASE64", `"${wasm.toString("base64")}"`);
+const node = (await bundle("node.ts", false)).replace("WASM_BASE64", `({ ${texts.join(", ")} })`);
 writeFileSync(join(dist, "node.js"), node);

@@ -127,7 +127,7 @@ impl<'a> Trial<'a> {
         device.write_weights(graph, weights)?;
         device.write_frozen(graph)?;
         let (first, mut moments) = (State::first_moment(graph), Vec::new());
-        if let Job::Train(recipe) = job {
+        if let Job::Train(recipe, _) = job {
             fit::prepare(graph, device, recipe, &self.options)?;
             moments = step::moment_lens(graph, recipe);
             for (index, &len) in (first..).zip(&moments) {

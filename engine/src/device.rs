@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::cache::{Key, Planner};
 use crate::data::Column;
-use crate::error::{Error, Result};
+use crate::error::Result;
 #[cfg(feature = "gpu")]
-use crate::gpu;
+use crate::gpu_part::{self, GpuDevice, GpuRun};
 use crate::step::{self, Job};
 use crate::{Backend, Graph, cpu};
 
@@ -18,14 +18,14 @@ const WORTH_A_GPU: u64 = 2_000_000;
 pub enum Device {
     Cpu(cpu::Device),
     #[cfg(feature = "gpu")]
-    Gpu(Box<gpu::Device>),
+    Gpu(Box<dyn GpuDevice>),
 }
 
 /// A device with data and plans in place, on which steps can be taken.
 pub enum Run<'a> {
     Cpu(cpu::Run<'a>),
     #[cfg(feature = "gpu")]
-    Gpu(gpu::Run<'a>),
+    Gpu(Box<dyn GpuRun + 'a>),
 }
 
 impl Device {
@@ -45,16 +45,12 @@ impl Device {
 
     #[cfg(feature = "gpu")]
     async fn gpu(lens: &[usize], accept_software: bool) -> Result<Self> {
-        let context = gpu::Context::new().await?;
-        if !context.is_hardware && !accept_software {
-            return Err(Error::BackendUnavailable("the only adapter is a software one".into()));
-        }
-        Ok(Self::Gpu(Box::new(gpu::Device::new(context, lens).await?)))
+        gpu_part::open(lens, accept_software).await.map(Self::Gpu)
     }
 
     #[cfg(not(feature = "gpu"))]
     async fn gpu(_: &[usize], _: bool) -> Result<Self> {
-        Err(Error::BackendUnavailable("this build of Covey leaves WebGPU out".into()))
+        Err(crate::Error::BackendUnavailable("this build of Covey leaves WebGPU out".into()))
     }
 
     pub fn backend(&self) -> Backend {
@@ -70,9 +66,7 @@ impl Device {
         Ok(match self {
             Self::Cpu(_) => Self::Cpu(cpu::Device::new(lens)?),
             #[cfg(feature = "gpu")]
-            Self::Gpu(device) => {
-                Self::Gpu(Box::new(gpu::Device::new(device.context.clone(), lens).await?))
-            }
+            Self::Gpu(device) => Self::Gpu(device.beside(lens).await?),
         })
     }
 

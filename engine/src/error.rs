@@ -1,5 +1,7 @@
 //! The ways in which the engine fails.
 
+use std::pin::Pin;
+
 /// A failure. Each variant holds its cause, which `Display` makes into a sentence.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -19,9 +21,24 @@ pub enum Error {
     /// The GPU failed or computes wrongly, and the weights on it are gone.
     #[error("The GPU failed: {0}.")]
     DeviceLost(String),
+    /// A page could not fetch the code of the WebGPU back end.
+    #[error("The code for WebGPU did not load.")]
+    NotLoaded,
+}
+
+impl From<wasm_split_helpers::SplitLoaderError> for Error {
+    fn from(_: wasm_split_helpers::SplitLoaderError) -> Self {
+        Self::NotLoaded
+    }
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+/// A result to come, whose code its holder does not name. In a browser nothing crosses threads.
+#[cfg(target_arch = "wasm32")]
+pub(crate) type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + 'a>>;
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// Makes an [`Error::InvalidModel`] from a format string.
 macro_rules! invalid {

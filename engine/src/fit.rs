@@ -52,7 +52,7 @@ impl<'a> Fit<'a> {
 
         prepare(graph, device, &recipe, options)?;
         Ok(Self {
-            run: device.start(graph, Job::Train(recipe), table.columns, (rows, size))?,
+            run: device.start(graph, Job::train(recipe), table.columns, (rows, size))?,
             batches: Batches {
                 order: (0..rows as u32).collect(),
                 taken: 0,

@@ -17,6 +17,8 @@ mod export;
 mod fit;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod gpu_part;
 mod graph;
 mod ir;
 mod limits;

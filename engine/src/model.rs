@@ -1,9 +1,12 @@
 //! A graph with weights on a back end.
 
+use wasm_split_helpers::wasm_split;
+
 use crate::cache::Key;
 use crate::check::Trial;
+use crate::data::Table;
 use crate::device::Device;
-use crate::error::Error;
+use crate::error::{Error, Pending};
 use crate::step::{self, Job, Objective, Recipe};
 use crate::{Backend, Dataset, Fit, FitOptions, Graph, Loss, Values, data};
 
@@ -143,7 +146,7 @@ impl Model {
         if table.rows == 0 {
             return Ok(());
         }
-        self.check(Trial::new(&graph, job, (&table, table.rows), None)?).await
+        enter_check(self, &graph, job, (&table, table.rows), None).await?.await
     }
 
     /// Likewise for a step of training.
@@ -151,8 +154,8 @@ impl Model {
         options.validate()?;
         let graph = self.graph.clone();
         let table = data.table(&graph, options)?;
-        let job = Job::Train(Recipe::new(&graph, options, table.weighted)?);
-        self.check(Trial::new(&graph, job, (&table, options.batch_size), Some(options))?).await
+        let job = Job::train(Recipe::new(&graph, options, table.weighted)?);
+        enter_check(self, &graph, job, (&table, options.batch_size), Some(options)).await?.await
     }
 
     /// Makes every job take its check again.
@@ -169,4 +172,16 @@ impl Model {
         }
         Ok(())
     }
+}
+
+/// Only a GPU is checked, so a page fetches this code with the GPU's.
+#[wasm_split(gpu, fallible)]
+fn enter_check<'a>(
+    model: &'a mut Model,
+    graph: &'a Graph,
+    job: Job,
+    rows: (&Table<'_>, usize),
+    options: Option<&FitOptions>,
+) -> Result<Pending<'a, ()>, Error> {
+    Ok(Box::pin(model.check(Trial::new(graph, job, rows, options)?)))
 }

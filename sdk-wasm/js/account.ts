@@ -38,6 +38,8 @@ export class Account {
   /** Unknown until the token function has given a token. */
   #name: string | undefined;
   #opened: Promise<void> | undefined;
+  /** A token that was asked for before it was needed. */
+  #early: Promise<string> | undefined;
 
   /** `onChange` hears that a token is of another subject than the one before. */
   constructor(server: string, { account, token }: ConnectOptions, onChange: () => void) {
@@ -54,11 +56,24 @@ export class Account {
     return this.#name !== undefined;
   }
 
+  /** Asks for the first token now. If that fails before anything waits for it, it is as if unasked. */
+  prefetch(): void {
+    this.#early = this.#ask();
+    this.#early.catch(() => (this.#early = undefined));
+  }
+
   async token(): Promise<string> {
+    const asked = this.#early ?? this.#ask();
+    this.#early = undefined;
+    const token = await asked;
+    if (this.isByToken) this.#adopt(token);
+    return token;
+  }
+
+  async #ask(): Promise<string> {
     const token: unknown = typeof this.#token === "function" ? await this.#token() : this.#token;
     if (typeof token !== "string")
       throw new CoveyError("invalid-options", "the `token` function must give a string");
-    if (this.isByToken) this.#adopt(token);
     return token;
   }
 

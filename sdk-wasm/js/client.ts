@@ -55,6 +55,8 @@ export async function connectWith(
     database: () => account.database(false),
     personalDatabase: database,
   });
+  // A page gets its token while it fetches the wasm module, which Node has at hand.
+  if (typeof token === "function" && !openDeviceState) account.prefetch();
   let deviceState: OwnDeviceState | undefined;
   try {
     const { base, isByToken } = account;

@@ -99,6 +99,19 @@ export type FromService =
   | { type: "progress"; id: number; progress: Progress }
   | Question;
 
+/** A worker asks the page for a wasm file. */
+export interface Wanted {
+  type: "wanted";
+  file: string;
+}
+
+/** The page answers with the file's module, or with why there is none. */
+export interface Compiled {
+  type: "compiled";
+  file: string;
+  module: WebAssembly.Module | string;
+}
+
 export interface Connection {
   post(message: ToService): void;
   close(): void;

@@ -5,17 +5,19 @@ import type * as browser from "./index.js";
 import type { Spawn } from "./messages.js";
 import { loadWith } from "./model.js";
 import { nodeDeviceState } from "./node-device-state.js";
+import { loadCore } from "./parts.js";
 import { serve } from "./service.js";
 import init from "./wasm/covey.js";
 
 export { CoveyError } from "./error.js";
 
 /** The build fills it in. A file would be lost when a server's code is bundled, as Next.js does. */
-declare const WASM_BASE64: string;
+declare const WASM_BASE64: Record<string, string>;
 
 let loaded: Promise<unknown> | undefined;
 
-const load = () => (loaded ??= init({ module_or_path: Buffer.from(WASM_BASE64, "base64") }));
+const compile = (file: string) => WebAssembly.compile(Buffer.from(WASM_BASE64[file]!, "base64"));
+const load = () => (loaded ??= loadCore(init, compile));
 
 const spawn: Spawn = (receive) => {
   // As with a worker, the app's callbacks never run inside a call into the wasm module.

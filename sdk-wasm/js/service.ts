@@ -17,12 +17,18 @@ import type {
   Question,
   Served,
   ToService,
+  TrainSettings,
 } from "./messages.js";
+import { lastFailure, load } from "./parts.js";
 import { databaseDeviceState } from "./device-state.js";
 import type { Backend, Progress, TrainResult } from "./types.js";
 import { Stopper, WasmClient, WasmModel, WasmSession } from "./wasm/covey.js";
 
+/** The part that a call will need, which is then fetched beside the core, the token and the model. */
+const NEEDS = { authenticate: "model", model: "model", kept: "training", load: "onnx" } as const;
+
 interface Call {
+  signal: AbortSignal;
   stopper: Stopper;
   report: (progress: Progress) => void;
   ask: (about: Exclude<Question["about"], keyof ClientHooks>) => Promise<unknown>;
@@ -46,19 +52,35 @@ type Handlers = {
 /** Errors from Rust carry a code. Anything else is a trap or a bug. */
 function failureOf(error: unknown): Failure {
   const code = (error as Partial<Failure> | null)?.code;
+  if (code === "load" && lastFailure) return { code, message: lastFailure.message };
   return { code: typeof code === "string" ? code : "internal", message: describe(error) };
 }
 
-/** `loaded` settles when the wasm module is ready. Returns the receiver of messages. */
+/**
+ * A session outlasts a time offline, so the wait for its own code does too, and tells the app the same.
+ * Gives `false` after `maxWait`. Any other failure to load is for the session to report.
+ */
+async function awaitSessionCode(
+  { signal, report }: Call,
+  { work, maxWait }: TrainSettings,
+): Promise<boolean> {
+  const end = performance.now() + (maxWait ?? Infinity);
+  const isOffline = () => globalThis.navigator?.onLine === false;
+  if ((await load(work === "report" ? "session" : "rounds")) || !isOffline()) return true;
+  report({ phase: "queued" });
+  report({ phase: "offline", cause: "this device is offline" });
+  while (isOffline() && !signal.aborted) {
+    if (performance.now() >= end) return false;
+    await new Promise((resolve) => setTimeout(resolve, 100));
+  }
+  return true;
+}
+
+/** `loaded` settles when the wasm module's core is ready. Returns the receiver of messages. */
 export function serve(
   loaded: Promise<unknown>,
   post: (message: FromService) => void,
 ): (message: ToService) => void {
-  const ready = loaded.catch((error: unknown) => {
-    throw Object.assign(new Error(`cannot load Covey's WebAssembly module: ${describe(error)}`), {
-      code: "load",
-    });
-  });
   const models = new Map<number, WasmModel>();
   const stoppers = new Map<number, AbortController>();
   const questions = new Map<number, (value: unknown, failure?: Failure) => void>();
@@ -79,12 +101,13 @@ export function serve(
     });
   }
 
-  function adopt(model: WasmModel): LoadedModel {
-    models.set(++serial, model);
+  async function adopt(model: WasmModel): Promise<LoadedModel> {
+    const handle = ++serial;
+    models.set(handle, model);
     return {
-      handle: serial,
-      description: model.describe() as ModelDescription,
-      backend: model.backend() as Backend,
+      handle,
+      description: (await model.describe()) as ModelDescription,
+      backend: (await model.backend()) as Backend,
     };
   }
 
@@ -106,7 +129,7 @@ export function serve(
   function onModel<T>(handle: number, use: (model: WasmModel) => Promise<unknown>): Promise<Served<T>> {
     return inTurn(handle, async () => {
       const model = live(models.get(handle));
-      return { value: (await use(model)) as T, backend: model.backend() as Backend };
+      return { value: (await use(model)) as T, backend: (await model.backend()) as Backend };
     });
   }
 
@@ -144,10 +167,17 @@ export function serve(
       };
     },
     authenticate: (_, limit) => onClient(({ client }) => client.authenticate(limit)),
-    train: ({ stopper, report, ask }, task, options) =>
+    train: (call, task, options) =>
       onClient(({ client }) => {
         const activity = `${options.work}s ${task}`;
         return inTurn(activity, async () => {
+          if (!(await awaitSessionCode(call, options))) return { rounds: 0, reason: "max-wait", version: 0 };
+          const { stopper, ask } = call;
+          const report = (progress: Progress) => {
+            // Only a client that is eligible checks in, and it gets its model some time after.
+            if (progress.phase === "queued" && options.work !== "report") void load("training");
+            call.report(progress);
+          };
           const eligibility = new Eligibility(options, ask);
           const data = receive(() => ask("data"));
           const session = new WasmSession(task, options, eligibility, stopper.take(), report);
@@ -182,11 +212,11 @@ export function serve(
     },
     load: async (_, onnx, backend) => adopt(await WasmModel.load(onnx, backend)),
     fit: ({ stopper, report, ask }, handle, trainTable, seed) =>
-      onModel(handle, (model) =>
+      onModel(handle, async (model) =>
         model.fit(
           receive(() => ask("data")),
           // JSON writes Infinity as null, which lifts the task's limit.
-          JSON.stringify({ ...(JSON.parse(model.training() ?? "{}") as object), ...trainTable }),
+          JSON.stringify({ ...(JSON.parse((await model.training()) ?? "{}") as object), ...trainTable }),
           seed,
           stopper.take(),
           report,
@@ -210,13 +240,15 @@ export function serve(
   };
 
   async function run(id: number, method: keyof Methods, args: unknown[]): Promise<unknown> {
-    await ready;
+    if (method in NEEDS) void load(NEEDS[method as keyof typeof NEEDS]);
+    await loaded;
     const stopper = new Stopper();
     const { signal } = live(stoppers.get(id));
     if (signal.aborted) stopper.stop();
     signal.onabort = () => stopper.stop();
     try {
       const call: Call = {
+        signal,
         stopper,
         report: (progress) => post({ type: "progress", id, progress }),
         ask: (about) => ask(about, id),

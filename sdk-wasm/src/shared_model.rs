@@ -81,17 +81,27 @@ impl SharedModel {
         version: Option<u32>,
         schema: Option<&str>,
     ) -> Result<Self, ClientError> {
-        let load = async |version: &Version| {
-            let mut model =
-                new_model(version.graph.as_deref().unwrap_or_default(), backend).await?;
-            set_version(&mut model, version, &client.device_state, task).await?;
-            let (data, training) = (version.data.clone(), version.training.clone());
-            Ok(Self { model, version: version.info.version, data, training, tables: None })
-        };
+        let load = async |version: &Version| Ok(Self::new(client, backend, task, version).await?);
         let (this, shards) = client.downloader(task).model(version, schema, load).await?;
+        Ok(this.with_shards(task, shards, backend))
+    }
+
+    pub(crate) async fn new(
+        client: &Client,
+        backend: Backend,
+        task: &str,
+        version: &Version,
+    ) -> Result<Self, Error> {
+        let mut model = new_model(version.graph.as_deref().unwrap_or_default(), backend).await?;
+        set_version(&mut model, version, &client.device_state, task).await?;
+        let (data, training) = (version.data.clone(), version.training.clone());
+        Ok(Self { model, version: version.info.version, data, training, tables: None })
+    }
+
+    pub(crate) fn with_shards(self, task: &str, shards: Option<Tables>, backend: Backend) -> Self {
         let tables =
             |shards| TaskTables { task: task.into(), shards, rows: RowModel::new(backend) };
-        Ok(Self { tables: shards.map(tables), ..this })
+        Self { tables: shards.map(tables), ..self }
     }
 
     /// The model that takes these inputs, in which this replaces any keys. Rows come through `client`.

@@ -54,14 +54,14 @@ export async function installTarball(app) {
   await run(app, "npm", ["install", "--offline", "--no-audit", `./${packed.trim().split("\n").pop()}`]);
 }
 
-/** Serves a folder until the test ends. `change(reply, path)` may alter a reply's status, headers or body. */
+/** Serves a folder until the test ends. `change(reply, path)` may alter or delay a reply. */
 export async function serveFolder(t, folder, change = () => {}) {
   const site = createServer(async (request, response) => {
     const { pathname } = new URL(request.url, "http://127.0.0.1");
     const body = await readFile(join(folder, pathname)).catch(() => undefined);
     const headers = { "content-type": TYPES[extname(pathname)] ?? "text/plain" };
     const reply = { status: body ? 200 : 404, headers, body };
-    change(reply, pathname);
+    await change(reply, pathname);
     response.writeHead(reply.status, headers).end(reply.body);
   });
   await once(site.listen(0, "127.0.0.1"), "listening");

@@ -58,11 +58,6 @@ struct Owner {
 impl Context {
     pub async fn new() -> Result<Self> {
         let unavailable = |cause: String| Error::BackendUnavailable(cause);
-        // wgpu panics where the global object is neither a window nor a worker, as in Node.
-        #[cfg(target_arch = "wasm32")]
-        if !wgpu::util::is_browser_webgpu_supported().await {
-            return Err(unavailable("there is no WebGPU adapter here".into()));
-        }
         let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle());
         let adapter = instance.request_adapter(&wgpu::RequestAdapterOptions::default()).await;
         let adapter = adapter.map_err(|_| unavailable("there is no WebGPU adapter here".into()))?;

@@ -17,21 +17,27 @@ use crate::{FitOptions, Form, Graph};
 
 /// With a batch size, all that a plan depends on.
 #[derive(Clone, PartialEq)]
+#[allow(unpredictable_function_pointer_comparisons, reason = "at worst a plan is made again")]
 pub enum Job {
     Predict {
         output: usize,
     },
     /// What [`Objective::logits`] gives.
     Logits(Objective),
-    Train(Recipe),
+    /// It brings its own planner, so that a page that only predicts fetches none of that code.
+    Train(Recipe, fn(&Graph, &Recipe, usize) -> Result<Plan>),
 }
 
 impl Job {
+    pub fn train(recipe: Recipe) -> Self {
+        Self::Train(recipe, train::plan)
+    }
+
     /// The output that it computes, unless it trains.
     pub fn output(&self) -> Option<usize> {
         match self {
             Self::Predict { output } | Self::Logits(Objective { output, .. }) => Some(*output),
-            Self::Train(_) => None,
+            Self::Train(..) => None,
         }
     }
 }
@@ -47,14 +53,14 @@ pub fn plan(graph: &Graph, job: &Job, rows: usize) -> Result<Plan> {
             let logits = objective.logits(&mut tape, outputs[objective.output].0, rows)?;
             plan::compile(&tape, &[logits], &[], &[])
         }
-        Job::Train(recipe) => train::plan(graph, recipe, rows),
+        Job::Train(recipe, plan) => plan(graph, recipe, rows),
     }
 }
 
 impl Graph {
     /// Plans a training step without running it.
     pub fn check_training(&self, options: &FitOptions) -> Result<()> {
-        let job = Job::Train(Recipe::new(self, options, false)?);
+        let job = Job::train(Recipe::new(self, options, false)?);
         plan(self, &job, options.batch_size).map(drop)
     }
 

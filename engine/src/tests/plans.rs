@@ -10,7 +10,7 @@ use crate::{FitOptions, Graph};
 fn a_dense_step_stores_no_gradient_of_a_weight_or_of_the_input() {
     let graph = Graph::from_onnx(include_bytes!("../../../examples/mnist/2nn.onnx")).unwrap();
     let recipe = Recipe::new(&graph, &FitOptions::default(), false).unwrap();
-    let plan = step::plan(&graph, &Job::Train(recipe), 10).unwrap();
+    let plan = step::plan(&graph, &Job::train(recipe), 10).unwrap();
     let products = plan.calls.iter().filter(|call| matches!(call.kernel, Kernel::MatMul(_)));
     // Three forward, two back to the hidden layers and three updates; then the loss, and a sum
     // for each bias and for the scores.
@@ -23,7 +23,7 @@ fn frozen_layers_cost_no_backward_product() {
     let graph = Graph::from_onnx(include_bytes!("../../../examples/mnist/2nn.onnx")).unwrap();
     let head = graph.freeze(&["0".into(), "2".into()]).unwrap();
     let recipe = Recipe::new(&head, &FitOptions::default(), false).unwrap();
-    let plan = step::plan(&head, &Job::Train(recipe), 10).unwrap();
+    let plan = step::plan(&head, &Job::train(recipe), 10).unwrap();
     let products = plan.calls.iter().filter(|call| matches!(call.kernel, Kernel::MatMul(_)));
     assert_eq!(products.count(), 4);
 }

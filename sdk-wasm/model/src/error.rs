@@ -34,6 +34,7 @@ impl Error {
             }
             Self::Engine(EngineError::BackendUnavailable(_)) => "backend-unavailable",
             Self::Engine(EngineError::DeviceLost(_)) => "device-lost",
+            Self::Engine(EngineError::NotLoaded) => "load",
             Self::Diverged | Self::NotFinite(_) => "diverged",
         }
     }

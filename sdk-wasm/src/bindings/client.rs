@@ -1,25 +1,31 @@
 //! [`Client`] for JavaScript.
 
+use std::any::Any;
+use std::cell::OnceCell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use covey_client::platform::{Cache, System, within};
-use covey_client::{Client, ClientOptions, DeviceState, TokenSource};
+use covey_client::{Client, ClientOptions, DeviceState, TokenSource, Version};
+use covey_engine::Backend;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use js_sys::Function;
 use wasm_bindgen::prelude::*;
+use wasm_split_helpers::wasm_split;
 
 use super::convert;
 use super::model::WasmModel;
+use super::parts::Entered;
 use crate::error::Error;
 use crate::shared_model::SharedModel;
-use crate::trainer::Engine;
 
 #[wasm_bindgen]
 pub struct WasmClient {
     pub(super) client: Rc<Client>,
-    pub(super) engine: Engine,
+    pub(super) backend: Backend,
+    /// An [`Engine`](crate::Engine). Its type is hidden, or the core would have the code to drop it.
+    pub(super) engine: OnceCell<Box<dyn Any>>,
 }
 
 #[wasm_bindgen]
@@ -57,7 +63,7 @@ impl WasmClient {
         let backend = convert::backend(setting("backend").as_string().as_deref())?;
         let client = Client::connect(server, ClientOptions { token, policy })?;
         let client = client.with_cache(cache).with_device_state(device_state).into();
-        Ok(Self { client, engine: Engine::new(backend) })
+        Ok(Self { client, backend, engine: OnceCell::new() })
     }
 
     /// Gives up after `limit` milliseconds.
@@ -76,13 +82,30 @@ impl WasmClient {
         version: Option<u32>,
         schema: Option<String>,
     ) -> Result<WasmModel, Error> {
-        let shared = SharedModel::download(
-            &self.client,
-            self.engine.backend,
-            &task,
-            version,
-            schema.as_deref(),
-        );
-        Ok(WasmModel::shared(shared.await?, &self.client))
+        download(self, &task, version, schema.as_deref()).await?.await
     }
+}
+
+/// As [`SharedModel::download`], but the engine's code may still be on its way meanwhile.
+#[wasm_split(download, fallible)]
+fn download<'a>(
+    this: &'a WasmClient,
+    task: &'a str,
+    version: Option<u32>,
+    schema: Option<&'a str>,
+) -> Entered<'a, WasmModel> {
+    Ok(Box::pin(async move {
+        let load = async |version: &Version| Ok(new_model(this, task, version).await?.await?);
+        let (model, shards) = this.client.downloader(task).model(version, schema, load).await?;
+        Ok(WasmModel::shared(model.with_shards(task, shards, this.backend), &this.client))
+    }))
+}
+
+#[wasm_split(model, fallible)]
+fn new_model<'a>(
+    this: &'a WasmClient,
+    task: &'a str,
+    version: &'a Version,
+) -> Entered<'a, SharedModel> {
+    Ok(Box::pin(SharedModel::new(&this.client, this.backend, task, version)))
 }

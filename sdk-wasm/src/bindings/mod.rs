@@ -5,8 +5,10 @@ mod client;
 mod convert;
 mod examples;
 mod model;
+mod parts;
 mod session;
 mod stop;
+mod trainer;
 
 use wasm_bindgen::prelude::*;
 

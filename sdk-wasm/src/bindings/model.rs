@@ -1,5 +1,6 @@
 //! [`LocalModel`] for JavaScript.
 
+use std::any::Any;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -13,7 +14,9 @@ use futures_util::future::Abortable;
 use js_sys::{Array, Float32Array, Function, Uint8Array};
 use rand::RngExt;
 use wasm_bindgen::prelude::*;
+use wasm_split_helpers::wasm_split;
 
+use super::parts::Entered;
 use super::stop::Stop;
 use super::{convert, examples};
 use crate::error::Error;
@@ -27,8 +30,61 @@ fn describe_ports(ports: &[Port]) -> JsValue {
     }))
 }
 
+/// A [`Model`]. Its type is hidden, or the core would have the code to drop it.
 #[wasm_bindgen]
-pub struct WasmModel {
+pub struct WasmModel(Box<dyn Any>);
+
+#[wasm_bindgen]
+impl WasmModel {
+    pub async fn load(onnx: Vec<u8>, backend: Option<String>) -> Result<WasmModel, Error> {
+        load(onnx, backend).await?.await
+    }
+
+    pub async fn assemble(parts: JsValue, backend: Option<String>) -> Result<WasmModel, Error> {
+        assemble(parts, backend).await?.await
+    }
+}
+
+#[wasm_split(onnx, fallible)]
+fn load(onnx: Vec<u8>, backend: Option<String>) -> Entered<'static, WasmModel> {
+    Ok(Box::pin(Model::load(onnx, backend)))
+}
+
+#[wasm_split(training, fallible)]
+fn assemble(parts: JsValue, backend: Option<String>) -> Entered<'static, WasmModel> {
+    Ok(Box::pin(Model::assemble(parts, backend)))
+}
+
+/// Exports methods of [`Model`], each of which runs in the part that is named before it.
+macro_rules! export {
+    ($($part:ident: $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        #[wasm_bindgen]
+        impl WasmModel {
+            pub async fn $name(&mut self, $($argument: $type),*) -> Result<$output, Error> {
+                $name(self, $($argument),*).await?.await
+            }
+        }
+
+        #[wasm_split($part, fallible)]
+        fn $name(this: &mut WasmModel, $($argument: $type),*) -> Entered<'_, $output> {
+            let model: &mut Model = this.0.downcast_mut().expect("it holds nothing else");
+            Ok(Box::pin(model.$name($($argument),*)))
+        }
+    )*};
+}
+
+export! {
+    model: describe() -> JsValue;
+    model: backend() -> String;
+    model: predict(feed: Function, output: Option<String>) -> Vec<f32>;
+    model: weights() -> Array;
+    training: parts() -> JsValue;
+    training: export() -> Vec<u8>;
+    training: training() -> Option<String>;
+    training: fit(feed: Function, settings: String, seed: Option<u32>, stop: Stop, report: Function) -> JsValue;
+}
+
+struct Model {
     model: LocalModel,
     version: Option<u32>,
     /// The task's `[data]`, as JSON.
@@ -44,15 +100,12 @@ impl WasmModel {
         SharedModel { model, version, data, training, tables }: SharedModel,
         client: &Rc<Client>,
     ) -> Self {
-        Self {
-            model,
-            version: Some(version),
-            data,
-            training,
-            tables: tables.map(|tables| (client.clone(), tables)),
-        }
+        let tables = tables.map(|tables| (client.clone(), tables));
+        Self(Box::new(Model { model, version: Some(version), data, training, tables }))
     }
+}
 
+impl Model {
     fn need_no_tables(&self) -> Result<(), Error> {
         let fault = "a model with tables only predicts: its rows are the server's, and `client.model` caches them";
         if self.tables.is_none() {
@@ -61,21 +114,19 @@ impl WasmModel {
             Err(ClientError::InvalidOptions(fault.into()).into())
         }
     }
-}
 
-#[wasm_bindgen]
-impl WasmModel {
-    pub async fn load(onnx: Vec<u8>, backend: Option<String>) -> Result<WasmModel, Error> {
+    async fn load(onnx: Vec<u8>, backend: Option<String>) -> Result<WasmModel, Error> {
         let model =
             LocalModel::new(Graph::from_onnx(&onnx)?, convert::backend(backend.as_deref())?)
                 .await?;
         let (table, version) = data::from_onnx(model.graph());
         let training = data::training_of(model.graph())?;
-        Ok(Self { data: Bytes::copy_from_slice(table), training, version, model, tables: None })
+        let data = Bytes::copy_from_slice(table);
+        Ok(WasmModel(Box::new(Self { model, version, data, training, tables: None })))
     }
 
     /// Reads what [`Self::parts`] gave, and the browser has stored since.
-    pub async fn assemble(parts: JsValue, backend: Option<String>) -> Result<WasmModel, Error> {
+    async fn assemble(parts: JsValue, backend: Option<String>) -> Result<WasmModel, Error> {
         let damaged = |cause: &dyn std::fmt::Display| {
             Error(ClientError::Storage(format!("the kept model is damaged: {cause}")))
         };
@@ -94,23 +145,24 @@ impl WasmModel {
         let training = convert::field(&parts, "training").as_string();
         let training = training.as_deref().map(Training::from_json).transpose();
         let training = training.map_err(|error| damaged(&error))?;
-        Ok(Self { model, version, data: part("data")?.into(), training, tables: None })
+        let data = part("data")?.into();
+        Ok(WasmModel(Box::new(Self { model, version, data, training, tables: None })))
     }
 
     /// Unlike an ONNX file, they tell which tensors are frozen.
-    pub async fn parts(&mut self) -> Result<JsValue, Error> {
+    async fn parts(&mut self) -> Result<JsValue, Error> {
         self.need_no_tables()?;
         let bytes = |bytes: &[u8]| Uint8Array::from(bytes).into();
         Ok(convert::object(&[
             ("weights", bytes(&weights::to_bytes(&self.model.weights().await?))),
             ("graph", bytes(&self.model.graph().to_bytes())),
             ("data", bytes(&self.data)),
-            ("training", self.training().into()),
+            ("training", self.training().await?.into()),
             ("version", self.version.into()),
         ]))
     }
 
-    pub async fn export(&mut self) -> Result<Vec<u8>, Error> {
+    async fn export(&mut self) -> Result<Vec<u8>, Error> {
         self.need_no_tables()?;
         let weights = self.model.weights().await?;
         let (graph, mut training) = (self.model.graph(), self.training.clone());
@@ -122,27 +174,27 @@ impl WasmModel {
     }
 
     /// The task's `[train]`, as JSON.
-    pub fn training(&self) -> Option<String> {
-        self.training.as_ref().map(Training::to_json)
+    async fn training(&self) -> Result<Option<String>, Error> {
+        Ok(self.training.as_ref().map(Training::to_json))
     }
 
-    pub fn backend(&self) -> String {
+    async fn backend(&self) -> Result<String, Error> {
         let served = self.tables.as_ref().and_then(|(_, tables)| tables.rows.sized.as_ref());
-        backend_name(served.map_or(&self.model, |(model, _)| model).backend()).into()
+        Ok(backend_name(served.map_or(&self.model, |(model, _)| model).backend()).into())
     }
 
-    pub fn describe(&self) -> JsValue {
+    async fn describe(&self) -> Result<JsValue, Error> {
         let graph = self.model.graph();
         let classes = data::parse(&self.data).ok().and_then(|data| data.classes).map(convert::list);
-        convert::object(&[
+        Ok(convert::object(&[
             ("inputs", describe_ports(graph.inputs())),
             ("outputs", describe_ports(graph.outputs())),
             ("version", self.version.into()),
             ("classes", classes.into()),
-        ])
+        ]))
     }
 
-    pub async fn fit(
+    async fn fit(
         &mut self,
         feed: Function,
         settings: String,
@@ -179,11 +231,7 @@ impl WasmModel {
         ]))
     }
 
-    pub async fn predict(
-        &mut self,
-        feed: Function,
-        output: Option<String>,
-    ) -> Result<Vec<f32>, Error> {
+    async fn predict(&mut self, feed: Function, output: Option<String>) -> Result<Vec<f32>, Error> {
         let mut inputs =
             examples::read(&feed, self.model.graph(), &self.data, None).await?.0.inputs;
         bind_inputs(self.model.graph(), &mut inputs)?;
@@ -195,7 +243,7 @@ impl WasmModel {
     }
 
     /// The trained and the frozen parameters, as `[name, values]` pairs.
-    pub async fn weights(&mut self) -> Result<Array, Error> {
+    async fn weights(&mut self) -> Result<Array, Error> {
         let weights = self.model.weights().await?;
         let graph = self.model.graph();
         let pair =

@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use covey_client::platform::Eligibility;
-use covey_client::{Job, Progress, SessionOptions, Trainer};
-use covey_model::data::Counts;
+use covey_client::{Job, SessionOptions};
 use covey_shared::statistics::{Answers, StatisticsPlan};
 use js_sys::{Array, Float64Array, Function, Uint8Array};
 use wasm_bindgen::prelude::*;
+use wasm_split_helpers::wasm_split;
 
 use super::client::WasmClient;
+use super::convert;
+use super::parts::Entered;
 use super::stop::Stop;
-use super::{convert, examples};
+use super::trainer::LazyTrainer;
 use crate::error::Error;
-use crate::trainer::Wanted;
 
 #[wasm_bindgen]
 extern "C" {
@@ -71,8 +72,7 @@ impl WasmClient {
         data: Function,
         preview: Option<usize>,
     ) -> Result<JsValue, Error> {
-        let job = Job::train(self.trainer(&session, data), preview);
-        self.run(session, job).await
+        train(self, session, data, preview).await?.await
     }
 
     pub async fn evaluate(
@@ -81,8 +81,7 @@ impl WasmClient {
         data: Function,
         version: Option<u32>,
     ) -> Result<JsValue, Error> {
-        let job = Job::evaluate(self.trainer(&session, data), version);
-        self.run(session, job).await
+        evaluate(self, session, data, version).await?.await
     }
 
     pub async fn report(
@@ -90,6 +89,43 @@ impl WasmClient {
         session: WasmSession,
         encoder: StatisticsEncoder,
     ) -> Result<JsValue, Error> {
+        report(self, session, encoder).await?.await
+    }
+}
+
+#[wasm_split(rounds, fallible)]
+fn train(
+    client: &WasmClient,
+    session: WasmSession,
+    data: Function,
+    preview: Option<usize>,
+) -> Entered<'_, JsValue> {
+    Ok(Box::pin(async move {
+        let job = Job::train(client.trainer(&session, data).await?, preview);
+        client.run(session, job).await
+    }))
+}
+
+#[wasm_split(rounds, fallible)]
+fn evaluate(
+    client: &WasmClient,
+    session: WasmSession,
+    data: Function,
+    version: Option<u32>,
+) -> Entered<'_, JsValue> {
+    Ok(Box::pin(async move {
+        let job = Job::evaluate(client.trainer(&session, data).await?, version);
+        client.run(session, job).await
+    }))
+}
+
+#[wasm_split(session, fallible)]
+fn report(
+    client: &WasmClient,
+    session: WasmSession,
+    encoder: StatisticsEncoder,
+) -> Entered<'_, JsValue> {
+    Ok(Box::pin(async move {
         let encoder = &encoder;
         let answer = |StatisticsPlan { query, strings, privacy, .. }| async move {
             let parts = encoder.answer(&query, strings.capacity, strings.bytes, privacy.is_some());
@@ -98,26 +134,17 @@ impl WasmClient {
             let keys = parts.get(1).dyn_ref().map(Uint8Array::to_vec).unwrap_or_default();
             Ok(Answers { numbers: floats(0), keys, counts: floats(2) })
         };
-        self.run(session, Job::report(answer)).await
-    }
+        client.run(session, Job::report(answer)).await
+    }))
 }
 
 impl WasmClient {
-    fn trainer<'a>(&'a self, session: &WasmSession, feed: Function) -> impl Trainer + use<'a> {
-        let on_progress = session.on_progress.clone();
-        let source = |Wanted { graph, data, options }| async move {
-            let (data, Counts { skipped, filled, unlisted }) =
-                examples::read(&feed, &graph, &data, Some(&options)).await?;
-            let tell = convert::progress_callback(&on_progress);
-            if skipped > 0 {
-                tell(Progress::Skipped { rows: skipped });
-            }
-            if filled + unlisted > 0 {
-                tell(Progress::Replaced { filled, unlisted });
-            }
-            Ok(data)
-        };
-        self.engine.trainer(&session.task, source, None)
+    async fn trainer(
+        &self,
+        session: &WasmSession,
+        feed: Function,
+    ) -> Result<LazyTrainer<'_>, Error> {
+        LazyTrainer::new(self, &session.task, feed, session.on_progress.clone()).await
     }
 
     async fn run(&self, session: WasmSession, job: Job<'_>) -> Result<JsValue, Error> {

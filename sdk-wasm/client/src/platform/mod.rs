@@ -24,8 +24,8 @@ pub use interface::{
     within,
 };
 pub use page::{Cache, Eligibility};
-pub(crate) use system::PollSlot;
 pub use system::System;
+pub(crate) use system::{PollSlot, json_strings};
 #[cfg(not(target_arch = "wasm32"))]
 pub use system::{http_builder, http_client, trust_only};
 pub(crate) use url::with_query;

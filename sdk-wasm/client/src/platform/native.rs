@@ -120,3 +120,9 @@ impl PollSlot {
         Some(Self)
     }
 }
+
+/// Those fields of a JSON object.
+pub(crate) fn json_strings<const N: usize>(json: &[u8], keys: [&str; N]) -> [Option<String>; N] {
+    let object: serde_json::Value = serde_json::from_slice(json).unwrap_or_default();
+    keys.map(|key| object[key].as_str().map(String::from))
+}

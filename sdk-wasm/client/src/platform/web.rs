@@ -8,6 +8,7 @@ use covey_shared::secagg::{Agreements, Masked, SharedSecret};
 use js_sys::{Array, Promise, Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
+use wasm_split_helpers::wasm_split;
 
 use super::interface::{Boxed, HEADERS, Incoming, Outgoing, Platform, SendError};
 pub(crate) use super::poll_slot::PollSlot;
@@ -91,10 +92,28 @@ impl Platform for System {
     }
 
     fn agree(&self, agreements: Agreements) -> Boxed<'_, Vec<SharedSecret>> {
-        Box::pin(web_crypto::agree(agreements))
+        Box::pin(async { agree(agreements).await.await })
     }
 
     fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
-        Box::pin(web_crypto::apply_masks(masking))
+        Box::pin(async { apply_masks(masking).await.await })
     }
+}
+
+/// Those fields of a JSON object. The host's parser spares a page that reports statistics 9 kB.
+pub(crate) fn json_strings<const N: usize>(json: &[u8], keys: [&str; N]) -> [Option<String>; N] {
+    let object = js_sys::JSON::parse(&String::from_utf8_lossy(json)).unwrap_or_default();
+    keys.map(|key| Reflect::get(&object, &key.into()).ok()?.as_string())
+}
+
+// Every page has the platform, and only a session needs these two. The session that calls them
+// runs in the same part of the wasm module, so loading that cannot fail.
+#[wasm_split(session)]
+fn agree(agreements: Agreements) -> Boxed<'static, Vec<SharedSecret>> {
+    Box::pin(web_crypto::agree(agreements))
+}
+
+#[wasm_split(session)]
+fn apply_masks(masking: Masking) -> Boxed<'static, Result<(Uploaded, Masked), Error>> {
+    Box::pin(web_crypto::apply_masks(masking))
 }

@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_shared::policy::Shortfall;
 use rand::RngExt;
-use serde::Deserialize;
 
 use crate::error::{CALLBACK, Error, consent};
 use crate::lock::lock;
 use crate::platform::{
-    Incoming, Outgoing, Platform, SendError, TokenSource, Url, fast_rng, parse_server, with_query,
+    Boxed, Incoming, Outgoing, Platform, SendError, TokenSource, Url, fast_rng, json_strings,
+    parse_server, with_query,
 };
 use crate::progress::{Progress, Reporter};
 
@@ -131,7 +131,17 @@ impl Transport {
 
     /// Retries for up to `patience`, or without end if that is `None`. Without a request, it only
     /// gets a token.
-    pub async fn exchange(
+    /// It is boxed, or each crate that awaits it would add a copy to what a page downloads.
+    pub fn exchange<'a>(
+        &'a self,
+        pending: Option<PendingRequest>,
+        patience: Option<Duration>,
+        reporter: Option<&'a Reporter<'_>>,
+    ) -> Boxed<'a, Result<Bytes, Error>> {
+        Box::pin(self.retry(pending, patience, reporter))
+    }
+
+    async fn retry(
         &self,
         pending: Option<PendingRequest>,
         patience: Option<Duration>,
@@ -281,13 +291,8 @@ impl Transport {
 }
 
 fn refusal(status: u16, body: &[u8]) -> Error {
-    #[derive(Deserialize)]
-    struct Body {
-        code: String,
-        message: String,
-    }
-    match serde_json::from_slice(body) {
-        Ok(Body { code, message }) => Error::Refused { code, message },
+    match json_strings(body, ["code", "message"]) {
+        [Some(code), Some(message)] => Error::Refused { code, message },
         _ => Error::Protocol(format!("it answered with HTTP status {status}")),
     }
 }
