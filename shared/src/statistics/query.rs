@@ -7,13 +7,13 @@ pub const LIMB_BITS: u32 = 48;
 /// The value of one unit of a logarithm.
 pub const LOG_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct StatisticsQuery {
     /// Whether totals are sent scaled, for noise, and not as whole numbers.
     pub noised: bool,
-    pub(crate) clamp: bool,
-    pub(crate) skip_missing: bool,
-    pub(crate) skip_unlisted: bool,
+    pub clamp: bool,
+    pub skip_missing: bool,
+    pub skip_unlisted: bool,
     /// Each column that has declared keys, and those keys.
     pub keys: Vec<(String, Vec<String>)>,
     /// One for each field, in the order of their names.
@@ -21,11 +21,11 @@ pub struct StatisticsQuery {
 }
 
 /// Has its parts once for each key, and within a key for each element.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Measure {
-    pub(crate) column: String,
+    pub column: String,
     pub kind: Kind,
-    pub(crate) length: Option<u32>,
+    pub length: Option<u32>,
     /// An index into the query's `keys`.
     pub by: Option<usize>,
     /// `None`: any value counts.
@@ -36,8 +36,9 @@ pub struct Measure {
     pub log_origin: f64,
     pub bin_width: f64,
     /// Whether its strings are sent.
-    pub(crate) frequent: bool,
+    pub frequent: bool,
     pub parts: Vec<Part>,
+    /// How many keys it has, or 1.
     #[serde(skip)]
     pub groups: usize,
 }
@@ -51,7 +52,7 @@ pub enum Kind {
     String,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Part {
     pub term: Term,
     /// How many totals it has. A value adds to one of them.
@@ -63,7 +64,7 @@ pub struct Part {
 }
 
 /// What one value adds to a total.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Term {
     Count,

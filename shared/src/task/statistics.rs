@@ -8,11 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::error::{require, validate_names};
 use super::{Field, Operator, Period, TaskError};
 use crate::data::Missing;
-use crate::statistics::{MAX_STRING_BYTES, MAX_STRINGS, Strings};
+use crate::statistics::{MAX_RECORDS, MAX_STRING_BYTES, MAX_STRINGS, Strings};
 
 /// A string that fewer clients had may be somebody's own, such as a name.
 const PUBLIC_MIN_CLIENTS: u32 = 10;
-const MAX_RECORDS: u32 = 1 << 24;
 const LONGEST_WINDOW: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

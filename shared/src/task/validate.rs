@@ -12,13 +12,11 @@ use crate::encoding::Compression;
 use crate::privacy::Privacy;
 use crate::secagg::{Fraction, MAX_CLIENTS, MIN_CLIENTS};
 use crate::staleness::MAX_STALENESS;
-use crate::statistics::StatisticsQuery;
+use crate::statistics::{MAX_TOTALS, StatisticsQuery};
 use crate::table::MAX_TABLES;
 use crate::training::Training;
 use crate::vector::Width;
 
-/// The store rewrites a window's totals for each cohort.
-const MAX_TOTALS: usize = 100_000;
 /// Each check-in is answered with the query.
 const MAX_QUERY_BYTES: usize = 200_000;
 const MAX_NAME: usize = 64;

@@ -4,6 +4,7 @@ mod accounting;
 mod cohort;
 mod compression;
 mod derived;
+mod encoder;
 mod encoding;
 mod evaluation;
 mod harness;

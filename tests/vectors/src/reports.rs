@@ -1,5 +1,5 @@
-//! A report's binding, dedup tag and lanes. The SDK works out the totals of records in TypeScript, so
-//! this starts from each vector's `numbers` and `strings`.
+//! A report's binding, dedup tag and lanes. This starts from each vector's `numbers` and `strings`,
+//! which the shared crate's tests work out of its `records`.
 
 use std::time::Duration;
 
