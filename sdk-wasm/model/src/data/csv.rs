@@ -2,18 +2,14 @@
 
 use covey_shared::data::DELIMITERS;
 
-use super::cell::{Cell, quote};
+use super::cell::quote;
 use super::csv_cursor::CsvCursor;
-use super::layout::Layout;
-use super::number::{self, Decimal};
-use super::table::{Columns, Fault, position};
-use super::tensors::Tensors;
+use super::number::{self, Decimal, shown_mark};
+use super::table::Fault;
 use super::text::{BAD_BYTE, BAD_BYTE_CURE, check_text};
 use super::words::{Found, Words};
 use crate::error::Error;
 
-/// A few milliseconds of work.
-const SLICE_BYTES: usize = 1 << 20;
 /// The header is among this many rows at the top, not counting empty ones.
 const HEADER_ROWS: usize = 50;
 
@@ -24,13 +20,12 @@ pub struct Dialect {
     pub decimal: Option<char>,
 }
 
-/// A file that is being read into a [`Reader`](super::Reader).
-pub struct CsvFile<'a> {
-    tensors: &'a mut Tensors,
+/// The rows under a file's header, each checked for what would make it pass for another.
+pub(super) struct CsvRows<'a> {
+    text: &'a str,
     header: Header,
-    columns: Columns,
-    decimal: Decimal,
-    cursor: CsvCursor<'a>,
+    stated_decimal: Option<char>,
+    pub cursor: CsvCursor<'a>,
     /// How many cells the first row has.
     width: Option<usize>,
     /// The most cells of any row so far, and the fewest of a row whose last cell is empty.
@@ -40,31 +35,41 @@ pub struct CsvFile<'a> {
     has_bad_bytes: bool,
 }
 
-impl<'a> CsvFile<'a> {
-    pub(super) fn open(
-        text: &'a str,
-        dialect: Dialect,
-        layout: &Layout,
-        tensors: &'a mut Tensors,
-    ) -> Result<Self, String> {
-        let delimiter = dialect.delimiter.or(layout.data.delimiter);
-        let decimal = dialect.decimal.or(layout.data.decimal);
+impl<'a> CsvRows<'a> {
+    /// The header is the row that has most of the `wanted` names.
+    pub fn open(text: &'a str, dialect: Dialect, wanted: &[String]) -> Result<Self, String> {
+        let Dialect { delimiter, decimal: stated_decimal } = dialect;
         if delimiter.is_some_and(|mark| !DELIMITERS.contains(&mark)) {
             return Err(r#"`delimiter` must be ",", ";", "\t" or "|""#.into());
         }
-        if !matches!(decimal, None | Some('.' | ',')) {
+        if !matches!(stated_decimal, None | Some('.' | ',')) {
             return Err(r#"`decimal` must be "." or ",""#.into());
         }
         check_text(text, "set `encoding`")?;
         let text = text.trim_start_matches('\u{feff}');
 
-        let header = Header::find(text, delimiter, layout)?;
-        let columns = Columns::find(layout, &header.names).map_err(|problem| {
-            match header.names.iter().find(|name| name.contains(BAD_BYTE)) {
-                Some(name) => format!("{problem}. The name {} {BAD_BYTE_CURE}", quote(name)),
-                None => problem,
-            }
-        })?;
+        let header = Header::find(text, delimiter, wanted)?;
+        let cursor = CsvCursor::new(text, header.end, header.delimiter);
+        let has_bad_bytes = text[header.end..].contains(BAD_BYTE);
+        let (width, most, fewest) = (None, 0, usize::MAX);
+        Ok(Self { text, header, stated_decimal, cursor, width, most, fewest, has_bad_bytes })
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.header.names
+    }
+
+    /// Adds to a problem with the header that a name in it is spoilt, if one is.
+    pub fn explain(&self, problem: String) -> String {
+        match self.names().iter().find(|name| name.contains(BAD_BYTE)) {
+            Some(name) => format!("{problem}. The name {} {BAD_BYTE_CURE}", quote(name)),
+            None => problem,
+        }
+    }
+
+    /// The decimal mark that was stated, or else the one that these columns of numbers show.
+    pub fn decimal(&self, numbers: &[usize]) -> Decimal {
+        let Self { text, header, .. } = self;
         let has_commas = header.delimiter == ',';
         let shown = || {
             // A file of whole numbers would otherwise be cut up twice.
@@ -72,53 +77,42 @@ impl<'a> CsvFile<'a> {
             let has_marks = body.contains('.') || body.contains(if has_commas { '"' } else { ',' });
             let mut cursor = CsvCursor::new(text, header.end, header.delimiter);
             while has_marks && cursor.advance().ok()? {
-                if let Some(mark) = columns.decimal_mark(&|at| Cell::Text(cursor.cell(at).into())) {
+                if let Some(mark) = numbers.iter().find_map(|&at| shown_mark(cursor.cell(at))) {
                     return Some(mark);
                 }
             }
             None
         };
-        let decimal = Decimal::choose(decimal, shown, has_commas);
-        let cursor = CsvCursor::new(text, header.end, header.delimiter);
-        let has_bad_bytes = text[header.end..].contains(BAD_BYTE);
-        let (width, most, fewest) = (None, 0, usize::MAX);
-        Ok(Self { tensors, header, columns, decimal, cursor, width, most, fewest, has_bad_bytes })
+        Decimal::choose(self.stated_decimal, shown, has_commas)
     }
 
-    /// Reads the next slice of the file, and returns whether there is more.
-    pub fn advance(&mut self) -> Result<bool, Error> {
-        let until = self.cursor.end + SLICE_BYTES;
-        while self.cursor.end < until {
-            if !self.next_row()? {
-                return Ok(false);
+    /// Moves to the next row, and returns whether there is one. `used` are the columns to be read.
+    pub fn advance(&mut self, used: &[usize]) -> Result<bool, Fault> {
+        while self.cursor.advance()? {
+            if !self.header.is_repeated_by(&self.cursor) {
+                if self.has_bad_bytes {
+                    used.iter().try_for_each(|&at| self.check_bytes(at))?;
+                }
+                return self.check_length(used).map(|()| true);
             }
         }
-        Ok(true)
+        Ok(false)
     }
 
-    /// Reads the rest, and gives the text in this column of each row that was kept.
-    pub fn read_keyed(mut self, column: &str) -> Result<Vec<String>, Error> {
-        let at = position(&Words::new(&self.header.names), column).map_err(Error::Data)?;
-        let (mut keys, before) = (Vec::new(), self.tensors.kept);
-        while self.next_row()? {
-            if self.tensors.kept > before + keys.len() {
-                self.check_bytes(at).map_err(|fault| Error::Data(self.cursor.locate(fault)))?;
-                keys.push(self.cursor.cell(at).trim().into());
-            }
-        }
-        Ok(keys)
+    /// Spreadsheets end a table so, and its numbers could pass for those of any other row.
+    pub fn is_total(&self) -> bool {
+        let title = self.cursor.cell(0).trim().trim_end_matches(':');
+        let titles = ["total", "totals", "grand total", "sum", "average"];
+        titles.iter().any(|word| word.eq_ignore_ascii_case(title)) && self.cursor.is_last()
     }
 
-    fn next_row(&mut self) -> Result<bool, Error> {
-        let read = match self.cursor.advance() {
-            Ok(true) => self.read_row().map(|()| true),
-            other => other.map_err(Fault::from),
-        };
-        read.map_err(|fault| Error::Data(self.cursor.locate(fault)))
+    /// Says in which row the fault is.
+    pub fn locate(&self, fault: Fault) -> Error {
+        Error::Data(self.cursor.locate(fault))
     }
 
     /// A spoilt word must not pass for one that is merely not listed.
-    fn check_bytes(&self, at: usize) -> Result<(), Fault> {
+    pub fn check_bytes(&self, at: usize) -> Result<(), Fault> {
         let cell = self.cursor.cell(at);
         if !cell.contains(BAD_BYTE) {
             return Ok(());
@@ -127,29 +121,15 @@ impl<'a> CsvFile<'a> {
         Err(Fault { column: Some(self.header.names[at].clone()), problem })
     }
 
-    fn read_row(&mut self) -> Result<(), Fault> {
-        if self.header.is_repeated_by(&self.cursor) {
-            return Ok(());
-        }
-        if self.has_bad_bytes {
-            self.columns.used().try_for_each(|at| self.check_bytes(at))?;
-        }
-        self.check_length()?;
-        let Self { tensors, columns, decimal, cursor, .. } = self;
-        if is_total(cursor) && !columns.has_words_in(0) {
-            return Err("it holds totals, which are not an example; remove it".to_string().into());
-        }
-        columns.read(&|at| Cell::Text(cursor.cell(at).into()), *decimal, tensors)
-    }
-
     /// The cells of a row of the wrong length may have shifted, so it is neither filled nor skipped.
-    fn check_length(&mut self) -> Result<(), Fault> {
+    fn check_length(&mut self, used: &[usize]) -> Result<(), Fault> {
         let (count, filled) = (self.cursor.count, self.cursor.filled());
         let named = self.header.names.len();
         let width = named.max(*self.width.get_or_insert(count));
         // Empty cells past the header are harmless only if the first row has as many.
         if filled > named || count > width || count < self.header.filled() {
-            let column = self.columns.first_from(count).map(|at| self.header.names[at].clone());
+            let unreached = used.iter().filter(|&&at| at >= count).min();
+            let column = unreached.map(|&at| self.header.names[at].clone());
             let problem = format!("the header has {named} cells, and the row has {count}");
             return Err(Fault { column, problem });
         }
@@ -168,13 +148,6 @@ impl<'a> CsvFile<'a> {
     }
 }
 
-/// Spreadsheets end a table so, and its numbers could pass for an example's.
-fn is_total(cursor: &CsvCursor) -> bool {
-    let title = cursor.cell(0).trim().trim_end_matches(':');
-    let titles = ["total", "totals", "grand total", "sum", "average"];
-    titles.iter().any(|word| word.eq_ignore_ascii_case(title)) && cursor.is_last()
-}
-
 struct Header {
     names: Vec<String>,
     delimiter: char,
@@ -185,8 +158,7 @@ struct Header {
 impl Header {
     /// The row, and the delimiter, that give most of the task's columns. Of equally good ones it
     /// is the widest, which a title is not, and then the first.
-    fn find(text: &str, delimiter: Option<char>, layout: &Layout) -> Result<Self, String> {
-        let wanted = Columns::wanted(layout)?;
+    fn find(text: &str, delimiter: Option<char>, wanted: &[String]) -> Result<Self, String> {
         let (mut best, mut failure) = (None::<(_, Self)>, None);
         // The comma is last, so that `1,5` stays whole in a file with one column.
         let marks = DELIMITERS.into_iter().rev();

@@ -2,11 +2,14 @@
 //!
 //! `layout` fits `[data]` to the model, which gives a `field` for each column in use. `table` finds
 //! those columns in a header and reads the rows, which `csv` gets from a file. Inside the module an
-//! error is a sentence, which the [`Reader`] makes into an [`Error`].
+//! error is a sentence, which the [`Reader`] makes into an [`Error`]. `csv_records` reads the same
+//! files for a task of statistics.
 
 mod cell;
 mod csv;
 mod csv_cursor;
+mod csv_examples;
+mod csv_records;
 mod field;
 mod image;
 mod layout;
@@ -21,7 +24,9 @@ use covey_shared::data::{Data, Input};
 use covey_shared::training::Training;
 
 pub use self::cell::Cell;
-pub use self::csv::{CsvFile, Dialect};
+pub use self::csv::Dialect;
+pub use self::csv_examples::CsvFile;
+pub use self::csv_records::add_records;
 use self::image::Frame;
 pub use self::image::Image;
 use self::layout::Layout;

@@ -130,18 +130,16 @@ impl Columns {
         self.fields.iter().any(|(field, at)| *at == column && !field.is_number())
     }
 
-    /// The first column in use that a row with this many cells does not reach.
-    pub fn first_from(&self, count: usize) -> Option<usize> {
-        self.used().filter(|&at| at >= count).min()
+    /// The indexes of the columns of numbers.
+    pub fn numbers(&self) -> impl Iterator<Item = usize> {
+        self.fields.iter().filter(|(field, _)| field.is_number()).map(|&(_, at)| at)
     }
 
     /// The decimal mark, if a number in this row shows it.
     pub fn decimal_mark<'a>(&self, cell: &dyn Fn(usize) -> Cell<'a>) -> Option<char> {
-        self.fields.iter().filter(|(field, _)| field.is_number()).find_map(|&(_, at)| {
-            match cell(at) {
-                Cell::Text(text) => shown_mark(&text),
-                _ => None,
-            }
+        self.numbers().find_map(|at| match cell(at) {
+            Cell::Text(text) => shown_mark(&text),
+            _ => None,
         })
     }
 
