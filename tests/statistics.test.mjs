@@ -129,7 +129,7 @@ test("what needs a model says that there is none, and the other way round", asyn
     server.admin("model", "pull", "t", "-o", server.file("m.onnx")),
     server.admin("model", "push", "t", DENSE),
     server.admin("model", "publish", "t", "--version", "0"),
-    run(["join", server.url, "t", "--data", csv]),
+    run(["join", server.url, "t", "--data", csv, "--evaluate"]),
     run(["simulate", server.file("task.toml"), "--data", csv, "--clients", "10"]),
   ];
   await Promise.all(commands.map((command) => assert.rejects(command, /"t" has no model/)));

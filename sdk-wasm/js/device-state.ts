@@ -1,6 +1,6 @@
 /** What a client must not lose of a task, such as its local parameters. Failures are heard. */
 
-import type { VersionCache } from "./cache.js";
+import type { CacheStore } from "./cache.js";
 import { insist, LEDGERS, result, transact, type Stores } from "./database.js";
 import { digest } from "./wasm/covey.js";
 
@@ -25,7 +25,7 @@ function noteKey(task: string, kind: string): IDBValidKey | undefined {
 }
 
 /** In the account's database. Once the cache is closed, a write must not bring back what `forget` erases. */
-export function databaseDeviceState({ database, base }: Owner, cache: VersionCache): DeviceState {
+export function databaseDeviceState({ database, base }: Owner, cache: CacheStore): DeviceState {
   return {
     read(task, kind) {
       const note = noteKey(task, kind);

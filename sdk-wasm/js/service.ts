@@ -1,7 +1,6 @@
 /** Runs calls on the wasm module. */
 
-import { VersionCache } from "./cache.js";
-import { statisticsEncoder } from "./statistics-encoder.js";
+import { CacheStore } from "./cache.js";
 import { insist, result, transact, type Mode } from "./database.js";
 import { CoveyError, describe } from "./error.js";
 import { receive } from "./examples.js";
@@ -36,7 +35,7 @@ interface Call {
 
 interface Connected {
   client: WasmClient;
-  cache: VersionCache;
+  cache: CacheStore;
   settings: ClientSettings;
   /** The one for what is personal. */
   database: () => Promise<string>;
@@ -155,12 +154,13 @@ export function serve(
       const locate = (about: "database" | "personalDatabase") => async () =>
         settings.isByToken ? ((await ask(about)) as string) : settings.database;
       const database = locate("personalDatabase");
-      const cache = new VersionCache(locate("database"), settings.tableCacheBytes);
+      const cache = new CacheStore(locate("database"));
       const token = settings.hasToken ? () => ask("token") : undefined;
       const deviceState =
         settings.deviceState ?? databaseDeviceState({ database, base: settings.database }, cache);
+      const usable = typeof indexedDB === "undefined" ? undefined : cache;
       connected = {
-        client: new WasmClient(server, settings, token, cache, deviceState),
+        client: new WasmClient(server, settings, token, usable, deviceState),
         cache,
         settings,
         database,
@@ -185,10 +185,7 @@ export function serve(
             return (await client.train(session, data, options.preview)) as TrainResult;
           if (options.work === "evaluate")
             return (await client.evaluate(session, data, options.version)) as TrainResult;
-          const encoder = statisticsEncoder(data);
-          const ended = (await client.report(session, encoder)) as TrainResult;
-          if (encoder.fault) throw encoder.fault;
-          return ended;
+          return (await client.report(session, data)) as TrainResult;
         });
       }),
     status: (_, task) => onClient(({ client }) => client.status(task)),

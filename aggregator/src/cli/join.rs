@@ -2,20 +2,24 @@
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use covey_client::{
-    AbortHandle, CALLBACK, Client, ClientOptions, DeviceState, Error, Job, Progress,
-    SessionOptions, TokenSource, fixed_token, is_local,
+    AbortHandle, AbortRegistration, CALLBACK, CacheStore, Client, ClientOptions, DeviceState,
+    Error, Job, Progress, SessionOptions, SessionResult, TokenSource, fixed_token, is_local, lock,
 };
 use covey_engine::Backend;
+use covey_model::data;
 use covey_sdk::{Engine, Wanted};
 use covey_server::access::read_text;
-use covey_server::dataset::Terms;
 use covey_server::dataset::idx::Set;
+use covey_server::dataset::{Source, Terms};
+use covey_shared::Code;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
+use covey_shared::statistics::Encoder;
 use jsonwebtoken::dangerous::insecure_decode_claims;
 use serde::Deserialize;
 use serde_json::json;
@@ -43,7 +47,7 @@ pub struct Args {
     /// The task's `data.schema`, if it has one
     #[arg(long)]
     schema: Option<String>,
-    /// A folder for what must outlast this command, such as local parameters and the privacy spent
+    /// A folder for what must outlast this command, such as the privacy spent and cached models
     /// [default: the platform's state folder, or with a local server, none]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -72,6 +76,9 @@ pub struct Args {
     /// Fetch only the shards of them that the data needs, which the server sees
     #[arg(long, requires = "allow_tables")]
     allow_shard_fetch: bool,
+    /// Report frequent strings, whose sum shows the server every string of a cohort
+    #[arg(long)]
+    allow_strings: bool,
     /// This client's token, from the app's back end or `covey token`
     #[arg(long, value_name = "JWT")]
     token: Option<String>,
@@ -119,9 +126,87 @@ fn claiming(device_state: DeviceState, source: TokenSource) -> TokenSource {
     })
 }
 
+/// What `--data` names, until a job reads it.
+struct DataFile {
+    path: PathBuf,
+    source: Mutex<Option<Source>>,
+}
+
+impl DataFile {
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(Source) -> Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let source = lock(&self.source).take().context("it was read for a task that is gone");
+        // Heartbeats go on while a large file is read.
+        let read = tokio::task::spawn_blocking(move || read(source?)).await;
+        let named = read.expect("reading does not panic").context(self.path.display().to_string());
+        named.map_err(|error| Error::Data(format!("{error:#}")))
+    }
+}
+
+fn add_file(source: Source, mut encoder: Encoder) -> Result<Encoder> {
+    let Source::Csv { bytes, encoding, dialect } = source else {
+        bail!("a task of statistics takes a CSV file, and this is a folder");
+    };
+    let (text, _) = data::decode(&bytes, encoding.as_deref()).map_err(anyhow::Error::msg)?;
+    data::add_records(&mut encoder, &text, dialect)?;
+    Ok(encoder)
+}
+
+/// How a session ended. One that was interrupted before it counted has no version.
+struct Ending {
+    rounds: u32,
+    reason: String,
+    version: Option<u32>,
+}
+
+/// Runs the job, and says on the way what a person at the terminal should know. `on_counted` hears
+/// the version and how many rounds have counted, and may stop the job.
+async fn take_part(
+    client: &Client,
+    task: &str,
+    job: Job<'_>,
+    options: &SessionOptions,
+    (stop, registration): (AbortHandle, AbortRegistration),
+    mut on_counted: impl FnMut(u32, u32) -> Result<()> + Send,
+) -> Result<Ending, Error> {
+    let (mut counted, mut newest) = (0, None);
+    let on_progress = |progress| match progress {
+        Progress::Committed { version, rounds } => {
+            (counted, newest) = (rounds, Some(version));
+            if on_counted(version, rounds).is_err() {
+                stop.abort();
+            }
+        }
+        Progress::Waiting { joined, needed } if counted == 0 => {
+            eprintln!("Ready. {joined} of {needed} clients have joined.");
+            if client.device_state.will_lose_ledger(task) {
+                tracing::warn!(
+                    "without --state-dir, the privacy spent is forgotten when this ends"
+                );
+            }
+        }
+        Progress::Held { cause } if cause == "paused" => eprintln!("The task is paused. Waiting."),
+        Progress::Failed { cause } => tracing::warn!("sending zeros for this round: {cause}"),
+        Progress::Missed { cause } => tracing::warn!("missed a round: {cause}"),
+        Progress::Offline { cause } => tracing::warn!("trying again: {cause}"),
+        _ => {}
+    };
+    match client.run(task, job, options, registration, on_progress).await {
+        Ok(SessionResult { rounds, reason, version }) => {
+            Ok(Ending { rounds, reason, version: Some(version) })
+        }
+        Err(Error::Aborted) => {
+            Ok(Ending { rounds: counted, reason: "interrupted".into(), version: newest })
+        }
+        Err(error) => Err(error),
+    }
+}
+
 pub async fn run(args: Args, output: Output) -> Result<()> {
-    let path = &args.source.data;
-    let source = args.source.open(path, Set::Training)?;
+    let source = Mutex::new(Some(args.source.open(&args.source.data, Set::Training)?));
+    let file = &DataFile { path: args.source.data, source };
     let policy = PolicyOptions {
         min_clients: args.min_clients,
         min_collusion: args.min_collusion,
@@ -131,6 +216,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         allow_http: args.allow_http,
         allow_tables: args.allow_tables,
         allow_shard_fetch: args.allow_shard_fetch,
+        allow_strings: args.allow_strings,
         ..PolicyOptions::default()
     };
     let forgets = args.state_dir.is_none() && is_local(&args.url);
@@ -145,7 +231,9 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let token = args.token_file.map(token_in).or(args.token.map(fixed_token));
     let token = token.map(|source| claiming(device_state.clone(), source));
     let options = ClientOptions { token, policy };
-    let client = Client::connect(&args.url, options)?.with_device_state(device_state.clone());
+    let client = Client::connect(&args.url, options)?
+        .with_cache(CacheStore::beside(&device_state), None)
+        .with_device_state(device_state);
     let options = SessionOptions {
         rounds: if args.evaluate { Some(1) } else { args.rounds.map(NonZeroU32::get) },
         max_wait: args.max_wait,
@@ -153,56 +241,72 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         schema: args.schema,
         ..SessionOptions::default()
     };
+    let (training, reporting) = (AbortHandle::new_pair(), AbortHandle::new_pair());
+    let stops = [training.0.clone(), reporting.0.clone()];
+    tokio::spawn(async move {
+        tokio::signal::ctrl_c().await.map(|()| stops.iter().for_each(AbortHandle::abort))
+    });
 
-    let data = |Wanted { data, graph, options }| async move {
+    let examples = |Wanted { data, graph, options }| async move {
         if forgets && graph.parameters().iter().any(|each| each.local) {
             tracing::warn!("without --state-dir, the local parameters are lost when this ends");
         }
-        let data =
-            covey_model::data::parse(&data).map_err(|error| Error::Data(error.to_string()))?;
+        let data = data::parse(&data).map_err(|error| Error::Data(error.to_string()))?;
         let terms = Terms { data, graph, options };
-        // Heartbeats go on while a large file is read.
-        let read = move || source.read(&terms, None)?.0.into_dataset(&terms);
-        let read = tokio::task::spawn_blocking(read).await.expect("reading does not panic");
-        read.with_context(|| path.display().to_string())
-            .map_err(|error| Error::Data(format!("{error:#}")))
+        file.read(move |source| source.read(&terms, None)?.0.into_dataset(&terms)).await
     };
     let engine = Engine::new(Backend::Cpu);
-    let trainer = engine.trainer(&args.task, data, None);
+    let trainer = engine.trainer(&args.task, examples, None);
     let job = if args.evaluate { Job::evaluate(trainer, None) } else { Job::train(trainer, None) };
-    let (stop, registration) = AbortHandle::new_pair();
-    let (mut counted, mut newest, interrupt) = (0, None, stop.clone());
-    tokio::spawn(async move { tokio::signal::ctrl_c().await.map(|()| interrupt.abort()) });
-    let on_progress = |progress| match progress {
-        Progress::Committed { version, rounds } => {
-            (counted, newest) = (rounds, Some(version));
-            let line = json!({ "phase": "committed", "version": version, "rounds": rounds });
-            if output.print(&line, || format!("Contributed to version {version}.")).is_err() {
-                stop.abort();
-            }
-        }
-        Progress::Waiting { joined, needed } if counted == 0 => {
-            eprintln!("Ready. {joined} of {needed} clients have joined.");
-            if device_state.will_lose_ledger(&args.task) {
-                tracing::warn!(
-                    "without --state-dir, the privacy spent is forgotten when this ends"
-                );
-            }
-        }
-        Progress::Held { cause } if cause == "paused" => eprintln!("The task is paused. Waiting."),
-        Progress::Failed { cause } => tracing::warn!("sending zeros for this round: {cause}"),
-        Progress::Missed { cause } => tracing::warn!("missed a round: {cause}"),
-        Progress::Offline { cause } => tracing::warn!("trying again: {cause}"),
-        _ => {}
+    let on_counted = |version, rounds| {
+        let line = json!({ "phase": "committed", "version": version, "rounds": rounds });
+        output.print(&line, || format!("Contributed to version {version}."))
     };
-    let (rounds, reason, version) =
-        match client.run(&args.task, job, &options, registration, on_progress).await {
-            Ok(result) => (result.rounds, result.reason, Some(result.version)),
-            Err(Error::Aborted) => (counted, "interrupted".into(), newest),
-            Err(error) => return Err(error.into()),
+    let Ending { rounds, reason, version } =
+        match take_part(&client, &args.task, job, &options, training, on_counted).await {
+            // Only its answer to a check-in tells a client of what kind a task is.
+            Err(error) if error.code() == Code::NoModel.as_str() && !args.evaluate => {
+                return report(&client, &args.task, file, options, reporting, output).await;
+            }
+            ending => ending?,
         };
     output.print(&json!({ "rounds": rounds, "reason": reason, "version": version }), || {
         let what = if args.evaluate { "evaluations" } else { "rounds" };
         format!("Took part in {rounds} {what} ({reason}).")
+    })
+}
+
+/// Reports the file once. In a later window the same records would count again.
+async fn report(
+    client: &Client,
+    task: &str,
+    file: &DataFile,
+    options: SessionOptions,
+    stop: (AbortHandle, AbortRegistration),
+    output: Output,
+) -> Result<()> {
+    ensure!(
+        options.rounds.is_none_or(|rounds| rounds == 1),
+        "task {task:?} gathers statistics, which have no rounds; leave out --rounds, and run this \
+         command once in each window"
+    );
+    let options = SessionOptions { rounds: Some(1), ..options };
+    let job = Job::report(|encoder| file.read(|source| add_file(source, encoder)));
+    let mut counted = false;
+    let on_counted = |_, _| {
+        counted = true;
+        Ok(())
+    };
+    let ending = take_part(client, task, job, &options, stop, on_counted).await;
+    if counted && ending.is_err() {
+        tracing::warn!("to hide this failure from the server, the client reported no records");
+    }
+    let Ending { reason, version: window, .. } = ending?;
+    output.print(&json!({ "counted": counted, "reason": reason, "window": window }), || {
+        match (counted, window.unwrap_or(0)) {
+            (true, 0) => "Reported the records.".into(),
+            (true, window) => format!("Reported the records in window {window}."),
+            (false, _) => format!("Ended without a new report ({reason})."),
+        }
     })
 }

@@ -8,10 +8,11 @@ use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::client::Policy;
 use covey_shared::{CohortId, Ticket};
 
+use crate::cache::{Cache, CacheStore};
 use crate::download::{Downloader, Retained};
 use crate::error::Error;
 use crate::lock::lock;
-use crate::platform::{Cache, DeviceState, Platform, System, TokenSource, is_local};
+use crate::platform::{DeviceState, Platform, System, TokenSource, is_local};
 use crate::transport::{Endpoint, Transport};
 
 #[derive(Default)]
@@ -72,8 +73,9 @@ impl Client {
         Self { device_state, ..self }
     }
 
-    pub fn with_cache(self, cache: Cache) -> Self {
-        Self { cache: Some(cache), ..self }
+    /// `shard_bytes` bounds the shards of embedding tables, which come on top of the models.
+    pub fn with_cache(self, store: Option<CacheStore>, shard_bytes: Option<usize>) -> Self {
+        Self { cache: store.map(|store| Cache::new(store, shard_bytes)), ..self }
     }
 
     /// Gets a token, if the client has none. That tells whose device state is its own.

@@ -5,6 +5,7 @@ use covey_shared::encoding::ContributionError;
 use covey_shared::evaluation::TallyError;
 use covey_shared::policy::Shortfall;
 use covey_shared::secagg::client::Violation;
+use covey_shared::statistics::EncoderError;
 
 /// The code of an app's function that failed. A token function is then tried again.
 pub const CALLBACK: &str = "callback";
@@ -19,6 +20,8 @@ pub enum Error {
     Contribution(#[from] ContributionError),
     #[error(transparent)]
     Tally(#[from] TallyError),
+    #[error(transparent)]
+    Encoder(#[from] EncoderError),
     #[error("left the cohort: {0}")]
     Violation(#[from] Violation),
     /// The server or its task is weaker than the client's policy.
@@ -82,13 +85,16 @@ impl Error {
     pub fn code(&self) -> &str {
         match self {
             Self::Data(_)
+            | Self::Encoder(EncoderError::Records | EncoderError::Strings { .. })
             | Self::Tally(TallyError::Weight)
             | Self::Contribution(ContributionError::NoExamples) => "invalid-data",
             Self::InvalidOptions(_) => "invalid-options",
             Self::Contribution(ContributionError::NotFinite)
             | Self::Tally(TallyError::NotFinite) => "diverged",
             Self::Policy(_) => "policy",
-            Self::Violation(_) | Self::Protocol(_) => "protocol",
+            Self::Violation(_) | Self::Protocol(_) | Self::Encoder(EncoderError::Query(_)) => {
+                "protocol"
+            }
             Self::Refused { code, .. }
             | Self::Callback { code, .. }
             | Self::Model { code, .. }

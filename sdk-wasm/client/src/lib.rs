@@ -3,6 +3,7 @@
 //! A [`Client`] runs a [`Job`] on a [`Platform`]. It has no engine, and reaches one through a
 //! [`Trainer`].
 
+mod cache;
 mod client;
 mod context;
 mod download;
@@ -14,6 +15,7 @@ mod progress;
 mod session;
 mod transport;
 
+pub use cache::CacheStore;
 pub use client::{Client, ClientOptions};
 pub use context::Context;
 pub use download::{Downloader, Tables, Version};

@@ -5,8 +5,8 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use covey_client::platform::{Cache, System, within};
-use covey_client::{Client, ClientOptions, DeviceState, TokenSource, Version};
+use covey_client::platform::{System, js, within};
+use covey_client::{CacheStore, Client, ClientOptions, DeviceState, TokenSource, Version};
 use covey_engine::Backend;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
@@ -35,10 +35,10 @@ impl WasmClient {
         server: &str,
         settings: JsValue,
         token: Option<Function>,
-        cache: Cache,
+        cache: Option<CacheStore>,
         device_state: DeviceState,
     ) -> Result<Self, Error> {
-        let setting = |name| convert::field(&settings, name);
+        let setting = |name| js::field(&settings, name);
         let (number, flag) = (|name| setting(name).as_f64(), |name| setting(name).is_truthy());
         let policy = PolicyOptions {
             min_clients: number("minClients").map(|clients| clients as u32),
@@ -62,7 +62,8 @@ impl WasmClient {
         });
         let backend = convert::backend(setting("backend").as_string().as_deref())?;
         let client = Client::connect(server, ClientOptions { token, policy })?;
-        let client = client.with_cache(cache).with_device_state(device_state).into();
+        let shard_bytes = number("tableCacheBytes").map(|bytes| bytes as usize);
+        let client = client.with_cache(cache, shard_bytes).with_device_state(device_state).into();
         Ok(Self { client, backend, engine: OnceCell::new() })
     }
 

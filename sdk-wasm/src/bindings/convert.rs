@@ -1,9 +1,10 @@
 //! Values and errors on their way between JavaScript and Rust.
 
+use covey_client::platform::js::{list, object, set};
 use covey_client::{Error, Preview, Progress};
 use covey_engine::Backend;
 use covey_model::backend_name;
-use js_sys::{Array, Function, Object, Promise, Reflect};
+use js_sys::{Function, Promise};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
@@ -12,26 +13,9 @@ use crate::error;
 impl From<error::Error> for JsValue {
     fn from(error::Error(error): error::Error) -> Self {
         let thrown = js_sys::Error::new(&error.to_string());
-        // Setting a property of a fresh object cannot fail.
-        let _ = Reflect::set(&thrown, &"code".into(), &error.code().into());
+        set(&thrown, "code", &error.code().into());
         thrown.into()
     }
-}
-
-pub fn field(object: &JsValue, name: &str) -> JsValue {
-    Reflect::get(object, &name.into()).unwrap_or_default()
-}
-
-pub fn object(fields: &[(&str, JsValue)]) -> JsValue {
-    let object = Object::new();
-    for (name, value) in fields {
-        let _ = Reflect::set(&object, &(*name).into(), value);
-    }
-    object.into()
-}
-
-pub fn list<T: Into<JsValue>>(items: impl IntoIterator<Item = T>) -> JsValue {
-    items.into_iter().map(Into::into).collect::<Array>().into()
 }
 
 /// A count as a number, where a `u64` would become a BigInt.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use covey_client::platform::js::field;
 use covey_client::platform::{Platform, System};
 use covey_engine::{Dataset, FitOptions, Graph, Values};
 use covey_model::data::{self, Cell, Counts, Dialect, Image, Reader};
@@ -9,7 +10,7 @@ use js_sys::{Array, BigInt64Array, Float32Array, Function, Int32Array, Uint8Arra
 use wasm_bindgen::prelude::*;
 use web_time::Instant;
 
-use super::convert::{call, call_with, field};
+use super::convert::{call, call_with};
 use crate::error::Error;
 
 const SLICE: Duration = Duration::from_millis(30);
@@ -29,7 +30,7 @@ pub async fn read(
     }
     let table = data::parse(table)?;
     let mut reader = Reader::new(&table, graph, training)?;
-    let mut pace = Pace(Instant::now());
+    let mut pace = Pace::new();
     if kind == "csv" {
         csv(feed, &heading, table.encoding.as_deref(), &mut reader, &mut pace).await?;
     } else if kind == "rows" {
@@ -42,10 +43,14 @@ pub async fn read(
 }
 
 /// Gives heartbeats and a stop their turn during a long read.
-struct Pace(Instant);
+pub struct Pace(Instant);
 
 impl Pace {
-    async fn breathe(&mut self) {
+    pub fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    pub async fn breathe(&mut self) {
         if self.0.elapsed() >= SLICE {
             System.sleep(Duration::ZERO).await;
             self.0 = Instant::now();

@@ -6,6 +6,7 @@ mod convert;
 mod examples;
 mod model;
 mod parts;
+mod records;
 mod session;
 mod stop;
 mod trainer;

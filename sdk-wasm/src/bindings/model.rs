@@ -4,6 +4,7 @@ use std::any::Any;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use covey_client::platform::js;
 use covey_client::platform::{System, fast_rng};
 use covey_client::{Client, Error as ClientError, Reporter};
 use covey_engine::{Graph, Port, StateValues};
@@ -24,9 +25,9 @@ use crate::shared_model::{SharedModel, TaskTables};
 use crate::trainer;
 
 fn describe_ports(ports: &[Port]) -> JsValue {
-    convert::list(ports.iter().map(|port| {
-        let shape = convert::list(port.row_shape.iter().copied());
-        convert::object(&[("name", port.name.as_str().into()), ("shape", shape)])
+    js::list(ports.iter().map(|port| {
+        let shape = js::list(port.row_shape.iter().copied());
+        js::object(&[("name", port.name.as_str().into()), ("shape", shape)])
     }))
 }
 
@@ -131,7 +132,7 @@ impl Model {
             Error(ClientError::Storage(format!("the kept model is damaged: {cause}")))
         };
         let part = |name| {
-            let bytes = convert::field(&parts, name).dyn_ref().map(Uint8Array::to_vec);
+            let bytes = js::field(&parts, name).dyn_ref().map(Uint8Array::to_vec);
             bytes.ok_or_else(|| damaged(&format_args!("it lacks its {name}")))
         };
         let graph = Graph::from_bytes(&part("graph")?).map_err(|error| damaged(&error))?;
@@ -141,8 +142,8 @@ impl Model {
         }
         let mut model = LocalModel::new(graph, convert::backend(backend.as_deref())?).await?;
         model.set_weights(&weights).await?;
-        let version = convert::field(&parts, "version").as_f64().map(|version| version as u32);
-        let training = convert::field(&parts, "training").as_string();
+        let version = js::field(&parts, "version").as_f64().map(|version| version as u32);
+        let training = js::field(&parts, "training").as_string();
         let training = training.as_deref().map(Training::from_json).transpose();
         let training = training.map_err(|error| damaged(&error))?;
         let data = part("data")?.into();
@@ -153,7 +154,7 @@ impl Model {
     async fn parts(&mut self) -> Result<JsValue, Error> {
         self.need_no_tables()?;
         let bytes = |bytes: &[u8]| Uint8Array::from(bytes).into();
-        Ok(convert::object(&[
+        Ok(js::object(&[
             ("weights", bytes(&weights::to_bytes(&self.model.weights().await?))),
             ("graph", bytes(&self.model.graph().to_bytes())),
             ("data", bytes(&self.data)),
@@ -185,8 +186,8 @@ impl Model {
 
     async fn describe(&self) -> Result<JsValue, Error> {
         let graph = self.model.graph();
-        let classes = data::parse(&self.data).ok().and_then(|data| data.classes).map(convert::list);
-        Ok(convert::object(&[
+        let classes = data::parse(&self.data).ok().and_then(|data| data.classes).map(js::list);
+        Ok(js::object(&[
             ("inputs", describe_ports(graph.inputs())),
             ("outputs", describe_ports(graph.outputs())),
             ("version", self.version.into()),
@@ -220,7 +221,7 @@ impl Model {
         };
         let (done, counts) =
             Abortable::new(run, stop.0).await.map_err(|_| ClientError::Aborted)??;
-        Ok(convert::object(&[
+        Ok(js::object(&[
             ("steps", convert::count(done.steps)),
             ("examples", convert::count(done.examples)),
             ("skipped", counts.skipped.into()),

@@ -2,34 +2,18 @@
 
 use std::time::Duration;
 
-use covey_client::platform::Eligibility;
+use covey_client::platform::{Eligibility, js};
 use covey_client::{Job, SessionOptions};
-use covey_shared::statistics::{Answers, StatisticsPlan};
-use js_sys::{Array, Float64Array, Function, Uint8Array};
+use js_sys::Function;
 use wasm_bindgen::prelude::*;
 use wasm_split_helpers::wasm_split;
 
 use super::client::WasmClient;
-use super::convert;
 use super::parts::Entered;
 use super::stop::Stop;
 use super::trainer::LazyTrainer;
+use super::{convert, records};
 use crate::error::Error;
-
-#[wasm_bindgen]
-extern "C" {
-    /// From `statisticsEncoder` in `js/statistics-encoder.ts`.
-    #[wasm_bindgen(typescript_type = "object")]
-    pub type StatisticsEncoder;
-    #[wasm_bindgen(method, catch)]
-    async fn answer(
-        this: &StatisticsEncoder,
-        query: &str,
-        strings: u32,
-        bytes: u32,
-        noised: bool,
-    ) -> Result<JsValue, JsValue>;
-}
 
 /// What a session needs besides its data.
 #[wasm_bindgen]
@@ -50,13 +34,13 @@ impl WasmSession {
         stop: Stop,
         on_progress: Function,
     ) -> Self {
-        let number = |name| convert::field(&settings, name).as_f64();
+        let number = |name| js::field(&settings, name).as_f64();
         let options = SessionOptions {
             rounds: number("rounds").map(|rounds| rounds as u32),
             outlasts_pause: number("rounds").is_none(),
             max_wait: number("maxWait").map(|millis| Duration::from_micros((millis * 1e3) as u64)),
-            schema: convert::field(&settings, "schema").as_string(),
-            is_device: convert::field(&settings, "exclusive").is_truthy(),
+            schema: js::field(&settings, "schema").as_string(),
+            is_device: js::field(&settings, "exclusive").is_truthy(),
             eligibility: Some(eligibility),
             ..SessionOptions::default()
         };
@@ -84,12 +68,8 @@ impl WasmClient {
         evaluate(self, session, data, version).await?.await
     }
 
-    pub async fn report(
-        &self,
-        session: WasmSession,
-        encoder: StatisticsEncoder,
-    ) -> Result<JsValue, Error> {
-        report(self, session, encoder).await?.await
+    pub async fn report(&self, session: WasmSession, data: Function) -> Result<JsValue, Error> {
+        report(self, session, data).await?.await
     }
 }
 
@@ -120,21 +100,9 @@ fn evaluate(
 }
 
 #[wasm_split(session, fallible)]
-fn report(
-    client: &WasmClient,
-    session: WasmSession,
-    encoder: StatisticsEncoder,
-) -> Entered<'_, JsValue> {
+fn report(client: &WasmClient, session: WasmSession, data: Function) -> Entered<'_, JsValue> {
     Ok(Box::pin(async move {
-        let encoder = &encoder;
-        let answer = |StatisticsPlan { query, strings, privacy, .. }| async move {
-            let parts = encoder.answer(&query, strings.capacity, strings.bytes, privacy.is_some());
-            let parts: Array = parts.await?.unchecked_into();
-            let floats = |at| parts.get(at).unchecked_into::<Float64Array>().to_vec();
-            let keys = parts.get(1).dyn_ref().map(Uint8Array::to_vec).unwrap_or_default();
-            Ok(Answers { numbers: floats(0), keys, counts: floats(2) })
-        };
-        client.run(session, Job::report(answer)).await
+        client.run(session, Job::report(|encoder| records::add(&data, encoder))).await
     }))
 }
 
@@ -151,7 +119,7 @@ impl WasmClient {
         let WasmSession { task, options, stop, on_progress } = session;
         let on_progress = convert::progress_callback(&on_progress);
         let result = self.client.run(&task, job, &options, stop.0, on_progress).await?;
-        Ok(convert::object(&[
+        Ok(js::object(&[
             ("rounds", result.rounds.into()),
             ("reason", result.reason.into()),
             ("version", result.version.into()),

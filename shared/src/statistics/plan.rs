@@ -75,7 +75,8 @@ pub struct Answers {
 impl StatisticsPlan {
     pub fn offer(&self) -> Offer {
         let has_strings = self.strings.capacity > 0;
-        Offer { privacy: self.privacy, sizes: self.sizes, has_strings, ..Offer::default() }
+        let (privacy, sizes) = (self.privacy, self.sizes);
+        Offer { privacy, sizes, has_strings, is_report: true, ..Offer::default() }
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use covey_engine::{Graph, Values};
 use covey_model::data::{self, Dialect, Reader};
+use covey_shared::statistics::{Encoder, StatisticsQuery};
 use covey_shared::task::Task;
 use covey_shared::training::Training;
 
@@ -64,6 +65,7 @@ fn csv(input: &[u8]) -> bool {
         Graph::from_onnx(&read_files(FIXTURES, |name| name == "dense.onnx")[0]).unwrap()
     });
     let (json, file) = input.split_at(input.iter().position(|&byte| byte == 0).unwrap_or(0));
+    records(file);
     let options = covey_model::fit_options(&Training::default(), 0).unwrap();
     let read = || {
         let mut reader = Reader::new(&data::parse(json)?, &GRAPH, Some(&options))?;
@@ -74,6 +76,21 @@ fn csv(input: &[u8]) -> bool {
     let [(_, Values::F32(values))] = dataset.inputs.as_slice() else { panic!("not the input") };
     assert!(values.len().is_multiple_of(13), "a row is cut short");
     dataset.validate(&GRAPH, &options).is_ok()
+}
+
+/// The same file, for a task of statistics.
+fn records(file: &[u8]) {
+    let task = "name = 't'\n[statistics]\nmissing = 'skip'\nout_of_range = 'clamp'\nmax_string_bytes = 2\n\
+        keys.y = ['p', 'q', 'r', '1']\nfields.c = { type = 'string', operators = ['frequent'] }\n\
+        fields.a = { range = [-9, 9], by = 'y', operators = ['variance', 'product', 'histogram'] }";
+    let statistics = Task::from_toml(task).unwrap().statistics.unwrap();
+    let query = StatisticsQuery::of(&statistics);
+    let (numbers, mut encoder) =
+        (query.numbers(), Encoder::new(query, statistics.strings()).unwrap());
+    let text = String::from_utf8_lossy(file.get(1..).unwrap_or_default());
+    if data::add_records(&mut encoder, &text, Dialect::default()).is_ok() {
+        assert!(encoder.answers().iter().all(|answers| answers.numbers.len() == numbers));
+    }
 }
 
 fn arrays() -> Vec<Vec<u8>> {

@@ -5,15 +5,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use covey_shared::iblt::Entry;
-use covey_shared::statistics::{GROUP_BYTES, LIMB_BITS, MAX_STRINGS, Part, StatisticsQuery};
+use covey_shared::statistics::{
+    GROUP_BYTES, LIMB_BITS, MAX_STRINGS, PADDING, Part, StatisticsQuery,
+};
 use covey_shared::task::Statistics;
 use covey_shared::vector::Vector;
 use serde::{Deserialize, Serialize};
 
 use super::StatisticsSpec;
-
-/// Fills a key after its text. UTF-8 has no such byte.
-const PADDING: u8 = 0xff;
 
 /// All that the aggregator learns of a window's records.
 #[derive(Clone, Default, Serialize, Deserialize)]

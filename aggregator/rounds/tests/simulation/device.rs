@@ -10,7 +10,6 @@ use covey_client::{
 };
 use covey_shared::Digest;
 use covey_shared::evaluation::{Scoring, Tally};
-use covey_shared::statistics::Answers;
 use covey_shared::weights::Shape;
 use covey_shared::wire::{Plan, Request};
 use futures_util::FutureExt;
@@ -100,11 +99,9 @@ impl Device {
         match self.work {
             Work::Train => Job::train(one_hot, None),
             Work::Evaluate(version) => Job::evaluate(one_hot, version),
-            Work::Report => Job::report(move |_| {
-                let numbers = [vec![1.0], one_hot.values(1.0)].concat();
-                one_hot
-                    .work()
-                    .map(|()| Ok(Answers { numbers, keys: Vec::new(), counts: Vec::new() }))
+            Work::Report => Job::report(move |mut encoder| {
+                encoder.add(0, &0.0, &(index as f64)).unwrap();
+                one_hot.work().map(|()| Ok(encoder))
             }),
         }
     }

@@ -3,30 +3,9 @@
 use bytes::Bytes;
 use covey_shared::Digest;
 
+use crate::cache::Cache;
 use crate::error::Error;
-use crate::platform::Cache;
 use crate::transport::Endpoint;
-
-/// Why a version is wanted, which decides how long the cache keeps it.
-#[derive(Clone, Copy)]
-pub(crate) enum Purpose {
-    Training,
-    /// By the app, to predict with or to score.
-    Asked,
-    /// Some of its shards, which changes nothing else.
-    Part,
-}
-
-impl Purpose {
-    /// As `js/cache.ts` knows it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Training => "training",
-            Self::Asked => "asked",
-            Self::Part => "part",
-        }
-    }
-}
 
 /// The way to one task's models.
 #[derive(Clone, Copy)]
@@ -38,11 +17,10 @@ pub struct Downloader<'a> {
 }
 
 impl Downloader<'_> {
-    /// Also says whether it came from the network. A cached blob that is damaged counts as missing.
+    /// Also says whether it came from the network.
     pub(super) async fn blob(self, digest: Digest) -> Result<(Bytes, bool), Error> {
         if let Some(cache) = self.cache
-            && let Some(bytes) = cache.blob(digest).await
-            && self.endpoint.platform().hash(&bytes).await == digest
+            && let Some(bytes) = cache.blob(self.endpoint.platform(), digest).await
         {
             return Ok((bytes, false));
         }

@@ -6,7 +6,6 @@ mod tables;
 mod version;
 
 pub use blobs::Downloader;
-pub(crate) use blobs::Purpose;
 pub use tables::Tables;
 pub(crate) use version::Retained;
 pub use version::Version;

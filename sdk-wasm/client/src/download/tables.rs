@@ -5,7 +5,8 @@ use covey_shared::table::{MOST_WHOLE_BYTES, Manifest, Shard};
 use covey_shared::{Digest, ModelInfo};
 use futures_util::future::try_join3;
 
-use super::blobs::{Downloader, Purpose};
+use super::blobs::Downloader;
+use crate::cache::Purpose;
 use crate::error::Error;
 
 /// A download that is cut short loses no more than this.
@@ -55,9 +56,9 @@ impl Tables {
                 MOST_WHOLE_BYTES >> 20
             )));
         }
-        self.save(downloader, fresh, Vec::new(), Purpose::Part);
+        self.save(downloader, fresh, Vec::new(), Purpose::Part).await;
         self.fetch(downloader, wanted).await?;
-        self.save(downloader, &[], Vec::new(), purpose);
+        self.save(downloader, &[], Vec::new(), purpose).await;
         Ok(())
     }
 
@@ -108,14 +109,14 @@ impl Tables {
             }
             if unsaved > if rest.len() == 0 { 0 } else { UNSAVED_BYTES } {
                 unsaved = 0;
-                self.save(downloader, &[], std::mem::take(&mut shards), Purpose::Part);
+                self.save(downloader, &[], std::mem::take(&mut shards), Purpose::Part).await;
             }
         }
         Ok(())
     }
 
     /// Adds what came from the network to what the cache has of this version.
-    fn save(
+    async fn save(
         &self,
         downloader: Downloader<'_>,
         fresh: &[(Digest, Bytes)],
@@ -125,13 +126,7 @@ impl Tables {
         if let Some(cache) = downloader.cache {
             let all = self.manifest.0.iter().flat_map(|table| &table.shards);
             shards.extend(all.map(|shard| (shard.digest, None)));
-            cache.save(
-                downloader.endpoint.task,
-                (&self.info, None),
-                fresh,
-                &shards,
-                purpose.name(),
-            );
+            cache.save(downloader.endpoint.task, (&self.info, None), fresh, &shards, purpose).await;
         }
     }
 }

@@ -9,8 +9,9 @@ use covey_shared::training::Training;
 use covey_shared::{Digest, ModelInfo};
 use futures_util::future::{join, try_join, try_join3};
 
-use super::blobs::{Downloader, Purpose};
+use super::blobs::Downloader;
 use super::tables::Tables;
+use crate::cache::Purpose;
 use crate::error::Error;
 use crate::platform::within;
 use crate::transport::{Described, Endpoint};
@@ -101,14 +102,14 @@ impl Downloader<'_> {
         }
         // The server has not said that this one suits the schema, so its own `[data]` must.
         let found = cache.version(task, version, "").await?;
-        let own = schema_of(&cache.blob(found.0.data).await?)?;
+        let own = schema_of(&cache.blob(self.endpoint.platform(), found.0.data).await?)?;
         (own.as_deref() == schema || version.is_some() && own.is_none()).then_some(found)
     }
 
     /// Whether a version that is trained on is also the one that pages get, and so may stand in for
     /// the server. It is not while another is published.
     async fn is_served(self, version: u32, purpose: Purpose) -> bool {
-        if !matches!((purpose, self.cache), (Purpose::Training, Some(cache)) if cache.works()) {
+        if purpose != Purpose::Training || self.cache.is_none() {
             return false;
         }
         let endpoint = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..self.endpoint };
@@ -182,7 +183,7 @@ impl Downloader<'_> {
             let tables = retained.tables.insert(Tables::new(info, manifest, since));
             tables.download(self, &fresh, purpose).await?;
         } else if let Some(cache) = self.cache {
-            cache.save(task, (&info, training.as_ref()), &fresh, &[], purpose.name());
+            cache.save(task, (&info, training.as_ref()), &fresh, &[], purpose).await;
         }
         Ok(())
     }

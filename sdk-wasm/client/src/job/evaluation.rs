@@ -9,8 +9,8 @@ use covey_shared::wire::{Plan, Reply, Request};
 
 use super::trainer::{Loaded, Trainer};
 use super::work::{Input, Work};
+use crate::cache::Purpose;
 use crate::context::Context;
-use crate::download::Purpose;
 use crate::error::Error;
 use crate::platform::Boxed;
 

@@ -6,7 +6,7 @@ mod trainer;
 mod training;
 mod work;
 
-use covey_shared::statistics::{Answers, StatisticsPlan};
+use covey_shared::statistics::Encoder;
 
 use self::evaluation::Evaluation;
 use self::statistics::Statistics;
@@ -31,10 +31,11 @@ impl<'a> Job<'a> {
         Self(Box::new(Evaluation { trainer: Box::new(trainer), version, scored: None }))
     }
 
-    /// Reports the totals that `answer` gives for the task's plan.
-    pub fn report<F: Future<Output = Result<Answers, Error>> + MaybeSend + 'a>(
-        answer: impl FnMut(StatisticsPlan) -> F + MaybeSend + 'a,
+    /// Reports the totals of the records that `add` gives to the task's encoder. It is called once,
+    /// when the client is admitted. That counts as one round.
+    pub fn report<F: Future<Output = Result<Encoder, Error>> + MaybeSend + 'a>(
+        add: impl FnOnce(Encoder) -> F + MaybeSend + 'a,
     ) -> Self {
-        Self(Box::new(Statistics { answer, answered: None }))
+        Self(Box::new(Statistics::new(add)))
     }
 }

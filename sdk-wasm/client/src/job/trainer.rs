@@ -7,8 +7,9 @@ use covey_shared::evaluation::{Scoring, Tally};
 use covey_shared::weights::Shape;
 use covey_shared::wire::Plan;
 
+use crate::cache::Purpose;
 use crate::context::Context;
-use crate::download::{Purpose, Retained, Tables, Version};
+use crate::download::{Retained, Tables, Version};
 use crate::error::Error;
 use crate::platform::{Boxed, MaybeSend};
 use crate::progress::Progress;

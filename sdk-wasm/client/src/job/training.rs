@@ -9,8 +9,8 @@ use covey_shared::{CohortId, Digest};
 
 use super::trainer::{LOCAL_RECORD, Loaded, Trainer, Update};
 use super::work::{Input, Work};
+use crate::cache::Purpose;
 use crate::context::Context;
-use crate::download::Purpose;
 use crate::error::Error;
 use crate::platform::{Boxed, fast_rng};
 use crate::progress::Progress;

@@ -73,6 +73,12 @@ impl DeviceState {
         Ok(Self::folder(base.join("covey"), server))
     }
 
+    /// The folder and the server, unless it is in memory.
+    pub(crate) fn location(&self) -> Option<(&Path, &str)> {
+        let Backing::Folder(Folder { path, server, .. }) = &self.0 else { return None };
+        Some((path, server))
+    }
+
     /// Keeps a folder's files apart by a token's subject. They go with one subject's data, so
     /// this fails for any other.
     pub fn claim(&self, subject: Option<String>) -> Result<(), Error> {

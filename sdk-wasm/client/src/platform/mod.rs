@@ -4,6 +4,8 @@
 #[cfg_attr(target_arch = "wasm32", path = "web_device_state.rs")]
 mod device_state;
 mod interface;
+#[cfg(target_arch = "wasm32")]
+pub mod js;
 #[cfg_attr(not(target_arch = "wasm32"), path = "no_page.rs")]
 mod page;
 #[cfg(target_arch = "wasm32")]
@@ -15,6 +17,8 @@ mod url;
 #[cfg(target_arch = "wasm32")]
 mod web_crypto;
 #[cfg(target_arch = "wasm32")]
+mod web_query;
+#[cfg(target_arch = "wasm32")]
 mod web_url;
 
 pub use device_state::DeviceState;
@@ -23,9 +27,9 @@ pub use interface::{
     Boxed, Incoming, MaybeSend, Outgoing, Platform, SendError, TokenSource, fast_rng, fixed_token,
     within,
 };
-pub use page::{Cache, Eligibility};
+pub use page::Eligibility;
 pub use system::System;
-pub(crate) use system::{PollSlot, json_strings};
+pub(crate) use system::{PollSlot, json_strings, read_query};
 #[cfg(not(target_arch = "wasm32"))]
 pub use system::{http_builder, http_client, trust_only};
 pub(crate) use url::with_query;

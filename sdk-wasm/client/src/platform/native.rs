@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use covey_shared::secagg::Masked;
 use covey_shared::secagg::client::{Masking, Uploaded};
+use covey_shared::statistics::{EncoderError, StatisticsQuery};
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Url};
 
@@ -125,4 +126,8 @@ impl PollSlot {
 pub(crate) fn json_strings<const N: usize>(json: &[u8], keys: [&str; N]) -> [Option<String>; N] {
     let object: serde_json::Value = serde_json::from_slice(json).unwrap_or_default();
     keys.map(|key| object[key].as_str().map(String::from))
+}
+
+pub(crate) fn read_query(json: &str) -> Result<StatisticsQuery, EncoderError> {
+    serde_json::from_str(json).map_err(|_| EncoderError::later_release())
 }

@@ -13,6 +13,7 @@ use wasm_split_helpers::wasm_split;
 use super::interface::{Boxed, HEADERS, Incoming, Outgoing, Platform, SendError};
 pub(crate) use super::poll_slot::PollSlot;
 use super::web_crypto;
+pub(crate) use super::web_query::read_query;
 use crate::error::Error;
 
 #[wasm_bindgen(raw_module = "../http.js")]

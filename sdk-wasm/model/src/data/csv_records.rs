@@ -1,6 +1,7 @@
 //! Reads the rows of a CSV file as the records of a report of statistics.
 
 use covey_shared::statistics::{BadValue, Encoder, Kind, Measure, StatisticsQuery, Value};
+use icu_normalizer::ComposingNormalizerBorrowed;
 
 use super::cell::{Cell, Flaw};
 use super::csv::{CsvRows, Dialect};
@@ -127,7 +128,9 @@ impl Value for CsvValue<'_> {
 
     fn text(&self) -> String {
         match *self {
-            Self::Cell(text, _) | Self::String(text) => text.into(),
+            Self::Cell(text, _) => text.into(),
+            // Some programs save an accent apart from its letter, which a keyboard does not.
+            Self::String(text) => ComposingNormalizerBorrowed::new_nfc().normalize(text).into(),
             Self::Array(_) => String::new(),
         }
     }

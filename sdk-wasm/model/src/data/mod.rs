@@ -9,6 +9,7 @@ mod cell;
 mod csv;
 mod csv_cursor;
 mod csv_examples;
+#[cfg(not(target_arch = "wasm32"))]
 mod csv_records;
 mod field;
 mod image;
@@ -26,6 +27,7 @@ use covey_shared::training::Training;
 pub use self::cell::Cell;
 pub use self::csv::Dialect;
 pub use self::csv_examples::CsvFile;
+#[cfg(not(target_arch = "wasm32"))]
 pub use self::csv_records::add_records;
 use self::image::Frame;
 pub use self::image::Image;
