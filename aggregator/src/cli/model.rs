@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
+use covey_model::state_dict::Format;
 use covey_server::admin::replies::{VERSION_HEADER, VersionList};
-use covey_server::export::Format;
 use covey_server::task_file::{MAX_MODEL_BYTES, ModelFiles, read_limited, read_model};
 use covey_store::{Notes, Summary, Version};
 use reqwest::multipart::Form;

@@ -7,6 +7,8 @@ mod finite;
 mod model;
 mod pace;
 mod score;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod state_dict;
 
 pub use error::Error;
 pub use model::{FitProgress, LocalModel, backend_name, bind_inputs, fit_options};

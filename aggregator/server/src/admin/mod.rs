@@ -8,6 +8,7 @@ mod submission;
 pub mod table_replies;
 
 use covey_engine::Graph;
+use covey_model::state_dict::{self, Format, WeightsFile};
 use covey_shared::data::Data;
 use covey_shared::{Code, Refusal, weights};
 use covey_store::{Blob, Notes, Proposal, Provenance, Setup, Store, StoreError};
@@ -16,7 +17,6 @@ pub use self::earlier::ServedFile;
 use self::earlier::has_graph;
 pub(crate) use self::refusals::{compute, refusal};
 pub(crate) use self::submission::Submission;
-use crate::import;
 use crate::settings::{Weakening, change_of_meaning, log_changes};
 use crate::task_file::{ModelFiles, warnings};
 
@@ -130,7 +130,11 @@ pub(crate) async fn push(
 ) -> Result<u32, Refusal> {
     let graph_blob = graph_for_push(store, setup, &model).await?;
     let weights = compute(move || {
-        let weights = import::weights(&model, &Graph::from_bytes(&graph_blob.bytes)?)?;
+        let file = match Format::of_file(model.name.as_ref())? {
+            Format::Onnx => WeightsFile::Onnx(model.graph()?),
+            Format::Safetensors => WeightsFile::Safetensors(&model.bytes),
+        };
+        let weights = state_dict::weights(file, &Graph::from_bytes(&graph_blob.bytes)?)?;
         Ok((Blob::new(weights::to_bytes(&weights)), model.data()))
     });
     let (weights, stated) = weights.await?;

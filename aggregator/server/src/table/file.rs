@@ -5,6 +5,7 @@ use std::fmt::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+use covey_model::state_dict::float_values;
 use covey_shared::table::Table;
 use covey_shared::weights;
 use safetensors::tensor::TensorView;
@@ -12,7 +13,6 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::format::{Format, Reading};
 use super::text;
-use crate::import::float_values;
 
 const KEYS: &str = "keys";
 const VALUES: &str = "values";

@@ -7,6 +7,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
+use covey_model::state_dict::Format;
 use covey_shared::Code;
 use covey_shared::data::Data;
 use covey_store::{Notes, Page, Setup, Store, StoreError, Summary, Version};
@@ -17,7 +18,6 @@ use super::extract::{Choice, JsonBody, Name, Paging, Params};
 use super::form::PushForm;
 use crate::admin::replies::{VERSION_HEADER, VersionList};
 use crate::admin::{self, compute, refusal};
-use crate::export::Format;
 use crate::http::app::App;
 use crate::http::error::{HttpError, JsonReply};
 

@@ -18,7 +18,7 @@ pub enum Format {
 
 impl Format {
     /// From a file name's ending.
-    pub(crate) fn from_ending(ending: &str) -> Option<Self> {
+    pub fn from_ending(ending: &str) -> Option<Self> {
         match ending {
             "onnx" => Some(Self::Onnx),
             "safetensors" => Some(Self::Safetensors),
@@ -40,7 +40,7 @@ impl Format {
     }
 
     /// An ONNX file also carries `data`, `training` and `version`.
-    pub(crate) fn write(
+    pub fn write(
         self,
         graph_blob: &[u8],
         blob: &[u8],
@@ -52,7 +52,7 @@ impl Format {
         match self {
             Self::Onnx => {
                 let data = data.to_json();
-                Ok(covey_model::data::to_onnx(&graph, &weights, &data, training, Some(version))?)
+                Ok(crate::data::to_onnx(&graph, &weights, &data, training, Some(version))?)
             }
             Self::Safetensors => {
                 let state = graph.state(&weights)?;

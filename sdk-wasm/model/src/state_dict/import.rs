@@ -1,4 +1,4 @@
-//! Reads pushed weights: a `state_dict`, in a safetensors or an ONNX file, matched by name.
+//! Reads weights: a `state_dict`, in a safetensors or an ONNX file, matched by name.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,12 @@ use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::export::Format;
-use crate::task_file::ModelFiles;
-
 const LISTED_NAMES: usize = 5;
+
+pub enum WeightsFile<'a> {
+    Onnx(Graph),
+    Safetensors(&'a [u8]),
+}
 
 struct Tensor {
     shape: Vec<usize>,
@@ -67,12 +69,12 @@ pub fn float_values(view: &TensorView) -> Result<Vec<f32>> {
 }
 
 /// The file's values for the graph's parameters.
-pub fn weights(files: &ModelFiles, graph: &Graph) -> Result<Vec<f32>> {
+pub fn weights(file: WeightsFile, graph: &Graph) -> Result<Vec<f32>> {
     let mut weights = vec![0.0; graph.parameter_count()];
     let state = graph.state(&weights)?;
     let is_known = |name: &str| state.iter().any(|tensor| tensor.name == name);
     let (mut given, tables) = (BTreeMap::new(), graph.tables());
-    for (name, tensor) in read(files, &is_known)? {
+    for (name, tensor) in read(file, &is_known)? {
         let name = if is_known(&name) { name } else { unwrapped(&name) };
         // No computation reads this count, so a graph need not list it.
         if !name.ends_with("num_batches_tracked") {
@@ -103,11 +105,11 @@ pub fn weights(files: &ModelFiles, graph: &Graph) -> Result<Vec<f32>> {
         ensure!(tensor.rounding.is_some(), "{name:?} holds integers, and must hold floats");
         let is_finite = tensor.values.iter().all(|value| value.is_finite());
         ensure!(is_finite, "{name:?} has NaN or infinite values");
-        let place = &mut weights[graph.parameters()[at].range.clone()];
+        let values = &mut weights[graph.parameters()[at].range.clone()];
         if let Some(other) = found[at].replace(name.clone()) {
-            ensure!(*place == tensor.values, "{other:?} and {name:?} are tied, but differ");
+            ensure!(*values == tensor.values, "{other:?} and {name:?} are tied, but differ");
         }
-        place.copy_from_slice(&tensor.values);
+        values.copy_from_slice(&tensor.values);
     }
 
     let missing = graph.parameters().iter().zip(found).filter(|(_, found)| found.is_none());
@@ -124,17 +126,16 @@ pub fn weights(files: &ModelFiles, graph: &Graph) -> Result<Vec<f32>> {
     Ok(weights)
 }
 
-fn read(files: &ModelFiles, is_known: &dyn Fn(&str) -> bool) -> Result<Vec<(String, Tensor)>> {
-    match Format::of_file(files.name.as_ref())? {
-        Format::Onnx => {
-            let graph = files.graph()?;
+fn read(file: WeightsFile, is_known: &dyn Fn(&str) -> bool) -> Result<Vec<(String, Tensor)>> {
+    match file {
+        WeightsFile::Onnx(graph) => {
             let state = graph.state(graph.initial_weights())?.into_iter();
             // Exporters differ in which constants they name.
             let named = state.filter(|each| each.parameter.is_some() || is_known(&each.name));
             Ok(named.map(|each| (each.name.clone(), each.into())).collect())
         }
-        Format::Safetensors => {
-            let file = SafeTensors::deserialize(&files.bytes).map_err(|error| {
+        WeightsFile::Safetensors(bytes) => {
+            let file = SafeTensors::deserialize(bytes).map_err(|error| {
                 anyhow!(
                     "it is not a whole safetensors file ({error}); write one with \
                      safetensors.torch.save_model, and not with torch.save"

@@ -1,0 +1,7 @@
+//! Exchanges weights with PyTorch and other tools, by the names of a `state_dict`.
+
+mod export;
+mod import;
+
+pub use export::Format;
+pub use import::{WeightsFile, float_values, weights};
