@@ -89,6 +89,9 @@ pub struct CohortStats {
     pub stalled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_room: Option<Capacity>,
+    /// Whether one cohort's sum could not be read, and the next cohort's encoding allows for that.
+    #[serde(skip)]
+    pub rescales: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]

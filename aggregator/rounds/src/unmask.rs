@@ -109,10 +109,11 @@ fn read_update(
     if let Some(sparse) = encoding.sparse() {
         return encoding.decode_sparse(sparse, sum, stats.uploaded, &statistics).map_err(|stall| {
             (stats.stalled, stats.next_room) = (true, Some(stall.next));
+            stats.rescales = stall.grows;
             stall.to_string()
         });
     }
     let aggregate = encoding.decode(sum, stats.seated, stats.uploaded, &statistics);
-    stats.overflowed = aggregate.is_err();
+    (stats.overflowed, stats.rescales) = (aggregate.is_err(), aggregate.is_err());
     aggregate.map_err(|overflow| overflow.to_string())
 }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -53,6 +54,11 @@ impl Server {
     /// Has `watcher` see each sum that this node unmasks, with the time that it took.
     pub fn watch(&self, watcher: impl Fn(Unmasked<'_>, Duration) + Send + Sync + 'static) {
         self.node.runner.unmasker.watcher.get_or_init(|| Box::new(watcher));
+    }
+
+    /// Counts the sums that failed here and gave their task another range, other bounds or more rows.
+    pub fn rescales(&self) -> Arc<AtomicU32> {
+        self.node.cluster.rescales.clone()
     }
 
     /// Serves only the metrics and the probes, in the background.

@@ -80,13 +80,15 @@ pub async fn run(args: Args) -> Result<()> {
     covey_server::admin::register(&store, &file.served(), Default::default()).await?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
-    let server = Server::alone(&store).await?.run(listener);
+    let server = Server::alone(&store).await?;
+    let rescales = server.rescales();
 
     let (task, outlier) = (file.task, args.outlier_every.zip(Some(args.outlier_scale)));
-    let simulation = Simulation { task, url, store, population, timeline, dropout, outlier, rng };
+    let simulation =
+        Simulation { task, url, store, rescales, population, timeline, dropout, outlier, rng };
     tokio::select! {
         result = simulation.run() => result,
-        result = server => result,
+        result = server.run(listener) => result,
         _ = tokio::signal::ctrl_c() => Ok(()),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use anyhow::{Context, Result, bail};
 use covey_client::{Client, ClientOptions};
@@ -44,6 +45,7 @@ pub struct Simulation {
     pub task: Task,
     pub url: String,
     pub store: Store,
+    pub rescales: Arc<AtomicU32>,
     pub population: Arc<Population>,
     pub timeline: Timeline,
     pub dropout: Fraction,
@@ -127,6 +129,7 @@ impl Simulation {
             shuffle_seed: self.rng.random(),
             population: self.population.clone(),
             index,
+            rescales: self.rescales.clone(),
         }))
     }
 

@@ -1,14 +1,14 @@
 //! One simulated client's session. It is admitted and gets a version at once, and trains when told to.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use covey_client::{AbortHandle, Client, Error, Job, Progress, SessionOptions};
 use covey_engine::Backend;
-use covey_rounds::optimizer::StepError;
 use covey_sdk::Engine;
-use covey_shared::encoding::{Outliers, Overflow, Stall};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -42,21 +42,26 @@ pub struct SessionSetup {
     pub population: Arc<Population>,
     /// Which of the population it is.
     pub index: usize,
+    /// The server's count of failures that it has adapted to.
+    pub rescales: Arc<AtomicU32>,
 }
 
 impl Session {
     pub fn begin(setup: SessionSetup) -> Self {
-        let SessionSetup { client, task, schema, shuffle_seed, population, index } = setup;
+        let SessionSetup { client, task, schema, shuffle_seed, population, index, rescales } =
+            setup;
         let ((downloaded, has_version), (go, told)) = (oneshot::channel(), oneshot::channel());
         let (stop, registration) = AbortHandle::new_pair();
         let own_stop = stop.clone();
         let running = tokio::spawn(async move {
             let (hand, mut leaves) = oneshot::channel::<Leaves>();
+            let before = OnceLock::new();
             // A client asks for its data once it has been admitted and has its model.
             let data = |_| async {
                 _ = downloaded.send(());
                 let (leaves, scale) = told.await.map_err(|_| Error::Aborted)?;
                 _ = hand.send(leaves);
+                before.get_or_init(|| rescales.load(SeqCst));
                 let data = population.client_data(index, scale);
                 data.map_err(|error| Error::Data(format!("{error:#}")))
             };
@@ -79,15 +84,10 @@ impl Session {
             let engine = Engine::new(Backend::Cpu);
             let job = Job::train(engine.trainer(&task, data, Some(shuffle_seed)), None);
             let result = client.run(&task, job, &options, registration, on_progress).await;
-            let widened = [
-                Overflow.to_string(),
-                Outliers.to_string(),
-                StepError::Saturated.to_string(),
-                Stall::GROWING.into(),
-            ];
+            let is_rescaled = before.get().is_some_and(|&count| count < rescales.load(SeqCst));
             match (result, missed) {
-                // The server has another range, other bounds or more room for rows, and the round goes on or starts again.
-                (_, Some(cause)) if widened.contains(&cause) => Ok(()),
+                // The server has another range, other bounds or more rows, and the round goes on or starts again.
+                (_, Some(_)) if is_rescaled => Ok(()),
                 (_, Some(cause)) => bail!(cause),
                 (Ok(result), None) if result.rounds == 0 => {
                     bail!("client {index} stopped: {}", result.reason)

@@ -28,7 +28,7 @@ const ROW_PEAK: f64 = 1.0 / 16.0;
 #[error("{}", if *grows { Self::GROWING } else { Self::STUCK })]
 pub struct Stall {
     pub next: Capacity,
-    grows: bool,
+    pub grows: bool,
 }
 
 impl Stall {

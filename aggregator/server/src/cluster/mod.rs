@@ -15,7 +15,7 @@ mod tasks;
 mod view;
 
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,8 @@ pub struct Cluster {
     pub peers: Peers,
     pub downloads: Downloads,
     pub steering: Steering,
+    /// It rises before a failed sum's members hear, so `covey simulate` knows that a retry may succeed.
+    pub rescales: Arc<AtomicU32>,
     membership: Membership,
     /// It changes if this node loses its lease.
     me: Mutex<NodeId>,
@@ -68,6 +70,7 @@ impl Cluster {
             peers,
             downloads: Downloads::default(),
             steering: Steering::default(),
+            rescales: Arc::default(),
             membership,
             me: Mutex::new(me),
             is_leaving: AtomicBool::new(false),

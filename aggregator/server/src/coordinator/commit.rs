@@ -1,8 +1,10 @@
 //! Collects a round's sums from the store, and turns them into the next version or a failure.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use covey_rounds::optimizer::StepError;
 use covey_rounds::record::{CohortStats, RoundRecord, TableRecord, seconds};
 use covey_rounds::{RoundBase, RoundCounts, optimizer};
 use covey_shared::encoding::{Aggregate, Bounded, Outliers};
@@ -128,16 +130,20 @@ impl Committer {
         let Bounded { outliers, scaled_by } = match bounded {
             Ok(bounded) => bounded,
             Err(cause) => {
+                cluster.rescales.fetch_add(1, Ordering::SeqCst);
                 persist!(cluster.store.abandon(stored, &summed, &cause.to_string()).await)?;
                 return Ok(RoundBase { scale, ..latest.base(stored) });
             }
         };
         let stepped =
             persist!(table::step(&cluster.store, stored, &latest.head, &aggregate).await)?;
-        let (task, old) = (stored.clone(), latest.clone());
+        let (task, old, rescales) = (stored.clone(), latest.clone(), cluster.rescales.clone());
         let next = compute(move || {
             let (change, tables): (Option<TableChange>, Vec<TableRecord>) = stepped?;
-            let mut version = next_version(&task, &old, &aggregate)?;
+            let mut version = next_version(&task, &old, &aggregate).map_err(|error| {
+                rescales.fetch_add((error == StepError::Saturated).into(), Ordering::SeqCst);
+                error.to_string()
+            })?;
             version.head = change.as_ref().map_or(version.head, |change| change.onto(version.head));
             stats.seconds.commit = seconds(began.elapsed());
             let record = RoundRecord {
@@ -197,11 +203,10 @@ fn next_version(
     stored: &StoredTask,
     old: &Version,
     aggregate: &Aggregate,
-) -> Result<Version, String> {
+) -> Result<Version, StepError> {
     let (former, statistics) = (weights::from_bytes(&old.weights.bytes), stored.shape.statistics());
     let state = old.optimizer.as_ref().map(|blob| &blob.bytes[..]);
-    let step = optimizer::step(&stored.task.server, &former, state, aggregate, &statistics)
-        .map_err(|error| error.to_string())?;
+    let step = optimizer::step(&stored.task.server, &former, state, aggregate, &statistics)?;
     let head = Head {
         version: old.head.version + 1,
         round: old.head.round + 1,

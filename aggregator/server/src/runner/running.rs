@@ -1,5 +1,6 @@
 //! One cohort on this node: gives it the clock, holds its members' polls, and stores how it ended.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -139,7 +140,7 @@ impl Running {
     /// the difference between the two.
     async fn end(
         &self,
-        Cluster { store, .. }: &Cluster,
+        Cluster { store, rescales, .. }: &Cluster,
         unmasker: &Arc<Unmasker>,
         ended: Ended,
     ) -> Result<(), Superseded> {
@@ -160,6 +161,7 @@ impl Running {
             work.await.expect("unmasking does not panic")
         };
         METRICS.count_cohort(stored.name(), &new.ending.stats, new.ending.sum.is_ok());
+        rescales.fetch_add(new.ending.stats.rescales.into(), Ordering::SeqCst);
         persist!(store.end_cohort(stored, *id, node, &mut new).await)
     }
 
