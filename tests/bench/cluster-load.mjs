@@ -81,11 +81,11 @@ async function start(scope, { postgres, s3 }, { model, nodes, cohort, cohorts, t
 }
 
 async function visit(cluster, { cohort, cohorts, tokens, leaveEvery }, rounds) {
-  const args = ["bench-crowd", cluster.nginx.url, "t", String(cohorts * cohort)];
-  const crowd = promisify(execFile)(covey, leaveEvery ? [...args, `--leave-every=${leaveEvery}`] : args);
+  const args = ["bench-load", cluster.nginx.url, "t", String(cohorts * cohort)];
+  const running = promisify(execFile)(covey, leaveEvery ? [...args, `--leave-every=${leaveEvery}`] : args);
   const lines = Array.from({ length: rounds * cohorts * cohort }, () => `${tokens ? newToken() : ""}\n`);
-  crowd.child.stdin.end(lines.join(""));
-  const { stdout, stderr } = await crowd;
+  running.child.stdin.end(lines.join(""));
+  const { stdout, stderr } = await running;
   const { setbacks } = JSON.parse(stdout);
   if (setbacks > 0) console.log(`Clients tried again ${setbacks} times, first at ${stderr.split("\n")[0]}`);
   // A round's last stamps come up to a second after it, and belong to its cost however short it was.

@@ -1,7 +1,7 @@
 //! `covey bench`: one real round over loopback, against a server in a process of its own.
 
 mod client;
-pub mod crowd;
+pub mod load;
 pub mod server;
 mod table;
 mod totals;

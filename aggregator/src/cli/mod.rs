@@ -80,7 +80,7 @@ enum Command {
     #[command(hide = true)]
     BenchServer(bench::server::Args),
     #[command(hide = true)]
-    BenchCrowd(bench::crowd::Args),
+    BenchLoad(bench::load::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -143,7 +143,7 @@ async fn run(
         Command::Token(args) => token::run(args, output),
         Command::Simulate(args) => simulate::run(args).await,
         Command::Bench(args) => bench::run(args, output).await,
-        Command::BenchCrowd(args) => bench::crowd::run(args).await,
+        Command::BenchLoad(args) => bench::load::run(args).await,
         Command::BenchServer(args) => bench::server::run(args).await,
     }
 }
