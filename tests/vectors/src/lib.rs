@@ -171,4 +171,16 @@ mod tests {
             pin!(super::check_clients(async |_| Vec::new(), async |masking| masking.finish()));
         assert!(check.poll(&mut Context::from_waker(Waker::noop())).is_ready());
     }
+
+    #[test]
+    fn clients_that_agree_ahead() {
+        let agree = async |agreements: covey_shared::secagg::Agreements| {
+            let count = agreements.others.len();
+            let agreed = agreements.finish();
+            assert_eq!(agreed.len(), count);
+            agreed
+        };
+        let check = pin!(super::check_clients(agree, async |masking| masking.finish()));
+        assert!(check.poll(&mut Context::from_waker(Waker::noop())).is_ready());
+    }
 }
