@@ -107,17 +107,29 @@ test("a round's record counts those that diverged before it", async (t) => {
   assert.deepEqual([history.map((record) => record.diverged), diverged], [[1, 0], 0]);
 });
 
-test("simulate goes on with another client when one diverges", async (t) => {
+/** The lines of `covey simulate`, on random data. */
+async function simulate(t, flags) {
   const [file, next] = [files(t), random(1)];
   const features = Array.from({ length: 13 }, (_, i) => `x${i}`);
   const rows = Array.from({ length: 400 }, (_, row) => [...features.map(next), row % 3]);
   const data = file("data.csv", [[...features, "y"], ...rows].join("\n"));
   const settings = `${FIVE.replace("20", "5")}\n[data]\nfeatures = ${JSON.stringify(features)}\nlabel = "y"`;
   const task = file("task.toml", taskText("t", DENSE, settings));
-  const flags = "--clients 8 --rounds 4 --outlier-every 2 --outlier-scale 1e30".split(" ");
-  const lines = (await run(["simulate", task, "--data", data, ...flags])).split("\n").map(JSON.parse);
+  return (await run(["simulate", task, "--data", data, ...flags.split(" ")])).split("\n").map(JSON.parse);
+}
+
+test("simulate goes on with another client when one diverges", async (t) => {
+  const lines = await simulate(t, "--clients 8 --rounds 4 --outlier-every 2 --outlier-scale 1e30");
   assert.deepEqual(
     lines.map(({ clients, diverged }) => [clients, diverged]),
     [0, 1, 0, 1].map((diverged) => [5, diverged]),
   );
+});
+
+test("simulate plays a round again when the server has set new bounds for it", async (t) => {
+  const [clean] = await simulate(t, "--clients 5 --rounds 1");
+  const [wild] = await simulate(t, "--clients 5 --rounds 1 --outlier-every 1");
+  assert.deepEqual([clean.outliers, wild.outliers, wild.clients], [0, 1, 5]);
+  // Each attempt takes as long as its slowest client.
+  assert.equal(Math.round(wild.elapsed / clean.elapsed), 2);
 });
