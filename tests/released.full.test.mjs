@@ -157,3 +157,92 @@ test("a released client keeps a BatchNorm in eval mode, and trains only the adap
     await assertMean(url, 1, narrow);
   }
 });
+
+const upgrade = (fault) => ({
+  code: "unsupported-protocol",
+  message: new RegExp(`^version 0.1.0 of @covey/sdk .*(${fault}).*; upgrade the package`),
+});
+const lossSettings = (loss, output) => `[train]\nloss = "${loss}"\noutput = "${output}"\n`;
+const SMALL_COHORTS = "[round]\nclients = 3\n[evaluate]\npublic = true\nclients = 3";
+
+/** The loss for one of PyTorch's functions. */
+const lossOf = (name) =>
+  name === "hinge" ? name : name.startsWith("binary") ? "binary-cross-entropy" : "cross-entropy";
+
+for (const name of ["probabilities", "layouts"]) {
+  test(`a released client is refused for just those ${name} whose loss it gets wrong`, async (t) => {
+    const { x, steps } = JSON.parse(readFileSync(fixture(`outputs/${name}.json`)));
+    const [server, file] = [await serveTask(t, DENSE, THREE), files(t)];
+    const model = `model = ${JSON.stringify(fixture(`${name}.onnx`))}\n`;
+    const verdicts = new Set();
+    for (const [at, { output, function: torch, y, scores }] of steps.entries()) {
+      const [task, loss] = [`t${at}`, lossOf(torch)];
+      const text = `name = "${task}"\n${model}${lossSettings(loss, output)}${SMALL_COHORTS}`;
+      await server.admin("task", "create", file("task.toml", text));
+      const fit = (y) => async (client) =>
+        (await client.model(task)).fit({ x, y }, { loss, output, learningRate: 1e-9 });
+      const [own] = await withEach([released], server.url, fit(y)).catch((error) => [error]);
+      // Where the labels do not fit the last axis, it stops by itself.
+      if (own.code === "invalid-data") continue;
+      // One set of labels can give PyTorch's accuracy by chance.
+      const [old, exact] = await withEach([released, present], server.url, fit(y.map(() => 0)));
+      const errors = [own.loss - scores[0], own.accuracy - scores[1], old.accuracy - exact.accuracy];
+      assert.ok(errors.every(Number.isFinite), own.message);
+      const isRight = Math.hypot(...errors) < 1e-4;
+      verdicts.add(isRight);
+      const train = (client) => client.train(task, { x, y });
+      if (isRight) {
+        const results = await withEach(COHORTS["released clients"], server.url, train);
+        for (const { rounds } of results) assert.equal(rounds, 1, output);
+      } else {
+        const alone = (client) => client.train(task, { x, y }, { maxWait: 20_000 });
+        await assert.rejects(withEach([released], server.url, alone), upgrade("logits|axis"), output);
+      }
+    }
+    assert.equal(verdicts.size, 2);
+  });
+}
+
+test("a released client is refused for just the integers that it gets wrong", async (t) => {
+  const data = { x: [200, 901, 7, 0, 16777215, 1234567, 0, 0], y: [0, 2] };
+  const faults = { lookup_hashed: "integers past", lookup_counted: "positions", lookup_small: undefined };
+  for (const [name, fault] of Object.entries(faults)) {
+    const { url } = await serveTask(t, fixture(`${name}.onnx`), THREE);
+    const predict = async (client) => (await client.model("t")).predict(data.x);
+    const [old, exact] = await withEach([released, present], url, predict);
+    assert.equal(
+      old.some((value, at) => Math.abs(value - exact[at]) > 1e-5),
+      fault !== undefined,
+      name,
+    );
+    const train = (client) => client.train("t", data, { maxWait: 60_000 });
+    if (fault) await assert.rejects(withEach([released], url, train), upgrade(fault));
+    const results = await withEach(Array(3).fill(fault ? present : released), url, train);
+    for (const { rounds } of results) assert.equal(rounds, 1, name);
+  }
+});
+
+test("a stored task refuses a released client's scores by the version that it evaluates", async (t) => {
+  const settings = `[train]\nloss = "binary-cross-entropy"\n${SMALL_COHORTS}`;
+  const server = await serveTask(t, fixture("sigmoid.onnx"), settings);
+  await server.admin("model", "publish", "t");
+  await server.kill();
+  await server.restart();
+  const data = { x: [-2, -1, 1, 2], y: [0, 0, 1, 1] };
+  const evaluate = (client) => client.evaluate("t", data, { version: 0, maxWait: 60_000 });
+  const train = (client) => client.train("t", data, { maxWait: 60_000 });
+  for (const use of [train, evaluate])
+    await assert.rejects(withEach([released], server.url, use), upgrade("logits"));
+
+  // The next run's model gives logits, and version 0 is still a sigmoid.
+  await server.admin("task", "restart", "t", "--set", `model=${DENSE}`);
+  const { x } = datasets[0];
+  const logits = (client) => client.train("t", { x, y: Array(120).fill(1) });
+  for (const { rounds } of await withEach(COHORTS["released clients"], server.url, logits))
+    assert.equal(rounds, 1);
+  await assert.rejects(withEach([released], server.url, evaluate), upgrade("logits"));
+  await withEach([present, present, present], server.url, evaluate);
+  const [{ evaluations }] = await withEach([released], server.url, (client) => client.status("t"));
+  assert.equal(evaluations[0].clients, 3);
+  assertClose([evaluations[0].accuracy], [1], "the accuracy");
+});

@@ -9,7 +9,9 @@ use covey_shared::{Code, CohortId, Refusal, Ticket};
 use crate::call::{Call, Now, Response, Topic, misrouted, not_sealed};
 use crate::check_in;
 use crate::event::Event;
+use crate::facts::Query;
 use crate::host::Host;
+use crate::training::Rounds;
 
 impl Host {
     /// Follow it with [`Self::advance`]. Once a call needs no more handling here, or its client has
@@ -24,7 +26,9 @@ impl Host {
                 check_in::report(self, call, schema, dedup_tag, now)
             }
             (None, Request::Advertise { version, advert }) => {
-                return Response::Done(self.advertise(&call.ticket, *version, advert, now.steady));
+                self.refuse_released(call, *version, advert).map(|()| {
+                    Response::Done(self.advertise(&call.ticket, *version, advert, now.steady))
+                })
             }
             (None, &Request::Leave { diverged }) => return self.leave(call, diverged, now.steady),
             (None, other) => return misrouted(other).into(),
@@ -41,6 +45,31 @@ impl Host {
         {
             cohort.poll_closed(&call.ticket, is_answered, now);
         }
+    }
+
+    /// Keeps version 0.1.0 of the SDK out of the cohorts of a model that it computes wrongly. Its
+    /// check-in is like any other, so its advert's revision is the first sign of it.
+    #[allow(clippy::result_large_err, reason = "the error is a response")]
+    fn refuse_released(
+        &self,
+        Call { ticket, facts, .. }: &Call<'_>,
+        version: u32,
+        advert: &Advert,
+    ) -> Result<(), Response> {
+        let graph = match self.measurements.place(ticket) {
+            _ if advert.revision > 0 => None,
+            Some(_) => self.measurements.plan(version).map(|plan| plan.model.graph),
+            None => self.rounds.as_ref().filter(|rounds| rounds.knows(ticket)).map(Rounds::graph),
+        };
+        let Some(graph) = graph else { return Ok(()) };
+        facts.need(facts.released_fault, Query::ReleasedFault { graph })?.map_or(Ok(()), |fault| {
+            let message = format!(
+                "version 0.1.0 of @covey/sdk {fault}, so task {:?} does not take its results; \
+                 upgrade the package to 0.2.0 or later",
+                self.task.name
+            );
+            Err(Code::UnsupportedProtocol.because(message).into())
+        })
     }
 
     fn advertise(

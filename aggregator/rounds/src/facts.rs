@@ -47,6 +47,7 @@ pub enum Query {
     Participation { who: Who, version: u32 },
     WindowClosed { run: u32, window: u32 },
     Model { version: u32, bins: u32 },
+    ReleasedFault { graph: Digest },
 }
 
 #[derive(Default)]
@@ -60,6 +61,8 @@ pub struct Facts {
     pub window_closed: Option<bool>,
     /// A version as it is served, and how it is scored.
     pub model: Option<(ModelInfo, Scoring)>,
+    /// What version 0.1.0 of the SDK does wrongly with a graph under the task's loss, if anything.
+    pub released_fault: Option<Option<&'static str>>,
     /// Why the last query has no answer.
     pub failure: Option<Refusal>,
     /// Noted before the store is asked, to show whether its answers still hold when they come.

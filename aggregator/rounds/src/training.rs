@@ -159,6 +159,10 @@ impl Rounds {
         }
     }
 
+    pub fn graph(&self) -> Digest {
+        self.base.model.graph
+    }
+
     pub fn open_cohort(&self) -> Option<CohortId> {
         self.gathering.as_ref().map(|gathering| gathering.cohort)
     }

@@ -12,7 +12,7 @@ impl Bounds {
     pub(super) const ANY: Self = Self(i64::MIN as f64, i64::MAX as f64);
     pub(super) const ZERO: Self = Self(0.0, 0.0);
 
-    pub(super) fn size(self) -> f64 {
+    pub fn size(self) -> f64 {
         self.1.max(-self.0)
     }
 

@@ -72,10 +72,16 @@ fn binary(node: &mut Node, func: Func, exact: IntFunc) -> Result<Outputs> {
         return Ok(folded);
     }
     let (a, b) = (node.any(0)?, node.any(1)?);
-    Ok(match node.value(0)?.is_float() {
-        true => node.tape.binary(func, a, b)?.into(),
-        false => Value::Whole(node.tape.exact(exact, a, b)?).into(),
-    })
+    if node.value(0)?.is_float() {
+        return Ok(node.tape.binary(func, a, b)?.into());
+    }
+    // Rounding matters where a division brings the last digits forward, as in a hash. A floored
+    // quotient is taken of `a - a % b`, whose bounds are a little wider than it can be.
+    let is_near = exact == IntFunc::Div && node.tape.bounds(a).size() <= 2.0 * limits::WHOLE as f64;
+    if func == Func::Div && node.tape.is_rounded(a) && !is_near {
+        node.notes.released_fault = Some("rounds the model's integers past 2^24");
+    }
+    Ok(Value::Whole(node.tape.exact(exact, a, b)?).into())
 }
 
 /// `a / b`, rounded down or towards 0. A GPU's quotient may be off in its last places, so it is

@@ -3,6 +3,7 @@
 use super::{Node, Outputs, Table, Value};
 use crate::error::Result;
 use crate::ir::{self, Bounds, Func, Id, IntFunc, Tape};
+use crate::limits;
 use crate::onnx::notes;
 
 pub const OPERATORS: Table = &[
@@ -32,6 +33,12 @@ fn test(node: &mut Node, apply: fn(&mut Tape, Id, Id) -> Result<Id>) -> Result<O
 /// so writes `mask.cumsum(1) * mask` as `And`.
 fn both(node: &mut Node) -> Result<Outputs> {
     let (a, b) = (node.any(0)?, node.any(1)?);
+    // Wider bounds say only that nothing is known of a tensor.
+    let is_count = |x: Id| (2.0..limits::WHOLE as f64).contains(&node.tape.bounds(x).1);
+    if is_count(a) || is_count(b) {
+        node.notes.released_fault =
+            Some("miscounts the positions that the model takes from a mask");
+    }
     Ok(Value::Whole(node.tape.exact(IntFunc::Mul, a, b)?).into())
 }
 

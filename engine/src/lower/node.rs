@@ -78,6 +78,8 @@ pub struct Notes {
     pub lookups: Vec<(Id, usize)>,
     /// How many values constant folding has produced.
     pub folded: usize,
+    /// What version 0.1.0 of the SDK does wrongly with some operator of the model.
+    pub released_fault: Option<&'static str>,
 }
 
 impl Notes {

@@ -68,7 +68,7 @@ fn finite_log(tape: &mut Tape, x: Id) -> Result<Id> {
 }
 
 /// The tensor whose values `x` only rearranges or picks, and the nodes that do so, the last first.
-fn unmoved(tape: &Tape, mut x: Id) -> (Id, Vec<Id>) {
+pub fn unmoved(tape: &Tape, mut x: Id) -> (Id, Vec<Id>) {
     let mut moves = Vec::new();
     while let Op::Reshape | Op::Permute(_) | Op::Broadcast | Op::Slice { .. } | Op::Take =
         tape.nodes[x.0].op

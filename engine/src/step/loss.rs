@@ -49,7 +49,7 @@ pub struct Objective {
     /// What the loss takes the output's values for.
     pub form: Form,
     /// How far apart a label's classes are in the output: 1, where they are on the last axis.
-    stride: usize,
+    pub stride: usize,
     /// How many losses a row has. Each has a label, unless labels are unused.
     pub per_row: usize,
     /// Whether the graph gives one loss for a whole batch.

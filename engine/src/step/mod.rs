@@ -4,6 +4,7 @@ mod logits;
 mod loss;
 mod optimizer;
 mod recipe;
+mod released;
 mod train;
 
 pub use loss::{Labels, Objective};

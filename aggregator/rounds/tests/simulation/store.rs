@@ -92,6 +92,7 @@ impl Store {
                     Participation::Free
                 });
             }
+            Query::ReleasedFault { .. } => facts.released_fault = Some(None),
             Query::WindowClosed { .. } => facts.window_closed = Some(false),
             Query::Model { version, bins } => {
                 facts.model =

@@ -1,5 +1,6 @@
 //! Answers the questions that a check-in puts to the store.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use covey_engine::Graph;
@@ -15,11 +16,14 @@ pub struct Queries {
     stored: Arc<StoredTask>,
     /// By the digest of a graph. It is held while a graph is read, so that only one call reads it.
     last_scoring: tokio::sync::Mutex<Option<(Digest, Scoring)>>,
+    /// Likewise. A task has at most one graph for each run.
+    released_faults: tokio::sync::Mutex<HashMap<Digest, Option<&'static str>>>,
 }
 
 impl Queries {
     pub fn new(cluster: Arc<Cluster>, stored: Arc<StoredTask>) -> Self {
-        Self { cluster, stored, last_scoring: Default::default() }
+        let (last_scoring, released_faults) = Default::default();
+        Self { cluster, stored, last_scoring, released_faults }
     }
 
     pub async fn answer(&self, query: Query, facts: &mut Facts) -> Result<(), Refusal> {
@@ -47,8 +51,28 @@ impl Queries {
                 let model = head.model_info();
                 facts.model = Some((model, self.scoring(&model, bins).await?));
             }
+            Query::ReleasedFault { graph } => {
+                facts.released_fault = Some(self.released_fault(graph).await?);
+            }
         }
         Ok(())
+    }
+
+    async fn released_fault(&self, graph: Digest) -> Result<Option<&'static str>, Refusal> {
+        let mut known = self.released_faults.lock().await;
+        if let Some(&fault) = known.get(&graph) {
+            return Ok(fault);
+        }
+        let graph_blob = self.cluster.store.blob(self.stored.name(), graph).await?;
+        let task = self.stored.task.clone();
+        let work = tokio::task::spawn_blocking(move || {
+            let options = covey_model::fit_options(&task.train, 0)?;
+            Graph::from_bytes(&graph_blob.bytes)?.released_fault(&options)
+        });
+        let fault = work.await.expect("reading a graph does not panic");
+        // An upgraded client names the cause.
+        let fault = fault.unwrap_or(Some("trains a model that this release refuses"));
+        Ok(*known.entry(graph).or_insert(fault))
     }
 
     /// Versions mostly share a graph, so the last answer is kept.
