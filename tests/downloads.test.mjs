@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { after, test } from "node:test";
+import { after } from "node:test";
 import { gzipSync } from "node:zlib";
 
 import { root } from "../tools/run.mjs";
@@ -11,6 +11,7 @@ import { serveFolder } from "./support/app.mjs";
 import { launch } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
 import { field, reportAll, serveStatistics } from "./support/statistics.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE, THREE, examples, train } from "./support/updates.mjs";
 
 const browser = await launch();
@@ -144,7 +145,7 @@ test("the token is fetched beside the core, and the model beside the engine", as
   }
 });
 
-test("the engine does not wait for the model either", async (t) => {
+fullTest("the engine does not wait for the model either", async (t) => {
   for (const call of [({ client }) => client.model("t"), ({ client }) => client.train("t", { rows: [] })]) {
     const page = await openPage(t);
     const server = await serveTask(t, DENSE, TASK, page.origin);
@@ -179,7 +180,7 @@ for (const file of ["download.wasm", "model.wasm"]) {
 }
 
 for (const file of ["session.wasm", "training.wasm"]) {
-  test(`while ${file} is cut short, training fails with \`load\`, and then works`, async (t) => {
+  fullTest(`while ${file} is cut short, training fails with \`load\`, and then works`, async (t) => {
     const page = await openPage(t);
     const { url } = await serveTask(t, DENSE, TASK, page.origin);
     await page.connect(url);
@@ -192,23 +193,26 @@ for (const file of ["session.wasm", "training.wasm"]) {
   });
 }
 
-test("without the GPU's part, `auto` uses the CPU, and `webgpu` fails until the part is there", async (t) => {
-  const page = await openPage(t);
-  const open = (backend) =>
-    page.run(
-      async ({ covey }, [bytes, backend]) =>
-        (await covey.loadModel(Uint8Array.from(bytes), { backend })).backend,
-      [[...readFileSync(LARGE)], backend],
-    );
-  page.rules["gpu.wasm"] = missing;
-  assert.equal(await open("auto"), "cpu");
-  assert.ok(page.fetched.includes("gpu.wasm"));
-  const { code, message } = await open("webgpu");
-  assert.equal(code, "load");
-  assert.match(message, /gpu\.wasm gave HTTP status 404/);
-  delete page.rules["gpu.wasm"];
-  assert.equal(await open("webgpu"), "webgpu");
-});
+fullTest(
+  "without the GPU's part, `auto` uses the CPU, and `webgpu` fails until the part is there",
+  async (t) => {
+    const page = await openPage(t);
+    const open = (backend) =>
+      page.run(
+        async ({ covey }, [bytes, backend]) =>
+          (await covey.loadModel(Uint8Array.from(bytes), { backend })).backend,
+        [[...readFileSync(LARGE)], backend],
+      );
+    page.rules["gpu.wasm"] = missing;
+    assert.equal(await open("auto"), "cpu");
+    assert.ok(page.fetched.includes("gpu.wasm"));
+    const { code, message } = await open("webgpu");
+    assert.equal(code, "load");
+    assert.match(message, /gpu\.wasm gave HTTP status 404/);
+    delete page.rules["gpu.wasm"];
+    assert.equal(await open("webgpu"), "webgpu");
+  },
+);
 
 test("a page that has gone offline takes the engine from the browser's cache, however stale", async (t) => {
   const page = await openPage(t);

@@ -8,7 +8,7 @@ import type { Client, ConnectOptions, LoadOptions, Model } from "./types.js";
 export { CoveyError } from "./error.js";
 export type * from "./types.js";
 
-/** Makes a client of the aggregator at `server`. It sends no request yet. */
+/** Makes a client of the aggregator at `server`. It sends the aggregator no request yet. */
 export function connect(server: string | URL, options: ConnectOptions = {}): Promise<Client> {
   return connectWith(spawn, server, options);
 }

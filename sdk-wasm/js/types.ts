@@ -47,7 +47,7 @@ export interface Policy {
 
 /** The options of `connect`. */
 export interface ConnectOptions extends LoadOptions {
-  /** Sent as a bearer token. A function is called at first use, again after a 401, and again if it fails. */
+  /** Sent as a bearer token. A page calls a function at once, Node at first use, and both again after a 401 or a failure. */
   token?: string | (() => string | Promise<string>) | undefined;
   /** The weakest cohort to join, which the client checks itself. */
   policy?: Policy | undefined;

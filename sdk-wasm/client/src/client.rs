@@ -1,6 +1,5 @@
 //! A client of one aggregator.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -39,7 +38,8 @@ pub struct Client {
     pub(crate) policy: Policy,
     cache: Option<Cache>,
     pub device_state: DeviceState,
-    memory: Mutex<BTreeMap<String, Memory>>,
+    /// By task. There are few, and a map would add to what a page downloads.
+    memory: Mutex<Vec<(String, Memory)>>,
 }
 
 impl Client {
@@ -104,6 +104,11 @@ impl Client {
     }
 
     pub(crate) fn remember<T>(&self, task: &str, edit: impl FnOnce(&mut Memory) -> T) -> T {
-        edit(lock(&self.memory).entry(task.into()).or_default())
+        let mut all = lock(&self.memory);
+        let at = all.iter().position(|(known, _)| known == task).unwrap_or(all.len());
+        if at == all.len() {
+            all.push((task.into(), Memory::default()));
+        }
+        edit(&mut all[at].1)
     }
 }

@@ -29,7 +29,7 @@ pub fn backend(name: Option<&str>) -> Result<Backend, Error> {
         .into_iter()
         .find(|&each| backend_name(each) == name);
     found.ok_or_else(|| {
-        Error::InvalidOptions(format!("`backend` must be auto, webgpu or cpu, not {name:?}"))
+        Error::InvalidOptions(format!("`backend` must be auto, webgpu or cpu, not \"{name}\""))
     })
 }
 

@@ -1,8 +1,6 @@
 //! A client's side of a cohort. Each step consumes the one before it, so a client cannot mask
 //! twice with the same secrets or answer two dropout lists.
 
-use std::collections::HashSet;
-
 use rand::CryptoRng;
 
 use super::keys::{Channel, Context, Kind, PrivateKey, SharePair, commitment};
@@ -184,9 +182,10 @@ impl Advertised {
         if roster.id >= sizing.clients() || !ids.eq(sizing.neighbours_of(roster.id)) {
             return Err(Violation::WrongNeighbours);
         }
-        let mut seen = HashSet::new();
         let keys = roster.peers.iter().map(|peer| &peer.keys).chain([&self.keys]);
-        if !keys.flat_map(Keys::to_bytes).all(|key| seen.insert(key)) {
+        let keys: Vec<_> = keys.flat_map(Keys::to_bytes).collect();
+        // There are few, and a set would add to what a page downloads.
+        if (0..keys.len()).any(|at| keys[..at].contains(&keys[at])) {
             return Err(Violation::RepeatedKey);
         }
         Ok(())

@@ -104,10 +104,11 @@ impl Sizing {
         if self.is_complete() {
             return (0..n).filter(|&other| other != id).collect();
         }
-        let sides = |distance| [(id + distance) % n, (id + n - distance) % n];
-        let mut ids: Vec<u32> = (1..=self.neighbours / 2).flat_map(sides).collect();
-        ids.sort_unstable();
-        ids
+        let half = self.neighbours / 2;
+        let first = (id + n - half) % n;
+        let end = first + 2 * half + 1;
+        // Those past the last id wrap around to the front.
+        (0..end.saturating_sub(n)).chain(first..end.min(n)).filter(|&other| other != id).collect()
     }
 
     /// Whether inputs stay private when this share of the cohort helps the aggregator.

@@ -12,7 +12,7 @@ mod request;
 
 use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, VerifierOptions, WIPOffset};
 use generated as fb;
-pub use reply::{Outcome, Plan, Reply};
+pub use reply::{Described, Outcome, Plan, Reply};
 pub use request::Request;
 
 use crate::secagg::Keys;

@@ -15,12 +15,20 @@ use crate::statistics::{StatisticsPlan, Strings};
 use crate::training::{Loss, Training};
 use crate::{Code, CohortId, Digest, ModelInfo, Refusal};
 
+/// Where to find a version, and how its run trains if the server has said so.
+pub type Described = (ModelInfo, Option<Box<Training>>);
+
 impl ModelInfo {
     /// The bytes of a [`Reply::Model`], without the code for other replies, which a page would download.
     pub fn encode(&self, training: Option<&Training>) -> Vec<u8> {
         let b = &mut FlatBufferBuilder::new();
         let body = (fb::Body::ModelInfo, write_model(b, self, training).as_union_value());
         finish(&[], b, body)
+    }
+
+    /// Likewise the other way. Any other reply gives `None`.
+    pub fn decode(bytes: &[u8]) -> Result<Option<Described>, Refusal> {
+        Ok(verify(bytes)?.body_as_model_info().map(read_described))
     }
 }
 
@@ -156,8 +164,8 @@ impl Reply {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
         let message = verify(bytes)?;
-        Ok(if let Some(model) = message.body_as_model_info() {
-            Self::Model(read_model(model), model.training().map(read_training).map(Box::new))
+        Ok(if let Some((info, training)) = message.body_as_model_info().map(read_described) {
+            Self::Model(info, training)
         } else if let Some(plan) = message.body_as_plan() {
             Self::Plan(Box::new(read_plan(plan)?))
         } else if let Some(plan) = message.body_as_survey() {
@@ -216,6 +224,10 @@ fn write_model<'b>(
         training,
     };
     fb::ModelInfo::create(b, &args)
+}
+
+fn read_described(model: fb::ModelInfo<'_>) -> Described {
+    (read_model(model), model.training().map(read_training).map(Box::new))
 }
 
 fn read_model(model: fb::ModelInfo<'_>) -> ModelInfo {

@@ -10,14 +10,13 @@ use std::sync::Mutex;
 
 use bytes::Bytes;
 use covey_shared::training::Training;
-use covey_shared::wire::Reply;
+use covey_shared::wire::Described;
 use covey_shared::{Digest, ModelInfo};
 
 use self::index::{Change, Entry};
 pub use self::store::CacheStore;
 use crate::lock::lock;
 use crate::platform::Platform;
-use crate::transport::Described;
 
 const SHARD_BYTES: usize = 128 << 20;
 
@@ -66,10 +65,7 @@ impl Cache {
             let is_served = || each.served.iter().any(|served| served == schema);
             each.task == task && version.map_or_else(is_served, |version| each.version == version)
         };
-        match Reply::decode(&self.store.entries().await.iter().find(is_wanted)?.info) {
-            Ok(Reply::Model(info, training)) => Some((info, training)),
-            _ => None,
-        }
+        ModelInfo::decode(&self.store.entries().await.iter().find(is_wanted)?.info).ok()?
     }
 
     /// Makes this version the schema's, once it has been saved whole.

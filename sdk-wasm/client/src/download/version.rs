@@ -6,6 +6,7 @@ use bytes::Bytes;
 use covey_shared::data::Data;
 use covey_shared::table::Manifest;
 use covey_shared::training::Training;
+use covey_shared::wire::Described;
 use covey_shared::{Digest, ModelInfo};
 use futures_util::future::{join, try_join, try_join3};
 
@@ -14,7 +15,7 @@ use super::tables::Tables;
 use crate::cache::Purpose;
 use crate::error::Error;
 use crate::platform::within;
-use crate::transport::{Described, Endpoint};
+use crate::transport::Endpoint;
 
 /// How long the server may take to name its version when a cached one could stand in.
 const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(2);

@@ -14,7 +14,7 @@ use crate::error::Error;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub(super) fn invalid_server(server: &str, cause: &dyn std::fmt::Display) -> Error {
-    Error::InvalidOptions(format!("{server:?} is not a server's URL: {cause}"))
+    Error::InvalidOptions(format!("\"{server}\" is not a server's URL: {cause}"))
 }
 
 /// The URL may have a path, for a server behind a proxy.

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_shared::training::Training;
-use covey_shared::wire::{Reply, Request};
-use covey_shared::{CohortId, Digest, ModelInfo, Ticket};
+use covey_shared::wire::{Described, Reply, Request};
+use covey_shared::{CohortId, Digest, ModelInfo, Refusal, Ticket};
 
 use super::retry::{PendingRequest, Transport};
 use crate::error::Error;
@@ -19,9 +18,6 @@ const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const BRIEF_PAUSE: Duration = Duration::from_millis(150);
 /// A download may be silent for this long, however impatient the client.
 const LEAST_SILENCE: Duration = Duration::from_secs(2);
-
-/// Where to find a version, and how its run trains if the server has said so.
-pub(crate) type Described = (ModelInfo, Option<Box<Training>>);
 
 /// A transport, bound to one task and one degree of patience.
 #[derive(Clone, Copy)]
@@ -71,7 +67,8 @@ impl<'a> Endpoint<'a> {
             if brief {
                 request.url = with_query(&request.url, "brief", "true");
             }
-            let reply = decode(&self.exchange(request, cohort.is_none()).await?)?;
+            let reply = self.exchange(request, cohort.is_none()).await?;
+            let reply = Reply::decode(&reply).map_err(malformed)?;
             if brief
                 && matches!(reply, Reply::Pending { .. } | Reply::ComeBack(_) | Reply::Queued(..))
             {
@@ -97,10 +94,8 @@ impl<'a> Endpoint<'a> {
         if let Some(schema) = schema {
             url = with_query(&url, "schema", schema);
         }
-        match decode(&self.exchange(get(url, MESSAGE_TIMEOUT), true).await?)? {
-            Reply::Model(info, training) => Ok((info, training)),
-            _ => Err(Error::unexpected_reply("a request for a model")),
-        }
+        let reply = ModelInfo::decode(&self.exchange(get(url, MESSAGE_TIMEOUT), true).await?);
+        reply.map_err(malformed)?.ok_or_else(|| Error::unexpected_reply("a request for a model"))
     }
 
     /// Checks the hash, so that the keys of a cohort bind the model that was really trained.
@@ -132,6 +127,6 @@ fn get(url: Url, timeout: Duration) -> Outgoing {
     Outgoing { url, body: None, token: None, timeout, silence: None }
 }
 
-fn decode(bytes: &[u8]) -> Result<Reply, Error> {
-    Reply::decode(bytes).map_err(|refusal| Error::Protocol(refusal.message))
+fn malformed(refusal: Refusal) -> Error {
+    Error::Protocol(refusal.message)
 }

@@ -3,5 +3,5 @@
 mod endpoint;
 mod retry;
 
-pub(crate) use endpoint::{Described, Endpoint};
+pub(crate) use endpoint::Endpoint;
 pub(crate) use retry::{Backoff, Transport};
