@@ -27,8 +27,7 @@ const RING_HEADROOM: f64 = 10.0;
 const RING_DECAY: f64 = 0.9;
 
 /// The task file's `[compression]`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Compression {
     /// The width of a narrow ring.
@@ -52,8 +51,9 @@ impl Compression {
 }
 
 /// How well a round's encoding suited its updates, from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Precision {
     /// The weighted mean, to a relative L2 error of 10⁻³.

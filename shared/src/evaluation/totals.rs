@@ -20,8 +20,8 @@ pub struct Totals {
 
 /// How a version did on the clients' held-out data.
 /// docs/evaluation-reference.md defines each figure.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Evaluation))]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[schema(as = Evaluation)]
 pub struct Metrics {
     pub version: u32,
     pub cohorts: u32,

@@ -12,8 +12,7 @@ pub struct Entry {
     pub cohorts: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Spent {
     /// `None`: there is no bound, because of the `unnoised_cohorts`.
     pub epsilon: Option<f64>,

@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Mechanism;
 
 /// The task file's `[privacy]`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Privacy {
     pub mechanism: Mechanism,

@@ -12,8 +12,7 @@ use crate::privacy::Privacy;
 use crate::secagg::Sizing;
 use crate::training::Training;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Task {
     pub name: String,
@@ -69,8 +68,7 @@ impl Task {
 }
 
 /// The operator's own examples, on which the server scores each version.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Test {
     /// A CSV file or a folder of IDX files, relative to the task file.

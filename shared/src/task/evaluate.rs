@@ -7,8 +7,7 @@ use super::{Round, Secure, TaskError};
 use crate::evaluation::MAX_BINS;
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Evaluate {
     /// `None`: as many as a round's cohort.

@@ -17,8 +17,7 @@ const FLOATS: std::ops::RangeInclusive<f64> = 1e-100..=1e100;
 const MOST: u32 = 100_000;
 const MOST_QUANTILES: usize = 101;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Field {
     /// `None`: the field's name.
@@ -56,8 +55,7 @@ impl Default for Field {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Operator {
     Count,

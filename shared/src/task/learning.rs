@@ -3,13 +3,13 @@
 use std::f64::consts::PI;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::TaskError;
 use super::error::require;
 
 /// What the aggregator does with a round's mean update (Reddi et al. 2021).
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(from = "GivenServer")]
 pub struct Server {
     pub optimizer: ServerOptimizer,
@@ -22,8 +22,7 @@ pub struct Server {
     pub keep_versions: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ServerOptimizer {
     #[default]
@@ -90,8 +89,7 @@ impl Default for Server {
 }
 
 /// How the clients' learning rate changes from round to round.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Schedule {
     pub decay: Decay,
@@ -102,8 +100,7 @@ pub struct Schedule {
     pub warmup: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Decay {
     None,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::duration::{self, Period};
 use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
@@ -10,8 +11,8 @@ use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
 /// Every client of a round holds a connection until it commits.
 pub(super) const MAX_ROUND: u32 = 100_000;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = RoundSettings))]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = RoundSettings)]
 #[serde(default)]
 pub struct Round {
     pub mode: Mode,
@@ -20,15 +21,15 @@ pub struct Round {
     pub cohort_size: Option<u32>,
     pub min_clients: u32,
     #[serde(with = "duration")]
-    #[cfg_attr(feature = "server", schema(value_type = Period, default = json!(Period(Round::default().deadline))))]
+    #[schema(value_type = Period, default = json!(Period(Round::default().deadline)))]
     pub deadline: Duration,
     #[serde(with = "duration")]
-    #[cfg_attr(feature = "server", schema(value_type = Period, default = json!(Period(Round::default().step_timeout))))]
+    #[schema(value_type = Period, default = json!(Period(Round::default().step_timeout)))]
     pub step_timeout: Duration,
     pub max_weight: Option<u32>,
     /// Between two contributions of one token's subject.
     #[serde(with = "duration")]
-    #[cfg_attr(feature = "server", schema(value_type = Period, default = json!(Period(Round::default().min_interval))))]
+    #[schema(value_type = Period, default = json!(Period(Round::default().min_interval)))]
     pub min_interval: Duration,
     /// How many clients train at once in asynchronous rounds. `None`: three times `clients`.
     pub concurrency: Option<u32>,
@@ -36,8 +37,7 @@ pub struct Round {
     pub max_staleness: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// A round's clients all train on its version.
@@ -90,8 +90,7 @@ impl Default for Round {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Secure {
     pub max_dropout: f64,

@@ -1,6 +1,7 @@
 //! The task file's `[tables.NAME]`, which make embedding parameters into tables with 64-bit keys.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::TaskError;
 use super::error::require;
@@ -10,8 +11,7 @@ use crate::table::{Initializer, short_name};
 /// A shard's size where the task does not say how many rows it holds.
 const SHARD_BYTES: usize = 128 << 10;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct TableSettings {
     pub initializer: Distribution,
@@ -35,8 +35,7 @@ pub struct TableSettings {
     pub shard_rows: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Distribution {
     Uniform,
@@ -44,8 +43,7 @@ pub enum Distribution {
     Xavier,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum RowOptimizer {
     Sgd,
