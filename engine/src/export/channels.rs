@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 
 use crate::limits;
+use crate::onnx::build::{float, int, ints};
 use crate::onnx::notes::{self, Call};
 use crate::onnx::proto::{self, Attribute, Node};
 
@@ -45,31 +46,25 @@ fn mask(node: &Node, calls: &HashMap<&str, Call>) -> Option<(f32, usize)> {
     fits.then_some((1.0 - notes::number(keep)?, spread.len()))
 }
 
-/// Gives the name of the new mask.
+/// Gives the name of the new mask. Stored graphs have these names, and not those that `Nodes` gives.
 fn write_mask(graph: &mut proto::Graph, product: &Node, ratio: f32, spread: usize) -> String {
-    let mut add = |operator: &str, role: &str, input: &[&str], attribute: Option<Attribute>| {
+    let mut add = |operator: &str, role: &str, input: &[&str], attribute: &[Attribute]| {
         let name = format!("{}.{role}", product.output[0]);
         graph.node.push(Node {
             input: input.iter().map(|&name| name.into()).collect(),
             output: vec![name.clone()],
             name: name.clone(),
             op_type: operator.into(),
-            attribute: attribute.into_iter().collect(),
+            attribute: attribute.into(),
             ..Node::default()
         });
         name
     };
-    let named = |name: &str, kind| Attribute { name: name.into(), kind, ..Attribute::default() };
-    let int = |name, value| Some(Attribute { i: Some(value), ..named(name, proto::INT) });
-    let float =
-        |value| Some(Attribute { f: Some(value), ..named("value_float", proto::ONE_FLOAT) });
-    let ones = Attribute { ints: vec![1; spread], ..named("value_ints", proto::INTS) };
-
-    let channels = add("Shape", "channels", &[&product.input[0]], int("end", 2));
-    let spread = add("Constant", "spread", &[], Some(ones));
-    let shape = add("Concat", "shape", &[&channels, &spread], int("axis", 0));
-    let one = add("Constant", "one", &[], float(1.0));
-    let ones = add("Expand", "ones", &[&one, &shape], None);
-    let ratio = add("Constant", "ratio", &[], float(ratio));
-    add("Dropout", "mask", &[&ones, &ratio], None)
+    let channels = add("Shape", "channels", &[&product.input[0]], &[int("end", 2)]);
+    let spread = add("Constant", "spread", &[], &[ints("value_ints", vec![1; spread])]);
+    let shape = add("Concat", "shape", &[&channels, &spread], &[int("axis", 0)]);
+    let one = add("Constant", "one", &[], &[float("value_float", 1.0)]);
+    let ones = add("Expand", "ones", &[&one, &shape], &[]);
+    let ratio = add("Constant", "ratio", &[], &[float("value_float", ratio)]);
+    add("Dropout", "mask", &[&ones, &ratio], &[])
 }

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use super::findings::changed;
 use crate::error::{Result, ensure};
 use crate::limits;
+use crate::onnx::build::{Nodes, int};
 use crate::onnx::{proto, tensor};
 
 /// PyTorch's name for each quarter of an LSTM's weights, and each third of a GRU's, in ONNX's order.
@@ -43,7 +44,7 @@ pub fn recurrent_names(node: &proto::Node, input: usize, layer: usize) -> Option
 pub struct Restorer {
     tensors: Vec<proto::Tensor>,
     by_name: HashMap<String, usize>,
-    nodes: Vec<proto::Node>,
+    nodes: Nodes,
     replaced: HashSet<String>,
     copied: usize,
 }
@@ -52,7 +53,13 @@ impl Restorer {
     pub fn new(graph: &mut proto::Graph) -> Self {
         let tensors = std::mem::take(&mut graph.initializer);
         let by_name = tensors.iter().enumerate().map(|(at, one)| (one.name.clone(), at)).collect();
-        Self { tensors, by_name, nodes: Vec::new(), replaced: HashSet::new(), copied: 0 }
+        Self {
+            tensors,
+            by_name,
+            nodes: Nodes::new("restored"),
+            replaced: HashSet::new(),
+            copied: 0,
+        }
     }
 
     /// The float initializer of this name.
@@ -87,35 +94,12 @@ impl Restorer {
     }
 
     pub fn keep(&mut self, node: proto::Node) {
-        self.nodes.push(node);
-    }
-
-    /// Adds a node, and gives the name of its result.
-    fn compute(
-        &mut self,
-        operator: &str,
-        input: Vec<String>,
-        attribute: Vec<proto::Attribute>,
-    ) -> String {
-        let name = format!("covey_restored_{}", self.nodes.len());
-        let (op_type, output) = (operator.into(), vec![name.clone()]);
-        self.keep(proto::Node { op_type, input, output, attribute, ..Default::default() });
-        name
-    }
-
-    fn integers(&mut self, ints: Vec<i64>) -> String {
-        let value = proto::Attribute {
-            name: "value_ints".into(),
-            ints,
-            kind: proto::INTS,
-            ..Default::default()
-        };
-        self.compute("Constant", Vec::new(), vec![value])
+        self.nodes.all.push(node);
     }
 
     fn reshape(&mut self, x: String, dims: Vec<i64>) -> String {
-        let shape = self.integers(dims);
-        self.compute("Reshape", vec![x, shape], Vec::new())
+        let shape = self.nodes.integers(dims);
+        self.nodes.add("Reshape", &[&x, &shape], &[])
     }
 
     /// Makes an input of `node`, which is a float initializer, from its origin instead.
@@ -129,7 +113,7 @@ impl Restorer {
             (Origin::Same(name), _) => self.store(&name, &dims, &values).map(|()| name)?,
             (Origin::Transposed(name), &[rows, columns]) => {
                 self.store(&name, &[columns, rows], &transposed(&values, columns as usize))?;
-                self.compute("Transpose", vec![name], Vec::new())
+                self.nodes.add("Transpose", &[&name], &[])
             }
             (Origin::Widened(name), _) => {
                 self.store(&name, &[values.len() as i64], &values)?;
@@ -170,27 +154,22 @@ impl Restorer {
             }
             self.store(name, &shape, &own)?;
         }
-        let axis = proto::Attribute {
-            name: "axis".into(),
-            i: Some(0),
-            kind: proto::INT,
-            ..Default::default()
-        };
-        let joined = self.compute("Concat", names, vec![axis]);
+        let names = Vec::from_iter(names.iter().map(String::as_str));
+        let joined = self.nodes.add("Concat", &names, &[int("axis", 0)]);
         let by_gate = self.reshape(joined, vec![blocks as i64, -1]);
         let place = |at: usize| (at - at % gates.len() + gates[at % gates.len()]) as i64;
-        let order = self.integers((0..blocks).map(place).collect());
-        let ordered = self.compute("Gather", vec![by_gate, order], Vec::new());
+        let order = self.nodes.integers((0..blocks).map(place).collect());
+        let ordered = self.nodes.add("Gather", &[&by_gate, &order], &[]);
         Ok(self.reshape(ordered, dims))
     }
 
     /// Puts the nodes and the initializers back, without the folded ones that nothing reads now.
     pub fn finish(mut self, graph: &mut proto::Graph) {
-        for name in self.nodes.iter().flat_map(|node| &node.input) {
+        for name in self.nodes.all.iter().flat_map(|node| &node.input) {
             self.replaced.remove(name);
         }
         self.tensors.retain(|tensor| !self.replaced.contains(&tensor.name));
-        (graph.initializer, graph.node) = (self.tensors, self.nodes);
+        (graph.initializer, graph.node) = (self.tensors, self.nodes.all);
     }
 }
 

@@ -11,6 +11,10 @@ pub fn ints(name: &str, ints: Vec<i64>) -> Attribute {
     Attribute { name: name.into(), kind: proto::INTS, ints, ..Attribute::default() }
 }
 
+pub fn float(name: &str, value: f32) -> Attribute {
+    Attribute { name: name.into(), kind: proto::ONE_FLOAT, f: Some(value), ..Attribute::default() }
+}
+
 pub fn text(name: &str, value: &str) -> Attribute {
     let s = Some(value.into());
     Attribute { name: name.into(), kind: proto::TEXT, s, ..Attribute::default() }
@@ -46,8 +50,7 @@ impl Nodes {
     }
 
     pub fn number(&mut self, value: f32) -> String {
-        let (name, kind, f) = ("value_float".into(), proto::ONE_FLOAT, Some(value));
-        self.add("Constant", &[], &[Attribute { name, kind, f, ..Attribute::default() }])
+        self.add("Constant", &[], &[float("value_float", value)])
     }
 
     pub fn integers(&mut self, values: Vec<i64>) -> String {
