@@ -50,6 +50,14 @@ macro_rules! refuse {
 }
 
 impl Values {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::I32(values) => values.len(),
+            Self::I64(values) => values.len(),
+        }
+    }
+
     fn floats(&self) -> Cow<'_, [f32]> {
         match self {
             Self::F32(values) => values.into(),

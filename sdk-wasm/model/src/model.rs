@@ -194,12 +194,7 @@ impl LocalModel {
     fn rows(&self, data: &Dataset) -> u64 {
         let rows = |(name, values): &(String, Values)| {
             let port = self.graph().inputs().iter().find(|port| port.name == *name)?;
-            let len = match values {
-                Values::F32(values) => values.len(),
-                Values::I32(values) => values.len(),
-                Values::I64(values) => values.len(),
-            };
-            len.checked_div(port.row_len())
+            values.count().checked_div(port.row_len())
         };
         data.inputs.first().and_then(rows).unwrap_or(1) as u64
     }

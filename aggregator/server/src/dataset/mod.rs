@@ -67,7 +67,7 @@ impl Source {
 impl Pool {
     pub fn len(&self, terms: &Terms) -> usize {
         match self {
-            Self::Rows(rows) => count(&rows.inputs[0].1) / terms.graph.inputs()[0].row_len(),
+            Self::Rows(rows) => rows.inputs[0].1.count() / terms.graph.inputs()[0].row_len(),
             Self::Images(examples) => examples.labels.len(),
         }
     }
@@ -95,14 +95,6 @@ impl Pool {
             labels: all.labels.as_ref().map(take),
             weights: all.weights.as_ref().map(|weights| pick(weights, len, rows)),
         })
-    }
-}
-
-fn count(values: &Values) -> usize {
-    match values {
-        Values::F32(values) => values.len(),
-        Values::I32(values) => values.len(),
-        Values::I64(values) => values.len(),
     }
 }
 
