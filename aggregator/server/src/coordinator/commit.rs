@@ -146,17 +146,35 @@ impl Committer {
             })?;
             version.head = change.as_ref().map_or(version.head, |change| change.onto(version.head));
             stats.seconds.commit = seconds(began.elapsed());
+            let has_totals = aggregate.clipping.is_none();
+            let has_classes = covey_model::fit_options(&task.task.train, 0)
+                .is_ok_and(|fit| fit.loss.has_classes());
             let record = RoundRecord {
+                round: version.head.round,
+                version: version.head.version,
+                cohorts: aggregate.cohorts,
                 failed_cohorts: failed,
-                tables,
+                staleness: counts.staleness,
+                // After a change of host, this one has not seen them all come.
+                admitted: counts.admitted.max(stats.seated),
+                clients: aggregate.clients,
+                dropped: aggregate.dropped,
+                examples: has_totals.then_some(aggregate.examples),
+                loss: has_totals.then_some(aggregate.loss),
+                accuracy: (has_totals && has_classes).then_some(aggregate.accuracy),
+                epsilon: spent.and_then(|spent| spent.epsilon),
+                clip_norm: aggregate.clipping.map(|clipping| clipping.norm),
+                precision: aggregate.precision,
+                saturated_clients: aggregate.saturated_clients,
                 outliers,
                 scaled_by,
                 diverged,
-                staleness: counts.staleness,
-                epsilon: spent.and_then(|spent| spent.epsilon),
-                // After a change of host, this one has not seen them all come.
-                admitted: counts.admitted.max(stats.seated),
-                ..record(&task, &version, &aggregate, stats)
+                bits: aggregate.bits,
+                upload_bytes: aggregate.upload_bytes,
+                download_bytes: version.download().bytes.len(),
+                tables,
+                stats,
+                time: timestamp(),
             };
             Ok::<_, String>((version, record, change))
         });
@@ -220,41 +238,4 @@ fn next_version(
         step.state.map(Blob::new),
         stored,
     ))
-}
-
-fn record(
-    stored: &StoredTask,
-    version: &Version,
-    aggregate: &Aggregate,
-    stats: CohortStats,
-) -> RoundRecord {
-    let has_classes =
-        covey_model::fit_options(&stored.task.train, 0).is_ok_and(|fit| fit.loss.has_classes());
-    let has_totals = aggregate.clipping.is_none();
-    RoundRecord {
-        round: version.head.round,
-        version: version.head.version,
-        cohorts: aggregate.cohorts,
-        failed_cohorts: 0,
-        staleness: 0.0,
-        admitted: stats.seated,
-        clients: aggregate.clients,
-        dropped: aggregate.dropped,
-        examples: has_totals.then_some(aggregate.examples),
-        loss: has_totals.then_some(aggregate.loss),
-        accuracy: (has_totals && has_classes).then_some(aggregate.accuracy),
-        epsilon: None,
-        clip_norm: aggregate.clipping.map(|clipping| clipping.norm),
-        precision: aggregate.precision,
-        saturated_clients: aggregate.saturated_clients,
-        outliers: 0,
-        scaled_by: None,
-        diverged: 0,
-        bits: aggregate.bits,
-        upload_bytes: aggregate.upload_bytes,
-        download_bytes: version.download().bytes.len(),
-        tables: Vec::new(),
-        stats,
-        time: timestamp(),
-    }
 }
