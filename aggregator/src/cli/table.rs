@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use covey_server::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
+use covey_server::admin::replies::{Imported, Row, RowList, TableList, TableSummary};
 use covey_server::table::{Format, MAX_FILE_BYTES};
 use covey_server::task_file::read_limited;
 use indicatif::DecimalBytes;

@@ -5,7 +5,6 @@ mod earlier;
 mod refusals;
 pub mod replies;
 mod submission;
-pub mod table_replies;
 
 use covey_engine::Graph;
 use covey_model::state_dict::{self, Format, WeightsFile};

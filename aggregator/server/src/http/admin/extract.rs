@@ -28,30 +28,48 @@ pub struct Name {
     task: String,
 }
 
-impl Name {
+/// The task that a route names. It is looked up only once the rest of the request has been read.
+pub struct Named {
+    pub app: Arc<App>,
+    name: String,
+}
+
+impl Named {
+    pub fn store(&self) -> &Store {
+        self.app.node.store()
+    }
+
     /// From the database, since this node's view may be a moment old.
-    pub async fn setup(&self, store: &Store) -> Result<Setup, Refusal> {
+    pub async fn setup(&self) -> Result<Setup, Refusal> {
         // PostgreSQL takes no NUL in text, and no task's name has one.
-        let setup = match self.task.contains('\0') {
+        let setup = match self.name.contains('\0') {
             true => None,
-            false => store.setup(&self.task).await.map_err(refusal)?,
+            false => self.store().setup(&self.name).await.map_err(refusal)?,
         };
-        setup.ok_or_else(|| unknown_task(&self.task))
+        setup.ok_or_else(|| unknown_task(&self.name))
     }
 
     /// The same, for a route that needs a model.
-    pub async fn with_model(&self, store: &Store) -> Result<Setup, Refusal> {
-        let setup = self.setup(store).await?;
+    pub async fn with_model(&self) -> Result<Setup, Refusal> {
+        let setup = self.setup().await?;
         need_model(&setup.settings).map(|()| setup)
+    }
+
+    /// The same, with the chosen version, which must still have its weights.
+    pub async fn with_version(&self, choice: &Choice) -> Result<(Setup, Head), Refusal> {
+        let (store, setup) = (self.store(), self.with_model().await?);
+        let head = store.retained(setup.name(), choice.find(store, &setup).await?).await?;
+        Ok((setup, head))
     }
 }
 
-impl FromRequestParts<Arc<App>> for Name {
+impl FromRequestParts<Arc<App>> for Named {
     type Rejection = HttpError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, HttpError> {
-        let path = Path::from_request_parts(parts, app).await;
-        Ok(path.map_err(|rejection| Code::Malformed.because(rejection.body_text()))?.0)
+        let path = Path::<Name>::from_request_parts(parts, app).await;
+        let path = path.map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
+        Ok(Self { app: app.clone(), name: path.0.task })
     }
 }
 
@@ -116,10 +134,6 @@ impl Choice {
             }
         };
         found.ok_or_else(|| Code::UnknownVersion.because(format!("task {name:?} has no {wanted}")))
-    }
-
-    pub async fn find_retained(&self, store: &Store, setup: &Setup) -> Result<Head, Refusal> {
-        store.retained(setup.name(), self.find(store, setup).await?).await
     }
 }
 

@@ -1,10 +1,9 @@
 //! The routes that list, pull, push and publish a task's versions.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use covey_model::state_dict::Format;
@@ -14,11 +13,10 @@ use covey_store::{Notes, Page, Setup, Store, StoreError, Summary, Version};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::extract::{Choice, JsonBody, Name, Paging, Params};
+use super::extract::{Choice, JsonBody, Name, Named, Paging, Params};
 use super::form::PushForm;
 use crate::admin::replies::{VERSION_HEADER, VersionList};
 use crate::admin::{self, compute, refusal};
-use crate::http::app::App;
 use crate::http::error::{HttpError, JsonReply};
 
 /// List versions
@@ -27,15 +25,9 @@ use crate::http::error::{HttpError, JsonReply};
     operation_id = "list_versions",
     responses((status = 200, description = "One page", body = VersionList))
 )]
-pub async fn versions(
-    State(app): State<Arc<App>>,
-    name: Name,
-    Params(paging): Params<Paging>,
-) -> JsonReply<VersionList> {
-    let setup = name.with_model(app.node.store()).await?;
-    Ok(Json(VersionList {
-        versions: app.node.store().versions(setup.name(), paging.into()).await?,
-    }))
+pub async fn versions(named: Named, Params(paging): Params<Paging>) -> JsonReply<VersionList> {
+    let setup = named.with_model().await?;
+    Ok(Json(VersionList { versions: named.store().versions(setup.name(), paging.into()).await? }))
 }
 
 async fn listed(store: &Store, setup: &Setup, version: u32) -> JsonReply<Version> {
@@ -61,16 +53,13 @@ pub struct Ending {
     ))
 )]
 pub async fn pull(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Path(ending): Path<Ending>,
     Params(choice): Params<Choice>,
 ) -> Result<impl IntoResponse, HttpError> {
     let format = Format::from_ending(&ending.format)
         .ok_or_else(|| Code::NotFound.because("a model's format is onnx or safetensors"))?;
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
-    let head = choice.find_retained(store, &setup).await?;
+    let (store, (setup, head)) = (named.store(), named.with_version(&choice).await?);
     let blob = async |digest| store.blob(setup.name(), digest).await.map(|blob| blob.bytes);
     let (graph_blob, weights, data) =
         tokio::try_join!(blob(head.graph), blob(head.weights), blob(head.data))?;
@@ -106,16 +95,14 @@ pub struct Precondition {
     responses((status = 201, description = "The new version", body = Version))
 )]
 pub async fn push(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(Precondition { if_version }): Params<Precondition>,
     PushForm(model, notes): PushForm,
 ) -> Result<(StatusCode, Json<Version>), HttpError> {
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
+    let (store, setup) = (named.store(), named.with_model().await?);
     let version = admin::push(store, &setup, model, notes, if_version).await?;
     tracing::info!(task = setup.name(), version, "pushed");
-    app.node.announce().await;
+    named.app.node.announce().await;
     Ok((StatusCode::CREATED, listed(store, &setup, version).await?))
 }
 
@@ -136,13 +123,11 @@ pub struct NewNotes {
     responses((status = 200, description = "The version", body = Version))
 )]
 pub async fn metrics(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(choice): Params<Choice>,
     JsonBody(NewNotes { metrics, note }): JsonBody<NewNotes>,
 ) -> JsonReply<Version> {
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
+    let (store, setup) = (named.store(), named.with_model().await?);
     let version = choice.find(store, &setup).await?.version;
     store.annotate(&setup.stored, version, Notes { metrics, note }).await.map_err(refusal)??;
     listed(store, &setup, version).await
@@ -157,14 +142,8 @@ pub async fn metrics(
     operation_id = "publish_version",
     responses((status = 200, description = "Published", body = Summary))
 )]
-pub async fn publish(
-    State(app): State<Arc<App>>,
-    name: Name,
-    Params(choice): Params<Choice>,
-) -> JsonReply<Summary> {
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
-    let head = choice.find_retained(store, &setup).await?;
+pub async fn publish(named: Named, Params(choice): Params<Choice>) -> JsonReply<Summary> {
+    let (store, (setup, head)) = (named.store(), named.with_version(&choice).await?);
     store.require_whole(setup.name(), &head).await?;
     store.publish(&setup.stored, &head).await.map_err(refusal)?;
     tracing::info!(task = setup.name(), version = head.version, "published");
@@ -186,12 +165,10 @@ pub struct Audience {
     responses((status = 200, description = "Unpublished", body = Summary))
 )]
 pub async fn unpublish(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(Audience { schema }): Params<Audience>,
 ) -> JsonReply<Summary> {
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
+    let (store, setup) = (named.store(), named.with_model().await?);
     if !store.unpublish(&setup.stored, schema.as_deref()).await.map_err(refusal)? {
         let (task, schema) = (setup.name(), schema.unwrap_or_default());
         let message = format!("task {task:?} has never had the schema {schema:?}");

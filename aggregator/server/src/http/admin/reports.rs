@@ -13,7 +13,7 @@ use futures_util::stream;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::extract::{Name, Paging, Params};
+use super::extract::{Name, Named, Paging, Params};
 use crate::admin::refusal;
 use crate::admin::replies::{
     FailedRound, NodeList, NodeStatus, PAGE, RecordLine, StorageFaults, TaskList, TaskStatus,
@@ -50,13 +50,8 @@ pub async fn list(State(app): State<Arc<App>>) -> JsonReply<TaskList> {
     operation_id = "show_task",
     responses((status = 200, description = "The task", body = TaskStatus))
 )]
-pub async fn show(
-    State(app): State<Arc<App>>,
-    name: Name,
-    Params(paging): Params<Paging>,
-) -> JsonReply<TaskStatus> {
-    let store = app.node.store();
-    let setup = name.setup(store).await?;
+pub async fn show(named: Named, Params(paging): Params<Paging>) -> JsonReply<TaskStatus> {
+    let (store, setup) = (named.store(), named.setup().await?);
     let (summary, task, next_task) = store.summary(setup.name()).await.map_err(refusal)?;
     let run = paging.run.unwrap_or(summary.run);
     let mut history = store.rounds(setup.name(), Page { run: Some(run), ..paging.into() }).await?;
@@ -64,7 +59,7 @@ pub async fn show(
     history.retain(|round| round.record.version <= summary.version);
     let mut failures = store.failures(setup.name(), run).await?;
     failures.drain(..failures.len().saturating_sub(SHOWN_FAILURES));
-    let client_counts = app.node.client_counts(&setup.stored).await;
+    let client_counts = named.app.node.client_counts(&setup.stored).await;
     let privacy = store.spent(&setup.stored).await?;
     let evaluations = store.evaluations(setup.name(), Page::latest_results(None)).await?;
     let statistics = match task.statistics {
@@ -98,9 +93,8 @@ async fn storage_faults(store: &Store, task: &str) -> Result<StorageFaults, Stor
     operation_id = "verify_task",
     responses((status = 200, description = "What is wrong", body = StorageFaults))
 )]
-pub async fn verify(State(app): State<Arc<App>>, name: Name) -> JsonReply<StorageFaults> {
-    let store = app.node.store();
-    let setup = name.setup(store).await?;
+pub async fn verify(named: Named) -> JsonReply<StorageFaults> {
+    let (store, setup) = (named.store(), named.setup().await?);
     store.verify(setup.name()).await.map_err(refusal)?;
     Ok(Json(storage_faults(store, setup.name()).await?))
 }
@@ -125,12 +119,11 @@ pub struct Span {
     ))
 )]
 pub async fn records(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(Span { run, after }): Params<Span>,
 ) -> Result<impl IntoResponse, HttpError> {
-    let store = app.node.store().clone();
-    let setup = name.setup(&store).await?;
+    let store = named.store().clone();
+    let setup = named.setup().await?;
     let seen = store.newest_up_to(setup.name(), after.unwrap_or(0)).await?;
     let seen = seen.map_or((0, 0), |head| (head.run, head.round));
     // The store keeps a bounded number of these.

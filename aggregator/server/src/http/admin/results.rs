@@ -1,17 +1,13 @@
 //! The routes that give what clients have summed outside the rounds: evaluations and statistics.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
 use covey_rounds::statistics::no_statistics;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::extract::{Name, Paging, Params};
+use super::extract::{Name, Named, Paging, Params};
 use crate::admin::refusal;
 use crate::admin::replies::{EvaluationList, WindowList};
-use crate::http::app::App;
 use crate::http::error::JsonReply;
 
 #[derive(Deserialize, IntoParams)]
@@ -35,12 +31,10 @@ pub struct Windows {
     responses((status = 200, description = "One page", body = WindowList))
 )]
 pub async fn statistics(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(Windows { run, after, limit }): Params<Windows>,
 ) -> JsonReply<WindowList> {
-    let store = app.node.store();
-    let setup = name.setup(store).await?;
+    let (store, setup) = (named.store(), named.setup().await?);
     if setup.settings.statistics.is_none() {
         return Err(no_statistics(&setup.settings).into());
     }
@@ -65,11 +59,10 @@ pub struct Versions {
     responses((status = 200, description = "One page", body = EvaluationList))
 )]
 pub async fn evaluations(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(Versions { after, limit }): Params<Versions>,
 ) -> JsonReply<EvaluationList> {
-    let store = app.node.store();
-    let (setup, page) = (name.with_model(store).await?, Paging { run: None, after, limit });
-    Ok(Json(EvaluationList { evaluations: store.evaluations(setup.name(), page.into()).await? }))
+    let (setup, page) = (named.with_model().await?, Paging { run: None, after, limit });
+    let evaluations = named.store().evaluations(setup.name(), page.into()).await?;
+    Ok(Json(EvaluationList { evaluations }))
 }

@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use covey_engine::Graph;
@@ -17,11 +16,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::extract::{Choice, JsonBody, Name, Params, read_body};
-use crate::admin::replies::VERSION_HEADER;
-use crate::admin::table_replies::{Imported, Row, RowList, TableList, TableSummary};
+use super::extract::{Choice, JsonBody, Name, Named, Params, read_body};
+use crate::admin::replies::{Imported, Row, RowList, TableList, TableSummary, VERSION_HEADER};
 use crate::admin::{compute, refusal};
-use crate::http::app::App;
 use crate::http::error::{HttpError, JsonReply};
 use crate::table::{Edit, Format, MAX_FILE_BYTES, Reading, Tables, file, word_key};
 
@@ -66,14 +63,8 @@ impl TableName {
     operation_id = "list_tables",
     responses((status = 200, description = "Its tables", body = TableList))
 )]
-pub async fn list(
-    State(app): State<Arc<App>>,
-    name: Name,
-    Params(choice): Params<Choice>,
-) -> JsonReply<TableList> {
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
-    let head = choice.find_retained(store, &setup).await?;
+pub async fn list(named: Named, Params(choice): Params<Choice>) -> JsonReply<TableList> {
+    let (store, (setup, head)) = (named.store(), named.with_version(&choice).await?);
     let tables = Tables::rows_of(store, setup.name(), &head).await?.manifest.0;
     let tables = names(store, &setup, &head).await?.into_iter().zip(tables).map(|(name, table)| {
         TableSummary {
@@ -115,14 +106,13 @@ pub struct ImportOptions {
     responses((status = 201, description = "The new version", body = Imported))
 )]
 pub async fn import(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Path(table): Path<TableName>,
     Params(ImportOptions { format, words, encoding, replace }): Params<ImportOptions>,
     body: Body,
 ) -> Result<(StatusCode, Json<Imported>), HttpError> {
-    let (store, bytes) = (app.node.store(), read_body(&app, body, MAX_FILE_BYTES).await?);
-    let setup = name.with_model(store).await?;
+    let (store, bytes) = (named.store(), read_body(&named.app, body, MAX_FILE_BYTES).await?);
+    let setup = named.with_model().await?;
     let (task, index) = (setup.name(), table.find(store, &setup, &setup.first).await?);
     let (own, settings) = setup.settings.tables.iter().nth(index).expect("it was found among them");
     let dim = Tables::rows_of(store, task, &setup.first).await?.manifest.0[index].dim;
@@ -160,7 +150,7 @@ pub async fn import(
             store.import(&setup, &head, tables.finish(), &notes).await.map_err(refusal)?
         {
             tracing::info!(task, version, "imported");
-            app.node.announce().await;
+            named.app.node.announce().await;
             let imported = Imported { version, imported: rows.len(), new, rows: after, warnings };
             return Ok((StatusCode::CREATED, Json(imported)));
         }
@@ -187,17 +177,14 @@ pub struct Ending {
     ))
 )]
 pub async fn export(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Path(table): Path<TableName>,
     Path(ending): Path<Ending>,
     Params(choice): Params<Choice>,
 ) -> Result<impl IntoResponse, HttpError> {
     let format = <Format as clap::ValueEnum>::from_str(&ending.format, false)
         .map_err(|_| Code::NotFound.because("a table's format is text, word2vec or safetensors"))?;
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
-    let head = choice.find_retained(store, &setup).await?;
+    let (store, (setup, head)) = (named.store(), named.with_version(&choice).await?);
     let tables = Tables::rows_of(store, setup.name(), &head).await?;
     let table = tables.manifest.0[table.find(store, &setup, &head).await?].clone();
     let reads = Vec::from_iter(table.shards.iter().map(|shard| tables.blob(shard.digest)));
@@ -225,8 +212,7 @@ pub struct Keys {
     request_body = Keys, responses((status = 200, description = "A row for each key", body = RowList))
 )]
 pub async fn look_up(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Path(table): Path<TableName>,
     Params(choice): Params<Choice>,
     JsonBody(Keys { keys, words }): JsonBody<Keys>,
@@ -234,9 +220,7 @@ pub async fn look_up(
     if keys.len() > MOST_KEYS {
         return Err(Code::TooLarge.because(format!("one lookup takes {MOST_KEYS} keys")).into());
     }
-    let store = app.node.store();
-    let setup = name.with_model(store).await?;
-    let head = choice.find_retained(store, &setup).await?;
+    let (store, (setup, head)) = (named.store(), named.with_version(&choice).await?);
     let tables = Tables::rows_of(store, setup.name(), &head).await?;
     let table = &tables.manifest.0[table.find(store, &setup, &head).await?];
     let (mut blobs, mut rows) = (HashMap::new(), Vec::new());

@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use covey_store::Summary;
 
-use super::extract::{Name, Params};
+use super::extract::{Name, Named, Params};
 use super::form::TaskForm;
 use crate::admin::replies::Changed;
 use crate::admin::{self, refusal};
@@ -57,14 +57,13 @@ pub async fn create(
     responses((status = 200, description = "Changed", body = Changed))
 )]
 pub async fn update(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(weakening): Params<Weakening>,
     TaskForm(submission): TaskForm,
 ) -> JsonReply<Changed> {
-    let setup = name.setup(app.node.store()).await?;
-    let warnings = admin::update(app.node.store(), &setup, submission, weakening).await?;
-    Ok(Json(announce(&app, setup.name(), "updated", warnings).await?))
+    let setup = named.setup().await?;
+    let warnings = admin::update(named.store(), &setup, submission, weakening).await?;
+    Ok(Json(announce(&named.app, setup.name(), "updated", warnings).await?))
 }
 
 /// Begin a new run
@@ -79,14 +78,13 @@ pub async fn update(
     responses((status = 200, description = "Restarted", body = Changed))
 )]
 pub async fn restart(
-    State(app): State<Arc<App>>,
-    name: Name,
+    named: Named,
     Params(weakening): Params<Weakening>,
     TaskForm(submission): TaskForm,
 ) -> JsonReply<Changed> {
-    let setup = name.setup(app.node.store()).await?;
-    let warnings = admin::restart(app.node.store(), &setup, submission, weakening).await?;
-    Ok(Json(announce(&app, setup.name(), "restarted", warnings).await?))
+    let setup = named.setup().await?;
+    let warnings = admin::restart(named.store(), &setup, submission, weakening).await?;
+    Ok(Json(announce(&named.app, setup.name(), "restarted", warnings).await?))
 }
 
 /// Pause a task
@@ -97,8 +95,8 @@ pub async fn restart(
     operation_id = "pause_task",
     responses((status = 200, description = "Paused", body = Summary))
 )]
-pub async fn pause(State(app): State<Arc<App>>, name: Name) -> JsonReply<Summary> {
-    set_paused(&app, &name, true).await
+pub async fn pause(named: Named) -> JsonReply<Summary> {
+    set_paused(&named, true).await
 }
 
 /// Resume a task
@@ -107,15 +105,15 @@ pub async fn pause(State(app): State<Arc<App>>, name: Name) -> JsonReply<Summary
     operation_id = "resume_task",
     responses((status = 200, description = "Resumed", body = Summary))
 )]
-pub async fn resume(State(app): State<Arc<App>>, name: Name) -> JsonReply<Summary> {
-    set_paused(&app, &name, false).await
+pub async fn resume(named: Named) -> JsonReply<Summary> {
+    set_paused(&named, false).await
 }
 
-async fn set_paused(app: &App, name: &Name, paused: bool) -> JsonReply<Summary> {
-    let setup = name.setup(app.node.store()).await?;
-    app.node.store().set_paused(&setup.stored, paused).await?;
+async fn set_paused(named: &Named, paused: bool) -> JsonReply<Summary> {
+    let setup = named.setup().await?;
+    named.store().set_paused(&setup.stored, paused).await?;
     let action = if paused { "paused" } else { "resumed" };
-    Ok(Json(announce(app, setup.name(), action, Vec::new()).await?.summary))
+    Ok(Json(announce(&named.app, setup.name(), action, Vec::new()).await?.summary))
 }
 
 /// Delete a task, with all its versions and records
@@ -124,10 +122,10 @@ async fn set_paused(app: &App, name: &Name, paused: bool) -> JsonReply<Summary> 
     operation_id = "delete_task",
     responses((status = 204, description = "Deleted"))
 )]
-pub async fn delete(State(app): State<Arc<App>>, name: Name) -> Result<StatusCode, HttpError> {
-    let setup = name.setup(app.node.store()).await?;
-    app.node.store().delete(&setup.stored).await.map_err(refusal)?;
+pub async fn delete(named: Named) -> Result<StatusCode, HttpError> {
+    let setup = named.setup().await?;
+    named.store().delete(&setup.stored).await.map_err(refusal)?;
     tracing::info!(task = setup.name(), "deleted");
-    app.node.announce().await;
+    named.app.node.announce().await;
     Ok(StatusCode::NO_CONTENT)
 }
