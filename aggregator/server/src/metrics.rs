@@ -15,6 +15,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::cluster::Cluster;
+
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
@@ -41,15 +43,6 @@ pub struct Metrics {
     dropouts: Counters<2>,
     upload_bytes: Counters<1>,
     unmask_times: Times,
-}
-
-/// What is read anew for each scrape.
-pub struct NodeState<'a> {
-    pub is_ready: bool,
-    pub nodes: usize,
-    pub load: u32,
-    /// Each task's name, with its clients if this node hosts it.
-    pub tasks: Vec<(&'a str, Option<ClientCounts>)>,
 }
 
 fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels<N> {
@@ -151,9 +144,10 @@ impl Metrics {
         self.dropouts.get_or_create(&labels([("task", task), ("step", step)])).inc_by(count.into());
     }
 
-    /// The counts so far and the node's present state, in the OpenMetrics format.
-    pub fn encode(&self, node: &NodeState<'_>) -> String {
-        let mut present = Registry::default();
+    /// The counts so far and the node's present state, in the OpenMetrics format. `hosted` gives the
+    /// clients of the task with that id, if this node hosts it.
+    pub fn encode(&self, node: &Cluster, hosted: impl Fn(&str) -> Option<ClientCounts>) -> String {
+        let (view, mut present) = (node.view(), Registry::default());
         let cpu = ProcessTime::now().as_duration().as_secs_f64();
         present.register("process_cpu_seconds", "Over all threads", ConstCounter::new(cpu));
         if let Some(bytes) = memory("VmRSS:") {
@@ -161,17 +155,17 @@ impl Metrics {
         }
         let all = present.sub_registry_with_prefix("covey");
         add_store(all);
-        all.register("ready", "What /readyz says", ConstGauge::new(u32::from(node.is_ready)));
-        all.register("nodes", "Nodes with a lease", ConstGauge::new(node.nodes));
-        let load = ConstGauge::new(node.load);
+        all.register("ready", "What /readyz says", ConstGauge::new(u32::from(node.is_ready())));
+        all.register("nodes", "Nodes with a lease", ConstGauge::new(view.nodes.len()));
+        let load = ConstGauge::new(view.load(&view.me));
         all.register("cohort_members", "Clients in the cohorts that this node is running", load);
         let clients: Family<Labels<2>, Gauge> = add(all, "clients", "At the task's host");
-        for &(name, counts) in &node.tasks {
+        for (name, task) in view.tasks.iter() {
             // A counter that first appears at 1 has no increase.
             for counters in [&self.rounds, &self.diverged] {
                 counters.get_or_create_owned(&labels([("task", name)]));
             }
-            let Some(ClientCounts { queued, admitted, joined, .. }) = counts else {
+            let Some(ClientCounts { queued, admitted, joined, .. }) = hosted(&task.id) else {
                 continue;
             };
             let counts = [("queued", queued), ("admitted", admitted), ("joined", joined as usize)];

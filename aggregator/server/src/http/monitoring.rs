@@ -14,7 +14,7 @@ use covey_shared::Code;
 
 use super::error::HttpError;
 use super::forward::ROUTES;
-use crate::metrics::{self, METRICS, NodeState};
+use crate::metrics::{self, METRICS};
 use crate::node::Node;
 
 /// All that --metrics-listen serves.
@@ -28,19 +28,11 @@ pub fn probes<S>(node: Arc<Node>) -> Router<S> {
 
 /// It names tasks, so it is not for the public.
 pub fn scrape<S: Clone + Send + Sync + 'static>(node: Arc<Node>) -> Router<S> {
-    let text = move || async move { ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], encode(&node)) };
-    Router::new().route("/metrics", get(text))
-}
-
-fn encode(node: &Node) -> String {
-    let view = node.cluster.view();
-    let tasks = view.tasks.values().map(|task| (task.name(), node.own_client_counts(&task.id)));
-    METRICS.encode(&NodeState {
-        is_ready: node.cluster.is_ready(),
-        nodes: view.nodes.len(),
-        load: view.load(&view.me),
-        tasks: tasks.collect(),
-    })
+    let scrape = move || async move {
+        let text = METRICS.encode(&node.cluster, |id| node.own_client_counts(id));
+        ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text)
+    };
+    Router::new().route("/metrics", get(scrape))
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> Result<&'static str, HttpError> {
