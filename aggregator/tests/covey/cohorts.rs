@@ -125,7 +125,8 @@ async fn a_cohort_that_overflows_is_not_hidden_by_one_that_fits() {
     let server = Server::start(&folder);
     let length = server.weights().await.len();
     let small = updates(length, &[10; 10], 0.05);
-    let large = vec![updates(length, &[10], 5.0).remove(0); 10];
+    // Still within the bound on outliers. Beyond it they would give up weight, and their sum might fit.
+    let large = vec![updates(length, &[10], 0.3).remove(0); 10];
     server.round(&[&small[..], &small].concat()).await;
     for _ in 0..2 {
         let fitting = sum(&server, &small, false).await;
