@@ -189,6 +189,10 @@ where
             let FitReport { steps, examples, loss, accuracy, .. } =
                 fit(model, data, &options, cx.reporter).await?;
             let (new, graph) = (model.weights().await?, model.graph());
+            // The client checks only what is shared.
+            if !new.iter().all(|weight| weight.is_finite()) {
+                return Err(covey_model::Error::Diverged.into());
+            }
             let effective_steps =
                 plan.training.normalize_steps.then(|| update::effective_steps(&options, steps));
             let divisor = effective_steps.unwrap_or(1.0);

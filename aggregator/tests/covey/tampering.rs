@@ -177,6 +177,21 @@ async fn a_second_dropout_list_gets_no_second_reveal() {
 }
 
 #[tokio::test]
+async fn a_closed_task_ends_the_session_even_if_its_reason_spells_an_error_code() {
+    for reason in ["late", "conflict"] {
+        let close = move |_: &str, bytes| {
+            edit(bytes, |reply| {
+                if let Reply::Plan(_) = reply {
+                    *reply = Reply::Closed { reason: reason.into(), version: 0 };
+                }
+            })
+        };
+        let Session { error, missed, .. } = Round::new().session(1, close).await;
+        assert!(error.is_none() && missed.is_empty(), "{reason}: {error:?}, {missed:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_download_that_is_not_the_plans_model_is_not_trained() {
     let session = session_with(|path, mut bytes| {
         if path.contains("/blobs/") {

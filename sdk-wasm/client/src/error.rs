@@ -95,10 +95,11 @@ impl Error {
             Self::Violation(_) | Self::Protocol(_) | Self::Encoder(EncoderError::Query(_)) => {
                 "protocol"
             }
-            Self::Refused { code, .. }
-            | Self::Callback { code, .. }
-            | Self::Model { code, .. }
-            | Self::Over(code) => code,
+            Self::Refused { code, .. } | Self::Callback { code, .. } | Self::Model { code, .. } => {
+                code
+            }
+            // The server may choose the reason, which must not pass for the code of a failure.
+            Self::Over(_) => "over",
             Self::Network { is_token: true, .. } => CALLBACK,
             Self::Network { .. } => "network",
             Self::Crypto(_) => "crypto",

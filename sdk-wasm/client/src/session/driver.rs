@@ -87,7 +87,8 @@ impl<'a> Session<'a> {
             Ok(()) => "done".into(),
             // A server that has answered before is retried until `max_wait`.
             Err(Error::Network { .. }) => "max-wait".into(),
-            Err(error @ (Error::Over(_) | Error::BudgetSpent)) => error.code().into(),
+            Err(Error::Over(reason)) => reason,
+            Err(error @ Error::BudgetSpent) => error.code().into(),
             Err(error) => return Err(error),
         };
         let unreached = self.cx.client.transport.never_reached().filter(|_| self.has_tried);
