@@ -4,8 +4,7 @@ use std::any::Any;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use covey_client::platform::js;
-use covey_client::platform::{System, fast_rng};
+use covey_client::platform::{System, fast_rng, js};
 use covey_client::{Client, Error as ClientError, Reporter};
 use covey_engine::{Graph, Port, StateValues};
 use covey_model::{LocalModel, backend_name, bind_inputs, data, fit_options};
@@ -214,10 +213,8 @@ impl Model {
             let (mut data, counts) =
                 examples::read(&feed, self.model.graph(), &self.data, Some(&options)).await?;
             bind_inputs(self.model.graph(), &mut data.inputs)?;
-            Ok::<_, Error>((
-                trainer::fit(&mut self.model, &data, &options, &reporter).await?,
-                counts,
-            ))
+            let done = trainer::fit(&mut self.model, &data, &options, &reporter).await?;
+            Ok::<_, Error>((done, counts))
         };
         let (done, counts) =
             Abortable::new(run, stop.0).await.map_err(|_| ClientError::Aborted)??;

@@ -41,7 +41,7 @@ impl WasmSession {
             max_wait: number("maxWait").map(|millis| Duration::from_micros((millis * 1e3) as u64)),
             schema: js::field(&settings, "schema").as_string(),
             is_device: js::field(&settings, "exclusive").is_truthy(),
-            eligibility: Some(eligibility),
+            eligibility,
             ..SessionOptions::default()
         };
         Self { task, options, stop, on_progress }
@@ -81,8 +81,8 @@ fn train(
     preview: Option<usize>,
 ) -> Entered<'_, JsValue> {
     Ok(Box::pin(async move {
-        let job = Job::train(client.trainer(&session, data).await?, preview);
-        client.run(session, job).await
+        let trainer = LazyTrainer::new(client, &session.task, data, &session.on_progress).await?;
+        client.run(session, Job::train(trainer, preview)).await
     }))
 }
 
@@ -94,8 +94,8 @@ fn evaluate(
     version: Option<u32>,
 ) -> Entered<'_, JsValue> {
     Ok(Box::pin(async move {
-        let job = Job::evaluate(client.trainer(&session, data).await?, version);
-        client.run(session, job).await
+        let trainer = LazyTrainer::new(client, &session.task, data, &session.on_progress).await?;
+        client.run(session, Job::evaluate(trainer, version)).await
     }))
 }
 
@@ -107,14 +107,6 @@ fn report(client: &WasmClient, session: WasmSession, data: Function) -> Entered<
 }
 
 impl WasmClient {
-    async fn trainer(
-        &self,
-        session: &WasmSession,
-        feed: Function,
-    ) -> Result<LazyTrainer<'_>, Error> {
-        LazyTrainer::new(self, &session.task, feed, session.on_progress.clone()).await
-    }
-
     async fn run(&self, session: WasmSession, job: Job<'_>) -> Result<JsValue, Error> {
         let WasmSession { task, options, stop, on_progress } = session;
         let on_progress = convert::progress_callback(&on_progress);

@@ -28,9 +28,9 @@ impl<'a> LazyTrainer<'a> {
         client: &'a WasmClient,
         task: &str,
         feed: Function,
-        on_progress: Function,
+        on_progress: &Function,
     ) -> Result<Self, Error> {
-        let mut this = Self { client, feed, on_progress, inner: None };
+        let mut this = Self { client, feed, on_progress: on_progress.clone(), inner: None };
         // An engine that is there may have the task's graph, which saves a download.
         if client.engine.get().is_some() {
             this.inner(task).await?;

@@ -1,25 +1,31 @@
 //! A native client has no page around it, so nothing holds it back.
 
-pub enum Eligibility {}
+use super::interface::Platform;
+
+#[derive(Default)]
+pub struct Eligibility(());
 
 impl Eligibility {
-    pub async fn hold(&self, _idle: bool) -> Option<String> {
-        match *self {}
+    pub(crate) async fn hold(&self, _idle: bool) -> Option<String> {
+        None
     }
 
-    pub async fn heard(&self) {
-        match *self {}
+    pub(crate) async fn lapse(&self, _: &dyn Platform) {
+        std::future::pending().await
     }
 
-    pub async fn take_turn(&self) -> bool {
-        match *self {}
+    pub(crate) async fn heard(&self) {}
+
+    pub(crate) async fn take_turn(&self) -> bool {
+        true
     }
 
-    pub fn has_turn(&self) -> bool {
-        match *self {}
+    pub(crate) fn has_turn(&self) -> bool {
+        true
     }
 
-    pub fn is_alone(&self) -> bool {
-        match *self {}
+    /// Another process may have the same state folder.
+    pub(crate) fn is_alone(&self) -> bool {
+        false
     }
 }

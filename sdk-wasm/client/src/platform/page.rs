@@ -1,11 +1,19 @@
 //! What the TypeScript layer lends the client: leave to train.
 
+use std::time::Duration;
+
 use wasm_bindgen::prelude::*;
+
+use super::interface::Platform;
+
+/// How often eligibility is checked while the client is not held back.
+const WHILE_TRAINING: Duration = Duration::from_millis(500);
 
 #[wasm_bindgen]
 extern "C" {
     /// `Eligibility` in `js/eligibility.ts`.
     #[wasm_bindgen(typescript_type = "object")]
+    #[derive(Default)]
     pub type Eligibility;
     #[wasm_bindgen(method, js_name = hold)]
     async fn js_hold(this: &Eligibility, idle: bool) -> JsValue;
@@ -25,6 +33,14 @@ impl Eligibility {
     /// Why the client may not train now. `idle` says that it is not admitted to a round.
     pub(crate) async fn hold(&self, idle: bool) -> Option<String> {
         self.js_hold(idle).await.as_string()
+    }
+
+    /// Returns once the client is no longer eligible to train.
+    pub(crate) async fn lapse(&self, platform: &dyn Platform) {
+        platform.sleep(WHILE_TRAINING).await;
+        while self.hold(false).await.is_none() && self.take_turn().await {
+            platform.sleep(WHILE_TRAINING).await;
+        }
     }
 
     /// Returns once the app has heard the reports so far, and any stop that it made is in effect.

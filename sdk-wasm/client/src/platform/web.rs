@@ -5,12 +5,13 @@ use std::time::Duration;
 use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Agreements, Masked, SharedSecret};
-use js_sys::{Array, Promise, Reflect, Uint8Array};
+use js_sys::{Array, Promise, Uint8Array};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 use wasm_split_helpers::wasm_split;
 
 use super::interface::{Boxed, HEADERS, Incoming, Outgoing, Platform, SendError};
+use super::js::field;
 pub(crate) use super::poll_slot::PollSlot;
 use super::web_crypto;
 pub(crate) use super::web_query::read_query;
@@ -76,9 +77,7 @@ impl Platform for System {
     }
 
     fn is_offline(&self) -> bool {
-        Reflect::get(&js_sys::global(), &"navigator".into())
-            .and_then(|navigator| Reflect::get(&navigator, &"onLine".into()))
-            .is_ok_and(|online| online == false)
+        field(&field(&js_sys::global(), "navigator"), "onLine") == false
     }
 
     /// Goes through the event loop, so that messages and replies are delivered.
@@ -104,7 +103,7 @@ impl Platform for System {
 /// Those fields of a JSON object. The host's parser spares a page that reports statistics 9 kB.
 pub(crate) fn json_strings<const N: usize>(json: &[u8], keys: [&str; N]) -> [Option<String>; N] {
     let object = js_sys::JSON::parse(&String::from_utf8_lossy(json)).unwrap_or_default();
-    keys.map(|key| Reflect::get(&object, &key.into()).ok()?.as_string())
+    keys.map(|key| field(&object, key).as_string())
 }
 
 // Every page has the platform, and only a session needs these two. The session that calls them

@@ -35,7 +35,7 @@ impl<'a> Member<'a> {
         roster: &Roster,
         budget: Budget<'_>,
         Input { terms, vector, preview }: Input,
-        eligibility: Option<&Eligibility>,
+        eligibility: &Eligibility,
         notes_upload: bool,
     ) -> Result<Outcome, Error> {
         let Context { platform, reporter, .. } = self.cx;
@@ -52,13 +52,11 @@ impl<'a> Member<'a> {
                 platform.apply_masks(shared.mask(&inbox, vector.await)?).await?;
             let preview = preview.map(|update| Preview::new(update, masked.as_bytes()));
             reporter.report(Progress::Uploading { preview }).await;
-            if let Some(eligibility) = eligibility {
-                eligibility.heard().await;
-                // A tab that was frozen may wake to find another in this round in its place.
-                if !eligibility.take_turn().await {
-                    let cause = "another tab took over".into();
-                    return Ok(Reply::Outcome(Outcome::Aborted { cause }));
-                }
+            eligibility.heard().await;
+            // A tab that was frozen may wake to find another in this round in its place.
+            if !eligibility.take_turn().await {
+                let cause = "another tab took over".into();
+                return Ok(Reply::Outcome(Outcome::Aborted { cause }));
             }
             if notes_upload {
                 self.cx.note_upload(Some((self.cohort, self.ticket))).await;
@@ -105,13 +103,9 @@ impl<'a> Member<'a> {
         step: Step,
         mut on_pending: impl FnMut(u32, u32),
     ) -> Result<Reply, Error> {
+        let endpoint = self.cx.endpoint;
         loop {
-            match self
-                .cx
-                .endpoint
-                .post(Some(self.cohort), &self.ticket, &Request::Poll(step))
-                .await?
-            {
+            match endpoint.post(Some(self.cohort), &self.ticket, &Request::Poll(step)).await? {
                 Reply::Pending { joined, needed } => on_pending(joined, needed),
                 reply => return Ok(reply),
             }

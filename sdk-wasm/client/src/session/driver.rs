@@ -19,13 +19,12 @@ use super::wait::Wait;
 use crate::context::Context;
 use crate::error::Error;
 use crate::job::Work;
-use crate::platform::{Eligibility, Platform, secure_rng, within};
+use crate::platform::{Eligibility, secure_rng, within};
 use crate::progress::Progress;
 use crate::transport::{Backoff, Endpoint};
 
-/// How often eligibility is checked while the client is held back, and while it is not.
+/// How often eligibility is checked while the client is held back.
 const WHILE_HELD: Duration = Duration::from_millis(250);
-const WHILE_TRAINING: Duration = Duration::from_millis(500);
 /// Uploads that cost privacy and count in no round. Whatever fails the cohorts could else use up
 /// a client's whole budget.
 const MOST_PAID_FAILURES: u32 = 2;
@@ -34,7 +33,7 @@ pub(super) struct Session<'a> {
     cx: Context<'a>,
     options: &'a SessionOptions,
     work: &'a mut dyn Work,
-    eligibility: Option<&'a Eligibility>,
+    eligibility: &'a Eligibility,
     /// Whether the client has been eligible to try the server.
     has_tried: bool,
     /// Whether the aggregator may know the ticket.
@@ -61,7 +60,7 @@ impl<'a> Session<'a> {
             cx,
             options,
             work,
-            eligibility: options.eligibility.as_ref(),
+            eligibility: &options.eligibility,
             has_tried: false,
             checked_in: false,
             ticket: new_ticket(cx),
@@ -80,7 +79,7 @@ impl<'a> Session<'a> {
             self.leave(error.code() == "diverged").await;
         }
         // The next session has no ticket to give up, unless the aggregator may still know this one.
-        if !self.checked_in && self.eligibility.is_some_and(Eligibility::is_alone) {
+        if !self.checked_in && self.eligibility.is_alone() {
             self.cx.note_ticket(self.work.name(), None).await;
         }
         let reason = match ending {
@@ -163,7 +162,7 @@ impl<'a> Session<'a> {
             self.wait_until_eligible().await?;
             self.take_over().await?;
             self.await_last_upload().await?;
-            let ineligible = until_ineligible(self.cx.platform, self.eligibility);
+            let ineligible = self.eligibility.lapse(self.cx.platform);
             let joined = match select(pin!(self.join()), pin!(ineligible)).await {
                 Either::Left((joined, _)) => Some(joined),
                 Either::Right(_) => None,
@@ -192,7 +191,7 @@ impl<'a> Session<'a> {
         let outcome = self.confirm(&member, outcome)?;
         if !member.has_uploaded {
             self.leave(false).await;
-        } else if notes_upload && self.eligibility.is_none_or(Eligibility::has_turn) {
+        } else if notes_upload && self.eligibility.has_turn() {
             self.cx.note_upload(None).await;
         }
         (self.ticket, self.checked_in) = (new_ticket(self.cx), false);
@@ -208,17 +207,13 @@ impl<'a> Session<'a> {
         let wait = async {
             let mut reported = String::new();
             loop {
-                let cause = match eligibility {
-                    Some(eligibility) => eligibility.hold(true).await,
-                    None => None,
-                };
-                let cause = match cause {
+                let cause = match eligibility.hold(true).await {
                     Some(cause) if cause == "save-data" => return Err(Error::Over(cause)),
                     Some(cause) => cause,
                     None => {
                         *has_tried = true;
                         endpoint.authenticate().await?;
-                        if takes_turn(eligibility).await {
+                        if eligibility.take_turn().await {
                             return Ok(());
                         }
                         "other-tab".into()
@@ -237,7 +232,7 @@ impl<'a> Session<'a> {
     /// Gives up the ticket of a page that was closed, left or frozen while it had one. The
     /// aggregator would keep this client out until that ticket expired.
     async fn take_over(&mut self) -> Result<(), Error> {
-        if self.checked_in || !self.eligibility.is_some_and(Eligibility::is_alone) {
+        if self.checked_in || !self.eligibility.is_alone() {
             return Ok(());
         }
         let last = self.cx.last_ticket(self.work.name()).await;
@@ -364,22 +359,6 @@ impl<'a> Session<'a> {
                 self.miss("the task moved on before this client had finished".into()).await?;
             }
             reply = newer;
-        }
-    }
-}
-
-async fn takes_turn(eligibility: Option<&Eligibility>) -> bool {
-    let Some(eligibility) = eligibility else { return true };
-    eligibility.take_turn().await
-}
-
-/// Returns once the client is no longer eligible to train.
-async fn until_ineligible(platform: &dyn Platform, eligibility: Option<&Eligibility>) {
-    let Some(eligibility) = eligibility else { return std::future::pending().await };
-    loop {
-        platform.sleep(WHILE_TRAINING).await;
-        if eligibility.hold(false).await.is_some() || !eligibility.take_turn().await {
-            return;
         }
     }
 }

@@ -18,7 +18,7 @@ pub struct SessionOptions {
     /// Whether the client counts as one with all others that share its device state.
     pub is_device: bool,
     /// What may hold the session back, in a page.
-    pub eligibility: Option<Eligibility>,
+    pub eligibility: Eligibility,
 }
 
 impl Default for SessionOptions {
@@ -30,7 +30,7 @@ impl Default for SessionOptions {
             schema: None,
             leave_timeout: Duration::from_millis(250),
             is_device: true,
-            eligibility: None,
+            eligibility: Eligibility::default(),
         }
     }
 }
