@@ -3,7 +3,6 @@
 
 pub mod data;
 mod error;
-mod finite;
 mod model;
 mod pace;
 mod score;

@@ -6,8 +6,10 @@ use covey_shared::training::{Loss, Training};
 use web_time::Instant;
 
 use crate::error::Error;
-use crate::finite;
 use crate::pace::{Pace, SLICE};
+
+/// From here on, a float may be a rounded integer.
+const WHOLE: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
 
 type EngineResult<T> = Result<T, covey_engine::Error>;
 
@@ -148,9 +150,7 @@ impl LocalModel {
     ) -> Result<Vec<f32>, Error> {
         loop {
             match self.compute_once(inputs, query).await {
-                Ok(values) => {
-                    return finite::check_prediction(self.graph(), query.output(), values);
-                }
+                Ok(values) => return check_prediction(self.graph(), query.output(), values),
                 Err(error) => self.recover(error).await?,
             }
         }
@@ -260,6 +260,27 @@ impl LocalModel {
         let divergence = divergence.filter(|_| !(result.loss.is_finite() && has_mask()));
         Ok(divergence.map_or(Ok(result), Err))
     }
+}
+
+/// Keeps a prediction that is not a number, or not the right integer, from reaching the app.
+/// Minus infinity passes, since that is how a model masks a class.
+fn check_prediction(
+    graph: &Graph,
+    output: Option<&str>,
+    values: Vec<f32>,
+) -> Result<Vec<f32>, Error> {
+    let port = &graph.outputs()[graph.output(output)?];
+    let is_whole = port.element != Element::F32;
+    let is_sound =
+        |value: &f32| if is_whole { value.abs() < WHOLE } else { *value < f32::INFINITY };
+    let Some(at) = values.iter().position(|value| !is_sound(value)) else { return Ok(values) };
+    let position = format!("row {} of output \"{}\"", at / port.row_len(), port.name);
+    Err(match values[at].is_finite() {
+        true => Error::Data(format!(
+            "{position} has an integer of 2^24 or more, which a float may round"
+        )),
+        false => Error::NotFinite(position),
+    })
 }
 
 /// The GPU's `failure` stands if the CPU has no room for the model.

@@ -1,6 +1,7 @@
 //! The loop of a session: wait until eligible, be admitted, do the work, and join a cohort.
 
 use std::pin::pin;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use covey_shared::encoding::Encoding;
@@ -16,11 +17,13 @@ use super::budget::Budget;
 use super::cohort::Member;
 use super::options::{SessionOptions, SessionResult};
 use super::wait::Wait;
+use crate::client::Client;
 use crate::context::Context;
 use crate::error::Error;
-use crate::job::Work;
-use crate::platform::{Eligibility, secure_rng, within};
-use crate::progress::Progress;
+use crate::job::{Job, Work};
+use crate::lock::lock;
+use crate::platform::{Boxed, Eligibility, fast_rng, secure_rng, within};
+use crate::progress::{Progress, Reporter};
 use crate::transport::{Backoff, Endpoint};
 
 /// How often eligibility is checked while the client is held back.
@@ -29,7 +32,7 @@ const WHILE_HELD: Duration = Duration::from_millis(250);
 /// a client's whole budget.
 const MOST_PAID_FAILURES: u32 = 2;
 
-pub(super) struct Session<'a> {
+struct Session<'a> {
     cx: Context<'a>,
     options: &'a SessionOptions,
     work: &'a mut dyn Work,
@@ -54,12 +57,29 @@ fn new_ticket(cx: Context<'_>) -> Ticket {
     Ticket::random(&mut secure_rng(cx.platform))
 }
 
-impl<'a> Session<'a> {
-    pub fn new(cx: Context<'a>, options: &'a SessionOptions, work: &'a mut dyn Work) -> Self {
-        Self {
+impl Client {
+    /// Contributes to `task` until the options are met or the task takes no more.
+    pub async fn run(
+        &self,
+        task: &str,
+        Job(mut work): Job<'_>,
+        options: &SessionOptions,
+        stop: AbortRegistration,
+        on_progress: impl FnMut(Progress) + Send,
+    ) -> Result<SessionResult, Error> {
+        let (platform, on_progress) = (&*self.transport.platform, Mutex::new(on_progress));
+        // This shows that the generator works, before anything unwraps it.
+        fast_rng(platform)?;
+        let callback = |progress| lock(&on_progress)(progress);
+        let reporter = &Reporter::new(platform, &callback);
+        let endpoint =
+            Endpoint { reporter: Some(reporter), ..self.endpoint(task, options.max_wait) };
+        let is_device = options.is_device;
+        let cx = Context { client: self, task, platform, reporter, endpoint, is_device };
+        let session = Session {
             cx,
             options,
-            work,
+            work: &mut *work,
             eligibility: &options.eligibility,
             has_tried: false,
             checked_in: false,
@@ -70,10 +90,15 @@ impl<'a> Session<'a> {
             paid_failures: 0,
             rounds: 0,
             version: 0,
-        }
+        };
+        // Boxed, which shows here that a native session may change threads.
+        let session: Boxed<'_, _> = Box::pin(session.run(stop));
+        session.await
     }
+}
 
-    pub async fn run(mut self, stop: AbortRegistration) -> Result<SessionResult, Error> {
+impl<'a> Session<'a> {
+    async fn run(mut self, stop: AbortRegistration) -> Result<SessionResult, Error> {
         let ending = Abortable::new(self.contribute(), stop).await.unwrap_or(Err(Error::Aborted));
         if let Err(error) = &ending {
             self.leave(error.code() == "diverged").await;
