@@ -72,7 +72,8 @@ test("a cached and a kept model have the task's settings with the server gone", 
   const browser = await startBrowser({ webgpu: false });
   t.after(() => browser.close());
   const { model, table, data, weightsAfter } = pytorchCase("mae");
-  const server = await serveTask(t, model, table + ROUND, browser.origin);
+  // The round trains at a quarter of the task's rate.
+  const server = await serveTask(t, model, `${table}[schedule]\nwarmup = 4\n${ROUND}`, browser.origin);
   const tab = await browser.tab();
   const prepare = async ([url, data]) => {
     const [asker, trainer] = await Promise.all(

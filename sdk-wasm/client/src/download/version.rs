@@ -107,17 +107,23 @@ impl Downloader<'_> {
         (own.as_deref() == schema || version.is_some() && own.is_none()).then_some(found)
     }
 
-    /// Whether a version that is trained on is also the one that pages get, and so may stand in for
-    /// the server. It is not while another is published.
-    async fn is_served(self, version: u32, purpose: Purpose) -> bool {
+    /// What the cache needs of a version that is trained on. One is whether pages get it too, so
+    /// that it may stand in for the server, which they do not while another is published. The other
+    /// is the task's own `[train]`, since a round's has the scheduled learning rate.
+    async fn for_cache(self, version: u32, purpose: Purpose) -> (bool, Option<Box<Training>>) {
         if purpose != Purpose::Training || self.cache.is_none() {
-            return false;
+            return (false, None);
         }
         let endpoint = Endpoint { patience: Some(Duration::ZERO), reporter: None, ..self.endpoint };
-        let answer =
-            within(endpoint.platform(), Some(PATIENCE_WITH_CACHE), endpoint.model(None, None))
-                .await;
-        matches!(answer, Some(Ok((served, _))) if served.version == version)
+        for number in [None, Some(version)] {
+            let answer = endpoint.model(number, None);
+            match within(endpoint.platform(), Some(PATIENCE_WITH_CACHE), answer).await {
+                Some(Ok((info, own))) if info.version == version => return (number.is_none(), own),
+                None => break,
+                _ => {}
+            }
+        }
+        (false, None)
     }
 
     /// Gets all of a version but its shards. [`Self::keep`] must follow, once it has loaded.
@@ -137,15 +143,15 @@ impl Downloader<'_> {
             Ok((None, (data.clone(), false)))
         };
         let weights = async {
-            let (weights, is_served) =
-                join(self.blob(info.weights), self.is_served(info.version, purpose)).await;
-            Ok::<_, Error>((weights?, is_served))
+            let (weights, for_cache) =
+                join(self.blob(info.weights), self.for_cache(info.version, purpose)).await;
+            Ok::<_, Error>((weights?, for_cache))
         };
         let manifest = async {
             let Some(digest) = info.tables else { return Ok(None) };
             Ok(Some((digest, self.blob(digest).await?)))
         };
-        let ((graph, data), (weights, is_served), manifest) =
+        let ((graph, data), (weights, (is_served, own)), manifest) =
             try_join3(graph_and_data, weights, manifest).await?;
         let mut fresh = Vec::new();
         let mut note = |digest, (bytes, downloaded): (Bytes, bool)| {
@@ -157,7 +163,7 @@ impl Downloader<'_> {
         });
         Ok(Version {
             info,
-            training: training.map(|training| *training),
+            training: own.or(training).map(|training| *training),
             manifest: manifest.transpose()?,
             graph: graph.map(|graph| note(info.graph, graph)),
             data: note(info.data, data),
