@@ -215,3 +215,18 @@ test("a Node program or covey join that restarts after its upload does not join 
   ]);
   assert.deepEqual([inNode.version, native.version], [2, 2]);
 });
+
+test("a page that connects under one user and first calls under another uses the second's token", async (t) => {
+  const { tab, origin } = await openPage(t);
+  const { url } = await serveTask(t, DENSE, "", origin);
+  const visit = async ([url, first, second]) => {
+    let token = first;
+    const client = await globalThis.covey.connect(url, { token: () => token });
+    await new Promise((resolve) => setTimeout(resolve, 1100));
+    token = second;
+    await client.keep("mine", await client.model("t"));
+    const has = async (token) => !!(await (await globalThis.covey.connect(url, { token })).kept("mine"));
+    return [await has(first), await has(second)];
+  };
+  assert.deepEqual(await tab.evaluate(visit, [url, ann, bob]), [false, true]);
+});

@@ -6,6 +6,7 @@ import type { ConnectOptions } from "./types.js";
 
 /** How long the storage waits to hear whose it is. */
 export const TOKEN_PATIENCE = 30_000;
+const PREFETCHED_LIFE = 1000;
 
 /** What a browser remembers of a server's subjects, by the names of their databases. */
 interface Subjects {
@@ -60,6 +61,11 @@ export class Account {
   prefetch(): void {
     this.#early = this.#ask();
     this.#early.catch(() => (this.#early = undefined));
+  }
+
+  /** Drops that token unless a call needs it soon, since the user may have changed by a later call. */
+  expirePrefetched(): void {
+    if (this.#early) setTimeout(() => (this.#early = undefined), PREFETCHED_LIFE);
   }
 
   async token(): Promise<string> {

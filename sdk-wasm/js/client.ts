@@ -77,6 +77,7 @@ export async function connectWith(
     proxy.release();
     throw error;
   }
+  account.expirePrefetched();
 
   /** The signal of each call that takes part in a task. */
   const sessions = new Map<string, { signal: AbortSignal | undefined }>();
