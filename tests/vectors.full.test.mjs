@@ -22,9 +22,7 @@ function buildChecks() {
   try {
     const module = join(target, WASM_TARGET, "wasm", "examples", "vectors.wasm");
     run("cargo", ["run", "--locked", "--quiet", "-p", "covey-bindgen", module, folder]);
-    const [glue, wasm] = ["covey.js", "covey.wasm"].map((name) =>
-      readFileSync(join(folder, name), "base64"),
-    );
+    const [glue, wasm] = ["covey.js", "covey.wasm"].map((name) => readFileSync(join(folder, name), "base64"));
     return { glue, wasm };
   } finally {
     rmSync(folder, { recursive: true });
