@@ -270,12 +270,19 @@ fullTest("of what the released package cached, the version that it was served co
   await round(server.url, "v1");
   const page = await openPage(t, server);
   await page.tab.evaluate(async (url) => {
-    globalThis.present = globalThis.client;
     globalThis.client = await (await import("/released/index.js")).connect(url);
   }, page.url);
   assert.equal(await page.model(), 0);
   await page.train("v1");
-  await page.tab.evaluate(() => void (globalThis.client = globalThis.present));
+  // The upgraded page only connects before it goes offline.
+  await page.tab.evaluate(
+    async (url) => void (globalThis.client = await globalThis.covey.connect(url)),
+    page.url,
+  );
+  await page.tab.waitForFunction(() => {
+    const files = globalThis.performance.getEntriesByType("resource").map(({ name }) => name);
+    return ["download.wasm", "model.wasm"].every((part) => files.some((name) => name.endsWith(part)));
+  });
   await offline(async () => {
     const asked = [{}, { version: 1 }, { schema: "v1" }, { schema: "v2" }];
     assert.deepEqual(await Promise.all(asked.map(page.model)), [0, 1, 0, "network"]);

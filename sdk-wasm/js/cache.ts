@@ -44,7 +44,7 @@ export class CacheStore {
     return this.attempt("read", ({ blobs }) => result(blobs.get(digest)));
   }
 
-  entries(): Promise<unknown> {
+  entries(): Promise<Entry[] | undefined> {
     return this.attempt("read", entries);
   }
 

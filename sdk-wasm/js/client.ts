@@ -84,6 +84,13 @@ export async function connectWith(
   let storage: Promise<unknown> = Promise.resolve();
   let closed: CoveyError | undefined;
 
+  // A cached model must open if the page goes offline, also in the first visit after an upgrade.
+  if (!openDeviceState)
+    account
+      .name(false)
+      .then((name) => (closed ? undefined : proxy.call("preload", [name])))
+      .catch(() => undefined);
+
   function checkOpen(): void {
     if (closed) throw closed;
   }

@@ -57,6 +57,8 @@ export interface Methods {
   train(task: string, settings: TrainSettings): TrainResult;
   /** Gets a token if there is none, trying as a request does, for at most so many milliseconds. */
   authenticate(limit: number): void;
+  /** Fetches the code that predicts, if this database has a cached model to predict with. */
+  preload(database: string): void;
   status(task: string): string;
   model(task: string, version: number | undefined, schema: string | undefined): LoadedModel;
   keep(name: string, parts: ModelParts): void;

@@ -167,6 +167,9 @@ export function serve(
       };
     },
     authenticate: (_, limit) => onClient(({ client }) => client.authenticate(limit)),
+    async preload(_, database) {
+      if ((await new CacheStore(database).entries())?.length) void load("model");
+    },
     train: (call, task, options) =>
       onClient(({ client }) => {
         const activity = `${options.work}s ${task}`;
