@@ -2,20 +2,21 @@
 //! platform that shares out this machine's cores and memory among them.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use covey_client::platform::{Incoming, Outgoing, SendError, System};
 use covey_client::{
-    AbortHandle, Boxed, Client, ClientOptions, Context, Error, Input, Job, Platform, Progress,
-    SessionOptions, Work, lock,
+    AbortHandle, Boxed, Client, ClientOptions, Context, Destination, Error, Input, Job, Platform,
+    Progress, SessionOptions, Work, lock,
 };
 use covey_rounds::Kernels;
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::client::{Masking, Uploaded};
-use covey_shared::secagg::{Agreements, Masked, Roster, SharedSecret, Sizing, Terms};
+use covey_shared::secagg::{Agreements, Masked, SharedSecret};
 use covey_shared::vector::Vector;
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, ModelInfo};
@@ -38,17 +39,23 @@ const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a cohort's clients share here, and could not in life.
 struct Script {
+    /// By the order in which they learn of the cohort.
     leavers: Vec<usize>,
+    arrived: AtomicUsize,
     all_masked: Barrier,
     all_revealed: Barrier,
 }
 
 impl Script {
-    fn new(sizing: Sizing) -> Self {
-        let (clients, staying) = (sizing.clients() as usize, sizing.min_survivors() as usize);
+    fn new(clients: usize, staying: usize) -> Self {
         let rng = &mut StdRng::from_rng(&mut UnwrapErr(SysRng));
         let leavers = index::sample(rng, clients, clients - staying).into_vec();
-        Self { leavers, all_masked: Barrier::new(staying), all_revealed: Barrier::new(staying) }
+        Self {
+            leavers,
+            arrived: 0.into(),
+            all_masked: Barrier::new(staying),
+            all_revealed: Barrier::new(staying),
+        }
     }
 }
 
@@ -239,19 +246,15 @@ impl Work for RandomInput {
         Box::pin(async { Ok(()) })
     }
 
-    fn encode(
-        &mut self,
-        _: Context<'_>,
-        cohort: CohortId,
-        encoding: Option<Encoding>,
-        &Roster { id, sizing, .. }: &Roster,
-    ) -> Result<Input, Error> {
+    fn encode(&mut self, _: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
+        let Destination { id, encoding, clients, fewest, .. } = to;
         let known = self.model.zip(encoding);
         let (model, encoding) = known.ok_or_else(|| Error::unexpected_reply("advertise"))?;
         let (own, all) = (self.client.clone(), self.client.all.clone());
-        let script =
-            lock(&all.scripts).entry(cohort).or_insert_with(|| Script::new(sizing).into()).clone();
-        let leaves = own.script.get_or_init(|| script).leavers.contains(&(id as usize));
+        let new_script = || Script::new(clients as usize, fewest as usize).into();
+        let script = lock(&all.scripts).entry(id).or_insert_with(new_script).clone();
+        let script = own.script.get_or_init(|| script);
+        let leaves = script.leavers.contains(&script.arrived.fetch_add(1, Ordering::Relaxed));
         let vector = Box::pin(async move {
             if leaves {
                 own.stop.abort();
@@ -259,13 +262,9 @@ impl Work for RandomInput {
             }
             let held = all.held_uploads.clone().acquire_owned().await;
             *lock(&own.held) = held.ok();
-            own.all.compute(move || all.input(encoding, sizing.clients())).await
+            own.all.compute(move || all.input(encoding, clients)).await
         });
         let binding = encoding.binding(TASK, model.version, model.graph, model.content());
-        Ok(Input {
-            terms: Terms { cohort, binding, layout: encoding.layout() },
-            vector,
-            preview: None,
-        })
+        Ok(Input { binding, layout: encoding.layout(), vector, preview: None })
     }
 }

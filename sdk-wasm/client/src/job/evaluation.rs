@@ -1,14 +1,11 @@
 //! Turns a plan into this client's tally: how a version of the model does on held-out data.
 
-use covey_shared::CohortId;
-use covey_shared::encoding::Encoding;
 use covey_shared::policy::Offer;
-use covey_shared::secagg::Roster;
 use covey_shared::vector::Vector;
 use covey_shared::wire::{Plan, Reply, Request};
 
 use super::trainer::{Loaded, Trainer};
-use super::work::{Input, Work};
+use super::work::{Destination, Input, Work};
 use crate::cache::Purpose;
 use crate::context::Context;
 use crate::error::Error;
@@ -65,16 +62,10 @@ impl Work for Evaluation<'_> {
         })
     }
 
-    fn encode(
-        &mut self,
-        cx: Context<'_>,
-        cohort: CohortId,
-        encoding: Option<Encoding>,
-        _: &Roster,
-    ) -> Result<Input, Error> {
-        let None = encoding else { return Err(Error::unexpected_reply("advertise")) };
+    fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
+        let None = to.encoding else { return Err(Error::unexpected_reply("advertise")) };
         let (plan, vector) = self.scored.take().expect("a client scores before it joins");
         let scoring = plan.scoring.expect("it was scored by that");
-        Ok(Input::new(cohort, scoring.binding(cx.task, &plan.model, &plan.training), vector))
+        Ok(Input::new(scoring.binding(cx.task, &plan.model, &plan.training), vector))
     }
 }

@@ -12,7 +12,7 @@ use self::evaluation::Evaluation;
 use self::statistics::Statistics;
 pub use self::trainer::{LOCAL_RECORD, Trainer, Update};
 use self::training::Training;
-pub use self::work::{Input, Work};
+pub use self::work::{Destination, Input, Work};
 use crate::error::Error;
 use crate::platform::MaybeSend;
 

@@ -2,13 +2,10 @@
 
 use std::pin::Pin;
 
-use covey_shared::CohortId;
-use covey_shared::encoding::Encoding;
-use covey_shared::secagg::Roster;
 use covey_shared::statistics::{Answers, Encoder, StatisticsPlan};
 use covey_shared::wire::{Reply, Request};
 
-use super::work::{Input, Work};
+use super::work::{Destination, Input, Work};
 use crate::context::Context;
 use crate::error::{CALLBACK, Error};
 use crate::platform::{Boxed, MaybeSend, fast_rng, read_query};
@@ -87,17 +84,11 @@ where
         })
     }
 
-    fn encode(
-        &mut self,
-        cx: Context<'_>,
-        cohort: CohortId,
-        noised: Option<Encoding>,
-        _: &Roster,
-    ) -> Result<Input, Error> {
+    fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
         let (plan, answers) = self.answered.as_ref().expect("a client answers before it joins");
-        let vector = plan.encode(answers, cohort, noised, &mut fast_rng(cx.platform)?);
+        let vector = plan.encode(answers, to.id, to.encoding, &mut fast_rng(cx.platform)?);
         let vector = vector.ok_or_else(|| Error::unexpected_reply("advertise"))?;
-        Ok(Input::new(cohort, plan.binding(cx.task, noised), vector))
+        Ok(Input::new(plan.binding(cx.task, to.encoding), vector))
     }
 
     fn hidden_failure(&mut self) -> Option<Error> {

@@ -1,14 +1,13 @@
-//! Turns a plan into this client's update, and that into a cohort's input.
+//! Turns a plan into this client's update, and that into a sum's input.
 
-use covey_shared::encoding::{Contribution, Encoding, Failure, allowance};
-use covey_shared::secagg::Roster;
+use covey_shared::Digest;
+use covey_shared::encoding::{Contribution, Failure, allowance};
 use covey_shared::staleness::discount;
 use covey_shared::weights::Shape;
 use covey_shared::wire::{Plan, Reply, Request};
-use covey_shared::{CohortId, Digest};
 
 use super::trainer::{LOCAL_RECORD, Loaded, Trainer, Update};
-use super::work::{Input, Work};
+use super::work::{Destination, Input, Work};
 use crate::cache::Purpose;
 use crate::context::Context;
 use crate::error::Error;
@@ -23,7 +22,7 @@ pub(super) struct Training<'a> {
     preview: Option<usize>,
     /// The last graph that the trainer was asked to train, and its shape.
     graph: Option<(Digest, Shape)>,
-    /// Until a cohort takes it. A restart of the server then costs no second training.
+    /// Until a sum takes it. A restart of the server then costs no second training.
     trained: Option<(Plan, Trained)>,
     failure: Option<Error>,
 }
@@ -105,32 +104,21 @@ impl Work for Training<'_> {
         })
     }
 
-    fn encode(
-        &mut self,
-        cx: Context<'_>,
-        cohort: CohortId,
-        encoding: Option<Encoding>,
-        roster: &Roster,
-    ) -> Result<Input, Error> {
-        let encoding = encoding.ok_or_else(|| Error::unexpected_reply("advertise"))?;
+    fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
+        let encoding = to.encoding.ok_or_else(|| Error::unexpected_reply("advertise"))?;
         let (Plan { model, .. }, (contribution, preview)) =
             self.trained.take().expect("a client trains before it joins");
         if !encoding.suits(&contribution) {
             return Err(Error::Protocol("its encoding does not have the model's length".into()));
         }
-        let (version, weights, contribution) = match &roster.window {
-            None => (model.version, model.content(), contribution),
-            Some(window) => {
-                let staleness = window.staleness(&model).ok_or_else(|| {
-                    Error::Protocol("its cohort does not list the model that it gave".into())
-                })?;
-                (window.newest, window.digest(), contribution.discounted(discount(staleness)))
-            }
+        let (version, weights) = match to.window {
+            None => (model.version, model.content()),
+            Some(window) => (window.newest, window.digest()),
         };
         let binding = encoding.binding(cx.task, version, model.graph, weights);
-        let vector =
-            encoding.encode(&contribution, roster.sizing.clients(), &mut fast_rng(cx.platform)?);
-        Ok(Input { preview, ..Input::new(cohort, binding, vector) })
+        let contribution = contribution.discounted(discount(to.staleness));
+        let vector = encoding.encode(&contribution, to.clients, &mut fast_rng(cx.platform)?);
+        Ok(Input { preview, ..Input::new(binding, vector) })
     }
 
     fn hidden_failure(&mut self) -> Option<Error> {

@@ -2,8 +2,8 @@
 
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::Offer;
-use covey_shared::secagg::{Roster, Terms};
-use covey_shared::vector::Vector;
+use covey_shared::staleness::VersionWindow;
+use covey_shared::vector::{Layout, Vector};
 use covey_shared::wire::{Plan, Reply, Request};
 use covey_shared::{CohortId, Digest};
 
@@ -11,9 +11,27 @@ use crate::context::Context;
 use crate::error::Error;
 use crate::platform::{Boxed, MaybeSend};
 
-/// What a cohort takes.
+/// The cohort or the batch into whose sum an input goes.
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    /// It seeds the hashes of a table of strings.
+    pub id: CohortId,
+    pub encoding: Option<Encoding>,
+    /// The most inputs that the sum may have.
+    pub clients: u32,
+    /// The fewest.
+    pub fewest: u32,
+    /// How many versions the plan is behind the newest that the sum takes.
+    pub staleness: u32,
+    /// The versions that an asynchronous cohort takes.
+    pub window: Option<&'a VersionWindow>,
+}
+
+/// What a sum takes.
 pub struct Input {
-    pub terms: Terms,
+    /// Names the work to a cohort's keys. A batch's terms name the plan itself.
+    pub binding: Digest,
+    pub layout: Layout,
     /// It is awaited only when it is masked, so that a benchmark need not hold every client's at once.
     pub vector: Boxed<'static, Vector>,
     /// The start of the update, if the app asked to see it.
@@ -21,9 +39,8 @@ pub struct Input {
 }
 
 impl Input {
-    pub(super) fn new(cohort: CohortId, binding: Digest, vector: Vector) -> Self {
-        let terms = Terms { cohort, binding, layout: vector.layout() };
-        Self { terms, vector: Box::pin(async { vector }), preview: None }
+    pub(super) fn new(binding: Digest, vector: Vector) -> Self {
+        Self { binding, layout: vector.layout(), vector: Box::pin(async { vector }), preview: None }
     }
 }
 
@@ -53,14 +70,8 @@ pub trait Work: MaybeSend {
     /// Does what the plan says. The future may be dropped at any await.
     fn prepare<'a>(&'a mut self, cx: Context<'a>, plan: &'a Reply) -> Boxed<'a, Result<(), Error>>;
 
-    /// Spends what was prepared on one cohort, whose roster came with the `encoding`.
-    fn encode(
-        &mut self,
-        cx: Context<'_>,
-        cohort: CohortId,
-        encoding: Option<Encoding>,
-        roster: &Roster,
-    ) -> Result<Input, Error>;
+    /// Spends what was prepared on one sum.
+    fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error>;
 
     /// The first failure that zeros stood in for. The app hears of it when the session ends.
     fn hidden_failure(&mut self) -> Option<Error> {

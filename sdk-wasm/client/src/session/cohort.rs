@@ -1,7 +1,7 @@
 //! Carries the steps of secure aggregation between the client's state machine and the aggregator.
 
 use covey_shared::secagg::client::Advertised;
-use covey_shared::secagg::{Roster, Step};
+use covey_shared::secagg::{Roster, Step, Terms};
 use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{CohortId, Ticket};
 
@@ -34,11 +34,12 @@ impl<'a> Member<'a> {
         mut secrets: Advertised,
         roster: &Roster,
         budget: Budget<'_>,
-        Input { terms, vector, preview }: Input,
+        Input { binding, layout, vector, preview }: Input,
         eligibility: &Eligibility,
         notes_upload: bool,
     ) -> Result<Outcome, Error> {
         let Context { platform, reporter, .. } = self.cx;
+        let terms = Terms { cohort: self.cohort, binding, layout };
         let steps = async {
             reporter.report(Progress::Sharing).await;
             secrets.agree_ahead(roster, |agreements| platform.agree(agreements)).await;

@@ -20,7 +20,7 @@ use super::wait::Wait;
 use crate::client::Client;
 use crate::context::Context;
 use crate::error::Error;
-use crate::job::{Job, Work};
+use crate::job::{Destination, Job, Work};
 use crate::lock::lock;
 use crate::platform::{Boxed, Eligibility, fast_rng, secure_rng, within};
 use crate::progress::{Progress, Reporter};
@@ -46,6 +46,8 @@ struct Session<'a> {
     /// The last ticket that this call left a note of.
     noted: Option<Ticket>,
     wait: Wait<'a>,
+    /// The last for which the work was done.
+    plan: Option<Reply>,
     /// That of the last plan.
     offer: Offer,
     paid_failures: u32,
@@ -86,6 +88,7 @@ impl Client {
             ticket: new_ticket(cx),
             noted: None,
             wait: Wait::new(cx.platform, options.max_wait),
+            plan: None,
             offer: Offer::default(),
             paid_failures: 0,
             rounds: 0,
@@ -206,7 +209,18 @@ impl<'a> Session<'a> {
         let mut member = Member::new(self.cx, cohort, self.ticket);
         let budget = self.budget().in_cohort(encoding, roster.sizing)?;
         budget.check().await?;
-        let input = self.work.encode(self.cx, cohort, encoding, &roster)?;
+        let window = roster.window.as_ref();
+        let staleness = match (window, &self.plan) {
+            (Some(window), Some(Reply::Plan(plan))) => {
+                window.staleness(&plan.model).ok_or_else(|| {
+                    Error::Protocol("its cohort does not list the model that it gave".into())
+                })?
+            }
+            _ => 0,
+        };
+        let (clients, fewest) = (roster.sizing.clients(), roster.sizing.min_survivors());
+        let to = Destination { id: cohort, encoding, clients, fewest, staleness, window };
+        let input = self.work.encode(self.cx, to)?;
         let notes_upload = self.work.may_count_twice();
         let outcome =
             member.aggregate(secrets, &roster, budget, input, self.eligibility, notes_upload).await;
@@ -379,7 +393,10 @@ impl<'a> Session<'a> {
                 Either::Left((done, _)) => done.map(|()| None),
                 Either::Right((newer, _)) => newer.map(Some),
             };
-            let Some(newer) = newer? else { return Ok(()) };
+            let Some(newer) = newer? else {
+                self.plan = Some(reply);
+                return Ok(());
+            };
             if !matches!(newer, Reply::Closed { .. }) {
                 self.miss("the task moved on before this client had finished".into()).await?;
             }
