@@ -1,9 +1,6 @@
 //! Hashes and random names.
 
-use std::{fmt, str::FromStr};
-
 use rand::{CryptoRng, RngExt};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest as _, Sha256};
 
 /// A SHA-256 hash.
@@ -27,6 +24,12 @@ impl Digest {
     }
 }
 
+/// Numbers as one part of a hash. Each is a little-endian double, which holds any `u32` exactly.
+/// What is absent is an empty part.
+pub(crate) fn doubles<const N: usize>(numbers: Option<[f64; N]>) -> Vec<u8> {
+    numbers.map_or(Vec::new(), |numbers| numbers.map(f64::to_le_bytes).as_flattened().into())
+}
+
 /// The public name of a cohort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CohortId(pub [u8; 16]);
@@ -37,35 +40,57 @@ impl CohortId {
     }
 }
 
+/// The public name of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BatchId(pub [u8; 16]);
+
+impl BatchId {
+    pub fn random(rng: &mut impl CryptoRng) -> Self {
+        Self(rng.random())
+    }
+}
+
+/// A batch's name seeds its sketches and tables, as a cohort's does.
+impl From<BatchId> for CohortId {
+    fn from(batch: BatchId) -> Self {
+        Self(batch.0)
+    }
+}
+
+/// Gives a wrapper of an array of bytes its text, and its form in JSON.
 macro_rules! written_in_hex {
     ($name:ident) => {
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.write_str(&hex::encode(self.0))
             }
         }
 
-        impl FromStr for $name {
+        impl std::str::FromStr for $name {
             type Err = hex::FromHexError;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                hex::FromHex::from_hex(text).map(Self)
+                let mut this = Self([0; _]);
+                hex::decode_to_slice(text, &mut this.0).map(|()| this)
             }
         }
 
-        impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
             }
         }
 
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
             }
         }
     };
 }
+pub(crate) use written_in_hex;
+
+written_in_hex!(BatchId);
 written_in_hex!(Digest);
 written_in_hex!(CohortId);
 

@@ -1,11 +1,13 @@
 //! What clients and the aggregator must agree on: messages, the task definition, the encoding of
-//! updates, both sides of secure aggregation and privacy accounting. Nothing here does I/O or reads
-//! a clock.
+//! updates, all sides of both protocols, and privacy accounting. Nothing here does I/O or reads a
+//! clock.
 
 mod abridge;
+pub mod batch;
 pub mod data;
 pub mod encoding;
 pub mod evaluation;
+mod helper_key;
 pub mod iblt;
 mod ids;
 mod model_info;
@@ -24,7 +26,7 @@ pub mod wire;
 
 pub use abridge::abridged;
 pub use covey_vector as vector;
-pub use ids::{CohortId, Digest, Ticket};
+pub use ids::{BatchId, CohortId, Digest, Ticket};
 pub use model_info::ModelInfo;
 pub use refusal::{Code, Refusal};
 

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Digest;
+use crate::ids::doubles;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(untagged, deny_unknown_fields, expecting = "expected a name, or { output = \"NAME\" }")]
@@ -45,6 +48,57 @@ pub struct Training {
 }
 
 impl Training {
+    /// The hash of the settings that a plan carries.
+    pub(crate) fn digest(&self) -> Digest {
+        // Every field is named, so that a new one cannot be forgotten here.
+        let Self {
+            ref loss,
+            ref output,
+            ignore_label,
+            ref optimizer,
+            learning_rate,
+            momentum,
+            weight_decay,
+            max_grad_norm,
+            proximal,
+            normalize_steps,
+            epochs,
+            batch_size,
+            shuffle,
+            max_steps,
+            freeze: _,
+            trainable: _,
+            local: _,
+        } = *self;
+        let (Loss::Named(name) | Loss::Output { output: name }) = loss;
+        let numbers = [
+            matches!(loss, Loss::Output { .. }).into(),
+            output.is_some().into(),
+            ignore_label.into(),
+            learning_rate,
+            momentum,
+            epochs.into(),
+            batch_size.into(),
+            shuffle.into(),
+            proximal,
+            normalize_steps.into(),
+        ];
+        // A message leaves out a field that equals its default, so −0 arrives as 0.
+        let numbers = numbers.map(|number: f64| number + 0.0);
+        Digest::of_parts(
+            "covey training",
+            &[
+                name.as_bytes(),
+                output.as_deref().unwrap_or("").as_bytes(),
+                optimizer.as_bytes(),
+                &doubles(Some(numbers)),
+                &doubles(weight_decay.map(|decay| [decay])),
+                &doubles(max_grad_norm.map(|norm| [norm])),
+                &doubles(max_steps.map(|steps| [steps.into()])),
+            ],
+        )
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("JSON has a form for each setting")
     }

@@ -18,7 +18,9 @@ impl Host {
     /// hung up, say so with [`Self::hang_up`].
     pub fn handle(&mut self, call: &mut Call<'_>, now: Now) -> Response {
         let answer = match (call.cohort, &call.request) {
-            (None, &Request::CheckIn { schema }) => check_in::train(self, call, schema, now.steady),
+            (None, &Request::CheckIn { schema, .. }) => {
+                check_in::train(self, call, schema, now.steady)
+            }
             (None, &Request::Evaluate { schema, version, dedup_tag }) => {
                 check_in::evaluate(self, call, schema, version, dedup_tag, now.steady)
             }

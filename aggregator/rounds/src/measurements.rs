@@ -141,6 +141,7 @@ impl Measurements {
             privacy: None,
             scoring: Some(scoring),
             sizes: Some(self.task.evaluation_sizes()),
+            helper: None,
         })
     }
 

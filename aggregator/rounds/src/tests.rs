@@ -21,7 +21,7 @@ use crate::{
     RoundCounts, RoundEvent, Start, SubjectRecord, TokenSubject, unknown_cohort,
 };
 
-const CHECK_IN: Request<'_> = Request::CheckIn { schema: None };
+const CHECK_IN: Request<'_> = Request::CheckIn { schema: None, origin: None, reported: None };
 const POLL: Request<'_> = Request::Poll(Step::Advertise);
 
 struct Test {

@@ -148,6 +148,7 @@ impl Rounds {
                     scoring: None,
                     privacy: guarantee,
                     sizes: Some(self.task.round_sizes()),
+                    helper: None,
                 })))
             }
             AdmissionState::Near => call.hold(Topic::Places, queued(Duration::ZERO), now),

@@ -236,7 +236,7 @@ impl Work for RandomInput {
         schema: Option<&'a str>,
         _: Option<u32>,
     ) -> Boxed<'a, Request<'a>> {
-        Box::pin(async move { Request::CheckIn { schema } })
+        Box::pin(async move { Request::CheckIn { schema, origin: None, reported: None } })
     }
 
     fn prepare<'a>(&'a mut self, _: Context<'a>, plan: &'a Reply) -> Boxed<'a, Result<(), Error>> {

@@ -60,6 +60,7 @@ impl Outlook {
         let source = match self.mechanism {
             Mechanism::Distributed => "the clients",
             Mechanism::Central => "the server, which sees the exact sum",
+            Mechanism::Helper => "the helper, and again by the server",
         };
         format!(
             "Privacy     epsilon {} at delta {delta:e}, over a client's {}\n\

@@ -185,7 +185,8 @@ async fn a_pause_and_new_settings_let_a_sealed_cohort_finish() {
     assert_eq!(rest.await[0], Outcome::Committed { version: 1, counted: true });
     assert_moved(&operator.server.weights().await, &first, 0.25);
 
-    let check_in = Request::CheckIn { schema: None }.encode(&Ticket([1; 32]));
+    let check_in =
+        Request::CheckIn { schema: None, origin: None, reported: None }.encode(&Ticket([1; 32]));
     assert!(!matches!(operator.server.post("check-in", check_in).await.unwrap(), Reply::Plan(_)));
     assert_eq!(operator.run("task resume t")["state"], "running");
     operator.round(0.25).await;

@@ -58,7 +58,8 @@ impl Site {
         self.log_in(subject);
         let ticket = Ticket::random(&mut UnwrapErr(SysRng));
         for _ in 0..600 {
-            let check_in = Request::CheckIn { schema: None }.encode(&ticket);
+            let check_in =
+                Request::CheckIn { schema: None, origin: None, reported: None }.encode(&ticket);
             match self.server.post("check-in", check_in).await.unwrap() {
                 Reply::ComeBack(_) => {
                     tokio::time::sleep(std::time::Duration::from_millis(50)).await

@@ -118,7 +118,10 @@ async fn a_replayed_ticket_joins_no_second_cohort() {
     let (mut used, upload) = members.remove(0);
 
     let advert = Box::new(Advertised::new(&mut StdRng::seed_from_u64(1)).1);
-    for request in [Request::CheckIn { schema: None }, Request::Advertise { version: 1, advert }] {
+    for request in [
+        Request::CheckIn { schema: None, origin: None, reported: None },
+        Request::Advertise { version: 1, advert },
+    ] {
         let reply = server.post(request.route(), request.encode(&used.ticket)).await;
         assert_eq!(reply, Err("conflict".into()), "{}", request.route());
     }

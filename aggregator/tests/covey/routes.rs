@@ -53,12 +53,15 @@ async fn cors_allows_only_the_named_origins_and_no_admin_route() {
     assert_eq!(allowed("tasks/t/model", "https://app.example.com.example.org").await, None);
     assert_eq!(allowed("admin/tasks/t", ORIGIN).await, None);
 
-    let check_in = |site| {
-        let request = server.http.post(format!("{}/v1/tasks/t/check-in", server.url));
-        let request =
-            request.header("origin", "https://other.example").header("sec-fetch-site", site);
-        Server::send(request.body(Request::CheckIn { schema: None }.encode(&TICKET)))
-    };
+    let check_in =
+        |site| {
+            let request = server.http.post(format!("{}/v1/tasks/t/check-in", server.url));
+            let request =
+                request.header("origin", "https://other.example").header("sec-fetch-site", site);
+            Server::send(request.body(
+                Request::CheckIn { schema: None, origin: None, reported: None }.encode(&TICKET),
+            ))
+        };
     assert_eq!(check_in("cross-site").await, Err("forbidden-origin".into()));
     assert_eq!(server.status().await["admitted"], 0);
     assert!(check_in("same-origin").await.is_ok());
@@ -69,7 +72,8 @@ async fn bad_requests_get_typed_errors_and_change_nothing() {
     let folder = task_folder("dense.onnx", "[data]\nschema = \"v7\"");
     let server = Server::start(&folder);
     let before = server.status().await;
-    let check_in = |schema| Request::CheckIn { schema }.encode(&TICKET);
+    let check_in =
+        |schema| Request::CheckIn { schema, origin: None, reported: None }.encode(&TICKET);
     let poll = Request::Poll(Step::Share).encode(&TICKET);
     let cohort = |route| format!("cohorts/{}/{route}", "0".repeat(32));
     let posts = [

@@ -146,7 +146,8 @@ impl Member {
     /// `alter` changes what the server receives.
     pub async fn join_with(server: &Server, alter: fn(&mut Advert)) -> (Self, Advertised) {
         let ticket = Ticket::random(&mut UnwrapErr(SysRng));
-        let check_in = Request::CheckIn { schema: None }.encode(&ticket);
+        let check_in =
+            Request::CheckIn { schema: None, origin: None, reported: None }.encode(&ticket);
         let Ok(Reply::Plan(plan)) = server.post("check-in", check_in).await else {
             panic!("not admitted")
         };

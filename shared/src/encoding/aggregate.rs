@@ -118,8 +118,8 @@ impl Aggregate {
 
 impl Encoding {
     /// Reads the sum of `survivors` inputs to a cohort of `clients`. Running statistics can dwarf
-    /// the trained values, so the precision is judged without the `statistics`. Central noise is
-    /// added here, so each sum must be read only once.
+    /// the trained values, so the precision is judged without the `statistics`. The aggregator's
+    /// noise is added here, so each sum must be read only once.
     pub fn decode(
         self,
         vector: &Vector,

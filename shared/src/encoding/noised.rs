@@ -1,12 +1,8 @@
 //! Reads a sum under differential privacy, and moves the clipping norm (Andrew et al. 2021).
 
-use rand::SeedableRng;
-use rand::rand_core::UnwrapErr;
-use rand::rngs::{StdRng, SysRng};
-
 use super::scale::NoisedCount;
 use super::{Aggregate, Clipping, Encoding, Precision, Scale, Sketch};
-use crate::privacy::{Mechanism, Noise, Privacy};
+use crate::privacy::{DiscreteGaussian, Mechanism, Noise, Privacy};
 use crate::vector::Vector;
 
 /// Noise alone passes this many of its deviations in one round of 30,000.
@@ -22,12 +18,14 @@ impl Encoding {
         clients: u32,
         survivors: u32,
     ) -> Aggregate {
-        // Central noise is added in the ring. Added later, it would not hide whether a lane wrapped
-        // around, which clients that collude could make depend on one update.
-        let rng = &mut StdRng::from_rng(&mut UnwrapErr(SysRng));
-        let mut add = |lane: i64| lane.wrapping_add(noise.of_server(rng));
-        let totals = Vec::from_iter(vector.totals().map(&mut add));
-        let vector = Vector::new(self.layout(), vector.values().map(add), &totals);
+        // The aggregator's noise is added in the ring. Added later, it would not hide whether a lane
+        // wrapped around, which clients that collude could make depend on one update.
+        let sigma = if noise.mechanism == Mechanism::Distributed { 0 } else { noise.sigma() };
+        let own = DiscreteGaussian::new(sigma).expect("an encoding's noise is valid");
+        let (own, add) = (own.vector(self.layout()), |(a, b): (i64, i64)| a.wrapping_add(b));
+        let totals = Vec::from_iter(vector.totals().zip(own.totals()).map(add));
+        let vector =
+            Vector::new(self.layout(), vector.values().zip(own.values()).map(add), &totals);
 
         let mut lanes: Vec<f32> = vector.values().map(|lane| lane as f32).collect();
         sketch.rotate_back(&mut lanes);
@@ -40,10 +38,9 @@ impl Encoding {
             clipping.votes = totals[0] as f64 / noise.vote() as f64;
         }
         if self.diverged {
-            let draws = if noise.mechanism == Mechanism::Central { 1 } else { survivors };
             let one = noise.steps.floor();
             clipping.diverged.count = totals[usize::from(noise.votes)] as f64 / one;
-            clipping.diverged.variance = noise.variance * f64::from(draws) / (one * one);
+            clipping.diverged.variance = noise.variance_in_sum(survivors) / (one * one);
         }
         Aggregate {
             sum,

@@ -11,7 +11,8 @@ use crate::training::Training;
 
 /// Each bin holds sizes up to twice those of the one before.
 pub(super) const BINS: usize = 64;
-/// A bin's count fits in 16 bits, since a cohort has at most 10,000 clients.
+/// A bin's count has 16 bits. A batch with more in one bin gives no histograms, since their counts
+/// then fall short of its reports.
 pub(super) const BINS_PER_LANE: usize = 4;
 pub(super) const LANES: usize = 2 * BINS / BINS_PER_LANE;
 

@@ -11,12 +11,15 @@ use super::sparse::MAX_LANES;
 use super::{Contribution, Sizes, Sketch, Sparse, sizes};
 use crate::Digest;
 use crate::iblt::Iblt;
+use crate::ids::doubles;
 use crate::privacy::Noise;
 use crate::table::MAX_DIM;
 use crate::vector::{Layout, Vector, Width};
 
 /// The most trained parameters that a task may have.
 pub const MAX_PARAMETERS: u32 = 50_000_000;
+/// The most inputs that one sum may have.
+pub const MAX_INPUTS: u32 = 1_000_000;
 
 /// Covers every finite `f32` times any weight, and ends the search when updates are truly zero.
 pub(super) const RANGES: RangeInclusive<f64> = power(-40)..=power(160);
@@ -90,7 +93,7 @@ impl Encoding {
     pub fn with_tables(self, sparse: Sparse) -> Option<Self> {
         let fits = |iblt: Iblt| iblt.values <= MAX_DIM && iblt.lanes() <= MAX_LANES;
         let is_valid = self.sketch.is_none()
-            && sparse.capacity.clients <= crate::secagg::MAX_CLIENTS
+            && sparse.capacity.clients <= MAX_INPUTS
             && sparse.iblts(self.width).all(fits);
         is_valid.then_some(Self { sparse: Some(sparse), ..self })
     }
@@ -149,6 +152,26 @@ impl Encoding {
         })
     }
 
+    /// The hash of every field, which a batch's terms bind.
+    pub fn digest(self) -> Digest {
+        let Self { width, range, length, sketch, noise, steps, sparse, bounds, diverged } = self;
+        let own = [width.bits().into(), range, length.into(), steps.into(), diverged.into()];
+        let noise = noise.map(|Noise { mechanism, steps, variance, votes }| {
+            [(mechanism as u8).into(), steps, variance, votes.into()]
+        });
+        let digest = Digest::of_parts(
+            "covey encoding",
+            &[
+                &doubles(Some(own)),
+                sketch.as_ref().map_or(&[], |sketch| &sketch.seed),
+                &doubles(sketch.map(|sketch| [sketch.kept.into(), sketch.statistics.into()])),
+                &doubles(noise),
+                &doubles(bounds),
+            ],
+        );
+        sparse.map_or(digest, |sparse| sparse.bind(digest))
+    }
+
     /// The real value of one unit of a lane.
     pub(super) fn step(self, clients: u32) -> f64 {
         self.range / self.width.bound(if self.width.is_narrow() { 1 } else { clients }) as f64
@@ -167,7 +190,8 @@ impl Encoding {
             && self.sketch.is_none_or(|sketch| sketch.statistics as usize == statistics)
     }
 
-    /// A client's input to a cohort of `clients`. Noise comes from `rng`, so it must be cryptographic.
+    /// A client's input to a sum of at most `clients`. Noise comes from `rng`, so it must be
+    /// cryptographic.
     pub fn encode(self, contribution: &Contribution, clients: u32, rng: &mut impl Rng) -> Vector {
         if let Some(noised) = self.noise.zip(self.sketch) {
             return self.encode_noised(contribution, noised, rng);
@@ -244,12 +268,14 @@ impl Encoding {
         clients: u32,
     ) -> (Weight, Zeroizing<Vec<i64>>) {
         let (share, histograms) = sizes::measure(self.bounds, contribution);
-        let (wanted, discount) = (contribution.weight as f64 * share, contribution.discount);
+        let limit = Width::Bits64.bound(clients);
+        // Only in a batch of over 32,767 can a weight be too much for its lane.
+        let weight = contribution.weight.min(limit as u64 / WEIGHT_UNIT as u64);
+        let (wanted, discount) = (weight as f64 * share, contribution.discount);
         let weight = Weight { units: (wanted.min(fitting) * WEIGHT_UNIT) as i64, discount };
         // An outlier's examples shrink with its weight. The gap between the two totals would
         // otherwise be its own count.
         let examples = (contribution.examples as f64 * share).round();
-        let limit = Width::Bits64.bound(clients);
         let total = |mean: f32, count: f64| {
             ((f64::from(mean) * count * METRIC_UNIT).round() as i64).clamp(-limit, limit)
         };

@@ -61,6 +61,11 @@ pub struct CohortSizes {
 }
 
 impl CohortSizes {
+    /// As a plan's digest holds them.
+    pub(crate) fn numbers(self) -> [f64; 3] {
+        [self.least.into(), self.most.into(), self.max_dropout]
+    }
+
     /// The fewest clients in the sum of a cohort of this size.
     pub fn survivors(self, clients: u32) -> u32 {
         let dropouts = Fraction::new(self.max_dropout).map_or(0, |share| share.floor_of(clients));

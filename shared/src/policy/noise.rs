@@ -26,7 +26,7 @@ impl DpGuarantee {
 impl DpPolicy {
     pub fn check(self, guarantee: Option<DpGuarantee>) -> Result<(), Violation> {
         let guarantee = guarantee.ok_or(Violation::NoNoise)?;
-        if guarantee.mechanism == Mechanism::Central && !self.allow_central {
+        if guarantee.mechanism != Mechanism::Distributed && !self.allow_central {
             return Err(Violation::CentralNoise);
         }
         self.check_epsilon(guarantee)

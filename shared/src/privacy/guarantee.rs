@@ -19,6 +19,11 @@ impl DpGuarantee {
         self.cost > 0.0 && self.delta > 0.0 && self.delta < 1.0
     }
 
+    /// As a plan's digest holds it.
+    pub(crate) fn numbers(self) -> [f64; 4] {
+        [(self.mechanism as u8).into(), self.cost, self.delta, self.max_participations.into()]
+    }
+
     /// Of a client that takes part as often as it may.
     pub fn epsilon(self) -> f64 {
         epsilon(self.cost * f64::from(self.max_participations), self.delta)

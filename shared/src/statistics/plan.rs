@@ -6,7 +6,9 @@ use rand::Rng;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::{Contribution, Encoding};
+use crate::helper_key::HelperKey;
 use crate::iblt::Iblt;
+use crate::ids::doubles;
 use crate::policy::{CohortSizes, Offer};
 use crate::privacy::DpGuarantee;
 use crate::secagg::MAX_CLIENTS;
@@ -29,6 +31,8 @@ pub struct StatisticsPlan {
     pub heartbeat: Duration,
     pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
+    /// With one, the client reports to a batch.
+    pub helper: Option<HelperKey>,
 }
 
 /// The capacity of a cohort's sum for strings that nobody declared. The default is none.
@@ -77,6 +81,21 @@ impl StatisticsPlan {
         let has_strings = self.strings.capacity > 0;
         let (privacy, sizes) = (self.privacy, self.sizes);
         Offer { privacy, sizes, has_strings, is_report: true, ..Offer::default() }
+    }
+
+    /// The hash of all but the heartbeat, which a batch's terms bind.
+    pub fn digest(&self) -> Digest {
+        let Self { window, query, strings, heartbeat: _, privacy, sizes, helper } = self;
+        Digest::of_parts(
+            "covey statistics plan",
+            &[
+                &doubles(Some([*window, strings.capacity, strings.bytes].map(f64::from))),
+                query.as_bytes(),
+                &doubles(privacy.map(DpGuarantee::numbers)),
+                &doubles(sizes.map(CohortSizes::numbers)),
+                helper.as_ref().map_or(&[], |key| &key.0),
+            ],
+        )
     }
 
     /// Names what a cohort sums. Clients that disagree on any of it derive different keys.

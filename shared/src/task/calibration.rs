@@ -165,6 +165,7 @@ impl Calibration {
         match self.privacy.mechanism {
             Mechanism::Distributed => f64::from(clients) / f64::from(self.honest(clients)),
             Mechanism::Central => 1.0,
+            Mechanism::Helper => 2.0,
         }
     }
 
@@ -180,7 +181,7 @@ impl Calibration {
         let rounding = f64::from(self.largest).sqrt() / 2.0;
         let ring = (self.width.bound(1) as f64 / DEVIATIONS - rounding) / deviation;
         match self.privacy.mechanism {
-            Mechanism::Central => ring,
+            Mechanism::Central | Mechanism::Helper => ring,
             Mechanism::Distributed => {
                 // Just under the limit, which the rounding of floats must not cross.
                 let variance = 0.999 * MAX_VARIANCE * f64::from(self.fewest_honest);
@@ -195,7 +196,7 @@ impl Calibration {
         let most = MOST_STEPS * self.root() / self.multiplier.min(1.0);
         let most = most.min(i32::MAX.into());
         let steps = self.fitting_steps().clamp(LEAST_STEPS * self.root(), most);
-        let sharers = if mechanism == Mechanism::Central { 1 } else { honest };
+        let sharers = if mechanism == Mechanism::Distributed { honest } else { 1 };
         let variance = (self.multiplier * steps).powi(2) / f64::from(sharers);
         Noise { mechanism, steps, variance, votes: clip_quantile.is_some() }
     }

@@ -96,12 +96,100 @@ impl<'a> ::flatbuffers::Verifiable for Step {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Step {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 22;
+pub const ENUM_MAX_KIND: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 23] = [
+pub const ENUM_VALUES_KIND: [Kind; 3] = [
+  Kind::Training,
+  Kind::Evaluation,
+  Kind::Statistics,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Kind(pub u8);
+#[allow(non_upper_case_globals)]
+impl Kind {
+  pub const Training: Self = Self(0);
+  pub const Evaluation: Self = Self(1);
+  pub const Statistics: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Training,
+    Self::Evaluation,
+    Self::Statistics,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Training => Some("Training"),
+      Self::Evaluation => Some("Evaluation"),
+      Self::Statistics => Some("Statistics"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Kind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Kind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Kind {
+    type Output = Kind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Kind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Kind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Kind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 25;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 26] = [
   Body::NONE,
   Body::CheckIn,
   Body::Advertise,
@@ -125,6 +213,9 @@ pub const ENUM_VALUES_BODY: [Body; 23] = [
   Body::Evaluate,
   Body::Report,
   Body::Survey,
+  Body::Offer,
+  Body::Submit,
+  Body::Offered,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -155,9 +246,12 @@ impl Body {
   pub const Evaluate: Self = Self(20);
   pub const Report: Self = Self(21);
   pub const Survey: Self = Self(22);
+  pub const Offer: Self = Self(23);
+  pub const Submit: Self = Self(24);
+  pub const Offered: Self = Self(25);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 22;
+  pub const ENUM_MAX: u8 = 25;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::CheckIn,
@@ -182,6 +276,9 @@ impl Body {
     Self::Evaluate,
     Self::Report,
     Self::Survey,
+    Self::Offer,
+    Self::Submit,
+    Self::Offered,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -209,6 +306,9 @@ impl Body {
       Self::Evaluate => Some("Evaluate"),
       Self::Report => Some("Report"),
       Self::Survey => Some("Survey"),
+      Self::Offer => Some("Offer"),
+      Self::Submit => Some("Submit"),
+      Self::Offered => Some("Offered"),
       _ => None,
     }
   }
@@ -969,6 +1069,492 @@ impl<'a> RevealedShare {
     // Created from a valid Table for this object
     // Which contains a valid array in this slot
     unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 4, items) };
+  }
+
+}
+
+// struct BatchId, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct BatchId(pub [u8; 16]);
+impl Default for BatchId { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for BatchId {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("BatchId")
+      .field("bytes", &self.bytes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for BatchId {}
+impl<'a> ::flatbuffers::Follow<'a> for BatchId {
+  type Inner = &'a BatchId;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a BatchId>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a BatchId {
+  type Inner = &'a BatchId;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<BatchId>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for BatchId {
+    type Output = BatchId;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const BatchId as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for BatchId {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> BatchId {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    bytes: &[u8; 16],
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_bytes(bytes);
+    s
+  }
+
+  pub fn bytes(&'a self) -> ::flatbuffers::Array<'a, u8, 16> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_bytes(&mut self, items: &[u8; 16]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+}
+
+// struct Nonce, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Nonce(pub [u8; 16]);
+impl Default for Nonce { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Nonce {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Nonce")
+      .field("bytes", &self.bytes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Nonce {}
+impl<'a> ::flatbuffers::Follow<'a> for Nonce {
+  type Inner = &'a Nonce;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Nonce>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Nonce {
+  type Inner = &'a Nonce;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Nonce>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Nonce {
+    type Output = Nonce;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Nonce as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Nonce {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Nonce {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    bytes: &[u8; 16],
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_bytes(bytes);
+    s
+  }
+
+  pub fn bytes(&'a self) -> ::flatbuffers::Array<'a, u8, 16> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_bytes(&mut self, items: &[u8; 16]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+}
+
+// struct HelperKey, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct HelperKey(pub [u8; 33]);
+impl Default for HelperKey { 
+  fn default() -> Self { 
+    Self([0; 33])
+  }
+}
+impl ::core::fmt::Debug for HelperKey {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("HelperKey")
+      .field("bytes", &self.bytes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for HelperKey {}
+impl<'a> ::flatbuffers::Follow<'a> for HelperKey {
+  type Inner = &'a HelperKey;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a HelperKey>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a HelperKey {
+  type Inner = &'a HelperKey;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<HelperKey>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for HelperKey {
+    type Output = HelperKey;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const HelperKey as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for HelperKey {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> HelperKey {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    bytes: &[u8; 33],
+  ) -> Self {
+    let mut s = Self([0; 33]);
+    s.set_bytes(bytes);
+    s
+  }
+
+  pub fn bytes(&'a self) -> ::flatbuffers::Array<'a, u8, 33> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_bytes(&mut self, items: &[u8; 33]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+}
+
+// struct BatchKey, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct BatchKey(pub [u8; 65]);
+impl Default for BatchKey { 
+  fn default() -> Self { 
+    Self([0; 65])
+  }
+}
+impl ::core::fmt::Debug for BatchKey {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("BatchKey")
+      .field("bytes", &self.bytes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for BatchKey {}
+impl<'a> ::flatbuffers::Follow<'a> for BatchKey {
+  type Inner = &'a BatchKey;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a BatchKey>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a BatchKey {
+  type Inner = &'a BatchKey;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<BatchKey>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for BatchKey {
+    type Output = BatchKey;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const BatchKey as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for BatchKey {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> BatchKey {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    bytes: &[u8; 65],
+  ) -> Self {
+    let mut s = Self([0; 65]);
+    s.set_bytes(bytes);
+    s
+  }
+
+  pub fn bytes(&'a self) -> ::flatbuffers::Array<'a, u8, 65> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_bytes(&mut self, items: &[u8; 65]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+}
+
+// struct Signature, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Signature(pub [u8; 64]);
+impl Default for Signature { 
+  fn default() -> Self { 
+    Self([0; 64])
+  }
+}
+impl ::core::fmt::Debug for Signature {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Signature")
+      .field("bytes", &self.bytes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Signature {}
+impl<'a> ::flatbuffers::Follow<'a> for Signature {
+  type Inner = &'a Signature;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Signature>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Signature {
+  type Inner = &'a Signature;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Signature>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Signature {
+    type Output = Signature;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Signature as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Signature {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Signature {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    bytes: &[u8; 64],
+  ) -> Self {
+    let mut s = Self([0; 64]);
+    s.set_bytes(bytes);
+    s
+  }
+
+  pub fn bytes(&'a self) -> ::flatbuffers::Array<'a, u8, 64> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_bytes(&mut self, items: &[u8; 64]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
+  }
+
+}
+
+// struct SealedSeed, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct SealedSeed(pub [u8; 97]);
+impl Default for SealedSeed { 
+  fn default() -> Self { 
+    Self([0; 97])
+  }
+}
+impl ::core::fmt::Debug for SealedSeed {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("SealedSeed")
+      .field("bytes", &self.bytes())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for SealedSeed {}
+impl<'a> ::flatbuffers::Follow<'a> for SealedSeed {
+  type Inner = &'a SealedSeed;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a SealedSeed>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a SealedSeed {
+  type Inner = &'a SealedSeed;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<SealedSeed>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for SealedSeed {
+    type Output = SealedSeed;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const SealedSeed as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for SealedSeed {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> SealedSeed {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    bytes: &[u8; 97],
+  ) -> Self {
+    let mut s = Self([0; 97]);
+    s.set_bytes(bytes);
+    s
+  }
+
+  pub fn bytes(&'a self) -> ::flatbuffers::Array<'a, u8, 97> {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    use ::flatbuffers::Follow;
+    unsafe { ::flatbuffers::Array::follow(&self.0, 0) }
+  }
+
+  pub fn set_bytes(&mut self, items: &[u8; 97]) {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid array in this slot
+    unsafe { ::flatbuffers::emplace_scalar_array(&mut self.0, 0, items) };
   }
 
 }
@@ -2189,6 +2775,8 @@ impl<'a> ::flatbuffers::Follow<'a> for CheckIn<'a> {
 
 impl<'a> CheckIn<'a> {
   pub const VT_SCHEMA: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REPORTED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2200,6 +2788,8 @@ impl<'a> CheckIn<'a> {
     args: &'args CheckInArgs<'args>
   ) -> ::flatbuffers::WIPOffset<CheckIn<'bldr>> {
     let mut builder = CheckInBuilder::new(_fbb);
+    if let Some(x) = args.reported { builder.add_reported(x); }
+    if let Some(x) = args.origin { builder.add_origin(x); }
     if let Some(x) = args.schema { builder.add_schema(x); }
     builder.finish()
   }
@@ -2212,6 +2802,20 @@ impl<'a> CheckIn<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CheckIn::VT_SCHEMA, None)}
   }
+  #[inline]
+  pub fn origin(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CheckIn::VT_ORIGIN, None)}
+  }
+  #[inline]
+  pub fn reported(&self) -> Option<&'a BatchId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BatchId>(CheckIn::VT_REPORTED, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for CheckIn<'_> {
@@ -2221,18 +2825,24 @@ impl ::flatbuffers::Verifiable for CheckIn<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("schema", Self::VT_SCHEMA, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("origin", Self::VT_ORIGIN, false)?
+     .visit_field::<BatchId>("reported", Self::VT_REPORTED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CheckInArgs<'a> {
     pub schema: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub origin: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub reported: Option<&'a BatchId>,
 }
 impl<'a> Default for CheckInArgs<'a> {
   #[inline]
   fn default() -> Self {
     CheckInArgs {
       schema: None,
+      origin: None,
+      reported: None,
     }
   }
 }
@@ -2245,6 +2855,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CheckInBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_schema(&mut self, schema: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CheckIn::VT_SCHEMA, schema);
+  }
+  #[inline]
+  pub fn add_origin(&mut self, origin: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CheckIn::VT_ORIGIN, origin);
+  }
+  #[inline]
+  pub fn add_reported(&mut self, reported: &BatchId) {
+    self.fbb_.push_slot_always::<&BatchId>(CheckIn::VT_REPORTED, reported);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CheckInBuilder<'a, 'b, A> {
@@ -2265,6 +2883,8 @@ impl ::core::fmt::Debug for CheckIn<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("CheckIn");
       ds.field("schema", &self.schema());
+      ds.field("origin", &self.origin());
+      ds.field("reported", &self.reported());
       ds.finish()
   }
 }
@@ -3161,6 +3781,339 @@ impl ::core::fmt::Debug for Report<'_> {
       ds.finish()
   }
 }
+pub enum OfferOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Offer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Offer<'a> {
+  type Inner = Offer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Offer<'a> {
+  pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PLAN: ::flatbuffers::VOffsetT = 10;
+  pub const VT_REPORTED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MARK: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Offer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OfferArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Offer<'bldr>> {
+    let mut builder = OfferBuilder::new(_fbb);
+    if let Some(x) = args.mark { builder.add_mark(x); }
+    if let Some(x) = args.reported { builder.add_reported(x); }
+    if let Some(x) = args.plan { builder.add_plan(x); }
+    builder.add_version(args.version);
+    if let Some(x) = args.origin { builder.add_origin(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn origin(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Offer::VT_ORIGIN, None).unwrap()}
+  }
+  #[inline]
+  pub fn kind(&self) -> Kind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Kind>(Offer::VT_KIND, Some(Kind::Training)).unwrap()}
+  }
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Offer::VT_VERSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn plan(&self) -> &'a Digest {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Digest>(Offer::VT_PLAN, None).unwrap()}
+  }
+  #[inline]
+  pub fn reported(&self) -> Option<&'a BatchId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BatchId>(Offer::VT_REPORTED, None)}
+  }
+  #[inline]
+  pub fn mark(&self) -> Option<&'a Mark> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Mark>(Offer::VT_MARK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Offer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("origin", Self::VT_ORIGIN, true)?
+     .visit_field::<Kind>("kind", Self::VT_KIND, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<Digest>("plan", Self::VT_PLAN, true)?
+     .visit_field::<BatchId>("reported", Self::VT_REPORTED, false)?
+     .visit_field::<Mark>("mark", Self::VT_MARK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OfferArgs<'a> {
+    pub origin: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kind: Kind,
+    pub version: u32,
+    pub plan: Option<&'a Digest>,
+    pub reported: Option<&'a BatchId>,
+    pub mark: Option<&'a Mark>,
+}
+impl<'a> Default for OfferArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OfferArgs {
+      origin: None, // required field
+      kind: Kind::Training,
+      version: 0,
+      plan: None, // required field
+      reported: None,
+      mark: None,
+    }
+  }
+}
+
+pub struct OfferBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_origin(&mut self, origin: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Offer::VT_ORIGIN, origin);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: Kind) {
+    self.fbb_.push_slot::<Kind>(Offer::VT_KIND, kind, Kind::Training);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(Offer::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_plan(&mut self, plan: &Digest) {
+    self.fbb_.push_slot_always::<&Digest>(Offer::VT_PLAN, plan);
+  }
+  #[inline]
+  pub fn add_reported(&mut self, reported: &BatchId) {
+    self.fbb_.push_slot_always::<&BatchId>(Offer::VT_REPORTED, reported);
+  }
+  #[inline]
+  pub fn add_mark(&mut self, mark: &Mark) {
+    self.fbb_.push_slot_always::<&Mark>(Offer::VT_MARK, mark);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OfferBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OfferBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Offer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Offer::VT_ORIGIN,"origin");
+    self.fbb_.required(o, Offer::VT_PLAN,"plan");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Offer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Offer");
+      ds.field("origin", &self.origin());
+      ds.field("kind", &self.kind());
+      ds.field("version", &self.version());
+      ds.field("plan", &self.plan());
+      ds.field("reported", &self.reported());
+      ds.field("mark", &self.mark());
+      ds.finish()
+  }
+}
+pub enum SubmitOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Submit<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Submit<'a> {
+  type Inner = Submit<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Submit<'a> {
+  pub const VT_NONCE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SEALED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MASKED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MARK: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Submit { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SubmitArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Submit<'bldr>> {
+    let mut builder = SubmitBuilder::new(_fbb);
+    if let Some(x) = args.mark { builder.add_mark(x); }
+    if let Some(x) = args.masked { builder.add_masked(x); }
+    if let Some(x) = args.sealed { builder.add_sealed(x); }
+    if let Some(x) = args.nonce { builder.add_nonce(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn nonce(&self) -> &'a Nonce {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Nonce>(Submit::VT_NONCE, None).unwrap()}
+  }
+  #[inline]
+  pub fn sealed(&self) -> &'a SealedSeed {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<SealedSeed>(Submit::VT_SEALED, None).unwrap()}
+  }
+  #[inline]
+  pub fn masked(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Submit::VT_MASKED, None).unwrap()}
+  }
+  #[inline]
+  pub fn mark(&self) -> Option<&'a Mark> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Mark>(Submit::VT_MARK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Submit<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Nonce>("nonce", Self::VT_NONCE, true)?
+     .visit_field::<SealedSeed>("sealed", Self::VT_SEALED, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("masked", Self::VT_MASKED, true)?
+     .visit_field::<Mark>("mark", Self::VT_MARK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SubmitArgs<'a> {
+    pub nonce: Option<&'a Nonce>,
+    pub sealed: Option<&'a SealedSeed>,
+    pub masked: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub mark: Option<&'a Mark>,
+}
+impl<'a> Default for SubmitArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SubmitArgs {
+      nonce: None, // required field
+      sealed: None, // required field
+      masked: None, // required field
+      mark: None,
+    }
+  }
+}
+
+pub struct SubmitBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_nonce(&mut self, nonce: &Nonce) {
+    self.fbb_.push_slot_always::<&Nonce>(Submit::VT_NONCE, nonce);
+  }
+  #[inline]
+  pub fn add_sealed(&mut self, sealed: &SealedSeed) {
+    self.fbb_.push_slot_always::<&SealedSeed>(Submit::VT_SEALED, sealed);
+  }
+  #[inline]
+  pub fn add_masked(&mut self, masked: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Submit::VT_MASKED, masked);
+  }
+  #[inline]
+  pub fn add_mark(&mut self, mark: &Mark) {
+    self.fbb_.push_slot_always::<&Mark>(Submit::VT_MARK, mark);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SubmitBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Submit<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Submit::VT_NONCE,"nonce");
+    self.fbb_.required(o, Submit::VT_SEALED,"sealed");
+    self.fbb_.required(o, Submit::VT_MASKED,"masked");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Submit<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Submit");
+      ds.field("nonce", &self.nonce());
+      ds.field("sealed", &self.sealed());
+      ds.field("masked", &self.masked());
+      ds.field("mark", &self.mark());
+      ds.finish()
+  }
+}
 pub enum ModelInfoOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3721,6 +4674,8 @@ impl<'a> Plan<'a> {
   pub const VT_SCORING: ::flatbuffers::VOffsetT = 12;
   pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 14;
   pub const VT_SIZES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_HELPER: ::flatbuffers::VOffsetT = 18;
+  pub const VT_HELPER_NOISE: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3732,6 +4687,7 @@ impl<'a> Plan<'a> {
     args: &'args PlanArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Plan<'bldr>> {
     let mut builder = PlanBuilder::new(_fbb);
+    if let Some(x) = args.helper { builder.add_helper(x); }
     if let Some(x) = args.sizes { builder.add_sizes(x); }
     if let Some(x) = args.privacy { builder.add_privacy(x); }
     if let Some(x) = args.scoring { builder.add_scoring(x); }
@@ -3739,6 +4695,7 @@ impl<'a> Plan<'a> {
     if let Some(x) = args.max_weight { builder.add_max_weight(x); }
     if let Some(x) = args.training { builder.add_training(x); }
     if let Some(x) = args.model { builder.add_model(x); }
+    builder.add_helper_noise(args.helper_noise);
     builder.finish()
   }
 
@@ -3792,6 +4749,20 @@ impl<'a> Plan<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<CohortSizes>(Plan::VT_SIZES, None)}
   }
+  #[inline]
+  pub fn helper(&self) -> Option<&'a HelperKey> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<HelperKey>(Plan::VT_HELPER, None)}
+  }
+  #[inline]
+  pub fn helper_noise(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Plan::VT_HELPER_NOISE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Plan<'_> {
@@ -3807,6 +4778,8 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
      .visit_field::<Scoring>("scoring", Self::VT_SCORING, false)?
      .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
      .visit_field::<CohortSizes>("sizes", Self::VT_SIZES, false)?
+     .visit_field::<HelperKey>("helper", Self::VT_HELPER, false)?
+     .visit_field::<bool>("helper_noise", Self::VT_HELPER_NOISE, false)?
      .finish();
     Ok(())
   }
@@ -3819,6 +4792,8 @@ pub struct PlanArgs<'a> {
     pub scoring: Option<&'a Scoring>,
     pub privacy: Option<&'a Promise>,
     pub sizes: Option<&'a CohortSizes>,
+    pub helper: Option<&'a HelperKey>,
+    pub helper_noise: bool,
 }
 impl<'a> Default for PlanArgs<'a> {
   #[inline]
@@ -3831,6 +4806,8 @@ impl<'a> Default for PlanArgs<'a> {
       scoring: None,
       privacy: None,
       sizes: None,
+      helper: None,
+      helper_noise: false,
     }
   }
 }
@@ -3869,6 +4846,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&CohortSizes>(Plan::VT_SIZES, sizes);
   }
   #[inline]
+  pub fn add_helper(&mut self, helper: &HelperKey) {
+    self.fbb_.push_slot_always::<&HelperKey>(Plan::VT_HELPER, helper);
+  }
+  #[inline]
+  pub fn add_helper_noise(&mut self, helper_noise: bool) {
+    self.fbb_.push_slot::<bool>(Plan::VT_HELPER_NOISE, helper_noise, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PlanBuilder {
@@ -3895,6 +4880,8 @@ impl ::core::fmt::Debug for Plan<'_> {
       ds.field("scoring", &self.scoring());
       ds.field("privacy", &self.privacy());
       ds.field("sizes", &self.sizes());
+      ds.field("helper", &self.helper());
+      ds.field("helper_noise", &self.helper_noise());
       ds.finish()
   }
 }
@@ -3921,6 +4908,8 @@ impl<'a> Survey<'a> {
   pub const VT_HEARTBEAT_MS: ::flatbuffers::VOffsetT = 12;
   pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 14;
   pub const VT_SIZES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_HELPER: ::flatbuffers::VOffsetT = 18;
+  pub const VT_HELPER_NOISE: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3932,6 +4921,7 @@ impl<'a> Survey<'a> {
     args: &'args SurveyArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Survey<'bldr>> {
     let mut builder = SurveyBuilder::new(_fbb);
+    if let Some(x) = args.helper { builder.add_helper(x); }
     if let Some(x) = args.sizes { builder.add_sizes(x); }
     if let Some(x) = args.privacy { builder.add_privacy(x); }
     builder.add_heartbeat_ms(args.heartbeat_ms);
@@ -3939,6 +4929,7 @@ impl<'a> Survey<'a> {
     builder.add_max_strings(args.max_strings);
     if let Some(x) = args.form { builder.add_form(x); }
     builder.add_window(args.window);
+    builder.add_helper_noise(args.helper_noise);
     builder.finish()
   }
 
@@ -3992,6 +4983,20 @@ impl<'a> Survey<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<CohortSizes>(Survey::VT_SIZES, None)}
   }
+  #[inline]
+  pub fn helper(&self) -> Option<&'a HelperKey> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<HelperKey>(Survey::VT_HELPER, None)}
+  }
+  #[inline]
+  pub fn helper_noise(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Survey::VT_HELPER_NOISE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Survey<'_> {
@@ -4007,6 +5012,8 @@ impl ::flatbuffers::Verifiable for Survey<'_> {
      .visit_field::<u32>("heartbeat_ms", Self::VT_HEARTBEAT_MS, false)?
      .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
      .visit_field::<CohortSizes>("sizes", Self::VT_SIZES, false)?
+     .visit_field::<HelperKey>("helper", Self::VT_HELPER, false)?
+     .visit_field::<bool>("helper_noise", Self::VT_HELPER_NOISE, false)?
      .finish();
     Ok(())
   }
@@ -4019,6 +5026,8 @@ pub struct SurveyArgs<'a> {
     pub heartbeat_ms: u32,
     pub privacy: Option<&'a Promise>,
     pub sizes: Option<&'a CohortSizes>,
+    pub helper: Option<&'a HelperKey>,
+    pub helper_noise: bool,
 }
 impl<'a> Default for SurveyArgs<'a> {
   #[inline]
@@ -4031,6 +5040,8 @@ impl<'a> Default for SurveyArgs<'a> {
       heartbeat_ms: 0,
       privacy: None,
       sizes: None,
+      helper: None,
+      helper_noise: false,
     }
   }
 }
@@ -4069,6 +5080,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurveyBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&CohortSizes>(Survey::VT_SIZES, sizes);
   }
   #[inline]
+  pub fn add_helper(&mut self, helper: &HelperKey) {
+    self.fbb_.push_slot_always::<&HelperKey>(Survey::VT_HELPER, helper);
+  }
+  #[inline]
+  pub fn add_helper_noise(&mut self, helper_noise: bool) {
+    self.fbb_.push_slot::<bool>(Survey::VT_HELPER_NOISE, helper_noise, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurveyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SurveyBuilder {
@@ -4094,6 +5113,8 @@ impl ::core::fmt::Debug for Survey<'_> {
       ds.field("heartbeat_ms", &self.heartbeat_ms());
       ds.field("privacy", &self.privacy());
       ds.field("sizes", &self.sizes());
+      ds.field("helper", &self.helper());
+      ds.field("helper_noise", &self.helper_noise());
       ds.finish()
   }
 }
@@ -4115,6 +5136,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ComeBack<'a> {
 impl<'a> ComeBack<'a> {
   pub const VT_AFTER_MS: ::flatbuffers::VOffsetT = 4;
   pub const VT_PRIVACY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HELPER_NOISE: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4128,6 +5150,7 @@ impl<'a> ComeBack<'a> {
     let mut builder = ComeBackBuilder::new(_fbb);
     if let Some(x) = args.privacy { builder.add_privacy(x); }
     builder.add_after_ms(args.after_ms);
+    builder.add_helper_noise(args.helper_noise);
     builder.finish()
   }
 
@@ -4146,6 +5169,13 @@ impl<'a> ComeBack<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Promise>(ComeBack::VT_PRIVACY, None)}
   }
+  #[inline]
+  pub fn helper_noise(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ComeBack::VT_HELPER_NOISE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ComeBack<'_> {
@@ -4156,6 +5186,7 @@ impl ::flatbuffers::Verifiable for ComeBack<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("after_ms", Self::VT_AFTER_MS, false)?
      .visit_field::<Promise>("privacy", Self::VT_PRIVACY, false)?
+     .visit_field::<bool>("helper_noise", Self::VT_HELPER_NOISE, false)?
      .finish();
     Ok(())
   }
@@ -4163,6 +5194,7 @@ impl ::flatbuffers::Verifiable for ComeBack<'_> {
 pub struct ComeBackArgs<'a> {
     pub after_ms: u32,
     pub privacy: Option<&'a Promise>,
+    pub helper_noise: bool,
 }
 impl<'a> Default for ComeBackArgs<'a> {
   #[inline]
@@ -4170,6 +5202,7 @@ impl<'a> Default for ComeBackArgs<'a> {
     ComeBackArgs {
       after_ms: 0,
       privacy: None,
+      helper_noise: false,
     }
   }
 }
@@ -4186,6 +5219,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ComeBackBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_privacy(&mut self, privacy: &Promise) {
     self.fbb_.push_slot_always::<&Promise>(ComeBack::VT_PRIVACY, privacy);
+  }
+  #[inline]
+  pub fn add_helper_noise(&mut self, helper_noise: bool) {
+    self.fbb_.push_slot::<bool>(ComeBack::VT_HELPER_NOISE, helper_noise, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ComeBackBuilder<'a, 'b, A> {
@@ -4207,6 +5244,7 @@ impl ::core::fmt::Debug for ComeBack<'_> {
     let mut ds = f.debug_struct("ComeBack");
       ds.field("after_ms", &self.after_ms());
       ds.field("privacy", &self.privacy());
+      ds.field("helper_noise", &self.helper_noise());
       ds.finish()
   }
 }
@@ -4671,6 +5709,7 @@ impl<'a> Encoding<'a> {
   pub const VT_SPARSE: ::flatbuffers::VOffsetT = 16;
   pub const VT_BOUNDS: ::flatbuffers::VOffsetT = 18;
   pub const VT_DIVERGED: ::flatbuffers::VOffsetT = 20;
+  pub const VT_HELPER_NOISE: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4688,6 +5727,7 @@ impl<'a> Encoding<'a> {
     if let Some(x) = args.noise { builder.add_noise(x); }
     if let Some(x) = args.sketch { builder.add_sketch(x); }
     builder.add_length(args.length);
+    builder.add_helper_noise(args.helper_noise);
     builder.add_diverged(args.diverged);
     builder.add_steps(args.steps);
     builder.add_bits(args.bits);
@@ -4758,6 +5798,13 @@ impl<'a> Encoding<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Encoding::VT_DIVERGED, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn helper_noise(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Encoding::VT_HELPER_NOISE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Encoding<'_> {
@@ -4775,6 +5822,7 @@ impl ::flatbuffers::Verifiable for Encoding<'_> {
      .visit_field::<Sparse>("sparse", Self::VT_SPARSE, false)?
      .visit_field::<Bounds>("bounds", Self::VT_BOUNDS, false)?
      .visit_field::<bool>("diverged", Self::VT_DIVERGED, false)?
+     .visit_field::<bool>("helper_noise", Self::VT_HELPER_NOISE, false)?
      .finish();
     Ok(())
   }
@@ -4789,6 +5837,7 @@ pub struct EncodingArgs<'a> {
     pub sparse: Option<&'a Sparse>,
     pub bounds: Option<&'a Bounds>,
     pub diverged: bool,
+    pub helper_noise: bool,
 }
 impl<'a> Default for EncodingArgs<'a> {
   #[inline]
@@ -4803,6 +5852,7 @@ impl<'a> Default for EncodingArgs<'a> {
       sparse: None,
       bounds: None,
       diverged: false,
+      helper_noise: false,
     }
   }
 }
@@ -4849,6 +5899,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EncodingBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Encoding::VT_DIVERGED, diverged, false);
   }
   #[inline]
+  pub fn add_helper_noise(&mut self, helper_noise: bool) {
+    self.fbb_.push_slot::<bool>(Encoding::VT_HELPER_NOISE, helper_noise, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EncodingBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EncodingBuilder {
@@ -4875,6 +5929,7 @@ impl ::core::fmt::Debug for Encoding<'_> {
       ds.field("sparse", &self.sparse());
       ds.field("bounds", &self.bounds());
       ds.field("diverged", &self.diverged());
+      ds.field("helper_noise", &self.helper_noise());
       ds.finish()
   }
 }
@@ -5612,6 +6667,530 @@ impl ::core::fmt::Debug for Aborted<'_> {
       ds.finish()
   }
 }
+pub enum TermsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Terms<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Terms<'a> {
+  type Inner = Terms<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Terms<'a> {
+  pub const VT_PROTOCOL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BATCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TASK: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HELPER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BITS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_VALUES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_TOTALS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_BOUND: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SIGMA: ::flatbuffers::VOffsetT = 22;
+  pub const VT_MIN_REPORTS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_MAX_REPORTS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_EXPIRY: ::flatbuffers::VOffsetT = 28;
+  pub const VT_BINDING: ::flatbuffers::VOffsetT = 30;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Terms { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TermsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Terms<'bldr>> {
+    let mut builder = TermsBuilder::new(_fbb);
+    builder.add_expiry(args.expiry);
+    builder.add_sigma(args.sigma);
+    builder.add_bound(args.bound);
+    if let Some(x) = args.binding { builder.add_binding(x); }
+    builder.add_max_reports(args.max_reports);
+    builder.add_min_reports(args.min_reports);
+    builder.add_totals(args.totals);
+    builder.add_values(args.values);
+    if let Some(x) = args.helper { builder.add_helper(x); }
+    if let Some(x) = args.task { builder.add_task(x); }
+    if let Some(x) = args.origin { builder.add_origin(x); }
+    if let Some(x) = args.batch { builder.add_batch(x); }
+    builder.add_protocol(args.protocol);
+    builder.add_bits(args.bits);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn protocol(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Terms::VT_PROTOCOL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn batch(&self) -> &'a BatchId {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BatchId>(Terms::VT_BATCH, None).unwrap()}
+  }
+  #[inline]
+  pub fn origin(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Terms::VT_ORIGIN, None).unwrap()}
+  }
+  #[inline]
+  pub fn task(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Terms::VT_TASK, None).unwrap()}
+  }
+  #[inline]
+  pub fn helper(&self) -> &'a HelperKey {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<HelperKey>(Terms::VT_HELPER, None).unwrap()}
+  }
+  #[inline]
+  pub fn bits(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Terms::VT_BITS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn values(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Terms::VT_VALUES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn totals(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Terms::VT_TOTALS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bound(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Terms::VT_BOUND, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn sigma(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Terms::VT_SIGMA, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn min_reports(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Terms::VT_MIN_REPORTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn max_reports(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Terms::VT_MAX_REPORTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn expiry(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Terms::VT_EXPIRY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn binding(&self) -> &'a Digest {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Digest>(Terms::VT_BINDING, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Terms<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u16>("protocol", Self::VT_PROTOCOL, false)?
+     .visit_field::<BatchId>("batch", Self::VT_BATCH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("origin", Self::VT_ORIGIN, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("task", Self::VT_TASK, true)?
+     .visit_field::<HelperKey>("helper", Self::VT_HELPER, true)?
+     .visit_field::<u8>("bits", Self::VT_BITS, false)?
+     .visit_field::<u32>("values", Self::VT_VALUES, false)?
+     .visit_field::<u32>("totals", Self::VT_TOTALS, false)?
+     .visit_field::<u64>("bound", Self::VT_BOUND, false)?
+     .visit_field::<u64>("sigma", Self::VT_SIGMA, false)?
+     .visit_field::<u32>("min_reports", Self::VT_MIN_REPORTS, false)?
+     .visit_field::<u32>("max_reports", Self::VT_MAX_REPORTS, false)?
+     .visit_field::<u64>("expiry", Self::VT_EXPIRY, false)?
+     .visit_field::<Digest>("binding", Self::VT_BINDING, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TermsArgs<'a> {
+    pub protocol: u16,
+    pub batch: Option<&'a BatchId>,
+    pub origin: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub task: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub helper: Option<&'a HelperKey>,
+    pub bits: u8,
+    pub values: u32,
+    pub totals: u32,
+    pub bound: u64,
+    pub sigma: u64,
+    pub min_reports: u32,
+    pub max_reports: u32,
+    pub expiry: u64,
+    pub binding: Option<&'a Digest>,
+}
+impl<'a> Default for TermsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TermsArgs {
+      protocol: 0,
+      batch: None, // required field
+      origin: None, // required field
+      task: None, // required field
+      helper: None, // required field
+      bits: 0,
+      values: 0,
+      totals: 0,
+      bound: 0,
+      sigma: 0,
+      min_reports: 0,
+      max_reports: 0,
+      expiry: 0,
+      binding: None, // required field
+    }
+  }
+}
+
+pub struct TermsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TermsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_protocol(&mut self, protocol: u16) {
+    self.fbb_.push_slot::<u16>(Terms::VT_PROTOCOL, protocol, 0);
+  }
+  #[inline]
+  pub fn add_batch(&mut self, batch: &BatchId) {
+    self.fbb_.push_slot_always::<&BatchId>(Terms::VT_BATCH, batch);
+  }
+  #[inline]
+  pub fn add_origin(&mut self, origin: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Terms::VT_ORIGIN, origin);
+  }
+  #[inline]
+  pub fn add_task(&mut self, task: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Terms::VT_TASK, task);
+  }
+  #[inline]
+  pub fn add_helper(&mut self, helper: &HelperKey) {
+    self.fbb_.push_slot_always::<&HelperKey>(Terms::VT_HELPER, helper);
+  }
+  #[inline]
+  pub fn add_bits(&mut self, bits: u8) {
+    self.fbb_.push_slot::<u8>(Terms::VT_BITS, bits, 0);
+  }
+  #[inline]
+  pub fn add_values(&mut self, values: u32) {
+    self.fbb_.push_slot::<u32>(Terms::VT_VALUES, values, 0);
+  }
+  #[inline]
+  pub fn add_totals(&mut self, totals: u32) {
+    self.fbb_.push_slot::<u32>(Terms::VT_TOTALS, totals, 0);
+  }
+  #[inline]
+  pub fn add_bound(&mut self, bound: u64) {
+    self.fbb_.push_slot::<u64>(Terms::VT_BOUND, bound, 0);
+  }
+  #[inline]
+  pub fn add_sigma(&mut self, sigma: u64) {
+    self.fbb_.push_slot::<u64>(Terms::VT_SIGMA, sigma, 0);
+  }
+  #[inline]
+  pub fn add_min_reports(&mut self, min_reports: u32) {
+    self.fbb_.push_slot::<u32>(Terms::VT_MIN_REPORTS, min_reports, 0);
+  }
+  #[inline]
+  pub fn add_max_reports(&mut self, max_reports: u32) {
+    self.fbb_.push_slot::<u32>(Terms::VT_MAX_REPORTS, max_reports, 0);
+  }
+  #[inline]
+  pub fn add_expiry(&mut self, expiry: u64) {
+    self.fbb_.push_slot::<u64>(Terms::VT_EXPIRY, expiry, 0);
+  }
+  #[inline]
+  pub fn add_binding(&mut self, binding: &Digest) {
+    self.fbb_.push_slot_always::<&Digest>(Terms::VT_BINDING, binding);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TermsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TermsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Terms<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Terms::VT_BATCH,"batch");
+    self.fbb_.required(o, Terms::VT_ORIGIN,"origin");
+    self.fbb_.required(o, Terms::VT_TASK,"task");
+    self.fbb_.required(o, Terms::VT_HELPER,"helper");
+    self.fbb_.required(o, Terms::VT_BINDING,"binding");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Terms<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Terms");
+      ds.field("protocol", &self.protocol());
+      ds.field("batch", &self.batch());
+      ds.field("origin", &self.origin());
+      ds.field("task", &self.task());
+      ds.field("helper", &self.helper());
+      ds.field("bits", &self.bits());
+      ds.field("values", &self.values());
+      ds.field("totals", &self.totals());
+      ds.field("bound", &self.bound());
+      ds.field("sigma", &self.sigma());
+      ds.field("min_reports", &self.min_reports());
+      ds.field("max_reports", &self.max_reports());
+      ds.field("expiry", &self.expiry());
+      ds.field("binding", &self.binding());
+      ds.finish()
+  }
+}
+pub enum OfferedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Offered<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Offered<'a> {
+  type Inner = Offered<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Offered<'a> {
+  pub const VT_TERMS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SIGNATURE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ENCODING: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NEWEST: ::flatbuffers::VOffsetT = 14;
+  pub const VT_PLANS: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Offered { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OfferedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Offered<'bldr>> {
+    let mut builder = OfferedBuilder::new(_fbb);
+    if let Some(x) = args.plans { builder.add_plans(x); }
+    builder.add_newest(args.newest);
+    if let Some(x) = args.encoding { builder.add_encoding(x); }
+    if let Some(x) = args.signature { builder.add_signature(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    if let Some(x) = args.terms { builder.add_terms(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn terms(&self) -> Terms<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Terms>>(Offered::VT_TERMS, None).unwrap()}
+  }
+  #[inline]
+  pub fn key(&self) -> &'a BatchKey {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BatchKey>(Offered::VT_KEY, None).unwrap()}
+  }
+  #[inline]
+  pub fn signature(&self) -> &'a Signature {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Signature>(Offered::VT_SIGNATURE, None).unwrap()}
+  }
+  #[inline]
+  pub fn kind(&self) -> Kind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Kind>(Offered::VT_KIND, Some(Kind::Training)).unwrap()}
+  }
+  #[inline]
+  pub fn encoding(&self) -> Option<Encoding<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Encoding>>(Offered::VT_ENCODING, None)}
+  }
+  #[inline]
+  pub fn newest(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Offered::VT_NEWEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn plans(&self) -> ::flatbuffers::Vector<'a, Digest> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Digest>>>(Offered::VT_PLANS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Offered<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Terms>>("terms", Self::VT_TERMS, true)?
+     .visit_field::<BatchKey>("key", Self::VT_KEY, true)?
+     .visit_field::<Signature>("signature", Self::VT_SIGNATURE, true)?
+     .visit_field::<Kind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Encoding>>("encoding", Self::VT_ENCODING, false)?
+     .visit_field::<u32>("newest", Self::VT_NEWEST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Digest>>>("plans", Self::VT_PLANS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OfferedArgs<'a> {
+    pub terms: Option<::flatbuffers::WIPOffset<Terms<'a>>>,
+    pub key: Option<&'a BatchKey>,
+    pub signature: Option<&'a Signature>,
+    pub kind: Kind,
+    pub encoding: Option<::flatbuffers::WIPOffset<Encoding<'a>>>,
+    pub newest: u32,
+    pub plans: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Digest>>>,
+}
+impl<'a> Default for OfferedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OfferedArgs {
+      terms: None, // required field
+      key: None, // required field
+      signature: None, // required field
+      kind: Kind::Training,
+      encoding: None,
+      newest: 0,
+      plans: None, // required field
+    }
+  }
+}
+
+pub struct OfferedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_terms(&mut self, terms: ::flatbuffers::WIPOffset<Terms<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Terms>>(Offered::VT_TERMS, terms);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: &BatchKey) {
+    self.fbb_.push_slot_always::<&BatchKey>(Offered::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_signature(&mut self, signature: &Signature) {
+    self.fbb_.push_slot_always::<&Signature>(Offered::VT_SIGNATURE, signature);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: Kind) {
+    self.fbb_.push_slot::<Kind>(Offered::VT_KIND, kind, Kind::Training);
+  }
+  #[inline]
+  pub fn add_encoding(&mut self, encoding: ::flatbuffers::WIPOffset<Encoding<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Encoding>>(Offered::VT_ENCODING, encoding);
+  }
+  #[inline]
+  pub fn add_newest(&mut self, newest: u32) {
+    self.fbb_.push_slot::<u32>(Offered::VT_NEWEST, newest, 0);
+  }
+  #[inline]
+  pub fn add_plans(&mut self, plans: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Digest>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Offered::VT_PLANS, plans);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OfferedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OfferedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Offered<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Offered::VT_TERMS,"terms");
+    self.fbb_.required(o, Offered::VT_KEY,"key");
+    self.fbb_.required(o, Offered::VT_SIGNATURE,"signature");
+    self.fbb_.required(o, Offered::VT_PLANS,"plans");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Offered<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Offered");
+      ds.field("terms", &self.terms());
+      ds.field("key", &self.key());
+      ds.field("signature", &self.signature());
+      ds.field("kind", &self.kind());
+      ds.field("encoding", &self.encoding());
+      ds.field("newest", &self.newest());
+      ds.field("plans", &self.plans());
+      ds.finish()
+  }
+}
 pub enum MessageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5978,6 +7557,48 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_offer(&self) -> Option<Offer<'a>> {
+    if self.body_type() == Body::Offer {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Offer::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_submit(&self) -> Option<Submit<'a>> {
+    if self.body_type() == Body::Submit {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Submit::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_offered(&self) -> Option<Offered<'a>> {
+    if self.body_type() == Body::Offered {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Offered::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -6011,6 +7632,9 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::Evaluate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Evaluate>>("Body::Evaluate", pos),
           Body::Report => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Report>>("Body::Report", pos),
           Body::Survey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Survey>>("Body::Survey", pos),
+          Body::Offer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Offer>>("Body::Offer", pos),
+          Body::Submit => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Submit>>("Body::Submit", pos),
+          Body::Offered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Offered>>("Body::Offered", pos),
           _ => Ok(()),
         }
      })?
@@ -6222,6 +7846,27 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::Survey => {
           if let Some(x) = self.body_as_survey() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Offer => {
+          if let Some(x) = self.body_as_offer() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Submit => {
+          if let Some(x) = self.body_as_submit() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Offered => {
+          if let Some(x) = self.body_as_offered() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

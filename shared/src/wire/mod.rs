@@ -4,9 +4,11 @@
 //! A request's body is its ticket followed by the message, so that the aggregator knows who is
 //! speaking before it reads an upload.
 
+mod encoding;
 #[allow(unsafe_code, unused, clippy::all, clippy::undocumented_unsafe_blocks, mismatched_lifetime_syntaxes)]
 #[rustfmt::skip]
 mod generated;
+mod offer;
 mod reply;
 mod request;
 
@@ -24,6 +26,8 @@ pub const MAX_MESSAGE_BYTES: usize = 256 * 1024;
 pub const VIA_HEADER: &str = "covey-via";
 /// The most that the ticket and the framing add to the masked vector of an upload.
 pub const UPLOAD_OVERHEAD: usize = 256;
+/// The same for a report, with its nonce, its sealed seed and its dedup tag.
+pub const REPORT_OVERHEAD: usize = 512;
 
 type Body = (fb::Body, WIPOffset<UnionWIPOffset>);
 

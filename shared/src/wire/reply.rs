@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
+use super::encoding::{read_encoding, read_mechanism, write_encoding};
+use super::offer::{read_offer, write_offer};
 use super::{Body, body, fb, finish, verify};
-use crate::encoding::{Capacity, Encoding, Sketch, Sparse};
+use crate::batch::{Accepts, HelperKey, SignedTerms};
+use crate::encoding::Encoding;
 use crate::evaluation::Scoring;
+use crate::ids::doubles;
 use crate::policy::{CohortSizes, Offer};
-use crate::privacy::{DpGuarantee, Mechanism, Noise};
+use crate::privacy::{DpGuarantee, Mechanism};
 use crate::secagg::{Delivery, Peer, Roster, Sizing};
 use crate::staleness::VersionWindow;
 use crate::statistics::{StatisticsPlan, Strings};
@@ -44,9 +48,33 @@ pub struct Plan {
     pub scoring: Option<Scoring>,
     pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
+    /// With one, the client reports to a batch.
+    pub helper: Option<HelperKey>,
 }
 
 impl Plan {
+    /// The hash of all that is sent but the heartbeat, which a batch's terms bind.
+    pub fn digest(&self) -> Digest {
+        let Self { model, training, max_weight, heartbeat: _, scoring, privacy, sizes, helper } =
+            self;
+        let ModelInfo { version, graph, weights: _, data, quantized, tables: _ } = *model;
+        Digest::of_parts(
+            "covey plan",
+            &[
+                &doubles(Some([version.into(), quantized.into()])),
+                &graph.0,
+                &model.content().0,
+                &data.0,
+                &training.digest().0,
+                &doubles(max_weight.map(|weight| [weight.into()])),
+                &doubles(scoring.map(|own| [own.classes().into(), own.bins().into()])),
+                &doubles(privacy.map(DpGuarantee::numbers)),
+                &doubles(sizes.map(CohortSizes::numbers)),
+                helper.as_ref().map_or(&[], |key| &key.0),
+            ],
+        )
+    }
+
     /// The client says what work it came for, since a server could dress up a plan as another.
     pub fn offer(&self, is_evaluation: bool) -> Offer {
         Offer {
@@ -104,6 +132,8 @@ pub enum Reply {
     Inbox(Vec<Delivery>),
     Dropouts(Vec<u32>),
     Outcome(Outcome),
+    /// The open batch. Nothing in it has been checked but its form.
+    Offer(Box<SignedTerms>, Accepts),
 }
 
 fn millis(duration: Duration) -> u32 {
@@ -118,11 +148,20 @@ impl Reply {
             Self::Plan(plan) => write_plan(b, plan),
             Self::Survey(plan) => write_statistics_plan(b, plan),
             Self::ComeBack(after) => {
-                body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(*after), privacy: None })
+                body!(
+                    b,
+                    ComeBack,
+                    fb::ComeBackArgs { after_ms: millis(*after), ..Default::default() }
+                )
             }
             &Self::Queued(after, guarantee) => {
                 let privacy = Some(&write_guarantee(guarantee));
-                body!(b, ComeBack, fb::ComeBackArgs { after_ms: millis(after), privacy })
+                let helper_noise = is_helpers(Some(guarantee));
+                body!(
+                    b,
+                    ComeBack,
+                    fb::ComeBackArgs { after_ms: millis(after), privacy, helper_noise }
+                )
             }
             Self::Closed { reason, version } => {
                 body!(
@@ -140,6 +179,7 @@ impl Reply {
                 body!(b, Pending, fb::PendingArgs { joined, needed })
             }
             Self::Roster(roster, encoding) => write_roster(b, roster, *encoding),
+            Self::Offer(signed, accepts) => write_offer(b, signed, accepts),
             Self::Inbox(inbox) => {
                 let deliveries =
                     inbox.iter().map(|each| fb::Delivery::new(each.sender, &each.ciphertext));
@@ -172,7 +212,7 @@ impl Reply {
             Self::Survey(Box::new(read_statistics_plan(plan)?))
         } else if let Some(come_back) = message.body_as_come_back() {
             let after = Duration::from_millis(come_back.after_ms().into());
-            let guarantee = come_back.privacy().map(read_guarantee).transpose()?;
+            let guarantee = read_guarantee(come_back.privacy(), come_back.helper_noise())?;
             guarantee.map_or(Self::ComeBack(after), |guarantee| Self::Queued(after, guarantee))
         } else if let Some(closed) = message.body_as_closed() {
             Self::Closed { reason: closed.reason().into(), version: closed.version() }
@@ -185,6 +225,9 @@ impl Reply {
             Self::Pending { joined: pending.joined(), needed: pending.needed() }
         } else if let Some(roster) = message.body_as_roster() {
             read_roster(roster)?
+        } else if let Some(offer) = message.body_as_offered() {
+            let (signed, accepts) = read_offer(offer)?;
+            Self::Offer(Box::new(signed), accepts)
         } else if let Some(inbox) = message.body_as_inbox() {
             let deliveries = inbox.deliveries().iter();
             Self::Inbox(
@@ -270,7 +313,8 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
     let training = write_training(b, &plan.training);
     let privacy = plan.privacy.map(write_guarantee);
     let scoring = plan.scoring.map(|scoring| fb::Scoring::new(scoring.classes(), scoring.bins()));
-    let sizes = plan.sizes.map(write_sizes);
+    let (sizes, helper) =
+        (plan.sizes.map(write_sizes), plan.helper.map(|key| fb::HelperKey(key.0)));
     let args = fb::PlanArgs {
         model: Some(write_model(b, &plan.model, None)),
         training: Some(training),
@@ -279,6 +323,8 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
         scoring: scoring.as_ref(),
         privacy: privacy.as_ref(),
         sizes: sizes.as_ref(),
+        helper: helper.as_ref(),
+        helper_noise: is_helpers(plan.privacy),
     };
     body!(b, Plan, args)
 }
@@ -294,31 +340,47 @@ fn read_sizes(sizes: &fb::CohortSizes) -> Result<CohortSizes, Refusal> {
     is_possible.then_some(CohortSizes { least, most, max_dropout }).ok_or_else(impossible)
 }
 
-fn read_mechanism(central: bool) -> Mechanism {
-    if central { Mechanism::Central } else { Mechanism::Distributed }
-}
-
 fn write_guarantee(
     DpGuarantee { mechanism, cost, delta, max_participations }: DpGuarantee,
 ) -> fb::Promise {
-    fb::Promise::new(cost, delta, max_participations, mechanism == Mechanism::Central)
+    fb::Promise::new(cost, delta, max_participations, mechanism != Mechanism::Distributed)
 }
 
-fn read_guarantee(guarantee: &fb::Promise) -> Result<DpGuarantee, Refusal> {
+fn is_helpers(guarantee: Option<DpGuarantee>) -> bool {
+    guarantee.is_some_and(|guarantee| guarantee.mechanism == Mechanism::Helper)
+}
+
+/// Only a batch has a helper to add noise, and it has no other noise that a client could rely on.
+fn read_helper(
+    key: Option<&fb::HelperKey>,
+    privacy: Option<DpGuarantee>,
+) -> Result<Option<HelperKey>, Refusal> {
+    if privacy.is_some() && is_helpers(privacy) != key.is_some() {
+        return Err(Code::Malformed.because("the plan's noise is not of its protocol"));
+    }
+    Ok(key.map(|key| HelperKey(key.0)))
+}
+
+fn read_guarantee(
+    guarantee: Option<&fb::Promise>,
+    helper_noise: bool,
+) -> Result<Option<DpGuarantee>, Refusal> {
+    let Some(guarantee) = guarantee else { return Ok(None) };
     let guarantee = DpGuarantee {
-        mechanism: read_mechanism(guarantee.central()),
+        mechanism: read_mechanism(guarantee.central(), helper_noise),
         cost: guarantee.cost(),
         delta: guarantee.delta(),
         max_participations: guarantee.max_participations(),
     };
     let impossible =
         || Code::Malformed.because("the plan's guarantee of privacy is not a possible one");
-    guarantee.is_valid().then_some(guarantee).ok_or_else(impossible)
+    guarantee.is_valid().then_some(Some(guarantee)).ok_or_else(impossible)
 }
 
 fn write_statistics_plan(b: &mut FlatBufferBuilder<'_>, plan: &StatisticsPlan) -> Body {
     let privacy = plan.privacy.map(write_guarantee);
-    let sizes = plan.sizes.map(write_sizes);
+    let (sizes, helper) =
+        (plan.sizes.map(write_sizes), plan.helper.map(|key| fb::HelperKey(key.0)));
     let args = fb::SurveyArgs {
         window: plan.window,
         form: Some(b.create_string(&plan.query)),
@@ -327,6 +389,8 @@ fn write_statistics_plan(b: &mut FlatBufferBuilder<'_>, plan: &StatisticsPlan) -
         heartbeat_ms: millis(plan.heartbeat),
         privacy: privacy.as_ref(),
         sizes: sizes.as_ref(),
+        helper: helper.as_ref(),
+        helper_noise: is_helpers(plan.privacy),
     };
     body!(b, Survey, args)
 }
@@ -338,13 +402,15 @@ fn read_statistics_plan(plan: fb::Survey<'_>) -> Result<StatisticsPlan, Refusal>
             Code::Malformed.because("the statistics plan has too large a capacity for strings")
         );
     }
+    let privacy = read_guarantee(plan.privacy(), plan.helper_noise())?;
     Ok(StatisticsPlan {
         window: plan.window(),
         query: plan.form().into(),
         strings,
         heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
-        privacy: plan.privacy().map(read_guarantee).transpose()?,
+        privacy,
         sizes: plan.sizes().map(read_sizes).transpose()?,
+        helper: read_helper(plan.helper(), privacy)?,
     })
 }
 
@@ -376,7 +442,7 @@ fn read_training(training: fb::Training<'_>) -> Training {
 }
 
 fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
-    let privacy = plan.privacy().map(read_guarantee).transpose()?;
+    let privacy = read_guarantee(plan.privacy(), plan.helper_noise())?;
     let scoring = plan.scoring().map(|scoring| {
         Scoring::new(scoring.classes(), scoring.bins())
             .ok_or_else(|| Code::Malformed.because("the plan's scoring is not a known one"))
@@ -389,35 +455,8 @@ fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
         heartbeat: Duration::from_millis(plan.heartbeat_ms().into()),
         scoring: scoring.transpose()?,
         sizes: plan.sizes().map(read_sizes).transpose()?,
+        helper: read_helper(plan.helper(), privacy)?,
     })
-}
-
-fn write_encoding<'b>(
-    b: &mut FlatBufferBuilder<'b>,
-    encoding: Encoding,
-) -> WIPOffset<fb::Encoding<'b>> {
-    let sketch = encoding.sketch().map(|s| fb::Sketch::new(&s.seed, s.kept, s.statistics));
-    let noise = encoding.noise().map(|Noise { mechanism, steps, variance, votes }| {
-        fb::Noise::new(steps, variance, mechanism == Mechanism::Central, votes)
-    });
-    let sparse =
-        encoding.sparse().map(|Sparse { seed, capacity: Capacity { clients, dims, keys } }| {
-            fb::Sparse::new(&seed, clients, &dims, &keys)
-        });
-    let bounds =
-        encoding.bounds().map(|[trained, statistics]| fb::Bounds::new(trained, statistics));
-    let encoding = fb::EncodingArgs {
-        bounds: bounds.as_ref(),
-        diverged: encoding.counts_diverged(),
-        steps: encoding.has_steps(),
-        bits: encoding.layout().width.bits(),
-        range: encoding.range(),
-        length: encoding.parameters() as u32,
-        sketch: sketch.as_ref(),
-        noise: noise.as_ref(),
-        sparse: sparse.as_ref(),
-    };
-    fb::Encoding::create(b, &encoding)
 }
 
 fn write_roster(
@@ -448,6 +487,9 @@ fn read_roster(roster: fb::Roster<'_>) -> Result<Reply, Refusal> {
         Sizing::new(roster.clients(), roster.neighbours(), roster.threshold(), roster.dropouts())
             .ok_or_else(|| Code::Malformed.because("the roster's sizes describe no graph"))?;
     let encoding = roster.encoding().map(read_encoding).transpose()?;
+    if encoding.and_then(Encoding::noise).is_some_and(|own| own.mechanism == Mechanism::Helper) {
+        return Err(Code::Malformed.because("a cohort has no helper to add its noise"));
+    }
     let peer = |peer: &fb::Peer| Ok(Peer { id: peer.id(), keys: peer.keys().try_into()? });
     let peers = roster.peers().iter().map(peer).collect::<Result<_, Refusal>>()?;
     let window = roster.window().map(|window| VersionWindow {
@@ -455,34 +497,4 @@ fn read_roster(roster: fb::Roster<'_>) -> Result<Reply, Refusal> {
         weights: window.weights().iter().map(|digest| Digest(digest.0)).collect(),
     });
     Ok(Reply::Roster(Roster { id: roster.id(), sizing, peers, window }, encoding))
-}
-
-fn read_encoding(encoding: fb::Encoding<'_>) -> Result<Encoding, Refusal> {
-    let sketch = (encoding.sketch()).map(|s| Sketch {
-        seed: s.seed().into(),
-        kept: s.kept(),
-        statistics: s.statistics(),
-    });
-    let noise = encoding.noise().map(|noise| Noise {
-        mechanism: read_mechanism(noise.central()),
-        steps: noise.steps(),
-        variance: noise.variance(),
-        votes: noise.votes(),
-    });
-    let sparse = encoding.sparse().map(|sparse| Sparse {
-        seed: sparse.seed().into(),
-        capacity: Capacity {
-            clients: sparse.clients(),
-            dims: sparse.dims().into(),
-            keys: sparse.keys().into(),
-        },
-    });
-    let bounds = encoding.bounds().map(|bounds| [bounds.trained(), bounds.statistics()]);
-    Encoding::new(encoding.bits(), encoding.range(), encoding.length(), sketch)
-        .and_then(|encoding| noise.map_or(Some(encoding), |noise| encoding.with_noise(noise)))
-        .and_then(|encoding| sparse.map_or(Some(encoding), |sparse| encoding.with_tables(sparse)))
-        .and_then(|encoding| bounds.map_or(Some(encoding), |bounds| encoding.with_bounds(bounds)))
-        .and_then(|valid| if encoding.diverged() { valid.counting_diverged() } else { Some(valid) })
-        .map(|valid| valid.with_steps(encoding.steps()))
-        .ok_or_else(|| Code::Malformed.because("the roster's encoding is not a known one"))
 }

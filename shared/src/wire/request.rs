@@ -2,10 +2,12 @@
 
 use flatbuffers::FlatBufferBuilder;
 
-use super::{UPLOAD_OVERHEAD, body, fb, finish, verify};
+use super::offer::read_kind;
+use super::{REPORT_OVERHEAD, body, fb, finish, verify};
+use crate::batch::{Kind, Nonce, SealedSeed};
 use crate::evaluation::DedupTag;
 use crate::secagg::{Advert, Reveal, RevealedShare, SealedShare, Shares, Step};
-use crate::{Code, Refusal, Ticket};
+use crate::{BatchId, Code, Digest, Refusal, Ticket};
 
 const STEPS: [Step; 4] = [Step::Advertise, Step::Share, Step::Upload, Step::Unmask];
 
@@ -14,6 +16,9 @@ pub enum Request<'a> {
     /// Asks for a place in the round. A client that has one repeats this to keep it.
     CheckIn {
         schema: Option<&'a str>,
+        /// As in [`Self::Offer`]. Only a task with a helper reads these two.
+        origin: Option<&'a str>,
+        reported: Option<BatchId>,
     },
     /// The same, for a place among those who score `version`, or one that the aggregator chooses.
     Evaluate {
@@ -41,6 +46,25 @@ pub enum Request<'a> {
         /// Whether that is because its training reached NaN or infinity.
         diverged: bool,
     },
+    /// Asks for a batch that takes work on `version`, which for statistics is a window.
+    Offer {
+        /// The server's, as [`origin`](crate::batch::origin) gives it.
+        origin: &'a str,
+        kind: Kind,
+        version: u32,
+        /// The digest of the plan that the client worked to.
+        plan: Digest,
+        /// A batch that has this device's update already, so the client waits for the next.
+        reported: Option<BatchId>,
+        dedup_tag: Option<DedupTag>,
+    },
+    /// One report to a batch.
+    Submit {
+        nonce: Nonce,
+        sealed: SealedSeed,
+        masked: &'a [u8],
+        dedup_tag: Option<DedupTag>,
+    },
 }
 
 impl<'a> Request<'a> {
@@ -56,19 +80,22 @@ impl<'a> Request<'a> {
             Self::Unmask(_) => "unmask",
             Self::Poll(_) => "poll",
             Self::Leave { .. } => "leave",
+            Self::Offer { .. } => "offer",
+            Self::Submit { .. } => "reports",
         }
     }
 
     pub fn encode(&self, ticket: &Ticket) -> Vec<u8> {
-        let payload = if let Self::Upload(masked) = self { masked.len() } else { 0 };
-        let b = &mut FlatBufferBuilder::with_capacity(payload + UPLOAD_OVERHEAD);
+        let payload = match self {
+            Self::Upload(masked) | Self::Submit { masked, .. } => masked.len(),
+            _ => 0,
+        };
+        let b = &mut FlatBufferBuilder::with_capacity(payload + REPORT_OVERHEAD);
         let body = match self {
-            Self::CheckIn { schema } => {
-                body!(
-                    b,
-                    CheckIn,
-                    fb::CheckInArgs { schema: schema.map(|text| b.create_string(text)) }
-                )
+            &Self::CheckIn { schema, origin, reported } => {
+                let [schema, origin] = [schema, origin].map(|text| Some(b.create_string(text?)));
+                let reported = reported.map(|batch| fb::BatchId(batch.0));
+                body!(b, CheckIn, fb::CheckInArgs { schema, origin, reported: reported.as_ref() })
             }
             &Self::Evaluate { schema, version, dedup_tag } => {
                 let dedup_tag = dedup_tag.map(write_dedup_tag);
@@ -111,6 +138,29 @@ impl<'a> Request<'a> {
             }
             Self::Poll(step) => body!(b, Poll, fb::PollArgs { step: fb::Step(*step as u8) }),
             &Self::Leave { diverged } => body!(b, Leave, fb::LeaveArgs { diverged }),
+            &Self::Offer { origin, kind, version, plan, reported, dedup_tag } => {
+                let reported = reported.map(|batch| fb::BatchId(batch.0));
+                let mark = dedup_tag.map(write_dedup_tag);
+                let args = fb::OfferArgs {
+                    origin: Some(b.create_string(origin)),
+                    kind: fb::Kind(kind as u8),
+                    version,
+                    plan: Some(&plan.into()),
+                    reported: reported.as_ref(),
+                    mark: mark.as_ref(),
+                };
+                body!(b, Offer, args)
+            }
+            &Self::Submit { nonce, sealed, masked, dedup_tag } => {
+                let mark = dedup_tag.map(write_dedup_tag);
+                let args = fb::SubmitArgs {
+                    nonce: Some(&fb::Nonce(nonce.0)),
+                    sealed: Some(&fb::SealedSeed(sealed.0)),
+                    masked: Some(b.create_vector(masked)),
+                    mark: mark.as_ref(),
+                };
+                body!(b, Submit, args)
+            }
         };
         finish(&ticket.0, b, body)
     }
@@ -126,7 +176,11 @@ impl<'a> Request<'a> {
         let (ticket, message) = Self::split_ticket(bytes)?;
         let message = verify(message)?;
         let request = if let Some(check_in) = message.body_as_check_in() {
-            Self::CheckIn { schema: check_in.schema() }
+            Self::CheckIn {
+                schema: check_in.schema(),
+                origin: check_in.origin(),
+                reported: check_in.reported().map(|batch| BatchId(batch.0)),
+            }
         } else if let Some(evaluate) = message.body_as_evaluate() {
             Self::Evaluate {
                 schema: evaluate.schema(),
@@ -168,6 +222,22 @@ impl<'a> Request<'a> {
             )
         } else if let Some(leave) = message.body_as_leave() {
             Self::Leave { diverged: leave.diverged() }
+        } else if let Some(offer) = message.body_as_offer() {
+            Self::Offer {
+                origin: offer.origin(),
+                kind: read_kind(offer.kind())?,
+                version: offer.version(),
+                plan: offer.plan().into(),
+                reported: offer.reported().map(|batch| BatchId(batch.0)),
+                dedup_tag: offer.mark().map(read_dedup_tag),
+            }
+        } else if let Some(report) = message.body_as_submit() {
+            Self::Submit {
+                nonce: Nonce(report.nonce().0),
+                sealed: SealedSeed(report.sealed().0),
+                masked: report.masked().bytes(),
+                dedup_tag: report.mark().map(read_dedup_tag),
+            }
         } else {
             return Err(Code::Malformed.because("the message is not a known request"));
         };

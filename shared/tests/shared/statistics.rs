@@ -83,6 +83,7 @@ fn keys_bind_all_of_a_plan_and_its_capacity_has_a_limit() {
         heartbeat: Duration::from_secs(1),
         privacy: None,
         sizes: None,
+        helper: None,
     };
     let sent =
         |plan: &StatisticsPlan| Reply::decode(&Reply::Survey(Box::new(plan.clone())).encode());

@@ -24,8 +24,8 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
     cohort.step(Step::Share, 1..3);
     cohort.step(Step::Upload, 0..3);
     let requests = vec![
-        Request::CheckIn { schema: None },
-        Request::CheckIn { schema: Some("vocab-7") },
+        Request::CheckIn { schema: None, origin: None, reported: None },
+        Request::CheckIn { schema: Some("vocab-7"), origin: None, reported: None },
         Request::Evaluate { schema: None, version: None, dedup_tag: None },
         Request::Evaluate {
             schema: Some("s"),
@@ -65,6 +65,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         heartbeat: Duration::from_millis(1500),
         scoring: Scoring::new(10, 500),
         sizes: Some(CohortSizes { least: 28, most: 64, max_dropout: 0.3 }),
+        helper: None,
     };
     let with_tables =
         Plan { model: ModelInfo { tables: Some(model.graph), ..model }, ..plan.clone() };

@@ -2,6 +2,7 @@
 //! and the encoder to the decoder.
 
 use covey_shared::ModelInfo;
+use covey_shared::batch::{Accepts, SignedTerms};
 use covey_shared::encoding::{Capacity, Encoding};
 use covey_shared::evaluation::DedupTag;
 use covey_shared::privacy::{DpGuarantee, Mechanism, Noise};
@@ -44,7 +45,10 @@ pub fn check_refusals() {
 
 fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
     match request {
-        Request::CheckIn { schema } => ("CheckIn", json!({ "schema": schema })),
+        Request::CheckIn { schema, origin, reported } => {
+            let of_helper = json!({ "origin": origin, "reported": reported });
+            ("CheckIn", with(json!({ "schema": schema }), of_helper))
+        }
         Request::Evaluate { schema, version, dedup_tag: sent } => (
             "Evaluate",
             json!({ "schema": schema, "version": version, "mark": sent.map(dedup_tag) }),
@@ -74,6 +78,16 @@ fn describe_request(request: &Request<'_>) -> (&'static str, Value) {
         }
         Request::Poll(step) => ("Poll", json!({ "step": format!("{step:?}") })),
         Request::Leave { diverged } => ("Leave", with(json!({}), json!({ "diverged": diverged }))),
+        Request::Offer { origin, kind, version, plan, reported, dedup_tag: sent } => {
+            let (kind, mark) = (format!("{kind:?}"), sent.map(dedup_tag));
+            let fields =
+                json!({ "origin": origin, "kind": kind, "version": version, "plan": plan });
+            ("Offer", with(fields, json!({ "reported": reported, "mark": mark })))
+        }
+        Request::Submit { nonce, sealed, masked, dedup_tag: sent } => {
+            let (masked, mark) = (hex(masked), sent.map(dedup_tag));
+            ("Submit", json!({ "nonce": nonce, "sealed": sealed, "masked": masked, "mark": mark }))
+        }
     }
 }
 
@@ -109,7 +123,36 @@ fn describe_reply(reply: &Reply) -> (&'static str, Value) {
             ("Committed", json!({ "version": version, "counted": counted }))
         }
         Reply::Outcome(Outcome::Aborted { cause }) => ("Aborted", json!({ "cause": cause })),
+        Reply::Offer(signed, accepts) => ("Offered", offer(signed, accepts)),
     }
+}
+
+fn offer(SignedTerms { terms, key, signature }: &SignedTerms, accepts: &Accepts) -> Value {
+    let terms = json!({
+        "protocol": terms.protocol,
+        "batch": terms.batch,
+        "origin": terms.origin,
+        "task": terms.task,
+        "helper": hex(terms.helper.0),
+        "bits": terms.layout.width.bits(),
+        "values": terms.layout.values,
+        "totals": terms.layout.totals,
+        "bound": terms.bound,
+        "sigma": terms.sigma,
+        "min_reports": terms.min_reports,
+        "max_reports": terms.max_reports,
+        "expiry": terms.expiry,
+        "binding": terms.binding,
+    });
+    json!({
+        "terms": terms,
+        "key": key,
+        "signature": signature,
+        "kind": format!("{:?}", accepts.kind),
+        "encoding": accepts.encoding.map(encoding),
+        "newest": accepts.newest,
+        "plans": accepts.plans,
+    })
 }
 
 /// Adds the `optional` fields that do not have their defaults, since the vectors leave those out.

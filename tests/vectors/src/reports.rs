@@ -21,6 +21,7 @@ pub fn check_reports() {
             heartbeat: Duration::ZERO,
             privacy: None,
             sizes: None,
+            helper: None,
         };
         let task = text(&case["task"]);
         let noised = case["encoding"].is_object().then(|| encoding(&case["encoding"]));

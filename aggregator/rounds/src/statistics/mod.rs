@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use covey_shared::encoding::{Encoding, Scale, Sketch};
-use covey_shared::privacy::{Mechanism, Noise};
+use covey_shared::privacy::Noise;
 use covey_shared::statistics::{StatisticsPlan, StatisticsQuery, Strings};
 use covey_shared::task::{Calibration, Period, Secure, Task};
 use covey_shared::vector::Layout;
@@ -66,6 +66,7 @@ impl StatisticsJob {
             heartbeat: task.round.step_timeout / 3,
             privacy: calibration.map(Calibration::guarantee),
             sizes: Some(task.evaluation_sizes()),
+            helper: None,
         };
         let (period, numbers) = (statistics.window, query.numbers() as u32);
         Some(Self { task, run, period, calibration, numbers, plan })
@@ -126,8 +127,7 @@ impl StatisticsSpec {
     /// Of the noise in a count, when so many `clients` are in the sum.
     pub fn count_variance(&self, query: &StatisticsQuery, clients: u32) -> Option<f64> {
         let noise = self.noise?;
-        let draws = if noise.mechanism == Mechanism::Central { 1 } else { clients };
         let count = noise.steps * query.measures.first()?.parts.first()?.scale;
-        Some(f64::from(draws) * noise.variance / (count * count))
+        Some(noise.variance_in_sum(clients) / (count * count))
     }
 }

@@ -84,7 +84,7 @@ impl Work for Training<'_> {
         schema: Option<&'a str>,
         _: Option<u32>,
     ) -> Boxed<'a, Request<'a>> {
-        Box::pin(async move { Request::CheckIn { schema } })
+        Box::pin(async move { Request::CheckIn { schema, origin: None, reported: None } })
     }
 
     fn may_count_twice(&self) -> bool {
