@@ -14,7 +14,8 @@ import { fullTest, test } from "./support/tiers.mjs";
 import { DENSE, examples, flatWeights, random, train } from "./support/updates.mjs";
 
 const BATCH_NORM = join(root, "tests/federated/model.onnx");
-const FIVE = "[train]\nlearning_rate = 0.1\nbatch_size = 20\n[round]\nclients = 5";
+// A wild client's second step may undo most of its first, so its update's size depends on the order of its rows.
+const FIVE = "[train]\nlearning_rate = 0.1\nbatch_size = 20\nshuffle = false\n[round]\nclients = 5";
 
 const scaled = ({ x, y }, factor) => ({ x: x.map((value) => value * factor), y });
 
@@ -47,9 +48,9 @@ async function play(t, { model = DENSE, width = 13, before, wild, open = connect
   return { lengths: await steps(server.url, before + wild + 2), server, ...(await server.status()) };
 }
 
-function assertNormal(lengths, normal) {
+function assertNormal(lengths, normal, times = 3) {
   const longest = Math.max(...lengths);
-  assert.ok(longest < 3 * normal, `a step of ${longest}, where ${normal} is normal`);
+  assert.ok(longest < times * normal, `a step of ${longest}, where ${normal} is normal`);
 }
 
 test("features that are 255 times too large cost less than a few normal steps", async (t) => {
@@ -79,9 +80,10 @@ for (const [name, model, width] of [
 fullTest("so they do from a released client, which knows no bound", async (t) => {
   const released = await import(pathToFileURL(join(useReleasedPackage(), "node.js")));
   const { lengths, history } = await play(t, { before: 10, wild: 5, open: released.connect });
-  assertNormal(lengths.slice(10), Math.max(...lengths.slice(5, 10)));
-  assert.ok(history.slice(10, 15).every((record) => record.scaled_by < 0.5));
-  assert.ok([...history.slice(0, 10), ...history.slice(15)].every((record) => !("scaled_by" in record)));
+  // Only the mean is bounded, at four times the recent ones. That of the last wild round is within the bound.
+  assertNormal(lengths.slice(10), Math.max(...lengths.slice(5, 10)), 4);
+  assert.ok(history.slice(10, 14).every((record) => record.scaled_by < 0.5));
+  assert.ok([...history.slice(0, 10), ...history.slice(14)].every((record) => !("scaled_by" in record)));
 });
 
 test("the operator sees clients diverge, though no round commits", async (t) => {
