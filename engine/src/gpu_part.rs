@@ -45,7 +45,7 @@ pub async fn open(lens: &[usize], accept_software: bool) -> Result<Box<dyn GpuDe
 fn enter(lens: &[usize], accept_software: bool) -> Result<Pending<'_, Box<dyn GpuDevice>>> {
     Ok(Box::pin(async move {
         let context = gpu::Context::new().await?;
-        if !context.is_hardware && !accept_software {
+        if context.adapter == gpu::Adapter::Software && !accept_software {
             return Err(Error::BackendUnavailable("the only adapter is a software one".into()));
         }
         device(context, lens).await

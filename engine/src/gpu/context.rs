@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use futures_channel::oneshot;
 use wgpu::BufferUsages as Usage;
 
-use super::shader::Launch;
+use super::launch::Launch;
+use super::sums::Adapter;
 use crate::error::{Error, Result};
 
 /// A buffer that is freed when dropped. A browser would otherwise wait for its garbage collector.
@@ -31,7 +32,7 @@ impl Drop for Buffer {
 pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
-    pub is_hardware: bool,
+    pub adapter: Adapter,
     /// Whether it may be lavapipe, which ends a thread's loops early without an error.
     pub cuts_loops: bool,
     /// The most values that one buffer may hold.
@@ -48,8 +49,8 @@ pub struct Context {
 /// Destroys the device when the last context is dropped.
 struct Owner {
     device: wgpu::Device,
-    /// By entry point.
-    pipelines: Mutex<Vec<(&'static str, wgpu::ComputePipeline)>>,
+    /// By entry point and `SIDE`.
+    pipelines: Mutex<Vec<(&'static str, usize, wgpu::ComputePipeline)>>,
     /// Natively wgpu reports an error within the call that caused it.
     #[cfg(target_arch = "wasm32")]
     scopes: super::scopes::Scopes,
@@ -68,6 +69,7 @@ impl Context {
             max_buffer_size: offered.max_buffer_size,
             max_storage_buffer_binding_size: offered.max_storage_buffer_binding_size,
             max_storage_buffers_per_shader_stage: 7,
+            max_compute_workgroup_storage_size: 16_384,
             ..wgpu::Limits::downlevel_defaults()
         };
         let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
@@ -101,7 +103,7 @@ impl Context {
         let bytes = offered.max_buffer_size.min(offered.max_storage_buffer_binding_size);
         let is_hardware = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
         Ok(Self {
-            is_hardware,
+            adapter: if is_hardware { Adapter::HARDWARE } else { Adapter::Software },
             cuts_loops: !is_hardware,
             largest_buffer: (bytes.min(u32::MAX.into()) / 4) as usize,
             call_layout: layout(&device, &call, false),
@@ -146,12 +148,13 @@ impl Context {
     /// Compiles an entry point the first time that it is needed.
     pub fn pipeline(&self, launch: &Launch) -> wgpu::ComputePipeline {
         let mut pipelines = self.owner.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, found)) = pipelines.iter().find(|(entry, _)| *entry == launch.entry) {
+        let Launch { source, entry, side, .. } = *launch;
+        if let Some((.., found)) = pipelines.iter().find(|one| (one.0, one.1) == (entry, side)) {
             return found.clone();
         }
         let module = self.device.create_shader_module(wgpu::ShaderModuleDescriptor {
-            label: Some(launch.entry),
-            source: wgpu::ShaderSource::Wgsl(launch.source.into()),
+            label: Some(entry),
+            source: wgpu::ShaderSource::Wgsl(format!("const SIDE = {side}u;\n{source}").into()),
         });
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label: None,
@@ -159,10 +162,10 @@ impl Context {
             immediate_size: 0,
         });
         let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: Some(launch.entry),
+            label: Some(entry),
             layout: Some(&layout),
             module: &module,
-            entry_point: Some(launch.entry),
+            entry_point: Some(entry),
             compilation_options: wgpu::PipelineCompilationOptions {
                 // Every shader writes its workgroup memory before it reads it.
                 zero_initialize_workgroup_memory: false,
@@ -170,7 +173,7 @@ impl Context {
             },
             cache: None,
         });
-        pipelines.push((launch.entry, pipeline.clone()));
+        pipelines.push((entry, side, pipeline.clone()));
         pipeline
     }
 

@@ -2,18 +2,20 @@
 //! numbers of its rows.
 
 mod context;
+mod launch;
 mod program;
 #[cfg(target_arch = "wasm32")]
 mod scopes;
 mod shader;
+mod sums;
 
 use std::ops::Range;
 
 pub use context::Context;
+pub use sums::Adapter;
 
 use self::context::Buffer;
 use self::program::{ALIGNMENT, Dispatches, Program, Request};
-use self::shader::Launch;
 use crate::cache::{self, Cache, Key, Planner};
 use crate::data::Column;
 use crate::error::Result;
@@ -117,7 +119,7 @@ impl Device {
                 for Piece { rows, buffer, .. } in pieces.iter().filter(|p| p.column == feed.column)
                 {
                     requests.push(Request {
-                        launch: Launch::feed(
+                        launch: shader::feed(
                             key.rows,
                             columns[feed.column].width,
                             rows.start,

@@ -3,9 +3,10 @@
 use std::num::NonZeroU64;
 
 use super::context::{Buffer, Context};
-use super::shader::{Launch, MOST_TURNS};
+use super::launch::{Launch, MOST_TURNS, Stage};
+use super::shader;
 use crate::error::{Error, Result};
-use crate::plan::{Feed, Local, Plan, SCALE, Slot, SlotOffset};
+use crate::plan::{A, B, Feed, Local, Plan, SCALE, Slot, SlotOffset};
 
 /// The words between places at which a buffer can be bound. One call's settings fit in as many.
 pub const ALIGNMENT: usize = 64;
@@ -35,7 +36,9 @@ impl Dispatches {
             let offsets = inputs.map(|input| input.map_or(0, |(_, offset)| offset));
             let given =
                 inputs.iter().rev().fold(0, |bits, one| 2 * bits + usize::from(one.is_some()));
-            let fields = [&offsets[..], &[out.1, given, launch.items], &launch.settings].concat();
+            let Launch { items, team, parts, .. } = *launch;
+            let places = [out.1, given, items, team.lanes, team.apart, parts.count, parts.span];
+            let fields = [&offsets[..], &places, &launch.settings].concat();
             words.extend(fields.iter().map(|&field| field as u32));
             words.resize(start + ALIGNMENT, 0);
 
@@ -98,25 +101,41 @@ impl Program {
             }
             locals.push(buffer);
         }
+        let mut launches = Vec::new();
+        for call in &plan.calls {
+            let all = shader::launches(&call.kernel, call.inputs[SCALE].is_some(), context.adapter);
+            launches.extend(all.into_iter().map(|launch| (call, launch)));
+        }
+        let parts = launches.iter().map(|(_, launch)| match launch.stage {
+            Stage::First(len) => len,
+            _ => 1,
+        });
+        locals.push(context.storage(parts.max().unwrap_or(1))?);
+        let parts = (&locals[plan.locals.len()], 0);
+
         let operand = |SlotOffset { slot, offset }| match slot {
             Slot::Shared(index) => (&shared[index], offset),
             Slot::Local(index) => (&locals[index], offset),
         };
         let mut requests = Vec::new();
-        for call in &plan.calls {
-            for launch in
-                Launch::of(&call.kernel, call.inputs[SCALE].is_some(), context.is_hardware)
-            {
-                if context.cuts_loops && launch.turns > MOST_TURNS {
-                    return Err(Error::BackendUnavailable(format!(
-                        "this software adapter would cut the loops of the \"{}\" kernel short; \
-                         use smaller batches or the CPU",
-                        launch.entry
-                    )));
-                }
-                let inputs = call.inputs.map(|input| input.map(operand));
-                requests.push(Request { launch, inputs, out: operand(call.out) });
+        for (call, launch) in launches {
+            if context.cuts_loops && launch.turns > MOST_TURNS {
+                return Err(Error::BackendUnavailable(format!(
+                    "this software adapter would cut the loops of the \"{}\" kernel short; \
+                     use smaller batches or the CPU",
+                    launch.entry
+                )));
             }
+            let (mut inputs, mut out) =
+                (call.inputs.map(|one| one.map(operand)), operand(call.out));
+            match launch.stage {
+                Stage::Only => {}
+                Stage::First(_) => {
+                    (inputs, out) = ([inputs[A], inputs[B], None, None, None], parts)
+                }
+                Stage::Second => inputs[A] = Some(parts),
+            }
+            requests.push(Request { launch, inputs, out });
         }
         let calls = Dispatches::new(context, &requests)?;
         Ok(Self { calls, locals, work: plan.work(), feeds: plan.feeds, results: plan.results })

@@ -121,10 +121,14 @@ pub fn machines(lens: &[usize]) -> Vec<(String, Device)> {
         machines.push((format!("{isa:?}"), Device::Cpu(device)));
     }
     #[cfg(feature = "gpu")]
-    for is_hardware in [false, true] {
+    for adapter in {
+        use crate::gpu::Adapter;
+        // On a GPU that one workgroup fills, small products take the largest tiles.
+        [Adapter::Software, Adapter::HARDWARE, Adapter::Hardware { groups: 1 }]
+    } {
         let mut device = gpu(lens);
-        device.context.is_hardware = is_hardware;
-        machines.push((format!("GPU, shaders for hardware: {is_hardware}"), Device::Gpu(device)));
+        device.context.adapter = adapter;
+        machines.push((format!("GPU, shaders for {adapter:?}"), Device::Gpu(device)));
     }
     machines
 }

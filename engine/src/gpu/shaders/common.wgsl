@@ -12,12 +12,18 @@ struct Places {
     given: u32,
     // How many items of work there are. The last workgroups may have none.
     items: u32,
+    // An item's team has this many threads, which lie `apart` in their workgroup.
+    lanes: u32,
+    apart: u32,
+    // A long sum is cut into this many parts of `span` terms, which the next dispatch adds up.
+    parts: u32,
+    span: u32,
 }
 
 const HAS_C = 4u;
 const HAS_GATE = 8u;
 const HAS_SCALE = 16u;
-const THREADS = 64u;
+const THREADS = 256u;
 
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
 @group(0) @binding(2) var<storage, read> a: array<f32>;
@@ -54,6 +60,11 @@ fn gated(x: f32, by: f32) -> f32 {
 // uniform keeps this from being evaluated, and refused, at compile time.
 fn not_a_number(at: Places) -> f32 {
     return bitcast<f32>(0x7fc00000u | at.given);
+}
+
+// Nor has it one for infinity.
+fn minus_infinity(at: Places) -> f32 {
+    return bitcast<f32>(0xff800000u | (at.given >> 31u));
 }
 
 // exp, with 0 promised for the minus infinity of a mask.

@@ -33,10 +33,9 @@ fn log_one_plus(x: f32) -> f32 {
     return 2.0 * z * (1.0 + q * (1.0 / 3.0 + q * (1.0 / 5.0 + q * tail)));
 }
 
-// The built-in is defined only above 0, and SwiftShader's gives -88 at 0. As for NaN, the uniform
-// keeps the infinity from being refused at compile time.
+// The built-in is defined only above 0, and SwiftShader's gives -88 at 0.
 fn logarithm(x: f32) -> f32 {
-    if x == 0.0 { return bitcast<f32>(0xff800000u | (s.at.given >> 31u)); }
+    if x == 0.0 { return minus_infinity(s.at); }
     return select(log(x), not_a_number(s.at), x < 0.0);
 }
 

@@ -1,8 +1,7 @@
 // The matrix product, with the bias, Relu, gate or update that it has absorbed.
 //
-// In all three kernels a thread keeps a tile of 4 × 4 sums, whose columns as a WGSL matrix are
-// the rows of the output. A tile that hangs over an edge repeats the last row or column, and
-// drops those sums.
+// A thread keeps blocks of 4 × 4 sums, whose columns as a WGSL matrix are the rows of the output.
+// A block that hangs over an edge repeats the last row or column, and drops those sums.
 
 struct Settings {
     at: Places,
@@ -22,19 +21,30 @@ struct Settings {
 
 const FOUR = vec4u(0u, 1u, 2u, 3u);
 
-// The batch, row and column at which a square of the output starts.
-fn corner_of(item: u32, side: u32) -> vec3u {
+// A square of the output, and the terms along k that are summed for it.
+struct Tile {
+    // Each part of a product is written as a matrix of its own.
+    matrix: u32,
+    row: u32,
+    column: u32,
+    first: u32,
+    end: u32,
+}
+
+fn tile_of(item: u32, side: u32) -> Tile {
     let down = (s.m + side - 1u) / side;
     let across = (s.n + side - 1u) / side;
-    return vec3u(item / across / down, item / across % down * side, item % across * side);
+    let matrix = item / across / down;
+    let first = matrix % s.at.parts * s.at.span;
+    return Tile(matrix, item / across % down * side, item % across * side, first, min(first + s.at.span, s.k));
 }
 
-fn rows_of_a(corner: vec3u) -> vec4u {
-    return s.at.a + corner.x * s.a.x + min(corner.y + FOUR, vec4u(s.m - 1u)) * s.a.y;
+fn rows_of_a(tile: Tile, rows: vec4u) -> vec4u {
+    return s.at.a + tile.matrix / s.at.parts * s.a.x + min(tile.row + rows, vec4u(s.m - 1u)) * s.a.y;
 }
 
-fn columns_of_b(corner: vec3u) -> vec4u {
-    return s.at.b + corner.x * s.b.x + min(corner.z + FOUR, vec4u(s.n - 1u)) * s.b.z;
+fn columns_of_b(tile: Tile, columns: vec4u) -> vec4u {
+    return s.at.b + tile.matrix / s.at.parts * s.b.x + min(tile.column + columns, vec4u(s.n - 1u)) * s.b.z;
 }
 
 fn read_a(at: vec4u) -> vec4f {
@@ -49,106 +59,75 @@ fn outer(left: vec4f, right: vec4f) -> mat4x4f {
     return mat4x4f(left.x * right, left.y * right, left.z * right, left.w * right);
 }
 
-// A tile's sums over every `step`th position along k.
-fn tile_sums(corner: vec3u, first: u32, step: u32) -> mat4x4f {
-    let rows = rows_of_a(corner);
-    let columns = columns_of_b(corner);
-    var sums = mat4x4f();
-    for (var at = first; at < s.k; at += step) {
-        sums += outer(read_a(rows + at * s.a.z), read_b(columns + at * s.b.y));
-    }
-    return sums;
-}
-
-fn finish(position: vec3u, sum: f32) {
-    if position.y >= s.m || position.z >= s.n {
+// Writes four sums of a row. All four are read for before any is written, so the reads overlap.
+fn finish(matrix: u32, row: u32, columns: vec4u, sums: vec4f) {
+    if row >= s.m || columns.x >= s.n {
         return;
     }
-    let at = s.at.out + dot(position, s.out.xyz);
+    let line = vec2u(matrix, row);
+    let inside = min(columns, vec4u(s.n - 1u));
+    let to = s.at.out + dot(line, s.out.xy) + inside * s.out.z;
+    var v = sums;
     if (s.at.given & HAS_SCALE) != 0u {
-        out[at] += scale[s.at.scale] * sum;
-        return;
+        v = vec4f(out[to.x], out[to.y], out[to.z], out[to.w]) + scale[s.at.scale] * v;
     }
-    var value = sum;
     if (s.at.given & HAS_C) != 0u {
-        value += c[s.at.c + dot(position, s.c.xyz)];
+        let at = s.at.c + dot(line, s.c.xy) + inside * s.c.z;
+        v += vec4f(c[at.x], c[at.y], c[at.z], c[at.w]);
     }
     if s.relu != 0u {
-        value = relu(value);
+        v = vec4f(relu(v.x), relu(v.y), relu(v.z), relu(v.w));
     }
     if (s.at.given & HAS_GATE) != 0u {
-        value = gated(value, gate[s.at.gate + dot(position, s.gate.xyz)]);
+        let at = s.at.gate + dot(line, s.gate.xy) + inside * s.gate.z;
+        v = vec4f(gated(v.x, gate[at.x]), gated(v.y, gate[at.y]), gated(v.z, gate[at.z]), gated(v.w, gate[at.w]));
     }
-    out[at] = value;
+    out[to.x] = v.x;
+    if columns.y < s.n { out[to.y] = v.y; }
+    if columns.z < s.n { out[to.z] = v.z; }
+    if columns.w < s.n { out[to.w] = v.w; }
 }
 
-fn finish_tile(corner: vec3u, sums: mat4x4f) {
-    for (var row = 0u; row < 4u; row++) {
-        for (var column = 0u; column < 4u; column++) {
-            finish(corner + vec3u(0u, row, column), sums[row][column]);
-        }
+// A block whose rows and columns are `gap` apart.
+fn finish_block(tile: Tile, row: u32, column: u32, gap: u32, sums: mat4x4f) {
+    var rest = sums;
+    for (var at = 0u; at < 4u; at++) {
+        finish(tile.matrix, tile.row + row + at * gap, tile.column + column + FOUR * gap, rest[0]);
+        // An index that varies would move the sums out of the registers.
+        rest = mat4x4f(rest[1], rest[2], rest[3], rest[0]);
     }
 }
 
-// A thread for each tile.
+// A thread for each block, with no shared memory.
 @compute @workgroup_size(THREADS)
-fn direct(grid: Grid, @builtin(local_invocation_index) lane: u32) {
-    let item = group_index(grid) * THREADS + lane;
-    if item < s.at.items {
-        let corner = corner_of(item, 4u);
-        finish_tile(corner, tile_sums(corner, 0u, 1u));
-    }
-}
-
-var<workgroup> partial: array<mat4x4f, THREADS>;
-
-// A workgroup for each tile, whose threads share out k: for outputs too small to fill a GPU.
-@compute @workgroup_size(THREADS)
-fn split(grid: Grid, @builtin(local_invocation_index) lane: u32) {
-    let item = group_index(grid);
+fn direct(grid: Grid, @builtin(local_invocation_index) thread: u32) {
+    let item = group_index(grid) * THREADS + thread;
     if item >= s.at.items {
         return;
     }
-    let corner = corner_of(item, 4u);
-    partial[lane] = tile_sums(corner, lane, THREADS);
-    workgroupBarrier();
-    if lane < 16u {
-        var sum = 0.0;
-        for (var other = 0u; other < THREADS; other++) {
-            sum += partial[other][lane / 4u][lane % 4u];
-        }
-        finish(corner + vec3u(0u, lane / 4u, lane % 4u), sum);
-    }
-}
-
-const DEPTH = 16u;
-var<workgroup> lefts: array<array<vec4f, 8>, DEPTH>;
-var<workgroup> rights: array<array<vec4f, 8>, DEPTH>;
-
-// A workgroup for each square of 8 × 8 tiles, which reads its operands once into shared memory.
-@compute @workgroup_size(THREADS)
-fn tiled(grid: Grid, @builtin(local_invocation_index) lane: u32) {
-    let item = group_index(grid);
-    if item >= s.at.items {
-        return;
-    }
-    let down = lane / 8u;
-    let across = lane % 8u;
-    let corner = corner_of(item, 32u) + vec3u(0u, down * 4u, across * 4u);
-    let rows = rows_of_a(corner);
-    let columns = columns_of_b(corner);
+    let tile = tile_of(item, 4u);
+    let rows = rows_of_a(tile, FOUR);
+    let columns = columns_of_b(tile, FOUR);
     var sums = mat4x4f();
-    for (var start = 0u; start < s.k; start += DEPTH) {
-        // The eight threads that need the same rows, or the same columns, share their loading.
-        for (var part = 0u; part < DEPTH; part += 8u) {
-            lefts[part + across][down] = read_a(rows + min(start + part + across, s.k - 1u) * s.a.z);
-            rights[part + down][across] = read_b(columns + min(start + part + down, s.k - 1u) * s.b.y);
-        }
-        workgroupBarrier();
-        for (var at = 0u; at < min(DEPTH, s.k - start); at++) {
-            sums += outer(lefts[at][down], rights[at][across]);
-        }
-        workgroupBarrier();
+    for (var at = tile.first; at < tile.end; at++) {
+        sums += outer(read_a(rows + at * s.a.z), read_b(columns + at * s.b.y));
     }
-    finish_tile(corner, sums);
+    finish_block(tile, 0u, 0u, 1u, sums);
+}
+
+// Adds up the `k` parts of a product, which are in `a`. A team takes each value of the output.
+@compute @workgroup_size(THREADS)
+fn add_parts(grid: Grid, @builtin(local_invocation_index) thread: u32) {
+    let me = worker(grid, thread);
+    let area = s.m * s.n;
+    let matrix = me.item / area;
+    let within = me.item % area;
+    var total = vec2f();
+    for (var part = me.lane; part < s.k; part += s.at.lanes) {
+        total.x += a[(matrix * s.k + part) * area + within];
+    }
+    total = pool(SUM, me, total);
+    if me.writes && me.lane == 0u {
+        finish(matrix, within / s.n, within % s.n + FOUR * s.n, vec4f(total.x));
+    }
 }

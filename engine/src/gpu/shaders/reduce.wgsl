@@ -1,58 +1,22 @@
-// Sums and maxima.
+// Sums and maxima. An item is one part of one result.
 
-fn combine(x: f32, y: f32) -> f32 {
-    if s.operation == 0u {
-        return x + y;
-    }
-    return select(x, y, y > x || is_nan(y));
-}
-
-// Reduces every `step`th value of the result that starts at `base`. `first` is below the end.
-fn reduce_some(base: u32, first: u32, step: u32) -> f32 {
-    var total = a[base + offsets(first, s.kept, s.rank).x];
-    for (var position = first + step; position < s.end; position += step) {
-        total = combine(total, a[base + offsets(position, s.kept, s.rank).x]);
-    }
-    return total;
-}
-
-fn write_total(at: u32, total: f32) {
-    if (s.at.given & HAS_SCALE) != 0u {
-        out[at] += scale[s.at.scale] * total;
-    } else if s.first > 0u {
-        out[at] = combine(out[at], total);
-    } else {
-        out[at] = total;
-    }
-}
-
-// A thread for each result.
 @compute @workgroup_size(THREADS)
-fn reduce(grid: Grid, @builtin(local_invocation_index) lane: u32) {
-    let item = group_index(grid) * THREADS + lane;
-    if item < s.at.items {
-        let at = offsets(item, 0u, s.kept);
-        write_total(s.at.out + at.y, reduce_some(s.at.a + at.x, s.first, 1u));
+fn reduce(grid: Grid, @builtin(local_invocation_index) thread: u32) {
+    let me = worker(grid, thread);
+    let results = s.at.items / s.at.parts;
+    let at = offsets(me.item % results, 0u, s.kept);
+    let first = me.item / results * s.at.span;
+    var total = neutral(s.operation);
+    for (var position = first + me.lane; position < min(first + s.at.span, s.len); position += s.at.lanes) {
+        total = combine(s.operation, total, vec2f(a[s.at.a + at.x + offsets(position, s.kept, s.rank).x], 0.0));
     }
-}
-
-var<workgroup> partial: array<f32, THREADS>;
-
-// A workgroup for each result, of which there are at least `THREADS` values.
-@compute @workgroup_size(THREADS)
-fn reduce_long(grid: Grid, @builtin(local_invocation_index) lane: u32) {
-    let item = group_index(grid);
-    if item >= s.at.items {
-        return;
-    }
-    let at = offsets(item, 0u, s.kept);
-    partial[lane] = reduce_some(s.at.a + at.x, s.first + lane, THREADS);
-    workgroupBarrier();
-    if lane == 0u {
-        var total = partial[0];
-        for (var other = 1u; other < THREADS; other++) {
-            total = combine(total, partial[other]);
+    total = pool(s.operation, me, total);
+    if me.writes && me.lane == 0u {
+        let to = s.at.out + select(at.y, me.item, s.at.parts > 1u);
+        if (s.at.given & HAS_SCALE) != 0u {
+            out[to] += scale[s.at.scale] * total.x;
+        } else {
+            out[to] = total.x;
         }
-        write_total(s.at.out + at.y, total);
     }
 }

@@ -7,9 +7,8 @@ struct Settings {
     rank: u32,
     // A reduction's kept axes come first.
     kept: u32,
-    // A dispatch reduces the values from `first` up to `end`, into what earlier ones left.
-    first: u32,
-    end: u32,
+    // How many values each of its results has.
+    len: u32,
     // The length and the two strides of each axis, outermost first.
     axes: array<vec4u, 8>,
 }

@@ -89,8 +89,7 @@ fn max_pool(grid: Grid, @builtin(local_invocation_index) lane: u32) {
     }
     let plane = s.at.a + item / area(s.output) * area(s.input);
     let window = point(item, s.output);
-    // Minus infinity has no literal, so the bits must not be a constant expression.
-    var best = bitcast<f32>(0xff800000u | (s.at.given & HAS_SCALE));
+    var best = minus_infinity(s.at);
     var position = -1.0;
     for (var down = 0u; down < s.kernel.x; down++) {
         for (var across = 0u; across < s.kernel.y; across++) {
