@@ -76,6 +76,8 @@ pub struct Launch {
     pub team: Team,
     pub parts: Parts,
     pub stage: Stage,
+    /// Whether the shader takes the call's `a` as its `b`, and the reverse.
+    pub swaps: bool,
     /// The fields of the shader's `Settings`, after its `Places`.
     pub settings: Vec<usize>,
     /// How often a thread goes round its loops, where nothing else keeps that small.
@@ -90,8 +92,9 @@ impl Launch {
         items: usize,
         settings: Vec<usize>,
     ) -> Self {
-        let (team, parts) = (Team { lanes: 1, apart: 1 }, Parts { count: 1, span: 0 });
-        Self { source, entry, side: 8, items, team, parts, stage: Stage::Only, settings, turns: 0 }
+        let (team, stage) = (Team { lanes: 1, apart: 1 }, Stage::Only);
+        let parts = Parts { count: 1, span: 0 };
+        Self { source, entry, side: 8, items, team, parts, stage, swaps: false, settings, turns: 0 }
     }
 
     pub fn looping(self, turns: usize) -> Self {

@@ -128,6 +128,9 @@ impl Program {
             }
             let (mut inputs, mut out) =
                 (call.inputs.map(|one| one.map(operand)), operand(call.out));
+            if launch.swaps {
+                inputs.swap(A, B);
+            }
             match launch.stage {
                 Stage::Only => {}
                 Stage::First(_) => {

@@ -93,7 +93,9 @@ pub fn reduce(reduction: Reduction, axes: &[Axis], adapter: Adapter) -> Vec<Laun
 }
 
 pub fn matmul(product: &Product, adapter: Adapter) -> Vec<Launch> {
-    // Threads side by side write a row, so the rows should be what lies along the memory.
+    // Threads side by side write a row, so an output that lies by columns is computed transposed.
+    let swaps = product.out[1] < product.out[2] && product.m > 1;
+    let product = &if swaps { transposed(product) } else { *product };
     let &Product { batch, m, n, k, .. } = product;
     let tiles = |side: usize| batch * m.div_ceil(side) * n.div_ceil(side);
     let side = match adapter {
@@ -112,11 +114,11 @@ pub fn matmul(product: &Product, adapter: Adapter) -> Vec<Launch> {
     let launch = |product: &Product, stage| match side {
         Some(side) => {
             let launch = Launch::new(MATMUL, "tiled", tiles(side) * parts.count, settings(product));
-            Launch { side, team: Team { lanes: THREADS, apart: 1 }, parts, stage, ..launch }
+            Launch { side, team: Team { lanes: THREADS, apart: 1 }, parts, stage, swaps, ..launch }
         }
         None => {
             let launch = Launch::new(MATMUL, "direct", tiles(4) * parts.count, settings(product));
-            Launch { parts, stage, ..launch }
+            Launch { parts, stage, swaps, ..launch }
         }
     };
     if parts.count == 1 {
@@ -130,6 +132,11 @@ pub fn matmul(product: &Product, adapter: Adapter) -> Vec<Launch> {
         launch(&plain, Stage::First(sums * parts.count)),
         Launch { team: adapter.across(sums, parts.count), stage: Stage::Second, ..second },
     ]
+}
+
+fn transposed(p: &Product) -> Product {
+    let [a, b, c, gate, out] = [p.b, p.a, p.c, p.gate, p.out].map(|[x, y, z]| [x, z, y]);
+    Product { m: p.n, n: p.m, a, b, c, gate, out, ..*p }
 }
 
 fn settings(&Product { m, n, k, a, b, c, gate, out, relu, .. }: &Product) -> Vec<usize> {
