@@ -96,8 +96,8 @@ async function trainRound(tab, url, version = 1) {
 }
 
 const SILENT = ["sendsNoEvents"];
-const WRONG_PRODUCT = ["miscompiles", "var value = sum;", "var value = 1.02 * sum;"];
-const WRONG_UPDATE = ["miscompiles", "out[at] += scale[s.at.scale] * sum;", "out[at] += 0.0;"];
+const WRONG_PRODUCT = ["miscompiles", "var v = sums;", "var v = 1.02 * sums;"];
+const WRONG_UPDATE = ["miscompiles", "+ scale[s.at.scale] * v;", "+ 0.0 * v;"];
 /** The inputs of the tab's 40 rows, of which a check takes only a few. */
 const DATA_BYTES = 40 * 13 * 4;
 
@@ -111,7 +111,7 @@ for (const [what, quirks, backend] of [
   ["leaves weights as they are", [WRONG_UPDATE], "cpu"],
   [
     "is wrong only in the shader for large products",
-    [["seemsHardware"], ["miscompiles", "sums += outer(lefts", "sums -= outer(lefts"]],
+    [["seemsHardware"], ["miscompiles", "sums[3] += outer(", "sums[3] -= outer("]],
     "cpu",
   ],
   [
@@ -164,7 +164,7 @@ for (const [name, quirk, backends] of [
   ["dense", WRONG_PRODUCT, ["cpu", "cpu"]],
   ["adam", ["miscompiles", "0.001 * (g * g", "0.002 * (g * g"], ["webgpu", "cpu"]],
   ["momentum", ["miscompiles", "* out[at] + g;", "* out[at] + 1.1 * g;"], ["webgpu", "cpu"]],
-  ["encoder", ["miscompiles", "b[s.at.b + at] - mean);", "b[s.at.b + at]);"], ["webgpu", "cpu"]],
+  ["encoder", ["miscompiles", "b[s.at.b + at] - mean.x);", "b[s.at.b + at]);"], ["webgpu", "cpu"]],
 ]) {
   test(`predict and fit give PyTorch's results for ${name} on a GPU that computes wrongly`, async (t) => {
     const { url } = await serveTask(t, fixture(`${name}.onnx`), "", browser.origin);

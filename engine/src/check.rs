@@ -194,7 +194,7 @@ impl Change {
 async fn check_large_shaders(gpu: &mut Device) -> Result<()> {
     let (mut tape, mut random) = (Tape::default(), fastrand::Rng::with_seed(3));
     let mut parts = Vec::new();
-    for [m, k, n] in [[5, 3, 7], [33, 17, 35], [2, 30_001, 2]] {
+    for [m, k, n] in [[5, 3, 7], [17, 9, 18], [33, 17, 65], [65, 9, 129], [1, 30_001, 2]] {
         let [a, b] = [[1, m, k], [1, k, n]].map(|shape| {
             let values = (0..shape[1] * shape[2]).map(|_| random.u32(..7) as f32 - 3.0);
             tape.push(Op::Constant(values.collect()), &[], shape.to_vec())

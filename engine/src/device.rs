@@ -61,7 +61,8 @@ impl Device {
         }
     }
 
-    /// New buffers of these lengths on the same back end, which on a GPU share its compiled shaders.
+    /// New buffers of these lengths on the same back end, for a check. On a GPU they share its
+    /// compiled shaders, and small work takes the shaders that only large work would.
     pub async fn beside(&self, lens: &[usize]) -> Result<Self> {
         Ok(match self {
             Self::Cpu(_) => Self::Cpu(cpu::Device::new(lens)?),

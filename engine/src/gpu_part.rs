@@ -58,7 +58,7 @@ async fn device(context: gpu::Context, lens: &[usize]) -> Result<Box<dyn GpuDevi
 
 impl GpuDevice for gpu::Device {
     fn beside<'a>(&'a self, lens: &'a [usize]) -> Pending<'a, Box<dyn GpuDevice>> {
-        Box::pin(device(self.context.clone(), lens))
+        Box::pin(device(self.context.as_small(), lens))
     }
 
     fn write(&mut self, shared: usize, values: &[f32]) -> Result<()> {

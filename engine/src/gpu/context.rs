@@ -115,6 +115,12 @@ impl Context {
         })
     }
 
+    /// The same device, with its work shaped as if two workgroups filled it.
+    pub fn as_small(&self) -> Self {
+        let is_software = self.adapter == Adapter::Software;
+        Self { adapter: if is_software { self.adapter } else { Adapter::SMALL }, ..self.clone() }
+    }
+
     pub fn check(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }

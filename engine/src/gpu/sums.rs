@@ -17,6 +17,8 @@ pub enum Adapter {
 impl Adapter {
     /// WebGPU does not tell a GPU's size. This fills a large one, and costs a small one little.
     pub const HARDWARE: Self = Self::Hardware { groups: 256 };
+    /// On this one, small products reach every tile, and are cut into parts too.
+    pub const SMALL: Self = Self::Hardware { groups: 2 };
 
     /// The team for an item whose `len` values lie side by side.
     pub fn along(self, len: usize) -> Team {

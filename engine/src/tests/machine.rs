@@ -6,6 +6,8 @@ use crate::cache::Key;
 use crate::cpu;
 use crate::data::Column;
 use crate::device::{Device, Run};
+#[cfg(feature = "gpu")]
+use crate::gpu::Adapter;
 use crate::ir::{Id, Op, Tape, Update};
 use crate::plan::{self, Plan};
 use crate::step::Job;
@@ -121,11 +123,7 @@ pub fn machines(lens: &[usize]) -> Vec<(String, Device)> {
         machines.push((format!("{isa:?}"), Device::Cpu(device)));
     }
     #[cfg(feature = "gpu")]
-    for adapter in {
-        use crate::gpu::Adapter;
-        // On a GPU that one workgroup fills, small products take the largest tiles.
-        [Adapter::Software, Adapter::HARDWARE, Adapter::Hardware { groups: 1 }]
-    } {
+    for adapter in [Adapter::Software, Adapter::HARDWARE, Adapter::SMALL] {
         let mut device = gpu(lens);
         device.context.adapter = adapter;
         machines.push((format!("GPU, shaders for {adapter:?}"), Device::Gpu(device)));
