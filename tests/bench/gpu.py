@@ -46,12 +46,13 @@ def export(name: str, folder: Path) -> None:
     )
     x.float().numpy().tofile(folder / "x")
     y.float().numpy().tofile(folder / "y")
+    trained = [key for key, one in model.named_parameters() if one.requires_grad]
+    # A BatchNorm whose running statistics do not train acts as it does after `eval()`.
+    trained += [key for key, _ in model.named_buffers() if "running_" in key]
     job = {
         "batch_size": CASES[name].batch_size,
         "learning_rate": RATE,
-        "trainable": [
-            key for key, one in model.named_parameters() if one.requires_grad
-        ],
+        "trainable": trained,
         "seconds": SECONDS,
         "fits": FITS,
     }
