@@ -112,7 +112,11 @@ fn guarantee((task, shape): (&Task, &Shape)) -> Option<DpGuarantee> {
 }
 
 fn weakening(old: (&Task, &Shape), new: (&Task, &Shape)) -> Option<String> {
-    let before = guarantee(old)?;
+    let is_remote = |task: &Task| task.helper.as_ref().map(|helper| helper.remote().is_some());
+    let (was, is) = (is_remote(old.0), is_remote(new.0));
+    let embeds = (is == Some(false) && was != is)
+        .then(|| "with the helper inside it, the server could read each upload".to_owned());
+    let Some(before) = guarantee(old) else { return embeds.filter(|_| was.is_some()) };
     let Some(after) = guarantee(new) else {
         return Some("it has had `[privacy]`, and its sums would have no noise".into());
     };
@@ -124,6 +128,10 @@ fn weakening(old: (&Task, &Shape), new: (&Task, &Shape)) -> Option<String> {
         (to > from).then(|| format!("`{key}` would rise from {from} to {to}"))
     };
     let ways = [
+        embeds,
+        (was == Some(true) && is.is_none()).then(|| {
+            "without the helper, epsilon would not hold if the server invented clients".into()
+        }),
         (is_shared && after.mechanism == Mechanism::Central)
             .then(|| "the server would see each sum before it has noise".into()),
         rises("privacy.delta", before.delta, after.delta),

@@ -15,18 +15,23 @@ use serde::Serialize;
 
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
+use super::sums::Sums;
+use super::traffic::Traffic;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_name = "TASK.toml")]
     task: PathBuf,
+    /// Say what a site can expect if this many visitors a day contribute
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    visitors: Option<u32>,
     // They decide whom epsilon protects.
     #[command(flatten)]
     tokens: TokenArgs,
 }
 
-/// The figures are those of a full cohort.
+/// The figures are those of a full cohort or batch.
 #[derive(Serialize)]
 struct Findings<'a> {
     name: &'a str,
@@ -37,17 +42,16 @@ struct Findings<'a> {
     frozen: Vec<Tensor<'a>>,
     tables: Vec<Table>,
     warnings: Vec<String>,
-    cohorts: u32,
-    clients: u32,
-    neighbours: u32,
-    threshold: u32,
-    min_survivors: u32,
+    #[serde(flatten)]
+    sums: Sums,
     upload_bytes: usize,
     wide_upload_bytes: usize,
     download_bytes: usize,
     graph_bytes: usize,
     #[serde(flatten)]
     privacy: Option<Outlook>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic: Option<Traffic>,
     elsewhere: Elsewhere,
     task: &'a Task,
 }
@@ -73,10 +77,10 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let has_tokens = args.tokens.load().await?.is_some();
     let TaskFile { task, graph, .. } = match &definition {
         Definition::Model(file) => &**file,
-        Definition::Statistics(task) => return super::statistics::check(task, has_tokens, output),
+        Definition::Statistics(task) => {
+            return super::statistics::check(task, has_tokens, args.visitors, output);
+        }
     };
-    let sizing =
-        task.sizing(task.round.largest_cohort()).expect("a valid task has a graph for each size");
     let shape = shape_of(graph);
     let tables = graph.tables();
     let room = empty_tables(task, tables.iter().map(|table| table.dim)).map(|(_, room)| room);
@@ -85,7 +89,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             &shape,
             scale.with_capacity(room),
             CohortId([0; 16]),
-            sizing.clients(),
+            task.largest_sum().1,
             ENCODING_REVISION,
         );
         encoding.map(|encoding| encoding.layout().upload_bytes())
@@ -104,6 +108,9 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             Table { name: short_name(&table.name).into(), dim: table.dim, inputs, room }
         });
     let calibration = Calibration::of(task, &shape)?;
+    let traffic = args.visitors.map(|visitors| Traffic::new(task, calibration, visitors));
+    let mut warnings = warnings::of_model(task, graph, &shape);
+    warnings.extend(traffic.iter().flat_map(|traffic| traffic.warnings.clone()));
     let report = Findings {
         name: &task.name,
         parameters: graph.parameter_count(),
@@ -112,12 +119,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         local: local.map(|each| Tensor { name: &each.name, shape: &each.shape }).collect(),
         frozen: frozen.iter().map(|(name, shape)| Tensor { name, shape }).collect(),
         tables: tables.collect(),
-        warnings: warnings::of_model(task, graph, &shape),
-        cohorts: task.round.clients.div_ceil(sizing.clients()),
-        clients: sizing.clients(),
-        neighbours: sizing.neighbours(),
-        threshold: sizing.threshold(),
-        min_survivors: sizing.min_survivors(),
+        warnings,
+        sums: Sums::of(task),
         upload_bytes: upload_bytes(Scale::SETTLED)?,
         wide_upload_bytes: upload_bytes(Scale::FIRST)?,
         download_bytes: match task.compression.download_bits {
@@ -126,6 +129,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         },
         graph_bytes: graph.to_bytes().len(),
         privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
+        traffic,
         elsewhere: Elsewhere::new(task, calibration),
         task,
     };
@@ -156,14 +160,7 @@ impl Findings<'_> {
             )
         }));
         lines.extend([
-            format!(
-                "Cohort      {} clients, of which {} must finish; {} a round",
-                self.clients, self.min_survivors, self.cohorts
-            ),
-            format!(
-                "Masking     {} neighbours each, threshold {}",
-                self.neighbours, self.threshold
-            ),
+            self.sums.to_text(true),
             format!(
                 "Download    {} once, and {} a round",
                 bytes(self.graph_bytes),
@@ -178,6 +175,7 @@ impl Findings<'_> {
                 bytes(self.wide_upload_bytes)
             ),
         });
+        lines.extend(self.traffic.as_ref().map(|traffic| traffic.to_text(self.task)));
         lines.push(self.elsewhere.to_text());
         lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         lines.join("\n")

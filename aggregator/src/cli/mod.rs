@@ -14,10 +14,12 @@ mod remote;
 mod serve;
 mod statistics;
 mod stop;
+mod sums;
 mod table;
 mod task;
 mod task_text;
 mod token;
+mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;

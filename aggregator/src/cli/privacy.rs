@@ -2,6 +2,7 @@
 
 use covey_shared::privacy::{DpGuarantee, Mechanism, Spent};
 use covey_shared::task::{Calibration, Task};
+use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::digits::counted;
@@ -24,12 +25,19 @@ pub struct Outlook {
     mechanism: Mechanism,
     noise_multiplier: f64,
     noise_to_signal: f64,
+    /// With a helper, the largest model that the noise allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_parameters: Option<u64>,
+    /// In how many of them a client can count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    windows: Option<u32>,
 }
 
 impl Outlook {
     pub fn new(task: &Task, calibration: Calibration, has_tokens: bool) -> Self {
         let guarantee @ DpGuarantee { mechanism, delta, max_participations, .. } =
             calibration.guarantee();
+        let statistics = task.statistics.as_ref();
         Self {
             epsilon: guarantee.epsilon(),
             delta,
@@ -38,6 +46,10 @@ impl Outlook {
             mechanism,
             noise_multiplier: calibration.multiplier(),
             noise_to_signal: calibration.noise_to_signal(task.round.clients),
+            max_parameters: calibration
+                .max_parameters(task.round.clients)
+                .filter(|_| statistics.is_none()),
+            windows: statistics.and_then(|own| own.window).map(|_| max_participations),
         }
     }
 
@@ -60,14 +72,24 @@ impl Outlook {
         let source = match self.mechanism {
             Mechanism::Distributed => "the clients",
             Mechanism::Central => "the server, which sees the exact sum",
-            Mechanism::Helper => "the helper, and again by the server",
+            Mechanism::Helper => "the helper and again by the server",
         };
+        let model = self.max_parameters.map(|values| {
+            format!("\nModel size  this noise allows about {} trained values", HumanCount(values))
+        });
+        let windows = self.windows.map(|windows| {
+            format!(
+                "\nBudget      covers {} of a client, who then reports no more",
+                counted(windows, "window")
+            )
+        });
         format!(
             "Privacy     epsilon {} at delta {delta:e}, over a client's {}\n\
              Unit        {unit}\n\
-             Noise       multiplier {noise_multiplier:.4}, added by {source}; {effect}",
+             Noise       multiplier {noise_multiplier:.4}, added by {source}; {effect}{}",
             rounded_up(self.epsilon),
-            counted(*max_participations, "participation")
+            counted(*max_participations, "participation"),
+            model.or(windows).unwrap_or_default()
         )
     }
 }

@@ -18,13 +18,15 @@ use super::digits::{ALL_DIGITS, DIGITS, answer, counted};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
 use super::remote::{Cells, Remote, cell, printable, table, word};
+use super::sums::Sums;
+use super::traffic::Traffic;
 use crate::output::Output;
 
 /// More elements of an array, or bins of a histogram, are left to the JSON.
 const SHOWN_ELEMENTS: usize = 20;
 const SHOWN_BINS: usize = 100;
 
-/// `covey check`. The figures are those of a full cohort.
+/// `covey check`. The figures are those of a full cohort or batch.
 #[derive(Serialize)]
 struct Check<'a> {
     name: &'a str,
@@ -32,16 +34,16 @@ struct Check<'a> {
     parameters: usize,
     fields: Vec<Resolution<'a>>,
     warnings: Vec<String>,
-    clients: u32,
-    neighbours: u32,
-    threshold: u32,
-    min_survivors: u32,
+    #[serde(flatten)]
+    sums: Sums,
     upload_bytes: usize,
     #[serde(flatten)]
     privacy: Option<Outlook>,
     /// The deviation of a count.
     #[serde(skip_serializing_if = "Option::is_none")]
     noise: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic: Option<Traffic>,
     elsewhere: Elsewhere,
     task: &'a Task,
 }
@@ -55,10 +57,9 @@ struct Resolution<'a> {
     bin_width: Option<f64>,
 }
 
-pub fn check(task: &Task, has_tokens: bool, output: Output) -> Result<()> {
+pub fn check(task: &Task, has_tokens: bool, visitors: Option<u32>, output: Output) -> Result<()> {
     let statistics = task.statistics.as_ref().ok_or_else(|| no_statistics(task))?;
     let (clients, query) = (task.round.clients, StatisticsQuery::of(statistics));
-    let sizing = task.sizing(clients).expect("a valid task has a graph for each size");
     let calibration = Calibration::of(task, &Shape::NONE)?;
     let job = StatisticsJob::of(Arc::new(task.clone()), 1).expect("it has statistics");
     let spec = job.spec(0, CohortId([0; 16]), clients);
@@ -71,18 +72,19 @@ pub fn check(task: &Task, has_tokens: bool, output: Output) -> Result<()> {
             bin_width: field.has_bins().then_some(measure.bin_width),
         }
     });
+    let traffic = visitors.map(|visitors| Traffic::new(task, calibration, visitors));
+    let mut warnings = warnings::of_statistics(task);
+    warnings.extend(traffic.iter().flat_map(|traffic| traffic.warnings.clone()));
     let check = Check {
         name: &task.name,
         parameters: 0,
         fields: fields.collect(),
-        warnings: warnings::of_statistics(task),
-        clients,
-        neighbours: sizing.neighbours(),
-        threshold: sizing.threshold(),
-        min_survivors: sizing.min_survivors(),
+        warnings,
+        sums: Sums::of(task),
         upload_bytes: spec.layout().upload_bytes(),
         privacy: calibration.map(|noise| Outlook::new(task, noise, has_tokens)),
         noise: spec.count_variance(&query, clients).map(f64::sqrt),
+        traffic,
         elsewhere: Elsewhere::new(task, calibration),
         task,
     };
@@ -108,19 +110,14 @@ impl Check<'_> {
                 "\nCounts      a client once{}",
                 cell(window.map(|time| format!(" in {time}")))
             ),
-            format!(
-                "Cohort      {} clients, of which {} must finish",
-                self.clients, self.min_survivors
-            ),
-            format!(
-                "Masking     {} neighbours each, threshold {}",
-                self.neighbours, self.threshold
-            ),
+            self.sums.to_text(false),
             format!("Upload      {} a report", DecimalBytes(self.upload_bytes as u64)),
         ];
         lines.extend(self.privacy.as_ref().map(|outlook| {
-            outlook.with_effect(&format!("a cohort's counts deviate by {}", number(self.noise)))
+            let (sum, _) = self.task.largest_sum();
+            outlook.with_effect(&format!("a {sum}'s counts deviate by {}", number(self.noise)))
         }));
+        lines.extend(self.traffic.as_ref().map(|traffic| traffic.to_text(self.task)));
         lines.push(self.elsewhere.to_text());
         lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         lines.join("\n")

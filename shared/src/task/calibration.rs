@@ -1,9 +1,9 @@
-//! From a task's `[privacy]` to the noise of each of its cohorts, or to why there can be none.
+//! From a task's `[privacy]` to the noise of each of its cohorts or batches, or to why there can be none.
 
 use super::error::require;
 use super::{Task, TaskError};
 use crate::CohortId;
-use crate::encoding::{Encoding, Scale, Sketch, span};
+use crate::encoding::{Encoding, MAX_PARAMETERS, Scale, Sketch, span};
 use crate::privacy::{DpGuarantee, MAX_VARIANCE, Mechanism, Noise, Privacy, affordable_cost};
 use crate::secagg::Fraction;
 use crate::statistics::StatisticsQuery;
@@ -16,13 +16,18 @@ const LEAST_STEPS: f64 = 32.0;
 const MOST_STEPS: f64 = 4096.0;
 /// The ring holds this many deviations of a lane, which one lane in 10¹³ exceeds.
 const DEVIATIONS: f64 = 8.0;
+/// The helper and the aggregator each add the whole noise, since each knows its own.
+const SERVERS: f64 = 2.0;
+/// Models still learn with a round's noise this many times as long as its updates can sum to, since
+/// the noise averages out over rounds. docs/learning-results.md has the measurements.
+const BEARABLE: f64 = 5.0;
 const NUMBERS: std::ops::RangeInclusive<f64> = 1e-9..=1e9;
 
 pub(super) fn validate_privacy(task: &Task) -> Result<(), TaskError> {
     let Some(privacy) = task.privacy else { return Ok(()) };
     let problem =
         "cannot go with `[privacy]`: it sums the clients' numbers of steps, without noise";
-    require(!task.train.normalize_steps, "train.normalize_steps", problem)?;
+    task.require_exact(task.train.normalize_steps, "train.normalize_steps", problem)?;
     let Privacy { noise_multiplier, epsilon, .. } = privacy;
     let problem = "needs one of `noise_multiplier` and `epsilon`, and not both";
     require(noise_multiplier.is_some() != epsilon.is_some(), "privacy", problem)?;
@@ -57,7 +62,8 @@ pub struct Calibration {
     dropout: Fraction,
     collusion: Fraction,
     /// Of the cohorts that the task can seal: the most clients, the fewest that are honest and stay,
-    /// and the most noise in a sum over the least that is needed, as a variance.
+    /// and the most noise in a sum over the least that is needed, as a variance. A batch counts
+    /// as a cohort with as many clients as it has room for.
     largest: u32,
     fewest_honest: u32,
     excess: f64,
@@ -73,8 +79,8 @@ impl Calibration {
     /// Its noise may not fit the task's cohorts.
     pub(super) fn unchecked(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
         let Some(privacy) = task.privacy else { return Ok(None) };
-        require(
-            shape.statistics().is_empty(),
+        task.require_exact(
+            !shape.statistics().is_empty(),
             "privacy",
             "cannot cover running statistics such as BatchNorm's, because noise can make a variance negative; \
              use GroupNorm or LayerNorm, or list them in `train.freeze` or `train.local`",
@@ -90,11 +96,13 @@ impl Calibration {
             lanes: (length as f64 * task.compression.keep).ceil() as u32,
             dropout: fraction(task.secure.max_dropout),
             collusion: fraction(task.secure.max_collusion),
-            largest: task.round.largest_cohort(),
+            largest: task.largest_sum().1,
             fewest_honest: u32::MAX,
             excess: 1.0,
         };
-        for clients in task.round.min_clients..=this.largest {
+        // A batch has the same noise at every size.
+        let fewest = if task.helper.is_some() { this.largest } else { task.round.min_clients };
+        for clients in fewest..=this.largest {
             this.fewest_honest = this.fewest_honest.min(this.honest(clients));
             this.excess = this.excess.max(this.excess_in(clients));
         }
@@ -130,8 +138,9 @@ impl Calibration {
             );
             return Err(TaskError::value("round.min_clients", problem));
         }
+        let sum = if self.privacy.mechanism == Mechanism::Helper { "batch" } else { "cohort" };
         let problem = format!(
-            "noise of multiplier {:.3} on {} values, in a cohort of {}, cannot fit a ring of {} bits",
+            "noise of multiplier {:.3} on {} values, in a {sum} of {}, cannot fit a ring of {} bits",
             self.multiplier,
             self.lanes,
             self.largest,
@@ -165,7 +174,7 @@ impl Calibration {
         match self.privacy.mechanism {
             Mechanism::Distributed => f64::from(clients) / f64::from(self.honest(clients)),
             Mechanism::Central => 1.0,
-            Mechanism::Helper => 2.0,
+            Mechanism::Helper => SERVERS,
         }
     }
 
@@ -220,7 +229,16 @@ impl Calibration {
         self.multiplier * variance.sqrt() / f64::from(clients)
     }
 
-    /// The same, if they were all in one cohort.
+    /// With a helper, about the most trained values that rounds of so many clients can learn.
+    pub fn max_parameters(self, clients: u32) -> Option<u64> {
+        let values = (BEARABLE * f64::from(clients) / self.multiplier).powi(2) / SERVERS;
+        let values = values.clamp(1.0, MAX_PARAMETERS.into()) as u64;
+        // More than two digits would claim more than was measured.
+        let unit = 10u64.pow(values.ilog10().saturating_sub(1));
+        (self.privacy.mechanism == Mechanism::Helper).then_some(values / unit * unit)
+    }
+
+    /// `noise_to_signal`, if they were all in one cohort.
     pub(super) fn noise_to_signal_in_one(self, clients: u32) -> f64 {
         Self { largest: clients, ..self }.noise_to_signal(clients)
     }

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::derived::OF_STEP;
 use super::{Task, TaskError};
 
 /// Keys whose values suit only one choice in their table, and so go back to their defaults with
@@ -23,16 +24,44 @@ fn reset(table: &mut Value, patch: Option<&Value>, followers: &Followers) {
     }
 }
 
+/// A task that gains or loses its helper gets the mechanism that suits it, and keeps any noise.
+/// The mechanism "none" takes the other keys of `[privacy]` with it.
+fn reset_privacy(settings: &mut Value, patch: &Map<String, Value>) {
+    let had_helper = !settings["helper"].is_null();
+    let has_helper = patch.get("helper").map_or(had_helper, |helper| !helper.is_null());
+    let privacy = &mut settings["privacy"];
+    if has_helper != had_helper {
+        match privacy.get("mechanism").and_then(Value::as_str) {
+            Some("none") | None => *privacy = Value::Null,
+            Some(_) => privacy["mechanism"] = Value::Null,
+        }
+    }
+    let mechanism = patch.get("privacy").and_then(|privacy| privacy.get("mechanism"));
+    if let Some(keys) =
+        privacy.as_object_mut().filter(|_| mechanism.is_some_and(|new| new == "none"))
+    {
+        keys.values_mut().for_each(|value| *value = Value::Null);
+    }
+}
+
 impl Task {
     /// Applies a JSON merge patch (RFC 7396), in which a null brings back a key's default.
     pub fn changed(&self, patch: &Map<String, Value>) -> Result<Self, TaskError> {
         let mut settings = self.stated();
+        // A new rate is meant for the optimizer that the task has, even if that was derived.
+        let is_patched = |(section, key): (&str, &str)| {
+            patch.get(section).is_some_and(|own| own.get(key).is_some())
+        };
+        if OF_STEP.iter().filter_map(|path| path.split_once('.')).any(is_patched) {
+            settings["server"] = serde_json::json!(self.server);
+        }
         reset(&mut settings["server"], patch.get("server"), OF_SERVER);
         reset(&mut settings["schedule"], patch.get("schedule"), OF_SCHEDULE);
         for name in self.tables.keys() {
             let own = patch.get("tables").and_then(|tables| tables.get(name));
             reset(&mut settings["tables"][name], own, OF_TABLE);
         }
+        reset_privacy(&mut settings, patch);
         merge(&mut settings, patch);
         drop_nulls(&mut settings);
         let table = toml::Table::deserialize(settings);

@@ -1,17 +1,29 @@
-//! What a task with `[privacy]` leaves out follows from its noise, so that it learns as it is.
+//! What a task with `[privacy]` or `[helper]` leaves out follows from those, so that it learns as it is.
 
 use std::cmp::min;
 
-use super::{Calibration, Round, Task, TaskError};
+use super::{Calibration, Round, Server, Task, TaskError, USUAL_BATCH};
 use crate::policy::MIN_SUM;
 use crate::privacy::Privacy;
 use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
+use crate::training::Training;
 use crate::weights::Shape;
 
 const CLIENTS: &str = "round.clients";
 const FEWEST: &str = "round.min_clients";
 const NORM: &str = "privacy.clip_norm";
 const QUANTILE: &str = "privacy.clip_quantile";
+const RECORDS: &str = "statistics.max_records";
+const OPTIMIZER: &str = "server.optimizer";
+/// With any of these stated, the server's optimizer is not derived.
+pub(super) const OF_STEP: [&str; 6] = [
+    "train.learning_rate",
+    OPTIMIZER,
+    "server.learning_rate",
+    "server.momentum",
+    "server.beta2",
+    "server.tau",
+];
 
 /// The noise's length over the longest sum of the updates, in the smallest round. It leaves room
 /// for the noise to differ a little with the round's size.
@@ -22,20 +34,38 @@ const SPARE: f64 = 1.25;
 impl Task {
     /// Notes which keys are to be derived, among those that the file's `table` lacks.
     pub(super) fn note_left_out(&mut self, table: &toml::Table) {
-        let Some(privacy) = self.privacy else { return };
+        if self.privacy.is_none() && self.helper.is_none() {
+            return;
+        }
         let is_left_out = |path: &&str| {
             let (section, key) = path.split_once('.').expect("each has a section");
             table.get(section).and_then(|section| section.get(key)).is_none()
         };
         let mut keys = Vec::from_iter([CLIENTS, FEWEST].into_iter().filter(is_left_out));
         // With a stated multiplier, the votes on the norm would raise epsilon.
-        let may_adapt = privacy.epsilon.is_some() && self.statistics.is_none();
+        let may_adapt =
+            self.privacy.is_some_and(|own| own.epsilon.is_some()) && self.statistics.is_none();
         if may_adapt && [NORM, QUANTILE].iter().all(is_left_out) {
             keys.extend([NORM, QUANTILE]);
         }
+        let has_helper = self.helper.is_some();
+        let is_noised_by_helper = has_helper && self.privacy.is_some();
+        if is_noised_by_helper && keys.contains(&NORM) && OF_STEP.iter().all(is_left_out) {
+            keys.push(OPTIMIZER);
+            self.server = self.server.for_visitors();
+        }
+        if let Some(statistics) = self.statistics.as_mut().filter(|_| is_noised_by_helper) {
+            keys.extend(statistics.max_records.is_none().then_some(RECORDS));
+            statistics.max_records.get_or_insert(1);
+        }
         self.derived = keys.into_iter().map(String::from).collect();
         if self.derives(CLIENTS) {
-            self.round.clients = self.round.clients.max(self.round.min_clients);
+            let usual = if has_helper { USUAL_BATCH } else { self.round.clients };
+            self.round.clients = usual.max(self.round.min_clients);
+        }
+        // Nobody waits for a batch to fill, so its deadline need not cut it short.
+        if self.derives(FEWEST) && has_helper {
+            self.round.min_clients = self.round.clients;
         }
     }
 
@@ -54,7 +84,7 @@ impl Task {
             let adaptive = |own| Privacy { clip_norm, clip_quantile: Some(0.5), ..own };
             self.privacy = self.privacy.map(adaptive);
         }
-        if self.derives(CLIENTS) || self.derives(FEWEST) {
+        if self.helper.is_none() && (self.derives(CLIENTS) || self.derives(FEWEST)) {
             self.size_rounds(shape)?;
         }
         self.validate().map(|()| self)
@@ -103,10 +133,11 @@ impl Task {
     /// this changes only when its file does.
     pub fn as_written(&self) -> Self {
         let (mut written, round) = (self.clone(), Round::default());
-        if self.derives(CLIENTS) {
+        // With a helper, the sizes follow from the file alone.
+        if self.derives(CLIENTS) && self.helper.is_none() {
             written.round.clients = round.clients;
         }
-        if self.derives(FEWEST) {
+        if self.derives(FEWEST) && self.helper.is_none() {
             written.round.min_clients = round.min_clients;
         }
         if self.derives(NORM) {
@@ -119,15 +150,28 @@ impl Task {
     /// The task as JSON, with nulls for the keys that new settings derive anew.
     pub(super) fn stated(&self) -> serde_json::Value {
         let mut keys = Vec::from_iter(self.derived.iter().map(String::as_str));
-        // A task that gains `[privacy]` has no record of what it left out.
+        // A task that gains `[privacy]` or `[helper]` has no record of what it left out.
         let (own, plain) = (&self.round, Round::default());
-        if self.privacy.is_none() {
+        if self.privacy.is_none() && self.helper.is_none() {
             keys.extend((own.clients == plain.clients).then_some(CLIENTS));
             keys.extend((own.min_clients == plain.min_clients).then_some(FEWEST));
+        }
+        let has_plain_step = self.train.learning_rate == Training::default().learning_rate
+            && Server { keep_versions: None, ..self.server } == Server::default();
+        if self.derives(OPTIMIZER)
+            || has_plain_step && self.helper.as_ref().and(self.privacy).is_none()
+        {
+            keys.extend(OF_STEP);
         }
         let mut settings = serde_json::json!(Self { derived: Vec::new(), ..self.clone() });
         for (section, key) in keys.iter().filter_map(|path| path.split_once('.')) {
             settings[section][key] = serde_json::Value::Null;
+        }
+        // JSON leaves these two out where they have their defaults.
+        settings["helper"] = serde_json::json!(self.helper);
+        settings["schedule"]["applies_to"] = serde_json::json!(self.schedule.applies_to);
+        if self.helper.is_some() && self.privacy.is_none() {
+            settings["privacy"]["mechanism"] = "none".into();
         }
         settings
     }

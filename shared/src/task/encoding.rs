@@ -1,4 +1,4 @@
-//! How a task's settings decide the encoding of its cohorts, and the bounds on its rounds.
+//! How a task's settings decide the encoding of its cohorts or batches, and the bounds on its rounds.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::weights::Shape;
 use crate::{CohortId, Digest};
 
 impl Task {
-    /// How a cohort of this size encodes its updates, if all its members know this
+    /// How a cohort of this size, or a batch with room for so many reports, encodes its updates, if all its members know this
     /// [`revision`](crate::ENCODING_REVISION). It fails only as [`Calibration::of`] does.
     pub fn encoding(
         &self,

@@ -66,6 +66,14 @@ impl From<GivenServer> for Server {
 }
 
 impl Server {
+    /// For a helper's task that states no rate. A visitor with few examples takes a single step, and
+    /// averaging those at the usual rate learns next to nothing from thousands of visitors. With so
+    /// small a τ, Adam's steps do not depend on the size of the updates.
+    pub(super) fn for_visitors(self) -> Self {
+        let (optimizer, keep_versions) = (ServerOptimizer::Adam, self.keep_versions);
+        GivenServer { optimizer, tau: Some(1e-6), keep_versions, ..GivenServer::default() }.into()
+    }
+
     pub(super) fn validate(&self) -> Result<(), TaskError> {
         let Server { optimizer, momentum, beta2, tau, .. } = *self;
         for (key, decay) in [("server.momentum", momentum), ("server.beta2", beta2)] {
@@ -88,7 +96,7 @@ impl Default for Server {
     }
 }
 
-/// How the clients' learning rate changes from round to round.
+/// How a learning rate changes from round to round.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Schedule {
@@ -98,6 +106,22 @@ pub struct Schedule {
     /// `None`: the task's rounds that follow the warm-up.
     pub rounds: Option<u32>,
     pub warmup: u32,
+    #[serde(skip_serializing_if = "Learner::is_usual")]
+    pub applies_to: Learner,
+}
+
+/// Whose learning rate a schedule changes. Clipping undoes a change of the clients' rate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Learner {
+    Clients,
+    Server,
+}
+
+impl Learner {
+    fn is_usual(&self) -> bool {
+        *self == Self::Clients
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -112,12 +136,22 @@ pub enum Decay {
 
 impl Default for Schedule {
     fn default() -> Self {
-        Self { decay: Decay::None, factor: 0.1, rounds: None, warmup: 0 }
+        Self {
+            decay: Decay::None,
+            factor: 0.1,
+            rounds: None,
+            warmup: 0,
+            applies_to: Learner::Clients,
+        }
     }
 }
 
 impl Schedule {
-    pub(super) fn multiplier(&self, round: u32) -> f64 {
+    pub(super) fn factor_of(&self, learner: Learner, round: u32) -> f64 {
+        if learner == self.applies_to { self.multiplier(round.max(1)) } else { 1.0 }
+    }
+
+    fn multiplier(&self, round: u32) -> f64 {
         if round <= self.warmup {
             return f64::from(round) / f64::from(self.warmup);
         }
@@ -140,7 +174,7 @@ impl Schedule {
     }
 
     pub(super) fn validate(&self, task_rounds: Option<u32>) -> Result<(), TaskError> {
-        let Schedule { decay, factor, rounds, warmup } = *self;
+        let Schedule { decay, factor, rounds, warmup, .. } = *self;
         require((0.0..=1.0).contains(&factor), "schedule.factor", "must be between 0 and 1")?;
         require(rounds != Some(0), "schedule.rounds", "must be at least 1")?;
         if decay == Decay::None {

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::{Field, TableSettings, Task, TaskError};
+use super::error::require;
+use super::{Field, HelperSettings, Learner, Schedule, TableSettings, Task, TaskError};
 use crate::data::{Data, Input};
 use crate::weights::Shape;
 
@@ -10,6 +11,8 @@ use crate::weights::Shape;
 const SHOWN_LINE: usize = 200;
 /// In characters. No known key is nearly as long, so more would only take time.
 const COMPARED: usize = 64;
+/// The default of `privacy.epsilon` with a helper.
+const USUAL_EPSILON: f64 = 8.0;
 
 impl Task {
     pub fn from_toml(text: &str) -> Result<Self, TaskError> {
@@ -19,6 +22,7 @@ impl Task {
     pub(super) fn from_table(mut table: toml::Table) -> Result<Self, TaskError> {
         check_keys(&table)?;
         spell_out_words(&mut table);
+        settle_privacy(&mut table)?;
         let mut task: Self = serde_path_to_error::deserialize(table.clone()).map_err(|error| {
             TaskError::value(
                 &error.path().to_string(),
@@ -29,6 +33,7 @@ impl Task {
         task.schedule.fill(task.rounds);
         task.tables.values_mut().for_each(TableSettings::fill);
         task.validate()?;
+        task.helper.iter_mut().for_each(HelperSettings::fill);
         // What a task with a model derives must wait for the model's shape.
         if task.statistics.is_some() { task.derive(&Shape::NONE) } else { Ok(task) }
     }
@@ -50,7 +55,9 @@ fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
     // Absent options serialize as null, so the default task lists every key.
     let defaults = Task {
         data: Data { encoding: Some(String::new()), ..Data::default() },
+        schedule: Schedule { applies_to: Learner::Server, ..Schedule::default() },
         privacy: Some(Default::default()),
+        helper: Some(Default::default()),
         evaluate: Some(Default::default()),
         statistics: Some(Default::default()),
         ..Task::default()
@@ -97,6 +104,36 @@ fn check_keys(table: &toml::Table) -> Result<(), TaskError> {
                 return Err(TaskError::UnknownKey { nearest: nearest(&key, &known), key });
             }
         }
+    }
+    Ok(())
+}
+
+/// Leaves a `[privacy]` if and only if the sums get noise, as they do by default with a helper.
+fn settle_privacy(table: &mut toml::Table) -> Result<(), TaskError> {
+    let has_helper = table.contains_key("helper");
+    if has_helper {
+        table.entry("privacy").or_insert(toml::Table::new().into());
+    }
+    let Some(toml::Value::Table(privacy)) = table.get_mut("privacy") else { return Ok(()) };
+    let mechanism = privacy.get("mechanism").map(toml::Value::as_str);
+    if mechanism == Some(Some("none")) {
+        if let Some(key) = privacy.keys().find(|key| *key != "mechanism") {
+            let problem =
+                "has no effect with `privacy.mechanism = \"none\"`; remove one of the two";
+            return Err(TaskError::value(&format!("privacy.{key}"), problem));
+        }
+        table.remove("privacy");
+    } else if has_helper {
+        let problem = "must be \"helper\" in a task with `[helper]`, or \"none\" for exact sums";
+        require(mechanism.is_none_or(|name| name == Some("helper")), "privacy.mechanism", problem)?;
+        privacy.insert("mechanism".into(), "helper".into());
+        privacy.entry("max_participations").or_insert(1.into());
+        if !privacy.contains_key("noise_multiplier") {
+            privacy.entry("epsilon").or_insert(USUAL_EPSILON.into());
+        }
+    } else {
+        let problem = "can be \"helper\" only in a task with `[helper]`";
+        require(mechanism != Some(Some("helper")), "privacy.mechanism", problem)?;
     }
     Ok(())
 }

@@ -8,8 +8,9 @@ use utoipa::ToSchema;
 use super::duration::{self, Period};
 use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
 
-/// Every client of a round holds a connection until it commits.
-pub(super) const MAX_ROUND: u32 = 100_000;
+/// Every member of a cohort holds a connection until its round commits, and a batch's release lists
+/// every report.
+pub const MAX_ROUND: u32 = 100_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = RoundSettings)]
@@ -33,7 +34,7 @@ pub struct Round {
     pub min_interval: Duration,
     /// How many clients train at once in asynchronous rounds. `None`: three times `clients`.
     pub concurrency: Option<u32>,
-    /// How many versions an update may be behind in asynchronous rounds.
+    /// How many versions an update may be behind in asynchronous rounds, or with a helper's noise.
     pub max_staleness: u32,
 }
 

@@ -6,7 +6,7 @@ use super::calibration::validate_privacy;
 use super::data::validate_data;
 use super::error::require;
 use super::round::MAX_ROUND;
-use super::{Mode, Round, Task, TaskError};
+use super::{HelperSettings, Mode, Round, Secure, Task, TaskError};
 use crate::data::Data;
 use crate::encoding::Compression;
 use crate::privacy::Privacy;
@@ -84,11 +84,13 @@ impl Task {
         self.validate_learning()?;
         self.validate_tables()?;
         validate_data(&self.data)?;
-        self.validate_cohorts()?;
+        match &self.helper {
+            Some(helper) => self.validate_batches(helper)?,
+            None => self.validate_cohorts().and_then(|()| self.validate_mode())?,
+        }
         if let Some(evaluate) = &self.evaluate {
             evaluate.validate(&self.round, self.secure, self.privacy.is_some())?;
         }
-        self.validate_mode()?;
         validate_privacy(self)?;
         self.validate_compression()
     }
@@ -105,7 +107,7 @@ impl Task {
         let is_paired = self.privacy.is_some() == statistics.max_records.is_some();
         let has_strings = statistics.strings().capacity > 0;
         let shown = "cannot cover \"frequent\": the server sees every string, with no noise";
-        require(self.privacy.is_none() || !has_strings, "privacy", shown)?;
+        self.require_exact(has_strings, "privacy", shown)?;
         require(is_paired, "statistics.max_records", problem)?;
         statistics.validate()?;
 
@@ -129,6 +131,7 @@ impl Task {
             data: Data { schema: self.data.schema.clone(), ..Data::default() },
             round: Round { clients, min_clients, deadline, step_timeout, ..Round::default() },
             secure: self.secure,
+            helper: self.helper.clone(),
             derived: self.derived.clone(),
             privacy: self.privacy.map(|own| Privacy { clip_norm, clip_quantile, clip_rate, ..own }),
             ..Self::default()
@@ -164,8 +167,8 @@ impl Task {
         let problem =
             format!("may have {MAX_TABLES} tables; fields can share one, under different keys");
         require(self.tables.len() <= MAX_TABLES, "tables", problem)?;
-        require(
-            self.privacy.is_none(),
+        self.require_exact(
+            true,
             "privacy",
             "cannot go with `[tables]`: the server learns which keys a cohort touched, and no noise \
              hides that. A small table can train as a dense parameter, with noise",
@@ -212,13 +215,52 @@ impl Task {
         require(keep > 0.0 && keep <= 1.0, "compression.keep", "must be above 0 and at most 1")?;
         let known = [8, 16, 32].contains(&download_bits);
         require(known, "compression.download_bits", "must be 8, 16 or 32")?;
-        let (clients, most) = (self.round.largest_cohort(), *Width::NARROW.end());
+        let (sum, clients) = self.largest_sum();
+        let most = *Width::NARROW.end();
         let least = Compression::least_bits(clients);
         require(
             bits.is_none_or(|bits| (least..=most).contains(&bits)),
             "compression.bits",
             format!(
-                "must be between {least} and {most}; with fewer, rounding would drown the sum of a cohort of {clients}"
+                "must be between {least} and {most}; with fewer, rounding would drown the sum of a {sum} of {clients}"
+            ),
+        )
+    }
+
+    fn validate_batches(&self, helper: &HelperSettings) -> Result<(), TaskError> {
+        helper.validate()?;
+        let (round, usual) = (&self.round, Round::default());
+        let recent = "any number of clients train at once, each on a recent version";
+        let whole = "a round is one batch, of any size";
+        let alone = "a client masks its update alone, and cannot drop out once it has uploaded";
+        for (key, is_unset, reason) in [
+            ("round.mode", round.mode == usual.mode, recent),
+            ("round.concurrency", round.concurrency.is_none(), recent),
+            ("round.cohort_size", round.cohort_size.is_none(), whole),
+            ("secure", self.secure == Secure::default(), alone),
+        ] {
+            require(is_unset, key, format!("does not apply with `[helper]`, where {reason}"))?;
+        }
+        require(
+            self.privacy.is_some() || round.max_staleness == usual.max_staleness,
+            "round.max_staleness",
+            "does not apply to a helper's exact sums, whose updates must all be to one version",
+        )?;
+        let problem = format!("must be at most {MAX_STALENESS}");
+        require(round.max_staleness <= MAX_STALENESS, "round.max_staleness", problem)?;
+
+        let (most, work) = match self.is_dense() {
+            true => (MAX_ROUND, ""),
+            false => (MAX_CLIENTS, " with `[tables]` or `[statistics]`"),
+        };
+        let problem = format!("must be between {MIN_CLIENTS} and {most}{work}");
+        require((MIN_CLIENTS..=most).contains(&round.clients), "round.clients", problem)?;
+        require(
+            (MIN_CLIENTS..=round.clients).contains(&round.min_clients),
+            "round.min_clients",
+            format!(
+                "must be between {MIN_CLIENTS} and `round.clients`, which is {}",
+                round.clients
             ),
         )
     }

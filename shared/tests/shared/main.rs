@@ -8,6 +8,7 @@ mod encoder;
 mod encoding;
 mod evaluation;
 mod harness;
+mod helper_task;
 mod iblt;
 mod noise;
 mod outliers;

@@ -29,6 +29,9 @@ fn tasks() -> Vec<Vec<u8>> {
         [secure]\nmax_dropout = 0.1\n[compression]\nbits = 12\nkeep = 0.5\n[server]\nlearning_rate = 2.0";
     let mut tasks = read_files("examples/mnist", |name| name.ends_with(".toml"));
     tasks.push(every_table.into());
+    let with_helper = "name = 't'\nmodel = 'm'\n[round]\nclients = 20000\n\
+        [helper]\norigin = 'https://a.test:1'\nexpiry = '9days'\n[privacy]\nmechanism = 'none'";
+    tasks.push(with_helper.into());
     tasks.extend(read_files("examples/movielens", |name| name.ends_with(".toml")));
     tasks
 }
@@ -40,7 +43,7 @@ fn task(file: &[u8]) -> bool {
     };
     let stored: Task = serde_json::from_value(serde_json::to_value(&task).unwrap()).unwrap();
     assert_eq!(stored, task);
-    assert!(task.sizing(task.round.largest_cohort()).is_some());
+    assert!(task.helper.is_some() || task.sizing(task.round.largest_cohort()).is_some());
     true
 }
 

@@ -224,7 +224,8 @@ fn next_version(
 ) -> Result<Version, StepError> {
     let (former, statistics) = (weights::from_bytes(&old.weights.bytes), stored.shape.statistics());
     let state = old.optimizer.as_ref().map(|blob| &blob.bytes[..]);
-    let step = optimizer::step(&stored.task.server, &former, state, aggregate, &statistics)?;
+    let server = stored.task.server_in(old.head.round + 1);
+    let step = optimizer::step(&server, &former, state, aggregate, &statistics)?;
     let head = Head {
         version: old.head.version + 1,
         round: old.head.round + 1,

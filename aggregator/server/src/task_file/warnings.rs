@@ -4,7 +4,7 @@ use covey_engine::Graph;
 use covey_shared::privacy::Mechanism;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
-use covey_shared::task::{Calibration, Field, Operator, ServerOptimizer, Task};
+use covey_shared::task::{Calibration, Field, Operator, ServerOptimizer, Task, USUAL_BATCH};
 use covey_shared::weights::Shape;
 
 /// With fewer clients, two totals of their examples and steps can be solved for each one's.
@@ -14,9 +14,9 @@ const WILD_RATE: f64 = 0.5;
 
 pub fn of_model(task: &Task, graph: &Graph, shape: &Shape) -> Vec<String> {
     let mut warnings = graph.warnings().to_vec();
-    warnings.extend(weak_cohort(task));
+    warnings.extend(of_sums(task));
     let calibration = Calibration::of(task, shape).ok().flatten();
-    warnings.extend(calibration.and_then(|noise| drowned(task, noise)));
+    warnings.extend(calibration.and_then(|noise| drowned(task, noise, shape)));
     let Task { round, server, data, .. } = task;
     let is_adaptive =
         !matches!(server.optimizer, ServerOptimizer::FedAvg | ServerOptimizer::Momentum);
@@ -60,7 +60,7 @@ pub fn of_model(task: &Task, graph: &Graph, shape: &Shape) -> Vec<String> {
 }
 
 pub fn of_statistics(task: &Task) -> Vec<String> {
-    let mut warnings = Vec::from_iter(weak_cohort(task));
+    let mut warnings = Vec::from_iter(of_sums(task));
     let Some(statistics) = &task.statistics else { return warnings };
     let lists_any = |field: &Field| field.has(Operator::Frequent) && field.min_clients == Some(1);
     let participations = task.privacy.map_or(0, |privacy| privacy.max_participations);
@@ -82,12 +82,29 @@ pub fn of_statistics(task: &Task) -> Vec<String> {
                  over {participations} participations; lower `privacy.max_participations`"
             ),
         ),
+        (
+            statistics.window.is_some() && participations == 1 && task.helper.is_some(),
+            "a client counts in one window and in no later one, so the windows show only new \
+             visitors; `privacy.max_participations = N` covers N windows, with more noise in each",
+        ),
     ]));
     warnings
 }
 
 /// For new settings within a run.
-pub(crate) fn of_change(old: &Task, new: &Task) -> Option<String> {
+pub(crate) fn of_change(old: &Task, new: &Task) -> impl Iterator<Item = String> {
+    let key = |task: &Task| task.helper.as_ref().and_then(|helper| helper.key);
+    let unpinned = match (key(old), key(new)) {
+        (old, new) if old == new => None,
+        (_, Some(_)) => {
+            Some("pages take part only if the new `helper.key` is among those that they pin")
+        }
+        (_, None) => Some("pages that pin the helper's key will refuse this task"),
+    };
+    unpinned.map(String::from).into_iter().chain(jumped_rate(old, new))
+}
+
+fn jumped_rate(old: &Task, new: &Task) -> Option<String> {
     let (before, after) = old.schedule.rounds.zip(new.schedule.rounds)?;
     (old.schedule.decay == new.schedule.decay && before != after && old.rounds != new.rounds).then(|| {
         format!(
@@ -101,7 +118,18 @@ fn that_hold<const N: usize>(rules: [(bool, &str); N]) -> impl Iterator<Item = S
     rules.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into())
 }
 
-fn drowned(Task { round, .. }: &Task, noise: Calibration) -> Option<String> {
+fn drowned(Task { round, .. }: &Task, noise: Calibration, shape: &Shape) -> Option<String> {
+    if let Some(most) = noise.max_parameters(round.min_clients) {
+        let key = if round.min_clients < round.clients { "min_clients" } else { "clients" };
+        return (shape.len() as u64 > most).then(|| {
+            format!(
+                "the noise will slow learning: in rounds of {} it allows about {most} trained values, \
+                 and the model has {}; raise `round.{key}`, train fewer values, or use a larger epsilon",
+                round.min_clients,
+                shape.len()
+            )
+        });
+    }
     let drowns = |clients| Some(noise.noise_to_signal(clients)).filter(|&ratio| ratio >= 1.0);
     let (ratio, clients, when, cure) = match drowns(round.clients) {
         Some(ratio) => (
@@ -121,6 +149,17 @@ fn drowned(Task { round, .. }: &Task, noise: Calibration) -> Option<String> {
         "the noise will drown the signal{when}: it is {ratio:.1} times as long as the updates of \
          {clients} clients can sum to; {cure}"
     ))
+}
+
+fn of_sums(task: &Task) -> Option<String> {
+    let Some(helper) = &task.helper else { return weak_cohort(task) };
+    let fewest = task.round.min_clients.min(task.evaluation_batch().least);
+    (helper.remote().is_some() && fewest < USUAL_BATCH).then(|| {
+        format!(
+            "the helper refuses a batch of {fewest} reports unless it runs with `--min-reports \
+             {fewest}` or less; its default is {USUAL_BATCH}"
+        )
+    })
 }
 
 fn weak_cohort(task: &Task) -> Option<String> {
