@@ -39,6 +39,27 @@ pub enum Participation {
     Counted,
 }
 
+/// Why a batch does not take a report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Declined {
+    /// The batch is closed, full or expired, or there is none.
+    Late,
+    Barred,
+    BudgetSpent,
+    /// By this much, for `round.min_interval`.
+    TooSoon(Duration),
+    /// The subject or the device has sent this training batch another report.
+    InBatch,
+    /// The subject or the device counts for this version already.
+    AlreadyEvaluated,
+    /// Likewise, in this window.
+    AlreadyReported,
+    /// By a report with other bytes.
+    NonceTaken,
+    /// The batch evaluates or has statistics, and no dedup tag for its version or window came.
+    NoDedupTag,
+}
+
 /// Each is answered in the field of [`Facts`] that has its name.
 #[derive(Clone, Copy)]
 pub enum Query {

@@ -5,6 +5,7 @@
 //! [`Workload`]. A cohort then runs as a [`Sealed`] on some node, until it has [`Ended`].
 
 mod admission;
+mod batches;
 mod call;
 mod check_in;
 mod cohorts;
@@ -14,6 +15,7 @@ mod facts;
 mod host;
 mod kernels;
 mod measurements;
+pub mod names;
 mod open_cohort;
 pub mod optimizer;
 pub mod record;
@@ -26,11 +28,12 @@ mod tests;
 mod training;
 mod unmask;
 
+pub use self::batches::BatchSpec;
 pub use self::call::{
     Call, Now, Response, TokenSubject, Topic, hold_time, not_sealed, unknown_cohort,
 };
 pub use self::event::{Event, RoundCounts, RoundEvent};
-pub use self::facts::{Facts, Participation, Query, SubjectRecord, Who};
+pub use self::facts::{Declined, Facts, Participation, Query, SubjectRecord, Who};
 pub use self::host::{Host, Start};
 pub use self::kernels::Kernels;
 pub use self::sealed::Sealed;

@@ -78,6 +78,8 @@ pub struct CohortStats {
     /// The clients that were members of a cohort, and those that sent it an update.
     pub seated: u32,
     pub uploaded: u32,
+    /// The reports that a batch dropped, because the helper could not open them or they were damaged.
+    pub rejected: u32,
     pub dropped_by_step: Dropouts,
     pub seconds: Seconds,
     /// Of all masked updates.
@@ -124,6 +126,7 @@ impl CohortStats {
     pub fn add(&mut self, other: &Self) {
         self.seated += other.seated;
         self.uploaded += other.uploaded;
+        self.rejected += other.rejected;
         self.received_bytes += other.received_bytes;
         self.overflowed |= other.overflowed;
         self.stalled |= other.stalled;

@@ -1,0 +1,5 @@
+//! The batches of a task that has a helper.
+
+mod spec;
+
+pub use self::spec::BatchSpec;
