@@ -106,7 +106,8 @@ for (const [name, ...used] of [
   ["wasm", "sdk"],
   ["rounds", "shared"],
   ["store", "rounds"],
-  ["server", "store", "model"],
+  ["helper", "store"],
+  ["server", "helper", "model"],
   ["aggregator", "server", "sdk"],
 ])
   BELOW[`covey-${name}`] = used.flatMap((each) => [`covey-${each}`, ...BELOW[`covey-${each}`]]);

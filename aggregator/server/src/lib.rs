@@ -7,6 +7,7 @@ mod cluster;
 mod collector;
 mod coordinator;
 pub mod dataset;
+mod helper_server;
 mod http;
 mod lock;
 mod metrics;
@@ -22,6 +23,7 @@ pub mod task_file;
 
 pub use self::cluster::Membership;
 pub use self::collector::Collector;
+pub use self::helper_server::{HelperLimits, HelperServer};
 pub use self::http::{Access, Clients, Limits, admin_description, parse_network};
 pub use self::metrics::memory;
 pub use self::server::{Server, reserve_connections};

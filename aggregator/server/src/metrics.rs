@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use covey_rounds::record::{ClientCounts, CohortStats, RoundRecord};
 use covey_shared::encoding::Precision;
+use covey_store::Held;
 use cpu_time::ProcessTime;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -78,6 +79,25 @@ fn add_store(registry: &mut Registry) {
     registry.register("store_mismatch", "1 if the database and the blobs differ", mismatch);
 }
 
+/// The present state of an aggregator's process or a helper's.
+fn of_any_server(is_ready: bool) -> Registry {
+    let (mut present, cpu) = (Registry::default(), ProcessTime::now().as_duration().as_secs_f64());
+    present.register("process_cpu_seconds", "Over all threads", ConstCounter::new(cpu));
+    for (field, name, help) in [
+        ("VmRSS:", "process_resident_memory_bytes", "In use"),
+        ("VmHWM:", "process_peak_resident_memory_bytes", "The most that was ever in use"),
+    ] {
+        if let Some(bytes) = memory(field) {
+            present.register(name, help, ConstGauge::new(bytes));
+        }
+    }
+    let all = present.sub_registry_with_prefix("covey");
+    add_store(all);
+    covey_helper::METRICS.register(all);
+    all.register("ready", "What /readyz says", ConstGauge::new(u32::from(is_ready)));
+    present
+}
+
 impl Metrics {
     fn new() -> Self {
         let mut registry = Registry::default();
@@ -147,15 +167,8 @@ impl Metrics {
     /// The counts so far and the node's present state, in the OpenMetrics format. `hosted` gives the
     /// clients of the task with that id, if this node hosts it.
     pub fn encode(&self, node: &Cluster, hosted: impl Fn(&str) -> Option<ClientCounts>) -> String {
-        let (view, mut present) = (node.view(), Registry::default());
-        let cpu = ProcessTime::now().as_duration().as_secs_f64();
-        present.register("process_cpu_seconds", "Over all threads", ConstCounter::new(cpu));
-        if let Some(bytes) = memory("VmRSS:") {
-            present.register("process_resident_memory_bytes", "In use", ConstGauge::new(bytes));
-        }
+        let (view, mut present) = (node.view(), of_any_server(node.is_ready()));
         let all = present.sub_registry_with_prefix("covey");
-        add_store(all);
-        all.register("ready", "What /readyz says", ConstGauge::new(u32::from(node.is_ready())));
         all.register("nodes", "Nodes with a lease", ConstGauge::new(view.nodes.len()));
         let load = ConstGauge::new(view.load(&view.me));
         all.register("cohort_members", "Clients in the cohorts that this node is running", load);
@@ -174,10 +187,27 @@ impl Metrics {
                 clients.get_or_create(&of_state).set(count as i64);
             }
         }
+        self.encode_with(&present)
+    }
 
+    /// The same for `covey helper`.
+    pub fn encode_helper(&self, is_ready: bool, held: &[Held]) -> String {
+        let mut present = of_any_server(is_ready);
+        let all = present.sub_registry_with_prefix("covey_helper");
+        let batches: Family<Labels<1>, Gauge> = add(all, "held_batches", "Open or released");
+        let bytes: Family<Labels<1>, Gauge> = add(all, "held_bytes", "Of those batches' sums");
+        for held in held {
+            let of_aggregator = labels([("aggregator", &held.aggregator)]);
+            batches.get_or_create(&of_aggregator).set(held.batches);
+            bytes.get_or_create(&of_aggregator).set(held.bytes);
+        }
+        self.encode_with(&present)
+    }
+
+    fn encode_with(&self, present: &Registry) -> String {
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)
-            .and_then(|()| encode_registry(&mut text, &present))
+            .and_then(|()| encode_registry(&mut text, present))
             .and_then(|()| encode_eof(&mut text))
             .expect("a string takes any text");
         text

@@ -54,6 +54,7 @@ impl Node {
             never = self.cluster.keep_view() => Ok(never),
             never = self.cluster.probe_peers() => Ok(never),
             never = self.cluster.check_blob_store() => Ok(never),
+            never = self.cluster.helpers.keep_expiring() => Ok(never),
             never = self.start_cohorts() => Ok(never),
             never = crate::scorer::run(&self.cluster) => Ok(never),
             result = self.clone().host_tasks() => result,

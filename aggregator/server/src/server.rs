@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use covey_helper::Credentials;
 use covey_rounds::Unmasked;
 use covey_shared::task::{Mode, Task};
 use covey_store::Store;
@@ -43,8 +44,13 @@ impl Server {
 
     /// For a store that no other node has.
     pub async fn alone(store: &Store) -> Result<Self> {
-        let lease = Duration::from_secs(60);
-        Self::join(store, Membership { url: String::new(), lease, authorities: None }).await
+        Self::alone_with(store, Credentials::default()).await
+    }
+
+    /// The same, for a task with a remote helper.
+    pub async fn alone_with(store: &Store, helpers: Credentials) -> Result<Self> {
+        let (url, lease) = (String::new(), Duration::from_secs(60));
+        Self::join(store, Membership { url, lease, authorities: None, helpers }).await
     }
 
     pub fn limit(self, limits: Limits) -> Self {

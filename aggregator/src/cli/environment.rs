@@ -6,6 +6,12 @@ use clap::{Arg, ArgAction, Command};
 /// It has no flag, which would show the token in the list of processes.
 pub const TOKEN_VARIABLE: &str = "COVEY_ADMIN_TOKEN";
 
+/// The secret in a variable, unless that is empty.
+pub fn token(variable: &str) -> Option<String> {
+    let token = std::env::var(variable).ok()?;
+    Some(token.trim().to_string()).filter(|token| !token.is_empty())
+}
+
 pub fn with_variables(command: Command) -> Command {
     command.mut_args(with_variable).mut_subcommands(with_variables)
 }

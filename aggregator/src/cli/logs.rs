@@ -17,7 +17,7 @@ pub struct Logs {
     /// The form of the logs on standard error
     #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
     log_format: Format,
-    /// The least that is logged [default: info for `serve`, else warn]
+    /// The least that is logged [default: info for `serve` and `helper`, else warn]
     #[arg(long, global = true, value_name = "LEVEL", ignore_case = true, value_parser = levels())]
     log_level: Option<Level>,
 }

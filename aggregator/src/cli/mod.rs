@@ -4,6 +4,8 @@ mod check;
 mod copy;
 mod digits;
 mod environment;
+mod helper;
+mod helper_keys;
 mod init;
 mod join;
 mod logs;
@@ -55,6 +57,8 @@ enum Command {
     Init(init::Args),
     /// Run the aggregator
     Serve(Box<serve::Args>),
+    /// Run a helper, which releases the noised sums of aggregators' batches
+    Helper(Box<helper::Args>),
     /// Validate a task file and its model, and show what follows from them
     Check(check::Args),
     /// Create, watch and change the tasks of a running server
@@ -89,7 +93,11 @@ pub fn main() -> ExitCode {
     let matches = environment::with_variables(Cli::command()).get_matches();
     let Cli { json, ca_cert, logs, command } =
         Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    logs.start(if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN });
+    logs.start(match &command {
+        Command::Serve(_) => Level::INFO,
+        Command::Helper(args) if args.is_server() => Level::INFO,
+        _ => Level::WARN,
+    });
     let Err(error) = run_to_end(command, ca_cert.as_deref(), Output { json }) else {
         return ExitCode::SUCCESS;
     };
@@ -130,6 +138,7 @@ async fn run(
     match command {
         Command::Init(args) => init::run(&args, output),
         Command::Serve(args) => serve::run(*args, authorities, output).await,
+        Command::Helper(args) => helper::run(*args, output).await,
         Command::Check(args) => check::run(args, output).await,
         Command::Task(args) => task::run(args, output).await,
         Command::Model(args) => model::run(args, output).await,

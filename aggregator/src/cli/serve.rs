@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use covey_helper::Credentials;
 use covey_rounds::Kernels;
 use covey_server::access::tls::TlsArgs;
 use covey_server::access::{ClientTokens, TokenArgs};
@@ -20,7 +21,7 @@ use reqwest::{Certificate, Url};
 use tokio::net::{TcpListener, lookup_host};
 use tokio_util::sync::CancellationToken;
 
-use super::environment::TOKEN_VARIABLE;
+use super::environment::{TOKEN_VARIABLE, token};
 use super::stop::Signals;
 use crate::output::Output;
 
@@ -122,6 +123,13 @@ pub async fn run(args: Args, authorities: Option<Vec<Certificate>>, output: Outp
     for file in files {
         proposals.extend(file.proposal(&store).await?);
     }
+    let tokens = token(covey_helper::TOKEN_VARIABLE).map(Into::into);
+    let helpers = Credentials { tokens, authorities: authorities.clone() };
+    for Proposal { task, .. } in &proposals {
+        if let Some((url, _)) = task.helper.as_ref().and_then(|helper| helper.remote()) {
+            helpers.header(url).with_context(|| format!("cannot run the task {:?}", task.name))?;
+        }
+    }
     for proposal in proposals {
         let Proposal { task, warnings, .. } = &proposal;
         warnings.iter().for_each(|warning| tracing::warn!(task = task.name, "{warning}"));
@@ -144,7 +152,7 @@ pub async fn run(args: Args, authorities: Option<Vec<Certificate>>, output: Outp
     };
 
     let (signals, stop) = (Signals::catch()?, CancellationToken::new());
-    let membership = Membership { url, lease: args.lease, authorities };
+    let membership = Membership { url, lease: args.lease, authorities, helpers };
     let server = Server::join(&store, membership).await?.limit(args.limits);
     if let Some(listener) = monitor_listener {
         tracing::info!(url = format!("http://{}", listener.local_addr()?), "serving metrics");
@@ -156,7 +164,9 @@ pub async fn run(args: Args, authorities: Option<Vec<Certificate>>, output: Outp
     output.print(&serde_json::json!({ "listening": url }), || format!("listening on {url}"))?;
     tokio::select! {
         served = server.run_until(&stop, listener, access, certificate) => served?,
-        cut_short = signals.enforce(&stop, args.stop_timeout) => cut_short?,
+        cut_short = signals.enforce(&stop, args.stop_timeout, "cohorts") => {
+            bail!("{cut_short}; the clients of unfinished cohorts will start again");
+        }
     }
     collector.stop().await;
     store.close().await;
@@ -183,12 +193,11 @@ fn clients(tokens: Option<ClientTokens>, allow_anonymous: bool, is_local: bool) 
 
 /// One that is drawn is kept in the database, so that all nodes have the same.
 async fn admin_token(store: &Store, folder: &Path, is_local: bool) -> Result<Digest> {
-    let given = std::env::var(TOKEN_VARIABLE).unwrap_or_default();
-    if !given.trim().is_empty() {
-        if !is_local && given.trim().len() < 16 {
+    if let Some(given) = token(TOKEN_VARIABLE) {
+        if !is_local && given.len() < 16 {
             tracing::warn!("{TOKEN_VARIABLE} is short enough to guess; try `openssl rand -hex 32`");
         }
-        return Ok(Digest::of(given.trim().as_bytes()));
+        return Ok(Digest::of(given.as_bytes()));
     }
     let (token, path) = (store.secret("admin").await?, folder.join("admin-token"));
     let copy = || -> Result<()> {

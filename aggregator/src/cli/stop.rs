@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -22,15 +22,19 @@ impl Signals {
         }
     }
 
-    /// Cancels `stop` at the first signal. Returns an error at the second, or after `limit`.
-    pub async fn enforce(mut self, stop: &CancellationToken, limit: Duration) -> Result<()> {
+    /// Cancels `stop` at the first signal. Returns at the second, or after `limit`, and says which.
+    pub async fn enforce(
+        mut self,
+        stop: &CancellationToken,
+        limit: Duration,
+        work: &str,
+    ) -> &'static str {
         self.next().await;
-        tracing::info!("stopping once the cohorts under way have ended; signal again to stop now");
+        tracing::info!("stopping once the {work} under way have ended; signal again to stop now");
         stop.cancel();
-        let cause = tokio::select! {
-            () = self.next() => "at a second signal",
-            () = tokio::time::sleep(limit) => "at --stop-timeout",
-        };
-        bail!("stopped {cause}; the clients of unfinished cohorts will start again")
+        tokio::select! {
+            () = self.next() => "stopped at a second signal",
+            () = tokio::time::sleep(limit) => "stopped at --stop-timeout",
+        }
     }
 }

@@ -26,6 +26,9 @@ use super::tasks::note_change;
 
 /// The setting by which a copy knows that it has been made before: a hash of the rows copied.
 const ORIGIN: &str = "copied-from";
+/// A batch that two databases held could be released twice. So a backup has none of the embedded
+/// helper's, and a move takes them from its source.
+const HELPER_BATCHES: &str = "helper_batches";
 const OBJECTS_AT_ONCE: usize = 4;
 /// A source in use gains objects while they are copied. Passes go on until one is this short.
 const SHORT_PASS: Duration = Duration::from_secs(2);
@@ -56,8 +59,11 @@ impl Store {
     }
 
     pub async fn copy_to(&self, target: &Store) -> Result<Copied> {
-        let sqlite = if self.lock.is_some() { self } else { target };
-        let tables = tables::list(&mut sqlite.database.acquire().await?).await?;
+        // A backup's source is open to its server, and so is not locked.
+        let is_move = self.lock.is_some();
+        let sqlite = if is_move { self } else { target };
+        let mut tables = tables::list(&mut sqlite.database.acquire().await?).await?;
+        let batches = tables.extract_if(.., |table| table.name == HELPER_BATCHES).next();
         let already = !target.epochs().await?.is_empty();
         let mut verified = HashSet::new();
         for _ in 0..if already { 0 } else { MOST_PASSES } {
@@ -94,6 +100,9 @@ impl Store {
             named = named_objects(&mut target.database.acquire().await?).await?;
             named.retain(|named| named.damage.is_some());
         } else {
+            if let Some(batches) = batches.filter(|_| is_move) {
+                batches.copy(&mut from, &mut to).await?;
+            }
             copy_settings(&mut from, &mut to, origin(&checksums)).await?;
             // A node that is up on the target may have taken early objects for orphans.
             let present = target.objects(|_| true).await?;
@@ -117,6 +126,9 @@ impl Store {
             note_change(&mut to).await?;
         }
         to.commit().await?;
+        if is_move {
+            self.helper().forget_batches().await?;
+        }
         Ok(copied)
     }
 

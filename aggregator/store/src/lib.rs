@@ -16,7 +16,9 @@ mod database;
 mod error;
 mod evaluations;
 mod failures;
+mod folder;
 mod generation;
+mod helper;
 mod history;
 mod ledger;
 mod metrics;
@@ -47,6 +49,10 @@ pub use columns::timestamp;
 pub use commit::Commit;
 pub use copy::Copied;
 pub use error::{StoreError, in_time};
+pub use helper::{
+    Added, BatchName, BatchQuota, BatchState, Held, HelperBatch, HelperStore, KeyRow, NewKeyPair,
+    Retired,
+};
 pub use history::Page;
 pub use metrics::METRICS;
 pub use nodes::{NodeId, NodeRow};

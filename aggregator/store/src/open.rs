@@ -1,25 +1,21 @@
 //! Opens the database and the blob store together, and brings the database up to this release.
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use sqlx::{Executor, Row};
 
 use super::bucket::Bucket;
 use super::columns::timestamp;
-use super::database::{Database, FORMAT, SQLITE_FILE, migrate};
+use super::database::{AGGREGATOR, Database, FORMAT, SQLITE_FILE};
+use super::folder::{create_private, lock};
+use super::pool::CLOSE_LIMIT;
 use super::{Store, StoreError};
 
 const CONNECTIONS: u32 = 8;
 /// The file that says that a folder's data lives on in a cluster.
 const MOVED_FILE: &str = "moved";
-/// Closing waits for every query, and one may be lost.
-const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 
 /// Where the data is. Whatever has no URL is in the folder.
 #[derive(Clone)]
@@ -73,7 +69,7 @@ impl Store {
         let (bucket, folder) = (location.bucket()?, &location.folder);
         let (database, lock) = match &location.database_url {
             Some(url) => {
-                let database = Database::postgres(url).await?;
+                let database = Database::postgres(url, &AGGREGATOR).await?;
                 database.format().await?;
                 (database, None)
             }
@@ -82,11 +78,12 @@ impl Store {
                 let lock = lock(folder).with_context(context)?;
                 check_untouched(folder).await?;
                 create_private(&folder.join(SQLITE_FILE)).with_context(context)?;
-                (Database::sqlite(folder)?, Some(Arc::new(lock)))
+                (Database::sqlite(folder, &AGGREGATOR)?, Some(Arc::new(lock)))
             }
         };
         let store = Self { lock, ..Self::connect(&database, &bucket).await? };
-        migrate(&store.database).await.with_context(|| format!("cannot migrate {database}"))?;
+        let migrated = AGGREGATOR.migrate(&store.database).await;
+        migrated.with_context(|| format!("cannot migrate {database}"))?;
         store.pair().await.with_context(|| format!("cannot use {}", bucket.name()))?;
         store.compare_unstamped().await?;
         store.compare().await?;
@@ -97,10 +94,10 @@ impl Store {
     pub async fn inspect(location: &Location) -> Result<Self> {
         location.require_data()?;
         let database = match &location.database_url {
-            Some(url) => Database::postgres(url).await?,
+            Some(url) => Database::postgres(url, &AGGREGATOR).await?,
             None => {
                 check_untouched(&location.folder).await?;
-                Database::sqlite(&location.folder)?
+                Database::sqlite(&location.folder, &AGGREGATOR)?
             }
         };
         match database.format().await? {
@@ -150,25 +147,6 @@ impl Store {
         }
         let closing = async { tokio::join!(self.pulse.close(), self.database.close()) };
         let _ = tokio::time::timeout(CLOSE_LIMIT, closing).await;
-    }
-}
-
-/// For a folder that others may read. SQLite gives its log the file's permissions.
-fn create_private(path: &Path) -> std::io::Result<()> {
-    // Opening a file that exists would drop this process's SQLite locks on it.
-    match File::options().write(true).create_new(true).mode(0o600).open(path) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
-    }
-}
-
-fn lock(folder: &Path) -> Result<File> {
-    // The database holds secrets.
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let file = File::options().create(true).append(true).open(folder.join("lock"))?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => bail!("another `covey` is using it"),
-        locked => Ok(locked.map(|()| file)?),
     }
 }
 

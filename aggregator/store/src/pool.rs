@@ -24,6 +24,8 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 pub const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// Closing waits for every query, and one may be lost.
+pub const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 /// A failover or a firewall can lose a query without closing its connection.
 const REPLY_LIMIT: Duration = Duration::from_secs(15);
 /// For a connection to show that it still works, as it leaves the pool and as it comes back.

@@ -6,6 +6,7 @@ mod cli;
 mod cohorts;
 mod faults;
 mod files;
+mod helper;
 mod images;
 mod limits;
 mod pushes;

@@ -38,10 +38,20 @@ impl Kernels {
     }
 
     pub fn apply_masks(self, vector: &mut Vector, masks: &[Mask]) {
+        self.apply_masks_with(vector, masks, |work| work());
+    }
+
+    /// `run` is given each range's work on the thread that is to do it, so that it can time it.
+    pub fn apply_masks_with(
+        self,
+        vector: &mut Vector,
+        masks: &[Mask],
+        run: impl Fn(&mut dyn FnMut()) + Sync,
+    ) {
         let mut ranges: Vec<Segment<'_>> = vector.segments(RANGE_BYTES).collect();
-        ranges
-            .par_iter_mut()
-            .for_each(|range| masks.iter().for_each(|mask| (self.mask)(mask, range)));
+        ranges.par_iter_mut().for_each(|range| {
+            run(&mut || masks.iter().for_each(|mask| (self.mask)(mask, range)));
+        });
     }
 }
 

@@ -1,5 +1,7 @@
-//! The credentials that the server checks and shows: clients' tokens, and its own certificate.
+//! The credentials that the server checks and shows: clients' and aggregators' tokens, and
+//! its own certificate.
 
+mod aggregators;
 mod keys;
 pub mod tls;
 mod tokens;
@@ -10,6 +12,7 @@ use std::path::Path;
 
 use covey_model::data::decode;
 
+pub use self::aggregators::{AggregatorArgs, Aggregators};
 pub use self::keys::check_secret;
 pub use self::tokens::{ALL_TASKS, ClientTokens, TokenArgs};
 

@@ -4,6 +4,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::Context;
+use covey_helper::Credentials;
 use reqwest::{Certificate, Url};
 
 pub struct Membership {
@@ -13,6 +14,8 @@ pub struct Membership {
     pub lease: Duration,
     /// Those to trust for the other nodes' certificates, in place of the system's.
     pub authorities: Option<Vec<Certificate>>,
+    /// For the tasks that have a remote helper.
+    pub helpers: Credentials,
 }
 
 impl Membership {

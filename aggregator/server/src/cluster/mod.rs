@@ -19,6 +19,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use covey_helper::Helpers;
 use covey_rounds::CohortSpec;
 use covey_store::{NodeId, Store, StoreError, StoredTask, in_time};
 use futures_util::future::join_all;
@@ -37,6 +38,7 @@ use crate::retry::{Superseded, persist};
 pub struct Cluster {
     pub store: Store,
     pub peers: Peers,
+    pub helpers: Helpers,
     pub downloads: Downloads,
     pub steering: Steering,
     /// It rises before a failed sum's members hear, so `covey simulate` knows that a retry may succeed.
@@ -66,6 +68,7 @@ impl Cluster {
         let view = Arc::new(View::empty(me.clone()).next(&store, me.clone()).await?);
         view.warn_of_addresses(&membership.url);
         Ok(Self {
+            helpers: Helpers::new(&store, membership.helpers.clone()),
             store,
             peers,
             downloads: Downloads::default(),

@@ -37,7 +37,7 @@ pub struct Limits {
     pub max_upload_memory: u32,
 }
 
-fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
+pub fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
     let time = humantime::parse_duration(text)?;
     ensure!(
         !time.is_zero() && time <= Duration::from_hours(24),
@@ -59,6 +59,16 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// For a server that has no tasks to follow.
+    pub(crate) fn fixed(
+        connections: NonZeroU32,
+        rate: NonZeroU32,
+        request_timeout: Duration,
+    ) -> Self {
+        let (max_connections, max_request_rate) = (Some(connections), Some(rate));
+        Self { max_connections, max_request_rate, request_timeout, ..Self::default() }
+    }
+
     fn chosen_connections(&self) -> Option<u64> {
         self.max_connections.map(|count| count.get().into())
     }

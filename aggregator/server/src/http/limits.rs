@@ -117,6 +117,6 @@ async fn read(body: Body, limit: usize) -> Result<Body, Refusal> {
     Ok(bytes.into())
 }
 
-fn hang_up(refusal: Refusal) -> Response {
+pub fn hang_up(refusal: Refusal) -> Response {
     ([(CONNECTION, "close")], HttpError::from(refusal)).into_response()
 }

@@ -1,6 +1,6 @@
 //! Limits the rate of each address's requests, in a fixed amount of memory.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -27,7 +27,12 @@ impl RateLimit {
 
     /// Counts a request, if it is allowed. Each kind of caller has an allowance of its own.
     pub fn allows(&self, address: IpAddr, caller: Caller, per_second: u32, now: Instant) -> bool {
-        let bucket = self.hasher.hash_one((network(address), caller)) as usize % BUCKETS;
+        self.allows_key((network(address), caller), per_second, now)
+    }
+
+    /// For a caller that is known by something other than its address.
+    pub fn allows_key(&self, key: impl Hash, per_second: u32, now: Instant) -> bool {
+        let bucket = self.hasher.hash_one(key) as usize % BUCKETS;
         let now = (now - self.epoch).as_nanos() as u64;
         let cost = 1_000_000_000 / u64::from(per_second);
         let spend = |until: u64| {
