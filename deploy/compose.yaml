@@ -22,6 +22,7 @@ services:
       COVEY_DATABASE_URL: postgres://covey:${POSTGRES_PASSWORD:?}@postgres/covey?sslmode=disable
       COVEY_ADMIN_TOKEN: ${COVEY_ADMIN_TOKEN:?}
       COVEY_JWT_SECRET: ${COVEY_JWT_SECRET:?}
+      COVEY_HELPER_TOKEN: ${COVEY_HELPER_TOKEN:-}
       COVEY_ALLOW_ORIGIN: ${COVEY_ALLOW_ORIGIN:-}
       COVEY_TRUSTED_PROXY: &subnet 172.29.84.0/24
     depends_on:
@@ -34,6 +35,19 @@ services:
     # Above --stop-timeout, for which a node may go on with its cohorts.
     stop_grace_period: 75s
     restart: unless-stopped
+
+  # For trying a task with `helper.url = "http://helper:8471"`, by `--profile helper`. A helper protects
+  # visitors only if another party runs it, which compose.helper.yaml is for.
+  helper:
+    extends:
+      file: compose.helper.yaml
+      service: helper
+    profiles: [helper]
+    ports: !reset []
+    volumes: !override ["helper:/var/lib/covey"]
+    environment:
+      COVEY_TLS_CERT: ""
+      COVEY_TLS_KEY: ""
 
   nginx:
     image: nginx:1.28
@@ -93,5 +107,6 @@ networks:
         - subnet: *subnet
 
 volumes:
+  helper:
   postgres:
   s3:
