@@ -218,9 +218,14 @@ where
     ) -> Boxed<'a, Result<Tally, ClientError>> {
         boxed(async move {
             let options = fit_options(&plan.training, 0)?;
-            let (Spread { model, .. }, data) = self.ready(cx, &options, tables).await?;
-            if scoring != covey_model::scoring(model.graph(), &options, scoring.bins())? {
+            // Before the data is read, or this error would show the server that the data is valid.
+            let graph = self.loaded.as_ref().expect("`load` comes first").model.graph();
+            if scoring.classes() != covey_model::scoring(graph, &options, 0)?.classes() {
                 return Err(ClientError::wrong_evaluation().into());
+            }
+            let (Spread { model, .. }, data) = self.ready(cx, &options, tables).await?;
+            if plan.privacy.is_some() {
+                model.allow_cpu();
             }
             let report =
                 |examples, total| cx.reporter.report(Progress::Evaluating { examples, total });

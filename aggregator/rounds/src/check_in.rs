@@ -10,6 +10,7 @@ use covey_shared::wire::Reply;
 use covey_shared::{Code, Digest, Refusal};
 
 use crate::call::{Call, Now, Response, TokenSubject};
+use crate::evaluation::is_asked;
 use crate::facts::{Facts, Participation, Query, SubjectRecord, Who};
 use crate::host::Host;
 use crate::statistics::{no_model, no_statistics};
@@ -27,6 +28,7 @@ pub fn train(host: &mut Host, call: &mut Call<'_>, schema: Option<&str>, now: Du
     let subject = call.subject.map(|subject| name_of(host, subject));
     // Only a ticket that would be let in for the first time is asked about.
     let stamp = host.rounds.as_ref().and_then(|rounds| rounds.stamp(&call.ticket));
+    let stamp = stamp.map(|stamp| stamp + host.measurements.handovers);
     let newcomer = subject.zip(stamp).filter(|_| host.cohorts.of(&call.ticket).is_none());
     if let Some((subject, stamp)) = newcomer {
         call.facts.stamp.get_or_insert(stamp);
@@ -43,8 +45,10 @@ pub fn train(host: &mut Host, call: &mut Call<'_>, schema: Option<&str>, now: Du
         Some((Halt::Stopping, _)) => return Err(stopping()),
         None => host.cohorts.refuse_spent(&call.ticket)?,
     }
+    // Under noise a subject does one thing at a time, or both could take its last participation.
+    let is_busy = |subject| rounds.has_subject(subject) || host.measurements.has_subject(subject);
     match newcomer {
-        Some((subject, _)) if rounds.has_subject(&subject) => Err(busy(&host.task)),
+        Some((subject, _)) if is_busy(&subject) => Err(busy(&host.task)),
         Some(_) if call.facts.stamp != stamp => Err(ASK_AGAIN.into()),
         _ => Ok(rounds.admit(call, subject, now)),
     }
@@ -67,13 +71,7 @@ pub fn evaluate(
     with_place(host, call, wanted, now, |host, call, version, is_new| {
         let (facts, dedup_tag) = (&call.facts, dedup_tag.filter(|tag| tag.version == version));
         if let Some(dedup_tag) = dedup_tag.filter(|_| is_new) {
-            if let Some(subject) = call.subject {
-                unbarred(facts, name_of(host, subject), version)?;
-            }
-            let name = |TokenSubject(name): &TokenSubject| {
-                in_version(host, "covey evaluator", version, name.as_bytes())
-            };
-            is_free(host, call, dedup_tag, call.subject.map(name), "already-evaluated")?;
+            may_evaluate(host, call, dedup_tag)?;
         }
         if is_new || host.measurements.plan(version).is_none() {
             let model = match facts.need(facts.model, Query::Model { version, bins }) {
@@ -90,6 +88,32 @@ pub fn evaluate(
         let plan = host.measurements.plan(version).ok_or_else(|| busy(&host.task))?;
         Ok(Reply::Plan(Box::new(plan)).into())
     })
+}
+
+/// Fails for a client that is not to score the version of its dedup tag, or not just now.
+fn may_evaluate(host: &mut Host, call: &Call<'_>, dedup_tag: DedupTag) -> Answer<()> {
+    let (facts, version) = (&call.facts, dedup_tag.version);
+    let subject = call.subject.map(|subject| name_of(host, subject));
+    let is_training = host.rounds.as_ref().is_some_and(|rounds| rounds.halted().is_none());
+    if is_training && !is_asked(&host.task, dedup_tag) {
+        return Err(closed("not-asked", version));
+    }
+    if host.guarantee.is_none() {
+        subject.map(|subject| unbarred(facts, subject, version)).transpose()?;
+        let name = |TokenSubject(name): &TokenSubject| {
+            in_version(host, "covey evaluator", version, name.as_bytes())
+        };
+        return is_free(host, call, dedup_tag, call.subject.map(name), "already-evaluated");
+    }
+    // The subject draws on its budget for training, so it has the name that it has in rounds.
+    is_free(host, call, dedup_tag, subject, "already-evaluated")?;
+    let Some(subject) = subject else { return Ok(()) };
+    if host.rounds.as_ref().is_some_and(|rounds| rounds.has_subject(&subject))
+        || within_budget(host, facts, subject, version)?.is_in_round
+    {
+        return Err(busy(&host.task));
+    }
+    Ok(())
 }
 
 pub fn report(
@@ -177,14 +201,25 @@ fn unbarred(facts: &Facts, subject: Digest, version: u32) -> Answer<SubjectRecor
     if record.is_barred { Err(closed("barred", version)) } else { Ok(record) }
 }
 
-/// Fails for a subject that is barred, or has contributed too lately or too often.
-fn may_contribute(host: &Host, facts: &Facts, subject: Digest, version: u32) -> Answer<()> {
+/// Fails for a subject that is barred, or has contributed too often.
+fn within_budget(
+    host: &Host,
+    facts: &Facts,
+    subject: Digest,
+    version: u32,
+) -> Answer<SubjectRecord> {
     let record = unbarred(facts, subject, version)?;
     let limit = host.guarantee.map(|guarantee| guarantee.max_participations);
     // A member of the open round may yet turn out not to count.
     if limit.is_some_and(|limit| record.uploads >= limit) && !record.is_in_round {
         return Err(closed("budget-spent", version));
     }
+    Ok(record)
+}
+
+/// Fails also for one that has contributed too lately.
+fn may_contribute(host: &Host, facts: &Facts, subject: Digest, version: u32) -> Answer<()> {
+    let record = within_budget(host, facts, subject, version)?;
     let interval = host.task.round.min_interval;
     if let Some(age) = record.since_counted.filter(|&age| age < interval) {
         // Times on the wire are whole milliseconds.

@@ -56,7 +56,8 @@ impl Host {
         start: Start,
         rng: StdRng,
     ) -> Self {
-        let (mut cohorts, mut measurements) = (Cohorts::new(rng), Measurements::new(task.clone()));
+        let (mut cohorts, mut measurements) =
+            (Cohorts::new(rng), Measurements::new(task.clone(), guarantee));
         let (rounds, latest) = match start {
             Start::Model { base, open } => {
                 let rounds = Rounds::new(&mut cohorts, task.clone(), guarantee, base, &open);
@@ -104,7 +105,7 @@ impl Host {
     /// Notes that the store has the cohort, and so answers for its members.
     pub fn placed(&mut self, spec: &CohortSpec) {
         self.cohorts.place(spec.id);
-        self.measurements.release(&spec.members);
+        self.measurements.release(spec);
     }
 
     /// Notes which of the placed cohorts still run. Returns whether any does.

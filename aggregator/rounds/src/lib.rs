@@ -10,6 +10,7 @@ mod call;
 mod check_in;
 mod cohorts;
 mod dispatch;
+mod evaluation;
 mod event;
 mod facts;
 mod host;
@@ -32,10 +33,11 @@ pub use self::batches::BatchSpec;
 pub use self::call::{
     Call, Now, Response, TokenSubject, Topic, hold_time, not_sealed, unknown_cohort,
 };
+pub use self::evaluation::{EvaluationJob, EvaluationSpec};
 pub use self::event::{Event, RoundCounts, RoundEvent};
 pub use self::facts::{Declined, Facts, Participation, Query, SubjectRecord, Who};
 pub use self::host::{Host, Start};
 pub use self::kernels::Kernels;
 pub use self::sealed::Sealed;
-pub use self::spec::{CohortSpec, EvaluationSpec, Member, RoundBase, Workload};
+pub use self::spec::{CohortSpec, Member, RoundBase, Workload};
 pub use self::unmask::{Ended, Ending, Sum, Unmasked};

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use covey_shared::evaluation::Scoring;
 use covey_shared::policy::CohortSizes;
+use covey_shared::privacy::DpGuarantee;
 use covey_shared::secagg::Advert;
 use covey_shared::task::Task;
 use covey_shared::wire::{Plan, Reply};
@@ -15,9 +16,10 @@ use covey_shared::{Code, CohortId, Digest, ModelInfo, Refusal, Ticket};
 
 use crate::call::hold_time;
 use crate::cohorts::Cohorts;
+use crate::evaluation::EvaluationJob;
 use crate::facts::Who;
 use crate::record::ClientCounts;
-use crate::spec::{CohortSpec, EvaluationSpec, Member, Workload};
+use crate::spec::{CohortSpec, Member, Workload};
 use crate::statistics::StatisticsJob;
 
 /// Past either, a client is told to come back.
@@ -53,12 +55,15 @@ struct Followed {
 
 pub struct Measurements {
     task: Arc<Task>,
+    evaluation: Option<EvaluationJob>,
     /// In a task that has no model.
     pub statistics: Option<Arc<StatisticsJob>>,
     places: HashMap<Ticket, Place>,
     serial: u64,
     /// Of the clients that have places, or are members of cohorts that the store does not know yet.
     names: HashSet<Digest>,
+    /// How often the store has taken over subjects that spend their budgets here.
+    pub handovers: u64,
     open: BTreeMap<u32, Gathering>,
     followed: Option<Followed>,
     published: Option<u32>,
@@ -67,15 +72,17 @@ pub struct Measurements {
 }
 
 impl Measurements {
-    pub fn new(task: Arc<Task>) -> Self {
+    pub fn new(task: Arc<Task>, guarantee: Option<DpGuarantee>) -> Self {
         let (statistics, places, serial, names, open) = Default::default();
         let (followed, published, ended, next_sweep) = Default::default();
         Self {
+            evaluation: EvaluationJob::of(task.clone(), guarantee),
             task,
             statistics,
             places,
             serial,
             names,
+            handovers: 0,
             open,
             followed,
             published,
@@ -133,16 +140,7 @@ impl Measurements {
     /// For evaluation. `None` until the version's cohort is open.
     pub fn plan(&self, version: u32) -> Option<Plan> {
         let (model, scoring) = self.open.get(&version)?.model?;
-        Some(Plan {
-            model,
-            training: self.task.train.clone(),
-            max_weight: None,
-            heartbeat: self.task.round.step_timeout / 3,
-            privacy: None,
-            scoring: Some(scoring),
-            sizes: Some(self.task.evaluation_sizes()),
-            helper: None,
-        })
+        Some(self.evaluation.as_ref()?.plan(model, scoring))
     }
 
     /// Opens the version's cohort, unless too many are open.
@@ -173,12 +171,19 @@ impl Measurements {
         place.who
     }
 
+    /// Whether the subject has a place, or is a member of a cohort that the store does not know yet.
+    pub fn has_subject(&self, subject: &Digest) -> bool {
+        self.names.contains(subject)
+    }
+
     pub fn clear(&mut self, ticket: &Ticket) {
         self.places.entry(*ticket).and_modify(|place| place.is_cleared = place.who.is_some());
     }
 
     /// Frees the names of members for whom the store answers from now on.
-    pub fn release(&mut self, members: &[Member]) {
+    pub fn release(&mut self, CohortSpec { workload, members, .. }: &CohortSpec) {
+        let is_noised = matches!(workload, Workload::Evaluate(spec) if spec.is_noised());
+        self.handovers += u64::from(is_noised);
         members.iter().flat_map(Member::names).for_each(|name| _ = self.names.remove(&name));
     }
 
@@ -295,12 +300,10 @@ impl Measurements {
         let members =
             Vec::from_iter(cohorts.get(id).choose(now, |_| false).into_iter().map(member));
         let workload = match (model, &self.statistics) {
-            (Some((model, scoring)), _) => Workload::Evaluate(EvaluationSpec {
-                version,
-                scoring,
-                binding: scoring.binding(&self.task.name, &model, &self.task.train),
-                secure: self.task.secure,
-            }),
+            (Some((model, scoring)), _) => {
+                let job = self.evaluation.as_ref().expect("only evaluations have a model");
+                Workload::Evaluate(job.spec(model, scoring, id, members.len() as u32))
+            }
             (None, job) => {
                 let job = job.as_ref().expect("only statistics have no model");
                 Workload::Report(job.spec(version, id, members.len() as u32))

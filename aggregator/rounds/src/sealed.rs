@@ -52,7 +52,9 @@ impl Sealed {
                 let binding = encoding.binding(&task.name, model.version, model.graph, weights);
                 (Some(encoding), encoding.layout(), binding, task.secure)
             }
-            Workload::Evaluate(spec) => (None, spec.scoring.layout(), spec.binding, spec.secure),
+            Workload::Evaluate(spec) => {
+                (spec.encoding(), spec.layout(), spec.terms_binding(&task.name), spec.secure)
+            }
             Workload::Report(spec) => (spec.encoding(), spec.layout(), spec.binding, spec.secure),
         };
         let sizing = secure.sizing(size)?;

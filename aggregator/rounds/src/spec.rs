@@ -1,15 +1,14 @@
 //! All that a node needs to run a cohort that the task's host has sealed. It holds no secret.
 
 use covey_shared::encoding::Scale;
-use covey_shared::evaluation::Scoring;
 use covey_shared::secagg::{Advert, Keys};
 use covey_shared::staleness::VersionWindow;
-use covey_shared::task::Secure;
 use covey_shared::{CohortId, Digest, ModelInfo};
 use hex::FromHex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::evaluation::EvaluationSpec;
 use crate::statistics::StatisticsSpec;
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +40,11 @@ impl Workload {
         }
     }
 
+    /// Whether it counts as a participation of each member's subject.
+    pub fn spends_budget(&self) -> bool {
+        !matches!(self, Self::Evaluate(spec) if !spec.is_noised())
+    }
+
     /// Or for a report, its window.
     pub fn version(&self) -> u32 {
         match self {
@@ -58,16 +62,6 @@ pub struct RoundBase {
     /// The rounds committed before this one.
     pub round: u32,
     pub scale: Scale,
-}
-
-/// How a version is scored. New settings do not wait for such a cohort, so it has its own.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct EvaluationSpec {
-    pub version: u32,
-    pub scoring: Scoring,
-    #[serde(rename = "subject")]
-    pub binding: Digest,
-    pub secure: Secure,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -10,9 +10,10 @@ use covey_shared::task::Task;
 use covey_shared::vector::Vector;
 use covey_shared::weights::Shape;
 
+use crate::evaluation::EvaluationSpec;
 use crate::kernels::Kernels;
 use crate::record::{CohortStats, seconds};
-use crate::spec::{EvaluationSpec, Member, Workload};
+use crate::spec::{Member, Workload};
 use crate::statistics::{self, StatisticsSpec};
 
 /// A cohort whose protocol is over.
@@ -81,9 +82,7 @@ impl Ended {
                     let encoding = encoding.expect("an update has an encoding");
                     read_update(encoding, sum, shape, &mut stats).map(Sum::Train)
                 }
-                Workload::Evaluate(spec) => {
-                    Ok(Sum::Evaluate(spec, Totals::read(spec.scoring, sum, stats.uploaded)))
-                }
+                Workload::Evaluate(spec) => Ok(Sum::Evaluate(spec, spec.read(sum, stats.uploaded))),
                 Workload::Report(spec) => {
                     let settings = task.statistics.as_ref().ok_or("the task has a model")?;
                     let totals = statistics::Totals::read(settings, &spec, sum, stats.uploaded);

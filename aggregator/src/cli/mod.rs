@@ -4,6 +4,7 @@ mod check;
 mod copy;
 mod digits;
 mod environment;
+mod evaluation;
 mod helper;
 mod helper_keys;
 mod init;

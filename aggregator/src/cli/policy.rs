@@ -34,12 +34,18 @@ impl Elsewhere {
             ..Offer::default()
         };
         let main = (if offer.is_report { "report" } else { "train" }, offer);
-        let scores = ("evaluate", Offer { is_evaluation: true, ..Offer::default() });
+        let scores =
+            ("evaluate", Offer { is_evaluation: true, privacy: offer.privacy, ..Offer::default() });
         let calls = [main].into_iter().chain(task.evaluate.as_ref().map(|_| scores));
         let needs = calls.filter_map(|(call, offer)| {
             let sizes = match call {
                 "train" => task.round_sizes(),
                 _ => task.evaluation_sizes(),
+            };
+            // The cost is the same for any number of values, and the fewest will do.
+            let calibration = match offer.privacy.filter(|_| offer.is_evaluation) {
+                Some(guarantee) => Calibration::of_evaluation(task, guarantee, 1),
+                None => calibration,
             };
             let shortfall = shortfall(task, offer, sizes, calibration)?;
             let page = shortfall.page_line();

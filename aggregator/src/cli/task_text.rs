@@ -3,7 +3,6 @@
 use covey_rounds::record::ClientCounts;
 use covey_server::admin::replies::{StorageFaults, TaskStatus};
 use covey_shared::encoding::Precision;
-use covey_shared::evaluation::Metrics;
 use covey_store::{Round, Served, Summary};
 
 use super::digits::counted;
@@ -92,14 +91,8 @@ pub fn status(status: &TaskStatus) -> String {
     if let Some(latest) = status.statistics.iter().flatten().last() {
         lines.push(format!("\n{}", super::statistics::results_text(latest)));
     }
-    if let Some(latest) = status.evaluations.last() {
-        let rows = status.evaluations.iter().map(evaluation_row);
-        lines.push(format!("\nEvaluated by clients:\n{}", table(rows)));
-        if status.evaluations.iter().any(|metrics| auc_cell(metrics).contains(" to ")) {
-            lines.push("Scores are counted in bins, which leave the AUC within that range.".into());
-        }
-        lines.extend(confusion(latest, task.data.classes.as_deref()));
-    }
+    lines
+        .extend(super::evaluation::results_text(&status.evaluations, task.data.classes.as_deref()));
     if !failures.is_empty() {
         lines.push("\nFailed attempts:".into());
         for failure in &failures[failures.len().saturating_sub(SHOWN as usize)..] {
@@ -113,43 +106,6 @@ pub fn status(status: &TaskStatus) -> String {
         }
     }
     lines.join("\n")
-}
-
-/// The error is that of the bins. After a ± it would pass for that of a sample.
-fn auc_cell(metrics: &Metrics) -> String {
-    cell(metrics.auc.zip(metrics.auc_error).map(|(auc, error)| {
-        let [least, most] = [auc - error, auc + error].map(|end| format!("{:.4}", end.abs()));
-        if least == most { least } else { format!("{least} to {most}") }
-    }))
-}
-
-fn evaluation_row(metrics: &Metrics) -> Cells<6> {
-    [
-        ("version", metrics.version.to_string()),
-        ("clients", metrics.clients.to_string()),
-        ("examples", metrics.examples.to_string()),
-        ("loss", loss_cell(Some(metrics.loss))),
-        ("accuracy", percent_cell(metrics.accuracy)),
-        ("AUC", auc_cell(metrics)),
-    ]
-}
-
-/// A matrix that is too wide for a terminal is left to the JSON.
-fn confusion(metrics: &Metrics, classes: Option<&[String]>) -> Option<String> {
-    let rows = metrics.confusion.as_ref().filter(|rows| rows.len() <= 12)?;
-    let name = |class: usize| {
-        classes.and_then(|all| all.get(class)).map_or(class.to_string(), |name| printable(name))
-    };
-    let mut text = format!(
-        "\nVersion {}, a row for each label and a column for each prediction:",
-        metrics.version
-    );
-    for (class, row) in rows.iter().enumerate() {
-        text.push('\n');
-        text.extend(row.iter().map(|weight| format!("{weight:>7.0} ")));
-        text += &format!(" {}", name(class));
-    }
-    Some(text)
 }
 
 fn round_row(Round { record, score, .. }: &Round) -> Cells<10> {

@@ -57,7 +57,7 @@ impl Traffic {
             return this;
         };
 
-        let share = if task.evaluate.is_some() { 0.1 } else { 0.0 };
+        let share = task.evaluation_share();
         // With a single participation, those who evaluate do not train.
         let is_either = task.privacy.is_some_and(|privacy| privacy.max_participations == 1);
         let own_rate = if is_either { rate * (1.0 - share) } else { rate };

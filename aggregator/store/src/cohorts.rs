@@ -174,9 +174,9 @@ impl Store {
             .bind(workload.kind());
         if insert.execute(&mut *transaction).await?.rows_affected() == 1 {
             let (transaction, name) = (&mut transaction, task.name());
-            // A task that evaluates has no guarantee, so its exact totals end any bound too.
+            // Without a guarantee, an evaluation's exact totals end any bound too.
             ledger::enter(transaction, task).await?;
-            if !matches!(workload, Workload::Evaluate(_)) {
+            if workload.spends_budget() {
                 subjects::add_members(transaction, name, *id, &subjects_of(members)).await?;
             }
             if !matches!(workload, Workload::Train(_)) {

@@ -119,8 +119,10 @@ impl Error {
     /// Whether training on other data might have succeeded, once the data has been read.
     pub(crate) fn may_depend_on_data(&self) -> bool {
         // Local parameters are stored only if training succeeds.
-        matches!(self, Self::Model { .. } | Self::Contribution(_) | Self::Storage(_))
-            || self.code() == "invalid-data"
+        matches!(
+            self,
+            Self::Model { .. } | Self::Contribution(_) | Self::Tally(_) | Self::Storage(_)
+        ) || self.code() == "invalid-data"
     }
 
     pub fn unfitting_tables() -> Self {

@@ -2,7 +2,8 @@
 
 use zeroize::Zeroizing;
 
-use super::{LOSS_BASE, LOSS_DIGITS, Scoring, TOTALS, WEIGHT_UNIT};
+use super::{CLIPPED_SCALE, LOSS_BASE, LOSS_DIGITS, Limits, Scoring, TOTALS, WEIGHT_UNIT};
+use crate::encoding::Contribution;
 use crate::vector::Vector;
 
 /// Below, rounding would show. Above, the largest cohort's sum might not fit its lanes.
@@ -30,7 +31,7 @@ pub struct Tally {
 
 impl Tally {
     pub fn new(scoring: Scoring, rows: usize) -> Self {
-        let cells = vec![0.0; scoring.layout().values].into();
+        let cells = vec![0.0; scoring.cells()].into();
         Self { scoring, rows, cells, weight: 0.0.into(), right: 0.0.into(), loss: 0.0.into() }
     }
 
@@ -70,14 +71,35 @@ impl Tally {
         (*self.loss / *self.weight, accuracy)
     }
 
-    /// The input to a cohort. Checks what nobody can once it is masked.
-    pub fn finish(self) -> Result<Vector, TallyError> {
+    /// Checks what nobody can once it is masked.
+    fn check(&self) -> Result<(), TallyError> {
         if !WEIGHTS.contains(&self.weight) {
             return Err(TallyError::Weight);
         }
-        let mut loss = Some(*self.loss)
-            .filter(|loss| loss.abs() < LOSS_BASE * LOSS_BASE)
-            .ok_or(TallyError::NotFinite)?;
+        (self.loss.abs() < LOSS_BASE * LOSS_BASE).then_some(()).ok_or(TallyError::NotFinite)
+    }
+
+    /// The input to an encoding with noise: values whose norm is at most 1. Each is a mean of this
+    /// client's, times the share of `max_examples` that it counts as. The loss and the accuracy run
+    /// from −1 to 1, which halves their noise.
+    pub fn finish_within(self, limits: Limits) -> Result<Contribution, TallyError> {
+        self.check()?;
+        let Limits { max_examples, loss_range: [low, high] } = limits;
+        let share = (self.rows as f64 / f64::from(max_examples)).min(1.0);
+        let loss = (2.0 * *self.loss / *self.weight - low - high) / (high - low);
+        let accuracy = self.means().1.map_or(0.0, |accuracy| 2.0 * accuracy - 1.0);
+        let clipped = CLIPPED_SCALE * f64::from(loss.abs() > 1.0);
+        let (headline, cell) = self.scoring.scales();
+        let headlines = [1.0, loss.clamp(-1.0, 1.0), accuracy, clipped].map(|mean| mean * headline);
+        let cells = self.cells.iter().map(|weight| weight / *self.weight * cell);
+        let values = headlines.into_iter().chain(cells).map(|value| (value * share) as f32);
+        Contribution::new(values.collect(), 1, None, 0.0, 0.0).map_err(|_| TallyError::NotFinite)
+    }
+
+    /// The input to a sum without noise.
+    pub fn finish(self) -> Result<Vector, TallyError> {
+        self.check()?;
+        let mut loss = *self.loss;
         let [high, middle, low] = LOSS_DIGITS.map(|unit| {
             let digit = (loss / unit).trunc();
             loss -= digit * unit;

@@ -1,8 +1,10 @@
-//! Reads a cohort's sum of tallies, adds those of a version's cohorts, and works out the metrics.
+//! Reads a sum of tallies, adds the sums of a version, and works out the metrics.
 
 use serde::{Deserialize, Serialize};
 
-use super::{LOSS_DIGITS, Scoring, TOTALS, WEIGHT_UNIT};
+use super::errors::{self, StandardErrors};
+use super::{CLIPPED_SCALE, HEADLINES, LOSS_DIGITS, Limits, Scoring, TOTALS, WEIGHT_UNIT};
+use crate::encoding::Encoding;
 use crate::vector::Vector;
 
 /// All that the aggregator learns of the clients' held-out data.
@@ -16,6 +18,18 @@ pub struct Totals {
     right: f64,
     loss: f64,
     cells: Vec<f64>,
+    /// Under noise the totals above are in examples, and may be negative. They stay so, because a
+    /// bound on each sum would bias the total of several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    noised: Option<Noised>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Noised {
+    /// The examples of the clients whose loss was clipped.
+    clipped: f64,
+    /// Of the noise in the count.
+    variance: f64,
 }
 
 /// How a version did on the clients' held-out data.
@@ -33,6 +47,14 @@ pub struct Metrics {
     pub auc: Option<f64>,
     pub auc_error: Option<f64>,
     pub class_auc: Option<Vec<Option<f64>>>,
+    /// These three are present only under noise, where every figure from `examples` on is an estimate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standard_errors: Option<StandardErrors>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
+    /// The share of the examples whose client's mean loss lay outside `limits.loss_range`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clipped: Option<f64>,
 }
 
 impl Totals {
@@ -52,7 +74,41 @@ impl Totals {
             right: real(right),
             loss: loss.iter().zip(LOSS_DIGITS).map(|(&digit, unit)| digit as f64 * unit).sum(),
             cells: sum.values().map(real).collect(),
+            noised: None,
         }
+    }
+
+    /// Reads the sum of so many `clients` under noise. The aggregator's own noise is added here, so
+    /// each sum must be read only once. `None` if the encoding is not one for this scoring.
+    pub fn read_noised(
+        scoring: Scoring,
+        encoding: Encoding,
+        sum: &Vector,
+        clients: u32,
+    ) -> Option<Self> {
+        let (noise, Limits { max_examples, loss_range: [low, high] }) =
+            (encoding.noise()?, scoring.limits?);
+        let values = encoding.decode(sum, clients, clients, &[]).ok()?.sum;
+        let (headlines, cells) = values.split_first_chunk::<HEADLINES>()?;
+        let (headline, cell) = scoring.scales();
+        let [per_headline, per_cell] =
+            [headline, cell].map(|scale| f64::from(max_examples) / scale);
+        let [weight, loss, accuracy, clipped] = headlines.map(|value| value * per_headline);
+        let per_step = per_headline * encoding.range() / noise.steps;
+        (cells.len() == scoring.cells()).then(|| Self {
+            scoring,
+            cohorts: 1,
+            clients,
+            examples: 0,
+            weight,
+            right: weight.midpoint(accuracy),
+            loss: weight * low.midpoint(high) + loss * (high - low) / 2.0,
+            cells: cells.iter().map(|value| value * per_cell).collect(),
+            noised: Some(Noised {
+                clipped: clipped / CLIPPED_SCALE,
+                variance: noise.variance_in_sum(clients) * per_step * per_step,
+            }),
+        })
     }
 
     /// Both must be of one [`Scoring::binding`].
@@ -66,10 +122,60 @@ impl Totals {
             right: self.right + other.right,
             loss: self.loss + other.loss,
             cells: self.cells.iter().zip(&other.cells).map(|(a, b)| a + b).collect(),
+            noised: self.noised.zip(other.noised).map(|(own, more)| Noised {
+                clipped: own.clipped + more.clipped,
+                variance: own.variance + more.variance,
+            }),
         }
     }
 
     pub fn metrics(&self, version: u32) -> Metrics {
+        let ratios = self.ratios(version);
+        match self.noised.zip(self.scoring.limits) {
+            Some((noised, limits)) => self.estimates(ratios, noised, limits),
+            None => ratios,
+        }
+    }
+
+    /// Brings each figure within what is possible, and gives it its error.
+    fn estimates(&self, ratios: Metrics, noised: Noised, limits: Limits) -> Metrics {
+        let (range @ [low, high], (headline, cell)) = (limits.loss_range, self.scoring.scales());
+        let (deviation, unit) = (noised.variance.sqrt(), |value: f64| value.clamp(0.0, 1.0));
+        let cell_deviation = deviation * headline / cell;
+        // Noise that swells the count must not make the figures look more certain.
+        let most = f64::from(self.clients) * f64::from(limits.max_examples);
+        let count = self.weight.min(most).max(0.0);
+        let share = deviation / count;
+
+        let (loss, accuracy) = (ratios.loss.clamp(low, high), ratios.accuracy.map(unit));
+        let clipped = unit(noised.clipped / self.weight.max(1.0 / WEIGHT_UNIT));
+        let histograms = &self.cells[self.scoring.side().pow(2)..];
+        let standard_errors = StandardErrors {
+            examples: deviation,
+            loss: errors::of_mean(loss, range, share),
+            clipped: errors::or_swamped(share * clipped.hypot(1.0 / CLIPPED_SCALE), 1.0),
+            accuracy: accuracy.map(|accuracy| errors::of_mean(accuracy, [0.0, 1.0], share)),
+            confusion: ratios.confusion.as_ref().map(|_| cell_deviation),
+            auc: ratios.auc.map(|auc| errors::of_auc(unit(auc), histograms, cell_deviation)),
+        };
+        let row = |row: Vec<f64>| row.into_iter().map(|cell| cell.max(0.0)).collect();
+        let areas = |areas: Vec<Option<f64>>| areas.into_iter().map(|auc| auc.map(unit)).collect();
+        Metrics {
+            examples: count.round() as u64,
+            loss,
+            accuracy,
+            confusion: ratios.confusion.map(|rows| rows.into_iter().map(row).collect()),
+            auc: ratios.auc.map(unit),
+            auc_error: ratios.auc_error.map(|error| error.clamp(0.0, 0.5)),
+            class_auc: ratios.class_auc.map(areas),
+            standard_errors: Some(standard_errors),
+            limits: Some(limits),
+            clipped: Some(clipped),
+            ..ratios
+        }
+    }
+
+    fn ratios(&self, version: u32) -> Metrics {
         let (side, bins) = (self.scoring.side(), self.scoring.bins as usize);
         let (confusion, histograms) = self.cells.split_at(side * side);
         let areas: Vec<_> = histograms.chunks(2 * bins.max(1)).map(area).collect();
@@ -91,6 +197,9 @@ impl Totals {
             auc: over_classes(|area| area.auc),
             auc_error: over_classes(|area| area.error),
             class_auc: (!areas.is_empty()).then(|| class_auc.collect()),
+            standard_errors: None,
+            limits: None,
+            clipped: None,
         }
     }
 }

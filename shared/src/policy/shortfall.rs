@@ -78,10 +78,6 @@ impl Shortfall {
     }
 
     fn add_noise(&mut self, offer: Offer, policy: &Policy) {
-        if offer.is_evaluation {
-            let own = "# An evaluation has no noise. In its place, score on examples of your own:";
-            return self.task.push(format!("{own}\n[test]\ndata = \"test.csv\""));
-        }
         if offer.is_report && offer.privacy.is_none() {
             self.task.push("[statistics]\nmax_records = 1 # the most that a client has".into());
         }

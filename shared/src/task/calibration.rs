@@ -1,9 +1,12 @@
 //! From a task's `[privacy]` to the noise of each of its cohorts or batches, or to why there can be none.
 
+use std::ops::RangeInclusive;
+
 use super::error::require;
 use super::{Task, TaskError};
 use crate::CohortId;
 use crate::encoding::{Encoding, MAX_PARAMETERS, Scale, Sketch, span};
+use crate::evaluation::{MAX_CLASSES, Scoring};
 use crate::privacy::{DpGuarantee, MAX_VARIANCE, Mechanism, Noise, Privacy, affordable_cost};
 use crate::secagg::Fraction;
 use crate::statistics::StatisticsQuery;
@@ -21,7 +24,7 @@ const SERVERS: f64 = 2.0;
 /// Models still learn with a round's noise this many times as long as its updates can sum to, since
 /// the noise averages out over rounds. docs/learning-results.md has the measurements.
 const BEARABLE: f64 = 5.0;
-const NUMBERS: std::ops::RangeInclusive<f64> = 1e-9..=1e9;
+const NUMBERS: RangeInclusive<f64> = 1e-9..=1e9;
 
 pub(super) fn validate_privacy(task: &Task) -> Result<(), TaskError> {
     let Some(privacy) = task.privacy else { return Ok(()) };
@@ -73,7 +76,48 @@ impl Calibration {
     /// `None` for a task without `[privacy]`. The task must be valid.
     pub fn of(task: &Task, shape: &Shape) -> Result<Option<Self>, TaskError> {
         let this = Self::unchecked(task, shape)?;
-        this.map_or(Ok(()), Self::check_fit).map(|()| this)
+        this.map_or(Ok(()), |this| this.check_fit().and(this.check_evaluation(task))).map(|()| this)
+    }
+
+    /// For evaluations of so many `values`, with as much noise as makes a participation cost what
+    /// the task's `guarantee` says. `None` for a task without `[privacy]`.
+    pub fn of_evaluation(task: &Task, guarantee: DpGuarantee, values: usize) -> Option<Self> {
+        let privacy = Privacy { clip_norm: 1.0, clip_quantile: None, ..task.privacy? };
+        let sizes = task.evaluation_sizes();
+        let largest = if task.helper.is_some() { task.evaluation_batch().most } else { sizes.most };
+        let values = values as u32;
+        let this = Self::new(task, privacy, Width::Bits32, [values; 2], sizes.least..=largest);
+        Some(Self { multiplier: this.least_multiplier(guarantee.cost), ..this })
+    }
+
+    /// For sums of these `sizes`, which send so many `lanes` of `length` values.
+    fn new(
+        task: &Task,
+        privacy: Privacy,
+        width: Width,
+        [length, lanes]: [u32; 2],
+        sizes: RangeInclusive<u32>,
+    ) -> Self {
+        let fraction = |share| Fraction::new(share).expect("the task is valid");
+        let mut this = Self {
+            privacy,
+            multiplier: privacy.noise_multiplier.unwrap_or(*NUMBERS.end()),
+            width,
+            length,
+            lanes,
+            dropout: fraction(task.secure.max_dropout),
+            collusion: fraction(task.secure.max_collusion),
+            largest: *sizes.end(),
+            fewest_honest: u32::MAX,
+            excess: 1.0,
+        };
+        // A batch has the same noise at every size.
+        let fewest = if task.helper.is_some() { this.largest } else { *sizes.start() };
+        for clients in fewest..=this.largest {
+            this.fewest_honest = this.fewest_honest.min(this.honest(clients));
+            this.excess = this.excess.max(this.excess_in(clients));
+        }
+        this
     }
 
     /// Its noise may not fit the task's cohorts.
@@ -85,27 +129,12 @@ impl Calibration {
             "cannot cover running statistics such as BatchNorm's, because noise can make a variance negative; \
              use GroupNorm or LayerNorm, or list them in `train.freeze` or `train.local`",
         )?;
-        let fraction = |share| Fraction::new(share).expect("the task is valid");
         let length =
             task.statistics.as_ref().map_or(shape.len(), |own| StatisticsQuery::of(own).numbers());
-        let mut this = Self {
-            privacy,
-            multiplier: privacy.noise_multiplier.unwrap_or(*NUMBERS.end()),
-            width: task.compression.bits.map_or(Width::Bits32, Width::Narrow),
-            length: length as u32,
-            lanes: (length as f64 * task.compression.keep).ceil() as u32,
-            dropout: fraction(task.secure.max_dropout),
-            collusion: fraction(task.secure.max_collusion),
-            largest: task.largest_sum().1,
-            fewest_honest: u32::MAX,
-            excess: 1.0,
-        };
-        // A batch has the same noise at every size.
-        let fewest = if task.helper.is_some() { this.largest } else { task.round.min_clients };
-        for clients in fewest..=this.largest {
-            this.fewest_honest = this.fewest_honest.min(this.honest(clients));
-            this.excess = this.excess.max(this.excess_in(clients));
-        }
+        let lanes = (length as f64 * task.compression.keep).ceil() as u32;
+        let width = task.compression.bits.map_or(Width::Bits32, Width::Narrow);
+        let sizes = task.round.min_clients..=task.largest_sum().1;
+        let mut this = Self::new(task, privacy, width, [length as u32, lanes], sizes);
         if let Some(epsilon) = privacy.epsilon {
             let cost = affordable_cost(epsilon, privacy.delta);
             let problem = "is out of reach with this `privacy.delta`, whatever the noise";
@@ -123,6 +152,20 @@ impl Calibration {
             *(if is_enough { &mut high } else { &mut low }) = multiplier;
         }
         high
+    }
+
+    /// A later version may have other classes, so the noise must fit the fewest values and the most.
+    fn check_evaluation(self, task: &Task) -> Result<(), TaskError> {
+        let fits = |classes| {
+            let values = Scoring::new(classes, 0)?.noised_values();
+            Self::of_evaluation(task, self.guarantee(), values)?.check_fit().ok()
+        };
+        require(
+            task.evaluate.is_none() || fits(0).and(fits(MAX_CLASSES)).is_some(),
+            "evaluate",
+            "cannot have this much noise in its sums; raise `evaluate.min_clients`, or ask \
+             `[privacy]` for less noise",
+        )
     }
 
     fn check_fit(self) -> Result<(), TaskError> {

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::data::Data;
 use crate::encoding::Compression;
+use crate::evaluation::Scoring;
 use crate::policy::CohortSizes;
 use crate::privacy::Privacy;
 use crate::secagg::{MAX_CLIENTS, Sizing};
@@ -67,6 +68,21 @@ impl Task {
         let (least, most) =
             self.evaluate.clone().unwrap_or_default().sizes(&self.round).into_inner();
         CohortSizes { least, most, max_dropout: self.max_dropout() }
+    }
+
+    /// Of the clients that offer to evaluate while the task trains, the share that is asked to. A
+    /// helper's visitors mostly have one participation, which training needs more.
+    pub fn evaluation_share(&self) -> f64 {
+        let usual = if self.helper.is_some() && self.privacy.is_some() { 0.1 } else { 1.0 };
+        self.evaluate.as_ref().map_or(0.0, |evaluate| evaluate.share.unwrap_or(usual))
+    }
+
+    /// What evaluators count, of all that a version's graph `allows`.
+    pub fn scoring(&self, allows: Scoring) -> Scoring {
+        let noised = self.evaluate.as_ref().filter(|_| self.privacy.is_some());
+        noised.map_or(allows, |evaluate| {
+            allows.limited(evaluate.limits(allows.classes())).expect("the task is valid")
+        })
     }
 
     /// Nobody drops out of a batch, whose reports are stored before they count.

@@ -89,7 +89,8 @@ impl Task {
             None => self.validate_cohorts().and_then(|()| self.validate_mode())?,
         }
         if let Some(evaluate) = &self.evaluate {
-            evaluate.validate(&self.round, self.secure, self.privacy.is_some())?;
+            evaluate.validate_sizes(&self.round, self.helper.is_none().then_some(self.secure))?;
+            evaluate.validate_scoring(&self.train, self.privacy.is_some())?;
         }
         validate_privacy(self)?;
         self.validate_compression()

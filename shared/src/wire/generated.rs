@@ -1987,6 +1987,165 @@ impl<'a> Scoring {
 
 }
 
+// struct Limits, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Limits(pub [u8; 24]);
+impl Default for Limits { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Limits {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Limits")
+      .field("max_examples", &self.max_examples())
+      .field("least_loss", &self.least_loss())
+      .field("most_loss", &self.most_loss())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Limits {}
+impl<'a> ::flatbuffers::Follow<'a> for Limits {
+  type Inner = &'a Limits;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Limits>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Limits {
+  type Inner = &'a Limits;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Limits>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Limits {
+    type Output = Limits;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Limits as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Limits {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Limits {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    max_examples: u32,
+    least_loss: f64,
+    most_loss: f64,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_max_examples(max_examples);
+    s.set_least_loss(least_loss);
+    s.set_most_loss(most_loss);
+    s
+  }
+
+  pub fn max_examples(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_max_examples(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn least_loss(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_least_loss(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn most_loss(&self) -> f64 {
+    let mut mem = ::core::mem::MaybeUninit::<<f64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_most_loss(&mut self, x: f64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<f64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 // struct CohortSizes, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -4676,6 +4835,7 @@ impl<'a> Plan<'a> {
   pub const VT_SIZES: ::flatbuffers::VOffsetT = 16;
   pub const VT_HELPER: ::flatbuffers::VOffsetT = 18;
   pub const VT_HELPER_NOISE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_LIMITS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4687,6 +4847,7 @@ impl<'a> Plan<'a> {
     args: &'args PlanArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Plan<'bldr>> {
     let mut builder = PlanBuilder::new(_fbb);
+    if let Some(x) = args.limits { builder.add_limits(x); }
     if let Some(x) = args.helper { builder.add_helper(x); }
     if let Some(x) = args.sizes { builder.add_sizes(x); }
     if let Some(x) = args.privacy { builder.add_privacy(x); }
@@ -4763,6 +4924,13 @@ impl<'a> Plan<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Plan::VT_HELPER_NOISE, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn limits(&self) -> Option<&'a Limits> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Limits>(Plan::VT_LIMITS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Plan<'_> {
@@ -4780,6 +4948,7 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
      .visit_field::<CohortSizes>("sizes", Self::VT_SIZES, false)?
      .visit_field::<HelperKey>("helper", Self::VT_HELPER, false)?
      .visit_field::<bool>("helper_noise", Self::VT_HELPER_NOISE, false)?
+     .visit_field::<Limits>("limits", Self::VT_LIMITS, false)?
      .finish();
     Ok(())
   }
@@ -4794,6 +4963,7 @@ pub struct PlanArgs<'a> {
     pub sizes: Option<&'a CohortSizes>,
     pub helper: Option<&'a HelperKey>,
     pub helper_noise: bool,
+    pub limits: Option<&'a Limits>,
 }
 impl<'a> Default for PlanArgs<'a> {
   #[inline]
@@ -4808,6 +4978,7 @@ impl<'a> Default for PlanArgs<'a> {
       sizes: None,
       helper: None,
       helper_noise: false,
+      limits: None,
     }
   }
 }
@@ -4854,6 +5025,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Plan::VT_HELPER_NOISE, helper_noise, false);
   }
   #[inline]
+  pub fn add_limits(&mut self, limits: &Limits) {
+    self.fbb_.push_slot_always::<&Limits>(Plan::VT_LIMITS, limits);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PlanBuilder {
@@ -4882,6 +5057,7 @@ impl ::core::fmt::Debug for Plan<'_> {
       ds.field("sizes", &self.sizes());
       ds.field("helper", &self.helper());
       ds.field("helper_noise", &self.helper_noise());
+      ds.field("limits", &self.limits());
       ds.finish()
   }
 }

@@ -9,7 +9,7 @@ use super::offer::{read_offer, write_offer};
 use super::{Body, body, fb, finish, verify};
 use crate::batch::{Accepts, HelperKey, SignedTerms};
 use crate::encoding::Encoding;
-use crate::evaluation::Scoring;
+use crate::evaluation::{Limits, Scoring};
 use crate::ids::doubles;
 use crate::policy::{CohortSizes, Offer};
 use crate::privacy::{DpGuarantee, Mechanism};
@@ -67,7 +67,7 @@ impl Plan {
                 &data.0,
                 &training.digest().0,
                 &doubles(max_weight.map(|weight| [weight.into()])),
-                &doubles(scoring.map(|own| [own.classes().into(), own.bins().into()])),
+                &scoring.map_or(Vec::new(), Scoring::to_bytes),
                 &doubles(privacy.map(DpGuarantee::numbers)),
                 &doubles(sizes.map(CohortSizes::numbers)),
                 helper.as_ref().map_or(&[], |key| &key.0),
@@ -313,9 +313,13 @@ fn write_plan(b: &mut FlatBufferBuilder<'_>, plan: &Plan) -> Body {
     let training = write_training(b, &plan.training);
     let privacy = plan.privacy.map(write_guarantee);
     let scoring = plan.scoring.map(|scoring| fb::Scoring::new(scoring.classes(), scoring.bins()));
+    let limits = plan.scoring.and_then(Scoring::limits);
+    let limits =
+        limits.map(|own| fb::Limits::new(own.max_examples, own.loss_range[0], own.loss_range[1]));
     let (sizes, helper) =
         (plan.sizes.map(write_sizes), plan.helper.map(|key| fb::HelperKey(key.0)));
     let args = fb::PlanArgs {
+        limits: limits.as_ref(),
         model: Some(write_model(b, &plan.model, None)),
         training: Some(training),
         max_weight: plan.max_weight,
@@ -443,8 +447,13 @@ fn read_training(training: fb::Training<'_>) -> Training {
 
 fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
     let privacy = read_guarantee(plan.privacy(), plan.helper_noise())?;
+    let limits = plan.limits().map(|own| Limits {
+        max_examples: own.max_examples(),
+        loss_range: [own.least_loss(), own.most_loss()],
+    });
     let scoring = plan.scoring().map(|scoring| {
         Scoring::new(scoring.classes(), scoring.bins())
+            .and_then(|scoring| limits.map_or(Some(scoring), |limits| scoring.limited(limits)))
             .ok_or_else(|| Code::Malformed.because("the plan's scoring is not a known one"))
     });
     Ok(Plan {

@@ -72,7 +72,11 @@ fn the_table_follows_the_round_and_names_its_faults() {
         ("clients = 2", "`evaluate.clients` must be between 3"),
         ("min_clients = 21", "`evaluate.min_clients` must be between 3"),
         ("bins = 1001", "`evaluate.bins` must be between 2 and 1000"),
-        ("[privacy]\nnoise_multiplier = 4.0", "`evaluate` reveals exact totals"),
+        ("share = 0", "`evaluate.share` must be above 0"),
+        ("max_examples = 0", "`evaluate.max_examples` must be between 1"),
+        ("loss_range = [2, 1]", "`evaluate.loss_range` must be [low, high]"),
+        ("loss_range = [0, inf]", "`evaluate.loss_range` must be [low, high]"),
+        ("[privacy]\nepsilon = 4\n[train]\nloss = \"mse\"", "`evaluate.loss_range` is required"),
         ("bin = 5", "did you mean `evaluate.bins`?"),
     ] {
         let error = read(keys).unwrap_err().to_string();

@@ -28,7 +28,7 @@ impl<'a> Job<'a> {
 
     /// Scores that version, or else the one that the aggregator names. That counts as one round.
     pub fn evaluate(trainer: impl Trainer + 'a, version: Option<u32>) -> Self {
-        Self(Box::new(Evaluation { trainer: Box::new(trainer), version, scored: None }))
+        Self(Box::new(Evaluation::new(Box::new(trainer), version)))
     }
 
     /// Reports the totals of the records that `add` gives to the task's encoder. It is called once,
