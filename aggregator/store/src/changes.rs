@@ -4,6 +4,7 @@
 use covey_shared::Digest;
 use covey_shared::task::Task;
 
+use super::batches::fail_unfinished;
 use super::cohorts::{cohort_ids, fail_cohorts};
 use super::columns::{from_json, random_name, to_json};
 use super::error::damaged;
@@ -119,7 +120,7 @@ impl Store {
             self.discard(blobs.iter().map(|blob| blob.object().into()).collect()).await;
             return Ok(false);
         }
-        let sums = void_round(&mut transaction, name, "the task's [data] was changed").await?;
+        let sums = void_all(&mut transaction, name, "the task's [data] was changed").await?;
         insert_blobs(&mut transaction, name, &blobs).await?;
         let update = "UPDATE versions SET data = $3, score = NULL WHERE task = $1 AND version = $2";
         let update = sqlx::query(update).bind(name).bind(i64::from(first.version));
@@ -130,6 +131,7 @@ impl Store {
         set_files(&mut transaction, proposal).await?;
         transaction.commit().await?;
         self.discard(sums).await;
+        self.clear_reports(&setup.stored).await;
         Ok(true)
     }
 
@@ -145,7 +147,7 @@ impl Store {
         let (name, (head, mut blobs)) = (setup.name(), proposal.start());
         self.write(&setup.stored.id, &mut blobs).await?;
         let (mut transaction, latest) = self.begin_from(setup).await?;
-        let sums = void_round(&mut transaction, name, "the task was restarted").await?;
+        let sums = void_all(&mut transaction, name, "the task was restarted").await?;
         let update =
             "UPDATE tasks SET definition = $2, next_definition = NULL, shape = $3 WHERE name = $1";
         let update = sqlx::query(update).bind(name).bind(to_json(&proposal.task));
@@ -162,6 +164,7 @@ impl Store {
         set_files(&mut transaction, proposal).await?;
         transaction.commit().await?;
         self.discard(sums).await;
+        self.clear_reports(&setup.stored).await;
         Ok(())
     }
 
@@ -204,6 +207,7 @@ impl Store {
         set_notes(&mut transaction, name, head.version, notes).await?;
         transaction.commit().await?;
         self.discard(sums).await;
+        self.clear_reports(&setup.stored).await;
         Ok(Ok(head.version))
     }
 
@@ -233,6 +237,7 @@ impl Store {
         set_notes(&mut transaction, name, head.version, notes).await?;
         transaction.commit().await?;
         self.discard(sums).await;
+        self.clear_reports(&setup.stored).await;
         Ok(Some(head.version))
     }
 
@@ -254,7 +259,9 @@ impl Store {
         let sums = select.fetch_all(&mut *transaction).await?;
         let object = |sum: &String| from_json(sum).map(|sum: StoredSum| sum.object);
         let mut objects: Vec<String> = sums.iter().map(object).collect::<Result<_, _>>()?;
-        let select = sqlx::query_scalar::<_, String>("SELECT object FROM blobs WHERE task = $1");
+        let select = "SELECT object FROM blobs WHERE task = $1 UNION ALL \
+                      SELECT object FROM packs JOIN batches ON id = batch WHERE task = $1";
+        let select = sqlx::query_scalar::<_, String>(select);
         objects.extend(select.bind(task.name()).fetch_all(&mut *transaction).await?);
         let delete = sqlx::query("DELETE FROM tasks WHERE id = $1");
         delete.bind(&task.id).execute(&mut *transaction).await?;
@@ -287,7 +294,18 @@ impl Store {
     }
 }
 
-/// Fails the open cohorts and has the host reload. Gives the objects that held their sums.
+/// Fails the batches of every kind, besides all that [`void_round`] does.
+async fn void_all(
+    transaction: &mut Transaction,
+    task: &str,
+    cause: &str,
+) -> Result<Vec<String>, StoreError> {
+    fail_unfinished(transaction, task, None, cause).await?;
+    void_round(transaction, task, cause).await
+}
+
+/// Fails the open cohorts and the batches that train, and has the host reload. Gives the objects
+/// that held their sums.
 async fn void_round(
     transaction: &mut Transaction,
     task: &str,
@@ -296,6 +314,7 @@ async fn void_round(
     let update = sqlx::query("UPDATE tasks SET epoch = epoch + 1 WHERE name = $1");
     update.bind(task).execute(&mut **transaction).await?;
     note_change(transaction).await?;
+    fail_unfinished(transaction, task, Some("train"), cause).await?;
     let select = "SELECT id FROM cohorts WHERE task = $1 AND state IN ('running', 'summed')";
     let ids = cohort_ids(transaction, select, task).await?;
     fail_cohorts(transaction, task, &ids, cause, None).await

@@ -1,5 +1,6 @@
 //! Sealed cohorts. A row goes from `running` to `summed` to `committed`, or to `failed`, and each
-//! move is a compare-and-swap, so a sum counts once at most.
+//! move is a compare-and-swap, so a sum counts once at most. The sum of a batch that trains has a
+//! row here too, which begins as `summed`.
 
 use std::collections::BTreeSet;
 
@@ -8,9 +9,11 @@ use covey_rounds::{CohortSpec, Ending, Member, Sum, Workload};
 use covey_shared::encoding::Aggregate;
 use covey_shared::{CohortId, Digest};
 
+use super::batches::end_summed;
 use super::columns::{from_json, timestamp, to_json};
 use super::error::damaged;
 use super::failures::insert_failure;
+use super::objects::{SUMS_FOLDER, sum_column, take_values};
 use super::pool::Transaction;
 use super::tasks::adopt_settings;
 use super::versions::require_version;
@@ -52,10 +55,7 @@ pub struct NewEnding {
 
 impl From<Ending> for NewEnding {
     fn from(mut ending: Ending) -> Self {
-        let values = match &mut ending.sum {
-            Ok(Sum::Train(totals)) => vec![Blob::new(totals.take_values()).into()],
-            _ => Vec::new(),
-        };
+        let values = ending.sum.as_mut().map(take_values).unwrap_or_default();
         Self { ending, values }
     }
 }
@@ -100,6 +100,7 @@ pub(super) async fn commit_cohorts(
             "UPDATE cohorts SET state = 'committed', sum = NULL, version = $2 WHERE id = $1";
         let update = sqlx::query(update).bind(id.to_string()).bind(i64::from(version));
         update.execute(&mut **transaction).await?;
+        end_summed(transaction, id, "committed").await?;
     }
     Ok(objects)
 }
@@ -120,6 +121,7 @@ pub(super) async fn fail_cohorts(
                       RETURNING kind";
         let update = sqlx::query_scalar::<_, String>(update).bind(id.to_string()).bind(cause);
         kinds.extend(update.fetch_all(&mut **transaction).await?);
+        end_summed(transaction, id, "failed").await?;
     }
     for kind in kinds {
         tracing::warn!(task, "{cause}");
@@ -175,7 +177,7 @@ impl Store {
         if insert.execute(&mut *transaction).await?.rows_affected() == 1 {
             let (transaction, name) = (&mut transaction, task.name());
             // Without a guarantee, an evaluation's exact totals end any bound too.
-            ledger::enter(transaction, task).await?;
+            ledger::enter(transaction, name, task.guarantee).await?;
             if workload.spends_budget() {
                 subjects::add_members(transaction, name, *id, &subjects_of(members)).await?;
             }
@@ -217,7 +219,7 @@ impl Store {
         NewEnding { ending, values }: &mut NewEnding,
     ) -> Result<(), StoreError> {
         let Ending { stats, uploaders, dropouts, sum } = ending;
-        self.write(&format!("{}/sums", task.id), values).await?;
+        self.write(&format!("{}/{SUMS_FOLDER}", task.id), values).await?;
         let mut transaction = self.begin_on(task).await?;
         let fence = "UPDATE cohorts SET charter = NULL, report = $3 WHERE id = $1 \
                      AND state = 'running' AND node = $2 AND node IN (SELECT id FROM nodes)";
@@ -228,12 +230,11 @@ impl Store {
         subjects::remove_members(&mut transaction, task.name(), &subjects_of(dropouts)).await?;
         match sum {
             Ok(Sum::Train(totals)) => {
-                let (object, digest) = (values[0].object().into(), values[0].blob.digest);
                 sqlx::query(
                     "UPDATE cohorts SET state = 'summed', sum = $2, counted = $3 WHERE id = $1",
                 )
                 .bind(id.to_string())
-                .bind(to_json(&StoredSum { object, digest, totals: totals.clone() }))
+                .bind(sum_column(&values[0], totals))
                 .bind(receipts(uploaders))
                 .execute(&mut *transaction)
                 .await?;
@@ -269,6 +270,7 @@ impl Store {
         let sums = fail_cohorts(&mut transaction, task.name(), cohorts, cause, None).await?;
         transaction.commit().await?;
         self.discard(sums).await;
+        self.clear_reports(task).await;
         Ok(())
     }
 

@@ -43,6 +43,7 @@ impl Store {
         adopt_settings(&mut transaction, task.name()).await?;
         transaction.commit().await?;
         self.discard(sums).await;
+        self.clear_reports(task).await;
         Ok(())
     }
 }

@@ -17,7 +17,13 @@ use super::{Store, StoreError};
 const MIGRATIONS: [(&str, &str); 3] = [
     ("initial", include_str!("../migrations/0001_initial.sql")),
     ("safe defaults", include_str!("../migrations/0002_safe_defaults.sql")),
-    ("batches", include_str!("../helper-migrations/0001_initial.sql")),
+    (
+        "batches",
+        concat!(
+            include_str!("../migrations/0003_batches.sql"),
+            include_str!("../helper-migrations/0001_initial.sql")
+        ),
+    ),
 ];
 pub const FORMAT: i64 = MIGRATIONS.len() as i64;
 

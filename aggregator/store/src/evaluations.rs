@@ -1,8 +1,8 @@
 //! The totals of each version's evaluation, and who is in them or in a window's.
 
 use covey_rounds::{EvaluationSpec, Member, Participation, Who};
-use covey_shared::CohortId;
 use covey_shared::evaluation::{Metrics, Totals};
+use covey_shared::{CohortId, Digest};
 use futures_util::TryStreamExt;
 use sqlx::AssertSqlSafe;
 
@@ -20,10 +20,23 @@ pub(super) async fn add_members(
     members: &[Member],
 ) -> Result<(), StoreError> {
     let names = Vec::from_iter(members.iter().flat_map(Member::names));
+    add_names(transaction, task, cohort, version, &names, false).await
+}
+
+pub(super) async fn add_names(
+    transaction: &mut Transaction,
+    task: &str,
+    cohort: CohortId,
+    version: u32,
+    names: &[Digest],
+    have_counted: bool,
+) -> Result<(), StoreError> {
+    let counted = u8::from(have_counted);
     let insert = format!(
         "INSERT INTO evaluators (task, name, version, cohort, counted) VALUES {} \
-         ON CONFLICT (task, name, version) DO UPDATE SET cohort = $3",
-        list(&names, |name| format!("($1, '{name}', $2, $3, 0)"))
+         ON CONFLICT (task, name, version) DO UPDATE SET cohort = $3, \
+         counted = CASE WHEN evaluators.counted = 1 THEN 1 ELSE {counted} END",
+        list(names, |name| format!("($1, '{name}', $2, $3, {counted})"))
     );
     let insert = sqlx::query(AssertSqlSafe(insert)).persistent(false).bind(task);
     insert.bind(i64::from(version)).bind(cohort.to_string()).execute(&mut **transaction).await?;

@@ -1,19 +1,21 @@
 //! The privacy ledger: how many cohorts a task has sealed under each of its guarantees.
 
-use covey_shared::privacy::{Entry, Spent};
+use covey_shared::privacy::{DpGuarantee, Entry, Spent};
 
 use super::columns::{from_json, to_json};
 use super::pool::Transaction;
 use super::{Store, StoreError, StoredTask};
 
-/// Enters a cohort as it seals, before anyone can upload, so that no crash can hide one.
+/// Enters a cohort as it seals, and a batch as its list is fixed. Neither has a sum that anyone can
+/// read by then, so no crash can hide one.
 pub(super) async fn enter(
     transaction: &mut Transaction,
-    task: &StoredTask,
+    task: &str,
+    guarantee: Option<DpGuarantee>,
 ) -> Result<(), StoreError> {
     let insert = "INSERT INTO ledger (task, promise, cohorts) VALUES ($1, $2, 1) \
                   ON CONFLICT (task, promise) DO UPDATE SET cohorts = ledger.cohorts + 1";
-    let insert = sqlx::query(insert).bind(task.name()).bind(to_json(&task.guarantee));
+    let insert = sqlx::query(insert).bind(task).bind(to_json(&guarantee));
     insert.execute(&mut **transaction).await?;
     Ok(())
 }

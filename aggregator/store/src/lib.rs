@@ -4,6 +4,7 @@
 //! Every transaction that changes a task begins by locking the task's row. That orders them, and on
 //! SQLite it takes the write lock before anything is read.
 
+mod batches;
 mod blobs;
 mod bucket;
 mod changes;
@@ -43,6 +44,7 @@ mod tests;
 mod versions;
 mod windows;
 
+pub use batches::{BatchRow, BatchState, Fixing, NewReport, NewSum, Stored, Unverified};
 pub use changes::Setup;
 pub use cohorts::{CohortState, NewEnding, Placement};
 pub use columns::timestamp;

@@ -4,17 +4,22 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use covey_rounds::Sum;
 use covey_shared::Digest;
 use covey_shared::encoding::Aggregate;
 use serde::{Deserialize, Serialize};
 
 use super::StoreError;
-use super::columns::from_json;
+use super::columns::{from_json, to_json};
 use super::error::damaged;
 use super::pool::{Connection, Transaction};
 
 /// An object that no row names for this long after it was written will never be named.
 pub const ORPHAN_AGE: Duration = Duration::from_secs(60 * 60);
+
+/// These two are within a task's folder, for the objects that only wait for a commit.
+pub(super) const SUMS_FOLDER: &str = "sums";
+pub(super) const REPORTS_FOLDER: &str = "reports";
 
 #[derive(Clone)]
 pub struct Blob {
@@ -77,13 +82,26 @@ pub struct StoredSum {
     pub(super) totals: Aggregate,
 }
 
-/// An object that a row names: a blob's, or a sum's.
+/// Takes the values out of an update's sum, to be written as an object. No other sum has any.
+pub(super) fn take_values(sum: &mut Sum) -> Vec<NewBlob> {
+    match sum {
+        Sum::Train(totals) => vec![Blob::new(totals.take_values()).into()],
+        _ => Vec::new(),
+    }
+}
+
+pub(super) fn sum_column(values: &NewBlob, totals: &Aggregate) -> String {
+    let (object, digest) = (values.object().into(), values.blob.digest);
+    to_json(&StoredSum { object, digest, totals: totals.clone() })
+}
+
+/// An object that a row names: a blob's, a sum's, or a pack of reports.
 #[derive(Clone)]
 pub(super) struct NamedObject {
     pub task: String,
     pub object: String,
     pub digest: Digest,
-    /// Not known of a sum, or of a blob from format 1.
+    /// Known only of a blob, and not of one from format 1.
     pub bytes: Option<u64>,
     /// What a read has found wrong with it.
     pub damage: Option<String>,
@@ -98,7 +116,7 @@ impl NamedObject {
     }
 }
 
-/// Of every task, with the short-lived sums first. Any other object is an orphan.
+/// Of every task, with the short-lived sums and reports first. Any other object is an orphan.
 pub(super) async fn named_objects(
     connection: &mut Connection,
 ) -> Result<Vec<NamedObject>, StoreError> {
@@ -111,6 +129,10 @@ pub(super) async fn named_objects(
         let StoredSum { object, digest, .. } = from_json(&sum)?;
         named.push(NamedObject { task, object, digest, bytes: None, damage: None });
     }
+    let packs = "SELECT task, object, digest FROM packs JOIN batches ON id = batch";
+    for (task, object, digest) in sqlx::query_as(packs).fetch_all(&mut *connection).await? {
+        named.push(NamedObject::from_row((task, object, digest, None, None))?);
+    }
     let blobs = sqlx::query_as("SELECT task, object, digest, bytes, damage FROM blobs");
     for row in blobs.fetch_all(connection).await? {
         named.push(NamedObject::from_row(row)?);
@@ -119,5 +141,10 @@ pub(super) async fn named_objects(
 }
 
 pub(super) fn is_sum(object: &str) -> bool {
-    object.contains("/sums/")
+    object.split('/').nth(1) == Some(SUMS_FOLDER)
+}
+
+/// Otherwise it is a sum or a pack of reports, whose loss shows when its round reads it.
+pub(super) fn is_blob(object: &str) -> bool {
+    object.split('/').count() == 2
 }

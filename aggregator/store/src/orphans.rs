@@ -9,15 +9,19 @@ use std::{fs, io};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectMeta, ObjectStoreExt};
 
-use super::objects::{ORPHAN_AGE, is_sum, named_objects};
+use super::objects::{ORPHAN_AGE, REPORTS_FOLDER, SUMS_FOLDER, is_blob, is_sum, named_objects};
 use super::{METRICS, Store, StoreError};
 
 const DELETES_AT_ONCE: usize = 16;
 
 /// Whether Covey could have given an object this name. Anything else in a bucket is left alone.
 fn is_ours(object: &str) -> bool {
-    match object.split('/').collect::<Vec<_>>()[..] {
-        [task, name] | [task, "sums", name] => is_random(task) && is_random(name),
+    object.rsplit_once('/').is_some_and(|(folder, name)| is_our_folder(folder) && is_random(name))
+}
+
+fn is_our_folder(folder: &str) -> bool {
+    match folder.split('/').collect::<Vec<_>>()[..] {
+        [task] | [task, SUMS_FOLDER | REPORTS_FOLDER] => is_random(task),
         _ => false,
     }
 }
@@ -79,7 +83,7 @@ impl Store {
         suspects.retain(|named| {
             let size = listed.remove(&named.object).map(|object| object.size);
             let seems_whole = size.is_some() && named.bytes.is_none_or(|bytes| size == Some(bytes));
-            !is_sum(&named.object) && seems_whole == named.damage.is_some()
+            is_blob(&named.object) && seems_whole == named.damage.is_some()
         });
         listed.retain(|_, object| SystemTime::from(object.last_modified) < before);
         let deleted = self.discard(listed.into_keys().collect()).await;
@@ -127,7 +131,7 @@ fn tidy(root: &Path, prefix: &str, before: SystemTime) -> io::Result<()> {
         // It may have been renamed or deleted just now.
         let Ok(metadata) = entry.metadata() else { continue };
         let is_old = metadata.modified()? < before;
-        if metadata.is_dir() && is_random(name.strip_suffix("/sums").unwrap_or(&name)) {
+        if metadata.is_dir() && is_our_folder(&name) {
             tidy(root, &format!("{name}/"), before)?;
             if is_old && fs::read_dir(entry.path())?.next().is_none() {
                 fs::remove_dir(entry.path())?;

@@ -4,7 +4,6 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant, SystemTime};
 
-use covey_shared::task::{Mode, Task};
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe};
@@ -16,6 +15,11 @@ use super::{Head, Store, StoreError, StoredTask};
 
 /// How long a client that lost its last reply can still learn whether it counted.
 const OUTCOME_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// How long after its batch's expiry a report that is sent again is still known to have counted.
+const RECEIPT_AGE: Duration = Duration::from_secs(90 * 24 * 60 * 60);
+/// The versions that clients may be told to download for a batch.
+const IN_BATCHES: &str = "SELECT version FROM batches WHERE task = $1 AND spec IS NOT NULL \
+                          AND state IN ('open', 'closed', 'fixed') AND kind <> 'report'";
 /// Bounds the time for which a task's row is locked.
 const MOST_AT_ONCE: usize = 1000;
 
@@ -25,15 +29,15 @@ async fn unneeded(
     stored: &StoredTask,
 ) -> Result<Vec<String>, StoreError> {
     connection.allow_slow_queries();
-    let Task { server, round, .. } = &*stored.task;
-    let trained_on = if round.mode == Mode::Async { round.max_staleness + 1 } else { 1 };
+    let (server, trained_on) = (&stored.task.server, stored.task.max_staleness() + 1);
     let runs = Runs::read(connection, stored.name()).await?;
     let (run, latest) = runs.latest();
     let before = |count: u32| i64::from(latest) - i64::from(count);
     let too_old = before(server.keep_versions.unwrap_or(u32::MAX).max(trained_on));
     let in_use = Vec::from_iter(runs.in_use().iter().map(u32::to_string)).join(", ");
     let kept = format!(
-        "(v.version > $2 OR v.version IN ({in_use}) OR v.run = $3 AND v.score IS NULL \
+        "(v.version > $2 OR v.version IN ({in_use}) OR v.version IN ({IN_BATCHES}) \
+         OR v.run = $3 AND v.score IS NULL \
          AND EXISTS (SELECT 1 FROM tasks WHERE name = $1 AND test IS NOT NULL))"
     );
     let select = format!(
@@ -47,6 +51,7 @@ async fn unneeded(
         EXCEPT SELECT optimizer FROM versions WHERE task = $1 AND version >= $5
         EXCEPT SELECT slots FROM versions WHERE task = $1 AND version >= $5
         EXCEPT SELECT quantized FROM versions WHERE task = $1 AND version > $6
+        EXCEPT SELECT quantized FROM versions WHERE task = $1 AND version IN ({IN_BATCHES})
         EXCEPT SELECT digest FROM shards s WHERE s.task = $1 AND (until IS NULL OR EXISTS (
             SELECT 1 FROM versions v JOIN blobs b ON b.task = v.task AND b.digest = v.tables
             WHERE v.task = $1 AND v.version >= s.since AND v.version < s.until))"
@@ -138,14 +143,19 @@ impl Store {
         Ok(pruned)
     }
 
-    /// Forgets the cohorts that ended long before `now`, and who scored a version that nobody can
-    /// score any more. Returns how many cohorts.
+    /// Forgets the cohorts and batches that ended long before `now`, and who scored a version that
+    /// nobody can score any more. Returns how many cohorts.
     pub async fn forget_cohorts(&self, now: SystemTime) -> Result<u64, StoreError> {
         let delete = format!(
             "DELETE FROM evaluators WHERE EXISTS (SELECT 1 FROM versions v \
              WHERE v.task = evaluators.task AND v.version = evaluators.version AND NOT ({RETAINED}))"
         );
         self.delete_slowly(sqlx::query(AssertSqlSafe(delete))).await?;
+        let delete = "DELETE FROM batches WHERE reports = 0 AND (state = 'failed' AND spec IS NULL \
+                      OR state IN ('committed', 'failed') AND expiry < $1)";
+        let expired =
+            (now - RECEIPT_AGE).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        self.delete_slowly(sqlx::query(delete).bind(expired.as_secs() as i64)).await?;
         let before = humantime::format_rfc3339_millis(now - OUTCOME_AGE).to_string();
         let delete = "DELETE FROM cohorts WHERE state IN ('committed', 'failed') AND sealed < $1";
         self.delete_slowly(sqlx::query(delete).bind(before)).await

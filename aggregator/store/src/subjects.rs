@@ -13,8 +13,8 @@ use super::pool::Transaction;
 use super::{Store, StoreError};
 
 /// Digests are hex, so they are safe in a statement, which then has no limit on their number.
-pub(super) fn list(subjects: &[Digest], item: impl Fn(&Digest) -> String) -> String {
-    subjects.iter().map(item).collect::<Vec<_>>().join(", ")
+pub(super) fn list<T>(values: &[T], item: impl Fn(&T) -> String) -> String {
+    values.iter().map(item).collect::<Vec<_>>().join(", ")
 }
 
 /// A member counts as having uploaded until [`remove_members`], so a lost cohort can only overstate

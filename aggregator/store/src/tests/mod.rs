@@ -39,6 +39,7 @@ macro_rules! on_both {
     )+};
 }
 
+mod batches;
 mod blobs;
 mod collection;
 mod commits;
