@@ -16,11 +16,15 @@ interface Subjects {
   heir?: string | undefined;
 }
 
+export function fromBase64Url(text: string): Uint8Array {
+  const letters = atob(text.replaceAll("-", "+").replaceAll("_", "/"));
+  return Uint8Array.from(letters, (letter) => letter.charCodeAt(0));
+}
+
 /** The `sub` of a JWT. The server checks the signature. */
 function subjectOf(token: string): string | undefined {
   try {
-    const text = atob((token.split(".")[1] ?? "").replaceAll("-", "+").replaceAll("_", "/"));
-    const bytes = Uint8Array.from(text, (letter) => letter.charCodeAt(0));
+    const bytes = fromBase64Url(token.split(".")[1] ?? "");
     const { sub } = JSON.parse(new TextDecoder().decode(bytes)) as { sub?: unknown };
     return typeof sub === "string" ? sub : undefined;
   } catch {

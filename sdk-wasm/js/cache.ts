@@ -72,16 +72,20 @@ export class CacheStore {
     await this.#saving;
   }
 
-  /** Once this settles, nothing more is written. */
+  /** Once this settles, nothing more is added. */
   close(): Promise<void> {
     this.#closed = true;
     return this.settled();
   }
 
   /** Gives `undefined` if the storage fails or hangs. */
-  async attempt<T>(mode: Mode, work: (stores: Stores) => Promise<T>): Promise<T | undefined> {
-    if (this.#stalled > 0 || (this.#closed && mode !== "read")) return undefined;
-    const attempt = transact(this.#name, mode, work).catch(() => undefined);
+  async attempt<T>(
+    mode: Mode,
+    work: (stores: Stores) => Promise<T>,
+    durability?: IDBTransactionDurability,
+  ): Promise<T | undefined> {
+    if (this.#stalled > 0 || (this.#closed && mode === "create")) return undefined;
+    const attempt = transact(this.#name, mode, work, durability).catch(() => undefined);
     return within(PATIENCE, attempt).catch(() => {
       this.#stalled++;
       void attempt.then(() => this.#stalled--);

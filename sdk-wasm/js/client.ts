@@ -1,6 +1,6 @@
 /** A client of one aggregator. */
 
-import { Account, TOKEN_PATIENCE } from "./account.js";
+import { Account, fromBase64Url, TOKEN_PATIENCE } from "./account.js";
 import { feedExamples, feedRecords, type Feed } from "./data.js";
 import { CoveyError } from "./error.js";
 import { savesData } from "./eligibility.js";
@@ -42,7 +42,7 @@ export async function connectWith(
   ) => Promise<OwnDeviceState | undefined>,
 ): Promise<Client> {
   checkOptions("connect", options);
-  const { token, backend, policy = {}, exclusive = true, tableCacheBytes } = options;
+  const { token, helper = [], backend, policy = {}, exclusive = true, tableCacheBytes } = options;
   checkOptions("policy", policy);
   const server = serverAddress(url);
   // One user's work must not go on under another's name.
@@ -66,6 +66,7 @@ export async function connectWith(
       {
         backend,
         ...policy,
+        helpers: fromBase64Url([helper].flat().join("")),
         database: base,
         isByToken,
         hasToken: token !== undefined,
@@ -84,12 +85,18 @@ export async function connectWith(
   let storage: Promise<unknown> = Promise.resolve();
   let closed: CoveyError | undefined;
 
-  // A cached model must open if the page goes offline, also in the first visit after an upgrade.
-  if (!openDeviceState)
-    account
-      .name(false)
-      .then((name) => (closed ? undefined : proxy.call("preload", [name])))
-      .catch(() => undefined);
+  const resending = new AbortController();
+  account
+    .name(false)
+    .then((name) => {
+      if (closed) return;
+      return Promise.all([
+        // A cached model must open if the page goes offline, also in the first visit after an upgrade.
+        !openDeviceState && proxy.call("preload", [name]),
+        proxy.call("resend", [name], { signal: resending.signal }),
+      ]);
+    })
+    .catch(() => undefined);
 
   function checkOpen(): void {
     if (closed) throw closed;
@@ -207,7 +214,10 @@ export async function connectWith(
       checkOpen();
       return onKept(() => proxy.call("discard", [name]));
     },
-    forget: () => inOrder(() => account.forget(deviceState?.erase)),
+    forget() {
+      resending.abort();
+      return inOrder(() => account.forget(deviceState?.erase));
+    },
     close() {
       if (closed) return;
       closed = new CoveyError("closed", "the client was closed");

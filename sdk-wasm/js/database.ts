@@ -17,7 +17,7 @@ export interface Stores {
   blobs: IDBObjectStore;
   /** `ModelParts`, by the app's name for them. */
   kept: IDBObjectStore;
-  /** By task, the cohort and ticket of an upload whose outcome is not known yet, and the tickets of calls under way. */
+  /** The notes of `DeviceState`: uploads whose outcome is not known yet, and the tickets of calls under way. */
   uploads: IDBObjectStore;
   /** `DeviceState`, by task and kind. */
   records: IDBObjectStore;

@@ -22,11 +22,13 @@ type Ask = (about: "mayTrain" | "echo" | "takeTurn" | "releaseTurn") => Promise<
 export class Eligibility {
   readonly #rules: EligibilityRules;
   readonly #ask: Ask;
+  readonly #stop: AbortSignal;
   /** As the page last said. */
   #turn: TurnState | undefined;
 
-  constructor(rules: EligibilityRules, ask: Ask) {
+  constructor(rules: EligibilityRules, ask: Ask, stop: AbortSignal) {
     this.#rules = rules;
+    this.#stop = stop;
     // A question fails only once the call has been stopped.
     this.#ask = (about) => ask(about).catch(() => undefined);
     if (!rules.takesTurns) this.#turn = "shared";
@@ -61,6 +63,11 @@ export class Eligibility {
   /** Whether every other client with this device state is known to be held. */
   isAlone(): boolean {
     return typeof this.#turn === "object";
+  }
+
+  /** Whether the app's own signal stopped the call. `close` may only mean that the page is going. */
+  isWithdrawn(): boolean {
+    return this.#stop.reason === "aborted";
   }
 
   /** A stop that the app made on hearing the last report arrives before this settles. */

@@ -8,7 +8,7 @@ import type { Client, ConnectOptions, LoadOptions, Model } from "./types.js";
 export { CoveyError } from "./error.js";
 export type * from "./types.js";
 
-/** Makes a client of the aggregator at `server`. It sends the aggregator no request yet. */
+/** Makes a client of the aggregator at `server`. It sends nothing, but for an upload that an earlier page left unsent. */
 export function connect(server: string | URL, options: ConnectOptions = {}): Promise<Client> {
   return connectWith(spawn, server, options);
 }

@@ -36,6 +36,8 @@ export interface ClientSettings extends LoadOptions, Policy {
   database: string;
   isByToken: boolean;
   hasToken: boolean;
+  /** The keys that are pinned, end to end. */
+  helpers: Uint8Array;
   tableCacheBytes: number | undefined;
   /** In Node, where the service shares the caller's thread. A worker uses the database. */
   deviceState: DeviceState | undefined;
@@ -59,6 +61,8 @@ export interface Methods {
   authenticate(limit: number): void;
   /** Fetches the code that predicts, if this database has a cached model to predict with. */
   preload(database: string): void;
+  /** Sends the reports that an earlier page could not, if this database has any. */
+  resend(database: string): void;
   status(task: string): string;
   model(task: string, version: number | undefined, schema: string | undefined): LoadedModel;
   keep(name: string, parts: ModelParts): void;
@@ -93,7 +97,7 @@ export interface Failure {
 
 export type ToService =
   | { type: "call"; id: number; method: keyof Methods; args: unknown[] }
-  | { type: "stop"; id: number }
+  | { type: "stop"; id: number; code: string }
   | { type: "answer"; question: number; value?: unknown; failure?: Failure };
 
 export type FromService =

@@ -2,12 +2,12 @@
 
 import { createHash, randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
-import { appendFile, mkdir, readFile, rename, rm, writeFile } from "node:fs/promises";
+import { appendFile, mkdir, readdir, readFile, rename, rm, writeFile } from "node:fs/promises";
 import { homedir } from "node:os";
 import { isAbsolute, join } from "node:path";
 
 import { insist } from "./database.js";
-import type { Owner, OwnDeviceState } from "./device-state.js";
+import { UNSENT, type Owner, type OwnDeviceState } from "./device-state.js";
 import { isLocal } from "./wasm/covey.js";
 
 const digest = (text: string) => createHash("sha256").update(text).digest("hex");
@@ -35,10 +35,15 @@ function inMemory({ database }: Owner): OwnDeviceState {
     read: async (task, kind) => all.get(await database())?.get(`${kind} ${task}`),
     async write(task, kind, bytes) {
       const name = await database();
+      if (bytes.length === 0) return void all.get(name)?.delete(`${kind} ${task}`);
       all.set(name, (all.get(name) ?? new Map<string, Uint8Array>()).set(`${kind} ${task}`, bytes));
     },
-    async ledger(task, entry) {
-      const key = `${await database()} ${task}`;
+    async unsent() {
+      const keys = [...(all.get(await database())?.keys() ?? [])];
+      return keys.filter((key) => key.startsWith(UNSENT)).map((key) => key.trim());
+    },
+    async ledger(task, kind, entry) {
+      const key = `${kind} ${await database()} ${task}`;
       const ledger = Uint8Array.from([...(ledgers.get(key) ?? []), ...entry]);
       ledgers.set(key, ledger);
       return ledger;
@@ -49,7 +54,6 @@ function inMemory({ database }: Owner): OwnDeviceState {
 
 function inFolder({ database, base }: Owner, stateDir: string): OwnDeviceState {
   const folderOf = (name: string) => join(stateDir, digest(name));
-  const ledgerOf = (name: string, task: string) => `${folderOf(name)}.${digest(task)}.ledger`;
 
   /** The first subject that has no folder inherits what was stored under none, so that nothing is lost. */
   async function open(name: string): Promise<string> {
@@ -57,27 +61,50 @@ function inFolder({ database, base }: Owner, stateDir: string): OwnDeviceState {
       await rename(folderOf(base), folderOf(name)).catch(ifMissing);
     return folderOf(name);
   }
+
+  async function write(task: string, kind: string, bytes: Uint8Array): Promise<void> {
+    const folder = await open(await database());
+    const file = join(folder, `${digest(task)}.${kind}`);
+    if (bytes.length === 0) return rm(file, { force: true });
+    // A crash leaves the old record or the new one.
+    const draft = join(folder, randomUUID());
+    await mkdir(folder, { recursive: true, mode: 0o700 });
+    await writeFile(draft, bytes, { flush: true });
+    await rename(draft, file);
+  }
+  /** A call that was stopped may still be storing the report that it then removes. */
+  let writing: Promise<unknown> = Promise.resolve();
+
   return {
     read: (task, kind) =>
       insist(`read the ${kind} record of ${task}`, async () =>
         readFile(join(await open(await database()), `${digest(task)}.${kind}`)).catch(ifMissing),
       ),
-    write: (task, kind, bytes) =>
-      insist(`store the ${kind} record of ${task}`, async () => {
-        const folder = await open(await database());
-        // A crash leaves the old record or the new one.
-        const draft = join(folder, randomUUID());
-        await mkdir(folder, { recursive: true, mode: 0o700 });
-        await writeFile(draft, bytes, { flush: true });
-        await rename(draft, join(folder, `${digest(task)}.${kind}`));
+    write(task, kind, bytes) {
+      const written = writing.then(() =>
+        insist(`store the ${kind} record of ${task}`, () => write(task, kind, bytes)),
+      );
+      writing = written.catch(() => undefined);
+      return written;
+    },
+    unsent: () =>
+      insist("list the reports that are not sent", async () => {
+        const [files, start] = [
+          await readdir(await open(await database())).catch(ifMissing),
+          `${digest("")}.`,
+        ];
+        return (files ?? [])
+          .filter((file) => file.startsWith(start + UNSENT))
+          .map((file) => file.slice(start.length));
       }),
-    ledger: (task, entry) =>
+    ledger: (task, kind, entry) =>
       insist(`count the privacy spent on ${task}`, async () => {
         const name = await database();
+        const fileOf = (name: string) => `${folderOf(name)}.${digest(task)}.${kind}`;
         await mkdir(stateDir, { recursive: true, mode: 0o700 });
-        await appendFile(ledgerOf(name, task), entry, { flush: true, mode: 0o600 });
-        const common = name === base ? undefined : await readFile(ledgerOf(base, task)).catch(ifMissing);
-        return Buffer.concat([common ?? Buffer.of(), await readFile(ledgerOf(name, task))]);
+        await appendFile(fileOf(name), entry, { flush: true, mode: 0o600 });
+        const common = name === base ? undefined : await readFile(fileOf(base)).catch(ifMissing);
+        return Buffer.concat([common ?? Buffer.of(), await readFile(fileOf(name))]);
       }),
     erase: (name) =>
       insist("erase what is stored", async () => rm(await open(name), { recursive: true, force: true })),

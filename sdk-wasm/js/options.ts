@@ -45,8 +45,16 @@ const patterns: Rule = [
   (value) => Array.isArray(value) && value.every((name) => typeof name === "string"),
 ];
 
+/** A compressed point of P-256. */
+const isKey = (key: unknown) => typeof key === "string" && /^A[g-z\d_-][\w-]{42}$/.test(key);
+const keys: Rule = [
+  "the key that `covey helper` prints, or a list of such keys",
+  (value) => (Array.isArray(value) ? value.length > 0 && value.every(isKey) : isKey(value)),
+];
+
 const RULES = {
   connect: {
+    helper: keys,
     token: ofType("string", "function"),
     backend,
     policy: ["an object", () => true],

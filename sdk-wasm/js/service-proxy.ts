@@ -95,9 +95,10 @@ export class ServiceProxy {
     }
   }
 
-  /** Stops every call that takes part in a cohort. */
+  /** Stops every call that takes part in a sum. */
   stopTraining(error: CoveyError): void {
-    for (const [id, call] of this.#pending) if (call.method === "train") this.#stop(id, error);
+    for (const [id, { method }] of this.#pending)
+      if (method === "train" || method === "resend") this.#stop(id, error);
   }
 
   #stop(id: number, error: CoveyError): void {
@@ -105,7 +106,7 @@ export class ServiceProxy {
     if (!call || call.stopped) return;
     call.stopped = error;
     call.grace = setTimeout(() => call.reject(error), GRACE);
-    this.#connection.post({ type: "stop", id });
+    this.#connection.post({ type: "stop", id, code: error.code });
   }
 
   #receive(message: FromService): void {

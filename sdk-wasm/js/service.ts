@@ -19,7 +19,7 @@ import type {
   TrainSettings,
 } from "./messages.js";
 import { lastFailure, load } from "./parts.js";
-import { databaseDeviceState } from "./device-state.js";
+import { databaseDeviceState, unsentIn } from "./device-state.js";
 import type { Backend, Progress, TrainResult } from "./types.js";
 import { Stopper, WasmClient, WasmModel, WasmSession } from "./wasm/covey.js";
 
@@ -27,6 +27,7 @@ import { Stopper, WasmClient, WasmModel, WasmSession } from "./wasm/covey.js";
 const NEEDS = { authenticate: "model", model: "model", kept: "training", load: "onnx" } as const;
 
 interface Call {
+  /** Its reason is the code with which the call rejects. */
   signal: AbortSignal;
   stopper: Stopper;
   report: (progress: Progress) => void;
@@ -170,8 +171,16 @@ export function serve(
     async preload(_, database) {
       if ((await new CacheStore(database).entries())?.length) void load("model");
     },
+    resend: ({ stopper }, database) =>
+      onClient(async ({ client, settings }) => {
+        // Most pages have none, and so fetch neither the code nor a token.
+        const names = await (settings.deviceState?.unsent() ?? unsentIn(new CacheStore(database)));
+        if (names.length) await client.resend(stopper.take());
+      }),
     train: (call, task, options) =>
-      onClient(({ client }) => {
+      onClient(({ client, settings }) => {
+        // A client that pins a helper uses no other protocol.
+        if (settings.helpers.length) void load("batch");
         const activity = `${options.work}s ${task}`;
         return inTurn(activity, async () => {
           if (!(await awaitSessionCode(call, options))) return { rounds: 0, reason: "max-wait", version: 0 };
@@ -181,7 +190,7 @@ export function serve(
             if (progress.phase === "queued" && options.work !== "report") void load("training");
             call.report(progress);
           };
-          const eligibility = new Eligibility(options, ask);
+          const eligibility = new Eligibility(options, ask, call.signal);
           const data = receive(() => ask("data"));
           const session = new WasmSession(task, options, eligibility, stopper.take(), report);
           if (options.work === "train")
@@ -271,7 +280,7 @@ export function serve(
         )
         .finally(() => stoppers.delete(id));
     } else if (message.type === "stop") {
-      stoppers.get(message.id)?.abort();
+      stoppers.get(message.id)?.abort(message.code);
     } else {
       questions.get(message.question)?.(message.value, message.failure);
       questions.delete(message.question);

@@ -14,7 +14,7 @@ export type * from "./statistics-types.js";
  * host is `localhost`, in 127.0.0.0/8, or `[::1]`.
  */
 export interface Policy {
-  /** The fewest clients in a sum with this one's update, after dropouts. Default: 20, or 3 if local. */
+  /** The fewest clients in a sum with this one's update, in a batch or after a cohort's dropouts. Default: 20, or 3 if local. */
   minClients?: number | undefined;
   /** The share of a cohort that may collude with the server, to no avail. Default: 0.05. */
   minCollusion?: number | undefined;
@@ -30,7 +30,7 @@ export interface Policy {
    * `maxEpsilon` still holds. Default: false.
    */
   allowExact?: boolean | undefined;
-  /** Accepts noise that the server adds, which nobody can check. Default: false. */
+  /** Accepts noise from the server, or from a helper that is not pinned, which nobody can check. Default: false. */
   allowCentral?: boolean | undefined;
   /** Allows `http://` for a server that is not local, as on a private network. Default: false. */
   allowHttp?: boolean | undefined;
@@ -49,7 +49,12 @@ export interface Policy {
 export interface ConnectOptions extends LoadOptions {
   /** Sent as a bearer token. A page calls a function at once, Node at first use, and both again after a 401 or a failure. */
   token?: string | (() => string | Promise<string>) | undefined;
-  /** The weakest cohort to join, which the client checks itself. */
+  /**
+   * The key of the helper that this client trusts to add the noise, or several while one replaces another.
+   * The client then refuses any other helper, and tasks that have none.
+   */
+  helper?: string | readonly string[] | undefined;
+  /** The weakest sum to join, which the client checks itself. */
   policy?: Policy | undefined;
   /** Keeps apart what an app's users store and train on one device. Default: the token's subject. */
   account?: string | undefined;
@@ -81,7 +86,10 @@ export type Progress =
   | {
       /** Waiting for leave to go on. */
       phase: "held";
-      /** `mayTrain` said no, another client of this profile trains the task, the server is busy, or the task is paused. */
+      /**
+       * `mayTrain` said no, another client of this profile trains the task, this device is in the open round or
+       * batch already, the server is busy, or the task is paused.
+       */
       cause: "app" | "other-tab" | "last-round" | "server" | "paused";
     }
   | {
@@ -136,6 +144,14 @@ export type Progress =
       rounds: number;
     }
   | {
+      /** In a task with a helper, the server has stored the upload, and the visitor may leave. */
+      phase: "uploaded";
+      /** The version that was trained or scored, or the window that was reported in. */
+      version: number;
+      /** The stored uploads of this call so far. */
+      rounds: number;
+    }
+  | {
       /** The data had rows that the task's `[data]` says to skip. */
       phase: "skipped";
       /** How many. */
@@ -167,7 +183,10 @@ export type Progress =
 
 /** The options of `client.train`. */
 export interface TrainOptions {
-  /** How many committed rounds to contribute to. With "all", the call waits through a pause. Default: 1. */
+  /**
+   * How many committed rounds to contribute to, or with a helper, how many batches. With "all", the call waits
+   * through a pause. Default: 1.
+   */
   rounds?: number | "all" | undefined;
   /**
    * The longest wait in milliseconds, per contribution, for leave, a place, others or the server. Work
@@ -176,12 +195,12 @@ export interface TrainOptions {
   maxWait?: number | undefined;
   /** Must be the task's `data.schema`, if it has one. */
   schema?: string | undefined;
-  /** Stops the call, which rejects with the code `aborted`. */
+  /** Stops the call, which rejects with the code `aborted`. An upload that it cuts off is not sent again. */
   signal?: AbortSignal | undefined;
   /** Hears each phase. If it throws, the call stops and rejects with the code `callback`. */
   onProgress?: ((progress: Progress) => void) | undefined;
   /**
-   * May the client train now? Asked before each round, and twice a second until its cohort is sealed.
+   * May the client train now? Asked before each round, and twice a second until its cohort is sealed or it uploads.
    * While the answer is no, the client gives up its place and waits in the phase `held`.
    */
   mayTrain?: (() => boolean | Promise<boolean>) | undefined;
@@ -193,7 +212,7 @@ export interface TrainOptions {
 
 /** How a call of `client.train` ended. */
 export interface TrainResult {
-  /** The committed rounds that hold an update from this call. */
+  /** The committed rounds that hold an update from this call, or with a helper, the uploads that are stored. */
   rounds: number;
   /** Why it ended. Later releases may add reasons. */
   reason:
@@ -205,6 +224,7 @@ export interface TrainResult {
     | "save-data"
     | "budget-spent"
     | "cohorts-failed"
+    | "already-reported"
     | "barred";
   /** The newest version of the model that the call heard of, or 0 if it heard of none. */
   version: number;
@@ -266,7 +286,7 @@ export interface Client {
   kept(name: string): Promise<Model | undefined>;
   /** Removes the model that was kept under that name, if there is one. */
   discard(name: string): Promise<void>;
-  /** Erases the cached and the kept models of this server and account. It also works after `close`. */
+  /** Erases the models and the unsent uploads of this server and account. It also works after `close`. */
   forget(): Promise<void>;
   /** Stops all training, evaluation and reports, which reject with the code `closed`. Models stay usable. */
   close(): void;

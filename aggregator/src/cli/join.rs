@@ -17,6 +17,7 @@ use covey_server::access::read_text;
 use covey_server::dataset::idx::Set;
 use covey_server::dataset::{Source, Terms};
 use covey_shared::Code;
+use covey_shared::batch::HelperKey;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use covey_shared::statistics::Encoder;
@@ -51,7 +52,11 @@ pub struct Args {
     /// [default: the platform's state folder, or with a local server, none]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Refuse a task unless its clients add the noise for at most this epsilon [default: 10, or with
+    /// Trust the helper with this key to add the noise, and refuse any other, and tasks without one.
+    /// Repeat it while one key replaces another
+    #[arg(long, value_name = "KEY")]
+    helper: Vec<HelperKey>,
+    /// Refuse a task unless its clients or the helper add the noise for at most this epsilon [default: 10, or with
     /// a local server or --allow-exact, no limit]
     #[arg(long, value_name = "E", value_parser = positive)]
     max_epsilon: Option<f64>,
@@ -64,7 +69,7 @@ pub struct Args {
     /// Contribute to sums without noise, or with the server's own
     #[arg(long)]
     allow_exact: bool,
-    /// Accept noise that the server adds, which nobody can check
+    /// Accept noise from the server, or from a helper that is not pinned, which nobody can check
     #[arg(long)]
     allow_central: bool,
     /// Allow http:// for a server that is not local, as on a private network
@@ -162,32 +167,41 @@ struct Ending {
 }
 
 /// Runs the job, and says on the way what a person at the terminal should know. `on_counted` hears
-/// the version and how many rounds have counted, and may stop the job.
+/// the phase, the version and how many rounds have counted, and may stop the job.
 async fn take_part(
     client: &Client,
     task: &str,
     job: Job<'_>,
     options: &SessionOptions,
     (stop, registration): (AbortHandle, AbortRegistration),
-    mut on_counted: impl FnMut(u32, u32) -> Result<()> + Send,
+    mut on_counted: impl FnMut(&str, u32, u32) -> Result<()> + Send,
 ) -> Result<Ending, Error> {
     let (mut counted, mut newest) = (0, None);
+    let warn_of_ledger = || {
+        if client.device_state.will_lose_ledger(task) {
+            tracing::warn!("without --state-dir, the privacy spent is forgotten when this ends");
+        }
+    };
     let on_progress = |progress| match progress {
-        Progress::Committed { version, rounds } => {
+        Progress::Committed { version, rounds } | Progress::Uploaded { version, rounds } => {
+            let is_upload = matches!(progress, Progress::Uploaded { .. });
+            if is_upload && counted == 0 {
+                warn_of_ledger();
+            }
             (counted, newest) = (rounds, Some(version));
-            if on_counted(version, rounds).is_err() {
+            let phase = if is_upload { "uploaded" } else { "committed" };
+            if on_counted(phase, version, rounds).is_err() {
                 stop.abort();
             }
         }
         Progress::Waiting { joined, needed } if counted == 0 => {
             eprintln!("Ready. {joined} of {needed} clients have joined.");
-            if client.device_state.will_lose_ledger(task) {
-                tracing::warn!(
-                    "without --state-dir, the privacy spent is forgotten when this ends"
-                );
-            }
+            warn_of_ledger();
         }
         Progress::Held { cause } if cause == "paused" => eprintln!("The task is paused. Waiting."),
+        Progress::Held { cause } if cause == "last-round" => {
+            eprintln!("Waiting for the next round.")
+        }
         Progress::Failed { cause } => tracing::warn!("sending zeros for this round: {cause}"),
         Progress::Missed { cause } => tracing::warn!("missed a round: {cause}"),
         Progress::Offline { cause } => tracing::warn!("trying again: {cause}"),
@@ -208,6 +222,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let source = Mutex::new(Some(args.source.open(&args.source.data, Set::Training)?));
     let file = &DataFile { path: args.source.data, source };
     let policy = PolicyOptions {
+        helpers: args.helper,
         min_clients: args.min_clients,
         min_collusion: args.min_collusion,
         max_epsilon: args.max_epsilon,
@@ -258,9 +273,12 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let engine = Engine::new(Backend::Cpu);
     let trainer = engine.trainer(&args.task, examples, None);
     let job = if args.evaluate { Job::evaluate(trainer, None) } else { Job::train(trainer, None) };
-    let on_counted = |version, rounds| {
-        let line = json!({ "phase": "committed", "version": version, "rounds": rounds });
-        output.print(&line, || format!("Contributed to version {version}."))
+    let on_counted = |phase: &str, version, rounds| {
+        let line = json!({ "phase": phase, "version": version, "rounds": rounds });
+        output.print(&line, || match phase {
+            "uploaded" => format!("Uploaded the work on version {version}."),
+            _ => format!("Contributed to version {version}."),
+        })
     };
     let Ending { rounds, reason, version } =
         match take_part(&client, &args.task, job, &options, training, on_counted).await {
@@ -293,7 +311,7 @@ async fn report(
     let options = SessionOptions { rounds: Some(1), ..options };
     let job = Job::report(|encoder| file.read(|source| add_file(source, encoder)));
     let mut counted = false;
-    let on_counted = |_, _| {
+    let on_counted = |_: &str, _, _| {
         counted = true;
         Ok(())
     };

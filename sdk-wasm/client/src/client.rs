@@ -11,7 +11,7 @@ use crate::cache::{Cache, CacheStore};
 use crate::download::{Downloader, Retained};
 use crate::error::Error;
 use crate::lock::lock;
-use crate::platform::{DeviceState, Platform, System, TokenSource, is_local};
+use crate::platform::{DeviceState, Platform, System, TokenSource, is_local, origin_of};
 use crate::transport::{Endpoint, Transport};
 
 #[derive(Default)]
@@ -28,6 +28,11 @@ pub(crate) struct Memory {
     /// The cohort and ticket of an upload whose outcome it has not heard, in case its device state
     /// cannot be stored.
     pub last_upload: Option<(CohortId, Ticket)>,
+    /// The version of an update that an earlier session left unsent, which has since been stored.
+    pub resent: Option<u32>,
+    pub is_sending: bool,
+    /// Stands in for the ledger of batches, in exact sums on a device without storage.
+    pub payments: Vec<u8>,
     pub retained: Retained,
     /// The secret of its dedup tags.
     pub secret: Option<Vec<u8>>,
@@ -35,6 +40,8 @@ pub(crate) struct Memory {
 
 pub struct Client {
     pub(crate) transport: Transport,
+    /// The server's, as a batch's terms must name it.
+    pub(crate) origin: String,
     pub(crate) policy: Policy,
     cache: Option<Cache>,
     pub device_state: DeviceState,
@@ -54,13 +61,16 @@ impl Client {
         server: &str,
         ClientOptions { token, policy: stated }: ClientOptions,
     ) -> Result<Self, Error> {
+        let has_delta = stated.max_delta.is_some();
         let policy = stated.resolve(is_local(server));
-        if stated.max_delta.is_some() && policy.privacy.is_none() {
+        if has_delta && policy.privacy.is_none() {
             let fault = "policy.maxDelta demands nothing without policy.maxEpsilon";
             return Err(Error::InvalidOptions(fault.into()));
         }
+        let transport = Transport::new(platform, server, token, policy.http)?;
         Ok(Self {
-            transport: Transport::new(platform, server, token, policy.http)?,
+            origin: origin_of(&transport.server),
+            transport,
             policy,
             cache: None,
             device_state: DeviceState::default(),

@@ -70,6 +70,13 @@ impl From<wasm_bindgen::JsValue> for Error {
     }
 }
 
+impl From<wasm_split_helpers::SplitLoaderError> for Error {
+    /// `js/service.ts` knows which file failed and why, and puts that in place of the message.
+    fn from(error: wasm_split_helpers::SplitLoaderError) -> Self {
+        Self::Callback { code: "load".into(), message: error.to_string() }
+    }
+}
+
 impl From<Shortfall> for Error {
     fn from(shortfall: Shortfall) -> Self {
         Self::Policy(shortfall.explain(&consent(&shortfall)))

@@ -59,6 +59,12 @@ pub enum Progress {
         version: u32,
         rounds: u32,
     },
+    /// The aggregator has stored a report of work on `version`, and needs no more of this client.
+    /// `rounds` counts such reports in this call.
+    Uploaded {
+        version: u32,
+        rounds: u32,
+    },
     /// Training failed in a task with noise. The client goes on with zeros, so that the aggregator
     /// cannot tell, and the call fails when it ends.
     Failed {

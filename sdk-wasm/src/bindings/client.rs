@@ -8,15 +8,17 @@ use std::time::Duration;
 use covey_client::platform::{System, js, within};
 use covey_client::{CacheStore, Client, ClientOptions, DeviceState, TokenSource, Version};
 use covey_engine::Backend;
+use covey_shared::batch::HelperKey;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
-use js_sys::Function;
+use js_sys::{Function, Uint8Array};
 use wasm_bindgen::prelude::*;
 use wasm_split_helpers::wasm_split;
 
 use super::convert;
 use super::model::WasmModel;
 use super::parts::Entered;
+use super::stop::Stop;
 use crate::error::Error;
 use crate::shared_model::SharedModel;
 
@@ -40,7 +42,9 @@ impl WasmClient {
     ) -> Result<Self, Error> {
         let setting = |name| js::field(&settings, name);
         let (number, flag) = (|name| setting(name).as_f64(), |name| setting(name).is_truthy());
+        let helpers = setting("helpers").unchecked_into::<Uint8Array>().to_vec();
         let policy = PolicyOptions {
+            helpers: helpers.as_chunks().0.iter().copied().map(HelperKey).collect(),
             min_clients: number("minClients").map(|clients| clients as u32),
             min_collusion: number("minCollusion").and_then(Fraction::new),
             max_epsilon: number("maxEpsilon"),
@@ -71,6 +75,10 @@ impl WasmClient {
     pub async fn authenticate(&self, limit: u32) -> Result<(), Error> {
         let limit = Some(Duration::from_millis(limit.into()));
         Ok(within(&System, limit, self.client.authenticate()).await.unwrap_or(Ok(()))?)
+    }
+
+    pub async fn resend(&self, stop: Stop) -> Result<(), Error> {
+        Ok(self.client.resend(stop.0).await?)
     }
 
     pub async fn status(&self, task: String) -> Result<String, Error> {

@@ -85,6 +85,9 @@ fn progress(progress: Progress) -> JsValue {
         Progress::Committed { version, rounds } => {
             event("committed", &[("version", version.into()), ("rounds", rounds.into())])
         }
+        Progress::Uploaded { version, rounds } => {
+            event("uploaded", &[("version", version.into()), ("rounds", rounds.into())])
+        }
         Progress::Failed { cause } => event("failed", &[("cause", cause.into())]),
         Progress::Missed { cause } => event("missed", &[("cause", cause.into())]),
     }

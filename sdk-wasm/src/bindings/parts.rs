@@ -15,8 +15,7 @@ use crate::error::Error;
 pub type Entered<'a, T> = Result<Boxed<'a, Result<T, Error>>, Error>;
 
 impl From<SplitLoaderError> for Error {
-    /// `js/service.ts` knows which file failed and why, and puts that in place of the message.
     fn from(error: SplitLoaderError) -> Self {
-        Self(covey_client::Error::Callback { code: "load".into(), message: error.to_string() })
+        Self(error.into())
     }
 }

@@ -4,6 +4,7 @@ mod noise;
 mod shortfall;
 
 pub use self::shortfall::Shortfall;
+use crate::helper_key::HelperKey;
 use crate::privacy::{DpGuarantee, DpPolicy};
 use crate::secagg::client::{Policy, Violation};
 use crate::secagg::{Fraction, MIN_CLIENTS};
@@ -13,8 +14,10 @@ pub const MAX_EPSILON: f64 = 10.0;
 pub const MIN_SUM: u32 = 20;
 
 /// What an app says of its policy. [`Self::resolve`] fills in the rest.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PolicyOptions {
+    /// The keys that are pinned.
+    pub helpers: Vec<HelperKey>,
     pub min_clients: Option<u32>,
     pub min_collusion: Option<Fraction>,
     pub max_epsilon: Option<f64>,
@@ -35,6 +38,7 @@ impl PolicyOptions {
         let dp_policy = |default: DpPolicy| DpPolicy {
             max_delta: self.max_delta.unwrap_or(default.max_delta),
             allow_central: self.allow_central || self.allow_exact,
+            trusts_helper: is_local || !self.helpers.is_empty(),
             is_stated: self.max_epsilon.is_some(),
             ..default
         };
@@ -46,11 +50,12 @@ impl PolicyOptions {
             shards: self.allow_shard_fetch,
             strings: self.allow_strings,
             http: self.allow_http || is_local,
+            helpers: self.helpers,
         }
     }
 }
 
-/// The cohorts that a task seals.
+/// The cohorts that a task seals, or its batches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CohortSizes {
     /// Enough at the deadline.
@@ -74,9 +79,11 @@ impl CohortSizes {
 }
 
 /// What a plan says of the sum that it asks for. It is only the server's word, and lets a client
-/// refuse before it reads its data. The client checks each cohort's roster all the same.
+/// refuse before it reads its data. The client checks each roster or batch's terms all the same.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offer {
+    /// With one, the sum is a batch's.
+    pub helper: Option<HelperKey>,
     pub privacy: Option<DpGuarantee>,
     pub sizes: Option<CohortSizes>,
     pub is_evaluation: bool,
@@ -85,11 +92,24 @@ pub struct Offer {
     pub has_strings: bool,
 }
 
+impl Offer {
+    /// The fewest clients in the sum of a cohort or a batch of this size.
+    fn survivors(self, clients: u32) -> u32 {
+        self.sizes.filter(|_| self.helper.is_none()).map_or(clients, |own| own.survivors(clients))
+    }
+}
+
 impl Policy {
-    /// Whatever would make the client refuse even a full cohort.
+    /// Whatever would make the client refuse even a full cohort, or any batch.
     pub fn violations(&self, offer: Offer) -> Vec<Violation> {
+        if !self.helpers.is_empty() && offer.helper.is_none_or(|key| !self.helpers.contains(&key)) {
+            // The cure gives the task another helper, and with it other defaults.
+            return vec![Violation::OtherHelper];
+        }
         let noise = self.privacy.and_then(|dp_policy| dp_policy.check(offer.privacy).err());
-        let size = offer.sizes.and_then(|sizes| self.check_sum(sizes.survivors(sizes.most)).err());
+        // A helper promises only the fewest reports, however many a batch comes to have.
+        let size = offer.sizes.map(|own| if offer.helper.is_some() { own.least } else { own.most });
+        let size = size.and_then(|size| self.check_sum(offer.survivors(size)).err());
         let tables = (offer.has_tables && !self.tables).then_some(Violation::SparseTables);
         let strings = (offer.has_strings && !self.strings).then_some(Violation::Strings);
         [noise, size, tables, strings].into_iter().flatten().collect()

@@ -12,7 +12,10 @@ impl DpGuarantee {
     /// The guarantee as a sealed cohort keeps it, if this share of the cohort tells the aggregator
     /// its noise. It rests on nothing but the noise that the client is to add, and the roster.
     pub fn as_kept(self, encoding: Encoding, sizing: Sizing, collusion: Fraction) -> Option<Self> {
-        let noise = encoding.noise().filter(|noise| noise.mechanism == self.mechanism)?;
+        // A cohort has no helper, so nobody would add that noise.
+        let noise = (encoding.noise()).filter(|noise| {
+            noise.mechanism == self.mechanism && noise.mechanism != Mechanism::Helper
+        })?;
         let mut survivors = sizing.clients() - sizing.dropouts();
         if sizing.is_complete() {
             survivors = survivors.min(sizing.threshold());
@@ -26,10 +29,13 @@ impl DpGuarantee {
 impl DpPolicy {
     pub fn check(self, guarantee: Option<DpGuarantee>) -> Result<(), Violation> {
         let guarantee = guarantee.ok_or(Violation::NoNoise)?;
-        if guarantee.mechanism != Mechanism::Distributed && !self.allow_central {
-            return Err(Violation::CentralNoise);
+        match guarantee.mechanism {
+            Mechanism::Central if !self.allow_central => Err(Violation::CentralNoise),
+            Mechanism::Helper if !self.allow_central && !self.trusts_helper => {
+                Err(Violation::UnpinnedHelper)
+            }
+            _ => self.check_epsilon(guarantee),
         }
-        self.check_epsilon(guarantee)
     }
 
     pub(super) fn check_epsilon(self, guarantee: DpGuarantee) -> Result<(), Violation> {

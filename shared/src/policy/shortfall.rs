@@ -15,6 +15,8 @@ pub struct Shortfall {
 
 /// In [`Shortfall::policy`], the value of a key that must be left out.
 const UNSET: &str = "undefined";
+/// The one key there that is an option of `connect` itself.
+const HELPER: &str = "helper";
 
 impl Shortfall {
     /// `None` if none of the violations is one of policy.
@@ -32,15 +34,27 @@ impl Shortfall {
         let allow = |key| (key, "true".to_owned());
         match *violation {
             Violation::NoNoise => {
+                if offer.helper.is_none() && policy.helpers.is_empty() {
+                    self.task
+                        .push("# Where few clients are online at once, also add [helper].".into());
+                }
                 self.add_noise(offer, policy);
                 self.policy.push(allow("allowExact"));
                 if policy.privacy.is_some_and(|dp_policy| dp_policy.is_stated) {
                     self.policy.push(("maxEpsilon", UNSET.into()));
                 }
             }
-            Violation::CentralNoise => {
-                self.add_noise(offer, policy);
-                self.task.push("mechanism = \"distributed\"".into());
+            Violation::OtherHelper => {
+                self.add_helper("which the client pins");
+                self.policy.push((HELPER, UNSET.into()));
+            }
+            Violation::CentralNoise | Violation::UnpinnedHelper => {
+                if offer.helper.is_some() {
+                    self.add_helper("pin it: connect(url, { helper: \"KEY\" }), or --helper KEY");
+                } else {
+                    self.add_noise(offer, policy);
+                    self.task.push("mechanism = \"distributed\"".into());
+                }
                 self.policy.push(allow("allowCentral"));
                 let excess = policy.privacy?.check_epsilon(offer.privacy?);
                 if let Err(Violation::LittleNoise { hundredths }) = excess {
@@ -50,14 +64,14 @@ impl Shortfall {
             Violation::LittleNoise { hundredths } => {
                 // A task whose own epsilon would do has reckoned with less collusion.
                 match policy.privacy?.check(offer.privacy) {
-                    Ok(()) => self.add_collusion(policy),
-                    Err(_) => self.add_noise(offer, policy),
+                    Ok(()) if offer.helper.is_none() => self.add_collusion(policy),
+                    _ => self.add_noise(offer, policy),
                 }
                 self.policy.push(("maxEpsilon", Hundredths(hundredths).to_string()));
             }
             Violation::SmallCohort { clients, wanted } => {
                 self.add_clients(offer, wanted);
-                let fewest = offer.sizes.map_or(clients, |sizes| sizes.survivors(sizes.least));
+                let fewest = offer.sizes.map_or(clients, |sizes| offer.survivors(sizes.least));
                 self.policy.push(("minClients", fewest.min(clients).to_string()));
             }
             Violation::WeakThreshold => {
@@ -84,11 +98,19 @@ impl Shortfall {
         let most = policy.privacy.map_or(MAX_EPSILON, |dp_policy| dp_policy.max_epsilon);
         let epsilon = Hundredths(((most * 100.0) as u64).max(1));
         self.task.push(format!("[privacy]\nepsilon = {epsilon}"));
+        if offer.helper.is_some() && offer.privacy.is_none() {
+            self.task.push("mechanism = \"helper\"".into());
+        }
         // The default of `privacy.delta`.
         let delta = offer.privacy.map_or(1e-6, |guarantee| guarantee.delta);
         if let Some(dp_policy) = policy.privacy.filter(|dp_policy| dp_policy.max_delta < delta) {
             self.task.push(format!("delta = 1e-{}", (-dp_policy.max_delta.log10()).ceil() as u32));
         }
+    }
+
+    fn add_helper(&mut self, comment: &str) {
+        let url = "url = \"https://…\" # a `covey helper` that another party runs";
+        self.task.push(format!("[helper]\n{url}\nkey = \"KEY\" # {comment}"));
     }
 
     fn add_collusion(&mut self, policy: &Policy) {
@@ -98,22 +120,26 @@ impl Shortfall {
     }
 
     fn add_clients(&mut self, offer: Offer, wanted: u32) {
-        let enough = offer.sizes.and_then(|sizes| {
-            (wanted..=MAX_CLIENTS).find(|&clients| sizes.survivors(clients) >= wanted)
-        });
+        let enough = (wanted..=MAX_CLIENTS).find(|&clients| offer.survivors(clients) >= wanted);
         let enough = enough.unwrap_or(wanted);
         let table = if offer.is_evaluation { "evaluate" } else { "round" };
         self.task.push(format!("[{table}]\nmin_clients = {enough}"));
         if offer.sizes.is_none_or(|sizes| sizes.most < enough) {
-            self.task.push(format!("clients = {enough} # or more, in each cohort"));
+            let sum = if offer.helper.is_some() { "batch" } else { "cohort" };
+            self.task.push(format!("clients = {enough} # or more, in each {sum}"));
         }
     }
 
     /// The cure in a page or in Node.
     pub fn page_line(&self) -> String {
-        let keys: Vec<_> =
-            self.policy.iter().map(|(key, value)| format!("{key}: {value}")).collect();
-        format!("connect(url, {{ policy: {{ {} }} }})", keys.join(", "))
+        let (mut options, mut keys) = (Vec::new(), Vec::new());
+        for (key, value) in &self.policy {
+            if *key == HELPER { &mut options } else { &mut keys }.push(format!("{key}: {value}"));
+        }
+        if !keys.is_empty() {
+            options.push(format!("policy: {{ {} }}", keys.join(", ")));
+        }
+        format!("connect(url, {{ {} }})", options.join(", "))
     }
 
     /// The cure for `covey join`, whose flags are the keys in kebab case.

@@ -38,12 +38,20 @@ pub struct DpPolicy {
     pub max_delta: f64,
     /// Nobody can check that an aggregator adds its noise.
     pub allow_central: bool,
+    /// Whether the client pins its helpers, or the server is local. Else a helper may be the server.
+    pub trusts_helper: bool,
     /// Whether the app chose `max_epsilon`, so that consent to exact sums does not lift it.
     pub is_stated: bool,
 }
 
 impl DpPolicy {
     pub fn new(max_epsilon: f64) -> Self {
-        Self { max_epsilon, max_delta: 1e-5, allow_central: false, is_stated: true }
+        Self {
+            max_epsilon,
+            max_delta: 1e-5,
+            allow_central: false,
+            trusts_helper: false,
+            is_stated: true,
+        }
     }
 }

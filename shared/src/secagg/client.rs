@@ -10,13 +10,16 @@ use super::{
     RevealedShare, Roster, SealedShare, SharedSecret, Shares, Sizing, Terms,
 };
 use crate::ENCODING_REVISION;
+use crate::helper_key::HelperKey;
 use crate::privacy::DpPolicy;
 use crate::vector::{Layout, Vector};
 
-/// The weakest cohort that a client will join, whatever the aggregator asks. The default is that
+/// The weakest sum that a client will join, whatever the aggregator asks. The default is that
 /// for a local server, and [`PolicyOptions`](crate::policy::PolicyOptions) gives any other.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Policy {
+    /// With any, the client takes part only in batches of these helpers.
+    pub helpers: Vec<HelperKey>,
     /// The fewest clients in a sum that holds this one's input, after the dropouts allowed.
     pub min_clients: u32,
     pub min_collusion: Fraction,
@@ -35,6 +38,7 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
+            helpers: Vec::new(),
             min_clients: MIN_CLIENTS,
             min_collusion: Fraction::percent(5),
             privacy: None,
@@ -47,7 +51,7 @@ impl Default for Policy {
 }
 
 impl Policy {
-    pub(crate) fn check_sum(&self, clients: u32) -> Result<(), Violation> {
+    pub fn check_sum(&self, clients: u32) -> Result<(), Violation> {
         let wanted = self.min_clients;
         (clients >= wanted).then_some(()).ok_or(Violation::SmallCohort { clients, wanted })
     }
@@ -62,12 +66,10 @@ impl std::fmt::Display for Hundredths {
     }
 }
 
-/// Why a client leaves a cohort without answering.
+/// Why a client refuses a task, or leaves a cohort without answering.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
-    #[error(
-        "the cohort's sum may have only {clients} clients, and the policy asks for at least {wanted}"
-    )]
+    #[error("the sum may have only {clients} clients, and the policy asks for at least {wanted}")]
     SmallCohort { clients: u32, wanted: u32 },
     #[error("the cohort's neighbours and threshold withstand less collusion than the policy asks")]
     WeakThreshold,
@@ -75,6 +77,10 @@ pub enum Violation {
     NoNoise,
     #[error("the task leaves its noise to the server, which the policy does not allow")]
     CentralNoise,
+    #[error("the task's helper is not pinned, so its noise counts as the server's own")]
+    UnpinnedHelper,
+    #[error("the task has no helper with a key that the client pins")]
+    OtherHelper,
     #[error("the task's epsilon is {}, which is more than the policy allows", Hundredths(*hundredths))]
     LittleNoise { hundredths: u64 },
     #[error(

@@ -5,7 +5,7 @@ use ctr::Ctr32BE;
 use ctr::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
 use zeroize::Zeroizing;
 
-use crate::vector::{Segment, Sign};
+use crate::vector::{Segment, Sign, Vector};
 
 pub struct Mask {
     pub key: Zeroizing<[u8; 16]>,
@@ -16,6 +16,11 @@ impl Mask {
     /// The mask that cancels this one.
     pub fn inverse(self) -> Self {
         Self { sign: self.sign.opposite(), ..self }
+    }
+
+    pub fn applied_to(&self, mut vector: Vector) -> Vector {
+        vector.segments(1 << 16).for_each(|mut segment| self.apply(&mut segment));
+        vector
     }
 
     /// The portable implementation, which WebCrypto and the aggregator's kernels must match.

@@ -79,8 +79,8 @@ pub struct Answers {
 impl StatisticsPlan {
     pub fn offer(&self) -> Offer {
         let has_strings = self.strings.capacity > 0;
-        let (privacy, sizes) = (self.privacy, self.sizes);
-        Offer { privacy, sizes, has_strings, is_report: true, ..Offer::default() }
+        let Self { helper, privacy, sizes, .. } = *self;
+        Offer { helper, privacy, sizes, has_strings, is_report: true, ..Offer::default() }
     }
 
     /// The hash of all but the heartbeat, which a batch's terms bind.

@@ -78,6 +78,7 @@ impl Plan {
     /// The client says what work it came for, since a server could dress up a plan as another.
     pub fn offer(&self, is_evaluation: bool) -> Offer {
         Offer {
+            helper: self.helper,
             privacy: self.privacy,
             sizes: self.sizes,
             is_evaluation,

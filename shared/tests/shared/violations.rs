@@ -33,8 +33,8 @@ fn roster_violation(
 
 #[test]
 fn a_client_checks_its_roster() {
-    let usual = Policy::default();
-    let violation_of = |alter: fn(&mut Roster)| roster_violation(10, usual, alter);
+    let usual = Policy::default;
+    let violation_of = |alter: fn(&mut Roster)| roster_violation(10, usual(), alter);
     assert_eq!(violation_of(|_| ()), None);
     assert_eq!(
         violation_of(|roster| roster.sizing = Sizing::new(10, 9, 5, 3).unwrap()),
@@ -65,13 +65,13 @@ fn a_client_checks_its_roster() {
 
     let fewer_neighbours =
         |roster: &mut Roster| roster.sizing = Sizing::new(100, 20, 6, 30).unwrap();
-    assert_eq!(roster_violation(100, usual, fewer_neighbours), Some(Violation::WeakThreshold));
+    assert_eq!(roster_violation(100, usual(), fewer_neighbours), Some(Violation::WeakThreshold));
     let lower_threshold =
         |roster: &mut Roster| roster.sizing = Sizing::new(100, 28, 5, 30).unwrap();
-    assert_eq!(roster_violation(100, usual, lower_threshold), Some(Violation::WeakThreshold));
-    let wary = Policy { min_collusion: Fraction::percent(40), ..usual };
+    assert_eq!(roster_violation(100, usual(), lower_threshold), Some(Violation::WeakThreshold));
+    let wary = Policy { min_collusion: Fraction::percent(40), ..usual() };
     assert_eq!(roster_violation(10, wary, |_| ()), Some(Violation::WeakThreshold));
-    let sociable = Policy { min_clients: 8, ..usual };
+    let sociable = Policy { min_clients: 8, ..usual() };
     assert_eq!(
         roster_violation(10, sociable, |_| ()),
         Some(Violation::SmallCohort { clients: 7, wanted: 8 })

@@ -4,7 +4,8 @@
 mod web_crypto;
 
 use covey_shared::Digest;
-use covey_shared::secagg::Agreements;
+use covey_shared::secagg::{Agreements, Mask};
+use covey_shared::vector::{Layout, Sign, Vector, Width};
 use wasm_bindgen::prelude::*;
 
 /// Stands in for the SDK's, so that the module holds no more of the SDK than its cryptography.
@@ -47,5 +48,10 @@ pub async fn check_through_web_crypto() {
         agreed
     };
     crate::check_clients(agree, apply_masks).await;
+    let layout = Layout { width: Width::Bits32, values: 70_001, totals: 3 };
+    let mask = || Mask { key: [7; 16].into(), sign: Sign::Plus };
+    let masked = web_crypto::apply_mask(Vector::zeros(layout), mask()).await;
+    let portable = mask().applied_to(Vector::zeros(layout)).into_bytes();
+    assert!(masked.is_ok_and(|masked| masked.into_bytes() == portable));
     assert_eq!(web_crypto::hash(b"abc").await, Digest::of(b"abc"));
 }

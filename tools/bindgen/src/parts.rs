@@ -17,8 +17,10 @@ use crate::merge::merge;
 
 pub const CORE: &str = "covey";
 /// Each part, with all the others that a page needs in order to use it, the nearest first.
-const PARTS: [(&str, &[&str]); 7] = [
+const PARTS: [(&str, &[&str]); 9] = [
     ("session", &[]),
+    ("cohort", &["session"]),
+    ("batch", &["session"]),
     ("download", &[]),
     ("rounds", &["session", "download"]),
     ("model", &["download"]),

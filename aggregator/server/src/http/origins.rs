@@ -19,7 +19,7 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
         .allow_origin(AllowOrigin::list(origins.iter().cloned()))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers([header::AUTHORIZATION, header::CONTENT_TYPE])
-        .expose_headers([header::RETRY_AFTER, VIA])
+        .expose_headers([header::RETRY_AFTER, header::DATE, VIA])
         .max_age(Duration::from_secs(2 * 60 * 60))
 }
 

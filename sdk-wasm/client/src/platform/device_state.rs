@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use covey_shared::{Code, Digest};
 
+use super::interface::UNSENT;
 use super::url::is_local;
 use crate::error::Error;
 use crate::lock::lock;
@@ -115,8 +116,13 @@ impl DeviceState {
         }
     }
 
+    /// An empty record is as none.
     pub(crate) async fn write(&self, task: &str, kind: &str, bytes: Vec<u8>) -> Result<(), Error> {
         match &self.0 {
+            Backing::Memory(all) if bytes.is_empty() => {
+                lock(all).remove(&format!("{kind} {task}"));
+                Ok(())
+            }
             Backing::Memory(all) => {
                 lock(all).insert(format!("{kind} {task}"), bytes);
                 Ok(())
@@ -127,17 +133,35 @@ impl DeviceState {
         }
     }
 
-    /// Adds `entry` to the task's ledger of privacy, and gives all of it, with other writers' entries.
-    pub(crate) async fn ledger(&self, task: &str, entry: Vec<u8>) -> Result<Vec<u8>, Error> {
+    /// The kinds of the notes that hold a report, all of which are under the task "". Storage that
+    /// fails has none.
+    pub(crate) async fn unsent(&self) -> Vec<String> {
+        let kinds: Vec<String> = match &self.0 {
+            Backing::Memory(all) => lock(all).keys().map(|key| key.trim_end().into()).collect(),
+            Backing::Folder(folder) => {
+                on_file(folder.files("", UNSENT).0, kinds_beside).await.unwrap_or_default()
+            }
+        };
+        kinds.into_iter().filter(|kind| kind.starts_with(UNSENT)).collect()
+    }
+
+    /// Adds `entry` to one of the task's ledgers of privacy, and gives all of it, with other writers'
+    /// entries.
+    pub(crate) async fn ledger(
+        &self,
+        task: &str,
+        kind: &str,
+        entry: Vec<u8>,
+    ) -> Result<Vec<u8>, Error> {
         match &self.0 {
             Backing::Memory(all) => {
                 let mut all = lock(all);
-                let ledger = all.entry(format!("ledger {task}")).or_default();
+                let ledger = all.entry(format!("{kind} {task}")).or_default();
                 ledger.extend(entry);
                 Ok(ledger.clone())
             }
             Backing::Folder(folder) => {
-                let (own, common) = folder.files(task, "ledger");
+                let (own, common) = folder.files(task, kind);
                 on_file(own, move |own| {
                     // What was spent under no subject counts against each, since it may be theirs.
                     let common = common.map(|common| unless_missing(std::fs::read(common)));
@@ -168,6 +192,16 @@ async fn on_file<T: Send + 'static>(
     tokio::task::spawn_blocking(named).await.map_err(|error| Error::Storage(error.to_string()))?
 }
 
+/// The kinds of all records that have the same task as this one.
+fn kinds_beside(file: &Path) -> io::Result<Vec<String>> {
+    let kind = |other: PathBuf| {
+        let kind = other.extension().filter(|_| other.file_stem() == file.file_stem())?;
+        Some(kind.to_str()?.to_owned())
+    };
+    let folder = std::fs::read_dir(file.parent().expect("a record is in a folder"))?;
+    Ok(folder.filter_map(|entry| kind(entry.ok()?.path())).collect())
+}
+
 /// Only its owner may look into a new folder.
 fn make_folder(file: &Path) -> io::Result<()> {
     let folder = file.parent().expect("a record is in a folder");
@@ -184,6 +218,9 @@ fn append(file: &Path, bytes: &[u8]) -> io::Result<Vec<u8>> {
 
 /// A crash leaves the old record or the new one.
 fn replace(file: &Path, bytes: &[u8]) -> io::Result<()> {
+    if bytes.is_empty() {
+        return unless_missing(std::fs::remove_file(file)).map(drop);
+    }
     make_folder(file)?;
     let name = file.with_added_extension(std::process::id().to_string());
     let mut draft = File::create(&name)?;

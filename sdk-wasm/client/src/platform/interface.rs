@@ -9,7 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
-use covey_shared::secagg::{Agreements, Masked, SharedSecret};
+use covey_shared::secagg::{Agreements, Mask, Masked, SharedSecret};
+use covey_shared::vector::Vector;
 use covey_shared::wire::VIA_HEADER;
 #[cfg(not(target_arch = "wasm32"))]
 pub use futures_util::future::BoxFuture as Boxed;
@@ -30,6 +31,13 @@ pub trait MaybeSend {}
 #[cfg(target_arch = "wasm32")]
 impl<T> MaybeSend for T {}
 
+/// What a function with `#[wasm_split]` gives for work that is async itself. It is boxed, so that a
+/// page polls and drops it without the code of its part.
+pub(crate) type Entered<'a, T> = Result<Boxed<'a, Result<T, Error>>, Error>;
+
+/// In the device's state, the start of the kind of a note that holds a report.
+pub(crate) const UNSENT: &str = "unsent-";
+
 /// Gives a bearer token: before the first request, and again when the server rejects the last.
 pub type TokenSource = Box<dyn Fn() -> Boxed<'static, Result<String, Error>> + Send + Sync>;
 
@@ -49,12 +57,12 @@ pub struct Outgoing {
     pub silence: Option<Duration>,
 }
 
-pub(super) const HEADERS: [&str; 3] = ["retry-after", VIA_HEADER, "location"];
+pub(super) const HEADERS: [&str; 4] = ["retry-after", VIA_HEADER, "date", "location"];
 
 pub struct Incoming {
     /// 0 for a redirect that a browser hides.
     pub status: u16,
-    /// `Retry-After`, the node to go by, and `Location`.
+    /// `Retry-After`, the node to go by, `Date` and `Location`.
     pub headers: [Option<String>; HEADERS.len()],
     pub body: Bytes,
 }
@@ -100,6 +108,11 @@ pub trait Platform: Send + Sync + 'static {
 
     fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
         Box::pin(async { Ok(masking.finish()) })
+    }
+
+    /// The one mask of a report.
+    fn apply_mask(&self, vector: Vector, mask: Mask) -> Boxed<'_, Result<Vector, Error>> {
+        Box::pin(async move { Ok(mask.applied_to(vector)) })
     }
 }
 

@@ -22,15 +22,15 @@ mod web_query;
 mod web_url;
 
 pub use device_state::DeviceState;
-pub(crate) use interface::secure_rng;
 pub use interface::{
     Boxed, Incoming, MaybeSend, Outgoing, Platform, SendError, TokenSource, fast_rng, fixed_token,
     within,
 };
+pub(crate) use interface::{Entered, UNSENT, secure_rng};
 pub use page::Eligibility;
 pub use system::System;
-pub(crate) use system::{PollSlot, json_strings, read_query};
+pub(crate) use system::{PollSlot, json_strings, read_date, read_query};
 #[cfg(not(target_arch = "wasm32"))]
 pub use system::{http_builder, http_client, trust_only};
-pub(crate) use url::with_query;
 pub use url::{Url, is_local, parse_server, route};
+pub(crate) use url::{origin_of, with_query};

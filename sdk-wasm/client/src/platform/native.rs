@@ -1,11 +1,12 @@
 //! The platform of a native program, on tokio.
 
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use covey_shared::secagg::Masked;
 use covey_shared::secagg::client::{Masking, Uploaded};
+use covey_shared::secagg::{Mask, Masked};
 use covey_shared::statistics::{EncoderError, StatisticsQuery};
+use covey_shared::vector::Vector;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Url};
 
@@ -100,6 +101,11 @@ impl Platform for System {
         let masked = tokio::task::spawn_blocking(|| masking.finish());
         Box::pin(async { masked.await.map_err(|error| Error::Crypto(error.to_string())) })
     }
+
+    fn apply_mask(&self, vector: Vector, mask: Mask) -> Boxed<'_, Result<Vector, Error>> {
+        let masked = tokio::task::spawn_blocking(move || mask.applied_to(vector));
+        Box::pin(async { masked.await.map_err(|error| Error::Crypto(error.to_string())) })
+    }
 }
 
 impl From<reqwest::Error> for SendError {
@@ -126,6 +132,11 @@ impl PollSlot {
 pub(crate) fn json_strings<const N: usize>(json: &[u8], keys: [&str; N]) -> [Option<String>; N] {
     let object: serde_json::Value = serde_json::from_slice(json).unwrap_or_default();
     keys.map(|key| object[key].as_str().map(String::from))
+}
+
+/// An HTTP date, in seconds since 1970.
+pub(crate) fn read_date(text: &str) -> Option<u64> {
+    Some(httpdate::parse_http_date(text).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs())
 }
 
 pub(crate) fn read_query(json: &str) -> Result<StatisticsQuery, EncoderError> {

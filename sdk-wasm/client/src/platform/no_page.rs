@@ -10,8 +10,17 @@ impl Eligibility {
         None
     }
 
-    pub(crate) async fn lapse(&self, _: &dyn Platform) {
-        std::future::pending().await
+    pub(crate) async fn unless_lapsed<T>(
+        &self,
+        _: &dyn Platform,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        Some(work.await)
+    }
+
+    /// A program that is interrupted sends its report when it runs again.
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        false
     }
 
     pub(crate) async fn heard(&self) {}

@@ -1,7 +1,9 @@
 //! What the TypeScript layer lends the client: leave to train.
 
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use wasm_bindgen::prelude::*;
 
 use super::interface::Platform;
@@ -27,6 +29,9 @@ extern "C" {
     /// Whether every other client with this device state is known to be held.
     #[wasm_bindgen(method, js_name = isAlone)]
     pub(crate) fn is_alone(this: &Eligibility) -> bool;
+    /// Whether the app has stopped the call, and so wants nothing more of it sent.
+    #[wasm_bindgen(method, js_name = isWithdrawn)]
+    pub(crate) fn is_withdrawn(this: &Eligibility) -> bool;
 }
 
 impl Eligibility {
@@ -35,8 +40,19 @@ impl Eligibility {
         self.js_hold(idle).await.as_string()
     }
 
-    /// Returns once the client is no longer eligible to train.
-    pub(crate) async fn lapse(&self, platform: &dyn Platform) {
+    /// Drops the work, and gives `None`, once the client is no longer eligible to train.
+    pub(crate) async fn unless_lapsed<T>(
+        &self,
+        platform: &dyn Platform,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        match select(pin!(work), pin!(self.lapse(platform))).await {
+            Either::Left((done, _)) => Some(done),
+            Either::Right(_) => None,
+        }
+    }
+
+    async fn lapse(&self, platform: &dyn Platform) {
         platform.sleep(WHILE_TRAINING).await;
         while self.hold(false).await.is_none() && self.take_turn().await {
             platform.sleep(WHILE_TRAINING).await;

@@ -1,7 +1,6 @@
 //! An aggregator's address, and those of its routes.
 
-use std::net::Ipv4Addr;
-
+use covey_shared::batch::{is_loopback, origin};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 #[cfg(not(target_arch = "wasm32"))]
 pub use reqwest::Url;
@@ -28,11 +27,12 @@ pub fn parse_server(server: &str) -> Result<Url, Error> {
 
 /// Whether the server is on this machine. The URL's parser gives each host one spelling.
 pub fn is_local(server: &str) -> bool {
-    let is_loopback = |host: &str| {
-        matches!(host, "localhost" | "[::1]")
-            || host.parse::<Ipv4Addr>().is_ok_and(|address| address.is_loopback())
-    };
     Url::parse(server).is_ok_and(|url| url.host_str().is_some_and(is_loopback))
+}
+
+/// The origin by which a batch's terms name the server.
+pub(crate) fn origin_of(server: &Url) -> String {
+    origin(&server.origin().ascii_serialization()).into()
 }
 
 /// The URL of a route. Each segment is escaped, so a name cannot change the path.

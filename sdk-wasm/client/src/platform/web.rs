@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use covey_shared::Digest;
 use covey_shared::secagg::client::{Masking, Uploaded};
-use covey_shared::secagg::{Agreements, Masked, SharedSecret};
+use covey_shared::secagg::{Agreements, Mask, Masked, SharedSecret};
+use covey_shared::vector::Vector;
 use js_sys::{Array, Promise, Uint8Array};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
@@ -98,6 +99,10 @@ impl Platform for System {
     fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
         Box::pin(async { apply_masks(masking).await.await })
     }
+
+    fn apply_mask(&self, vector: Vector, mask: Mask) -> Boxed<'_, Result<Vector, Error>> {
+        Box::pin(async { apply_mask(vector, mask).await.await })
+    }
 }
 
 /// Those fields of a JSON object. The host's parser spares a page that reports statistics 9 kB.
@@ -106,14 +111,24 @@ pub(crate) fn json_strings<const N: usize>(json: &[u8], keys: [&str; N]) -> [Opt
     keys.map(|key| field(&object, key).as_string())
 }
 
-// Every page has the platform, and only a session needs these two. The session that calls them
-// runs in the same part of the wasm module, so loading that cannot fail.
-#[wasm_split(session)]
+/// An HTTP date, in seconds since 1970. One that cannot be read is as 1970.
+pub(crate) fn read_date(text: &str) -> Option<u64> {
+    Some((js_sys::Date::parse(text) / 1e3) as u64)
+}
+
+// Every page has the platform, and only one protocol needs each of these. The code that calls them
+// is in the same part of the wasm module, so loading that cannot fail.
+#[wasm_split(cohort)]
 fn agree(agreements: Agreements) -> Boxed<'static, Vec<SharedSecret>> {
     Box::pin(web_crypto::agree(agreements))
 }
 
-#[wasm_split(session)]
+#[wasm_split(cohort)]
 fn apply_masks(masking: Masking) -> Boxed<'static, Result<(Uploaded, Masked), Error>> {
     Box::pin(web_crypto::apply_masks(masking))
+}
+
+#[wasm_split(batch)]
+fn apply_mask(vector: Vector, mask: Mask) -> Boxed<'static, Result<Vector, Error>> {
+    Box::pin(web_crypto::apply_mask(vector, mask))
 }

@@ -24,6 +24,12 @@ pub(crate) async fn apply_masks(masking: Masking) -> Result<(Uploaded, Masked), 
         .map_err(|error| Error::Crypto(format!("{error:?}")))
 }
 
+pub(crate) async fn apply_mask(mut vector: Vector, mask: Mask) -> Result<Vector, Error> {
+    let Some(subtle) = subtle_crypto() else { return Ok(mask.applied_to(vector)) };
+    let applied = apply(&subtle, &mut vector, &[mask]).await;
+    applied.map(|()| vector).map_err(|error| Error::Crypto(format!("{error:?}")))
+}
+
 pub(crate) async fn hash(bytes: &[u8]) -> Digest {
     let hashed = async {
         let call = subtle_crypto()?.digest_with_str_and_u8_array("SHA-256", bytes).ok()?;

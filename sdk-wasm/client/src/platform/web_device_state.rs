@@ -1,6 +1,6 @@
 //! What a JavaScript client must not lose of a task, which the TypeScript layer stores.
 
-use js_sys::Uint8Array;
+use js_sys::{Array, Uint8Array};
 use wasm_bindgen::prelude::*;
 
 use crate::error::Error;
@@ -21,7 +21,14 @@ extern "C" {
         bytes: Vec<u8>,
     ) -> Result<JsValue, JsValue>;
     #[wasm_bindgen(method, catch, js_name = ledger)]
-    async fn js_ledger(this: &DeviceState, task: &str, entry: Vec<u8>) -> Result<JsValue, JsValue>;
+    async fn js_ledger(
+        this: &DeviceState,
+        task: &str,
+        kind: &str,
+        entry: Vec<u8>,
+    ) -> Result<JsValue, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = unsent)]
+    async fn js_unsent(this: &DeviceState) -> Result<JsValue, JsValue>;
 }
 
 impl DeviceState {
@@ -33,7 +40,17 @@ impl DeviceState {
         self.js_write(task, kind, bytes).await.map(drop).map_err(Error::from)
     }
 
-    pub(crate) async fn ledger(&self, task: &str, entry: Vec<u8>) -> Result<Vec<u8>, Error> {
-        Ok(Uint8Array::from(self.js_ledger(task, entry).await?).to_vec())
+    pub(crate) async fn unsent(&self) -> Vec<String> {
+        let Ok(kinds) = self.js_unsent().await else { return Vec::new() };
+        kinds.unchecked_into::<Array>().iter().filter_map(|kind| kind.as_string()).collect()
+    }
+
+    pub(crate) async fn ledger(
+        &self,
+        task: &str,
+        kind: &str,
+        entry: Vec<u8>,
+    ) -> Result<Vec<u8>, Error> {
+        Ok(Uint8Array::from(self.js_ledger(task, kind, entry).await?).to_vec())
     }
 }

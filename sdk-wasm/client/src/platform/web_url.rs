@@ -8,6 +8,15 @@ pub struct Url {
     text: String,
     scheme: String,
     host: String,
+    origin: String,
+}
+
+pub struct Origin<'a>(&'a str);
+
+impl Origin<'_> {
+    pub fn ascii_serialization(&self) -> String {
+        self.0.into()
+    }
 }
 
 impl Url {
@@ -22,7 +31,7 @@ impl Url {
     fn read(parsed: Result<web_sys::Url, JsValue>) -> Result<Self, &'static str> {
         let url = parsed.map_err(|_| "it is malformed")?;
         let scheme = url.protocol().trim_end_matches(':').into();
-        Ok(Self { text: url.href(), scheme, host: url.hostname() })
+        Ok(Self { text: url.href(), scheme, host: url.hostname(), origin: url.origin() })
     }
 
     pub fn as_str(&self) -> &str {
@@ -31,6 +40,10 @@ impl Url {
 
     pub fn scheme(&self) -> &str {
         &self.scheme
+    }
+
+    pub fn origin(&self) -> Origin<'_> {
+        Origin(&self.origin)
     }
 
     pub fn host_str(&self) -> Option<&str> {

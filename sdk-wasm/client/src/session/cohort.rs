@@ -1,25 +1,98 @@
 //! Carries the steps of secure aggregation between the client's state machine and the aggregator.
 
+use std::ops::ControlFlow;
+
+use covey_shared::encoding::Encoding;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{Roster, Step, Terms};
 use covey_shared::wire::{Outcome, Reply, Request};
 use covey_shared::{CohortId, Ticket};
+use wasm_split_helpers::wasm_split;
 
 use super::budget::Budget;
+use super::state::{Ending, Session, new_ticket};
 use crate::context::Context;
 use crate::error::Error;
-use crate::job::Input;
-use crate::platform::{Eligibility, secure_rng};
+use crate::job::{Destination, Input};
+use crate::platform::{Boxed, Eligibility, Entered, secure_rng};
 use crate::progress::{Preview, Progress};
+
+/// Joins a cohort with the work that was done to `plan`, and stays until the cohort ends.
+#[wasm_split(cohort, fallible, preload(load))]
+pub(super) fn take_part<'a, 'b>(
+    session: &'a mut Session<'b>,
+    plan: &'a Reply,
+) -> Entered<'a, Ending> {
+    let contribute: Boxed<'a, _> = Box::pin(contribute(session, plan));
+    Ok(contribute)
+}
+
+async fn contribute(session: &mut Session<'_>, plan: &Reply) -> Result<Ending, Error> {
+    let (cx, eligibility) = (session.cx, &session.options.eligibility);
+    let joined = eligibility.unless_lapsed(cx.platform, join(session)).await;
+    // The app has no say once the cohort is sealed: leaving then would cost the others.
+    let (cohort, secrets, roster, encoding) = match session.after(joined).await? {
+        ControlFlow::Continue(sealed) => sealed,
+        ControlFlow::Break(ending) => return Ok(ending),
+    };
+
+    let mut member = Member::new(cx, cohort, session.ticket);
+    let budget = session.budget().in_cohort(encoding, roster.sizing)?;
+    budget.check().await?;
+    let window = roster.window.as_ref();
+    let staleness = match (window, plan) {
+        (Some(window), Reply::Plan(plan)) => window.staleness(&plan.model).ok_or_else(|| {
+            Error::Protocol("its cohort does not list the model that it gave".into())
+        })?,
+        _ => 0,
+    };
+    let (clients, fewest) = (roster.sizing.clients(), roster.sizing.min_survivors());
+    let to = Destination { id: cohort, encoding, clients, fewest, staleness, window };
+    let input = session.work.encode(cx, to)?;
+    let notes_upload = session.work.may_count_twice();
+    let outcome =
+        member.aggregate(secrets, &roster, budget, input, eligibility, notes_upload).await;
+    let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
+    session.paid_failures +=
+        u32::from(member.has_uploaded && budget.guarantee.is_some() && !counted);
+    let outcome = member.confirm(outcome, notes_upload)?;
+    if !member.has_uploaded {
+        session.leave(false).await;
+    } else if notes_upload && eligibility.has_turn() {
+        cx.note_upload(None).await;
+    }
+    (session.ticket, session.checked_in) = (new_ticket(cx), false);
+    Ok(outcome.into())
+}
+
+/// Waits until a cohort is sealed with this client in it.
+async fn join(
+    Session { cx, ticket, version, wait, .. }: &mut Session<'_>,
+) -> Result<(CohortId, Advertised, Roster, Option<Encoding>), Error> {
+    let (secrets, advert) = Advertised::new(&mut secure_rng(cx.platform));
+    let request = Request::Advertise { version: *version, advert: Box::new(advert) };
+    let Reply::Joined { cohort, joined, needed } =
+        wait.on(cx.endpoint.post(None, ticket, &request)).await?
+    else {
+        return Err(Error::unexpected_reply("advertise"));
+    };
+    cx.reporter.report(Progress::Waiting { joined, needed }).await;
+    let member = Member::new(*cx, cohort, *ticket);
+    let waiting = |joined, needed| cx.reporter.tell(Progress::Waiting { joined, needed });
+    match wait.on(member.poll(Step::Advertise, waiting)).await? {
+        Reply::Roster(roster, encoding) => Ok((cohort, secrets, roster, encoding)),
+        _ => Err(Error::unexpected_reply("advertise")),
+    }
+}
 
 /// A client as a member of one cohort.
 #[derive(Clone, Copy)]
 pub(super) struct Member<'a> {
     cx: Context<'a>,
-    pub cohort: CohortId,
-    pub ticket: Ticket,
+    cohort: CohortId,
+    ticket: Ticket,
     /// Whether the aggregator may have the upload, and any privacy that it costs is spent.
-    pub has_uploaded: bool,
+    has_uploaded: bool,
 }
 
 impl<'a> Member<'a> {
@@ -29,7 +102,7 @@ impl<'a> Member<'a> {
 
     /// Runs Share, Upload and Unmask. Returns only once it is certain whether the input counted,
     /// so that the client never counts twice.
-    pub async fn aggregate(
+    async fn aggregate(
         &mut self,
         mut secrets: Advertised,
         roster: &Roster,
@@ -83,6 +156,21 @@ impl<'a> Member<'a> {
         into_outcome(self.poll(Step::Unmask, |_, _| ()).await?)
     }
 
+    /// If the outcome is out of reach and `is_round`, the next session asks for it before it joins
+    /// another cohort.
+    pub fn confirm(
+        self,
+        outcome: Result<Outcome, Error>,
+        is_round: bool,
+    ) -> Result<Outcome, Error> {
+        let Err(Error::Network { .. }) = outcome else { return outcome };
+        if is_round {
+            let unconfirmed = Some((self.cohort, self.ticket));
+            self.cx.client.remember(self.cx.task, |known| known.unconfirmed = unconfirmed);
+        }
+        Err(Error::Over("unconfirmed".into()))
+    }
+
     fn exchange(
         self,
         step: Step,
@@ -99,11 +187,7 @@ impl<'a> Member<'a> {
     }
 
     /// Long-polls for a step's answer, and tells `on_pending` how many have joined and are needed.
-    pub async fn poll(
-        &self,
-        step: Step,
-        mut on_pending: impl FnMut(u32, u32),
-    ) -> Result<Reply, Error> {
+    async fn poll(&self, step: Step, mut on_pending: impl FnMut(u32, u32)) -> Result<Reply, Error> {
         let endpoint = self.cx.endpoint;
         loop {
             match endpoint.post(Some(self.cohort), &self.ticket, &Request::Poll(step)).await? {

@@ -1,63 +1,34 @@
-//! The loop of a session: wait until eligible, be admitted, do the work, and join a cohort.
+//! The loop of a session: wait until eligible, get a plan, do the work, and give it to a sum.
 
+use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use covey_shared::encoding::Encoding;
-use covey_shared::policy::{Offer, Shortfall};
-use covey_shared::secagg::client::{Advertised, Violation};
-use covey_shared::secagg::{Roster, Step};
-use covey_shared::wire::{Outcome, Reply, Request};
-use covey_shared::{Code, CohortId, Ticket};
+use covey_shared::policy::Offer;
+use covey_shared::wire::{Reply, Request};
 use futures_util::future::{AbortRegistration, Abortable, Either, select};
 
 use super::admission::Admission;
-use super::budget::Budget;
-use super::cohort::Member;
+use super::cohort::{self, Member};
 use super::options::{SessionOptions, SessionResult};
+use super::state::{Ending, Session, new_ticket};
 use super::wait::Wait;
+use super::{batch, unsent};
 use crate::client::Client;
 use crate::context::Context;
 use crate::error::Error;
-use crate::job::{Destination, Job, Work};
+use crate::job::Job;
 use crate::lock::lock;
-use crate::platform::{Boxed, Eligibility, fast_rng, secure_rng, within};
+use crate::platform::{Boxed, Platform, fast_rng};
 use crate::progress::{Progress, Reporter};
 use crate::transport::{Backoff, Endpoint};
 
 /// How often eligibility is checked while the client is held back.
 const WHILE_HELD: Duration = Duration::from_millis(250);
-/// Uploads that cost privacy and count in no round. Whatever fails the cohorts could else use up
+/// Uploads that cost privacy and count in no round. Whatever fails the sums could else use up
 /// a client's whole budget.
 const MOST_PAID_FAILURES: u32 = 2;
-
-struct Session<'a> {
-    cx: Context<'a>,
-    options: &'a SessionOptions,
-    work: &'a mut dyn Work,
-    eligibility: &'a Eligibility,
-    /// Whether the client has been eligible to try the server.
-    has_tried: bool,
-    /// Whether the aggregator may know the ticket.
-    checked_in: bool,
-    /// Kept until a cohort takes it, so that a client who was too late keeps its turn.
-    ticket: Ticket,
-    /// The last ticket that this call left a note of.
-    noted: Option<Ticket>,
-    wait: Wait<'a>,
-    /// The last for which the work was done.
-    plan: Option<Reply>,
-    /// That of the last plan.
-    offer: Offer,
-    paid_failures: u32,
-    rounds: u32,
-    version: u32,
-}
-
-fn new_ticket(cx: Context<'_>) -> Ticket {
-    Ticket::random(&mut secure_rng(cx.platform))
-}
 
 impl Client {
     /// Contributes to `task` until the options are met or the task takes no more.
@@ -82,14 +53,14 @@ impl Client {
             cx,
             options,
             work: &mut *work,
-            eligibility: &options.eligibility,
             has_tried: false,
             checked_in: false,
             ticket: new_ticket(cx),
             noted: None,
             wait: Wait::new(cx.platform, options.max_wait),
-            plan: None,
             offer: Offer::default(),
+            reported: None,
+            unsent: None,
             paid_failures: 0,
             rounds: 0,
             version: 0,
@@ -100,14 +71,27 @@ impl Client {
     }
 }
 
-impl<'a> Session<'a> {
+/// Fetches a page's code for one protocol. A session outlasts a time offline, so this does too. Any
+/// other failure shows when the code is called.
+async fn load_protocol(platform: &dyn Platform, has_helper: bool) {
+    while if has_helper { batch::load().await } else { cohort::load().await }.is_err()
+        && platform.is_offline()
+    {
+        platform.sleep(WHILE_HELD).await;
+    }
+}
+
+impl Session<'_> {
     async fn run(mut self, stop: AbortRegistration) -> Result<SessionResult, Error> {
         let ending = Abortable::new(self.contribute(), stop).await.unwrap_or(Err(Error::Aborted));
+        if let Some(name) = self.unsent.take().filter(|_| self.options.eligibility.is_withdrawn()) {
+            unsent::remove(self.cx.client, &name).await;
+        }
         if let Err(error) = &ending {
             self.leave(error.code() == "diverged").await;
         }
         // The next session has no ticket to give up, unless the aggregator may still know this one.
-        if !self.checked_in && self.eligibility.is_alone() {
+        if !self.checked_in && self.options.eligibility.is_alone() {
             self.cx.note_ticket(self.work.name(), None).await;
         }
         let reason = match ending {
@@ -128,30 +112,35 @@ impl<'a> Session<'a> {
     async fn contribute(&mut self) -> Result<(), Error> {
         let mut backoff = Backoff::new();
         while self.options.rounds.is_none_or(|wanted| self.rounds < wanted) {
-            let cause = match self.attempt().await {
-                Ok(Outcome::Committed { version, counted: true }) => {
-                    (self.rounds, self.version) = (self.rounds + 1, version);
-                    (self.wait, backoff) =
-                        (Wait::new(self.cx.platform, self.options.max_wait), Backoff::new());
-                    self.cx
-                        .reporter
-                        .report(Progress::Committed { version, rounds: self.rounds })
-                        .await;
-                    continue;
-                }
-                Ok(Outcome::Committed { .. }) => {
-                    "the round closed before this client's upload".into()
-                }
-                Ok(Outcome::Aborted { cause }) => cause,
-                Err(error) if error.is_miss() => error.to_string(),
+            let ending = match self.attempt().await {
+                Err(error) if error.is_miss() => Ending::Missed(error.to_string()),
                 Err(Error::Violation(violation)) => {
                     self.refuse(std::slice::from_ref(&violation))?;
                     return Err(violation.into());
                 }
-                Err(error) => return Err(error),
+                ending => ending?,
             };
-            self.miss(cause).await?;
-            backoff.pause(self.cx.platform).await?;
+            let rounds = self.rounds + 1;
+            let (version, progress) = match ending {
+                Ending::Committed(version) => (version, Progress::Committed { version, rounds }),
+                Ending::Uploaded(version) => (version, Progress::Uploaded { version, rounds }),
+                Ending::Held => {
+                    // Whatever a server with batches answers, it is not asked again at once.
+                    if self.offer.helper.is_some() {
+                        self.wait.sleep(WHILE_HELD).await?;
+                    }
+                    continue;
+                }
+                Ending::Missed(cause) => {
+                    self.miss(cause).await?;
+                    backoff.pause(self.cx.platform).await?;
+                    continue;
+                }
+            };
+            (self.rounds, self.version) = (rounds, version);
+            (self.wait, backoff) =
+                (Wait::new(self.cx.platform, self.options.max_wait), Backoff::new());
+            self.cx.reporter.report(progress).await;
         }
         Ok(())
     }
@@ -165,83 +154,50 @@ impl<'a> Session<'a> {
         self.wait.count_lost_work()
     }
 
-    /// Fails if any of the violations is one of policy.
-    fn refuse(&self, violations: &[Violation]) -> Result<(), Error> {
-        let shortfall = Shortfall::new(violations, self.offer, &self.cx.client.policy);
-        shortfall.map_or(Ok(()), |shortfall| Err(shortfall.into()))
-    }
-
-    fn budget(&self) -> Budget<'a> {
-        Budget { client: self.cx.client, task: self.cx.task, guarantee: self.offer.privacy }
-    }
-
-    async fn attempt(&mut self) -> Result<Outcome, Error> {
-        let task = self.cx.task;
-        if self.work.may_count_twice()
-            && let Some((cohort, ticket)) =
-                self.cx.client.remember(task, |known| known.unconfirmed.take())
+    async fn attempt(&mut self) -> Result<Ending, Error> {
+        let Context { client, task, platform, .. } = self.cx;
+        let is_round = self.work.may_count_twice();
+        if is_round
+            && let Some((cohort, ticket)) = client.remember(task, |known| known.unconfirmed.take())
         {
             let member = Member::new(self.cx, cohort, ticket);
             let outcome = member.outcome().await;
-            return self.confirm(&member, outcome);
+            return member.confirm(outcome, is_round).map(Ending::from);
         }
-        // The app has no say once the cohort is sealed: leaving then would cost the others.
-        let (cohort, secrets, roster, encoding) = loop {
-            self.wait_until_eligible().await?;
-            self.take_over().await?;
-            self.await_last_upload().await?;
-            let ineligible = self.eligibility.lapse(self.cx.platform);
-            let joined = match select(pin!(self.join()), pin!(ineligible)).await {
-                Either::Left((joined, _)) => Some(joined),
-                Either::Right(_) => None,
-            };
-            match joined {
-                None => self.start_afresh().await,
-                // A late copy of an earlier request made this ticket a member, which shared nothing.
-                Some(Err(error)) if error.code() == Code::Conflict.as_str() => {
-                    self.start_afresh().await;
-                    return Ok(Outcome::Aborted { cause: error.to_string() });
-                }
-                Some(joined) => break joined?,
-            }
-        };
+        self.wait_until_eligible().await?;
+        let left = unsent::left_for(self).await;
+        if !left.is_empty() {
+            unsent::resend_in(self, left).await?.await?;
+        }
+        if is_round && let Some(version) = client.remember(task, |known| known.resent.take()) {
+            return Ok(Ending::Uploaded(version));
+        }
+        self.take_over().await?;
+        self.await_last_upload().await?;
 
-        let mut member = Member::new(self.cx, cohort, self.ticket);
-        let budget = self.budget().in_cohort(encoding, roster.sizing)?;
-        budget.check().await?;
-        let window = roster.window.as_ref();
-        let staleness = match (window, &self.plan) {
-            (Some(window), Some(Reply::Plan(plan))) => {
-                window.staleness(&plan.model).ok_or_else(|| {
-                    Error::Protocol("its cohort does not list the model that it gave".into())
-                })?
-            }
-            _ => 0,
+        let eligibility = &self.options.eligibility;
+        let plan = eligibility.unless_lapsed(platform, self.prepare()).await;
+        let plan = match self.after(plan).await? {
+            ControlFlow::Continue(plan) => plan,
+            ControlFlow::Break(ending) => return Ok(ending),
         };
-        let (clients, fewest) = (roster.sizing.clients(), roster.sizing.min_survivors());
-        let to = Destination { id: cohort, encoding, clients, fewest, staleness, window };
-        let input = self.work.encode(self.cx, to)?;
-        let notes_upload = self.work.may_count_twice();
-        let outcome =
-            member.aggregate(secrets, &roster, budget, input, self.eligibility, notes_upload).await;
-        let counted = matches!(outcome, Ok(Outcome::Committed { counted: true, .. }));
-        self.paid_failures +=
-            u32::from(member.has_uploaded && budget.guarantee.is_some() && !counted);
-        let outcome = self.confirm(&member, outcome)?;
-        if !member.has_uploaded {
-            self.leave(false).await;
-        } else if notes_upload && self.eligibility.has_turn() {
-            self.cx.note_upload(None).await;
-        }
-        (self.ticket, self.checked_in) = (new_ticket(self.cx), false);
-        Ok(outcome)
+        let protocol = match self.offer.helper {
+            Some(_) => batch::take_part(self, &plan).await,
+            None => cohort::take_part(self, &plan).await,
+        };
+        protocol?.await
+    }
+
+    /// Only cohorts hold a place for a client, and one that pins a helper joins none.
+    fn may_get_place(&self) -> bool {
+        self.offer.helper.is_none() && self.cx.client.policy.helpers.is_empty()
     }
 
     /// Returns once the client is eligible, and has a token, by which it knows whose device state
     /// is its own.
     async fn wait_until_eligible(&mut self) -> Result<(), Error> {
         let (eligibility, endpoint, reporter) =
-            (self.eligibility, self.cx.endpoint, self.cx.reporter);
+            (&self.options.eligibility, self.cx.endpoint, self.cx.reporter);
         let has_tried = &mut self.has_tried;
         let wait = async {
             let mut reported = String::new();
@@ -271,7 +227,7 @@ impl<'a> Session<'a> {
     /// Gives up the ticket of a page that was closed, left or frozen while it had one. The
     /// aggregator would keep this client out until that ticket expired.
     async fn take_over(&mut self) -> Result<(), Error> {
-        if self.checked_in || !self.eligibility.is_alone() {
+        if self.checked_in || !self.may_get_place() || !self.options.eligibility.is_alone() {
             return Ok(());
         }
         let last = self.cx.last_ticket(self.work.name()).await;
@@ -301,64 +257,14 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Does the work, and waits until a cohort is sealed with this client in it.
-    async fn join(&mut self) -> Result<(CohortId, Advertised, Roster, Option<Encoding>), Error> {
-        self.prepare().await?;
-        let (secrets, advert) = Advertised::new(&mut secure_rng(self.cx.platform));
-        let request = Request::Advertise { version: self.version, advert: Box::new(advert) };
-        let Reply::Joined { cohort, joined, needed } =
-            self.wait.on(self.cx.endpoint.post(None, &self.ticket, &request)).await?
-        else {
-            return Err(Error::unexpected_reply("advertise"));
-        };
-        self.cx.reporter.report(Progress::Waiting { joined, needed }).await;
-        let member = Member::new(self.cx, cohort, self.ticket);
-        let waiting = |joined, needed| self.cx.reporter.tell(Progress::Waiting { joined, needed });
-        match self.wait.on(member.poll(Step::Advertise, waiting)).await? {
-            Reply::Roster(roster, encoding) => Ok((cohort, secrets, roster, encoding)),
-            _ => Err(Error::unexpected_reply("advertise")),
-        }
-    }
-
-    /// Gives up this client's ticket, if the aggregator can be told quickly.
-    async fn leave(&mut self, diverged: bool) {
-        if self.checked_in {
-            let once =
-                Endpoint { patience: Some(Duration::ZERO), reporter: None, ..self.cx.endpoint };
-            let leave = Request::Leave { diverged: diverged && self.offer.privacy.is_none() };
-            let request = once.post(None, &self.ticket, &leave);
-            let reply = within(self.cx.platform, Some(self.options.leave_timeout), request).await;
-            self.checked_in = !matches!(reply, Some(Ok(_)));
-        }
-    }
-
-    async fn start_afresh(&mut self) {
-        self.leave(false).await;
-        (self.ticket, self.checked_in) = (new_ticket(self.cx), false);
-    }
-
-    /// If the outcome is out of reach, the next session asks for it before it joins another cohort.
-    fn confirm(
-        &self,
-        member: &Member<'_>,
-        outcome: Result<Outcome, Error>,
-    ) -> Result<Outcome, Error> {
-        let Err(Error::Network { .. }) = outcome else { return outcome };
-        if self.work.may_count_twice() {
-            let unconfirmed = Some((member.cohort, member.ticket));
-            self.cx.client.remember(self.cx.task, |known| known.unconfirmed = unconfirmed);
-        }
-        Err(Error::Over("unconfirmed".into()))
-    }
-
-    /// Waits for admission and does the work, starting again whenever the model moves on meanwhile.
-    async fn prepare(&mut self) -> Result<(), Error> {
-        let schema = self.options.schema.as_deref();
-        let check_in = self.work.check_in(self.cx, schema, None).await;
-        let (endpoint, ticket, budget) = (self.cx.endpoint, self.ticket, self.budget());
-        let mut admission = Admission { endpoint, ticket, check_in, budget };
-        self.cx.reporter.report(Progress::Queued).await;
-        self.checked_in = true;
+    /// Waits for a plan and does the work, starting again whenever the model moves on meanwhile.
+    async fn prepare(&mut self) -> Result<Reply, Error> {
+        let check_in = self.check_in(None).await;
+        let (cx, ticket, budget) = (self.cx, self.ticket, self.budget());
+        let mut admission = Admission { endpoint: cx.endpoint, ticket, check_in, budget };
+        let held = self.reported.map(|_| Progress::Held { cause: "last-round".into() });
+        cx.reporter.report(held.unwrap_or(Progress::Queued)).await;
+        self.checked_in |= self.may_get_place();
         let mut reply = self.wait.on(admission.request()).await?;
         loop {
             if let Reply::Closed { version, .. } = reply
@@ -379,24 +285,44 @@ impl<'a> Session<'a> {
                 }
                 _ => return Err(Error::unexpected_reply("check-in")),
             };
-            self.refuse(&self.cx.client.policy.violations(self.offer))?;
+            let has_helper = self.offer.helper.is_some();
+            self.checked_in = !has_helper;
+            if has_helper && self.noted.take().is_some() {
+                cx.note_ticket(self.work.name(), None).await;
+            }
+            self.refuse(&cx.client.policy.violations(self.offer))?;
             self.budget().check().await?;
             // A dedup tag depends on the version.
-            let informed = self.work.check_in(self.cx, schema, Some(self.version)).await;
+            let informed = self.check_in(Some(self.version)).await;
             if informed != admission.check_in {
                 admission.check_in = informed;
                 reply = self.wait.on(admission.request()).await?;
                 continue;
             }
-            let work = self.work.prepare(self.cx, &reply);
-            let newer = match select(work, pin!(admission.heartbeat(&reply, pace))).await {
+            let (work, plan) = (self.work.prepare(cx, &reply), &reply);
+            let work = async {
+                // The code comes beside the model, since a visit may be short.
+                let mut loading = pin!(load_protocol(cx.platform, has_helper));
+                match select(loading.as_mut(), work).await {
+                    Either::Left(((), work)) => work.await,
+                    Either::Right((done, _)) => {
+                        done?;
+                        loading.await;
+                        Ok(())
+                    }
+                }
+            };
+            let heartbeat = async {
+                match has_helper {
+                    true => std::future::pending().await,
+                    false => admission.heartbeat(plan, pace).await,
+                }
+            };
+            let newer = match select(pin!(work), pin!(heartbeat)).await {
                 Either::Left((done, _)) => done.map(|()| None),
                 Either::Right((newer, _)) => newer.map(Some),
             };
-            let Some(newer) = newer? else {
-                self.plan = Some(reply);
-                return Ok(());
-            };
+            let Some(newer) = newer? else { return Ok(reply) };
             if !matches!(newer, Reply::Closed { .. }) {
                 self.miss("the task moved on before this client had finished".into()).await?;
             }

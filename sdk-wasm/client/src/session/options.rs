@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::platform::Eligibility;
 
 pub struct SessionOptions {
-    /// How many committed rounds to contribute to. `None`: until the task ends.
+    /// How many committed rounds, or batches, to contribute to. `None`: until the task ends.
     pub rounds: Option<u32>,
     /// The longest wait, per contribution, for admission, for other clients or for the server.
     /// Work that misses its round counts as waiting.

@@ -32,6 +32,15 @@ impl<'a> Wait<'a> {
         reply.ok_or_else(over)?
     }
 
+    pub async fn sleep(&mut self, duration: Duration) -> Result<(), Error> {
+        let sleep = self.platform.sleep(duration);
+        self.on(async {
+            sleep.await;
+            Ok(())
+        })
+        .await
+    }
+
     /// Work that went into no round was waiting too. Else a slow client would never give up.
     pub fn count_lost_work(&mut self) -> Result<(), Error> {
         self.left = self.limit.map(|limit| limit.saturating_sub(self.platform.now() - self.began));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_shared::batch::BatchId;
 use covey_shared::wire::{Described, Reply, Request};
 use covey_shared::{CohortId, Digest, ModelInfo, Refusal, Ticket};
 
@@ -53,7 +54,10 @@ impl<'a> Endpoint<'a> {
             if matches!(request, Request::Upload(_)) { TRANSFER_TIMEOUT } else { MESSAGE_TIMEOUT };
         let may_be_held = matches!(
             request,
-            Request::CheckIn { .. } | Request::Evaluate { .. } | Request::Poll(_)
+            Request::CheckIn { .. }
+                | Request::Evaluate { .. }
+                | Request::Offer { .. }
+                | Request::Poll(_)
         );
         let mut request =
             Outgoing { body: Some(request.encode(ticket).into()), ..get(url, timeout) };
@@ -76,6 +80,13 @@ impl<'a> Endpoint<'a> {
             }
             Ok(reply)
         }
+    }
+
+    /// Sends a request that holds a report.
+    pub async fn submit(self, batch: BatchId, body: Bytes) -> Result<Reply, Error> {
+        let url = self.url(&["batches", &batch.to_string(), "reports"]);
+        let request = Outgoing { body: Some(body), ..get(url, TRANSFER_TIMEOUT) };
+        Reply::decode(&self.exchange(request, true).await?).map_err(malformed)
     }
 
     pub async fn status(self) -> Result<Bytes, Error> {

@@ -11,7 +11,7 @@ use crate::error::{CALLBACK, Error, consent};
 use crate::lock::lock;
 use crate::platform::{
     Boxed, Incoming, Outgoing, Platform, SendError, TokenSource, Url, fast_rng, json_strings,
-    parse_server, with_query,
+    parse_server, read_date, with_query,
 };
 use crate::progress::{Progress, Reporter};
 
@@ -73,6 +73,8 @@ pub(crate) struct Transport {
     contact: Mutex<Contact>,
     /// What leads messages through a proxy to the node of a cluster that has this client's work.
     via: Mutex<Option<u16>>,
+    /// The `Date` of the last response.
+    date: Mutex<Option<String>>,
 }
 
 impl Transport {
@@ -91,6 +93,7 @@ impl Transport {
             token: Mutex::new(None),
             contact: Mutex::new(Contact::Untried),
             via: Mutex::new(None),
+            date: Mutex::new(None),
         };
         this.check_scheme(&this.server).map(|()| this)
     }
@@ -119,6 +122,11 @@ impl Transport {
     pub fn never_reached(&self) -> Option<Error> {
         let Contact::Failing(failure) = &*lock(&self.contact) else { return None };
         Some(self.given_up(failure.clone()))
+    }
+
+    /// When the server last answered, by its own clock, in seconds since 1970.
+    pub fn server_time(&self) -> Option<u64> {
+        read_date(lock(&self.date).as_deref()?)
     }
 
     pub fn unreachable(&self, cause: String) -> Error {
@@ -206,11 +214,12 @@ impl Transport {
                 token => token?,
             };
             let Some(PendingRequest { request, .. }) = pending else { return Ok(Ok(Bytes::new())) };
-            let Incoming { status, headers: [retry_after, via, _], body } =
+            let Incoming { status, headers: [retry_after, via, date, _], body } =
                 match self.send(Outgoing { token, ..request.clone() }).await? {
                     Ok(response) => response,
                     Err(cause) => return Ok(Err(self.failed(cause, false))),
                 };
+            *lock(&self.date) = date;
             if let Some(via) = via {
                 *lock(&self.via) = via.parse().ok();
             }
