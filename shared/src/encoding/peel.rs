@@ -47,9 +47,10 @@ impl Capacity {
         guess
     }
 
-    /// Within what any cohort's upload may hold.
+    /// Within what an upload to any cohort may hold, or to a batch of this size.
     fn set(&mut self, table: usize, keys: f64) {
-        let (values, width, clients) = (self.dims[table] as usize, Width::Bits32, MAX_CLIENTS);
+        let (values, width, clients) =
+            (self.dims[table] as usize, Width::Bits32, self.clients.max(MAX_CLIENTS));
         let mut iblt = Iblt {
             seed: [0; 16],
             capacity: keys.ceil() as u32,

@@ -12,7 +12,7 @@ use crate::accounting::{calibrate, task};
 use crate::encoding::Rounds;
 use crate::harness::Harness;
 
-const DRAWS: usize = 200_000;
+pub const DRAWS: usize = 200_000;
 
 fn draws(variance: f64) -> Vec<i64> {
     let noise = Noise { mechanism: Mechanism::Distributed, steps: 1.0, variance, votes: false };
@@ -21,7 +21,7 @@ fn draws(variance: f64) -> Vec<i64> {
 }
 
 /// Pearson's test, five deviations wide. Bins that expect under 20 draws are left out.
-fn assert_follows(bins: impl Iterator<Item = usize>, chances: &[f64], what: &str) {
+pub fn assert_follows(bins: impl Iterator<Item = usize>, chances: &[f64], what: &str) {
     let mut counts = vec![0.0; chances.len()];
     bins.for_each(|bin| counts[bin] += 1.0);
     let pairs = counts.iter().zip(chances).map(|(seen, chance)| (seen, chance * DRAWS as f64));
