@@ -8,7 +8,9 @@ use std::time::{Duration, SystemTime};
 
 use covey_shared::batch::{BatchKey, Part, SignedTerms, SigningKey, Terms};
 use covey_shared::{Code, Digest, Refusal};
-use covey_store::{Added, BatchName, BatchState, HelperStore, NewKeyPair, StoreError, in_time};
+use covey_store::{
+    Added, BatchName, HelperBatchState, HelperStore, NewKeyPair, StoreError, in_time,
+};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
@@ -132,13 +134,13 @@ impl Service {
             return Err(damaged());
         }
         let key = match row.state {
-            BatchState::Open { .. } if signed.terms.expiry <= now() => return Ok(None),
-            BatchState::Open { secret } => {
+            HelperBatchState::Open { .. } if signed.terms.expiry <= now() => return Ok(None),
+            HelperBatchState::Open { secret } => {
                 // With a wrong key, good reports would be dropped for not opening.
                 let key = BatchKey::from_bytes(&secret).filter(|key| key.public() == signed.key);
                 Some(key.ok_or_else(damaged)?)
             }
-            BatchState::Released => None,
+            HelperBatchState::Released => None,
         };
         Ok(Some(Batch { signed, key }))
     }

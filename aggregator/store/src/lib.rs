@@ -52,8 +52,8 @@ pub use commit::Commit;
 pub use copy::Copied;
 pub use error::{StoreError, in_time};
 pub use helper::{
-    Added, BatchName, BatchQuota, BatchState, Held, HelperBatch, HelperStore, KeyRow, NewKeyPair,
-    Retired,
+    Added, BatchName, BatchQuota, Held, HelperBatch, HelperBatchState, HelperStore, KeyRow,
+    NewKeyPair, Retired,
 };
 pub use history::Page;
 pub use metrics::METRICS;

@@ -33,10 +33,10 @@ pub struct BatchName {
 
 pub struct HelperBatch {
     pub signed: Vec<u8>,
-    pub state: BatchState,
+    pub state: HelperBatchState,
 }
 
-pub enum BatchState {
+pub enum HelperBatchState {
     Open { secret: Zeroizing<Vec<u8>> },
     Released,
 }
@@ -83,8 +83,10 @@ impl HelperStore {
             select.fetch_optional(&self.database).await?;
         let Some((signed, list, secret)) = row else { return Ok(None) };
         let state = match (list, secret) {
-            (Some(_), _) => BatchState::Released,
-            (None, Some(secret)) => BatchState::Open { secret: secrets::from_column(secret)? },
+            (Some(_), _) => HelperBatchState::Released,
+            (None, Some(secret)) => {
+                HelperBatchState::Open { secret: secrets::from_column(secret)? }
+            }
             (None, None) => return Err(damaged("an open batch has no key")),
         };
         Ok(Some(HelperBatch { signed: BASE64.decode(signed).map_err(damaged)?, state }))

@@ -5,6 +5,8 @@ mod keys;
 mod secrets;
 mod store;
 
-pub use self::batches::{Added, BatchName, BatchQuota, BatchState, Held, HelperBatch, NewKeyPair};
+pub use self::batches::{
+    Added, BatchName, BatchQuota, Held, HelperBatch, HelperBatchState, NewKeyPair,
+};
 pub use self::keys::{KeyRow, Retired};
 pub use self::store::HelperStore;
