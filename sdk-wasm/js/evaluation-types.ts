@@ -78,6 +78,10 @@ export interface Status {
   version: number;
   /** The version that `client.model` gives, if one is published. */
   published?: number;
+  /** With a helper: the reports that the open batch has, and how many close it. */
+  batch?: { reports: number; needed: number };
+  /** With a helper: whether it answers the aggregator. Stored reports wait while it does not. */
+  helper?: "ready" | "away" | "refusing";
   /** Of the 20 highest versions that have results, lowest first. Present only with `evaluate.public`. */
   evaluations?: Evaluation[];
   /** Of up to 20 of the latest windows that have results, oldest first. Only with `statistics.public`. */

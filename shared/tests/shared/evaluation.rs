@@ -1,9 +1,15 @@
 //! Tallies and their totals, against figures worked out by hand.
 
-use covey_shared::evaluation::{Metrics, Scoring, Tally, TallyError, Totals};
+use std::collections::HashSet;
+use std::time::Duration;
+
+use covey_shared::evaluation::{Limits, Metrics, Scoring, Tally, TallyError, Totals};
 use covey_shared::secagg::MAX_CLIENTS;
 use covey_shared::task::Task;
+use covey_shared::training::Training;
 use covey_shared::vector::Vector;
+use covey_shared::wire::{Plan, Reply};
+use covey_shared::{Code, Digest, ModelInfo};
 
 fn metrics(scoring: Scoring, labels: &[(usize, &[f64])]) -> Metrics {
     let cohort = |(class, logits): &(usize, &[f64])| {
@@ -81,5 +87,33 @@ fn the_table_follows_the_round_and_names_its_faults() {
     ] {
         let error = read(keys).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn a_plan_carries_its_limits_and_its_digest_covers_them() {
+    let blob = Digest::of(b"blob");
+    let (graph, weights, data) = (blob, blob, blob);
+    let plan = |max_examples, loss_range| Plan {
+        model: ModelInfo { version: 0, graph, weights, data, quantized: false, tables: None },
+        training: Training::default(),
+        max_weight: None,
+        heartbeat: Duration::from_secs(1),
+        scoring: Scoring::new(2, 500).unwrap().limited(Limits { max_examples, loss_range }),
+        privacy: None,
+        sizes: None,
+        helper: None,
+    };
+    let plans =
+        [plan(1, [0.0, 3.0]), plan(2, [0.0, 3.0]), plan(1, [-1.0, 3.0]), plan(1, [0.0, 4.0])];
+    assert_eq!(HashSet::<Digest>::from_iter(plans.iter().map(Plan::digest)).len(), 4);
+    let reply = Reply::Plan(Box::new(plan(77, [-0.125, 3.0])));
+    let mut bytes = reply.encode();
+    assert_eq!(Reply::decode(&bytes).unwrap(), reply);
+
+    let at = bytes.windows(8).position(|each| each == (-0.125f64).to_le_bytes()).unwrap();
+    for low in [3.0, f64::NAN, f64::NEG_INFINITY] {
+        bytes[at..at + 8].copy_from_slice(&low.to_le_bytes());
+        assert_eq!(Reply::decode(&bytes).unwrap_err().code, Code::Malformed);
     }
 }
