@@ -89,7 +89,11 @@ async fn prune(cluster: &Cluster, grace: Duration, period: Duration) -> Infallib
             let Some(task) = view.tasks.get(&name).filter(|task| view.hosts(task)) else {
                 continue;
             };
-            let pruning = unneeded.prune(&cluster.store, task, grace, Instant::now());
+            let pruning = async {
+                // A crash may have come between the end of a batch and this.
+                cluster.store.clear_reports(task).await;
+                unneeded.prune(&cluster.store, task, grace, Instant::now()).await
+            };
             match in_time(BACKGROUND_LIMIT, pruning).await {
                 Ok(0) if unneeded.is_empty() => continue,
                 Ok(0) | Err(StoreError::Superseded) => {}

@@ -9,6 +9,7 @@ mod coordinator;
 pub mod dataset;
 mod helper_server;
 mod http;
+mod intake;
 mod lock;
 mod metrics;
 mod node;

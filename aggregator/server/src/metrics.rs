@@ -41,6 +41,7 @@ pub struct Metrics {
     outliers: Counters<1>,
     diverged: Counters<1>,
     cohorts: Counters<2>,
+    reports: Counters<2>,
     dropouts: Counters<2>,
     upload_bytes: Counters<1>,
     unmask_times: Times,
@@ -119,6 +120,7 @@ impl Metrics {
             outliers: add(all, "outliers", "Updates in those rounds that gave up weight"),
             diverged: add(all, "diverged", "Clients whose training reached NaN or infinity"),
             cohorts: add(all, "cohorts", "Cohorts that this node ran to their end"),
+            reports: add(all, "reports", "Reports for batches, by what became of them"),
             dropouts: add(all, "dropouts", "Clients that were lost at a step"),
             upload_bytes: add(all, "upload_bytes", "Of the masked updates that this node summed"),
             unmask_times: add_times(all, "unmask_seconds", "To remove a cohort's masks"),
@@ -160,6 +162,12 @@ impl Metrics {
         }
     }
 
+    /// The outcome is `stored`, `repeated`, `late` or `refused`, or later on, `rejected`.
+    pub fn count_reports(&self, task: &str, outcome: &'static str, count: u32) {
+        let of_outcome = labels([("task", task), ("outcome", outcome)]);
+        self.reports.get_or_create(&of_outcome).inc_by(count.into());
+    }
+
     fn count_dropouts(&self, task: &str, step: &str, count: u32) {
         self.dropouts.get_or_create(&labels([("task", task), ("step", step)])).inc_by(count.into());
     }
@@ -177,6 +185,11 @@ impl Metrics {
             // A counter that first appears at 1 has no increase.
             for counters in [&self.rounds, &self.diverged] {
                 counters.get_or_create_owned(&labels([("task", name)]));
+            }
+            if task.task.helper.is_some() {
+                for outcome in ["stored", "late", "rejected"] {
+                    self.count_reports(name, outcome, 0);
+                }
             }
             let Some(ClientCounts { queued, admitted, joined, .. }) = hosted(&task.id) else {
                 continue;

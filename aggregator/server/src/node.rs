@@ -55,17 +55,21 @@ impl Node {
             never = self.cluster.probe_peers() => Ok(never),
             never = self.cluster.check_blob_store() => Ok(never),
             never = self.cluster.helpers.keep_expiring() => Ok(never),
-            never = self.start_cohorts() => Ok(never),
+            never = self.start_work() => Ok(never),
             never = crate::scorer::run(&self.cluster) => Ok(never),
             result = self.clone().host_tasks() => result,
         }
     }
 
-    /// A cohort must run, if only to time out, even if none of its members comes.
-    async fn start_cohorts(&self) -> Infallible {
+    /// A cohort must run, if only to time out, even if none of its members comes. And a report may
+    /// have been stored by another node.
+    async fn start_work(&self) -> Infallible {
         let mut views = self.cluster.watch();
         loop {
             let view = views.borrow_and_update().clone();
+            for task in view.unverified.iter().filter_map(|name| view.tasks.get(name)) {
+                self.note_reports(task);
+            }
             for (&id, cohort) in &view.open {
                 if let Some(task) = view.tasks.get(&cohort.task)
                     && let Err(refusal) = self.start(&view, task, id).await
@@ -135,6 +139,11 @@ impl Node {
         self.hosted.send_modify(|hosted| {
             hosted.insert(task.id.clone(), coordinator).inspect(|old| old.retire());
         });
+    }
+
+    /// Tells the task's coordinator, if that is here, that a batch has new reports.
+    pub(crate) fn note_reports(&self, task: &StoredTask) {
+        self.hosted.borrow().get(&task.id).inspect(|coordinator| coordinator.reports_arrived());
     }
 
     /// The task's host, if that is another node.

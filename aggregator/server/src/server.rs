@@ -120,7 +120,9 @@ async fn follow_tasks(node: &Node, capacity: &Capacity) -> Infallible {
     let mut views = node.cluster.watch_tasks();
     loop {
         let view = views.borrow_and_update().clone();
-        let sizes = view.tasks.values().map(|stored| {
+        // The clients of a task with a helper do not wait for each other.
+        let with_cohorts = view.tasks.values().filter(|stored| stored.task.helper.is_none());
+        let sizes = with_cohorts.map(|stored| {
             let Task { round, evaluate, .. } = &*stored.task;
             let evaluators = evaluate.as_ref().map_or(0, |evaluate| *evaluate.sizes(round).end());
             evaluators + if round.mode == Mode::Async { round.places() } else { round.clients }

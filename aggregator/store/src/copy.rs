@@ -17,7 +17,7 @@ use sqlx::Executor;
 use super::Store;
 use super::bucket::{OWNER, PAIRED};
 use super::damage::{self, Fault};
-use super::objects::{NamedObject, is_sum, named_objects};
+use super::objects::{NamedObject, is_blob, named_objects};
 use super::pool::Transaction;
 use super::stamps::GENERATION;
 use super::store::add_setting;
@@ -113,8 +113,8 @@ impl Store {
         let suspects: Vec<_> =
             named.iter().filter(|named| named.damage.is_some()).cloned().collect();
         let mut faults = self.copy_objects(target, named, &mut verified).await?;
-        // A sum is deleted as soon as its round commits. Without it, the copy runs that round again.
-        faults.retain(|(named, _)| !is_sum(&named.object));
+        // Sums and reports are deleted as soon as their round commits. The copy goes on without them.
+        faults.retain(|(named, _)| is_blob(&named.object));
         self.confirm_lost(&faults).await?;
         for named in suspects.iter().filter(|named| verified.contains(&named.object)) {
             damage::clear(&mut to, named).await?;

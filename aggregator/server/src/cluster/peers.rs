@@ -98,7 +98,7 @@ impl Peers {
         let _ = self.silent.subscribe().wait_for(|silent| silent.contains(&node.id)).await;
     }
 
-    pub(super) async fn wake(&self, node: &NodeRow) {
+    pub async fn wake(&self, node: &NodeRow) {
         self.ask(node, self.call(node, Method::POST, "wake").timeout(PATIENCE)).await;
     }
 

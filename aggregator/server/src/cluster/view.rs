@@ -1,6 +1,6 @@
-//! What the database said of nodes, tasks and open cohorts at one reading.
+//! What the database said of nodes, tasks, open cohorts and new reports at one reading.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ pub struct View {
     pub nodes: Vec<NodeRow>,
     pub tasks: Tasks,
     pub open: HashMap<CohortId, Placement>,
+    /// The names of the tasks that have reports to verify.
+    pub unverified: HashSet<String>,
     /// Cohorts that were open a while ago, whose nodes may still answer for them.
     closed: HashMap<CohortId, (NodeId, Instant)>,
     /// The tasks whose host, if any, has no lease.
@@ -27,13 +29,14 @@ pub struct View {
 
 impl View {
     pub(super) fn empty(me: NodeId) -> Self {
-        let (nodes, tasks, open, closed, unhosted) = Default::default();
-        Self { me, nodes, tasks, open, closed, unhosted }
+        let (nodes, tasks, open, unverified, closed, unhosted) = Default::default();
+        Self { me, nodes, tasks, open, unverified, closed, unhosted }
     }
 
     pub(super) async fn next(&self, store: &Store, me: NodeId) -> Result<Self, StoreError> {
         // In this order, whatever a row names is either in the view or gone.
         let open: HashMap<_, _> = store.open_cohorts().await?.into_iter().collect();
+        let unverified = store.unverified_tasks().await?;
         let tasks = self.tasks.next(store).await?;
         let nodes = store.nodes().await?;
 
@@ -42,7 +45,8 @@ impl View {
         for (id, cohort) in self.open.iter().filter(|(id, _)| !open.contains_key(id)) {
             closed.insert(*id, (cohort.node.clone(), Instant::now()));
         }
-        let mut next = Self { me, nodes, tasks, open, closed, unhosted: self.unhosted.clone() };
+        let mut next =
+            Self { me, nodes, tasks, open, unverified, closed, unhosted: self.unhosted.clone() };
         if !next.has_tasks_of(self) {
             let unhosted = next.tasks.values().filter(|task| next.host(task).is_none());
             next.unhosted = unhosted.cloned().collect();

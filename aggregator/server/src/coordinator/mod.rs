@@ -177,6 +177,10 @@ impl Coordinator {
         handled
     }
 
+    pub fn reports_arrived(&self) {
+        self.wake_up.notify_one();
+    }
+
     pub fn is_at(&self, task: &StoredTask) -> bool {
         self.stored.epoch >= task.epoch
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{FromRequestParts, Path, Query, Request};
+use axum::extract::{FromRequestParts, MatchedPath, Path, Query, Request};
 use axum::http::HeaderValue;
 use axum::http::request::Parts;
 use covey_shared::{Code, CohortId, Digest, Refusal};
@@ -57,6 +57,12 @@ impl App {
     pub fn is_from_peer(&self, request: &Request) -> bool {
         self.node.cluster.peers.sent(request.headers())
     }
+}
+
+pub const REPORTS_ROUTE: &str = "/v1/tasks/{task}/batches/{batch}/reports";
+
+pub fn is_report(request: &Request) -> bool {
+    request.extensions().get().map(MatchedPath::as_str) == Some(REPORTS_ROUTE)
 }
 
 pub fn no_route() -> Refusal {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use bytes::Bytes;
 use covey_shared::{Code, Refusal};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 /// How long the rest of a refused body is read.
@@ -66,6 +66,15 @@ impl Drop for BodyReader {
             discard(rest);
         }
     }
+}
+
+/// The same body, of which whatever is left when it is dropped goes to [`discard`].
+pub fn discard_if_unread(body: Body) -> Body {
+    let reader =
+        BodyReader { stream: Some(body.into_data_stream()), limit: usize::MAX, received: 0 };
+    Body::from_stream(stream::try_unfold(reader, |mut reader| async move {
+        Ok::<_, Refusal>(reader.next().await?.map(|chunk| (chunk, reader)))
+    }))
 }
 
 /// Closing a connection while the client still sends would hide the refusal from it, so the rest of

@@ -15,8 +15,8 @@ use covey_shared::{Code, Refusal};
 use tokio::time::timeout;
 
 use super::admin;
-use super::app::{App, Target};
-use super::body::{BodyReader, discard};
+use super::app::{App, Target, is_report};
+use super::body::{BodyReader, discard, discard_if_unread};
 use super::capacity::Caller;
 use super::connections::Connection;
 use super::error::HttpError;
@@ -69,6 +69,10 @@ pub async fn enforce(
         discard(request.into_body().into_data_stream());
         let message = format!("an address may send {per_second} requests a second");
         return HttpError::from(Code::RateLimited.because(message)).into_response();
+    }
+    // A report is paced by the memory budget, once its origin, token and length have passed.
+    if is_report(&request) {
+        return next.run(request.map(discard_if_unread)).await;
     }
     // An upload is paced by the memory budget, and timed by its cohort.
     // The admin routes read a body only once they have checked the token, within their own limits.

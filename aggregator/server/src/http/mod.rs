@@ -3,6 +3,7 @@
 mod admin;
 mod app;
 mod body;
+mod budget;
 mod capacity;
 mod clients;
 mod connections;
@@ -18,6 +19,7 @@ mod nodes;
 mod origins;
 mod proxies;
 mod rate;
+mod reports;
 mod spool;
 mod status;
 mod uploads;
@@ -31,7 +33,8 @@ use axum::{Extension, Router};
 
 pub use self::admin::description as admin_description;
 pub use self::app::{Access, Clients};
-use self::app::{App, no_route};
+use self::app::{App, REPORTS_ROUTE, no_route};
+use self::budget::Budget;
 pub use self::capacity::{Capacity, Limits, parse_timeout};
 pub use self::connections::Acceptor;
 use self::error::HttpError;
@@ -40,10 +43,13 @@ pub use self::monitoring::monitor;
 pub use self::proxies::parse_network;
 use self::rate::RateLimit;
 use self::uploads::Uploads;
+use crate::intake::Intake;
 use crate::node::Node;
 
 pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Capacity>) -> Router {
-    let uploads = Extension(Arc::new(Uploads::new(limits.max_upload_memory << 20)));
+    let budget = Arc::new(Budget::new(limits.max_upload_memory << 20));
+    let uploads = Extension(Arc::new(Uploads::new(budget.clone())));
+    let intake = Extension((budget, Arc::new(Intake::new(node.clone()))));
     let (rate, request_timeout) = (RateLimit::new(), limits.request_timeout);
     let app = Arc::new(App { node, access, capacity, rate, request_timeout });
     let limit = from_fn_with_state(app.clone(), limits::enforce);
@@ -53,6 +59,7 @@ pub fn router(node: Arc<Node>, access: Access, limits: Limits, capacity: Arc<Cap
         .route("/v1/tasks/{task}/cohorts/{cohort}/upload", post(uploads::receive).layer(uploads))
         .route("/v1/tasks/{task}/cohorts/{cohort}/{route}", post(messages::receive))
         .route_layer(from_fn_with_state(app.clone(), forward::route))
+        .route(REPORTS_ROUTE, post(reports::receive).layer(intake))
         .route("/v1/tasks/{task}/model", get(downloads::model))
         .route("/v1/tasks/{task}/status", get(status::show))
         .route("/v1/tasks/{task}/blobs/{digest}", get(downloads::blob))

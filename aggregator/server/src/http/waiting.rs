@@ -9,10 +9,13 @@ use axum::http::{HeaderMap, HeaderName};
 use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
+use covey_shared::wire::Reply;
 use covey_shared::{Code, Refusal};
-use futures_util::stream;
-use tokio::time::timeout;
+use futures_util::{FutureExt, stream};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
+use super::app::is_report;
 use super::error::HttpError;
 
 pub const PREFER: HeaderName = HeaderName::from_static("prefer");
@@ -28,7 +31,7 @@ pub fn preferred_wait(headers: &HeaderMap) -> Option<Duration> {
 
 /// Refuses a request that is stuck, as on storage. An upload takes as long as its client does.
 pub async fn answer_in_time(request: Request, next: Next) -> Result<Response, HttpError> {
-    let is_upload = request.uri().path().ends_with("/upload");
+    let is_upload = request.uri().path().ends_with("/upload") || is_report(&request);
     let Some(wait) = preferred_wait(request.headers()).filter(|_| !is_upload) else {
         return Ok(next.run(request).await);
     };
@@ -36,9 +39,34 @@ pub async fn answer_in_time(request: Request, next: Next) -> Result<Response, Ht
     timeout(wait + MARGIN, next.run(request)).await.map_err(late)
 }
 
+/// Answers an upload with what `work` gives. That notifies `whole` once the upload has arrived, and
+/// may then wait long for memory or storage, in a crowd of large uploads.
+pub async fn answer_upload(
+    headers: &HeaderMap,
+    whole: &Notify,
+    work: impl Future<Output = Result<Reply, Refusal>> + Send + 'static,
+) -> Result<Body, HttpError> {
+    let mut work = Box::pin(work);
+    let overdue = async {
+        let pause = preferred_wait(headers)? / 2;
+        whole.notified().await;
+        sleep(pause).await;
+        Some(pause)
+    };
+    let pause = tokio::select! {
+        reply = &mut work => return Ok(reply?.encode().into()),
+        Some(pause) = overdue => pause,
+    };
+    let accepted = work.map(|reply| match reply? {
+        Reply::Accepted => Ok(()),
+        _ => Err(Code::Unavailable.because("the upload has another answer than was begun")),
+    });
+    Ok(trickle(Reply::Accepted.encode().into(), pause, accepted))
+}
+
 /// Sends a byte of `reply` at each `pause`, and the rest once `work` is done. If that fails, the
 /// reply is cut off, and the client sends its request again.
-pub fn trickle(
+fn trickle(
     reply: Bytes,
     pause: Duration,
     work: impl Future<Output = Result<(), Refusal>> + Send + Unpin + 'static,
