@@ -1,11 +1,13 @@
 //! The bodies and seeds of the fuzz targets in `fuzz/`. A body may refuse its input, and panics
 //! only if it has found a bug.
 
+mod batches;
 mod files;
 mod protocol;
 
 use std::path::Path;
 
+pub use batches::{HELPER, OFFER};
 pub use files::{CSV, IDX, ONNX, TASK};
 pub use protocol::{COHORT, REPLY, REQUEST, WEIGHTS};
 
@@ -44,7 +46,8 @@ mod tests {
 
     use super::*;
 
-    const ALL: [Target; 8] = [REQUEST, REPLY, COHORT, WEIGHTS, TASK, CSV, IDX, ONNX];
+    const ALL: [Target; 10] =
+        [REQUEST, REPLY, COHORT, OFFER, HELPER, WEIGHTS, TASK, CSV, IDX, ONNX];
 
     #[test]
     fn each_target_accepts_seeds_and_survives_damaged_ones() {

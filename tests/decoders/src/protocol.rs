@@ -29,7 +29,7 @@ const ROUTES: [&str; 3] = ["share", "upload", "unmask"];
 const WAIT: u8 = 3;
 const LEAVE: u8 = 4;
 
-fn fields(files: &[&str], name: &str) -> Vec<Vec<u8>> {
+pub(crate) fn fields(files: &[&str], name: &str) -> Vec<Vec<u8>> {
     files.iter().flat_map(|file| parse(file)).filter_map(|case| case.get(name).map(bytes)).collect()
 }
 

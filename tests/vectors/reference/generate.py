@@ -9,6 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 from random import Random
 
+import batches
+import hpke
 import messages
 from bounds import bounded_updates, failures
 from cohorts import cohorts
@@ -123,11 +125,14 @@ def weights() -> list[Json]:
 
 
 def main() -> None:
+    hpke.check_against_the_rfc()
     files = {
         "masks": masks(),
         "cohorts": cohorts(),
-        "messages": messages.valid() + messages.of_features(),
-        "refused": messages.invalid(),
+        "messages": messages.valid()
+        + messages.of_features()
+        + batches.valid_messages(),
+        "refused": messages.invalid() + batches.invalid_messages(),
         "updates": updates(),
         "weights": weights(),
         "windows": windows(),
@@ -139,6 +144,9 @@ def main() -> None:
         "failures": failures(),
         "evaluations": evaluations(),
         "reports": reports(),
+        "plans": batches.plans(),
+        "batches": batches.batches(),
+        "mismatches": batches.mismatches(),
     }
     for name, vectors in files.items():
         lines = (

@@ -19,6 +19,8 @@ REQUESTS = {
     "Leave",
     "Evaluate",
     "Report",
+    "Offer",
+    "Submit",
 }
 PRIME = 2**256 - 2**224 + 2**192 + 2**96 - 1
 

@@ -21,6 +21,16 @@ WRAPPED = {
     "cohort",
     "tables",
     "digest",
+    "nonce",
+    "sealed",
+    "batch",
+    "reported",
+    "helper",
+    "binding",
+    "key",
+    "signature",
+    "plan",
+    "plans",
 }
 
 

@@ -1,6 +1,7 @@
 //! Checks Covey against the vectors in `data/`, which `reference/` made without it. Each check
-//! panics at the first difference. docs/protocol.md describes the files.
+//! panics at the first difference. docs/protocol.md and docs/helper-protocol.md describe the files.
 
+pub mod batches;
 mod clients;
 mod evaluation;
 mod messages;
@@ -29,8 +30,10 @@ pub use tables::{check_manifests, check_rows};
 use wasm::Error;
 pub use windows::check_windows;
 
+pub const BATCHES: &str = include_str!("../data/batches.json");
 pub const COHORTS: &str = include_str!("../data/cohorts.json");
 pub const MESSAGES: &str = include_str!("../data/messages.json");
+pub const MISMATCHES: &str = include_str!("../data/mismatches.json");
 pub const REFUSED: &str = include_str!("../data/refused.json");
 pub const WEIGHTS: &str = include_str!("../data/weights.json");
 
@@ -163,6 +166,28 @@ mod tests {
     #[test]
     fn refusals() {
         super::check_refusals();
+    }
+
+    #[test]
+    fn plans() {
+        super::batches::check_plans();
+    }
+
+    #[test]
+    fn mismatches() {
+        super::batches::check_mismatches();
+    }
+
+    #[test]
+    fn submissions() {
+        let check =
+            pin!(super::batches::check_submissions(async |input, mask| mask.applied_to(input)));
+        assert!(check.poll(&mut Context::from_waker(Waker::noop())).is_ready());
+    }
+
+    #[test]
+    fn helper() {
+        super::batches::check_helper();
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! and the encoder to the decoder.
 
 use covey_shared::ModelInfo;
-use covey_shared::batch::{Accepts, SignedTerms};
+use covey_shared::batch::{Accepts, HelperKey, SignedTerms};
 use covey_shared::encoding::{Capacity, Encoding};
 use covey_shared::evaluation::DedupTag;
 use covey_shared::privacy::{DpGuarantee, Mechanism, Noise};
@@ -174,19 +174,25 @@ fn guarantee(guarantee: DpGuarantee) -> Value {
         "cost": guarantee.cost,
         "delta": guarantee.delta,
         "max_participations": guarantee.max_participations,
-        "central": guarantee.mechanism == Mechanism::Central,
+        "central": guarantee.mechanism != Mechanism::Distributed,
     })
 }
 
+fn with_helper(fields: Value, key: Option<HelperKey>, privacy: Option<DpGuarantee>) -> Value {
+    let helper_noise = privacy.is_some_and(|own| own.mechanism == Mechanism::Helper);
+    with(fields, json!({ "helper": key.map(|key| hex(key.0)), "helper_noise": helper_noise }))
+}
+
 fn statistics_plan(plan: &StatisticsPlan) -> Value {
-    json!({
+    let fields = json!({
         "window": plan.window,
         "form": plan.query,
         "max_strings": plan.strings.capacity,
         "max_string_bytes": plan.strings.bytes,
         "heartbeat_ms": plan.heartbeat.as_millis() as u64,
         "privacy": plan.privacy.map(guarantee),
-    })
+    });
+    with_helper(fields, plan.helper, plan.privacy)
 }
 
 fn keys(keys: &Keys) -> Value {
@@ -233,6 +239,7 @@ fn plan(plan: &Plan) -> Value {
         "max_weight": plan.max_weight,
         "heartbeat_ms": plan.heartbeat.as_millis() as u64,
     });
+    let fields = with_helper(fields, plan.helper, plan.privacy);
     let scoring = plan.scoring.map(|s| json!({ "classes": s.classes(), "bins": s.bins() }));
     with(fields, json!({ "scoring": scoring, "privacy": plan.privacy.map(guarantee) }))
 }
@@ -241,7 +248,7 @@ fn encoding(encoding: Encoding) -> Value {
     let sketch = (encoding.sketch())
         .map(|s| json!({ "seed": hex(s.seed), "kept": s.kept, "statistics": s.statistics }));
     let noise = encoding.noise().map(|Noise { mechanism, steps, variance, votes }| {
-        let central = mechanism == Mechanism::Central;
+        let central = mechanism != Mechanism::Distributed;
         json!({ "steps": steps, "variance": variance, "central": central, "votes": votes })
     });
     let sparse = encoding.sparse().map(|sparse| {
@@ -257,6 +264,8 @@ fn encoding(encoding: Encoding) -> Value {
     let bounds = (encoding.bounds())
         .map(|[trained, statistics]| json!({ "trained": trained, "statistics": statistics }));
     let fields = with(fields, json!({ "bounds": bounds, "diverged": encoding.counts_diverged() }));
+    let helper_noise = encoding.noise().is_some_and(|own| own.mechanism == Mechanism::Helper);
+    let fields = with(fields, json!({ "helper_noise": helper_noise }));
     with(fields, json!({ "steps": encoding.has_steps(), "noise": noise, "sparse": sparse }))
 }
 

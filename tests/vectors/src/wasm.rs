@@ -8,6 +8,8 @@ use covey_shared::secagg::{Agreements, Mask};
 use covey_shared::vector::{Layout, Sign, Vector, Width};
 use wasm_bindgen::prelude::*;
 
+use crate::batches;
+
 /// Stands in for the SDK's, so that the module holds no more of the SDK than its cryptography.
 pub enum Error {
     Crypto(String),
@@ -32,6 +34,9 @@ pub async fn check_in_rust() {
     crate::check_reports();
     crate::check_messages();
     crate::check_refusals();
+    batches::check_plans();
+    batches::check_mismatches();
+    batches::check_submissions(async |input, mask| mask.applied_to(input)).await;
     crate::check_clients(async |_| Vec::new(), async |masking| masking.finish()).await;
 }
 
@@ -48,6 +53,11 @@ pub async fn check_through_web_crypto() {
         agreed
     };
     crate::check_clients(agree, apply_masks).await;
+    batches::check_submissions(async |input, mask| {
+        let masked = web_crypto::apply_mask(input, mask).await;
+        masked.unwrap_or_else(|Error::Crypto(cause)| panic!("{cause}"))
+    })
+    .await;
     let layout = Layout { width: Width::Bits32, values: 70_001, totals: 3 };
     let mask = || Mask { key: [7; 16].into(), sign: Sign::Plus };
     let masked = web_crypto::apply_mask(Vector::zeros(layout), mask()).await;
