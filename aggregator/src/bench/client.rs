@@ -17,7 +17,7 @@ use covey_shared::encoding::Encoding;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Agreements, Masked, SharedSecret};
-use covey_shared::vector::Vector;
+use covey_shared::vector::{Layout, Vector};
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{CohortId, ModelInfo};
 use rand::rand_core::UnwrapErr;
@@ -137,17 +137,22 @@ impl BenchClients {
         if let Some(rows) = self.table.input(encoding, note) {
             return rows;
         }
-        let layout = encoding.layout();
-        let [start, stride]: [u64; 2] = UnwrapErr(SysRng).random();
-        let bound = layout.width.bound(clients);
-        let value = |i: usize| {
-            let word = start.wrapping_add(stride.wrapping_mul(i as u64)) >> 32;
-            ((word * (2 * bound as u64 + 1)) >> 32) as i64 - bound
-        };
-        lock(&self.plain).add((0..layout.values).map(value));
-        // Any positive weight lets the round commit.
-        Vector::new(layout, (0..layout.values).map(value), &[i32::MAX.into()])
+        random_input(encoding.layout(), clients, &self.plain)
     }
+}
+
+/// Values up to what each of `clients` may send, which are also added to the `plain` sum.
+pub fn random_input(layout: Layout, clients: u32, plain: &Mutex<Totals>) -> Vector {
+    let [start, stride]: [u64; 2] = UnwrapErr(SysRng).random();
+    // Each value is drawn from 32 bits.
+    let bound = layout.width.bound(clients).min(i32::MAX.into());
+    let value = |i: usize| {
+        let word = start.wrapping_add(stride.wrapping_mul(i as u64)) >> 32;
+        ((word * (2 * bound as u64 + 1)) >> 32) as i64 - bound
+    };
+    lock(plain).add((0..layout.values).map(value));
+    // Any positive weight lets the round commit.
+    Vector::new(layout, (0..layout.values).map(value), &[i32::MAX.into()])
 }
 
 /// One client's platform.

@@ -1,12 +1,14 @@
 //! `covey bench`: one real round over loopback, against a server in a process of its own.
 
+mod batch;
 mod client;
+mod helper;
 pub mod load;
 pub mod server;
 mod table;
 mod totals;
+mod visitors;
 
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -37,6 +39,12 @@ pub struct Args {
     #[arg(long, value_name = "D", default_value_t = 1_000_000,
           value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_PARAMETERS)))]
     length: u32,
+    /// Sum one batch of reports with a helper, in place of a round of cohorts
+    #[arg(long, conflicts_with_all = ["dropout", "cohort_size", "table_rows"])]
+    helper: bool,
+    /// Have the helper add the default noise. The clients then send zeros
+    #[arg(long, requires = "helper")]
+    noise: bool,
     #[command(flatten)]
     table: table::Args,
     /// The share of each cohort that leaves just before the upload, and for which it is sized
@@ -45,7 +53,7 @@ pub struct Args {
     /// Split the round into cohorts of at most this many [default: one cohort]
     #[arg(long, value_name = "C")]
     cohort_size: Option<u32>,
-    /// How many threads the server unmasks with [default: one for each core]
+    /// How many threads a server unmasks with [default: one for each core]
     #[arg(long, value_name = "T", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
 }
@@ -92,6 +100,11 @@ impl Args {
 }
 
 pub async fn run(mut args: Args, output: Output) -> Result<()> {
+    if args.helper {
+        let Args { clients: reports, length, noise: has_noise, threads, .. } = args;
+        let sizes = batch::Sizes { reports, length: length as usize, has_noise, threads };
+        return batch::run(sizes, output).await;
+    }
     if args.table.table_rows.is_some() {
         args.length = 0;
     }
@@ -109,15 +122,7 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
         );
     }
     reserve_connections(args.clients.into())?;
-    let mut command = std::process::Command::new(std::env::current_exe()?);
-    command.args([
-        "bench-server",
-        &serde_json::to_string(&task)?,
-        &length.to_string(),
-        &dim.to_string(),
-    ]);
-    command.envs(args.threads.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));
-    let mut server = Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
+    let mut server = Process::start(&mut Process::command(&task, length, dim, args.threads)?)?;
 
     let clients = Arc::new(BenchClients::new(
         server.url.clone(),
@@ -147,7 +152,7 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let (sum, costs) = server.finish()?;
     let plain = lock(&clients.plain);
     let report = Figures {
-        exact: counted == survivors && sum == plain.fingerprint(),
+        exact: counted == survivors && sum.fingerprint == plain.fingerprint(),
         clients: args.clients,
         survivors,
         length: args.length,

@@ -3,18 +3,19 @@
 //! It prints its URL, serves until its standard input closes, and then prints what the round cost.
 
 use std::io::{BufRead, BufReader, Lines};
-use std::process::{Child, ChildStdout, Command};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use covey_client::lock;
+use covey_helper::{Credentials, TOKEN_VARIABLE};
 use covey_rounds::{Kernels, Unmasked};
 use covey_server::{Limits, Server, memory};
 use covey_shared::encoding::Scale;
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
-use covey_store::{Blob, Location, Proposal, Store};
+use covey_store::{Blob, Location, Page, Proposal, Store};
 use cpu_time::{ProcessTime, ThreadTime};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,9 @@ use tokio::net::TcpListener;
 
 use super::totals::Totals;
 use crate::output::Output;
+
+/// For a batch to commit once its last report is stored.
+const COMMIT_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,6 +49,33 @@ pub struct Costs {
     pub server_peak_bytes: Option<u64>,
 }
 
+/// Of the total of the sums that the server unmasked.
+#[derive(Serialize, Deserialize)]
+pub struct Summed {
+    pub fingerprint: String,
+    pub root_mean_square: f64,
+    /// These two are known only of a batch.
+    pub counted: u32,
+    pub rejected: u32,
+}
+
+/// A batch's clients leave before it is summed, so this waits until it has committed and its reports
+/// are gone. Gives how many counted, and how many were rejected.
+async fn committed(store: &Store, name: &str) -> Result<(u32, u32)> {
+    let (task, began) = (store.task(name).await?.context("the task is gone")?, Instant::now());
+    while store.head(name).await?.round == 0 {
+        if let Some(failure) = store.failures(name, 1).await?.pop() {
+            bail!("the batch failed: {}", failure.cause);
+        }
+        ensure!(began.elapsed() < COMMIT_LIMIT, "the batch does not commit");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    store.clear_reports(&task).await;
+    let round =
+        store.rounds(name, Page::latest_results(None)).await?.pop().context("it has no record")?;
+    Ok((round.record.clients, round.record.stats.rejected))
+}
+
 /// A task whose model is only a length, or a table with rows of `dim` values.
 pub(super) fn proposal(task: &Task, length: usize, dim: usize) -> Proposal {
     let weights = Blob::new(vec![0; length * size_of::<f32>()]);
@@ -59,7 +90,11 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
     store.create(&proposal(&task, length, dim)).await?;
     let mut limits = Limits::default();
     limits.request_timeout = task.round.step_timeout;
-    let server = Server::alone(&store).await?.limit(limits);
+    let credentials = Credentials {
+        tokens: std::env::var(TOKEN_VARIABLE).ok().map(Into::into),
+        authorities: None,
+    };
+    let server = Server::alone_with(&store, credentials).await?.limit(limits);
 
     let seen = Arc::new(Mutex::new((Totals::new(length), Costs::default())));
     let noted = seen.clone();
@@ -81,12 +116,16 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
     Output::JSON.print(&format!("http://{}", listener.local_addr()?), String::new)?;
     let (closed, closing) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| closed.send(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())));
-    tokio::select! {
-        result = server.run(listener) => result?,
+    let done = async {
+        let _ = closing.await;
+        if task.helper.is_some() { committed(&store, &task.name).await } else { Ok((0, 0)) }
+    };
+    let (counted, rejected) = tokio::select! {
+        result = server.run(listener) => return result,
         // Ctrl-C reaches this process too, which then still removes its folder.
         _ = tokio::signal::ctrl_c() => return Ok(()),
-        _ = closing => {}
-    }
+        counts = done => counts?,
+    };
 
     let (totals, costs) = std::mem::take(&mut *lock(&seen));
     let costs = Costs {
@@ -99,7 +138,9 @@ pub async fn run(Args { task, length, dim }: Args) -> Result<()> {
         server_peak_bytes: memory("VmHWM:"),
         ..costs
     };
-    Output::JSON.print(&(totals.fingerprint(), costs), String::new)
+    let (fingerprint, root_mean_square) = (totals.fingerprint(), totals.root_mean_square());
+    let summed = Summed { fingerprint, root_mean_square, counted, rejected };
+    Output::JSON.print(&(summed, costs), String::new)
 }
 
 /// The server as its parent sees it. It ends when this is dropped, which closes its input.
@@ -110,6 +151,20 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn command(
+        task: &Task,
+        length: usize,
+        dim: usize,
+        threads: Option<u16>,
+    ) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["bench-server", &serde_json::to_string(task)?]);
+        command.args([length, dim].map(|size| size.to_string()));
+        command.envs(threads.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        Ok(command)
+    }
+
     pub fn start(command: &mut Command) -> Result<Self> {
         let mut child = command.spawn().context("cannot start the server")?;
         let mut lines = BufReader::new(child.stdout.take().context("it has no output")?).lines();
@@ -118,8 +173,8 @@ impl Process {
         Ok(Self { child, lines, url: url.parse()? })
     }
 
-    /// The fingerprint of the total of the cohorts' sums, and what they cost.
-    pub fn finish(&mut self) -> Result<(String, Costs)> {
+    /// What the server summed, and what that cost.
+    pub fn finish(&mut self) -> Result<(Summed, Costs)> {
         self.child.stdin = None;
         let line = self.lines.next().context("the server stopped early")??;
         self.child.wait()?;

@@ -29,6 +29,11 @@ impl Totals {
         accumulate(row, values.iter().copied());
     }
 
+    pub fn root_mean_square(&self) -> f64 {
+        let squares: f64 = self.values.iter().map(|&value| (value as f64).powi(2)).sum();
+        (squares / self.values.len().max(1) as f64).sqrt()
+    }
+
     pub fn fingerprint(&self) -> String {
         let rows = self.rows.iter().flat_map(|(&key, row)| [&[key as i64], &row[..]].concat());
         let values = self.values.iter().copied().chain(rows);
