@@ -89,7 +89,11 @@ test("over HTTP/2, an upload or a push may send a megabyte in each round trip", 
   const sink = await startProxy(t, undefined, () => ({ status: 200 }));
   const nginx = await startNginx([sink], { listen: (port) => `listen 127.0.0.1:${port} http2;` });
   t.after(nginx.stop);
-  for (const path of [`/v1/tasks/t/cohorts/${COHORT}/upload`, "/v1/admin/tasks/t/versions"]) {
+  for (const path of [
+    `/v1/tasks/t/cohorts/${COHORT}/upload`,
+    `/v1/tasks/t/batches/${COHORT}/reports`,
+    "/v1/admin/tasks/t/versions",
+  ]) {
     const replies = [];
     const link = await startLink(t, nginx.port, { delay: 50, onReply: (bytes) => replies.push(bytes) });
     const session = connect(link.url);

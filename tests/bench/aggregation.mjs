@@ -13,7 +13,7 @@ import { costTable, figure } from "./table.mjs";
 const PYTHON_PACKAGES = ["flwr==1.42.0", "onnx==1.24.0"];
 const DROPOUT = 0.1;
 
-function capture(command, args) {
+export function capture(command, args) {
   const env = { ...process.env, FLWR_TELEMETRY_ENABLED: "0" };
   return execFileSync(command, args.map(String), { cwd: root, env, encoding: "utf8", stdio: "pipe" });
 }
@@ -26,7 +26,7 @@ const timeFlower = (length, neighbours, threshold) =>
   JSON.parse(python("flower.py", length, neighbours, threshold));
 
 /** Bytes of keystream a second of CPU time, on one core. */
-function opensslRate() {
+export function opensslRate() {
   const report = capture("openssl", "speed -mr -seconds 3 -bytes 16384 -evp aes-128-ctr".split(" "));
   return Number(/^\+F:.*:([\d.]+)$/m.exec(report)[1]);
 }

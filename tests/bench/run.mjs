@@ -7,9 +7,10 @@ import { startBrowser } from "../support/browser.mjs";
 import { client, cohorts, large, server } from "./aggregation.mjs";
 import { cluster } from "./cluster.mjs";
 import { training } from "./engine.mjs";
+import { batches, release } from "./helper.mjs";
 import { printTable } from "./table.mjs";
 
-const BENCHMARKS = { training, client, server, cohorts, large, cluster };
+const BENCHMARKS = { training, client, server, cohorts, large, batches, release, cluster };
 
 await main(import.meta.url, async () => {
   const words = process.argv.slice(2);
