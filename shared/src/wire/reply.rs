@@ -455,6 +455,8 @@ fn read_plan(plan: fb::Plan<'_>) -> Result<Plan, Refusal> {
     let scoring = plan.scoring().map(|scoring| {
         Scoring::new(scoring.classes(), scoring.bins())
             .and_then(|scoring| limits.map_or(Some(scoring), |limits| scoring.limited(limits)))
+            // Limits may lower the bins, and a plan's digest must be of what was sent.
+            .filter(|read| read.bins() == scoring.bins())
             .ok_or_else(|| Code::Malformed.because("the plan's scoring is not a known one"))
     });
     Ok(Plan {

@@ -331,6 +331,11 @@ def invalid_messages() -> list[Json]:
             case(name, "Offered", sign(OFFER, change))
             for name, change in impossible.items()
         ),
+        case(
+            "bins that the limits rule out",
+            "Plan",
+            PLAN | NOISED | LIMITED | {"scoring": {"classes": 10, "bins": 500}},
+        ),
         case("an unknown kind of work", "Offered", OFFER | {"kind": 3}),
         case(
             "a helper's noise and no helper", "Plan", PLAN | NOISED | {"helper": None}
