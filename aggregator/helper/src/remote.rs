@@ -108,7 +108,7 @@ impl Remote {
     }
 
     pub async fn verify(&self, terms: &Terms, parts: &[Part]) -> Result<Vec<bool>, HelperError> {
-        let (path, count) = (format!("batches/{}/verify", terms.digest()), parts.len());
+        let (path, count) = (path_of(terms, "verify"), parts.len());
         let reply = self.call(Method::POST, &path, write_parts(parts), VERIFY_LIMIT, count).await?;
         if reply.len() != count || reply.iter().any(|&byte| byte > 1) {
             return Err(self.stranger());
@@ -117,8 +117,7 @@ impl Remote {
     }
 
     pub async fn release(&self, terms: &Terms, parts: &[Part]) -> Result<Vec<u8>, HelperError> {
-        let (path, size) =
-            (format!("batches/{}/release", terms.digest()), terms.layout.upload_bytes());
+        let (path, size) = (path_of(terms, "release"), terms.layout.upload_bytes());
         self.call(Method::POST, &path, write_parts(parts), RELEASE_LIMIT, size).await
     }
 
@@ -173,6 +172,10 @@ impl Remote {
     fn stranger(&self) -> HelperError {
         HelperError::Away(format!("{} does not answer as a Covey helper does", self.url))
     }
+}
+
+fn path_of(terms: &Terms, step: &str) -> String {
+    format!("batches/{}/{step}?key={}", terms.digest(), terms.helper)
 }
 
 fn away(url: &str, mut error: &(dyn Error + 'static)) -> HelperError {

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use covey_shared::batch::{BatchKey, Part, SignedTerms, SigningKey, Terms};
+use covey_shared::batch::{BatchKey, HelperKey, Part, SignedTerms, SigningKey, Terms};
 use covey_shared::{Code, Digest, Refusal};
 use covey_store::{
     Added, BatchName, HelperBatchState, HelperStore, NewKeyPair, StoreError, in_time,
@@ -147,6 +147,19 @@ impl Service {
 
     async fn batch(&self, name: &BatchName) -> Result<Batch, Refusal> {
         self.find(name).await?.ok_or_else(unknown)
+    }
+
+    /// A helper that was started on the wrong database has none of an aggregator's batches. It
+    /// must not say that they are gone, or their reports would be deleted.
+    pub async fn require_known(&self, key: HelperKey) -> Result<(), Refusal> {
+        let (known, key) = (self.store.keys().await.map_err(failing)?, key.to_string());
+        if known.iter().any(|row| row.key == key) {
+            return Ok(());
+        }
+        Err(Code::Unavailable.because(format!(
+            "it has never had the key {key} that signed this batch; is it running on another \
+             data folder or database than before?"
+        )))
     }
 
     pub async fn terms(&self, from: &Aggregator, digest: Digest) -> Result<Terms, Refusal> {

@@ -5,19 +5,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
+use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use covey_helper::messages::{self, MAX_JSON_BYTES, MAX_VERIFIED};
 use covey_helper::{Aggregator, Service, Turn};
-use covey_shared::batch::{Part, SignedTerms};
+use covey_shared::batch::{HelperKey, Part, SignedTerms};
 use covey_shared::{Code, Digest, Refusal};
 use ipnet::IpNet;
+use serde::Deserialize;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
@@ -49,7 +50,6 @@ pub struct HelperApp {
 
 type App = State<Arc<HelperApp>>;
 type Sender = Extension<Arc<Aggregator>>;
-type Named = Result<Path<String>, PathRejection>;
 type Reply<T> = Result<T, HttpError>;
 
 pub fn helper_router(app: Arc<HelperApp>) -> Router {
@@ -182,9 +182,29 @@ async fn admit(
     HttpError::from(refusal).into_response()
 }
 
-fn digest(path: Named) -> Result<Digest, Refusal> {
-    let digest = path.ok().and_then(|Path(text)| text.parse().ok());
-    digest.ok_or_else(|| Code::Malformed.because("the hash of a batch's terms is 64 hex digits"))
+/// The hash of the terms of the batch that a URL names.
+struct Named(Digest);
+
+#[derive(Deserialize)]
+struct QueryString {
+    /// The key that signed those terms.
+    key: Option<HelperKey>,
+}
+
+impl FromRequestParts<Arc<HelperApp>> for Named {
+    type Rejection = HttpError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<HelperApp>) -> Reply<Self> {
+        let Path(digest) = Path::from_request_parts(parts, app)
+            .await
+            .map_err(|_| Code::Malformed.because("the hash of a batch's terms is 64 hex digits"))?;
+        let Query(QueryString { key }) = Query::try_from_uri(&parts.uri)
+            .map_err(|rejection| Code::Malformed.because(rejection.body_text()))?;
+        if let Some(key) = key {
+            app.service.require_known(key).await?;
+        }
+        Ok(Self(digest))
+    }
 }
 
 async fn check(State(app): App, body: Body) -> Reply<StatusCode> {
@@ -201,10 +221,9 @@ async fn open(State(app): App, Extension(from): Sender, body: Body) -> JsonReply
 async fn verify(
     State(app): App,
     Extension(from): Sender,
-    path: Named,
+    Named(digest): Named,
     body: Body,
 ) -> Reply<Vec<u8>> {
-    let digest = digest(path)?;
     let (parts, turn) = app.read_list(&from, body, MAX_VERIFIED).await?;
     let opened = app.service.verify(&from, digest, parts, turn).await?;
     Ok(opened.into_iter().map(u8::from).collect())
@@ -213,10 +232,9 @@ async fn verify(
 async fn release(
     State(app): App,
     Extension(from): Sender,
-    path: Named,
+    Named(digest): Named,
     body: Body,
 ) -> Reply<Vec<u8>> {
-    let digest = digest(path)?;
     let most = match app.service.terms(&from, digest).await {
         Ok(terms) => terms.max_reports as usize,
         Err(refusal) => {
@@ -228,7 +246,11 @@ async fn release(
     Ok(app.service.release(&from, digest, parts, turn).await?)
 }
 
-async fn remove(State(app): App, Extension(from): Sender, path: Named) -> Reply<StatusCode> {
-    app.service.discard(&from, digest(path)?).await?;
+async fn remove(
+    State(app): App,
+    Extension(from): Sender,
+    Named(digest): Named,
+) -> Reply<StatusCode> {
+    app.service.discard(&from, digest).await?;
     Ok(StatusCode::NO_CONTENT)
 }

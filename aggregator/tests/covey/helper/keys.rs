@@ -64,6 +64,12 @@ async fn a_backup_restores_the_key_and_no_batch() {
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }
 
+    // A helper on the wrong folder must not make the aggregator give its reports up.
+    let mistaken = site.start(&["--data-dir", "elsewhere"]);
+    let mistaken_helper = site.handle(&mistaken).await;
+    assert_away(mistaken_helper.verify(&terms, &[]).await, "has never had the key");
+    assert_away(release(&mistaken_helper, &terms, &all).await, "has never had the key");
+
     let text = std::fs::read_to_string(&file).unwrap();
     std::fs::write(restored.path("cut.keys"), &text[..text.len() - 3]).unwrap();
     assert_fails(restored.run(&["key", "import", "cut.keys"]), "line 2 is not a key");

@@ -304,7 +304,7 @@ async fn a_helper_that_stops_answers_the_release_under_way_and_no_other_request(
 #[tokio::test]
 async fn a_list_past_an_aggregators_turns_is_refused_and_its_batch_stays_open() {
     let site = Site::postgres().await;
-    let running = site.start(&["--max-lists", "1", "--request-timeout", "1s"]);
+    let running = site.start(&["--max-lists", "1", "--request-timeout", "2s"]);
     let helper = site.handle(&running).await;
     let [terms, other] = [(); 2].map(|()| terms(&helper));
     let (signed, _) = (helper.open(&terms).await.unwrap(), helper.open(&other).await.unwrap());
