@@ -21,7 +21,7 @@ pub use context::Context;
 pub use download::{Downloader, Tables, Version};
 pub use error::{CALLBACK, Error};
 pub use futures_util::future::{AbortHandle, AbortRegistration};
-pub use job::{Destination, Input, Job, LOCAL_RECORD, Trainer, Update, Work};
+pub use job::{Destination, Draw, Input, Job, LOCAL_RECORD, Trainer, Update, Work};
 pub use lock::lock;
 pub use platform::{Boxed, DeviceState, Platform, TokenSource, fixed_token, is_local};
 pub use progress::{Preview, Progress, Reporter};

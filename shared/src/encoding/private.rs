@@ -6,7 +6,7 @@ use rand::Rng;
 use zeroize::Zeroizing;
 
 use super::numbers::{norm, round};
-use super::{Contribution, Encoding, Failure, Sketch};
+use super::{Contribution, Encoding, Failure};
 use crate::privacy::Noise;
 use crate::vector::Vector;
 
@@ -31,12 +31,15 @@ impl Encoding {
         self.diverged
     }
 
-    pub(super) fn encode_noised(
+    /// [`Self::encode`] for an encoding that has noise. `draw` is [`Noise::of_client`], which the
+    /// caller names so that a page fetches that code only for a sum that needs it.
+    pub fn encode_noised<R: Rng>(
         self,
         Contribution { update, discount, failure, .. }: &Contribution,
-        (noise, sketch): (Noise, Sketch),
-        rng: &mut impl Rng,
+        draw: fn(Noise, &mut R) -> i64,
+        rng: &mut R,
     ) -> Vector {
+        let (noise, sketch) = self.noise.zip(self.sketch).expect("the encoding has noise");
         // With the root of its run, a subset has about the norm of the whole update.
         let kept = sketch.picks(update.len());
         let kept = kept.map(|(place, run)| f64::from(update[place]) * (run as f64).sqrt());
@@ -55,9 +58,8 @@ impl Encoding {
         let diverged = i64::from(*failure == Some(Failure::Diverged)) * noise.steps as i64;
         let totals =
             noise.votes.then_some(vote).into_iter().chain(self.diverged.then_some(diverged));
-        let totals =
-            Zeroizing::new(Vec::from_iter(totals.map(|total| total + noise.of_client(rng))));
-        let lane = |&value: &f32| round(f64::from(value) * scale, rng) + noise.of_client(rng);
+        let totals = Zeroizing::new(Vec::from_iter(totals.map(|total| total + draw(noise, rng))));
+        let lane = |&value: &f32| round(f64::from(value) * scale, rng) + draw(noise, rng);
         Vector::new(self.layout(), values.iter().map(lane), &totals)
     }
 }

@@ -193,9 +193,20 @@ impl Encoding {
     /// A client's input to a sum of at most `clients`. Noise comes from `rng`, so it must be
     /// cryptographic.
     pub fn encode(self, contribution: &Contribution, clients: u32, rng: &mut impl Rng) -> Vector {
-        if let Some(noised) = self.noise.zip(self.sketch) {
-            return self.encode_noised(contribution, noised, rng);
+        match self.noise {
+            Some(_) => self.encode_noised(contribution, Noise::of_client, rng),
+            None => self.encode_exact(contribution, clients, rng),
         }
+    }
+
+    /// [`Self::encode`] for an encoding that has no noise.
+    pub fn encode_exact(
+        self,
+        contribution: &Contribution,
+        clients: u32,
+        rng: &mut impl Rng,
+    ) -> Vector {
+        assert!(self.noise.is_none(), "the encoding has no noise");
         if self.sparse.is_some() {
             return self.encode_sparse(contribution, clients, rng);
         }

@@ -5,7 +5,7 @@ mod shortfall;
 
 pub use self::shortfall::Shortfall;
 use crate::helper_key::HelperKey;
-use crate::privacy::{DpGuarantee, DpPolicy};
+use crate::privacy::{DpGuarantee, DpPolicy, Mechanism};
 use crate::secagg::client::{Policy, Violation};
 use crate::secagg::{Fraction, MIN_CLIENTS};
 
@@ -93,6 +93,10 @@ pub struct Offer {
 }
 
 impl Offer {
+    pub fn has_client_noise(self) -> bool {
+        self.privacy.is_some_and(|guarantee| guarantee.mechanism == Mechanism::Distributed)
+    }
+
     /// The fewest clients in the sum of a cohort or a batch of this size.
     fn survivors(self, clients: u32) -> u32 {
         self.sizes.filter(|_| self.helper.is_none()).map_or(clients, |own| own.survivors(clients))

@@ -10,7 +10,7 @@ use crate::helper_key::HelperKey;
 use crate::iblt::Iblt;
 use crate::ids::doubles;
 use crate::policy::{CohortSizes, Offer};
-use crate::privacy::DpGuarantee;
+use crate::privacy::{DpGuarantee, Noise};
 use crate::secagg::MAX_CLIENTS;
 use crate::vector::{Layout, Vector, Width};
 use crate::{CohortId, Digest};
@@ -109,18 +109,19 @@ impl StatisticsPlan {
 
     /// `None` if the cohort's encoding is not for these answers. With one, they are clipped and
     /// noised as an update is, so the guarantee holds whatever the query asked for.
-    pub fn encode(
+    pub fn encode<R: Rng>(
         &self,
         Answers { numbers, keys, counts }: &Answers,
         cohort: CohortId,
         noised: Option<Encoding>,
-        rng: &mut impl Rng,
+        draw: fn(Noise, &mut R) -> i64,
+        rng: &mut R,
     ) -> Option<Vector> {
         if let Some(encoding) = noised {
             let values = numbers.iter().map(|&number| number as f32).collect();
             let values = Contribution::new(values, 1, None, 0.0, 0.0).ok()?;
             let fits = encoding.noise().is_some() && encoding.suits(&values);
-            return fits.then(|| encoding.encode(&values, MAX_CLIENTS, rng));
+            return fits.then(|| encoding.encode_noised(&values, draw, rng));
         }
         let layout = self.strings.layout(numbers.len());
         let mut lanes = vec![0; layout.values];

@@ -365,6 +365,230 @@ impl<'a> ::flatbuffers::Verifiable for Body {
 impl ::flatbuffers::SimpleToVerifyInSlice for Body {}
 pub struct BodyUnionTableOffset {}
 
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_REPLY_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_REPLY_BODY: u8 = 25;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_REPLY_BODY: [ReplyBody; 15] = [
+  ReplyBody::NONE,
+  ReplyBody::ModelInfo,
+  ReplyBody::Plan,
+  ReplyBody::ComeBack,
+  ReplyBody::Closed,
+  ReplyBody::Joined,
+  ReplyBody::Accepted,
+  ReplyBody::Pending,
+  ReplyBody::Roster,
+  ReplyBody::Inbox,
+  ReplyBody::Dropouts,
+  ReplyBody::Committed,
+  ReplyBody::Aborted,
+  ReplyBody::Survey,
+  ReplyBody::Offered,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct ReplyBody(pub u8);
+#[allow(non_upper_case_globals)]
+impl ReplyBody {
+  pub const NONE: Self = Self(0);
+  pub const ModelInfo: Self = Self(8);
+  pub const Plan: Self = Self(9);
+  pub const ComeBack: Self = Self(10);
+  pub const Closed: Self = Self(11);
+  pub const Joined: Self = Self(12);
+  pub const Accepted: Self = Self(13);
+  pub const Pending: Self = Self(14);
+  pub const Roster: Self = Self(15);
+  pub const Inbox: Self = Self(16);
+  pub const Dropouts: Self = Self(17);
+  pub const Committed: Self = Self(18);
+  pub const Aborted: Self = Self(19);
+  pub const Survey: Self = Self(22);
+  pub const Offered: Self = Self(25);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 25;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::NONE,
+    Self::ModelInfo,
+    Self::Plan,
+    Self::ComeBack,
+    Self::Closed,
+    Self::Joined,
+    Self::Accepted,
+    Self::Pending,
+    Self::Roster,
+    Self::Inbox,
+    Self::Dropouts,
+    Self::Committed,
+    Self::Aborted,
+    Self::Survey,
+    Self::Offered,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::NONE => Some("NONE"),
+      Self::ModelInfo => Some("ModelInfo"),
+      Self::Plan => Some("Plan"),
+      Self::ComeBack => Some("ComeBack"),
+      Self::Closed => Some("Closed"),
+      Self::Joined => Some("Joined"),
+      Self::Accepted => Some("Accepted"),
+      Self::Pending => Some("Pending"),
+      Self::Roster => Some("Roster"),
+      Self::Inbox => Some("Inbox"),
+      Self::Dropouts => Some("Dropouts"),
+      Self::Committed => Some("Committed"),
+      Self::Aborted => Some("Aborted"),
+      Self::Survey => Some("Survey"),
+      Self::Offered => Some("Offered"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for ReplyBody {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for ReplyBody {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for ReplyBody {
+    type Output = ReplyBody;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for ReplyBody {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ReplyBody {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ReplyBody {}
+pub struct ReplyBodyUnionTableOffset {}
+
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_MODEL_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_MODEL_BODY: u8 = 8;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_MODEL_BODY: [ModelBody; 2] = [
+  ModelBody::NONE,
+  ModelBody::ModelInfo,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct ModelBody(pub u8);
+#[allow(non_upper_case_globals)]
+impl ModelBody {
+  pub const NONE: Self = Self(0);
+  pub const ModelInfo: Self = Self(8);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 8;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::NONE,
+    Self::ModelInfo,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::NONE => Some("NONE"),
+      Self::ModelInfo => Some("ModelInfo"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for ModelBody {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for ModelBody {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for ModelBody {
+    type Output = ModelBody;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for ModelBody {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ModelBody {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ModelBody {}
+pub struct ModelBodyUnionTableOffset {}
+
 // struct Digest, aligned to 1
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -8043,6 +8267,614 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::Offered => {
           if let Some(x) = self.body_as_offered() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        _ => {
+          let x: Option<()> = None;
+          ds.field("body", &x)
+        },
+      };
+      ds.finish()
+  }
+}
+pub enum ReplyMessageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReplyMessage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReplyMessage<'a> {
+  type Inner = ReplyMessage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReplyMessage<'a> {
+  pub const VT_PROTOCOL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BODY_TYPE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BODY: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReplyMessage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReplyMessageArgs
+  ) -> ::flatbuffers::WIPOffset<ReplyMessage<'bldr>> {
+    let mut builder = ReplyMessageBuilder::new(_fbb);
+    if let Some(x) = args.body { builder.add_body(x); }
+    builder.add_protocol(args.protocol);
+    builder.add_body_type(args.body_type);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn protocol(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(ReplyMessage::VT_PROTOCOL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn body_type(&self) -> ReplyBody {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ReplyBody>(ReplyMessage::VT_BODY_TYPE, Some(ReplyBody::NONE)).unwrap()}
+  }
+  #[inline]
+  pub fn body(&self) -> ::flatbuffers::Table<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(ReplyMessage::VT_BODY, None).unwrap()}
+  }
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_model_info(&self) -> Option<ModelInfo<'a>> {
+    if self.body_type() == ReplyBody::ModelInfo {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ModelInfo::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_plan(&self) -> Option<Plan<'a>> {
+    if self.body_type() == ReplyBody::Plan {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Plan::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_come_back(&self) -> Option<ComeBack<'a>> {
+    if self.body_type() == ReplyBody::ComeBack {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ComeBack::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_closed(&self) -> Option<Closed<'a>> {
+    if self.body_type() == ReplyBody::Closed {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Closed::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_joined(&self) -> Option<Joined<'a>> {
+    if self.body_type() == ReplyBody::Joined {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Joined::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_accepted(&self) -> Option<Accepted<'a>> {
+    if self.body_type() == ReplyBody::Accepted {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Accepted::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_pending(&self) -> Option<Pending<'a>> {
+    if self.body_type() == ReplyBody::Pending {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Pending::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_roster(&self) -> Option<Roster<'a>> {
+    if self.body_type() == ReplyBody::Roster {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Roster::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_inbox(&self) -> Option<Inbox<'a>> {
+    if self.body_type() == ReplyBody::Inbox {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Inbox::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_dropouts(&self) -> Option<Dropouts<'a>> {
+    if self.body_type() == ReplyBody::Dropouts {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Dropouts::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_committed(&self) -> Option<Committed<'a>> {
+    if self.body_type() == ReplyBody::Committed {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Committed::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_aborted(&self) -> Option<Aborted<'a>> {
+    if self.body_type() == ReplyBody::Aborted {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Aborted::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_survey(&self) -> Option<Survey<'a>> {
+    if self.body_type() == ReplyBody::Survey {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Survey::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_offered(&self) -> Option<Offered<'a>> {
+    if self.body_type() == ReplyBody::Offered {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Offered::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for ReplyMessage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u16>("protocol", Self::VT_PROTOCOL, false)?
+     .visit_union::<ReplyBody, _>("body_type", Self::VT_BODY_TYPE, "body", Self::VT_BODY, true, |key, v, pos| {
+        match key {
+          ReplyBody::ModelInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ModelInfo>>("ReplyBody::ModelInfo", pos),
+          ReplyBody::Plan => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Plan>>("ReplyBody::Plan", pos),
+          ReplyBody::ComeBack => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ComeBack>>("ReplyBody::ComeBack", pos),
+          ReplyBody::Closed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Closed>>("ReplyBody::Closed", pos),
+          ReplyBody::Joined => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Joined>>("ReplyBody::Joined", pos),
+          ReplyBody::Accepted => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Accepted>>("ReplyBody::Accepted", pos),
+          ReplyBody::Pending => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pending>>("ReplyBody::Pending", pos),
+          ReplyBody::Roster => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Roster>>("ReplyBody::Roster", pos),
+          ReplyBody::Inbox => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Inbox>>("ReplyBody::Inbox", pos),
+          ReplyBody::Dropouts => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Dropouts>>("ReplyBody::Dropouts", pos),
+          ReplyBody::Committed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Committed>>("ReplyBody::Committed", pos),
+          ReplyBody::Aborted => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Aborted>>("ReplyBody::Aborted", pos),
+          ReplyBody::Survey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Survey>>("ReplyBody::Survey", pos),
+          ReplyBody::Offered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Offered>>("ReplyBody::Offered", pos),
+          _ => Ok(()),
+        }
+     })?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReplyMessageArgs {
+    pub protocol: u16,
+    pub body_type: ReplyBody,
+    pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+}
+impl<'a> Default for ReplyMessageArgs {
+  #[inline]
+  fn default() -> Self {
+    ReplyMessageArgs {
+      protocol: 0,
+      body_type: ReplyBody::NONE,
+      body: None, // required field
+    }
+  }
+}
+
+pub struct ReplyMessageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplyMessageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_protocol(&mut self, protocol: u16) {
+    self.fbb_.push_slot::<u16>(ReplyMessage::VT_PROTOCOL, protocol, 0);
+  }
+  #[inline]
+  pub fn add_body_type(&mut self, body_type: ReplyBody) {
+    self.fbb_.push_slot::<ReplyBody>(ReplyMessage::VT_BODY_TYPE, body_type, ReplyBody::NONE);
+  }
+  #[inline]
+  pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReplyMessage::VT_BODY, body);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplyMessageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReplyMessageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReplyMessage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReplyMessage::VT_BODY,"body");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReplyMessage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReplyMessage");
+      ds.field("protocol", &self.protocol());
+      ds.field("body_type", &self.body_type());
+      match self.body_type() {
+        ReplyBody::ModelInfo => {
+          if let Some(x) = self.body_as_model_info() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Plan => {
+          if let Some(x) = self.body_as_plan() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::ComeBack => {
+          if let Some(x) = self.body_as_come_back() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Closed => {
+          if let Some(x) = self.body_as_closed() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Joined => {
+          if let Some(x) = self.body_as_joined() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Accepted => {
+          if let Some(x) = self.body_as_accepted() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Pending => {
+          if let Some(x) = self.body_as_pending() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Roster => {
+          if let Some(x) = self.body_as_roster() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Inbox => {
+          if let Some(x) = self.body_as_inbox() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Dropouts => {
+          if let Some(x) = self.body_as_dropouts() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Committed => {
+          if let Some(x) = self.body_as_committed() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Aborted => {
+          if let Some(x) = self.body_as_aborted() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Survey => {
+          if let Some(x) = self.body_as_survey() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ReplyBody::Offered => {
+          if let Some(x) = self.body_as_offered() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        _ => {
+          let x: Option<()> = None;
+          ds.field("body", &x)
+        },
+      };
+      ds.finish()
+  }
+}
+pub enum ModelMessageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ModelMessage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ModelMessage<'a> {
+  type Inner = ModelMessage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ModelMessage<'a> {
+  pub const VT_PROTOCOL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BODY_TYPE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BODY: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ModelMessage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ModelMessageArgs
+  ) -> ::flatbuffers::WIPOffset<ModelMessage<'bldr>> {
+    let mut builder = ModelMessageBuilder::new(_fbb);
+    if let Some(x) = args.body { builder.add_body(x); }
+    builder.add_protocol(args.protocol);
+    builder.add_body_type(args.body_type);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn protocol(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(ModelMessage::VT_PROTOCOL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn body_type(&self) -> ModelBody {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ModelBody>(ModelMessage::VT_BODY_TYPE, Some(ModelBody::NONE)).unwrap()}
+  }
+  #[inline]
+  pub fn body(&self) -> ::flatbuffers::Table<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(ModelMessage::VT_BODY, None).unwrap()}
+  }
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_model_info(&self) -> Option<ModelInfo<'a>> {
+    if self.body_type() == ModelBody::ModelInfo {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ModelInfo::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for ModelMessage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u16>("protocol", Self::VT_PROTOCOL, false)?
+     .visit_union::<ModelBody, _>("body_type", Self::VT_BODY_TYPE, "body", Self::VT_BODY, true, |key, v, pos| {
+        match key {
+          ModelBody::ModelInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ModelInfo>>("ModelBody::ModelInfo", pos),
+          _ => Ok(()),
+        }
+     })?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ModelMessageArgs {
+    pub protocol: u16,
+    pub body_type: ModelBody,
+    pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+}
+impl<'a> Default for ModelMessageArgs {
+  #[inline]
+  fn default() -> Self {
+    ModelMessageArgs {
+      protocol: 0,
+      body_type: ModelBody::NONE,
+      body: None, // required field
+    }
+  }
+}
+
+pub struct ModelMessageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelMessageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_protocol(&mut self, protocol: u16) {
+    self.fbb_.push_slot::<u16>(ModelMessage::VT_PROTOCOL, protocol, 0);
+  }
+  #[inline]
+  pub fn add_body_type(&mut self, body_type: ModelBody) {
+    self.fbb_.push_slot::<ModelBody>(ModelMessage::VT_BODY_TYPE, body_type, ModelBody::NONE);
+  }
+  #[inline]
+  pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelMessage::VT_BODY, body);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelMessageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ModelMessageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ModelMessage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ModelMessage::VT_BODY,"body");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ModelMessage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ModelMessage");
+      ds.field("protocol", &self.protocol());
+      ds.field("body_type", &self.body_type());
+      match self.body_type() {
+        ModelBody::ModelInfo => {
+          if let Some(x) = self.body_as_model_info() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

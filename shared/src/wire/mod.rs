@@ -12,7 +12,9 @@ mod offer;
 mod reply;
 mod request;
 
-use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, VerifierOptions, WIPOffset};
+use flatbuffers::{
+    FlatBufferBuilder, Follow, UnionWIPOffset, Verifiable, VerifierOptions, WIPOffset,
+};
 use generated as fb;
 pub use reply::{Described, Outcome, Plan, Reply};
 pub use request::Request;
@@ -47,19 +49,27 @@ fn finish(prefix: &[u8], builder: &mut FlatBufferBuilder<'_>, (body_type, body):
     [prefix, builder.finished_data()].concat()
 }
 
-fn verify(bytes: &[u8]) -> Result<fb::Message<'_>, Refusal> {
+/// `T` is the schema's `Message`, or one of its narrower forms.
+fn verify<'a, T: 'a + Follow<'a, Inner = T> + Verifiable>(
+    bytes: &'a [u8],
+    protocol: fn(&T) -> u16,
+) -> Result<T, Refusal> {
     if bytes.get(4..8) != Some(fb::MESSAGE_IDENTIFIER.as_bytes()) {
         return Err(Code::Malformed.because("this is not a Covey message"));
     }
     // Strings may overlap, so their unfolded size needs a limit of its own.
     let max_apparent_size = 2 * bytes.len() + 1024;
     let options = VerifierOptions { max_apparent_size, ..VerifierOptions::default() };
-    let message = fb::root_as_message_with_opts(&options, bytes).map_err(|error| {
+    let message = flatbuffers::root_with_opts::<T>(&options, bytes).map_err(|error| {
+        // A page does without the code that says where.
+        if cfg!(target_arch = "wasm32") {
+            return Code::Malformed.because("the message is corrupt");
+        }
         let cause = error.to_string();
         Code::Malformed
             .because(format!("the message is corrupt: {}", cause.lines().next().unwrap_or("")))
     })?;
-    match message.protocol() {
+    match protocol(&message) {
         PROTOCOL_VERSION => Ok(message),
         other => Err(Code::UnsupportedProtocol.because(format!(
             "the message is in protocol {other}, and this side speaks {PROTOCOL_VERSION}"

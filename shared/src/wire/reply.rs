@@ -32,7 +32,7 @@ impl ModelInfo {
 
     /// Likewise the other way. Any other reply gives `None`.
     pub fn decode(bytes: &[u8]) -> Result<Option<Described>, Refusal> {
-        Ok(verify(bytes)?.body_as_model_info().map(read_described))
+        Ok(verify(bytes, fb::ModelMessage::protocol)?.body_as_model_info().map(read_described))
     }
 }
 
@@ -204,7 +204,7 @@ impl Reply {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        let message = verify(bytes)?;
+        let message = verify(bytes, fb::ReplyMessage::protocol)?;
         Ok(if let Some((info, training)) = message.body_as_model_info().map(read_described) {
             Self::Model(info, training)
         } else if let Some(plan) = message.body_as_plan() {

@@ -174,7 +174,7 @@ impl<'a> Request<'a> {
 
     pub fn decode(bytes: &'a [u8]) -> Result<(Ticket, Self), Refusal> {
         let (ticket, message) = Self::split_ticket(bytes)?;
-        let message = verify(message)?;
+        let message = verify(message, fb::Message::protocol)?;
         let request = if let Some(check_in) = message.body_as_check_in() {
             Self::CheckIn {
                 schema: check_in.schema(),

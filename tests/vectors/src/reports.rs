@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use covey_shared::CohortId;
 use covey_shared::evaluation::DedupTag;
+use covey_shared::privacy::Noise;
 use covey_shared::statistics::{Answers, StatisticsPlan, Strings};
 
 use crate::numbers::encoding;
@@ -36,6 +37,7 @@ pub fn check_reports() {
             counts: strings.iter().map(|string| real(&string["count"])).collect(),
         };
         let cohort = CohortId(array(&case["cohort"]));
-        assert_lanes(&plan.encode(&answers, cohort, noised, &mut rounding_up()).unwrap(), &case);
+        let vector = plan.encode(&answers, cohort, noised, Noise::of_client, &mut rounding_up());
+        assert_lanes(&vector.unwrap(), &case);
     }
 }

@@ -17,9 +17,10 @@ use crate::merge::merge;
 
 pub const CORE: &str = "covey";
 /// Each part, with all the others that a page needs in order to use it, the nearest first.
-const PARTS: [(&str, &[&str]); 9] = [
+const PARTS: [(&str, &[&str]); 10] = [
     ("session", &[]),
     ("cohort", &["session"]),
+    ("noise", &["session"]),
     ("batch", &["session"]),
     ("download", &[]),
     ("rounds", &["session", "download"]),

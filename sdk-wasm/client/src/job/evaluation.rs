@@ -103,7 +103,7 @@ impl Work for Evaluation<'_> {
             (Scored::Limited(values), Some(encoding))
                 if encoding.noise().is_some() && encoding.suits(&values) =>
             {
-                encoding.encode(&values, to.clients, &mut fast_rng(cx.platform)?)
+                encoding.encode_noised(&values, to.draw, &mut fast_rng(cx.platform)?)
             }
             _ => return Err(Error::wrong_evaluation()),
         };

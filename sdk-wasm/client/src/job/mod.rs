@@ -12,7 +12,8 @@ use self::evaluation::Evaluation;
 use self::statistics::Statistics;
 pub use self::trainer::{LOCAL_RECORD, Trainer, Update};
 use self::training::Training;
-pub use self::work::{Destination, Input, Work};
+pub(crate) use self::work::no_draw;
+pub use self::work::{Destination, Draw, Input, Work};
 use crate::error::Error;
 use crate::platform::MaybeSend;
 

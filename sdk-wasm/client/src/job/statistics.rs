@@ -86,7 +86,7 @@ where
 
     fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
         let (plan, answers) = self.answered.as_ref().expect("a client answers before it joins");
-        let vector = plan.encode(answers, to.id, to.encoding, &mut fast_rng(cx.platform)?);
+        let vector = plan.encode(answers, to.id, to.encoding, to.draw, &mut fast_rng(cx.platform)?);
         let vector = vector.ok_or_else(|| Error::unexpected_reply("advertise"))?;
         Ok(Input::new(plan.binding(cx.task, to.encoding), vector))
     }

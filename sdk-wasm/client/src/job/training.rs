@@ -117,7 +117,11 @@ impl Work for Training<'_> {
         };
         let binding = encoding.binding(cx.task, version, model.graph, weights);
         let contribution = contribution.discounted(discount(to.staleness));
-        let vector = encoding.encode(&contribution, to.clients, &mut fast_rng(cx.platform)?);
+        let rng = &mut fast_rng(cx.platform)?;
+        let vector = match encoding.noise() {
+            Some(_) => encoding.encode_noised(&contribution, to.draw, rng),
+            None => encoding.encode_exact(&contribution, to.clients, rng),
+        };
         Ok(Input { preview, ..Input::new(binding, vector) })
     }
 

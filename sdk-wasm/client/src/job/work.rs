@@ -2,14 +2,24 @@
 
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::Offer;
+use covey_shared::privacy::{Mechanism, Noise};
 use covey_shared::staleness::VersionWindow;
 use covey_shared::vector::{Layout, Vector};
 use covey_shared::wire::{Plan, Reply, Request};
 use covey_shared::{CohortId, Digest};
+use rand::rngs::StdRng;
 
 use crate::context::Context;
 use crate::error::Error;
 use crate::platform::{Boxed, MaybeSend};
+
+pub type Draw = fn(Noise, &mut StdRng) -> i64;
+
+/// For a sum to which clients add no noise.
+pub(crate) fn no_draw(noise: Noise, _: &mut StdRng) -> i64 {
+    assert!(noise.mechanism != Mechanism::Distributed, "the mechanism is that of the plan");
+    0
+}
 
 /// The cohort or the batch into whose sum an input goes.
 #[derive(Clone, Copy)]
@@ -17,6 +27,8 @@ pub struct Destination<'a> {
     /// It seeds the hashes of a table of strings.
     pub id: CohortId,
     pub encoding: Option<Encoding>,
+    /// The client's own noise in a lane.
+    pub draw: Draw,
     /// The most inputs that the sum may have.
     pub clients: u32,
     /// The fewest.

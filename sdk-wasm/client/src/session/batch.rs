@@ -12,7 +12,7 @@ use super::state::{Ending, Session, new_ticket};
 use super::unsent::{Sending, Sent, Unsent};
 use crate::context::Context;
 use crate::error::Error;
-use crate::job::{Destination, Input};
+use crate::job::{Destination, Input, no_draw};
 use crate::platform::{Boxed, Entered, secure_rng};
 use crate::progress::{Preview, Progress};
 
@@ -64,6 +64,7 @@ async fn upload(session: &mut Session<'_>, plan: &Reply) -> Result<Ending, Error
     let to = Destination {
         id: terms.batch.into(),
         encoding: accepts.encoding,
+        draw: no_draw,
         clients: terms.max_reports,
         fewest: terms.min_reports,
         staleness: checked.staleness,

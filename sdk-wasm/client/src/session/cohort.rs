@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use covey_shared::encoding::Encoding;
+use covey_shared::privacy::Noise;
 use covey_shared::secagg::client::Advertised;
 use covey_shared::secagg::{Roster, Step, Terms};
 use covey_shared::wire::{Outcome, Reply, Request};
@@ -13,7 +14,7 @@ use super::budget::Budget;
 use super::state::{Ending, Session, new_ticket};
 use crate::context::Context;
 use crate::error::Error;
-use crate::job::{Destination, Input};
+use crate::job::{Destination, Draw, Input, no_draw};
 use crate::platform::{Boxed, Eligibility, Entered, secure_rng};
 use crate::progress::{Preview, Progress};
 
@@ -27,8 +28,14 @@ pub(super) fn take_part<'a, 'b>(
     Ok(contribute)
 }
 
+#[wasm_split(noise, fallible, preload(load_sampler))]
+pub(super) fn sampler() -> Result<Draw, Error> {
+    Ok(Noise::of_client)
+}
+
 async fn contribute(session: &mut Session<'_>, plan: &Reply) -> Result<Ending, Error> {
     let (cx, eligibility) = (session.cx, &session.options.eligibility);
+    let draw = if session.offer.has_client_noise() { sampler().await? } else { no_draw };
     let joined = eligibility.unless_lapsed(cx.platform, join(session)).await;
     // The app has no say once the cohort is sealed: leaving then would cost the others.
     let (cohort, secrets, roster, encoding) = match session.after(joined).await? {
@@ -47,7 +54,7 @@ async fn contribute(session: &mut Session<'_>, plan: &Reply) -> Result<Ending, E
         _ => 0,
     };
     let (clients, fewest) = (roster.sizing.clients(), roster.sizing.min_survivors());
-    let to = Destination { id: cohort, encoding, clients, fewest, staleness, window };
+    let to = Destination { id: cohort, encoding, draw, clients, fewest, staleness, window };
     let input = session.work.encode(cx, to)?;
     let notes_upload = session.work.may_count_twice();
     let outcome =

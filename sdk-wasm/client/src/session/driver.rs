@@ -65,23 +65,33 @@ impl Client {
             rounds: 0,
             version: 0,
         };
-        // Boxed, which shows here that a native session may change threads.
-        let session: Boxed<'_, _> = Box::pin(session.run(stop));
-        session.await
+        session.boxed(stop).await
     }
 }
 
 /// Fetches a page's code for one protocol. A session outlasts a time offline, so this does too. Any
 /// other failure shows when the code is called.
-async fn load_protocol(platform: &dyn Platform, has_helper: bool) {
-    while if has_helper { batch::load().await } else { cohort::load().await }.is_err()
-        && platform.is_offline()
-    {
+async fn load_protocol(platform: &dyn Platform, offer: Offer) {
+    let load = async || {
+        if offer.helper.is_some() {
+            return batch::load().await;
+        }
+        cohort::load().await?;
+        if offer.has_client_noise() { cohort::load_sampler().await } else { Ok(()) }
+    };
+    while load().await.is_err() && platform.is_offline() {
         platform.sleep(WHILE_HELD).await;
     }
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    /// The box shows that a native session may change threads. It also keeps the code in this crate,
+    /// or a page would download twice what the driver shares with the protocols.
+    #[inline(never)]
+    fn boxed(self, stop: AbortRegistration) -> Boxed<'a, Result<SessionResult, Error>> {
+        Box::pin(self.run(stop))
+    }
+
     async fn run(mut self, stop: AbortRegistration) -> Result<SessionResult, Error> {
         let ending = Abortable::new(self.contribute(), stop).await.unwrap_or(Err(Error::Aborted));
         if let Some(name) = self.unsent.take().filter(|_| self.options.eligibility.is_withdrawn()) {
@@ -299,10 +309,10 @@ impl Session<'_> {
                 reply = self.wait.on(admission.request()).await?;
                 continue;
             }
-            let (work, plan) = (self.work.prepare(cx, &reply), &reply);
+            let (offer, work, plan) = (self.offer, self.work.prepare(cx, &reply), &reply);
             let work = async {
                 // The code comes beside the model, since a visit may be short.
-                let mut loading = pin!(load_protocol(cx.platform, has_helper));
+                let mut loading = pin!(load_protocol(cx.platform, offer));
                 match select(loading.as_mut(), work).await {
                     Either::Left(((), work)) => work.await,
                     Either::Right((done, _)) => {
