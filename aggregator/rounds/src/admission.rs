@@ -12,7 +12,7 @@ use covey_shared::task::{Mode, Round};
 use covey_shared::{Digest, Ticket};
 
 use crate::call::hold_time;
-use crate::event::RoundCounts;
+use crate::record::RoundCounts;
 
 /// Past this many in the queue, newcomers are sent away without a turn.
 const MAX_QUEUED: usize = 100_000;

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use covey_shared::batch::BatchId;
 use covey_shared::secagg::server::Upload;
 use covey_shared::task::Round;
 use covey_shared::wire::{Reply, Request};
@@ -80,6 +81,8 @@ pub struct Call<'a> {
     /// Since when it has been held in this place, and the reply that it would have got then.
     held: Option<(Duration, Reply)>,
     has_changed: bool,
+    /// The batch for whose commit it has been held.
+    awaited: Option<BatchId>,
 }
 
 impl<'a> Call<'a> {
@@ -102,8 +105,19 @@ impl<'a> Call<'a> {
         }
         let upload =
             if let Request::Upload(bytes) = request { Some(Upload::new(bytes)) } else { None };
-        let (subject, facts, held, has_changed) = Default::default();
-        Ok(Self { ticket, request, cohort, subject, facts, upload, limit, held, has_changed })
+        let (subject, facts, held, has_changed, awaited) = Default::default();
+        Ok(Self {
+            ticket,
+            request,
+            cohort,
+            subject,
+            facts,
+            upload,
+            limit,
+            held,
+            has_changed,
+            awaited,
+        })
     }
 
     pub fn is_held(&self) -> bool {
@@ -124,6 +138,11 @@ impl<'a> Call<'a> {
 
     pub(crate) fn hold(&mut self, topic: Topic, pending: Reply, now: Duration) -> Response {
         self.release(pending, now).map_or(Response::Hold(topic), Response::from)
+    }
+
+    /// Whether it can be held for this batch's commit. It waits for one only, however many follow.
+    pub(crate) fn may_wait_for(&mut self, batch: BatchId, now: Duration) -> bool {
+        now < self.until() && *self.awaited.get_or_insert(batch) == batch
     }
 
     pub(crate) fn move_to(&mut self, cohort: CohortId) -> Response {

@@ -9,23 +9,24 @@ use covey_shared::task::Task;
 use covey_shared::wire::Reply;
 use covey_shared::{Code, Digest, Refusal};
 
-use crate::call::{Call, Now, Response, TokenSubject};
+use crate::call::{Call, Now, Response};
 use crate::evaluation::is_asked;
 use crate::facts::{Facts, Participation, Query, SubjectRecord, Who};
 use crate::host::Host;
-use crate::statistics::{no_model, no_statistics};
+use crate::names;
+use crate::statistics::{need_model, no_model, no_statistics};
 use crate::training::Halt;
 
 /// A client that must wait longer asks again after this long, and so hears of a change of settings.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 60);
 /// For a call whose answers from the store are out of date, or whose host is no longer the task's.
-const ASK_AGAIN: Reply = Reply::ComeBack(Duration::ZERO);
+pub const ASK_AGAIN: Reply = Reply::ComeBack(Duration::ZERO);
 
 /// The error is why the client gets no further just now.
-type Answer<T = Response> = Result<T, Response>;
+pub type Answer<T = Response> = Result<T, Response>;
 
 pub fn train(host: &mut Host, call: &mut Call<'_>, schema: Option<&str>, now: Duration) -> Answer {
-    let subject = call.subject.map(|subject| name_of(host, subject));
+    let subject = call.subject.map(|subject| names::subject(&host.id, subject));
     // Only a ticket that would be let in for the first time is asked about.
     let stamp = host.rounds.as_ref().and_then(|rounds| rounds.stamp(&call.ticket));
     let stamp = stamp.map(|stamp| stamp + host.measurements.handovers);
@@ -63,10 +64,7 @@ pub fn evaluate(
     now: Duration,
 ) -> Answer {
     let task = &host.task;
-    host.rounds.as_ref().ok_or_else(|| no_model(task))?;
-    let off =
-        || Code::NoEvaluation.because(format!("task {:?} has no [evaluate] table", task.name));
-    let bins = task.evaluate.as_ref().ok_or_else(off)?.bins;
+    let bins = evaluation_bins(task)?;
     check_schema(task, schema)?;
     with_place(host, call, wanted, now, |host, call, version, is_new| {
         let (facts, dedup_tag) = (&call.facts, dedup_tag.filter(|tag| tag.version == version));
@@ -93,16 +91,14 @@ pub fn evaluate(
 /// Fails for a client that is not to score the version of its dedup tag, or not just now.
 fn may_evaluate(host: &mut Host, call: &Call<'_>, dedup_tag: DedupTag) -> Answer<()> {
     let (facts, version) = (&call.facts, dedup_tag.version);
-    let subject = call.subject.map(|subject| name_of(host, subject));
+    let subject = call.subject.map(|subject| names::subject(&host.id, subject));
     let is_training = host.rounds.as_ref().is_some_and(|rounds| rounds.halted().is_none());
     if is_training && !is_asked(&host.task, dedup_tag) {
         return Err(closed("not-asked", version));
     }
     if host.guarantee.is_none() {
         subject.map(|subject| unbarred(facts, subject, version)).transpose()?;
-        let name = |TokenSubject(name): &TokenSubject| {
-            in_version(host, "covey evaluator", version, name.as_bytes())
-        };
+        let name = |subject| names::evaluator(&host.id, version, subject);
         return is_free(host, call, dedup_tag, call.subject.map(name), "already-evaluated");
     }
     // The subject draws on its budget for training, so it has the name that it has in rounds.
@@ -138,7 +134,7 @@ pub fn report(
                 return Err(closed("window-closed", window));
             }
             // A subject's budget outlasts the window, so it has the name that it has in rounds.
-            let subject = call.subject.map(|subject| name_of(host, subject));
+            let subject = call.subject.map(|subject| names::subject(&host.id, subject));
             is_free(host, call, dedup_tag, subject, "already-reported")?;
             subject.map_or(Ok(()), |subject| may_contribute(host, facts, subject, window))?;
             host.measurements.clear(&call.ticket);
@@ -187,7 +183,7 @@ fn is_free(
     subject: Option<Digest>,
     counted: &str,
 ) -> Answer<()> {
-    let who = Who { dedup_tag: in_version(host, "covey device", version, &digest.0), subject };
+    let who = Who { dedup_tag: names::device(&host.id, version, &digest), subject };
     let who = host.measurements.reserve(ticket, who).ok_or_else(|| busy(&host.task))?;
     match facts.need(facts.participation, Query::Participation { who, version })? {
         Participation::Free => Ok(()),
@@ -196,13 +192,13 @@ fn is_free(
     }
 }
 
-fn unbarred(facts: &Facts, subject: Digest, version: u32) -> Answer<SubjectRecord> {
+pub fn unbarred(facts: &Facts, subject: Digest, version: u32) -> Answer<SubjectRecord> {
     let record = facts.need(facts.subject, Query::Subject(subject))?;
     if record.is_barred { Err(closed("barred", version)) } else { Ok(record) }
 }
 
 /// Fails for a subject that is barred, or has contributed too often.
-fn within_budget(
+pub fn within_budget(
     host: &Host,
     facts: &Facts,
     subject: Digest,
@@ -218,18 +214,24 @@ fn within_budget(
 }
 
 /// Fails also for one that has contributed too lately.
-fn may_contribute(host: &Host, facts: &Facts, subject: Digest, version: u32) -> Answer<()> {
+pub fn may_contribute(host: &Host, facts: &Facts, subject: Digest, version: u32) -> Answer<()> {
     let record = within_budget(host, facts, subject, version)?;
     let interval = host.task.round.min_interval;
     if let Some(age) = record.since_counted.filter(|&age| age < interval) {
-        // Times on the wire are whole milliseconds.
-        let wait = (interval - age).min(LONGEST_ABSENCE) + Duration::from_millis(1);
-        return Err(Reply::ComeBack(wait).into());
+        return Err(too_soon(interval - age));
     }
     if record.is_in_round { Err(busy(&host.task)) } else { Ok(()) }
 }
 
-fn check_schema(task: &Task, named: Option<&str>) -> Result<(), Refusal> {
+/// Fails for a task that has no evaluation.
+pub fn evaluation_bins(task: &Task) -> Result<u32, Refusal> {
+    need_model(task)?;
+    let off =
+        || Code::NoEvaluation.because(format!("task {:?} has no [evaluate] table", task.name));
+    Ok(task.evaluate.as_ref().ok_or_else(off)?.bins)
+}
+
+pub fn check_schema(task: &Task, named: Option<&str>) -> Result<(), Refusal> {
     let Some(wanted) = task.data.schema.as_deref().filter(|&wanted| Some(wanted) != named) else {
         return Ok(());
     };
@@ -238,24 +240,21 @@ fn check_schema(task: &Task, named: Option<&str>) -> Result<(), Refusal> {
     Err(Code::SchemaMismatch.because(message))
 }
 
-/// By which the store counts a subject's contributions.
-fn name_of(host: &Host, TokenSubject(name): &TokenSubject) -> Digest {
-    Digest::of_parts("covey subject", &[host.id.as_bytes(), name.as_bytes()])
-}
-
-fn in_version(host: &Host, label: &str, version: u32, name: &[u8]) -> Digest {
-    Digest::of_parts(label, &[host.id.as_bytes(), &version.to_le_bytes(), name])
-}
-
 /// For a client that has a place or is a member under another ticket, or for which no place is left.
-fn busy(task: &Task) -> Response {
+pub fn busy(task: &Task) -> Response {
     Reply::ComeBack((task.round.step_timeout / 4).min(Duration::from_secs(5))).into()
 }
 
-fn closed(reason: &str, version: u32) -> Response {
+/// For a subject that has so much of `round.min_interval` left.
+pub fn too_soon(left: Duration) -> Response {
+    // Times on the wire are whole milliseconds.
+    Reply::ComeBack(left.min(LONGEST_ABSENCE) + Duration::from_millis(1)).into()
+}
+
+pub fn closed(reason: &str, version: u32) -> Response {
     Reply::Closed { reason: reason.into(), version }.into()
 }
 
-fn stopping() -> Response {
+pub fn stopping() -> Response {
     Code::Unavailable.because("the server is stopping").into()
 }

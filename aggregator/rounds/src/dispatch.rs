@@ -6,6 +6,8 @@ use covey_shared::secagg::{Advert, Step};
 use covey_shared::wire::{Reply, Request};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
+use crate::batch_check_in;
+use crate::batches::{Batches, Wish};
 use crate::call::{Call, Now, Response, Topic, misrouted, not_sealed};
 use crate::check_in;
 use crate::event::Event;
@@ -17,6 +19,9 @@ impl Host {
     /// Follow it with [`Self::advance`]. Once a call needs no more handling here, or its client has
     /// hung up, say so with [`Self::hang_up`].
     pub fn handle(&mut self, call: &mut Call<'_>, now: Now) -> Response {
+        if self.batches.is_some() || matches!(call.request, Request::Offer { .. }) {
+            return self.handle_with_helper(call, now);
+        }
         let answer = match (call.cohort, &call.request) {
             (None, &Request::CheckIn { schema, .. }) => {
                 check_in::train(self, call, schema, now.steady)
@@ -36,6 +41,36 @@ impl Host {
             (None, other) => return misrouted(other).into(),
             (Some(id), &Request::Poll(step)) => return self.poll(call, id, step, now.steady),
             (Some(_), _) => return not_sealed().into(),
+        };
+        answer.unwrap_or_else(|stop| stop)
+    }
+
+    fn handle_with_helper(&mut self, call: &mut Call<'_>, now: Now) -> Response {
+        let answer = match (call.cohort, &call.request) {
+            (None, &Request::CheckIn { schema, origin, reported }) => {
+                batch_check_in::train(self, call, schema, origin, reported, now)
+            }
+            (None, &Request::Evaluate { schema, version, dedup_tag }) => {
+                batch_check_in::evaluate(self, call, schema, version, dedup_tag, now)
+            }
+            (None, &Request::Report { schema, dedup_tag }) => {
+                batch_check_in::report(self, call, schema, dedup_tag, now)
+            }
+            (None, &Request::Offer { origin, kind, version, plan, reported, dedup_tag }) => {
+                let wish = Wish { origin, kind, plan, reported };
+                batch_check_in::offer(self, call, wish, version, dedup_tag, now)
+            }
+            (None, &Request::Leave { diverged }) => {
+                // Under noise a client that has diverged uploads zeros, and says nothing.
+                if diverged && self.guarantee.is_none() {
+                    self.batches.iter_mut().for_each(Batches::note_diverged);
+                    self.cohorts.events.push_back(Event::Diverged);
+                }
+                return Reply::Accepted.into();
+            }
+            (None, Request::Advertise { .. }) => return batch_check_in::no_cohorts(self),
+            (None, other) => return misrouted(other).into(),
+            (Some(id), _) => return call.move_to(id),
         };
         answer.unwrap_or_else(|stop| stop)
     }

@@ -1,9 +1,9 @@
 //! The work that a task's host leaves to its driver, because it needs the store or much time.
 
-use std::time::Duration;
-
 use covey_shared::CohortId;
 
+use crate::batches::{OpeningEvent, StepEvent};
+use crate::record::RoundCounts;
 use crate::spec::{CohortSpec, RoundBase};
 
 pub enum Event {
@@ -13,6 +13,11 @@ pub enum Event {
     Round(RoundEvent),
     /// A client has left because its training reached NaN or infinity.
     Diverged,
+    /// These three are of a task that has a helper.
+    Opening(OpeningEvent),
+    Step(StepEvent),
+    /// For the task's failures and the log.
+    Warning(String),
 }
 
 pub enum RoundEvent {
@@ -24,17 +29,4 @@ pub enum RoundEvent {
     /// The round has all the sums that it will get, and at least one. To be followed by
     /// `Host::finish`.
     Closed(Box<RoundBase>, RoundCounts),
-}
-
-/// What only the host knows of a round.
-#[derive(Clone, Copy, Default)]
-pub struct RoundCounts {
-    pub admitted: u32,
-    /// Those that lost their places without becoming members.
-    pub lost: u32,
-    /// Those of them whose training reached NaN or infinity.
-    pub diverged: u32,
-    pub gathering: Duration,
-    /// By how many versions the members were behind, on average.
-    pub staleness: f64,
 }

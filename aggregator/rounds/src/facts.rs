@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use covey_shared::evaluation::Scoring;
+use covey_shared::batch::BatchId;
+use covey_shared::evaluation::{DedupTag, Scoring};
 use covey_shared::{Digest, ModelInfo, Refusal};
 
 /// The names under which a client counts once for a version, or in a window.
@@ -69,6 +70,7 @@ pub enum Query {
     WindowClosed { run: u32, window: u32 },
     Model { version: u32, bins: u32 },
     ReleasedFault { graph: Digest },
+    Declined { batch: BatchId, dedup_tag: Option<DedupTag> },
 }
 
 #[derive(Default)]
@@ -84,6 +86,8 @@ pub struct Facts {
     pub model: Option<(ModelInfo, Scoring)>,
     /// What version 0.1.0 of the SDK does wrongly with a graph under the task's loss, if anything.
     pub released_fault: Option<Option<&'static str>>,
+    /// Why a batch would not take the client's report, if it would not.
+    pub declined: Option<Option<Declined>>,
     /// Why the last query has no answer.
     pub failure: Option<Refusal>,
     /// Noted before the store is asked, to show whether its answers still hold when they come.

@@ -8,8 +8,10 @@ use std::time::Duration;
 use covey_shared::CohortId;
 use covey_shared::privacy::DpGuarantee;
 use covey_shared::task::Task;
+use rand::SeedableRng;
 use rand::rngs::StdRng;
 
+use crate::batches::{BatchStart, Batches};
 use crate::call::{Now, Topic};
 use crate::cohorts::Cohorts;
 use crate::event::{Event, RoundEvent};
@@ -30,6 +32,8 @@ pub enum Start {
     Statistics {
         run: u32,
     },
+    /// Either of them, with a helper.
+    Batches(BatchStart),
 }
 
 pub struct Host {
@@ -38,8 +42,10 @@ pub struct Host {
     pub(crate) task: Arc<Task>,
     pub(crate) guarantee: Option<DpGuarantee>,
     pub(crate) cohorts: Cohorts,
-    /// `None` for a task of statistics.
+    /// `None` for a task of statistics, and for one that has a helper.
     pub(crate) rounds: Option<Rounds>,
+    /// Only in a task that has a helper, which has no cohorts. The driver tells them how its work went.
+    pub batches: Option<Batches>,
     pub(crate) measurements: Measurements,
     /// The latest version. It is ahead of the rounds' from a commit until the next round opens.
     pub(crate) latest: u32,
@@ -48,14 +54,15 @@ pub struct Host {
 }
 
 impl Host {
-    /// `rng` draws cohorts' ids, so it must be seeded by the system.
+    /// `rng` draws the ids of cohorts and batches, so it must be seeded by the system.
     pub fn new(
         id: String,
         task: Arc<Task>,
         guarantee: Option<DpGuarantee>,
         start: Start,
-        rng: StdRng,
+        mut rng: StdRng,
     ) -> Self {
+        let (mut batches, batch_rng) = (None, StdRng::from_rng(&mut rng));
         let (mut cohorts, mut measurements) =
             (Cohorts::new(rng), Measurements::new(task.clone(), guarantee));
         let (rounds, latest) = match start {
@@ -67,14 +74,38 @@ impl Host {
                 measurements.statistics = StatisticsJob::of(task.clone(), run).map(Arc::new);
                 (None, 0)
             }
+            Start::Batches(start) => {
+                let own = batches.insert(Batches::new(task.clone(), guarantee, start, batch_rng));
+                (None, own.planner.latest())
+            }
         };
         let (is_paused, is_retired) = (false, false);
-        Self { id, task, guarantee, cohorts, rounds, measurements, latest, is_paused, is_retired }
+        Self {
+            id,
+            task,
+            guarantee,
+            cohorts,
+            rounds,
+            batches,
+            measurements,
+            latest,
+            is_paused,
+            is_retired,
+        }
     }
 
     /// Does what is due. Call it after anything else, and at each [`Self::deadline`].
     pub fn advance(&mut self, now: Now) -> Vec<Event> {
-        let Self { cohorts, rounds, measurements, .. } = self;
+        let Self { cohorts, rounds, measurements, batches, .. } = self;
+        if let Some(batches) = batches {
+            let events = [
+                batches.next_warning(now.steady).map(Event::Warning),
+                batches.next_step(now).map(Event::Step),
+                batches.next_opening(now).map(Event::Opening),
+            ];
+            cohorts.wake_ups.extend(batches.take_news(now).then_some(Topic::Places));
+            return events.into_iter().flatten().chain(cohorts.events.drain(..)).collect();
+        }
         let window = measurements.statistics.as_ref().map(|job| job.window(now.wall).0);
         measurements.advance(cohorts, window.unwrap_or(self.latest), now.steady);
         let next = || match rounds {
@@ -86,6 +117,9 @@ impl Host {
 
     /// When [`Self::advance`] next has work, unless something else comes first.
     pub fn deadline(&self, now: Now) -> Option<Duration> {
+        if let Some(batches) = &self.batches {
+            return batches.deadline(now);
+        }
         let left = self.measurements.statistics.as_ref().and_then(|job| job.window(now.wall).1);
         let rounds = self.rounds.as_ref().and_then(Rounds::deadline);
         let deadlines = [rounds, self.measurements.deadline(now.steady)];
@@ -139,10 +173,12 @@ impl Host {
     /// Lets no client in to train or report. The round closes with the cohorts that it has.
     pub fn pause(&mut self) {
         self.is_paused = true;
+        self.batches.iter_mut().for_each(Batches::pause);
         self.halt(Halt::Paused);
     }
 
-    /// For a node that is shutting down. Returns whether nothing is left to commit.
+    /// For a node that is shutting down. Returns whether nothing is left to commit. A batch is never
+    /// waited for, since the next host takes it up at any step.
     pub fn stop(&mut self) -> bool {
         self.halt(Halt::Stopping);
         self.rounds.as_ref().is_none_or(Rounds::is_at_rest)
@@ -158,9 +194,10 @@ impl Host {
     }
 
     pub fn client_counts(&self) -> ClientCounts {
-        match &self.rounds {
-            Some(rounds) => rounds.client_counts(&self.cohorts),
-            None => self.measurements.client_counts(&self.cohorts),
+        match (&self.rounds, &self.batches) {
+            (Some(rounds), _) => rounds.client_counts(&self.cohorts),
+            (_, Some(batches)) => batches.client_counts(),
+            _ => self.measurements.client_counts(&self.cohorts),
         }
     }
 }

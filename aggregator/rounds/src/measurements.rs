@@ -222,7 +222,7 @@ impl Measurements {
 
     pub fn client_counts(&self, cohorts: &Cohorts) -> ClientCounts {
         let joined = self.open.values().map(|open| cohorts.present(open.cohort)).sum();
-        ClientCounts { queued: 0, admitted: self.places.len(), joined, diverged: 0 }
+        ClientCounts { queued: 0, admitted: self.places.len(), joined, diverged: 0, batch: None }
     }
 
     /// When [`Self::advance`] next has work, unless a request comes first.

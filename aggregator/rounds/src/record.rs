@@ -1,5 +1,7 @@
 //! What is kept of each round.
 
+use std::time::Duration;
+
 use covey_shared::encoding::{Capacity, Precision};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -143,7 +145,20 @@ impl CohortStats {
     }
 }
 
-/// A cohort, or an attempt at a round, that added nothing to the model.
+/// What only the host knows of a round.
+#[derive(Clone, Copy, Default)]
+pub struct RoundCounts {
+    pub admitted: u32,
+    /// Those that lost their places without becoming members.
+    pub lost: u32,
+    /// Those of them whose training reached NaN or infinity.
+    pub diverged: u32,
+    pub gathering: Duration,
+    /// By how many versions the members were behind, on average.
+    pub staleness: f64,
+}
+
+/// A cohort or a batch, or an attempt at a round, that added nothing to the model.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Failure {
     /// `train`, or for a cohort that is in no round, `evaluate` or `report`.
@@ -157,7 +172,7 @@ pub struct Failure {
 }
 
 /// The clients that wait for a place, that have one, and that have trained and joined the round.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[schema(as = Crowd)]
 pub struct ClientCounts {
     pub queued: usize,
@@ -165,9 +180,45 @@ pub struct ClientCounts {
     pub joined: u32,
     /// Those that have left since the last round because their training reached NaN or infinity.
     pub diverged: u32,
+    /// Only in a task with `[helper]`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<BatchProgress>,
+}
+
+/// The batch of training or statistics that is next to be summed, and the task's helper.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct BatchProgress {
+    /// Those that it holds, and how many fill it.
+    pub reports: u32,
+    pub needed: u32,
+    /// The reports in all of the task's unfinished batches.
+    pub waiting: u32,
+    /// The same for evaluation, while a batch holds reports.
+    pub evaluating: Option<EvaluationProgress>,
+    pub helper: HelperState,
+    /// Unless the helper is ready: what is wrong, and the cure.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct EvaluationProgress {
+    pub version: u32,
+    pub reports: u32,
+    pub needed: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum HelperState {
+    /// It has done all that it was asked to.
+    Ready,
+    /// It cannot be reached, or does not serve this aggregator just now. Reports wait for it.
+    Away,
+    /// It opens no batch on the task's terms.
+    Refusing,
 }
 
 /// To the millisecond, which is as far as a record's times mean anything.
-pub fn seconds(time: std::time::Duration) -> f64 {
+pub fn seconds(time: Duration) -> f64 {
     time.as_millis() as f64 / 1000.0
 }

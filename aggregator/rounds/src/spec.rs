@@ -1,14 +1,18 @@
 //! All that a node needs to run a cohort that the task's host has sealed. It holds no secret.
 
 use covey_shared::encoding::Scale;
+use covey_shared::privacy::DpGuarantee;
 use covey_shared::secagg::{Advert, Keys};
 use covey_shared::staleness::VersionWindow;
+use covey_shared::task::Task;
+use covey_shared::wire::Plan;
 use covey_shared::{CohortId, Digest, ModelInfo};
 use hex::FromHex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::evaluation::EvaluationSpec;
+use crate::record::CohortStats;
 use crate::statistics::StatisticsSpec;
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +66,28 @@ pub struct RoundBase {
     /// The rounds committed before this one.
     pub round: u32,
     pub scale: Scale,
+}
+
+impl RoundBase {
+    /// What a client is to train. It names no helper.
+    pub(crate) fn plan(&self, task: &Task, privacy: Option<DpGuarantee>) -> Plan {
+        Plan {
+            model: self.model,
+            training: task.training_in(self.round + 1),
+            max_weight: task.round.max_weight,
+            heartbeat: task.round.step_timeout / 3,
+            scoring: None,
+            privacy,
+            sizes: Some(task.round_sizes()),
+            helper: None,
+        }
+    }
+
+    /// A sum that could not be read changes the scale of those that follow.
+    pub(crate) fn after(self, stats: &CohortStats) -> Self {
+        let scale = if stats.overflowed { self.scale.without_ring() } else { self.scale };
+        Self { scale: stats.next_room.map_or(scale, |room| scale.with_capacity_for(room)), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

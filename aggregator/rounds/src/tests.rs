@@ -95,6 +95,9 @@ impl Test {
                         self.specs.push(*spec);
                     }
                     Event::Round(RoundEvent::Ended(_)) | Event::Diverged => {}
+                    Event::Opening(_) | Event::Step(_) | Event::Warning(_) => {
+                        panic!("the task has no helper")
+                    }
                 }
             }
             match self.host.deadline(self.time()).filter(|&deadline| deadline <= until) {

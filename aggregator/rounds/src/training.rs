@@ -13,14 +13,15 @@ use covey_shared::privacy::DpGuarantee;
 use covey_shared::secagg::Advert;
 use covey_shared::staleness::VersionWindow;
 use covey_shared::task::{Mode, Task};
-use covey_shared::wire::{Plan, Reply};
+use covey_shared::wire::Reply;
 use covey_shared::{Code, CohortId, Digest, Refusal, Ticket};
 
 use crate::admission::{Admission, AdmissionState};
 use crate::call::{Call, Response, Topic};
 use crate::cohorts::Cohorts;
-use crate::event::{Event, RoundCounts, RoundEvent};
-use crate::record::{ClientCounts, CohortStats};
+use crate::divergence::Divergence;
+use crate::event::{Event, RoundEvent};
+use crate::record::{ClientCounts, CohortStats, RoundCounts};
 use crate::spec::{CohortSpec, Member, RoundBase, Workload};
 
 /// Why no more cohorts will seal.
@@ -56,8 +57,7 @@ struct Progress {
     /// The deadline runs while somebody has a place or is a member.
     began: Option<Duration>,
     overdue: bool,
-    /// How many had diverged when that was last recorded.
-    diverged: u32,
+    divergence: Divergence,
     last_seal: Duration,
 }
 
@@ -140,16 +140,7 @@ impl Rounds {
                 let version = self.admission.pin(ticket, self.accepted(), now);
                 let base = self.bases().find(|base| base.model.version == version);
                 let base = base.expect("it is accepted");
-                Response::from(Reply::Plan(Box::new(Plan {
-                    model: base.model,
-                    training: self.task.training_in(base.round + 1),
-                    max_weight: self.task.round.max_weight,
-                    heartbeat: self.task.round.step_timeout / 3,
-                    scoring: None,
-                    privacy: guarantee,
-                    sizes: Some(self.task.round_sizes()),
-                    helper: None,
-                })))
+                Reply::Plan(Box::new(base.plan(&self.task, guarantee))).into()
             }
             AdmissionState::Near => call.hold(Topic::Places, queued(Duration::ZERO), now),
             AdmissionState::Far => {
@@ -206,6 +197,7 @@ impl Rounds {
             admitted: self.admission.placed(),
             joined: self.progress.member_count + present,
             diverged: self.admission.diverged(),
+            batch: None,
         }
     }
 
@@ -268,17 +260,9 @@ impl Rounds {
         if self.is_over() && self.halt.is_none() { self.advance(cohorts, now) } else { None }
     }
 
-    /// A round in which every client diverges never has a record, so it leaves a failure: once
-    /// as many have diverged as could have sealed it, and again each time that their number doubles.
     fn divergence(&mut self) -> Option<String> {
-        let diverged = self.admission.diverged();
-        (diverged >= self.task.round.min_clients.max(2 * self.progress.diverged)).then(|| {
-            self.progress.diverged = diverged;
-            format!(
-                "the training of {diverged} clients has reached NaN or infinity; scale the inputs \
-                 or lower `train.learning_rate`"
-            )
-        })
+        self.progress.divergence.count = self.admission.diverged();
+        self.progress.divergence.next_warning(self.task.round.min_clients)
     }
 
     fn is_over(&self) -> bool {
@@ -291,12 +275,7 @@ impl Rounds {
 
     /// A sum that could not be read changes the scale of the cohorts that seal from now on.
     pub fn settle(&mut self, id: CohortId, stats: &CohortStats, is_summed: bool) {
-        if stats.overflowed {
-            self.base.scale = self.base.scale.without_ring();
-        }
-        if let Some(capacity) = stats.next_room {
-            self.base.scale = self.base.scale.with_capacity_for(capacity);
-        }
+        self.base = self.base.after(stats);
         self.progress.has_sum |= is_summed;
         self.unsettled.remove(&id);
         self.settled.push(id);

@@ -1,4 +1,4 @@
-//! Removes the masks from an ended cohort's sum, and reads it as its workload says.
+//! Removes the masks from an ended cohort's sum, and reads any sum as its workload says.
 
 use std::time::Duration;
 
@@ -43,6 +43,36 @@ pub enum Sum {
     Report(StatisticsSpec, statistics::Totals),
 }
 
+/// What went into a cohort's or a batch's sum.
+#[derive(Clone, Copy)]
+pub(crate) struct Inputs {
+    pub encoding: Option<Encoding>,
+    /// How many the encoding left room for, and how many there were.
+    pub room: u32,
+    pub count: u32,
+}
+
+impl Sum {
+    /// The aggregator's noise is added here. The error is why the sum cannot be read.
+    pub(crate) fn read(
+        workload: Workload,
+        task: &Task,
+        shape: &Shape,
+        sum: &Vector,
+        inputs: Inputs,
+        stats: &mut CohortStats,
+    ) -> Result<Self, String> {
+        match workload {
+            Workload::Train(_) => read_update(inputs, sum, shape, stats).map(Self::Train),
+            Workload::Evaluate(spec) => Ok(Self::Evaluate(spec, spec.read(sum, inputs.count))),
+            Workload::Report(spec) => {
+                let settings = task.statistics.as_ref().ok_or("the task has a model")?;
+                Ok(Self::Report(spec, statistics::Totals::read(settings, &spec, sum, inputs.count)))
+            }
+        }
+    }
+}
+
 /// How a cohort ended at its node.
 pub struct Ending {
     pub stats: CohortStats,
@@ -77,18 +107,8 @@ impl Ended {
                 abort.to_string()
             })?;
             stats.seconds.recover = seconds(watch(Unmasked { sum, encoding, keystream_bytes }));
-            match workload {
-                Workload::Train(_) => {
-                    let encoding = encoding.expect("an update has an encoding");
-                    read_update(encoding, sum, shape, &mut stats).map(Sum::Train)
-                }
-                Workload::Evaluate(spec) => Ok(Sum::Evaluate(spec, spec.read(sum, stats.uploaded))),
-                Workload::Report(spec) => {
-                    let settings = task.statistics.as_ref().ok_or("the task has a model")?;
-                    let totals = statistics::Totals::read(settings, &spec, sum, stats.uploaded);
-                    Ok(Sum::Report(spec, totals))
-                }
-            }
+            let inputs = Inputs { encoding, room: stats.seated, count: stats.uploaded };
+            Sum::read(workload, task, shape, sum, inputs, &mut stats)
         });
         let is_false = |member: &Member| false_dealers.contains(&member.receipt);
         let barred = uploaders.iter().chain(&dropouts).copied().filter(is_false).collect();
@@ -97,22 +117,22 @@ impl Ended {
     }
 }
 
-/// If the sum cannot be read, `stats` says what the next cohort should do differently.
+/// If the sum cannot be read, `stats` says what the next one should do differently.
 fn read_update(
-    encoding: Encoding,
+    Inputs { encoding, room, count }: Inputs,
     sum: &Vector,
     shape: &Shape,
     stats: &mut CohortStats,
 ) -> Result<Aggregate, String> {
-    let statistics = shape.statistics();
+    let (encoding, statistics) = (encoding.ok_or("an update has no encoding")?, shape.statistics());
     if let Some(sparse) = encoding.sparse() {
-        return encoding.decode_sparse(sparse, sum, stats.uploaded, &statistics).map_err(|stall| {
+        return encoding.decode_sparse(sparse, sum, count, &statistics).map_err(|stall| {
             (stats.stalled, stats.next_room) = (true, Some(stall.next));
             stats.rescales = stall.grows;
             stall.to_string()
         });
     }
-    let aggregate = encoding.decode(sum, stats.seated, stats.uploaded, &statistics);
+    let aggregate = encoding.decode(sum, room, count, &statistics);
     (stats.overflowed, stats.rescales) = (aggregate.is_err(), aggregate.is_err());
     aggregate.map_err(|overflow| overflow.to_string())
 }

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
-use covey_rounds::record::{ClientCounts, CohortStats, RoundRecord};
+use covey_rounds::record::{ClientCounts, CohortStats, HelperState, RoundRecord};
 use covey_shared::encoding::Precision;
 use covey_store::Held;
 use cpu_time::ProcessTime;
@@ -181,6 +181,10 @@ impl Metrics {
         let load = ConstGauge::new(view.load(&view.me));
         all.register("cohort_members", "Clients in the cohorts that this node is running", load);
         let clients: Family<Labels<2>, Gauge> = add(all, "clients", "At the task's host");
+        let [ready, waiting]: [Family<Labels<1>, Gauge>; 2] = [
+            add(all, "task_helper_ready", "0 while the task's helper is away or refuses"),
+            add(all, "reports_waiting", "Reports in the task's unfinished batches"),
+        ];
         for (name, task) in view.tasks.iter() {
             // A counter that first appears at 1 has no increase.
             for counters in [&self.rounds, &self.diverged] {
@@ -191,9 +195,15 @@ impl Metrics {
                     self.count_reports(name, outcome, 0);
                 }
             }
-            let Some(ClientCounts { queued, admitted, joined, .. }) = hosted(&task.id) else {
+            let Some(ClientCounts { queued, admitted, joined, batch, .. }) = hosted(&task.id)
+            else {
                 continue;
             };
+            if let Some(batch) = batch {
+                let of_task = labels([("task", name)]);
+                ready.get_or_create(&of_task).set((batch.helper == HelperState::Ready).into());
+                waiting.get_or_create(&of_task).set(batch.waiting.into());
+            }
             let counts = [("queued", queued), ("admitted", admitted), ("joined", joined as usize)];
             for (state, count) in counts {
                 let of_state = labels([("task", name), ("state", state)]);

@@ -118,7 +118,8 @@ impl Node {
                 driven.entry(id.clone()).or_insert_with(|| {
                     let (node, stored) = (self.clone(), task.clone());
                     let publish = move |coordinator| node.publish(&stored, coordinator);
-                    let driver = Coordinator::run(self.cluster.clone(), task.clone(), publish);
+                    let (cluster, unmasker) = (self.cluster.clone(), self.runner.unmasker.clone());
+                    let driver = Coordinator::run(cluster, task.clone(), unmasker, publish);
                     (task.epoch, drivers.spawn(driver))
                 });
             }

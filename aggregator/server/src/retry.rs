@@ -24,11 +24,15 @@ impl Attempts {
     }
 
     pub async fn failed(&mut self, error: StoreError) {
-        tracing::error!("{error}; trying again");
         if matches!(error, StoreError::Silent) {
             // It may only be slow, with a large model.
             self.limit = (self.limit * 2).min(BACKGROUND_LIMIT);
         }
+        self.wait(error).await;
+    }
+
+    pub async fn wait(&mut self, error: impl std::fmt::Display) {
+        tracing::error!("{error}; trying again");
         tokio::time::sleep(self.pause).await;
         self.pause = (self.pause * 2).min(Self::LONGEST_PAUSE);
     }
@@ -37,8 +41,9 @@ impl Attempts {
 /// Evaluates a call to the store until it succeeds or is superseded. It is a macro so that the call
 /// can borrow mutably on each attempt.
 macro_rules! persist {
-    ($attempt:expr) => {{
+    ($attempt:expr $(, $first_limit:expr)?) => {{
         let mut attempts = $crate::retry::Attempts::new();
+        $(attempts.limit = $first_limit;)?
         loop {
             match covey_store::in_time(attempts.limit, async { $attempt }).await {
                 Ok(value) => break Ok(value),

@@ -1,6 +1,6 @@
 //! How `covey task` shows tasks to a person.
 
-use covey_rounds::record::ClientCounts;
+use covey_rounds::record::{BatchProgress, ClientCounts, EvaluationProgress};
 use covey_server::admin::replies::{StorageFaults, TaskStatus};
 use covey_shared::encoding::Precision;
 use covey_store::{Round, Served, Summary};
@@ -64,14 +64,27 @@ pub fn list(tasks: &[Summary]) -> String {
     table(tasks.iter().map(row))
 }
 
+fn batch_text(batch: &BatchProgress) -> String {
+    let BatchProgress { reports, needed, waiting, evaluating, helper, problem } = batch;
+    let mut text = format!("The batch has {reports} of {needed} reports.");
+    if let Some(EvaluationProgress { version, reports, needed }) = evaluating {
+        text += &format!(" The evaluation of version {version} has {reports} of {needed}.");
+    }
+    if *waiting > reports + evaluating.map_or(0, |own| own.reports) {
+        text += &format!(" All unfinished batches hold {waiting}.");
+    }
+    let warning = cell(problem.as_ref().map(|text| format!("\nWarning: {}.", printable(text))));
+    format!("{text}\nThe helper is {}.{warning}", word(helper))
+}
+
 pub fn status(status: &TaskStatus) -> String {
     let TaskStatus { summary, history, failures, task, .. } = status;
-    let (ClientCounts { queued, admitted, joined, .. }, wanted) =
-        (status.client_counts, task.round.clients);
-    let mut lines = vec![
-        headline(summary),
-        format!("Clients now: {queued} queued, {admitted} admitted, {joined} of {wanted} joined."),
-    ];
+    let (ClientCounts { queued, admitted, joined, batch, .. }, wanted) =
+        (&status.client_counts, task.round.clients);
+    let clients = || {
+        format!("Clients now: {queued} queued, {admitted} admitted, {joined} of {wanted} joined.")
+    };
+    let mut lines = vec![headline(summary), batch.as_ref().map_or_else(clients, batch_text)];
     if let diverged @ 1.. = status.client_counts.diverged {
         lines.push(format!("{diverged} clients have diverged to NaN or infinity in this round."));
     }
@@ -118,6 +131,7 @@ fn round_row(Round { record, score, .. }: &Round) -> Cells<10> {
     };
     let remarks = [
         (record.diverged > 0).then(|| format!("{} diverged", record.diverged)),
+        (record.stats.rejected > 0).then(|| format!("{} rejected", record.stats.rejected)),
         (record.outliers > 0).then(|| counted(record.outliers, "outlier")),
         record.scaled_by.map(|factor| format!("the mean was scaled by {factor:.1e}")),
         precision,

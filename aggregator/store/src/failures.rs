@@ -36,7 +36,8 @@ pub(super) async fn insert_failure(
 impl Store {
     pub async fn record_failure(&self, task: &StoredTask, cause: &str) -> Result<(), StoreError> {
         let mut transaction = self.begin_as_host(task).await?;
-        insert_failure(&mut transaction, task.name(), "train", cause, None).await?;
+        let kind = if task.task.statistics.is_some() { "report" } else { "train" };
+        insert_failure(&mut transaction, task.name(), kind, cause, None).await?;
         Ok(transaction.commit().await?)
     }
 

@@ -136,6 +136,9 @@ impl Server {
                 Event::Round(RoundEvent::Ended(id)) => self.world.spawn(this.collect(id)),
                 Event::Round(RoundEvent::Closed(base, _)) => self.world.spawn(this.commit(*base)),
                 Event::Round(RoundEvent::Stalled { .. }) | Event::Diverged => {}
+                Event::Opening(_) | Event::Step(_) | Event::Warning(_) => {
+                    panic!("the task has no helper")
+                }
             }
         }
         let mut wake_ups = node.host.take_wake_ups();

@@ -93,6 +93,7 @@ impl Store {
                 });
             }
             Query::ReleasedFault { .. } => facts.released_fault = Some(None),
+            Query::Declined { .. } => panic!("the task has no helper"),
             Query::WindowClosed { .. } => facts.window_closed = Some(false),
             Query::Model { version, bins } => {
                 facts.model =

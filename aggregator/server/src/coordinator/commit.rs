@@ -41,7 +41,7 @@ pub(super) struct Committer {
 }
 
 /// Keeps heavy work off the threads that answer requests.
-async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub(super) async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("averaging does not panic")
 }
 
@@ -73,6 +73,12 @@ impl Committer {
         self.tally.aggregate = compute(|| parts.reduce(Aggregate::merge)).await;
         self.tally.summed.push(id);
         Ok((stats, true))
+    }
+
+    /// Counts a batch whose sum could not be read among the round's failures.
+    pub fn note_failed(&mut self, stats: &CohortStats) {
+        self.tally.stats.add(stats);
+        self.tally.failed += 1;
     }
 
     /// `None` if the sum is lost, which fails its cohort.

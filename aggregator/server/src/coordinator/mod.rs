@@ -1,6 +1,7 @@
 //! Drives one task's [`Host`] at one epoch. The host owns the state and makes every decision. This
 //! gives it the clock, holds its calls, and does what it asks of the store.
 
+mod batches;
 mod commit;
 mod queries;
 mod version;
@@ -10,7 +11,10 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
 use covey_rounds::record::ClientCounts;
-use covey_rounds::{Call, CohortSpec, Event, Host, Now, Response, RoundEvent, Start, Topic};
+use covey_rounds::{
+    BatchStart, Batches, Call, CohortSpec, Event, Host, Now, OpeningEvent, Response, RoundEvent,
+    Start, StepEvent, StepOutcome, Topic,
+};
 use covey_shared::wire::Reply;
 use covey_shared::{CohortId, Refusal};
 use covey_store::StoredTask;
@@ -21,6 +25,8 @@ use rand::rngs::{StdRng, SysRng};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, watch};
 
+use self::batches::BatchDriver;
+pub use self::batches::discard;
 use self::commit::Committer;
 use self::queries::Queries;
 use self::version::Version;
@@ -29,6 +35,7 @@ use crate::cluster::Cluster;
 use crate::lock::lock;
 use crate::metrics::METRICS;
 use crate::retry::{Superseded, persist};
+use crate::runner::Unmasker;
 
 pub struct Coordinator {
     cluster: Arc<Cluster>,
@@ -37,6 +44,20 @@ pub struct Coordinator {
     queries: Queries,
     /// Wakes [`Self::keep_time`] after a change.
     wake_up: Notify,
+    batches: BatchDriver,
+    /// Wakes [`Self::count_reports`].
+    arrivals: Notify,
+    /// Held from reading the batches' counts until the host has them, so that they come in order.
+    counting: tokio::sync::Mutex<()>,
+}
+
+/// Where the host's events go. Each has a loop of its own, so that none waits for another's work.
+struct Queues {
+    specs: UnboundedSender<Box<CohortSpec>>,
+    rounds: UnboundedSender<RoundEvent>,
+    openings: UnboundedSender<OpeningEvent>,
+    steps: UnboundedSender<StepEvent>,
+    warnings: UnboundedSender<String>,
 }
 
 struct State {
@@ -51,9 +72,11 @@ impl Coordinator {
     pub async fn run(
         cluster: Arc<Cluster>,
         stored: Arc<StoredTask>,
+        unmasker: Arc<Unmasker>,
         publish: impl FnOnce(Arc<Self>),
     ) -> Result<Infallible, Superseded> {
-        let (start, committer) = resume(&cluster, &stored).await?;
+        let batches = BatchDriver::new(cluster.clone(), stored.clone(), unmasker);
+        let (start, committer) = Box::pin(resume(&cluster, &stored, &batches)).await?;
         let (id, rng) = (stored.id.clone(), StdRng::from_rng(&mut UnwrapErr(SysRng)));
         let mut host = Host::new(id, stored.task.clone(), stored.guarantee, start, rng);
         if stored.paused {
@@ -61,22 +84,35 @@ impl Coordinator {
         }
         let state = Mutex::new(State { host, listeners: HashMap::new() });
         let queries = Queries::new(cluster.clone(), stored.clone());
-        let this = Arc::new(Self { cluster, stored, state, queries, wake_up: Notify::new() });
+        let (wake_up, arrivals, counting) = Default::default();
+        let this = Self { cluster, stored, state, queries, wake_up, batches, arrivals, counting };
+        let this = Arc::new(this);
         publish(this.clone());
 
-        let ((specs, sealed), (events, queue)) = (unbounded_channel(), unbounded_channel());
+        let ((specs, sealed), (rounds, events)) = (unbounded_channel(), unbounded_channel());
+        let ((openings, drafts), (steps, due)) = (unbounded_channel(), unbounded_channel());
+        let (warnings, causes) = unbounded_channel();
+        let queues = Queues { specs, rounds, openings, steps, warnings };
+        // These futures are large, and each level that holds one in place adds it to the stack.
+        let commit = async {
+            match committer {
+                Some(committer) if this.stored.task.helper.is_none() => {
+                    Box::pin(this.commit(committer, events)).await
+                }
+                committer => Box::pin(this.take_steps(committer, due)).await,
+            }
+        };
         tokio::select! {
-            never = this.keep_time(&specs, &events) => Ok(never),
+            never = this.keep_time(&queues) => Ok(never),
             result = this.place(sealed) => result,
-            Some(result) = async { Some(this.commit(committer?, queue).await) } => result,
+            result = Box::pin(this.open_batches(drafts)) => result,
+            result = this.count_reports() => result,
+            result = this.record_warnings(causes) => result,
+            result = commit => result,
         }
     }
 
-    async fn keep_time(
-        &self,
-        specs: &UnboundedSender<Box<CohortSpec>>,
-        events: &UnboundedSender<RoundEvent>,
-    ) -> Infallible {
+    async fn keep_time(&self, queues: &Queues) -> Infallible {
         let mut views = self.cluster.watch();
         loop {
             let (deadline, is_waiting) = {
@@ -87,8 +123,11 @@ impl Coordinator {
                 // The receivers live as long as this loop.
                 for event in host.advance(now) {
                     match event {
-                        Event::Sealed(spec) => _ = specs.send(spec),
-                        Event::Round(event) => _ = events.send(event),
+                        Event::Sealed(spec) => _ = queues.specs.send(spec),
+                        Event::Round(event) => _ = queues.rounds.send(event),
+                        Event::Opening(event) => _ = queues.openings.send(event),
+                        Event::Step(event) => _ = queues.steps.send(event),
+                        Event::Warning(cause) => _ = queues.warnings.send(cause),
                         Event::Diverged => METRICS.count_diverged(self.stored.name(), 1),
                     }
                 }
@@ -122,10 +161,7 @@ impl Coordinator {
         let Self { cluster, stored, .. } = self;
         loop {
             match queue.recv().await.ok_or(Superseded)? {
-                RoundEvent::Stalled { cause } => {
-                    tracing::warn!(task = stored.name(), "{cause}");
-                    persist!(cluster.store.record_failure(stored, &cause).await)?;
-                }
+                RoundEvent::Stalled { cause } => self.warn(&cause).await?,
                 RoundEvent::Ended(id) => {
                     let (stats, is_summed) = committer.collect(id).await?;
                     self.apply(|host, _| host.settle(id, &stats, is_summed));
@@ -139,6 +175,83 @@ impl Coordinator {
                 }
             }
         }
+    }
+
+    async fn warn(&self, cause: &str) -> Result<(), Superseded> {
+        tracing::warn!(task = self.stored.name(), "{cause}");
+        persist!(self.cluster.store.record_failure(&self.stored, cause).await)
+    }
+
+    async fn record_warnings(
+        &self,
+        mut causes: UnboundedReceiver<String>,
+    ) -> Result<Infallible, Superseded> {
+        loop {
+            self.warn(&causes.recv().await.ok_or(Superseded)?).await?;
+        }
+    }
+
+    async fn open_batches(
+        &self,
+        mut queue: UnboundedReceiver<OpeningEvent>,
+    ) -> Result<Infallible, Superseded> {
+        loop {
+            match queue.recv().await.ok_or(Superseded)? {
+                OpeningEvent::Check(draft) => {
+                    let result = self.batches.check(&draft).await;
+                    self.tell_batches(|batches, now| batches.checked(result, now));
+                }
+                OpeningEvent::Open(draft) => {
+                    let origin = draft.terms.origin.clone();
+                    let result = self.batches.open(*draft).await?;
+                    self.tell_batches(|batches, now| batches.opened(&origin, result, now));
+                }
+            }
+        }
+    }
+
+    async fn take_steps(
+        &self,
+        mut committer: Option<Committer>,
+        mut queue: UnboundedReceiver<StepEvent>,
+    ) -> Result<Infallible, Superseded> {
+        loop {
+            let event = queue.recv().await.ok_or(Superseded)?;
+            let id = event.spec.id();
+            let outcome = Box::pin(self.batches.step(event, committer.as_mut())).await?;
+            if let StepOutcome::Committed(next) = &outcome {
+                self.apply(|host, _| host.committed(next.model.version));
+                self.cluster.announce().await;
+                self.cluster.rebalance(&self.stored).await;
+            }
+            self.recount().await?;
+            self.tell_batches(|batches, now| batches.stepped(id, outcome, now));
+        }
+    }
+
+    /// Says that some node has stored reports for the task.
+    pub fn reports_arrived(&self) {
+        self.arrivals.notify_one();
+    }
+
+    async fn count_reports(&self) -> Result<Infallible, Superseded> {
+        loop {
+            self.arrivals.notified().await;
+            self.recount().await?;
+        }
+    }
+
+    async fn recount(&self) -> Result<(), Superseded> {
+        let _counting = self.counting.lock().await;
+        let all = self.batches.list().await?;
+        self.tell_batches(|batches, now| {
+            all.iter().for_each(|(spec, _, counts)| batches.note_counts(spec.id(), *counts, now));
+        });
+        Ok(())
+    }
+
+    fn tell_batches(&self, news: impl FnOnce(&mut Batches, Now)) {
+        self.apply(|host, now| host.batches.as_mut().map(|batches| news(batches, now)));
     }
 
     fn apply<T>(&self, change: impl FnOnce(&mut Host, Now) -> T) -> T {
@@ -168,17 +281,14 @@ impl Coordinator {
             };
             match next {
                 Left(query) => {
-                    call.facts.failure = self.queries.answer(query, &mut call.facts).await.err();
+                    let answered = self.queries.answer(query, call.subject, &mut call.facts).await;
+                    call.facts.failure = answered.err();
                 }
                 Right(mut changes) => wait_until(Some(call.until()), changes.changed()).await,
             }
         };
         open.is_answered = true;
         handled
-    }
-
-    pub fn reports_arrived(&self) {
-        self.wake_up.notify_one();
     }
 
     pub fn is_at(&self, task: &StoredTask) -> bool {
@@ -206,23 +316,34 @@ impl Coordinator {
     }
 }
 
-/// A task with a model goes on from its latest version, and the cohorts that were sealed since.
+/// A task goes on from its latest version, and the cohorts or batches that are unfinished.
 async fn resume(
     cluster: &Arc<Cluster>,
     stored: &Arc<StoredTask>,
+    driver: &BatchDriver,
 ) -> Result<(Start, Option<Committer>), Superseded> {
-    if stored.task.statistics.is_some() {
+    let (run, latest) = if stored.task.statistics.is_some() {
         let run = persist!(cluster.store.head(stored.name()).await)?.run;
         cluster.note_version(stored);
-        return Ok((Start::Statistics { run }, None));
+        (run, None)
+    } else {
+        let latest = persist!(Version::load(&cluster.store, stored).await)?;
+        latest.offer(cluster, stored);
+        (latest.head.run, Some(latest))
+    };
+    let base = latest.as_ref().map(|latest| latest.base(stored));
+    let committer = latest.map(|latest| Committer::new(cluster.clone(), stored.clone(), latest));
+    if let Some(settings) = &stored.task.helper {
+        let (key, batches) = (driver.key(settings).await, driver.list().await?);
+        let start = BatchStart { shape: stored.shape.clone(), key, run, base, batches, now: now() };
+        return Ok((Start::Batches(start), committer));
     }
-    let latest = persist!(Version::load(&cluster.store, stored).await)?;
-    latest.offer(cluster, stored);
+    driver.fail_all().await?;
+    let Some(base) = base else { return Ok((Start::Statistics { run }, None)) };
     let open = persist!(cluster.store.open_cohorts().await)?;
     let open = open.iter().filter(|(_, cohort)| cohort.trains && cohort.task == stored.name());
     let open = open.map(|(id, cohort)| (*id, cohort.clients)).collect();
-    let start = Start::Model { base: latest.base(stored), open };
-    Ok((start, Some(Committer::new(cluster.clone(), stored.clone(), latest))))
+    Ok((Start::Model { base, open }, committer))
 }
 
 /// The HTTP server drops a request's future when its connection closes, which is how the host hears

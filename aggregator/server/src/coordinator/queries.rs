@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use covey_engine::Graph;
-use covey_rounds::{Facts, Query};
+use covey_rounds::{Facts, Query, TokenSubject};
 use covey_shared::evaluation::Scoring;
 use covey_shared::{Code, Digest, ModelInfo, Refusal};
 use covey_store::StoredTask;
@@ -26,7 +26,12 @@ impl Queries {
         Self { cluster, stored, last_scoring, released_faults }
     }
 
-    pub async fn answer(&self, query: Query, facts: &mut Facts) -> Result<(), Refusal> {
+    pub async fn answer(
+        &self,
+        query: Query,
+        sender: Option<&TokenSubject>,
+        facts: &mut Facts,
+    ) -> Result<(), Refusal> {
         let (Cluster { store, downloads, .. }, task) = (&*self.cluster, self.stored.name());
         let schema = self.stored.task.data.schema.as_deref();
         match query {
@@ -50,6 +55,10 @@ impl Queries {
                 let head = downloads.served(store, &self.stored, Some(version), schema).await?;
                 let model = head.model_info();
                 facts.model = Some((model, self.scoring(&model, bins).await?));
+            }
+            Query::Declined { batch, dedup_tag } => {
+                let verdict = store.may_report(&self.stored, batch, sender, dedup_tag).await?;
+                facts.declined = Some(verdict.err());
             }
             Query::ReleasedFault { graph } => {
                 facts.released_fault = Some(self.released_fault(graph).await?);

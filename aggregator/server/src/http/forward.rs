@@ -22,8 +22,8 @@ use crate::node::Node;
 use crate::routing::Destination;
 
 /// What a URL's `{route}` may be. Anything else stays out of labels, and is passed to no other node.
-pub const ROUTES: [&str; 8] =
-    ["check-in", "evaluate", "report", "advertise", "leave", "poll", "share", "unmask"];
+pub const ROUTES: [&str; 9] =
+    ["check-in", "evaluate", "report", "offer", "advertise", "leave", "poll", "share", "unmask"];
 /// On a request, from a proxy that hashes `via`. Behind any other, keys would only cost preflights.
 const HASHES_VIA: HeaderName = HeaderName::from_static("covey-hashes-via");
 pub const VIA: HeaderName = HeaderName::from_static(VIA_HEADER);

@@ -20,6 +20,12 @@ pub async fn show(
     let (Summary { state, round, version, published, .. }, ..) = store.outline(&task.name).await?;
     let mut status =
         json!({ "state": state, "round": round, "version": version, "published": published });
+    if task.helper.is_some()
+        && let Some(batch) = app.node.client_counts(&stored).await.batch
+    {
+        status["batch"] = json!({ "reports": batch.reports, "needed": batch.needed });
+        status["helper"] = json!(batch.helper);
+    }
     if task.evaluate.as_ref().is_some_and(|evaluate| evaluate.public) {
         status["evaluations"] =
             json!(store.evaluations(&task.name, Page::latest_results(None)).await?);

@@ -124,7 +124,12 @@ async fn set_paused(named: &Named, paused: bool) -> JsonReply<Summary> {
 )]
 pub async fn delete(named: Named) -> Result<StatusCode, HttpError> {
     let setup = named.setup().await?;
+    // A task whose batches cannot be read must still go. Its helper forgets them as they expire.
+    let batches = named.store().batches(&setup.stored).await.unwrap_or_default();
     named.store().delete(&setup.stored).await.map_err(refusal)?;
+    for batch in batches {
+        tokio::spawn(crate::coordinator::discard(named.app.node.cluster.clone(), batch.spec));
+    }
     tracing::info!(task = setup.name(), "deleted");
     named.app.node.announce().await;
     Ok(StatusCode::NO_CONTENT)

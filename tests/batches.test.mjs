@@ -1,0 +1,231 @@
+/** Tasks with a helper, from the aggregator's side: each kind of work, and what an operator does meanwhile. */
+
+import assert from "node:assert/strict";
+
+import { connect } from "@covey/sdk";
+
+import { DIGITS, EXACT, digit, gatedHelper, serveBatches } from "./support/batches.mjs";
+import { SECRET, sign } from "./support/operator.mjs";
+import { startProxy } from "./support/server.mjs";
+import { report } from "./support/statistics.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
+import { DENSE, TRAIN, assertMean, examples, train } from "./support/updates.mjs";
+
+const EMBEDDED = "\n[helper]\n";
+/** A new host waits this long for the offers of the one before it. */
+const three = (more = "") => `\n[round]\nclients = 3\nstep_timeout = "2s"\n${more}`;
+const datasets = Array.from({ length: 100 }, (_, seed) => examples(20 + (seed % 7), seed + 1));
+const causes = ({ failures }) => failures.map(({ cause }) => cause).join("\n");
+const counted = ({ history }) => history.reduce((sum, { clients }) => sum + clients, 0);
+const atRound = (server, wanted) => server.until(`round ${wanted}`, ({ round }) => round === wanted);
+
+/** One at a time, and each is gone before the next comes. */
+async function visit(url, visitors, connectOptions) {
+  for (const data of visitors) {
+    const { rounds, reason } = await train(url, data, {}, connectOptions);
+    assert.deepEqual([rounds, reason], [1, "done"]);
+  }
+}
+
+test("100 visitors upload once and leave, and the exact mean is committed", async (t) => {
+  const helper = await gatedHelper(t, []);
+  const server = await serveBatches(t, `rounds = 1\n${TRAIN}${helper.table}${EXACT}`);
+  await visit(server.url, datasets.slice(0, 99), { helper: helper.key });
+  const { round, batch } = await server.until("99 are stored", ({ batch }) => batch.reports === 99);
+  assert.equal(round, 0);
+  assert.deepEqual(batch, {
+    reports: 99,
+    needed: 100,
+    waiting: 99,
+    evaluating: null,
+    helper: "ready",
+    problem: null,
+  });
+  assert.match(
+    await server.admin("task", "show", "t"),
+    /The batch has 99 of 100 reports.\nThe helper is ready/,
+  );
+  const open = await (await fetch(`${server.url}/v1/tasks/t/status`)).json();
+  assert.deepEqual([open.batch, open.helper], [{ reports: 99, needed: 100 }, "ready"]);
+
+  await visit(server.url, datasets.slice(99), { helper: helper.key });
+  const { history, failures } = await atRound(server, 1);
+  const [{ clients, dropped, rejected, examples, staleness }] = history;
+  const rows = datasets.reduce((sum, { y }) => sum + y.length, 0);
+  assert.deepEqual([clients, dropped, rejected, examples, staleness, failures], [100, 0, 0, rows, 0, []]);
+  await assertMean(server.url, 1, datasets);
+  assert.equal(helper.gate.routes.filter((route) => route === "release").length, 1);
+  assert.equal((await train(server.url, datasets[0])).reason, "task-ended");
+});
+
+test("a report that does not open is dropped alone, and its batch goes on filling", async (t) => {
+  const server = await serveBatches(t, TRAIN + EMBEDDED + EXACT + three());
+  // A message ends with the masked zeros that close its vector.
+  const spoiler = await startProxy(t, server.url, ({ route, body }) => {
+    if (route === "reports") body[body.length - 9] ^= 1;
+  });
+  await visit(server.url, datasets.slice(0, 2));
+  await visit(spoiler, datasets.slice(9, 10));
+  const rejections = () => server.metric('covey_reports_total{task="t",outcome="rejected"}');
+  await server.until("it is dropped", async () => (await rejections()) === 1);
+  await visit(server.url, datasets.slice(2, 3));
+  const { history, failures } = await atRound(server, 1);
+  assert.deepEqual([history[0].clients, history[0].rejected, history[0].uploaded, failures], [3, 1, 4, []]);
+  await assertMean(server.url, 1, datasets.slice(0, 3));
+});
+
+test("under noise, a burst of ten rounds' visitors all count, each with one upload", async (t) => {
+  const server = await serveBatches(t, `${TRAIN}${EMBEDDED}[round]\nclients = 3\n`);
+  let [arrived, uploads, goOn] = [0, 0];
+  const together = new Promise((resolve) => (goOn = resolve));
+  // All have trained on the first version before any is offered a batch.
+  const url = await startProxy(t, server.url, async ({ route }) => {
+    uploads += route === "reports";
+    if (route !== "offer") return;
+    if (++arrived === 30) goOn();
+    await together;
+  });
+  await Promise.all(datasets.slice(0, 30).map((data) => visit(url, [data])));
+  assert.equal(uploads, 30);
+  const status = await server.until("all are summed or wait", (status) => {
+    return status.batch.waiting < 3 && counted(status) + status.batch.waiting === 30;
+  });
+  assert.deepEqual(status.failures, []);
+  assert.ok(status.history.every(({ precision, epsilon }) => precision === "noised" && epsilon <= 8));
+});
+
+test("an evaluation stays with its version until its batch is full", async (t) => {
+  const server = await serveBatches(t, `${TRAIN}${EMBEDDED}${EXACT}${three()}[evaluate]\n`);
+  const evaluate = async (data) => {
+    const client = await connect(server.url);
+    return client.evaluate("t", data).finally(() => client.close());
+  };
+  assert.equal((await evaluate(datasets[0])).version, 0);
+  await visit(server.url, datasets.slice(3, 6));
+  const { batch } = await atRound(server, 1);
+  assert.deepEqual(batch.evaluating, { version: 0, reports: 1, needed: 3 });
+  for (const data of datasets.slice(1, 3)) assert.equal((await evaluate(data)).version, 0);
+  const { evaluations } = await server.until("there is a result", ({ evaluations }) => evaluations.length);
+
+  const client = await connect(server.url);
+  t.after(() => client.close());
+  const model = await client.model("t", { version: 0 });
+  const scores = await Promise.all(datasets.slice(0, 3).map((data) => model.evaluate(data)));
+  const mean = (20 * scores[0].loss + 21 * scores[1].loss + 22 * scores[2].loss) / 63;
+  assert.deepEqual([evaluations[0].version, evaluations[0].clients, evaluations[0].examples], [0, 3, 63]);
+  assert.ok(Math.abs(evaluations[0].loss - mean) < 1e-5, `${evaluations[0].loss} is not ${mean}`);
+  assert.equal((await evaluate(datasets[0])).version, 1);
+});
+
+test("statistics count each subject once, and find strings with consent", async (t) => {
+  const words = '\n[statistics.fields.word]\ntype = "string"\noperators = ["frequent"]\nmin_clients = 1\n';
+  const server = await serveBatches(t, `[statistics]${DIGITS}${words}${EMBEDDED}${EXACT}${three()}`, {
+    model: null,
+    flags: ["--jwt-secret", SECRET],
+  });
+  const as = async (visitor) => {
+    const records = [{ ...digit(visitor)[0], word: visitor === 1 ? "rare" : "usual" }];
+    const token = await sign({ sub: `user ${visitor}` });
+    return (await report(server.url, records, { token, policy: { allowStrings: true } })).reason;
+  };
+  assert.deepEqual(
+    [await as(0), await as(0), await as(1), await as(2)],
+    ["done", "already-reported", "done", "done"],
+  );
+  const [{ clients, fields }] = (await server.until("a result", (all) => all.statistics.length)).statistics;
+  assert.deepEqual([clients, fields.digit.sum], [3, 111]);
+  assert.deepEqual(
+    fields.word.frequent.map(({ value, count }) => [value, count]),
+    [
+      ["usual", 2],
+      ["rare", 1],
+    ],
+  );
+});
+
+test("a helper that refuses the task says why before any client comes", async (t) => {
+  const helper = await gatedHelper(t, ["--min-reports", "5"]);
+  const server = await serveBatches(t, TRAIN + helper.table + three());
+  const status = await server.until("it is recorded", ({ failures }) => failures.length);
+  assert.equal(status.batch.helper, "refusing");
+  for (const text of [status.batch.problem, causes(status), server.log()])
+    assert.match(text, /under 5 reports.*raise/);
+  assert.equal(await server.metric('covey_task_helper_ready{task="t"}'), 0);
+
+  await server.admin("task", "update", "t", "--set", "round.clients=5");
+  await visit(server.url, datasets.slice(0, 5));
+  assert.equal((await atRound(server, 1)).batch.helper, "ready");
+});
+
+fullTest("while the helper is away reports wait, and the open batches still take more", async (t) => {
+  const helper = await gatedHelper(t);
+  const server = await serveBatches(t, TRAIN + helper.table + EXACT + three());
+  await visit(server.url, datasets.slice(0, 1));
+  const opened = () => helper.gate.routes.filter((route) => route === "verify").length > 0;
+  await server.until("a spare has been opened, and the report verified", opened);
+  await helper.kill();
+  await visit(server.url, datasets.slice(1, 6));
+  const away = await server.until("that shows", (all) => all.failures.length && all.batch.waiting === 6);
+  assert.deepEqual([away.round, away.batch.helper, away.failures.length], [0, "away", 1]);
+  assert.match(causes(away), /reports wait: the helper is unavailable/);
+  // A stop waits neither for a batch nor for the helper.
+  await server.stop();
+  await Promise.all([helper.start(), server.start()]);
+  const back = await server.until("all have counted", (status) => counted(status) === 6);
+  assert.deepEqual([back.round, back.batch.waiting], [2, 0]);
+  await assertMean(server.url, 1, datasets.slice(0, 3));
+});
+
+fullTest("reports outlast a pause and new settings, and any that cannot count are recorded", async (t) => {
+  const [helper, other] = [await gatedHelper(t), await gatedHelper(t)];
+  const server = await serveBatches(t, TRAIN + helper.table + EXACT + three());
+  await visit(server.url, datasets.slice(0, 1));
+  await server.admin("task", "pause", "t");
+  assert.equal((await train(server.url, datasets[1])).reason, "paused");
+  await server.admin("task", "resume", "t");
+  await visit(server.url, datasets.slice(1, 2));
+  await server.admin("task", "update", "t", "--set", "train.learning_rate=0.01");
+  await visit(server.url, datasets.slice(2, 3));
+  assert.deepEqual((await atRound(server, 1)).failures, []);
+  // All three trained at the former rate.
+  await assertMean(server.url, 1, datasets.slice(0, 3));
+
+  const moved = ["--set", `helper.url=${other.gate.url}`, "--set", `helper.key="${other.key}"`];
+  const changes = [
+    [["model", "push", "t", DENSE], /a model was pushed/],
+    [["task", "restart", "t"], /the task was restarted/],
+    [["task", "update", "t", ...moved], /a batch of 2 reports was lost: the helper's key was changed/],
+  ];
+  for (const [command, cause] of changes) {
+    await visit(server.url, datasets.slice(0, 2));
+    await server.admin(...command);
+    const recorded = async () => cause.test(await server.admin("task", "records", "t"));
+    await server.until(
+      `${cause} is recorded`,
+      async ({ batch }) => batch?.waiting === 0 && (await recorded()),
+    );
+  }
+  await visit(server.url, datasets.slice(0, 4), { helper: other.key });
+  assert.equal((await atRound(server, 1)).history[0].clients, 3);
+
+  const discards = [];
+  other.gate.answer(({ method }) => void discards.push(method));
+  await server.admin("task", "delete", "t");
+  await server.until("the helper hears of the deletion", () => discards.includes("DELETE"));
+});
+
+fullTest("a batch near its expiry is released if it has enough, and else recorded as lost", async (t) => {
+  const round = '\n[round]\nclients = 10\nmin_clients = 3\ndeadline = "1h"\n';
+  const [enough, short] = await Promise.all(
+    [3, 2].map(async (visitors) => {
+      const server = await serveBatches(t, `${TRAIN}${EMBEDDED}expiry = "10s"\n${EXACT}${round}`);
+      await Promise.all(datasets.slice(0, visitors).map((data) => visit(server.url, [data])));
+      return server.until("it ends", ({ round, failures }) => round + failures.length);
+    }),
+  );
+  assert.deepEqual([counted(enough), enough.failures, counted(short)], [3, [], 0]);
+  assert.match(
+    causes(short),
+    /a batch of 2 reports was lost: it has reached `helper.expiry`, and it needed 3/,
+  );
+});
