@@ -13,6 +13,9 @@ use crate::error::Error;
 const COHORTS: &str = "ledger";
 /// The ledger of [`Payment`]s.
 const BATCHES: &str = "batches";
+/// A NaN, which stands in [`COHORTS`] for a payment. Version 0.1.0 of the SDK reads only that ledger,
+/// and takes this for a participation that no limit on epsilon affords.
+const IN_BATCH: [u8; 8] = 0x7ff8_0000_0000_0000_u64.to_le_bytes();
 
 /// The digest of a batch's terms, a report's nonce, and its cost, which is 0 in an exact sum. One
 /// write both pays for the report and claims the batch for it. Only a batch's first payment counts.
@@ -107,6 +110,9 @@ impl Budget<'_> {
         let mut payments = self.payments(&[]).await?;
         if first(&payments).is_none() {
             self.check().await?;
+            if self.guarantee.is_some() {
+                self.ledger(COHORTS, &IN_BATCH).await?;
+            }
             payments = self.payments(&payment.0).await?;
         }
         let Some(at) = first(&payments).filter(|&at| payments[at] == payment) else {
@@ -142,8 +148,10 @@ impl Budget<'_> {
         payments: &[Payment],
     ) -> Result<(), Error> {
         let (costs, []) = costs.as_chunks() else { return Err(damaged()) };
-        let mut count = costs.len();
-        let mut cost: f64 = costs.iter().map(|&bytes| f64::from_le_bytes(bytes)).sum();
+        let (mut count, mut cost) = (0, 0.0);
+        for &own in costs.iter().filter(|&&entry| entry != IN_BATCH) {
+            (count, cost) = (count + 1, cost + f64::from_le_bytes(own));
+        }
         for (at, payment) in payments.iter().enumerate() {
             if let Some(own) = payment.cost()
                 && payments[..at].iter().all(|earlier| earlier.batch() != payment.batch())

@@ -8,7 +8,9 @@ use covey_client::{DeviceState, SessionResult, lock};
 use covey_shared::batch::{Accepts, BatchKey, Kind, SignedTerms, SigningKey, Terms};
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::PolicyOptions;
+use covey_shared::privacy::epsilon;
 use covey_shared::wire::Plan;
+use futures_util::FutureExt;
 
 use self::mock::{Answer, Mock, VALUES, encoding, helper};
 
@@ -193,4 +195,19 @@ fn a_report_without_an_answer_is_sent_again_as_it_was_and_paid_for_once() {
     let (silent, back) = (lock(&silent.seen), lock(&back.seen));
     assert_eq!(back.routes, ["reports", "check-in"]);
     assert!(silent.uploads.len() > 1 && silent.uploads.iter().all(|body| *body == back.uploads[0]));
+}
+
+/// Version 0.1.0 of the SDK knows one ledger. It counts the doubles there, and limits their sum's ε.
+#[test]
+fn an_earlier_release_on_the_same_device_sees_that_reports_were_paid_for() {
+    let mut mock = Mock::default();
+    mock.plan.privacy.as_mut().unwrap().max_participations = 2;
+    let (mock, device) = (Arc::new(mock), DeviceState::default());
+    assert_eq!(mock.visit(&device, pinned(), 3).unwrap(), ended(2, "budget-spent"));
+
+    let ledger = device.read("t", "ledger").now_or_never().unwrap().unwrap().unwrap();
+    let (costs, []) = ledger.as_chunks() else { panic!("it would find the ledger damaged") };
+    assert_eq!(costs.len(), 2);
+    let cost = costs.iter().map(|&cost| f64::from_le_bytes(cost)).sum();
+    assert_eq!(epsilon(cost, 1e-6), f64::INFINITY);
 }
