@@ -1,7 +1,7 @@
-"""Exports the MNIST models of McMahan et al. as ONNX, with fresh weights.
+"""Exports the MNIST models of McMahan et al., and two smaller ones, as ONNX, with fresh weights.
 
 python export.py        writes 2nn.onnx beside this script
-python export.py cnn    writes cnn.onnx, and likewise linear
+python export.py cnn    writes cnn.onnx, and likewise linear and tanh
 
 cnn.graph is the CNN without its weights, for benchmarks that have no PyTorch.
 engine/examples/strip_weights.rs makes it from cnn.onnx.
@@ -47,10 +47,27 @@ def cnn() -> nn.Module:
     )
 
 
+def tanh() -> nn.Module:
+    """A small CNN whose bounded activations suit clipped updates: 25,386 parameters."""
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 5),
+        nn.MaxPool2d(2),
+        nn.Tanh(),
+        nn.Conv2d(16, 32, 4),
+        nn.MaxPool2d(3, stride=2),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(32 * 4 * 4, 32),
+        nn.Tanh(),
+        nn.Linear(32, 10),
+    )
+
+
 MODELS = {
     "2nn": (two_nn, (784,)),
     "linear": (linear, (784,)),
     "cnn": (cnn, (1, 28, 28)),
+    "tanh": (tanh, (1, 28, 28)),
 }
 
 
