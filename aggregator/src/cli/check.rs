@@ -175,6 +175,11 @@ impl Findings<'_> {
                 bytes(self.wide_upload_bytes)
             ),
         });
+        if self.task.derived.iter().any(|key| key == "server.optimizer") {
+            lines.push(
+                "Optimizer   Adam on the server, since the task states no learning rate".into(),
+            );
+        }
         lines.extend(self.traffic.as_ref().map(|traffic| traffic.to_text(self.task)));
         lines.push(self.elsewhere.to_text());
         lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));

@@ -1,6 +1,7 @@
 //! What `covey check` says a client will need when the server is not on its own machine.
 
 use covey_shared::CohortId;
+use covey_shared::batch::HelperKey;
 use covey_shared::encoding::Scale;
 use covey_shared::policy::{CohortSizes, Offer, PolicyOptions, Shortfall};
 use covey_shared::secagg::client::Violation;
@@ -8,8 +9,14 @@ use covey_shared::task::{Calibration, Task};
 use serde::Serialize;
 
 /// For each kind of work that a task takes, why a client with the default policy would refuse it.
+/// The client pins the helper's key, if the task has one.
 #[derive(Serialize)]
-pub struct Elsewhere(Vec<Needs>);
+#[serde(transparent)]
+pub struct Elsewhere {
+    needs: Vec<Needs>,
+    #[serde(skip)]
+    pinned: Option<HelperKey>,
+}
 
 #[derive(Serialize)]
 struct Needs {
@@ -27,6 +34,8 @@ struct Needs {
 impl Elsewhere {
     pub fn new(task: &Task, calibration: Option<Calibration>) -> Self {
         let offer = Offer {
+            // An embedded helper gets its key when the server starts, and nobody pins it.
+            helper: task.helper.as_ref().map(|helper| helper.key.unwrap_or(HelperKey([0; 33]))),
             privacy: calibration.map(Calibration::guarantee),
             is_report: task.statistics.is_some(),
             has_tables: !task.tables.is_empty(),
@@ -34,8 +43,9 @@ impl Elsewhere {
             ..Offer::default()
         };
         let main = (if offer.is_report { "report" } else { "train" }, offer);
+        let Offer { helper, privacy, .. } = offer;
         let scores =
-            ("evaluate", Offer { is_evaluation: true, privacy: offer.privacy, ..Offer::default() });
+            ("evaluate", Offer { is_evaluation: true, helper, privacy, ..Offer::default() });
         let calls = [main].into_iter().chain(task.evaluate.as_ref().map(|_| scores));
         let needs = calls.filter_map(|(call, offer)| {
             let sizes = match call {
@@ -58,23 +68,33 @@ impl Elsewhere {
                 causes: shortfall.causes,
             })
         });
-        Self(needs.collect())
+        Self { needs: needs.collect(), pinned: pinned(task) }
     }
 
     pub fn to_text(&self) -> String {
         let title = "Elsewhere   A server that is not on the client's machine needs HTTPS";
-        if self.0.is_empty() {
+        let pin = self.pinned.map(|key| {
+            format!("\nClients there pin the helper, with:\n    connect(url, {{ helper: \"{key}\" }})\n    covey join --helper {key}")
+        });
+        if self.needs.is_empty() && pin.is_none() {
             return format!("{title}. Clients accept this task by default.");
         }
-        let refusals = self.0.iter().map(|Needs { call, text, flags, .. }| {
+        let refusals = self.needs.iter().map(|Needs { call, text, flags, .. }| {
             let flags = flags.as_ref().map(|flags| format!("\n    covey join {flags}"));
             format!(
                 "\nBy default `client.{call}` refuses there: {text}{}",
                 flags.unwrap_or_default()
             )
         });
-        format!("{title}.{}", String::from_iter(refusals).replace('\n', "\n            "))
+        format!(
+            "{title}.{}",
+            String::from_iter(pin.into_iter().chain(refusals)).replace('\n', "\n            ")
+        )
     }
+}
+
+fn pinned(task: &Task) -> Option<HelperKey> {
+    task.helper.as_ref()?.key
 }
 
 /// Puts every cohort that the task can seal to the client's own checks, so that a short round at
@@ -85,7 +105,12 @@ fn shortfall(
     sizes: CohortSizes,
     calibration: Option<Calibration>,
 ) -> Option<Shortfall> {
-    let policy = PolicyOptions::default().resolve(false);
+    let helpers = Vec::from_iter(pinned(task));
+    let policy = PolicyOptions { helpers, ..PolicyOptions::default() }.resolve(false);
+    if task.helper.is_some() {
+        let offer = Offer { sizes: Some(sizes), ..offer };
+        return Shortfall::new(&policy.violations(offer), offer, &policy);
+    }
     let cohorts = Vec::from_iter((sizes.least..=sizes.most).filter_map(|size| task.sizing(size)));
     let kept = cohorts.iter().filter_map(|&sizing| {
         let encoding = calibration?.encoding(Scale::FIRST, CohortId([0; 16]), sizing.clients());

@@ -15,14 +15,14 @@ use anyhow::{Context, Result, ensure};
 use covey_server::task_file::TaskFile;
 use covey_server::{Server, reserve_connections};
 use covey_shared::secagg::Fraction;
-use covey_shared::task::{Mode, Task};
+use covey_shared::task::{HelperSettings, Mode, Task};
 use covey_store::{Location, Store};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tokio::net::TcpListener;
 
 use self::population::Population;
-use self::rounds::Simulation;
+use self::rounds::{Simulation, visitors_online};
 use self::session::PATIENCE;
 use self::timeline::Pace;
 
@@ -55,11 +55,15 @@ pub async fn run(args: Args) -> Result<()> {
     let task = &mut file.task;
     task.rounds = args.rounds.or(task.rounds);
     (task.round.deadline, task.round.step_timeout) = (PATIENCE, PATIENCE);
+    // A helper of its own, so that no made-up batch reaches the one that the task names.
+    task.helper = task.helper.take().map(|_| HelperSettings::default());
     let dropout = check_dropout(task, args.dropout)?;
     ensure!(args.outlier_scale.is_finite(), "--outlier-scale must be a finite number");
     let pace = pace(task, args.timeline.over_select)?;
     // Both ends of each connection are in this process, and the pool keeps spares.
-    reserve_connections(4 * pace.at_once.max(pace.clients) as u64)?;
+    let online =
+        if task.helper.is_some() { visitors_online() } else { pace.at_once.max(pace.clients) };
+    reserve_connections(4 * online as u64)?;
 
     let mut rng = StdRng::seed_from_u64(args.seed);
     let population = Arc::new(Population::read(&args.population, &file, &mut rng)?);
@@ -97,6 +101,7 @@ fn pace(task: &Task, over_select: bool) -> Result<Pace> {
     let round = &task.round;
     let max_staleness = (round.mode == Mode::Async).then_some(round.max_staleness);
     ensure!(!over_select || max_staleness.is_none(), "--over-select is for synchronous rounds");
+    ensure!(!over_select || task.helper.is_none(), "--over-select is for tasks without `[helper]`");
     let at_once =
         if over_select || max_staleness.is_some() { round.places() } else { round.clients };
     let max_participations = task.privacy.map_or(u32::MAX, |privacy| privacy.max_participations);
@@ -110,6 +115,11 @@ fn pace(task: &Task, over_select: bool) -> Result<Pace> {
 
 fn check_dropout(task: &Task, share: f64) -> Result<Fraction> {
     let dropout = Fraction::new(share).context("--dropout must be at least 0 and below 1")?;
+    if task.helper.is_some() {
+        let reason = "where a visitor who leaves before its upload costs the round nothing";
+        ensure!(share == 0.0, "--dropout does not apply with `[helper]`, {reason}");
+        return Ok(dropout);
+    }
     let mut members = 0;
     while members < task.round.clients {
         let cohort = task.round.next_cohort(members);

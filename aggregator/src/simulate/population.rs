@@ -9,6 +9,7 @@ use covey_sdk::SharedModel;
 use covey_server::dataset::idx::Set;
 use covey_server::dataset::{Pool, Terms};
 use covey_server::task_file::TaskFile;
+use covey_shared::task::Task;
 use rand::Rng;
 use rand::seq::SliceRandom;
 
@@ -17,6 +18,7 @@ use super::score::{Score, Scorer, highest};
 use crate::data_args::DataArgs;
 
 const USUAL_CLIENTS: usize = 100;
+const USUAL_ROUNDS: u32 = 60;
 const USUAL_TEST_SHARE: f64 = 0.2;
 
 #[derive(clap::Args)]
@@ -31,7 +33,8 @@ pub struct Args {
     #[arg(long, value_name = "F", conflicts_with = "test_data")]
     test_share: Option<f64>,
     /// How many clients share the training set. Each round draws `round.clients` of them
-    /// [default: 100 or a round's, whichever is more; or one for each value of the column]
+    /// [default: 100 or a round's, whichever is more; with a helper's noise, enough for all rounds;
+    /// or one for each value of the column]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     clients: Option<u32>,
     /// How the data is split: iid, shards:N, dirichlet:A or column:NAME
@@ -93,7 +96,7 @@ impl Population {
                     has_classes || !matches!(partition, Partition::Dirichlet(_)),
                     "a dirichlet partition needs a loss with classes"
                 );
-                let usual = USUAL_CLIENTS.max(file.task.round.clients as usize);
+                let usual = usual_clients(&file.task, rows.len());
                 partition.deal(rows, &labels, count.unwrap_or(usual), rng)?
             }
         };
@@ -157,6 +160,18 @@ impl Population {
             }
         }
         Ok(scorer.finish(options))
+    }
+}
+
+/// A helper's visitors soon use up their participations, so later rounds need new ones.
+fn usual_clients(task: &Task, rows: usize) -> usize {
+    let round = task.round.clients as usize;
+    match task.privacy.filter(|_| task.helper.is_some()) {
+        Some(privacy) => {
+            let turns = task.rounds.unwrap_or(USUAL_ROUNDS).div_ceil(privacy.max_participations);
+            round.saturating_mul(turns as usize).min(rows).max(round)
+        }
+        None => USUAL_CLIENTS.max(round),
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use covey_client::{Client, ClientOptions};
@@ -29,6 +30,14 @@ use super::timeline::{Timeline, Turn};
 use crate::output::Output;
 
 const ATTEMPTS: u32 = 5;
+/// How often the store is asked whether a batch has made its version.
+const POLL: Duration = Duration::from_millis(10);
+
+/// How many of a helper's visitors are at work at once. Each holds a model, and while one waits for
+/// the server another has the core.
+pub fn visitors_online() -> usize {
+    4 * std::thread::available_parallelism().map_or(1, usize::from)
+}
 
 #[derive(Serialize)]
 struct Line {
@@ -66,6 +75,14 @@ impl Simulation {
             .with_style(ProgressStyle::with_template(template)?);
         let (reader, mut sessions) = (self.connect()?, Sessions::new());
         for round in 1..=rounds.unwrap_or(u32::MAX) {
+            if self.task.helper.is_some() && !self.timeline.can_fill() {
+                if rounds.is_some() {
+                    tracing::warn!(
+                        "too few visitors have a participation left for round {round}; raise --clients"
+                    );
+                }
+                break;
+            }
             let committed = self.commit(round, &mut sessions).await;
             let (record, discarded) = committed.with_context(|| format!("round {round}"))?;
             let mut model =
@@ -110,23 +127,84 @@ impl Simulation {
                 "too few clients have any of their `privacy.max_participations` left to fill it",
             )?;
             discarded += turn.discard.len();
-            self.play(round, turn, sessions).await?;
-            let latest = Page { run: Some(1), after: None, limit: 1 };
-            let latest = self.store.rounds(&self.task.name, latest).await?.pop();
-            if let Some(record) = latest.map(|last| last.record).filter(|last| last.round >= round)
-            {
+            match self.task.helper {
+                Some(_) => self.visit(round, turn.join).await?,
+                None => self.play(round, turn, sessions).await?,
+            }
+            if let Some(record) = self.record(round).await? {
                 return Ok((record, discarded));
             }
         }
         bail!("the updates did not fit the encoding and its bounds in {ATTEMPTS} attempts")
     }
 
+    async fn record(&self, round: u32) -> Result<Option<RoundRecord>> {
+        let latest = Page { run: Some(1), after: None, limit: 1 };
+        let latest = self.store.rounds(&self.task.name, latest).await?.pop();
+        Ok(latest.map(|last| last.record).filter(|last| last.round >= round))
+    }
+
+    /// What the features of one client of this round are multiplied by.
+    fn outlier_scale(&self, round: u32) -> f32 {
+        self.outlier.filter(|&(every, _)| round % every == 0).map_or(1.0, |(_, scale)| scale)
+    }
+
+    /// With a helper, the round's clients come a few at a time, and each is gone after its upload.
+    /// Returns once their batch has made a version, or has failed to.
+    async fn visit(&mut self, round: u32, mut visitors: Vec<usize>) -> Result<()> {
+        let (whole, mut next) = (visitors.len(), 0);
+        self.await_plan(round - 1, visitors[0]).await?;
+        let failures = self.store.failures(&self.task.name, 1).await?.len();
+        let mut online = FuturesUnordered::new();
+        loop {
+            while next < visitors.len() && online.len() < visitors_online() {
+                let scale = if next + 1 == whole { self.outlier_scale(round) } else { 1.0 };
+                online.push(self.begin(visitors[next])?.finish(scale, |_, _| false));
+                next += 1;
+            }
+            let Some(result) = online.next().await else { break };
+            let Err(error) = result else { continue };
+            // In an exact sum a client that diverges uploads nothing, and the batch waits for another.
+            let idle = (0..self.population.len()).filter(|client| !visitors.contains(client));
+            let is_rare = has_diverged(&error) && visitors.len() < 2 * whole;
+            visitors.push(idle.choose(&mut self.rng).filter(|_| is_rare).ok_or(error)?);
+        }
+        while self.record(round).await?.is_none() {
+            let all = self.store.failures(&self.task.name, 1).await?;
+            if let Some(failure) = all.get(failures) {
+                tracing::warn!(round, cause = failure.cause, "a batch made no version");
+                break;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// The server opens the batch for a new version a moment after it has committed that version.
+    /// Whoever came in between would train on the one before, and no seed could say who that is.
+    async fn await_plan(&self, version: u32, client: usize) -> Result<()> {
+        loop {
+            let mut session = self.session(client, 0)?;
+            let is_latest = session.downloaded().await? >= version;
+            session.abandon().await?;
+            if is_latest {
+                return Ok(());
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
     fn begin(&mut self, index: usize) -> Result<Session> {
+        let shuffle_seed = self.rng.random();
+        self.session(index, shuffle_seed)
+    }
+
+    fn session(&self, index: usize, shuffle_seed: u64) -> Result<Session> {
         Ok(Session::begin(SessionSetup {
             client: self.connect()?.with_device_state(self.population.device_state(index)),
             task: self.task.name.clone(),
             schema: self.task.data.schema.clone(),
-            shuffle_seed: self.rng.random(),
+            shuffle_seed,
             population: self.population.clone(),
             index,
             rescales: self.rescales.clone(),
@@ -161,9 +239,8 @@ impl Simulation {
             (position, session.finish(scale, leaves).await)
         };
         // The outlier has the last position, and so never drops out.
-        let outlier = self.outlier.filter(|&(every, _)| round % every == 0);
-        let scale =
-            |position| outlier.filter(|_| position + 1 == join.len()).map_or(1.0, |own| own.1);
+        let outlier = self.outlier_scale(round);
+        let scale = |position| if position + 1 == join.len() { outlier } else { 1.0 };
         let mut running: FuturesUnordered<_> = (join.iter().zip(positions))
             .map(|(client, position)| finish(take(client), position, scale(position)))
             .collect();

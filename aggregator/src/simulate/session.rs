@@ -23,6 +23,8 @@ type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
 
 pub struct Session {
     has_version: Option<oneshot::Receiver<()>>,
+    /// The last that it downloaded.
+    version: Arc<AtomicU32>,
     /// Also gives what its features are multiplied by.
     go: oneshot::Sender<(Leaves, f32)>,
     stop: AbortHandle,
@@ -53,6 +55,8 @@ impl Session {
         let ((downloaded, has_version), (go, told)) = (oneshot::channel(), oneshot::channel());
         let (stop, registration) = AbortHandle::new_pair();
         let own_stop = stop.clone();
+        let version = Arc::new(AtomicU32::new(0));
+        let own_version = version.clone();
         let running = tokio::spawn(async move {
             let (hand, mut leaves) = oneshot::channel::<Leaves>();
             let before = OnceLock::new();
@@ -67,6 +71,7 @@ impl Session {
             };
             let (mut leaving, mut missed, mut counted) = (false, None, false);
             let on_progress = |progress| match progress {
+                Progress::Downloading { version } => own_version.store(version, SeqCst),
                 Progress::Waiting { joined, needed } => {
                     leaving |= leaves.try_recv().is_ok_and(|leaves| leaves(joined, needed));
                 }
@@ -76,7 +81,7 @@ impl Session {
                     missed = Some(cause);
                     own_stop.abort();
                 }
-                Progress::Committed { .. } => counted = true,
+                Progress::Committed { .. } | Progress::Uploaded { .. } => counted = true,
                 _ => {}
             };
             let options =
@@ -98,21 +103,22 @@ impl Session {
                 (Err(error), None) => Err(error).with_context(|| format!("client {index}")),
             }
         });
-        Self { has_version: Some(has_version), go, stop, running }
+        Self { has_version: Some(has_version), version, go, stop, running }
     }
 
-    /// Returns once the client has the version that it will train on.
-    pub async fn downloaded(&mut self) -> Result<()> {
+    /// The version that the client will train on, once it has that.
+    pub async fn downloaded(&mut self) -> Result<u32> {
         if let Some(has_version) = self.has_version.take()
             && has_version.await.is_err()
         {
             (&mut self.running).await??;
             bail!("a client stopped before it was admitted");
         }
-        Ok(())
+        Ok(self.version.load(SeqCst))
     }
 
-    /// Trains on its features times `scale` and joins the open round. Returns when that has ended.
+    /// Trains on its features times `scale` and joins the open round. Returns when that has ended,
+    /// or with a helper, once its report is stored.
     pub async fn finish(
         self,
         scale: f32,

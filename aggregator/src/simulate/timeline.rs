@@ -102,6 +102,11 @@ impl Timeline {
         self.now
     }
 
+    /// Whether enough clients have a participation left for another synchronous round.
+    pub fn can_fill(&self) -> bool {
+        self.idle.len() >= self.pace.clients
+    }
+
     /// Goes on to the end of an attempt at `round`. Those who join or are discarded are idle
     /// after that. `None` if too few clients are left.
     pub fn turn(&mut self, round: u32, rng: &mut impl Rng) -> Option<Turn> {

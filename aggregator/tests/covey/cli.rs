@@ -27,7 +27,7 @@ pub fn fails(command: &mut Command, expected: &str) {
     );
 }
 
-const TWO_NN: &str = "../../../examples/mnist/2nn.onnx";
+pub const TWO_NN: &str = "../../../examples/mnist/2nn.onnx";
 
 #[test]
 fn check_shows_what_follows_from_a_task() {
@@ -130,7 +130,7 @@ async fn show_and_pull_give_each_round() {
 }
 
 /// Gzipped IDX files of 200 images, in each of which the label says which stripe is lit.
-fn write_stripes(folder: &TempDir, cut: usize) {
+pub fn write_stripes(folder: &TempDir, cut: usize) {
     let labels: Vec<u8> = (0..200).map(|row| row % 10).collect();
     let pixels = labels
         .iter()

@@ -15,3 +15,4 @@ mod rounds;
 mod routes;
 mod support;
 mod tampering;
+mod visitors;
