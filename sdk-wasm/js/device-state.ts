@@ -72,7 +72,7 @@ export function databaseDeviceState({ database, base }: Owner, cache: CacheStore
           records.put(ledger, own);
           return own === common ? ledger : Uint8Array.from([...(await read(common)), ...ledger]);
         };
-        return (await transact(LEDGERS, "create", extend, "strict")) as Uint8Array;
+        return (await transact(LEDGERS, "create", extend, entry.length ? "strict" : "default")) as Uint8Array;
       }),
   };
 }

@@ -93,7 +93,7 @@ async fn upload(session: &mut Session<'_>, plan: &Reply) -> Result<Ending, Error
     session.unsent = Some(report.name());
     report.store(cx.client).await;
     let sent = report.send(cx.client, cx.endpoint).await;
-    session.unsent = None;
+    report.settle(cx.client, &sent).await;
     match sent {
         Ok(Sent::Stored) => {
             session.reported = Some(terms.batch);

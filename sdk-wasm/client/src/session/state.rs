@@ -35,7 +35,7 @@ pub(super) struct Session<'a> {
     pub offer: Offer,
     /// The last batch in which this call has found or put a report of the device.
     pub reported: Option<BatchId>,
-    /// The note that holds the report which is being sent.
+    /// The note of the last report that this call has tried to send.
     pub unsent: Option<String>,
     pub paid_failures: u32,
     pub rounds: u32,

@@ -110,19 +110,24 @@ impl Unsent {
         let _ = client.device_state.write(ANY_TASK, &self.name(), self.to_bytes()).await;
     }
 
-    /// After an error the note stays, since another try may succeed.
+    /// Pays for it, unless that has been done, and uploads it.
     pub async fn send(&self, client: &Client, endpoint: Endpoint<'_>) -> Result<Sent, Error> {
         let budget = Budget { client, task: &self.task, guarantee: self.guarantee };
-        let sent = match budget.pay(self.payment).await {
-            Ok(true) => self.submit(endpoint).await?,
-            Ok(false) => Sent::Unpaid(None),
-            Err(error @ (Error::BudgetSpent | Error::Violation(_))) => Sent::Unpaid(Some(error)),
-            Err(error) => return Err(error),
-        };
-        if !matches!(sent, Sent::Later(_)) {
+        match budget.pay(self.payment).await {
+            Ok(true) => self.submit(endpoint).await,
+            Ok(false) => Ok(Sent::Unpaid(None)),
+            Err(error @ (Error::BudgetSpent | Error::Violation(_))) => {
+                Ok(Sent::Unpaid(Some(error)))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Removes the note, unless another try may succeed.
+    pub async fn settle(&self, client: &Client, sent: &Result<Sent, Error>) {
+        if !matches!(sent, Ok(Sent::Later(_)) | Err(_)) {
             remove(client, &self.name()).await;
         }
-        Ok(sent)
     }
 
     async fn submit(&self, endpoint: Endpoint<'_>) -> Result<Sent, Error> {
@@ -181,11 +186,13 @@ async fn resend(
     }
     let endpoint = Endpoint { task: &report.task, ..endpoint };
     endpoint.reporter.inspect(|app| app.tell(Progress::Uploading { preview: None }));
-    let sent = report.send(client, endpoint).await?;
-    if let (Sent::Stored, Some(version)) = (&sent, report.round) {
+    let sent = report.send(client, endpoint).await;
+    // Before the note goes, so that a session that begins meanwhile finds one or the other.
+    if let (Ok(Sent::Stored), Some(version)) = (&sent, report.round) {
         client.remember(&report.task, |memory| memory.resent = Some(version));
     }
-    Ok(Some(sent))
+    report.settle(client, &sent).await;
+    sent.map(Some)
 }
 
 /// The names of the reports that earlier sessions left of this one's task.
@@ -209,7 +216,6 @@ pub(super) fn resend_in<'a, 'b>(
             while let Some(Sent::Later(after)) = resend(cx.client, &name, cx.endpoint).await? {
                 session.wait.sleep(after).await?;
             }
-            session.unsent = None;
         }
         Ok(())
     });
