@@ -8,6 +8,7 @@ import { gzipSync } from "node:zlib";
 
 import { root } from "../tools/run.mjs";
 import { serveFolder } from "./support/app.mjs";
+import { serveBatches } from "./support/batches.mjs";
 import { launch } from "./support/browser.mjs";
 import { serveTask, startProxy, until } from "./support/server.mjs";
 import { field, reportAll, serveStatistics } from "./support/statistics.mjs";
@@ -102,6 +103,29 @@ test("to report statistics, a page downloads at most 200 kB", async (t) => {
   ]);
   assert.equal((await server.latest()).fields.n.sum, 7);
   page.assertAtMost(200_000);
+  assert.ok(!page.fetched.includes("batch.wasm"));
+});
+
+test("with a helper the limits are the same, and a page fetches no code for cohorts", async (t) => {
+  const records = `[helper]\n[statistics]\nmax_records = 1\n${field("n", { range: [0, 9], operators: ["sum"] })}`;
+  const reporting = await openPage(t);
+  const flags = ({ origin }) => ["--allow-origin", origin];
+  await reporting.connect((await serveBatches(t, records, { model: null, flags: flags(reporting) })).url);
+  assert.equal((await reporting.run(({ client }) => client.report("t", [{ n: 4 }]))).counted, true);
+  reporting.assertAtMost(200_000);
+
+  const page = await openPage(t);
+  const { url } = await serveBatches(t, `${TASK}\n[helper]`, { flags: flags(page) });
+  await page.connect(url);
+  assert.deepEqual(await page.run(predict, ROWS), PREDICTED);
+  await page.connect(url);
+  const release = page.hold("training.wasm");
+  const trained = page.run(({ client }, csv) => client.train("t", { csv }), CSV);
+  await until("the protocol's code is asked for before training", () => page.fetched.includes("batch.wasm"));
+  release();
+  assert.equal((await trained).rounds, 1);
+  page.assertAtMost(550_000);
+  assert.ok(![...reporting.fetched, ...page.fetched].includes("cohort.wasm"));
 });
 
 test("to predict, a page downloads at most 380 kB, and 550 kB in all once it trains too", async (t) => {
@@ -179,7 +203,7 @@ for (const file of ["download.wasm", "model.wasm"]) {
   });
 }
 
-for (const file of ["session.wasm", "training.wasm"]) {
+for (const file of ["session.wasm", "cohort.wasm", "training.wasm"]) {
   fullTest(`while ${file} is cut short, training fails with \`load\`, and then works`, async (t) => {
     const page = await openPage(t);
     const { url } = await serveTask(t, DENSE, TASK, page.origin);
