@@ -7,7 +7,7 @@ import { join } from "node:path";
 import { covey } from "../../tools/build.mjs";
 import { root } from "../../tools/run.mjs";
 import { usePython } from "../../tools/setup.mjs";
-import { timeTab } from "./tab.mjs";
+import { timeReport, timeTab } from "./tab.mjs";
 import { costTable, figure } from "./table.mjs";
 
 const PYTHON_PACKAGES = ["flwr==1.42.0", "onnx==1.24.0"];
@@ -38,11 +38,14 @@ function coveyBench(clients, length, ...flags) {
   return result;
 }
 
-function timeLinearModel(browser, length, neighbours) {
+function linearModel(length) {
   const model = join(root, "target", "bench", `linear-${length}.onnx`);
   python("linear.py", length, model);
-  return timeTab(browser.origin, model, length, neighbours);
+  return model;
 }
+
+const timeLinearModel = (browser, length, neighbours) =>
+  timeTab(browser.origin, linearModel(length), length, neighbours);
 
 export async function client({ browser, quick }) {
   // Flower's time grows with the threshold. It gets that of 1,000 clients, and the tab has 29.
@@ -58,6 +61,19 @@ export async function client({ browser, quick }) {
   return costTable([
     { work, ours, peer: "Flower's client", theirs: flower.client, timesLess: 2 },
     { work, ours, peer: "The same without Shamir sharing", theirs: flower.client - flower.sharing },
+  ]);
+}
+
+export async function report({ browser, quick }) {
+  const [length, neighbours] = quick ? [1e5, 4] : [1e6, 40];
+  const { sealed, sent } = await timeReport(browser.origin, linearModel(length), length);
+  // The step before these is mostly training, which the report's time leaves out too.
+  const steps = (await timeLinearModel(browser, length, neighbours)).steps.slice(1);
+  const theirs = steps.reduce((sum, { seconds }) => sum + seconds, 0);
+  const peer = `A cohort with ${neighbours} neighbours`;
+  return costTable([
+    { work: `A tab's report of ${figure(length)} values`, ours: sealed, peer, theirs, timesLess: 3 },
+    { work: "With storing it and its payment on disk", ours: sent, peer, theirs },
   ]);
 }
 

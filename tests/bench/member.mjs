@@ -3,6 +3,10 @@
 /** As in linear.py. */
 const INPUTS = 1000;
 
-export function takePart(client, rounds) {
-  return client.train("t", { x: new Float32Array(INPUTS).fill(0.1), y: Int32Array.of(0) }, { rounds });
+export function takePart(client, rounds, onProgress) {
+  return client.train(
+    "t",
+    { x: new Float32Array(INPUTS).fill(0.1), y: Int32Array.of(0) },
+    { rounds, onProgress },
+  );
 }

@@ -4,13 +4,14 @@ import { cpus } from "node:os";
 
 import { Stop, main, output } from "../../tools/run.mjs";
 import { startBrowser } from "../support/browser.mjs";
-import { client, cohorts, large, server } from "./aggregation.mjs";
+import { client, cohorts, large, report, server } from "./aggregation.mjs";
 import { cluster } from "./cluster.mjs";
 import { training } from "./engine.mjs";
 import { batches, release } from "./helper.mjs";
 import { printTable } from "./table.mjs";
+import { traffic } from "./traffic.mjs";
 
-const BENCHMARKS = { training, client, server, cohorts, large, batches, release, cluster };
+const BENCHMARKS = { training, traffic, client, report, server, cohorts, large, batches, release, cluster };
 
 await main(import.meta.url, async () => {
   const words = process.argv.slice(2);

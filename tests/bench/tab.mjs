@@ -1,4 +1,4 @@
-/** Times the built package in one tab of a real cohort, whose other members run in this process. */
+/** Times the built package in one tab of a real cohort or batch, whose other members run in this process. */
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
@@ -9,9 +9,11 @@ import { connect } from "@covey/sdk";
 
 import { findChromium } from "../../tools/setup.mjs";
 import { temporaryFolder } from "../support/app.mjs";
+import { EXACT, serveBatches } from "../support/batches.mjs";
 import { LOOPBACK_ONLY } from "../support/browser.mjs";
 import { serveTask, startProxy, until } from "../support/server.mjs";
 import { takePart } from "./member.mjs";
+import { withScope } from "./scope.mjs";
 
 /** The messages of a round, each of which follows some of the client's work. */
 const STEPS = ["advertise", "share", "upload", "unmask"];
@@ -60,10 +62,8 @@ async function takeTurns(scope, server, neighbours) {
 }
 
 /** All of a tab's own work in a round, in seconds: the median, its steps, and the first round's. */
-export async function timeTab(origin, model, length, neighbours) {
-  const cleanups = [];
-  const scope = { after: (cleanup) => cleanups.unshift(cleanup) };
-  try {
+export function timeTab(origin, model, length, neighbours) {
+  return withScope(async (scope) => {
     const round = `[round]\nclients = ${neighbours + 1}\ndeadline = "1h"\nstep_timeout = "5m"`;
     const { url } = await serveTask(scope, model, `[train]\nlearning_rate = 1e-4\n${round}`, origin);
     const { forOthers, forTab, steps } = await takeTurns(scope, url, neighbours);
@@ -81,7 +81,36 @@ export async function timeTab(origin, model, length, neighbours) {
       return { steps: own, seconds: sum(own.map(({ seconds }) => seconds)) };
     });
     return { ...rounds.sort((a, b) => a.seconds - b.seconds)[rounds.length >> 1], first: first.seconds };
-  } finally {
-    for (const cleanup of cleanups) await cleanup();
-  }
+  });
+}
+
+/**
+ * The medians of a tab's seconds from the offer of a batch: until it has `sealed` and masked its report, and
+ * until it has also stored it, paid for it and `sent` its first bytes.
+ */
+export function timeReport(origin, model, length) {
+  return withScope(async (scope) => {
+    const settings = `[train]\nlearning_rate = 1e-4\n[round]\nclients = 3\n[helper]${EXACT}`;
+    const server = await serveBatches(scope, settings, { model, flags: ["--allow-origin", origin] });
+    const [sealed, reports] = [[], []];
+    let offered = 0;
+    const forTab = await startProxy(scope, server.url, ({ route, body, arrived, closed }) => {
+      const seconds = (arrived - offered) / 1000;
+      if (route === "offer") closed.then(() => (offered = performance.now()));
+      if (route === "reports") reports.push({ seconds, bytes: body.length });
+      return route === "sealed" && sealed.push(seconds) && { status: 204 };
+    });
+    openTab(scope, `${origin}/tests/bench/tab.html?server=${forTab}&rounds=${ROUNDS}&tells=1`);
+    for (let round = 0; round < ROUNDS; round++) {
+      await until("the tab has uploaded", () => reports.length > round);
+      // A browser is busy for a while after it starts, and the first round is not timed.
+      if (round === 0) await sleep(5000);
+      for (const client of [await connect(server.url), await connect(server.url)])
+        await takePart(client, 1).finally(() => client.close());
+    }
+    assert.deepEqual([sealed.length, reports.length], [ROUNDS, ROUNDS], "the tab's reports");
+    for (const { bytes } of reports.slice(1)) assert.equal(Math.round(bytes / length), 4, "bytes a value");
+    const median = ([, ...warm]) => warm.sort((a, b) => a - b)[warm.length >> 1];
+    return { sealed: median(sealed), sent: median(reports.map(({ seconds }) => seconds)) };
+  });
 }
