@@ -63,7 +63,7 @@ async function assertEachCountedOnce(url, status, visitors) {
   assert.deepEqual(lost, []);
 }
 
-const route = (wanted) => (request) => request.route === wanted;
+const route = (wanted) => (request) => request.route.split("?")[0] === wanted;
 const STEPS = {
   open: route("batches"),
   verify: route("verify"),

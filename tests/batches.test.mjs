@@ -54,7 +54,7 @@ test("100 visitors upload once and leave, and the exact mean is committed", asyn
   const rows = datasets.reduce((sum, { y }) => sum + y.length, 0);
   assert.deepEqual([clients, dropped, rejected, examples, staleness, failures], [100, 0, 0, rows, 0, []]);
   await assertMean(server.url, 1, datasets);
-  assert.equal(helper.gate.routes.filter((route) => route === "release").length, 1);
+  assert.equal(helper.gate.routes.filter((route) => route.startsWith("release")).length, 1);
   assert.equal((await train(server.url, datasets[0])).reason, "task-ended");
 });
 
@@ -62,7 +62,7 @@ test("a report that does not open is dropped alone, and its batch goes on fillin
   const server = await serveBatches(t, TRAIN + EMBEDDED + EXACT + three());
   // A message ends with the masked zeros that close its vector.
   const spoiler = await startProxy(t, server.url, ({ route, body }) => {
-    if (route === "reports") body[body.length - 9] ^= 1;
+    if (route === "reports") body[body.length - 1] ^= 1;
   });
   await visit(server.url, datasets.slice(0, 2));
   await visit(spoiler, datasets.slice(9, 10));
@@ -110,11 +110,77 @@ test("an evaluation stays with its version until its batch is full", async (t) =
   const client = await connect(server.url);
   t.after(() => client.close());
   const model = await client.model("t", { version: 0 });
-  const scores = await Promise.all(datasets.slice(0, 3).map((data) => model.evaluate(data)));
-  const mean = (20 * scores[0].loss + 21 * scores[1].loss + 22 * scores[2].loss) / 63;
+  let mean = 0;
+  for (const { x, y } of datasets.slice(0, 3)) {
+    const logits = await model.predict(x);
+    y.forEach((label, row) => {
+      const shares = logits.slice(3 * row, 3 * row + 3).map(Math.exp);
+      mean -= Math.log(shares[label] / (shares[0] + shares[1] + shares[2])) / 63;
+    });
+  }
   assert.deepEqual([evaluations[0].version, evaluations[0].clients, evaluations[0].examples], [0, 3, 63]);
   assert.ok(Math.abs(evaluations[0].loss - mean) < 1e-5, `${evaluations[0].loss} is not ${mean}`);
   assert.equal((await evaluate(datasets[0])).version, 1);
+});
+
+fullTest(
+  "under noise a share of the visitors evaluate, with the budget that the others train with",
+  async (t) => {
+    const server = await serveBatches(
+      t,
+      `${TRAIN}${EMBEDDED}[round]\nclients = 1000\n[evaluate]\nclients = 3\nshare = 0.5`,
+      {
+        flags: ["--jwt-secret", SECRET],
+      },
+    );
+    const outcomes = [];
+    // Forty draws give under three of either kind once in 10^9.
+    for (const [visitor, data] of datasets.slice(0, 40).entries()) {
+      const token = await sign({ sub: `user ${visitor}` });
+      const client = await connect(server.url, { token });
+      const { reason } = await client.evaluate("t", data).finally(() => client.close());
+      outcomes.push(`${reason} ${(await train(server.url, data, {}, { token })).reason}`);
+    }
+    assert.deepEqual(new Set(outcomes), new Set(["done budget-spent", "not-asked done"]));
+    const asked = outcomes.filter((outcome) => outcome.startsWith("done")).length;
+    const { batch } = await server.until("all are summed or wait", ({ evaluations, batch }) => {
+      return batch.waiting < 40 - asked + 3 && evaluations[0]?.clients + batch.waiting === 40;
+    });
+    assert.equal(batch.reports, 40 - asked);
+  },
+);
+
+fullTest("an exact sum that cannot be used is recorded, and the next batch is encoded anew", async (t) => {
+  const server = await serveBatches(t, `${TRAIN}[compression]\nbits = 8${EMBEDDED}${EXACT}${three()}`);
+  const play = async (url, visitors, [rounds, failed]) => {
+    await visit(url, visitors);
+    return server.until(
+      "its batch ends",
+      ({ round, failures }) => round === rounds && failures.length === failed,
+    );
+  };
+  const [usual, wild] = [datasets.slice(0, 3), { ...datasets[0], x: datasets[0].x.map((x) => 1e4 * x) }];
+  assert.match(causes(await play(server.url, [wild, ...usual.slice(1)], [0, 1])), /far larger/);
+  await play(server.url, usual, [1, 1]);
+  // The ring's checksum takes a lane that is off by a step for an overflow.
+  const shifter = await startProxy(t, server.url, ({ route, body }) => {
+    if (route === "reports") body[300]++;
+  });
+  await visit(shifter, usual.slice(0, 1));
+  assert.match(
+    causes(await play(server.url, usual.slice(1), [1, 2])),
+    /3 reports was lost: the sum did not fit/,
+  );
+  await play(server.url, usual, [2, 2]);
+  const { history } = await play(server.url, usual, [3, 2]);
+  assert.deepEqual(
+    history.map(({ bits, overflowed }) => [bits === 8, overflowed]),
+    [
+      [false, false],
+      [false, true],
+      [true, false],
+    ],
+  );
 });
 
 test("statistics count each subject once, and find strings with consent", async (t) => {
@@ -135,7 +201,7 @@ test("statistics count each subject once, and find strings with consent", async 
   const [{ clients, fields }] = (await server.until("a result", (all) => all.statistics.length)).statistics;
   assert.deepEqual([clients, fields.digit.sum], [3, 111]);
   assert.deepEqual(
-    fields.word.frequent.map(({ value, count }) => [value, count]),
+    fields.word.frequent.map(({ text, count }) => [text, count]),
     [
       ["usual", 2],
       ["rare", 1],
@@ -161,13 +227,13 @@ fullTest("while the helper is away reports wait, and the open batches still take
   const helper = await gatedHelper(t);
   const server = await serveBatches(t, TRAIN + helper.table + EXACT + three());
   await visit(server.url, datasets.slice(0, 1));
-  const opened = () => helper.gate.routes.filter((route) => route === "verify").length > 0;
+  const opened = () => helper.gate.routes.filter((route) => route.startsWith("verify")).length > 0;
   await server.until("a spare has been opened, and the report verified", opened);
   await helper.kill();
   await visit(server.url, datasets.slice(1, 6));
-  const away = await server.until("that shows", (all) => all.failures.length && all.batch.waiting === 6);
-  assert.deepEqual([away.round, away.batch.helper, away.failures.length], [0, "away", 1]);
-  assert.match(causes(away), /reports wait: the helper is unavailable/);
+  const away = await server.until("that shows", ({ batch }) => batch.problem && batch.waiting === 6);
+  assert.deepEqual([away.round, away.batch.helper], [0, "away"]);
+  for (const text of [away.batch.problem, server.log()]) assert.match(text, /the helper is unavailable/);
   // A stop waits neither for a batch nor for the helper.
   await server.stop();
   await Promise.all([helper.start(), server.start()]);
@@ -176,43 +242,54 @@ fullTest("while the helper is away reports wait, and the open batches still take
   await assertMean(server.url, 1, datasets.slice(0, 3));
 });
 
-fullTest("reports outlast a pause and new settings, and any that cannot count are recorded", async (t) => {
-  const [helper, other] = [await gatedHelper(t), await gatedHelper(t)];
-  const server = await serveBatches(t, TRAIN + helper.table + EXACT + three());
-  await visit(server.url, datasets.slice(0, 1));
-  await server.admin("task", "pause", "t");
-  assert.equal((await train(server.url, datasets[1])).reason, "paused");
-  await server.admin("task", "resume", "t");
-  await visit(server.url, datasets.slice(1, 2));
-  await server.admin("task", "update", "t", "--set", "train.learning_rate=0.01");
-  await visit(server.url, datasets.slice(2, 3));
-  assert.deepEqual((await atRound(server, 1)).failures, []);
-  // All three trained at the former rate.
-  await assertMean(server.url, 1, datasets.slice(0, 3));
+fullTest(
+  "reports outlast a pause, new settings and a new key, and any that are lost are recorded",
+  async (t) => {
+    const [helper, other] = [await gatedHelper(t), await gatedHelper(t)];
+    const server = await serveBatches(t, TRAIN + helper.table + EXACT + three());
+    await visit(server.url, datasets.slice(0, 1));
+    await server.admin("task", "pause", "t");
+    assert.equal((await train(server.url, datasets[1])).reason, "paused");
+    await server.admin("task", "resume", "t");
+    await visit(server.url, datasets.slice(1, 2));
+    await server.admin("task", "update", "t", "--set", "train.learning_rate=0.01");
+    await visit(server.url, datasets.slice(2, 3));
+    assert.deepEqual((await atRound(server, 1)).failures, []);
+    // All three trained at the former rate.
+    await assertMean(server.url, 1, datasets.slice(0, 3));
 
-  const moved = ["--set", `helper.url=${other.gate.url}`, "--set", `helper.key="${other.key}"`];
-  const changes = [
-    [["model", "push", "t", DENSE], /a model was pushed/],
-    [["task", "restart", "t"], /the task was restarted/],
-    [["task", "update", "t", ...moved], /a batch of 2 reports was lost: the helper's key was changed/],
-  ];
-  for (const [command, cause] of changes) {
     await visit(server.url, datasets.slice(0, 2));
-    await server.admin(...command);
-    const recorded = async () => cause.test(await server.admin("task", "records", "t"));
-    await server.until(
-      `${cause} is recorded`,
-      async ({ batch }) => batch?.waiting === 0 && (await recorded()),
-    );
-  }
-  await visit(server.url, datasets.slice(0, 4), { helper: other.key });
-  assert.equal((await atRound(server, 1)).history[0].clients, 3);
+    const rotated = await helper.addKey();
+    await server.admin("task", "update", "t", "--set", `helper.key="${rotated}"`);
+    await visit(server.url, datasets.slice(2, 3), { helper: [helper.key, rotated] });
+    await atRound(server, 2);
+    await visit(server.url, datasets.slice(0, 3), { helper: rotated });
+    assert.deepEqual((await atRound(server, 3)).failures, []);
 
-  const discards = [];
-  other.gate.answer(({ method }) => void discards.push(method));
-  await server.admin("task", "delete", "t");
-  await server.until("the helper hears of the deletion", () => discards.includes("DELETE"));
-});
+    const moved = ["--set", `helper.url=${other.gate.url}`, "--set", `helper.key="${other.key}"`];
+    const changes = [
+      [["model", "push", "t", DENSE], /a model was pushed/],
+      [["task", "restart", "t"], /the task was restarted/],
+      [["task", "update", "t", ...moved], /a batch of 2 reports was lost: the task has another helper/],
+    ];
+    for (const [command, cause] of changes) {
+      await visit(server.url, datasets.slice(0, 2));
+      await server.admin(...command);
+      const recorded = async () => cause.test(await server.admin("task", "records", "t"));
+      await server.until(
+        `${cause} is recorded`,
+        async ({ batch }) => batch?.waiting === 0 && (await recorded()),
+      );
+    }
+    await visit(server.url, datasets.slice(0, 4), { helper: other.key });
+    assert.equal((await atRound(server, 1)).history[0].clients, 3);
+
+    const discards = [];
+    other.gate.answer(({ method }) => void discards.push(method));
+    await server.admin("task", "delete", "t");
+    await server.until("the helper hears of the deletion", () => discards.includes("DELETE"));
+  },
+);
 
 fullTest("a batch near its expiry is released if it has enough, and else recorded as lost", async (t) => {
   const round = '\n[round]\nclients = 10\nmin_clients = 3\ndeadline = "1h"\n';

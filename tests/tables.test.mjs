@@ -127,6 +127,19 @@ test("rounds on tables are PyTorch's on dense ones, from arrays, rows and a CSV 
   assertClose([loss], [squares.reduce((a, b) => a + b) / squares.length], "the held-out loss");
 });
 
+fullTest("so they are in a helper's exact batches, whose visitors come one at a time", async (t) => {
+  const server = await serve(
+    t,
+    settings('[helper]\n[privacy]\nmechanism = "none"', 'clients = 3\nstep_timeout = "2s"'),
+  );
+  await server.warmStart();
+  for (const round of [1, 2]) {
+    for (const client of clients) await train(server.url, arrays(client), {}, ALLOWED);
+    await until(`round ${round}`, async () => (await server.status()).round === round);
+    await server.assertRows(round);
+  }
+});
+
 test("a stall applies nothing, and the next cohort has room; rows are made on first use", async (t) => {
   const server = await serve(
     t,

@@ -48,7 +48,9 @@ export async function gatedHelper(t, flags = ["--min-reports", "3"]) {
     return startHelper(args, { COVEY_HELPER_TOKEN: HELPER_TOKEN });
   });
   const gate = await Gate.start(t, helper.url);
-  return { ...helper, gate, table: `\n[helper]\nurl = "${gate.url}"\nkey = "${helper.key}"\n` };
+  const addKey = async () =>
+    (await run(["helper", "key", "add", "--data-dir", file("data")])).split(" ").at(-1);
+  return { ...helper, gate, addKey, table: `\n[helper]\nurl = "${gate.url}"\nkey = "${helper.key}"\n` };
 }
 
 /** Serves the task `t`. Its `settings` have a `[helper]`, and a task of statistics has a `model` of null. */

@@ -9,7 +9,7 @@ use covey_shared::evaluation::DedupTag;
 use covey_shared::wire::Reply;
 use covey_shared::{Code, Digest};
 
-use crate::batches::{Batches, Choice, Wish, Work};
+use crate::batches::{Batches, Choice, OfferRequest, Work};
 use crate::call::{Call, Now, Response, Topic};
 use crate::check_in::{
     ASK_AGAIN, Answer, busy, check_schema, closed, evaluation_bins, may_contribute, stopping,
@@ -41,7 +41,7 @@ pub fn train(
     let batches = batches(host)?;
     origin.map(|origin| batches.admit(origin, now)).transpose()?;
     Ok(match batches.training_plan(call, origin, reported, now) {
-        Some(plan) => plan.into(),
+        Some(plan) => batches.assign(plan, now).into(),
         None => call.hold(Topic::Places, SOON, now.steady),
     })
 }
@@ -84,6 +84,7 @@ pub fn evaluate(
             let name = subject.map(|subject| names::evaluator(&host.id, version, subject));
             has_not_counted(host, facts, tag, name, "already-evaluated")?;
         }
+        return Ok(batches(host)?.assign(plan, now).into());
     }
     Ok(plan.into())
 }
@@ -97,34 +98,33 @@ pub fn report(
 ) -> Answer {
     let window = takes(host, facts, Kind::Statistics, now)?;
     check_schema(&host.task, schema)?;
+    let in_use = batches(host)?.plan_in_use(Kind::Statistics, Some(window), now);
+    let plan = in_use.unwrap_or(batches(host)?.planner.plan(Work::Report { window }).0);
     // One that has no dedup tag yet only learns the window.
-    if let Some(tag) = dedup_tag.filter(|tag| tag.version == window) {
-        let name = subject.map(|subject| names::subject(&host.id, subject));
-        has_not_counted(host, facts, tag, name, "already-reported")?;
-        name.map(|name| may_contribute(host, facts, name, window)).transpose()?;
-    }
-    let batches = batches(host)?;
-    let plan = batches.plan_in_use(Kind::Statistics, Some(window), now);
-    Ok(plan.unwrap_or_else(|| batches.planner.plan(Work::Report { window }).0).into())
+    let Some(tag) = dedup_tag.filter(|tag| tag.version == window) else { return Ok(plan.into()) };
+    let name = subject.map(|subject| names::subject(&host.id, subject));
+    has_not_counted(host, facts, tag, name, "already-reported")?;
+    name.map(|name| may_contribute(host, facts, name, window)).transpose()?;
+    Ok(batches(host)?.assign(plan, now).into())
 }
 
 /// For a client that has done its work on `version`, and is ready to upload.
 pub fn offer(
     host: &mut Host,
     call: &mut Call<'_>,
-    wish: Wish<'_>,
+    request: OfferRequest<'_>,
     version: u32,
     dedup_tag: Option<DedupTag>,
     now: Now,
 ) -> Answer {
-    let current = takes(host, &call.facts, wish.kind, now)?;
-    let work = match wish.kind {
+    let current = takes(host, &call.facts, request.kind, now)?;
+    let work = match request.kind {
         Kind::Training => Some(Work::Train),
         Kind::Evaluation => call.facts.model.map(|(model, scoring)| Work::Evaluate(model, scoring)),
         Kind::Statistics => Some(Work::Report { window: current }),
     };
-    batches(host)?.admit(wish.origin, now)?;
-    let batch = match batches(host)?.choose(call, wish, work, now) {
+    batches(host)?.admit(request.origin, now)?;
+    let batch = match batches(host)?.choose(call, request, work, now) {
         Choice::Batch(batch) => batch,
         Choice::Wait => return Err(call.hold(Topic::Places, SOON, now.steady)),
         Choice::Later => {
@@ -142,7 +142,7 @@ pub fn offer(
         }
     };
     // A client pays as soon as it has an offer, so it must not get one that the store would refuse.
-    if wish.kind != Kind::Training || call.subject.is_some() || dedup_tag.is_some() {
+    if request.kind != Kind::Training || call.subject.is_some() || dedup_tag.is_some() {
         let query = Query::Declined { batch, dedup_tag };
         if let Some(declined) = call.facts.need(call.facts.declined, query)? {
             return Err(decline(host, declined, version));

@@ -7,7 +7,7 @@ use covey_shared::wire::{Reply, Request};
 use covey_shared::{Code, CohortId, Refusal, Ticket};
 
 use crate::batch_check_in;
-use crate::batches::{Batches, Wish};
+use crate::batches::{Batches, OfferRequest};
 use crate::call::{Call, Now, Response, Topic, misrouted, not_sealed};
 use crate::check_in;
 use crate::event::Event;
@@ -57,8 +57,8 @@ impl Host {
                 batch_check_in::report(self, call, schema, dedup_tag, now)
             }
             (None, &Request::Offer { origin, kind, version, plan, reported, dedup_tag }) => {
-                let wish = Wish { origin, kind, plan, reported };
-                batch_check_in::offer(self, call, wish, version, dedup_tag, now)
+                let request = OfferRequest { origin, kind, plan, reported };
+                batch_check_in::offer(self, call, request, version, dedup_tag, now)
             }
             (None, &Request::Leave { diverged }) => {
                 // Under noise a client that has diverged uploads zeros, and says nothing.

@@ -185,6 +185,7 @@ impl Host {
     }
 
     fn halt(&mut self, halt: Halt) {
+        self.cohorts.wake_ups.insert(Topic::Places);
         self.rounds.iter_mut().for_each(|rounds| rounds.halt(&mut self.cohorts, halt));
     }
 

@@ -86,7 +86,10 @@ impl RoundBase {
     /// A sum that could not be read changes the scale of those that follow.
     pub(crate) fn after(self, stats: &CohortStats) -> Self {
         let scale = if stats.overflowed { self.scale.without_ring() } else { self.scale };
-        Self { scale: stats.next_room.map_or(scale, |room| scale.with_capacity_for(room)), ..self }
+        Self {
+            scale: stats.next_room.map_or(scale, |wanted| scale.with_capacity_for(wanted)),
+            ..self
+        }
     }
 }
 

@@ -47,8 +47,8 @@ pub enum Sum {
 #[derive(Clone, Copy)]
 pub(crate) struct Inputs {
     pub encoding: Option<Encoding>,
-    /// How many the encoding left room for, and how many there were.
-    pub room: u32,
+    /// How many the encoding has the capacity for, and how many there were.
+    pub capacity: u32,
     pub count: u32,
 }
 
@@ -107,7 +107,7 @@ impl Ended {
                 abort.to_string()
             })?;
             stats.seconds.recover = seconds(watch(Unmasked { sum, encoding, keystream_bytes }));
-            let inputs = Inputs { encoding, room: stats.seated, count: stats.uploaded };
+            let inputs = Inputs { encoding, capacity: stats.seated, count: stats.uploaded };
             Sum::read(workload, task, shape, sum, inputs, &mut stats)
         });
         let is_false = |member: &Member| false_dealers.contains(&member.receipt);
@@ -119,7 +119,7 @@ impl Ended {
 
 /// If the sum cannot be read, `stats` says what the next one should do differently.
 fn read_update(
-    Inputs { encoding, room, count }: Inputs,
+    Inputs { encoding, capacity, count }: Inputs,
     sum: &Vector,
     shape: &Shape,
     stats: &mut CohortStats,
@@ -132,7 +132,7 @@ fn read_update(
             stall.to_string()
         });
     }
-    let aggregate = encoding.decode(sum, room, count, &statistics);
+    let aggregate = encoding.decode(sum, capacity, count, &statistics);
     (stats.overflowed, stats.rescales) = (aggregate.is_err(), aggregate.is_err());
     aggregate.map_err(|overflow| overflow.to_string())
 }

@@ -14,6 +14,8 @@ use super::spec::BatchSpec;
 pub const COMMIT_WAIT: Duration = Duration::from_secs(2);
 /// Reports gather for this long before they go to the helper, unless they fill their batch.
 const VERIFY_DELAY: Duration = Duration::from_secs(1);
+/// Many visitors leave before they have trained, but hardly this many in a row.
+const MOST_UNANSWERED: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BatchStage {
@@ -38,7 +40,7 @@ pub struct BatchCounts {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fill {
-    Room,
+    Short,
     /// It is full if the offers that are out all lead to reports.
     Offered,
     Full,
@@ -71,6 +73,8 @@ pub struct Batch {
     /// Since when it has had what it needs to close.
     due: Option<Duration>,
     unverified_since: Option<Duration>,
+    /// How many clients have been given its plan since its last offer, and when the first was.
+    unanswered: Option<(u32, Duration)>,
     /// Whether to ask the helper if it still has the batch.
     pub is_in_doubt: bool,
     /// Why it can never be summed.
@@ -85,12 +89,13 @@ impl Batch {
             spec: Arc::new(spec),
             stage: BatchStage::Open,
             counts: BatchCounts::default(),
-            fill: (Fill::Room, now),
+            fill: (Fill::Short, now),
             offers: VecDeque::new(),
             unknown_until: Duration::ZERO,
             began: None,
             due: None,
             unverified_since: None,
+            unanswered: None,
             is_in_doubt: false,
             failure: None,
             retry: Retry::default(),
@@ -121,7 +126,7 @@ impl Batch {
     }
 
     /// Whether it needs more reports than it has been promised.
-    pub fn has_room(&self) -> bool {
+    pub fn is_short(&self) -> bool {
         self.is_filling() && self.expected() < self.goal.reports
     }
 
@@ -140,11 +145,24 @@ impl Batch {
     }
 
     /// Whether it has only just filled, so that its commit may be a moment away.
-    pub fn is_turning(&self, now: Duration) -> bool {
-        self.fill.0 != Fill::Room && now < self.fill.1 + COMMIT_WAIT && self.retry.fault.is_none()
+    pub fn has_just_filled(&self, now: Duration) -> bool {
+        self.fill.0 != Fill::Short && now < self.fill.1 + COMMIT_WAIT && self.retry.fault.is_none()
+    }
+
+    pub fn note_plan(&mut self, now: Duration) {
+        let (count, _) = self.unanswered.get_or_insert((0, now));
+        *count = count.saturating_add(1);
+    }
+
+    /// Whether those who get its plan do not come back for it, within the round's `deadline`. Their
+    /// pages may pin another key by now, or their training may diverge.
+    pub fn is_unanswered(&self, deadline: Duration, now: Duration) -> bool {
+        self.unanswered
+            .is_some_and(|(count, since)| count >= MOST_UNANSWERED && now >= since + deadline)
     }
 
     pub fn note_offer(&mut self, lapses: Duration) {
+        self.unanswered = None;
         self.offers.push_back(lapses);
     }
 
@@ -170,8 +188,8 @@ impl Batch {
         self.goal = goal;
         let fill = if !self.is_filling() || self.counts.reports >= self.goal.reports {
             Fill::Full
-        } else if self.has_room() {
-            Fill::Room
+        } else if self.is_short() {
+            Fill::Short
         } else {
             Fill::Offered
         };
@@ -182,8 +200,8 @@ impl Batch {
 
     /// Whether no more reports are to be expected.
     pub fn is_quiet(&self, now: Duration) -> bool {
-        let is_brimful = self.counts.reports >= self.spec.signed.terms.max_reports;
-        is_brimful || self.offers.is_empty() && now >= self.unknown_until
+        let is_at_capacity = self.counts.reports >= self.spec.signed.terms.max_reports;
+        is_at_capacity || self.offers.is_empty() && now >= self.unknown_until
     }
 
     pub fn is_due(&self) -> bool {
@@ -199,10 +217,10 @@ impl Batch {
     pub fn timers(&self, deadline: Duration) -> impl Iterator<Item = Duration> {
         let timers = [
             self.offers.front().copied(),
-            (self.fill.0 != Fill::Room).then_some(self.fill.1 + COMMIT_WAIT),
+            (self.fill.0 != Fill::Short).then_some(self.fill.1 + COMMIT_WAIT),
             self.began.map(|(since, age)| since + deadline.saturating_sub(age)),
             self.unverified_since.map(|since| since + VERIFY_DELAY),
         ];
-        timers.into_iter().flatten().chain([self.unknown_until, self.retry.at])
+        timers.into_iter().flatten().chain([self.unknown_until])
     }
 }

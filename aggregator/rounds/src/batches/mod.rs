@@ -14,7 +14,7 @@ mod table;
 
 pub use self::batch::{BatchCounts, BatchStage};
 pub use self::event::{BatchStep, OpeningEvent, StepEvent, StepOutcome};
-pub(crate) use self::offers::{Choice, Wish};
+pub(crate) use self::offers::{Choice, OfferRequest};
 pub(crate) use self::planner::Work;
 pub use self::retry::HelperFault;
 pub use self::spec::{BatchSpec, Draft};

@@ -1,6 +1,6 @@
 //! Chooses the plan that a client is to work on, and then the batch that it is offered.
 //!
-//! A batch's terms fix the plans that it accepts. So the oldest batch that is in use and has room
+//! A batch's terms fix the plans that it accepts. So the oldest batch that is in use and is short
 //! decides the plan, and is filled before any other. Only when none is does the work move on.
 
 use covey_shared::batch::{BatchId, Kind};
@@ -13,12 +13,12 @@ use super::table::{Batches, MOST_BATCHES};
 use crate::call::{Call, Now};
 use crate::spec::Workload;
 
-/// Clients may name the versions that they evaluate, and must leave room for training.
+/// Clients may name the versions that they evaluate, and must leave batches for training.
 const MOST_EVALUATIONS: usize = MOST_BATCHES / 4;
 
 /// What a client asks for once it has done its work.
 #[derive(Clone, Copy)]
-pub struct Wish<'a> {
+pub struct OfferRequest<'a> {
     pub origin: &'a str,
     pub kind: Kind,
     /// The digest of its plan.
@@ -33,7 +33,7 @@ pub enum Choice {
     Wait,
     /// No batch takes the plan, and none can be opened for it without the work that it names.
     NeedsWork,
-    /// None has room, and none can be opened just now.
+    /// None has the capacity, and none can be opened just now.
     Later,
     /// The client should check in again, for another plan.
     Late,
@@ -63,13 +63,13 @@ impl Batches {
         if self.is_awaited(&origin, reported) {
             return None;
         }
-        let with_room = || self.of(&origin, Kind::Training).filter(|batch| batch.has_room());
-        let mut leading = with_room().find(|batch| batch.is_used());
+        let short = || self.of(&origin, Kind::Training).filter(|batch| batch.is_short());
+        let mut leading = short().find(|batch| batch.is_used());
         if leading.is_none() && self.waits_for_commit(call, &origin, now) {
             return None;
         }
         if !self.can_open(&origin, Kind::Training) {
-            leading = leading.or_else(|| with_room().last());
+            leading = leading.or_else(|| short().last());
         }
         Some(leading.map_or_else(|| self.planner.plan(Work::Train).0, |own| own.spec.plan.clone()))
     }
@@ -97,11 +97,11 @@ impl Batches {
     pub(crate) fn choose(
         &mut self,
         call: &mut Call<'_>,
-        wish: Wish<'_>,
+        request: OfferRequest<'_>,
         work: Option<Work>,
         now: Now,
     ) -> Choice {
-        let Wish { origin, kind, plan, reported } = wish;
+        let OfferRequest { origin, kind, plan, reported } = request;
         if self.is_awaited(origin, reported) {
             return Choice::Wait;
         }
@@ -112,7 +112,7 @@ impl Batches {
             let mut others = accepting.filter(|batch| Some(batch.spec.id()) != reported);
             others.find(|batch| suits(batch)).map(|batch| Choice::Batch(batch.spec.id()))
         };
-        if let Some(filling) = find(&|batch| batch.is_used() && batch.has_room()) {
+        if let Some(filling) = find(&|batch| batch.is_used() && batch.is_short()) {
             return filling;
         }
         // After a commit an exact batch would not take this plan, so there the client gains nothing.
@@ -120,19 +120,19 @@ impl Batches {
         if has_window && self.waits_for_commit(call, origin, now) {
             return Choice::Wait;
         }
-        let has_extra_room = |batch: &Batch| batch.can_take_more(now.steady, lasts);
+        let has_capacity = |batch: &Batch| batch.can_take_more(now.steady, lasts);
         // Its offers are slow to lead to reports, and some may never.
         let is_slow =
-            |batch: &Batch| batch.fill.0 == Fill::Offered && !batch.is_turning(now.steady);
-        if let Some(slow) = find(&|batch| is_slow(batch) && has_extra_room(batch)) {
+            |batch: &Batch| batch.fill.0 == Fill::Offered && !batch.has_just_filled(now.steady);
+        if let Some(slow) = find(&|batch| is_slow(batch) && has_capacity(batch)) {
             return slow;
         }
-        if kind == Kind::Training && self.rounds_in_hand(origin) >= self.planner.rounds_left() {
+        if kind == Kind::Training && self.pending_rounds(origin) >= self.planner.rounds_left() {
             // A report to one more batch would cost its client a participation, and never count.
             return self.without_batch(origin, kind);
         }
         let is_current = |batch: &Batch| self.planner.is_current(&batch.spec, now.wall);
-        if let Some(spare) = find(&|batch| batch.has_room() && is_current(batch)) {
+        if let Some(spare) = find(&|batch| batch.is_short() && is_current(batch)) {
             return spare;
         }
         let is_asked_for = match work {
@@ -141,7 +141,7 @@ impl Batches {
             None => return Choice::NeedsWork,
         };
         let can_open = self.can_open(origin, kind);
-        let choice = match find(&has_extra_room) {
+        let choice = match find(&has_capacity) {
             _ if is_asked_for && can_open => Choice::Wait,
             Some(any) => any,
             None if is_asked_for => self.without_batch(origin, kind),
@@ -168,6 +168,13 @@ impl Batches {
         spec.offer()
     }
 
+    /// Gives the plan to a client that is now to work on it.
+    pub(crate) fn assign(&mut self, plan: Reply, now: Now) -> Reply {
+        let own = self.all.iter_mut().filter(|batch| batch.spec.plan == plan);
+        own.for_each(|batch| batch.note_plan(now.steady));
+        plan
+    }
+
     pub(crate) fn note_diverged(&mut self) {
         self.divergence.count += 1;
     }
@@ -175,7 +182,7 @@ impl Batches {
     /// For a client that no batch takes. If one still needs reports, the client can work on its plan.
     fn without_batch(&self, origin: &str, kind: Kind) -> Choice {
         let can_open = self.can_open(origin, kind);
-        let leads = |batch: &Batch| batch.has_room() && (batch.is_used() || !can_open);
+        let leads = |batch: &Batch| batch.is_short() && (batch.is_used() || !can_open);
         let has_other_plan = kind == Kind::Training && self.of(origin, kind).any(leads);
         if has_other_plan { Choice::Late } else { Choice::Later }
     }
@@ -185,17 +192,17 @@ impl Batches {
     fn is_awaited(&self, origin: &str, reported: Option<BatchId>) -> bool {
         let is_own = |batch: &Batch| Some(batch.spec.id()) == reported;
         let mut all = self.of(origin, Kind::Training);
-        all.find(|batch| is_own(batch) || batch.is_used() && batch.has_room()).is_some_and(is_own)
+        all.find(|batch| is_own(batch) || batch.is_used() && batch.is_short()).is_some_and(is_own)
     }
 
     fn waits_for_commit(&self, call: &mut Call<'_>, origin: &str, now: Now) -> bool {
-        let is_turning = |batch: &&Batch| batch.is_used() && batch.is_turning(now.steady);
-        let turning = self.of(origin, Kind::Training).filter(is_turning).last();
-        turning.is_some_and(|batch| call.may_wait_for(batch.spec.id(), now.steady))
+        let has_just_filled = |batch: &&Batch| batch.is_used() && batch.has_just_filled(now.steady);
+        let filled = self.of(origin, Kind::Training).filter(has_just_filled).last();
+        filled.is_some_and(|batch| call.may_wait_for(batch.spec.id(), now.steady))
     }
 
     /// The batches that will each make a round. Another origin's may never fill.
-    fn rounds_in_hand(&self, origin: &str) -> u32 {
+    fn pending_rounds(&self, origin: &str) -> u32 {
         let counts = |batch: &&Batch| {
             let is_near = batch.is_of(origin, Kind::Training) || batch.fill.0 == Fill::Full;
             batch.spec.accepts.kind == Kind::Training && batch.is_used() && is_near

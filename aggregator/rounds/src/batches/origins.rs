@@ -67,13 +67,13 @@ impl Origins {
         now: Duration,
     ) -> Result<(), Refusal> {
         if !self.known.contains_key(name) {
-            self.make_room(name, in_use, now)?;
+            self.displace_one(name, in_use, now)?;
         }
         self.known.entry(name.into()).or_default().asked = now;
         Ok(())
     }
 
-    fn make_room(
+    fn displace_one(
         &mut self,
         name: &str,
         in_use: impl Fn(&str) -> bool,

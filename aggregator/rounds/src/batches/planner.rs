@@ -184,12 +184,20 @@ impl Planner {
             }
             _ => true,
         };
-        is_latest && spec.settings == self.settings && spec.time_left(now) > spec.helper.expiry / 2
+        is_latest && self.has_settings(spec) && spec.time_left(now) > spec.helper.expiry / 2
+    }
+
+    pub fn has_settings(&self, spec: &BatchSpec) -> bool {
+        spec.settings == self.settings
+    }
+
+    pub fn has_key(&self, spec: &BatchSpec) -> bool {
+        spec.signed.terms.helper == self.key
     }
 
     /// Why clients may no longer be asked to fill a batch that was opened under other settings.
     /// After any other change it fills by its own plan, as a round of cohorts ends by its own.
-    pub fn objection(&self, spec: &BatchSpec) -> Option<&'static str> {
+    pub fn incompatibility(&self, spec: &BatchSpec) -> Option<&'static str> {
         let (terms, kind) = (&spec.signed.terms, spec.accepts.kind);
         let protects = match (spec.guarantee, self.guarantee) {
             (Some(old), Some(new)) => {
@@ -203,7 +211,10 @@ impl Planner {
             _ => true,
         };
         let rules = [
-            (terms.helper == self.key, "the helper's key was changed"),
+            (
+                self.has_key(spec) || spec.helper.url == self.helper.url,
+                "the task has another helper",
+            ),
             (protects, "the task's `[privacy]` was changed"),
             (reads_alike, "the task's `[data]` was changed"),
             (kind != Kind::Evaluation || self.evaluation.is_some(), "`[evaluate]` was removed"),

@@ -34,6 +34,8 @@ impl HelperFault {
 pub struct Retry {
     /// Of the last attempt.
     pub fault: Option<HelperFault>,
+    /// When the first of the attempts that have failed in a row did.
+    pub since: Duration,
     /// The next one is due then.
     pub at: Duration,
     pause: Duration,
@@ -46,6 +48,7 @@ impl Retry {
             HelperFault::Refused(_) => LONGEST_PAUSE_AFTER_REFUSAL,
         };
         let pause = (self.pause * 2).clamp(FIRST_PAUSE, longest);
-        *self = Self { fault: Some(fault), at: now + pause, pause };
+        let since = if self.fault.is_some() { self.since } else { now };
+        *self = Self { fault: Some(fault), since, at: now + pause, pause };
     }
 }

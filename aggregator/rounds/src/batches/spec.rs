@@ -73,10 +73,10 @@ impl BatchSpec {
             ..Default::default()
         };
         let inputs =
-            Inputs { encoding: self.accepts.encoding, room: terms.max_reports, count: reports };
+            Inputs { encoding: self.accepts.encoding, capacity: terms.max_reports, count: reports };
         let mut sum = Sum::read(self.workload, task, shape, sum, inputs, &mut stats);
         if let Ok(Sum::Train(aggregate)) = &mut sum {
-            // The room that a batch leaves unused was nobody's.
+            // The capacity that a batch leaves unused was nobody's.
             aggregate.dropped = 0;
         }
         (stats, sum)

@@ -16,6 +16,8 @@ use crate::spec::{RoundBase, Workload};
 
 /// A helper keeps a released sum for this long after its batch has expired.
 const ANSWER_KEPT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// A helper that is back within this time, as after a restart, leaves no failure in the records.
+const BRIEF_ABSENCE: Duration = Duration::from_secs(30);
 /// A helper that comes and goes must not push the task's other failures out of its records.
 const BETWEEN_RECORDS: Duration = Duration::from_secs(10 * 60);
 
@@ -59,7 +61,7 @@ impl Batches {
                 let is_spare = |batch: &Batch| {
                     batch.is_of(name, work.kind())
                         && batch.spec.accepts.newest == version
-                        && batch.has_room()
+                        && batch.is_short()
                         && !batch.is_used()
                         && planner.is_current(&batch.spec, now.wall)
                 };
@@ -223,11 +225,14 @@ impl Batches {
 
     /// What the task's failures should say of its helper or its clients, if they do not yet.
     pub(crate) fn next_warning(&mut self, now: Duration) -> Option<String> {
-        let fault = self.fault().filter(|fault| {
+        let fault = self.retries().find_map(|retry| {
+            let fault = retry.fault.as_ref()?;
+            let has_lasted =
+                matches!(fault, HelperFault::Refused(_)) || now >= retry.since + BRIEF_ABSENCE;
             let is_old = |(state, time)| state != fault.state() || now >= time + BETWEEN_RECORDS;
-            self.recorded.is_none_or(is_old)
+            Some((has_lasted && self.recorded.is_none_or(is_old)).then_some(fault))
         });
-        let Some(fault) = fault.cloned() else {
+        let Some(fault) = fault.flatten().cloned() else {
             return self.divergence.next_warning(self.planner.task.round.min_clients);
         };
         self.recorded = Some((fault.state(), now));
@@ -241,7 +246,7 @@ impl Batches {
     /// Whether a held call may have a new answer, since this was last asked.
     pub(crate) fn take_news(&mut self, now: Now) -> bool {
         self.update(now);
-        let seen = self.all.iter().map(|batch| (batch.fill.0, batch.is_turning(now.steady)));
+        let seen = self.all.iter().map(|batch| (batch.fill.0, batch.has_just_filled(now.steady)));
         let seen = Vec::from_iter(seen);
         let has_changed = seen != self.seen;
         self.seen = seen;
@@ -258,9 +263,11 @@ impl Batches {
                 [time_to_close(&batch.spec, now), last_chance].map(|left| now.steady + left);
             batch.timers(round.deadline).chain(expiry).chain([batch.fill.1 + round.step_timeout])
         });
-        let origins = self.origins.known.values().map(|origin| &origin.retry);
-        let retries = self.check.iter().chain(origins).map(|retry| retry.at);
-        of_batches.chain(retries).filter(|&time| time > now.steady).min()
+        let retries = self.retries().map(|retry| retry.at);
+        let windows = self.planner.statistics.as_ref().filter(|_| !self.all.is_empty());
+        let window_end =
+            windows.and_then(|job| job.window(now.wall).1).map(|left| now.steady + left);
+        of_batches.chain(retries).chain(window_end).filter(|&time| time > now.steady).min()
     }
 
     pub(crate) fn pause(&mut self) {

@@ -54,7 +54,7 @@ pub struct Batches {
     pub(super) recorded: Option<(HelperState, Duration)>,
     /// Whether a held call may have a new answer.
     pub(super) has_news: bool,
-    /// Which batches had room, and which were turning, when held calls were last woken.
+    /// How full each batch was, and whether it had just filled, when held calls were last woken.
     pub(super) seen: Vec<(Fill, bool)>,
     /// Draws batches' ids, so it must be seeded by the system.
     pub(super) rng: StdRng,
@@ -71,7 +71,8 @@ impl Batches {
         let mut planner = Planner::new(task, shape, guarantee, key, run);
         if let Some(base) = base {
             let specs = batches.iter().map(|(spec, ..)| spec);
-            let specs = specs.filter(|spec| planner.objection(spec).is_none());
+            let specs = specs
+                .filter(|spec| planner.has_key(spec) && planner.incompatibility(spec).is_none());
             let training = specs.map(|spec| &spec.accepts).filter(|own| own.kind == Kind::Training);
             let newest = training.max_by_key(|accepts| accepts.newest);
             planner.train_on(base, newest.map(|accepts| (accepts.newest, &accepts.plans[..])));
@@ -92,7 +93,7 @@ impl Batches {
             rng,
         };
         for (mut spec, stage, counts) in batches {
-            if spec.signed.terms.helper == key {
+            if this.planner.has_key(&spec) {
                 // The same helper may have moved.
                 spec.helper =
                     HelperSettings { expiry: spec.helper.expiry, ..this.planner.helper.clone() };
@@ -133,7 +134,14 @@ impl Batches {
         let (spec, planner) = (&*batch.spec, &self.planner);
         let (terms, kind) = (&spec.signed.terms, spec.accepts.kind);
         let window = planner.statistics.as_ref().map(|job| job.window(now.wall));
+        let is_unanswered = batch.is_unanswered(planner.task.round.deadline, now.steady);
         let ends = [
+            (
+                is_unanswered && !planner.has_settings(spec),
+                "clients no longer take part under its settings",
+            ),
+            // The server at the helper's address may not be the one that signed it.
+            (!planner.has_key(spec) && batch.retry.fault.is_some(), "the helper's key was changed"),
             (kind == Kind::Training && planner.rounds_left() == 0, "the task has ended"),
             (window.is_some_and(|(open, _)| open != spec.accepts.newest), "its window has ended"),
             (time_to_close(spec, now).is_zero(), "it has reached `helper.expiry`"),
@@ -146,7 +154,7 @@ impl Batches {
         Goal {
             reports: if stays { terms.max_reports } else { full },
             has_deadline: !stays && (!self.is_paused || kind == Kind::Evaluation),
-            end: planner.objection(spec).or(end),
+            end: planner.incompatibility(spec).or(end),
         }
     }
 
@@ -158,11 +166,11 @@ impl Batches {
             || left <= self.planner.task.round.deadline.max(2 * batch.age(now.steady))
     }
 
-    /// What keeps the helper from some work that waits for it.
-    pub(super) fn fault(&self) -> Option<&HelperFault> {
+    /// Those of all the work that the helper may be asked for.
+    pub(super) fn retries(&self) -> impl Iterator<Item = &Retry> {
         let origins = self.origins.known.values().map(|origin| &origin.retry);
         let batches = self.all.iter().map(|batch| &batch.retry);
-        self.check.iter().chain(origins).chain(batches).find_map(|retry| retry.fault.as_ref())
+        self.check.iter().chain(origins).chain(batches)
     }
 
     /// The oldest batch of this kind that holds reports, among those of the origin that most use.
@@ -183,13 +191,14 @@ impl Batches {
             let (reports, needed) = progress(batch);
             EvaluationProgress { version: batch.spec.accepts.newest, reports, needed }
         });
+        let fault = self.retries().find_map(|retry| retry.fault.as_ref());
         let batch = BatchProgress {
             reports,
             needed,
             waiting: self.all.iter().map(|batch| batch.counts.reports).sum(),
             evaluating,
-            helper: self.fault().map_or(HelperState::Ready, HelperFault::state),
-            problem: self.fault().map(|fault| fault.text().into()),
+            helper: fault.map_or(HelperState::Ready, HelperFault::state),
+            problem: fault.map(|fault| fault.text().into()),
         };
         let diverged = self.divergence.count;
         ClientCounts { queued: 0, admitted: 0, joined: reports, diverged, batch: Some(batch) }

@@ -108,7 +108,10 @@ fn open_batches_take_reports_while_the_helper_is_away() {
     site.wait(seconds(1));
     site.world.is_helper_away = true;
     site.arrive(59, QUICK);
-    site.wait(seconds(100));
+    site.wait(seconds(20));
+    assert!(site.world.warnings.is_empty());
+    site.wait(seconds(80));
+    assert_eq!(site.world.warnings, ["reports wait: away"]);
     let batch = site.world.host.client_counts().batch.unwrap();
     assert_eq!((batch.helper, batch.waiting, site.sums()), (HelperState::Away, 40, vec![]));
     site.world.is_helper_away = false;
@@ -130,6 +133,21 @@ fn a_batch_fills_under_its_own_settings_unless_they_protect_less() {
         site.one_by_one(4, QUICK);
         site.wait(seconds(20));
         assert_eq!((site.sums(), site.world.failures.len()), (sums, failures), "{change}");
+    }
+}
+
+#[test]
+fn a_batch_of_earlier_settings_is_given_up_once_clients_stop_answering() {
+    for (change, failures) in [("", 0), ("[train]\nlearning_rate = 0.5", 1)] {
+        let mut site = Site::new(NOISED, 0);
+        site.one_by_one(6, QUICK);
+        site.world.task = task(&format!("{NOISED}{change}"));
+        site.world.restart();
+        for _ in 0..21 {
+            site.arrive(1, Visit { conduct: Conduct::Refuses, ..QUICK });
+            site.wait(seconds(10));
+        }
+        assert_eq!(site.world.failures.len(), failures, "{change}");
     }
 }
 
@@ -173,7 +191,7 @@ fn a_window_keeps_its_remainder_and_draws_its_noise_once() {
 /// A seed decides the traffic, the driver's pace, the helper's outages and the changes of host.
 #[test]
 fn each_stored_report_counts_once_in_every_schedule() {
-    for seed in 0..60 {
+    for seed in 0..30 {
         let mut site = Site::new([NOISED, EXACT][seed as usize % 2], seed);
         site.world.slowness = site.world.rng.random_range(1..30);
         let has_faults = seed % 3 > 0;

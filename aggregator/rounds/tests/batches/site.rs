@@ -17,6 +17,8 @@ pub enum Conduct {
     /// It gets an offer, and never uploads.
     Leaves,
     Junk,
+    /// It gets a plan, and never asks for an offer.
+    Refuses,
 }
 
 #[derive(Clone, Copy)]
@@ -125,6 +127,7 @@ impl Site {
         let (schema, reported, dedup_tag) = (None, None, None);
         let kind = if world.task.statistics.is_some() { Kind::Statistics } else { Kind::Training };
         let request = match visitor.state {
+            State::Worked(..) if conduct == Conduct::Refuses => return false,
             State::Arrived if kind == Kind::Statistics => Request::Report { schema, dedup_tag },
             State::Arrived => Request::CheckIn { schema, origin: Some(origin), reported },
             State::Worked(version, plan) => {
@@ -137,7 +140,7 @@ impl Site {
                     }
                     Conduct::Honest => self.late += 1,
                     Conduct::Junk => _ = world.upload(id, JUNK),
-                    Conduct::Leaves => {}
+                    Conduct::Leaves | Conduct::Refuses => {}
                 }
                 return false;
             }

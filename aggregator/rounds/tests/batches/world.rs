@@ -51,6 +51,7 @@ pub struct World {
     /// Each sum's newest version or its window, and its visitors.
     pub sums: Vec<(u32, Vec<u32>)>,
     pub failures: Vec<String>,
+    pub warnings: Vec<String>,
     pub is_helper_away: bool,
     /// The most ticks that the driver takes for one piece of work.
     pub slowness: u32,
@@ -103,6 +104,7 @@ impl World {
             rows: Vec::new(),
             sums: Vec::new(),
             failures: Vec::new(),
+            warnings: Vec::new(),
             is_helper_away: false,
             slowness: 1,
             is_woken: false,
@@ -145,8 +147,8 @@ impl World {
     /// Returns whether the store takes the report.
     pub fn upload(&mut self, id: BatchId, visitor: u32) -> bool {
         let takes = |row: &&mut Row| {
-            let has_room = row.reports.len() < row.spec.signed.terms.max_reports as usize;
-            row.spec.id() == id && row.stage == BatchStage::Open && has_room
+            let has_capacity = row.reports.len() < row.spec.signed.terms.max_reports as usize;
+            row.spec.id() == id && row.stage == BatchStage::Open && has_capacity
         };
         let is_stored = self.rows.iter_mut().find(takes).map(|row| row.reports.push(visitor));
         self.recount();
@@ -204,7 +206,8 @@ impl World {
                 self.recount();
                 self.host.batches.as_mut().unwrap().stepped(spec.id(), outcome, now);
             }
-            Event::Warning(_) | Event::Diverged => {}
+            Event::Warning(warning) => self.warnings.push(warning),
+            Event::Diverged => {}
             Event::Sealed(_) | Event::Round(_) => panic!("the task has no cohorts"),
         }
     }

@@ -65,17 +65,18 @@ impl From<Superseded> for Stop {
     }
 }
 
-fn fault(error: HelperError) -> HelperFault {
-    match error {
-        HelperError::Away(_) => HelperFault::Away(error.to_string()),
-        HelperError::Refused(_) => HelperFault::Refused(error.to_string()),
-    }
-}
-
 impl BatchDriver {
     pub fn new(cluster: Arc<Cluster>, stored: Arc<StoredTask>, unmasker: Arc<Unmasker>) -> Self {
         let (discarded, waiting) = Default::default();
         Self { cluster, stored, unmasker, discarded, waiting }
+    }
+
+    fn fault(&self, error: HelperError) -> HelperFault {
+        tracing::warn!(task = self.stored.name(), "{error}");
+        match error {
+            HelperError::Away(_) => HelperFault::Away(error.to_string()),
+            HelperError::Refused(_) => HelperFault::Refused(error.to_string()),
+        }
     }
 
     /// An embedded helper's is in the database, so this waits for that.
@@ -129,8 +130,9 @@ impl BatchDriver {
     }
 
     pub async fn check(&self, draft: &Draft) -> Result<(), HelperFault> {
-        let helper = self.cluster.helpers.of(&draft.helper).await.map_err(fault)?;
-        helper.check(&draft.terms).await.map_err(fault)
+        let checked =
+            async { self.cluster.helpers.of(&draft.helper).await?.check(&draft.terms).await };
+        checked.await.map_err(|error| self.fault(error))
     }
 
     /// A batch that the helper has signed and the store has not got expires unused.
@@ -138,7 +140,7 @@ impl BatchDriver {
         let Cluster { helpers, store, .. } = &*self.cluster;
         let spec = match async { helpers.of(&draft.helper).await?.open(&draft.terms).await }.await {
             Ok(signed) => draft.with_signature(signed),
-            Err(error) => return Ok(Err(fault(error))),
+            Err(error) => return Ok(Err(self.fault(error))),
         };
         persist!(store.add_batch(&self.stored, &spec).await)?;
         Ok(Ok(spec))
@@ -186,7 +188,7 @@ impl BatchDriver {
                 }
                 Ok(outcome)
             }
-            Err(Stop::Helper(error)) => Ok(StepOutcome::Fault(fault(error))),
+            Err(Stop::Helper(error)) => Ok(StepOutcome::Fault(self.fault(error))),
             Err(Stop::Superseded) => Err(Superseded),
         }
     }
