@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { truncateSync } from "node:fs";
 import { join } from "node:path";
-import { after, test } from "node:test";
+import { after } from "node:test";
 
 import { connect } from "@covey/sdk";
 
@@ -13,7 +13,8 @@ import * as operator from "./support/operator.mjs";
 import { serveTask, until } from "./support/server.mjs";
 import * as sites from "./support/site.mjs";
 import { field, reportAll, serveStatistics } from "./support/statistics.mjs";
-import { DENSE, THREE, examples } from "./support/updates.mjs";
+import { fullTest, test } from "./support/tiers.mjs";
+import { DENSE, THREE, examples, train } from "./support/updates.mjs";
 
 const browser = await launch({ webgpu: false });
 after(() => browser.close());
@@ -177,6 +178,75 @@ test("an AUC is one number, or a range that is said to come from the bins", asyn
     const [row] = await rowsOf(await open(t, server.url, "test token"), "Evaluated by clients");
     assert.match(row.at(-1), scale === 0 ? /^0 to 1$/ : /^[\d.]+$/);
   }
+});
+
+fullTest(
+  "an evaluation with noise has its errors, and a figure that the noise swamps is unknown",
+  async (t) => {
+    const noise = '[privacy]\nmechanism = "central"\nnoise_multiplier = 0.005';
+    const server = await serveTask(t, DENSE, `${THREE}\n${noise}\n[evaluate]\nloss_range = [0, 0.5]`);
+    const evaluate = async (seed) => {
+      const client = await connect(server.url);
+      await client.evaluate("t", examples(20, seed)).finally(() => client.close());
+    };
+    await Promise.all([1, 2, 3].map(evaluate));
+    const { stdout } = await server.admin("task", "show", "t");
+    const page = await open(t, server.url, "test token");
+    const [row] = await rowsOf(page, "Evaluated by clients");
+    assert.deepEqual(row.slice(1, 5), lineOf(stdout, "0"));
+    // The count has 1 ⁄ 4.25 of the squared norm, and the accuracy is sent as its distance from a half.
+    const [{ accuracy, standard_errors }] = (await server.status()).evaluations;
+    const error = (0.005 * Math.sqrt(4.25) * Math.hypot(0.5, accuracy - 0.5)) / 3;
+    assert.ok(
+      Math.abs(standard_errors.accuracy / error - 1) < 0.04,
+      `${standard_errors.accuracy} for ${error}`,
+    );
+    assert.equal(row[4], `${Math.round(1000 * accuracy) / 10} ± 0.2%`);
+    const legend = page.locator(".chart", { hasText: "Accuracy" }).locator(".legend b");
+    assert.equal(await legend.innerText(), row[4]);
+    // An untrained model's loss is near the logarithm of 3.
+    for (const text of [stdout, await page.locator("#evaluations").innerText()])
+      assert.match(text, /the loss of [\d.]+ ± 0\.\d% of the examples was clipped/);
+
+    await server.admin("model", "push", "t", DENSE);
+    await server.admin("task", "update", "t", "--set", "privacy.noise_multiplier=20");
+    await Promise.all([1, 2, 3].map(evaluate));
+    await page.getByRole("cell", { name: "unknown" }).first().waitFor();
+    const [swamped] = await rowsOf(page, "Evaluated by clients");
+    assert.deepEqual(swamped.slice(3, 5), ["unknown", "unknown"]);
+    assert.deepEqual(
+      lineOf((await server.admin("task", "show", "t")).stdout, "1").slice(2),
+      swamped.slice(3, 5),
+    );
+    assert.equal(await legend.innerText(), row[4]);
+  },
+);
+
+fullTest("a task with a helper shows its batch and its helper, and nothing of cohorts", async (t) => {
+  const server = await serveTask(t, DENSE, `${THREE}\n[helper]`);
+  for (const seed of [1, 2, 3]) await train(server.url, examples(20, seed));
+  await until("the round commits", async () => (await server.status()).round === 1);
+  await train(server.url, examples(20, 4));
+  await until("the next batch has a report", async () => (await server.status()).batch.reports === 1);
+  const page = await open(t, server.url, "test token");
+  const live = await page.getByRole("region", { name: "The open round" }).innerText();
+  assert.match(live, /^Round 2\s+Reports\s+1\s+of 3\s+Helper\s+ready\s+embedded\s+It closes with 3 reports/);
+  const [round] = await rowsOf(page, "Latest rounds");
+  const titles = await page
+    .getByRole("group", { name: "Latest rounds" })
+    .locator("thead th")
+    .allTextContents();
+  assert.deepEqual(
+    [titles.slice(3, 5), round.slice(3, 5)],
+    [
+      ["Clients", "Rejected"],
+      ["3", "0"],
+    ],
+  );
+  assert.doesNotMatch(
+    await page.locator("#task").innerText(),
+    /cohort|drop|queued|seal|left at|unmask|share/i,
+  );
 });
 
 test("it shows damaged blobs, and a database that is older than its blobs", async (t) => {

@@ -5,15 +5,21 @@ import { count } from "./format.js";
 import { isTrained } from "./history.js";
 import { Plot } from "./plot.js";
 
-/** @typedef {{ name: string, points: Map<number, number> }} Series Values by version. */
+/**
+ * @typedef {object} Series
+ * @property {string} name
+ * @property {Map<number, number>} points Values by version.
+ * @property {Map<number, number>} [errors] The standard errors of those that have noise.
+ */
 /** @typedef {{ version: number, round: number, origin: string }} Step A place along the chart. */
-/** @typedef {{ mean: number, low: number, high: number }} Spread */
+/** @typedef {{ mean: number, low: number, high: number, error: number }} Spread */
 /** @typedef {{ first: number, last: number, values: (Spread | undefined)[] }} Bucket Of steps, by index. */
 
 /**
  * @typedef {object} Options
  * @property {string} title
  * @property {import("./format.js").Format} format
+ * @property {(value: number, error: number) => string} [estimate] For a value with noise.
  * @property {boolean} [stacked]
  * @property {object} [axis] Plotly's settings for the axis of values.
  */
@@ -34,14 +40,15 @@ function group(series, steps, most) {
   const buckets = [];
   for (let start = 0; start < steps.length; start += size) {
     const own = steps.slice(start, start + size);
-    const values = series.map(({ points }) => {
-      let [sum, seen, low, high] = [0, 0, Infinity, -Infinity];
+    const values = series.map(({ points, errors }) => {
+      let [sum, seen, low, high, noise] = [0, 0, Infinity, -Infinity, 0];
       for (const { version } of own) {
         const value = points.get(version);
         if (value === undefined) continue;
         [sum, seen, low, high] = [sum + value, seen + 1, Math.min(low, value), Math.max(high, value)];
+        noise = Math.hypot(noise, errors?.get(version) ?? 0);
       }
-      return seen ? { mean: sum / seen, low, high } : undefined;
+      return seen ? { mean: sum / seen, low, high, error: noise / seen } : undefined;
     });
     if (values.some(Boolean)) buckets.push({ first: start, last: start + own.length - 1, values });
   }
@@ -60,6 +67,7 @@ const place = ({ first, last }, steps) => (steps[0]?.round ?? 0) + (first + last
 
 /**
  * A series as bars, or as a line through each bucket's mean in a band from its lowest value to its highest.
+ * A mean with noise has a bar of one standard error to either side.
  * @param {(Spread & { x: number, width: number })[]} points
  * @param {string} color
  * @param {boolean} [stacked]
@@ -71,10 +79,12 @@ function traces(points, color, stacked) {
   // The legend is the tooltip.
   const shared = { x, y, hoverinfo: "none", marker: { color, size: 5 } };
   if (stacked) return [{ ...shared, type: "bar", width: points.map(({ width }) => 0.85 * width) }];
+  const errors = points.map(({ error }) => error);
   const line = {
     ...shared,
     mode: x.length > MOST_DOTS ? "lines" : "lines+markers",
     line: { color, width: 2 },
+    error_y: { visible: errors.some(Boolean), array: errors, color, thickness: 1.5, width: 3 },
   };
   if (points.every(({ low, high }) => low === high)) return [line];
   const outline = [...points.map(({ high }) => high), ...points.map(({ low }) => low).reverse()];
@@ -228,9 +238,13 @@ export class Chart {
   #choose(bucket) {
     this.#chosen = bucket?.first;
     const where = describe(bucket ? this.#steps.slice(bucket.first, bucket.last + 1) : []);
-    const readings = this.#series.flatMap(({ name, points }, index) => {
-      const value = bucket ? bucket.values[index]?.mean : [...points.values()].at(-1);
-      return points.size ? [{ name, index, text: this.#options.format(value) }] : [];
+    const { format, estimate } = this.#options;
+    const readings = this.#series.flatMap(({ name, points, errors }, index) => {
+      const [version = -1, last] = [...points].at(-1) ?? [];
+      const { mean, error } =
+        (bucket ? bucket.values[index] : { mean: last, error: errors?.get(version) }) ?? {};
+      const text = mean !== undefined && error && estimate ? estimate(mean, error) : format(mean);
+      return points.size ? [{ name, index, text }] : [];
     });
     show(this.#where, where);
     show(

@@ -7,6 +7,8 @@
  * @typedef {{ id: string, title: string, load: () => Promise<() => void> }} View
  */
 
+const LATEST_ROWS = 10;
+
 /** @param {Child[]} children */
 const nodes = (children) => children.flatMap((child) => (child ? [child] : []));
 
@@ -83,6 +85,19 @@ export function table(label, columns, rows) {
 }
 
 /**
+ * A heading and a table of the last rows, newest first; nothing if there are none.
+ * @template Row
+ * @param {string} title
+ * @param {Column<Row>[]} columns
+ * @param {Row[]} rows
+ */
+export function latest(title, columns, rows) {
+  return rows.length
+    ? [html("h2", {}, title), table(title, columns, rows.slice(-LATEST_ROWS).reverse())]
+    : [];
+}
+
+/**
  * Figures, each with its name above and a note below.
  * @param {([name: string, value: Child, note?: Child] | false | undefined)[]} entries
  */
@@ -100,6 +115,17 @@ export function figures(entries) {
   );
   return html("dl", { class: "figures" }, ...items);
 }
+
+/**
+ * Nothing unless both are known.
+ * @param {string} label
+ * @param {number | null | undefined} value
+ * @param {number | null | undefined} max
+ */
+export const progress = (label, value, max) =>
+  typeof value === "number" &&
+  typeof max === "number" &&
+  html("progress", { value, max, "aria-label": label });
 
 /** @param {string} state */
 export function badge(state) {

@@ -51,13 +51,14 @@ function quantileText({ quantiles, errors }, share) {
 /** @param {TaskStatus} status */
 export function statisticsSummary({ run, reports, statistics, task }) {
   const [latest, window] = [statistics?.at(-1), task.statistics?.window];
+  const sum = task.helper ? "batch" : "cohort";
   return [
     html("h2", {}, `Run ${count(run)}`),
     figures([
       ["Reports", count(reports), "in this run"],
       window ? ["Window", window, "a client counts once in each"] : ["Window", NONE, "a client counts once"],
     ]),
-    html("p", { class: "note" }, latest ? `Last cohort: ${when(latest.updated)}` : "No cohort has reported."),
+    html("p", { class: "note" }, latest ? `Last ${sum}: ${when(latest.updated)}` : `No ${sum} has reported.`),
   ];
 }
 
@@ -122,8 +123,8 @@ function card([name, field], { noise }) {
   return html("section", { class: "card" }, html("h3", {}, name), listing, note);
 }
 
-/** @param {TaskStatus["statistics"]} windows Only a task with statistics has any. */
-export function showStatistics(windows) {
+/** @param {TaskStatus} status Only a task with statistics has any windows. */
+export function showStatistics({ statistics: windows, task }) {
   byId("results").hidden = !windows?.length;
   const choice = /** @type {HTMLSelectElement} */ (byId("window"));
   const chosen = windows?.find(({ window }) => String(window) === choice.value);
@@ -135,8 +136,9 @@ export function showStatistics(windows) {
   show(choice, html("option", { value: "" }, "Latest window"), ...options.reverse());
   choice.value = String(chosen?.window ?? "");
   choice.hidden = !results.start;
+  const [one, several] = task.helper ? ["batch", "batches"] : ["cohort", "cohorts"];
   const notes = [
-    `${count(results.clients)} clients in ${count(results.cohorts)} cohort${results.cohorts > 1 ? "s" : ""}`,
+    `${count(results.clients)} clients in ${count(results.cohorts)} ${results.cohorts > 1 ? several : one}`,
     results.start && `from ${when(results.start)} to ${when(results.end)}`,
     results.noise && `with noise that deviates a count by ${decimal(results.noise)}`,
   ];

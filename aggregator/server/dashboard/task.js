@@ -1,9 +1,10 @@
 /** One task: where it stands, its open round, and its history. */
 
 import { showCurves } from "./curves.js";
-import { byId, figures, html, show } from "./dom.js";
+import { byId, figures, html, progress, show } from "./dom.js";
 import { count, decimal, percent, when } from "./format.js";
 import { History } from "./history.js";
+import { openRound } from "./open-round.js";
 import { showState } from "./pause.js";
 import { showStatistics, statisticsSummary } from "./statistics.js";
 import { showTables } from "./tables.js";
@@ -12,17 +13,6 @@ import { showTables } from "./tables.js";
 
 /** @param {number | null | undefined} limit */
 const outOf = (limit) => (typeof limit === "number" ? `of ${decimal(limit)}` : "no limit");
-
-/**
- * Nothing unless both are known.
- * @param {string} label
- * @param {number | null | undefined} value
- * @param {number | null | undefined} max
- */
-const progress = (label, value, max) =>
-  typeof value === "number" &&
-  typeof max === "number" &&
-  html("progress", { value, max, "aria-label": label });
 
 /**
  * @param {TaskStatus} status
@@ -49,36 +39,9 @@ function summary({ run, round, rounds, version, published, last, task }, version
   ];
 }
 
-/** @param {TaskStatus} status */
-function live(status) {
-  const { state, round, queued, admitted, joined, diverged, task, next_task, failures, last, statistics } =
-    status;
-  if (state === "ended") {
-    return [html("h2", {}, "No open round"), html("p", { class: "note" }, "The task has run its rounds.")];
-  }
-  const { clients, min_clients } = task.round ?? {};
-  const failure = failures.findLast(({ kind }) => kind !== "evaluate");
-  const failing = failure && failure.time > (last?.time ?? statistics?.at(-1)?.updated ?? "");
-  const fewer = min_clients === clients ? "" : `, or with ${count(min_clients)} at its deadline`;
-  const waits = `It seals with ${count(clients)} clients${fewer}.`;
-  return [
-    html("h2", {}, statistics ? "Next cohort" : `Round ${count(round + 1)}`),
-    figures([
-      !statistics && ["Queued", count(queued), "for a place"],
-      ["Admitted", count(admitted), "with a place"],
-      ["Joined", count(joined), `of ${count(clients)}`],
-      diverged > 0 && ["Diverged", count(diverged), "to NaN or infinity"],
-    ]),
-    progress("Clients joined", joined, clients),
-    html("p", { class: "note" }, state === "paused" ? "No client is admitted while it is paused." : waits),
-    next_task && html("p", { class: "note" }, "New settings wait for this round to end."),
-    failing && html("p", { class: "note warning" }, `The last attempt failed: ${failure.cause}`),
-  ];
-}
-
 /** @param {Spent} privacy */
 function ledger({ epsilon, max_epsilon, delta, participations, max_participations, unnoised_cohorts }) {
-  const unbounded = `${count(unnoised_cohorts)} cohorts were summed without noise, so ε has no bound.`;
+  const unbounded = `${count(unnoised_cohorts)} sums had no noise, so ε has no bound.`;
   return [
     html("h2", {}, "Privacy ledger"),
     figures([
@@ -115,11 +78,11 @@ export function taskView(name) {
       showState(status);
       show(byId("storage"), ...storageFaults(status));
       show(byId("summary"), ...(status.statistics ? statisticsSummary(status) : summary(status, versions)));
-      show(byId("live"), ...live(status));
+      show(byId("live"), ...openRound(status));
       show(byId("privacy"), ...(status.privacy ? ledger(status.privacy) : []));
-      showStatistics(status.statistics);
+      showStatistics(status);
       for (const id of ["history", "charts"]) byId(id).hidden = Boolean(status.statistics);
-      showCurves(rounds, versions, evaluations);
+      showCurves(rounds, versions, evaluations, Boolean(status.task.helper));
       showTables(status, rounds);
       show(byId("settings"), JSON.stringify(status.task, null, 2));
     };

@@ -30,6 +30,11 @@ fn estimate(value: f64, error: f64, range: f64) -> String {
     if error < range { answer(value, Some(error), DIGITS) } else { "unknown".into() }
 }
 
+/// Those that a figure with this `error` has, up to four.
+fn decimals(error: f64) -> usize {
+    (-error.log10()).ceil().clamp(0.0, 4.0) as usize
+}
+
 fn percent_estimate(share: f64, error: f64) -> String {
     estimate(100.0 * share, 100.0 * error, 100.0) + if error < 1.0 { "%" } else { "" }
 }
@@ -38,7 +43,7 @@ fn percent_estimate(share: f64, error: f64) -> String {
 fn auc_cell(metrics: &Metrics) -> String {
     cell(metrics.auc.zip(metrics.auc_error).map(|(auc, error)| {
         let noise = metrics.standard_errors.and_then(|errors| errors.auc);
-        let places = noise.map_or(4, |noise| (-noise.log10()).ceil().clamp(2.0, 4.0) as usize);
+        let places = noise.map_or(4, |noise| decimals(noise).max(2));
         let ends = [auc - error, auc + error].map(|end| end.clamp(0.0, 1.0));
         let [least, most] = ends.map(|end| format!("{end:.places$}"));
         let range = if least == most { least } else { format!("{least} to {most}") };
@@ -53,7 +58,7 @@ fn auc_cell(metrics: &Metrics) -> String {
 fn row(metrics: &Metrics) -> Cells<6> {
     let [examples, loss, accuracy] = match metrics.standard_errors.zip(metrics.limits) {
         Some((errors, Limits { loss_range: [low, high], .. })) => [
-            answer(metrics.examples as f64, Some(errors.examples.max(1.0)), DIGITS),
+            answer(metrics.examples as f64, Some(errors.examples), DIGITS),
             estimate(metrics.loss, errors.loss, high - low),
             cell(
                 metrics.accuracy.zip(errors.accuracy).map(|(a, error)| percent_estimate(a, error)),
@@ -94,14 +99,15 @@ fn confusion(metrics: &Metrics, classes: Option<&[String]>) -> Option<String> {
         classes.and_then(|all| all.get(class)).map_or(class.to_string(), |name| printable(name))
     };
     let noise = metrics.standard_errors.and_then(|errors| errors.confusion);
+    let places = noise.map_or(0, decimals);
     let mut text = format!(
         "\nVersion {}, a row for each label and a column for each prediction{}:",
         metrics.version,
-        cell(noise.map(|noise| format!(", each ± {noise:.1}")))
+        cell(noise.map(|noise| format!(", each ± {noise:.places$}")))
     );
     for (class, row) in rows.iter().enumerate() {
         text.push('\n');
-        text.extend(row.iter().map(|weight| format!("{weight:>7.0} ")));
+        text.extend(row.iter().map(|weight| format!("{weight:>7.places$} ")));
         text += &format!(" {}", name(class));
     }
     Some(text)

@@ -38,9 +38,9 @@ const FILES: &[(&str, &str, &str)] = files! {
     "text/css; charset=utf-8": "page.css", "cards.css";
     "image/svg+xml": "icon.svg";
     "text/javascript; charset=utf-8":
-        "api.js", "chart.js", "curves.js", "digits.js", "dom.js", "format.js", "histogram.js",
-        "history.js", "main.js", "overview.js", "pause.js", "plot.js", "statistics.js", "tables.js",
-        "task.js";
+        "api.js", "chart.js", "curves.js", "digits.js", "dom.js", "evaluations.js", "format.js",
+        "histogram.js", "history.js", "main.js", "open-round.js", "overview.js", "pause.js",
+        "plot.js", "statistics.js", "tables.js", "task.js";
 };
 
 /// From build.rs. Every browser takes gzip, so no other form is kept.
