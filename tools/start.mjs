@@ -17,11 +17,12 @@ export async function startDemo(port) {
   const folder = mkdtempSync(join(tmpdir(), "covey-demo-"));
   const site = join(folder, "site");
   const vite = await import("vite");
+  const input = ["index.html", "visitors.html"].map((page) => join(root, "web-demo", page));
   /** @type {import("vite").InlineConfig} */
   const config = {
     root: join(root, "web-demo"),
     logLevel: "warn",
-    build: { outDir: site, emptyOutDir: true },
+    build: { outDir: site, emptyOutDir: true, rollupOptions: { input } },
   };
   await vite.build(config);
   writeDemoData(site);
@@ -32,7 +33,9 @@ export async function startDemo(port) {
     "--allow-origin",
     origin,
   ]);
-  const tasks = ["mnist", "penguins"].map((name) => join(root, "web-demo", "tasks", `${name}.toml`));
+  const tasks = ["mnist", "penguins", "visitors"].map((name) =>
+    join(root, "web-demo", "tasks", `${name}.toml`),
+  );
   const aggregator = await startAggregator([
     ...tasks,
     "--listen",
@@ -55,6 +58,7 @@ await main(import.meta.url, async () => {
   for (const signal of ["SIGINT", "SIGTERM", "SIGHUP"]) process.on(signal, () => process.exit(0));
   console.log(`\nThe demo is at ${url}`);
   console.log(`Its aggregator is at ${aggregator.url}, and the admin token is in ${tokenFile}`);
+  console.log(`Visitors come and go one at a time at ${url}visitors.html`);
   console.log("Open more tabs to add clients. Press Ctrl-C to stop.");
   await aggregator.exited;
   throw new Stop(`The aggregator stopped.\n${aggregator.log().slice(-2000)}`);

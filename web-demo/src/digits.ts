@@ -2,7 +2,16 @@
 
 import { collectDrawings } from "./drawings.js";
 import { Guesses } from "./guesses.js";
-import { SIDE, claimSlice, fetchDigits, picture, shift, toArrays, type Digit } from "./mnist.js";
+import {
+  SIDE,
+  claimSlice,
+  fetchDigits,
+  fetchTestSet,
+  picture,
+  shift,
+  toArrays,
+  type Digit,
+} from "./mnist.js";
 import { Pad } from "./pad.js";
 import type { Task } from "./task.js";
 
@@ -26,8 +35,7 @@ function mix(drawings: Digit[], slice: Digit[]): Digit[] {
 
 /** Sets up the card. */
 export async function setUpDigits(): Promise<Task> {
-  const [tests, examples] = await Promise.all([fetchDigits("test"), fetchDigits("examples")]);
-  const test = toArrays(tests);
+  const [testSet, examples] = await Promise.all([fetchTestSet(), fetchDigits("examples")]);
   const guesses = new Guesses(() => pad.read());
   const pad: Pad = new Pad(
     () => guesses.refresh(),
@@ -46,15 +54,7 @@ export async function setUpDigits(): Promise<Task> {
         data: () => toArrays(mix(client === 0 ? drawings : [], digits)),
       };
     },
-    testSet: `${tests.length.toLocaleString("en")} test digits`,
-    async score(model) {
-      const logits = await model.predict(test.x);
-      const right = test.y.filter((label, row) => {
-        const scores = logits.subarray(10 * row, 10 * (row + 1));
-        return scores[label] === Math.max(...scores);
-      });
-      return right.length / tests.length;
-    },
+    ...testSet,
     adopt: (model) => guesses.adopt(model),
     forget: () => guesses.forget(),
   };

@@ -45,6 +45,11 @@ export async function download(path: string): Promise<Response> {
   return response;
 }
 
+/** The demo's aggregator. */
+export async function findServer(): Promise<string> {
+  return ((await (await download("config.json")).json()) as { server: string }).server;
+}
+
 /** Waits so many milliseconds, or until `signal` fires. */
 export function rest(milliseconds: number, signal: AbortSignal): Promise<void> {
   return new Promise((resolve) => {

@@ -1,15 +1,11 @@
 /** The demo page. `?clients=N` fixes how many clients the tab runs, and `?backend=` sets their back end. */
 
 import { setUpDigits } from "./digits.js";
-import { download, element, say } from "./dom.js";
+import { element, findServer, say } from "./dom.js";
 import { Federation } from "./federation.js";
 import { fail } from "./notice.js";
 import { setUpPenguins } from "./penguins.js";
 import type { Setting, Task } from "./task.js";
-
-async function findServer(): Promise<string> {
-  return ((await (await download("config.json")).json()) as { server: string }).server;
-}
 
 async function start(): Promise<void> {
   const query = new URLSearchParams(location.search);

@@ -14,7 +14,7 @@ export function valuesShown({ side, columns, rows }: Tiling): number {
 }
 
 /** Each tile is scaled to its own largest value. */
-function draw(id: string, values: number[], { side, columns, rows }: Tiling): void {
+export function draw(id: string, values: number[], { side, columns, rows }: Tiling): void {
   const tiles = Array.from({ length: columns * rows }, (_, i) => {
     const tile = values.slice(i * side * side, (i + 1) * side * side);
     const largest = Math.max(Number.MIN_VALUE, ...tile.map(Math.abs));
@@ -29,17 +29,18 @@ function draw(id: string, values: number[], { side, columns, rows }: Tiling): vo
   });
 }
 
-export function showPreview(tiling: Tiling, round: number, preview: Preview): void {
+/** `when` is a phrase such as "in round 3". */
+export function showPreview(tiling: Tiling, when: string, preview: Preview): void {
   draw("update", preview.update, tiling);
   draw(
     "masked",
     preview.masked.map((word) => word - 2 ** 31),
     tiling,
   );
-  say("previewed", `The start of each, in round ${round}. ${tiling.caption}`);
+  say("previewed", `The start of each, ${when}. ${tiling.caption}`);
 }
 
 export function clearPreview(): void {
   for (const id of ["update", "masked"]) paint(element(id), [1, 1], () => ZERO);
-  say("previewed", "Both pictures appear with your first upload.");
+  say("previewed", "Both pictures appear with the first upload.");
 }

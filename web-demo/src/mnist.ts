@@ -1,10 +1,11 @@
 /** Fetches parts of MNIST, and hands each client a slice that no other tab has. */
 
 import { download, make, paint } from "./dom.js";
+import type { Scored } from "./task.js";
 
 export const SIDE = 28;
 export const PIXELS = SIDE * SIDE;
-const SLICES = 100;
+export const SLICES = 100;
 const SLICE_LOCK = "mnist slice ";
 
 export interface Digit {
@@ -28,6 +29,22 @@ export function toArrays(digits: Digit[]): { x: Float32Array; y: Uint8Array } {
   const x = new Float32Array(digits.length * PIXELS);
   digits.forEach(({ pixels }, i) => x.set(pixels, i * PIXELS));
   return { x, y: Uint8Array.from(digits, ({ label }) => label) };
+}
+
+/** `prepare` makes the model's inputs. */
+export async function fetchTestSet(prepare = toArrays): Promise<Pick<Scored, "testSet" | "score">> {
+  const { x, y } = prepare(await fetchDigits("test"));
+  return {
+    testSet: `${y.length.toLocaleString("en")} test digits`,
+    async score(model) {
+      const logits = await model.predict(x);
+      const right = y.filter((label, row) => {
+        const scores = logits.subarray(10 * row, 10 * (row + 1));
+        return scores[label] === Math.max(...scores);
+      });
+      return right.length / y.length;
+    },
+  };
 }
 
 /** Moves an image right and down. */

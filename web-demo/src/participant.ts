@@ -126,7 +126,7 @@ export class Participant {
         return this.#tell({ phase: "dropped", round });
       }
       if (progress.phase === "uploading" && progress.preview)
-        showPreview(this.task.tiling, round, progress.preview);
+        showPreview(this.task.tiling, `in round ${round}`, progress.preview);
       if (progress.phase === "training") notify(this);
       this.#row.show(progress);
       this.#tell(progress);

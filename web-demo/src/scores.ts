@@ -4,7 +4,7 @@ import { Chart, Filler, LineController, LineElement, LinearScale, PointElement, 
 
 import { element, say } from "./dom.js";
 import { fail, notify } from "./notice.js";
-import type { Task } from "./task.js";
+import type { Scored } from "./task.js";
 import type { Watcher } from "./watcher.js";
 
 // These colours read on both the light and the dark page.
@@ -28,7 +28,7 @@ export function isMilestone(version: number): boolean {
 export class Scores {
   readonly #points: Score[] = [];
   readonly #dropouts = new Set<number>();
-  readonly #chart = this.#drawCurve();
+  readonly #chart: Chart<"line", Score[]>;
   #latest = 0;
   #work = Promise.resolve();
   #queued = false;
@@ -36,8 +36,10 @@ export class Scores {
 
   constructor(
     private readonly watcher: Watcher,
-    private readonly task: Task,
+    private readonly task: Scored,
+    axisTitle = "Round (orange: it survived a dropout)",
   ) {
+    this.#chart = this.#drawCurve(axisTitle);
     say("accuracy", "–");
     say("scored", "");
   }
@@ -89,7 +91,7 @@ export class Scores {
     say("scored", `of ${task.testSet} right ${version ? `after round ${version}` : "before any training"}`);
   }
 
-  #drawCurve(): Chart<"line", Score[]> {
+  #drawCurve(axisTitle: string): Chart<"line", Score[]> {
     const dropped = ({ raw }: { raw: unknown }) => this.#dropouts.has((raw as Score | undefined)?.x ?? -1);
     return new Chart(element<HTMLCanvasElement>("chart"), {
       type: "line",
@@ -118,7 +120,7 @@ export class Scores {
             min: 0,
             suggestedMax: 10,
             ticks: { precision: 0 },
-            title: { display: true, text: "Round (orange: it survived a dropout)" },
+            title: { display: true, text: axisTitle },
           },
           y: { min: 0, max: 100, ticks: { stepSize: 25, callback: (value) => `${value}%` } },
         },

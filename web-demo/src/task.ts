@@ -2,7 +2,7 @@
 
 import type { ConnectOptions, Data, Model } from "@covey/sdk";
 
-/** The `round.clients` of both tasks. */
+/** The `round.clients` of both tasks that have cohorts. */
 export const ROUND_CLIENTS = 6;
 
 export interface Setting {
@@ -28,13 +28,9 @@ export interface Tiling {
   caption: string;
 }
 
-export interface Task {
+/** What it takes to follow a task's model. */
+export interface Scored {
   name: string;
-  tiling: Tiling;
-  /** Whether the visitor has data to train on. Until then the tab runs no client. */
-  hasData(): boolean;
-  /** Client 0 is the visitor, and the others are stand-ins. `left` fires when the client is removed. */
-  hold(client: number, left: AbortSignal): Promise<Holding>;
   /** What accuracy is measured on, such as "2,000 test digits". */
   testSet: string;
   /** The share of the test set that a version gets right. */
@@ -43,4 +39,12 @@ export interface Task {
   adopt(model: Model): void;
   /** Drops the versions that it has taken over. */
   forget(): void;
+}
+
+export interface Task extends Scored {
+  tiling: Tiling;
+  /** Whether the visitor has data to train on. Until then the tab runs no client. */
+  hasData(): boolean;
+  /** Client 0 is the visitor, and the others are stand-ins. `left` fires when the client is removed. */
+  hold(client: number, left: AbortSignal): Promise<Holding>;
 }

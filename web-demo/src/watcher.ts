@@ -5,8 +5,6 @@ import { CoveyError, connect, type Client, type Status } from "@covey/sdk";
 import { rest } from "./dom.js";
 import { fail, notify } from "./notice.js";
 
-const INTERVAL = 2000;
-
 /** A task's status, or nothing while the aggregator is out of reach. */
 type Listener = (status: Status | undefined) => void;
 
@@ -25,6 +23,8 @@ export class Watcher {
     private readonly server: string,
     task: string,
     listener: Listener,
+    /** In milliseconds. */
+    private readonly interval = 2000,
   ) {
     void this.#watch(task, listener);
   }
@@ -55,7 +55,7 @@ export class Watcher {
         notify(this, explain(status));
       else fail(this, failure);
       listener(status);
-      await rest(INTERVAL, signal);
+      await rest(this.interval, signal);
     }
   }
 }
