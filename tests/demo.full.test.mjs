@@ -305,6 +305,25 @@ test("an open tab goes on when the demo is started again", async () => {
   assert.ok((await status("penguins")).round > 0);
 });
 
+test("visitors come and go one at a time, and their noised batch improves the model", async () => {
+  await page.getByRole("link", { name: "One at a time" }).click();
+  await shows("#scored", "before any training");
+  assert.ok(parseFloat(await page.locator("#accuracy").textContent()) < 20);
+  await page.locator("#batch .stored").nth(20).waitFor();
+  const steps = await page.locator("#visitors span").allTextContents();
+  assert.deepEqual(steps.slice(1), Array(3).fill("Uploaded and gone"));
+  await shows("#released", "released batch");
+  await accuracyPasses(40);
+  await checkLooks("visitors");
+  await button("Stop").click();
+
+  const { history, task, privacy } = await status("visitors");
+  assert.ok(history[0].clients >= 100 && history[0].rejected === 0);
+  assert.deepEqual([task.privacy.mechanism, Math.round(privacy.epsilon), privacy.delta], ["helper", 8, 1e-6]);
+  const databases = await page.evaluate(() => indexedDB.databases());
+  assert.ok(databases.length < 20, "each visitor's cache goes with it");
+});
+
 test("nothing went wrong meanwhile", async () => {
   assert.deepEqual([errors, await page.locator("#notice").textContent()], [[], ""]);
 });

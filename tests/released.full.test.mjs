@@ -134,6 +134,12 @@ for (const [who, packages] of Object.entries(COHORTS)) {
   });
 }
 
+test("a released client sends nothing to an evaluation with noise, and reads no data for it", async (t) => {
+  const server = await serveTask(t, DENSE, `${THREE}\n[privacy]\nepsilon = 8\n[evaluate]`);
+  const evaluate = (client) => client.evaluate("t", () => assert.fail("the data was read"));
+  await assert.rejects(withEach([released], server.url, evaluate), { code: "protocol" });
+});
+
 test("a released page predicts with its published model, also after a restart with a schema", async (t) => {
   const server = await serveTask(t, DENSE, `${THREE}\n[data]\nclasses = ["a", "b", "c"]`);
   await server.admin("model", "publish", "t");

@@ -219,8 +219,8 @@ fn a_participation_costs_what_one_of_training_does() {
     let cohorts = "[round]\nclients = 40\n[evaluate]\nclients = 30\nmin_clients = 30";
     let distributed = format!("[privacy]\nepsilon = 4\n{cohorts}\n[secure]\nmax_dropout = 0.1");
     let central = format!("[privacy]\nnoise_multiplier = 2\nmechanism = \"central\"\n{cohorts}");
-    let narrow = format!("[compression]\nbits = 16\nkeep = 0.5\n{HELPER}");
-    for settings in [HELPER, &distributed, &central, &narrow] {
+    let sketched = format!("[compression]\nkeep = 0.5\n{HELPER}");
+    for settings in [HELPER, &distributed, &central, &sketched] {
         for classes in [2, 100] {
             let (spec, guarantee) = spec(settings, classes, 30);
             let (noise, guarantee) =
