@@ -73,6 +73,14 @@ test("a visitor uploads once, and learns from one request that its budget is spe
   assert.deepEqual([seen.routes, seen.reports.length], [["check-in"], 1]);
 });
 
+test("a call for more rounds than the budget covers ends with its upload", async (t) => {
+  const server = await serveBatches(t, NOISED);
+  assert.deepEqual(await train(server.url, datasets[0], { rounds: 5, maxWait: 5000 }), {
+    ...SPENT,
+    rounds: 1,
+  });
+});
+
 test("with several rounds a client waits for each next batch, and the means are exact", async (t) => {
   const server = await serveBatches(t, NOISED + EXACT);
   const results = await Promise.all(datasets.map((data) => train(server.url, data, { rounds: 2 })));

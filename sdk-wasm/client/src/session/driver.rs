@@ -271,6 +271,10 @@ impl<'a> Session<'a> {
     async fn prepare(&mut self) -> Result<Reply, Error> {
         let check_in = self.check_in(None).await;
         let (cx, ticket, budget) = (self.cx, self.ticket, self.budget());
+        if self.reported.is_some() {
+            // The next plan comes only when that batch has filled, which may take hours.
+            budget.check().await?;
+        }
         let mut admission = Admission { endpoint: cx.endpoint, ticket, check_in, budget };
         let held = self.reported.map(|_| Progress::Held { cause: "last-round".into() });
         cx.reporter.report(held.unwrap_or(Progress::Queued)).await;
