@@ -7,6 +7,7 @@ import { test } from "node:test";
 
 import { root } from "../tools/run.mjs";
 import { sql } from "../tools/services.mjs";
+import { until } from "./support/server.mjs";
 import { newSite, newStorage } from "./support/site.mjs";
 import { assertClose } from "./support/updates.mjs";
 
@@ -52,10 +53,17 @@ for (const format of readdirSync(join(root, "aggregator/store/migrations")).map(
       const reporters = ["ann", "di", "ed", "flo"].map((name) => [name, [{ height: 20 }]]);
       assert.equal((await server.report("counts", reporters))[0].reason, "already-reported");
       assert.equal((await server.show("counts")).statistics[0].fields.height.sum, 93);
+      if (format >= 3) {
+        // The waiting report's batch is read and given up, since no backup has an embedded helper's batches.
+        const visits = () => server.show("visits");
+        await until("the batch has failed", async () => (await visits()).failures.length === 1);
+        await server.train("visits", 1);
+        await until("the next batch has committed", async () => (await visits()).round === 2);
+      }
       if (isMoved) {
         // The three subjects are known again, so their limits go on from where they were.
         const uploads =
-          "SELECT string_agg(uploads::text, ' ' ORDER BY task) FROM subjects WHERE task NOT IN ('counts', 'pairs')";
+          "SELECT string_agg(uploads::text, ' ' ORDER BY task) FROM subjects WHERE task NOT IN ('counts', 'pairs', 'visits')";
         assert.equal(await sql(database, uploads), "6 6 6 3 3 3");
       }
     });

@@ -43,6 +43,11 @@ operators = ["sum", "variance", "quantiles"]
 [round]
 clients = 3
 `;
+const VISITS = `
+[helper]
+[privacy]
+mechanism = "none"
+`;
 const PAIRS = `
 name = "pairs"
 model = "pairs.onnx"
@@ -62,7 +67,11 @@ clients = 3
 
 await withScope(async (scope) => {
   const site = await newSite(scope);
-  const files = [site.taskFile("plants", PLANTS), site.taskFile("private", PRIVATE)];
+  const files = [
+    site.taskFile("plants", PLANTS),
+    site.taskFile("private", PRIVATE),
+    site.taskFile("visits", VISITS),
+  ];
   cpSync(join(root, "tests/tables/pairs.onnx"), site.path("pairs.onnx"));
   writeFileSync(site.path("pairs.toml"), PAIRS);
   const server = await site.serve([
@@ -88,6 +97,10 @@ await withScope(async (scope) => {
     ["ann", "bob", "cy"].map((name, i) => [name, [{ height: 10 + i }]]),
   );
 
+  await server.train("visits", 1);
+  await until("the batch has committed", async () => (await server.show("visits")).round === 1);
+  await server.client("visits", "di", 1);
+
   const rows = [await server.trainTables(2)];
 
   await until("it has scored and pruned", async () => {
@@ -97,7 +110,13 @@ await withScope(async (scope) => {
   rmSync(folder, { recursive: true, force: true });
   await site.run(["backup", folder]);
   rmSync(join(folder, "lock"));
-  writeFileSync(join(folder, "contents.json"), `${JSON.stringify(await server.contents())}\n`);
+  const contents = await server.contents();
+  // A backup lacks the key of the batch that waits, so that batch fails as soon as the folder is served.
+  const visits = contents.find(({ status }) => status.name === "visits");
+  const { name, round, version, history } = visits.status;
+  visits.status = { name, round, version, history };
+  delete visits.records;
+  writeFileSync(join(folder, "contents.json"), `${JSON.stringify(contents)}\n`);
   // The next round's rows depend on the slots that were saved.
   rows.push(await server.trainTables(1));
   writeFileSync(join(folder, "rows.json"), `${JSON.stringify(rows)}\n`);

@@ -116,6 +116,17 @@ fn bench_is_exact_and_counts_its_keystream() {
     assert!(bench("--dropout 1").unwrap_err().contains("--dropout"));
 }
 
+#[test]
+fn bench_sums_a_batch_exactly_or_with_the_noise_of_its_terms() {
+    let exact = bench("--helper --clients 20 --length 1000").unwrap();
+    assert_eq!(json!([exact["exact"], exact["counted"], exact["rejected"]]), json!([true, 20, 0]));
+    assert_eq!(exact["keystream_bytes"], 20 * exact["upload_bytes"].as_u64().unwrap());
+    let noised = bench("--helper --noise --clients 20 --length 4000").unwrap();
+    // The ratio has a standard deviation of 1 ⁄ √8000, so this allows it 8.9 of those.
+    assert!((noised["noise_ratio"].as_f64().unwrap() - 1.0).abs() < 0.1, "{noised}");
+    assert!(bench("--helper --dropout 0.1").unwrap_err().contains("--dropout"));
+}
+
 #[tokio::test]
 async fn a_cohort_that_overflows_is_not_hidden_by_one_that_fits() {
     let folder = task_folder(

@@ -11,6 +11,7 @@ mod images;
 mod limits;
 mod pushes;
 mod reader;
+mod reports;
 mod rounds;
 mod routes;
 mod support;

@@ -487,3 +487,44 @@ async fn a_copy_has_the_stored_reports(site: &Site) {
     assert_eq!(copy.upload(id, &[3, 4]).await, [BEFORE, NOW]);
     assert_eq!(copy.fix(id).await.unwrap(), [2, 3, 4]);
 }
+
+#[tokio::test]
+#[ignore = "it stores 5,300 reports in each database"]
+async fn a_batch_of_several_pages_is_summed_whole_and_deleted_whole() {
+    let count: u32 = 5300;
+    for site in [Site::sqlite(), Site::postgres().await] {
+        let host = Host::start(&site, &named("t")).await;
+        let Host { store, task, .. } = &host;
+        let id = host.open_batch(|spec| spec.signed.terms.max_reports = count).await;
+        let numbered = |number: u32| {
+            let masked = Vector::new(LAYOUT, [1], &[number.into()]).into_bytes();
+            let nonce = Nonce(Digest::of(&number.to_le_bytes()).0.as_chunks().0[0]);
+            let part = Part::new(nonce, SealedSeed([7; _]), LAYOUT, &masked).unwrap();
+            NewReport::new(id, part, masked.into(), Some(TokenSubject(number.to_string())), None)
+        };
+        // No page of rows ends where a pack does.
+        for numbers in Vec::from_iter(0..count).chunks(300) {
+            let reports = Vec::from_iter(numbers.iter().copied().map(numbered));
+            assert_eq!(
+                store.add_reports(task, id, &reports).await.unwrap(),
+                vec![NOW; reports.len()]
+            );
+            let new = store.unverified(id, 300).await.unwrap();
+            store.note_verified(task, id, &new, &vec![true; reports.len()]).await.unwrap();
+        }
+        store.close_batch(task, id).await.unwrap();
+        let Fixing::Fixed { masked, parts, .. } = store.fix_batch(task, id).await.unwrap() else {
+            panic!("the batch is not fixed")
+        };
+        let all = i64::from(count);
+        assert_eq!((parts.len() as i64, masked.values().next()), (all, Some(all)));
+        assert_eq!(masked.totals().next(), Some(all * (all - 1) / 2));
+        host.store_sum(id).await;
+        host.commit(&[id.into()]).await.unwrap();
+        host.assert_no_reports().await;
+        assert_eq!(host.count("receipts").await, all);
+        let again = [0, 4999, 5000, count - 1, count].map(numbered);
+        let verdicts = store.add_reports(task, id, &again).await.unwrap();
+        assert_eq!(verdicts, [BEFORE, BEFORE, BEFORE, BEFORE, LATE]);
+    }
+}
