@@ -291,6 +291,17 @@ fullTest(
   },
 );
 
+fullTest("a task gains and loses its helper within a run, and the loss of reports is recorded", async (t) => {
+  const server = await serveBatches(t, three(EMBEDDED + EXACT));
+  await visit(server.url, datasets.slice(0, 2));
+  await server.admin("task", "update", "t", "--set", "helper=", "--allow-weaker-privacy");
+  await server.until("the loss is recorded", (status) => /2 reports.*was removed/.test(causes(status)));
+  await Promise.all(datasets.slice(0, 3).map((data) => train(server.url, data)));
+  await server.admin("task", "update", "t", "--set", "helper={}");
+  await visit(server.url, datasets.slice(3, 6));
+  assert.equal(counted(await atRound(server, 2)), 6);
+});
+
 fullTest("a batch near its expiry is released if it has enough, and else recorded as lost", async (t) => {
   const round = '\n[round]\nclients = 10\nmin_clients = 3\ndeadline = "1h"\n';
   const [enough, short] = await Promise.all(

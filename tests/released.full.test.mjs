@@ -10,6 +10,7 @@ import * as present from "@covey/sdk";
 
 import { useReleasedPackage } from "../tools/released.mjs";
 import { root } from "../tools/run.mjs";
+import { serveBatches } from "./support/batches.mjs";
 import { SECRET, files, serve, sign } from "./support/operator.mjs";
 import { serveTask } from "./support/server.mjs";
 import { field, serveStatistics } from "./support/statistics.mjs";
@@ -138,6 +139,15 @@ test("a released client sends nothing to an evaluation with noise, and reads no 
   const server = await serveTask(t, DENSE, `${THREE}\n[privacy]\nepsilon = 8\n[evaluate]`);
   const evaluate = (client) => client.evaluate("t", () => assert.fail("the data was read"));
   await assert.rejects(withEach([released], server.url, evaluate), { code: "protocol" });
+});
+
+test("a task with a helper tells a released client to upgrade", async (t) => {
+  const server = await serveBatches(t, "\n[helper]");
+  await assert.rejects(
+    withEach([released], server.url, (client) => client.train("t", datasets[0])),
+    { code: "unsupported-protocol", message: /upgrade/ },
+  );
+  assert.equal((await server.status()).batch.reports, 0);
 });
 
 test("a released page predicts with its published model, also after a restart with a schema", async (t) => {
