@@ -87,7 +87,9 @@ test("Prometheus's own parser reads the metrics of a round with a dropout", asyn
   for (const [name, labels, count] of expected) assert.equal(value(name, labels), count, name);
   assert.ok(value("covey_http_received_bytes_total") > 4 * record.upload_bytes);
   assert.ok(value("process_cpu_seconds_total") > 0);
-  const manual = readFileSync(join(root, "docs/monitoring.md"), "utf8");
+  const manual = ["monitoring", "helper-reference"]
+    .map((page) => readFileSync(join(root, `docs/${page}.md`), "utf8"))
+    .join();
   for (const name of Object.keys(families)) assert.ok(manual.includes(`\`${name}`), `${name} is documented`);
 
   const { level, task, round, clients } = records(server.log()).find(

@@ -262,7 +262,8 @@ for (const mechanism of ["distributed", "central"]) {
     const { noise, fields } = await server.latest();
     // A record adds to a count and a bin. Of 4 clients, 1 may leave and 1 collude, and 3 added noise.
     const expected = multiplier * most * Math.SQRT2 * (mechanism === "central" ? 1 : Math.sqrt(3 / 2));
-    near(noise, expected, 1e-6, "the stated noise");
+    // A server's deviation is rounded up to a whole step of the encoding.
+    near(noise, expected, mechanism === "central" ? 1e-4 : 1e-6, "the stated noise");
     const [first, ...empty] = fields.x.histogram;
     near(
       Math.sqrt(sum(empty.map((count) => count ** 2)) / empty.length),

@@ -64,7 +64,7 @@ async fn assert_a_page_can_read(response: Response, code: &str) {
     let headers = response.headers();
     assert_eq!(headers["retry-after"], "1");
     assert_eq!(headers["access-control-allow-origin"], ORIGIN);
-    assert_eq!(headers["access-control-expose-headers"], "retry-after,covey-via");
+    assert_eq!(headers["access-control-expose-headers"], "retry-after,date,covey-via");
     let error: Value = serde_json::from_slice(&response.bytes().await.unwrap()).unwrap();
     assert_eq!(error["code"], code);
 }

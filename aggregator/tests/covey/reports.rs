@@ -119,7 +119,11 @@ async fn a_report_counts_once_however_often_it_is_sent() {
     let server = Server::start(&folder);
     let old = server.weights().await;
     let new = |step| Report::new(&server, step);
-    let (a, b, c, late) = tokio::join!(new(0.125), new(0.25), new(0.375), new(9.0));
+    let late = new(9.0).await;
+    // Its offer lapses, or one of the next three would be offered another batch.
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    let (a, b, c) = (new(0.125).await, new(0.25).await, new(0.375).await);
+    assert_eq!([a.batch, b.batch, c.batch], [late.batch; 3]);
     let replies = join_all([&a, &a, &b, &a, &b].map(|report| report.send(&server))).await;
     assert_eq!(replies, vec![Ok(Reply::Accepted); 5]);
     let forged = a.altered(|masked| masked[0] ^= 1);
