@@ -237,8 +237,8 @@ fullTest("while the helper is away reports wait, and the open batches still take
   // A stop waits neither for a batch nor for the helper.
   await server.stop();
   await Promise.all([helper.start(), server.start()]);
-  const back = await server.until("all have counted", (status) => counted(status) === 6);
-  assert.deepEqual([back.round, back.batch.waiting], [2, 0]);
+  const isDone = (status) => counted(status) === 6 && status.batch?.waiting === 0;
+  assert.equal((await server.until("all have counted, and none waits", isDone)).round, 2);
   await assertMean(server.url, 1, datasets.slice(0, 3));
 });
 
