@@ -9,17 +9,16 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use covey_client::platform::{Incoming, Outgoing, SendError, System};
 use covey_client::{
-    AbortHandle, Boxed, Client, ClientOptions, Context, Destination, Error, Input, Job, Platform,
-    Progress, SessionOptions, Work, lock,
+    AbortHandle, Boxed, Client, ClientOptions, Destination, Error, Platform, Progress,
+    SessionOptions, lock,
 };
 use covey_rounds::Kernels;
+use covey_shared::CohortId;
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Agreements, Masked, SharedSecret};
 use covey_shared::vector::{Layout, Vector};
-use covey_shared::wire::{Reply, Request};
-use covey_shared::{CohortId, ModelInfo};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};
 use rand::seq::index;
@@ -27,6 +26,7 @@ use rand::{RngExt, SeedableRng};
 use reqwest::Url;
 use tokio::sync::{Barrier, Notify, OwnedSemaphorePermit, Semaphore};
 
+use super::job::sending;
 use super::table;
 use super::totals::Totals;
 
@@ -121,7 +121,8 @@ impl BenchClients {
                 own.fail(format!("a cohort aborted: {cause}"));
             }
         };
-        let job = Job(Box::new(RandomInput { client: own.clone(), model: None }));
+        let member = own.clone();
+        let job = sending(move |to, encoding| member_input(member.clone(), to, encoding));
         let options = SessionOptions { leave_timeout: PATIENCE, ..SessionOptions::default() };
         match (client.run(TASK, job, &options, registration, on_progress).await, own.failure.get())
         {
@@ -224,52 +225,25 @@ impl Platform for BenchClient {
     }
 }
 
-/// Takes the place of training.
-struct RandomInput {
-    client: Arc<BenchClient>,
-    model: Option<ModelInfo>,
-}
-
-impl Work for RandomInput {
-    fn name(&self) -> &'static str {
-        "train"
-    }
-
-    fn check_in<'a>(
-        &self,
-        _: Context<'a>,
-        schema: Option<&'a str>,
-        _: Option<u32>,
-    ) -> Boxed<'a, Request<'a>> {
-        Box::pin(async move { Request::CheckIn { schema, origin: None, reported: None } })
-    }
-
-    fn prepare<'a>(&'a mut self, _: Context<'a>, plan: &'a Reply) -> Boxed<'a, Result<(), Error>> {
-        if let Reply::Plan(plan) = plan {
-            self.model = Some(plan.model);
+/// A member's input to its cohort. One that the cohort's script has leave stops in its place.
+fn member_input(
+    own: Arc<BenchClient>,
+    to: Destination<'_>,
+    encoding: Encoding,
+) -> Boxed<'static, Vector> {
+    let Destination { id, clients, fewest, .. } = to;
+    let all = own.all.clone();
+    let new_script = || Script::new(clients as usize, fewest as usize).into();
+    let script = lock(&all.scripts).entry(id).or_insert_with(new_script).clone();
+    let script = own.script.get_or_init(|| script);
+    let leaves = script.leavers.contains(&script.arrived.fetch_add(1, Ordering::Relaxed));
+    Box::pin(async move {
+        if leaves {
+            own.stop.abort();
+            return std::future::pending().await;
         }
-        Box::pin(async { Ok(()) })
-    }
-
-    fn encode(&mut self, _: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
-        let Destination { id, encoding, clients, fewest, .. } = to;
-        let known = self.model.zip(encoding);
-        let (model, encoding) = known.ok_or_else(|| Error::unexpected_reply("advertise"))?;
-        let (own, all) = (self.client.clone(), self.client.all.clone());
-        let new_script = || Script::new(clients as usize, fewest as usize).into();
-        let script = lock(&all.scripts).entry(id).or_insert_with(new_script).clone();
-        let script = own.script.get_or_init(|| script);
-        let leaves = script.leavers.contains(&script.arrived.fetch_add(1, Ordering::Relaxed));
-        let vector = Box::pin(async move {
-            if leaves {
-                own.stop.abort();
-                return std::future::pending().await;
-            }
-            let held = all.held_uploads.clone().acquire_owned().await;
-            *lock(&own.held) = held.ok();
-            own.all.compute(move || all.input(encoding, clients)).await
-        });
-        let binding = encoding.binding(TASK, model.version, model.graph, model.content());
-        Ok(Input { binding, layout: encoding.layout(), vector, preview: None })
-    }
+        let held = all.held_uploads.clone().acquire_owned().await;
+        *lock(&own.held) = held.ok();
+        own.all.compute(move || all.input(encoding, clients)).await
+    })
 }

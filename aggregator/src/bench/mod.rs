@@ -3,6 +3,7 @@
 mod batch;
 mod client;
 mod helper;
+mod job;
 pub mod load;
 pub mod server;
 mod table;

@@ -5,18 +5,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, bail, ensure};
 use covey_client::platform::System;
-use covey_client::{
-    AbortHandle, Boxed, Client, ClientOptions, Context, Destination, Error, Input, Job, Progress,
-    SessionOptions, Work,
-};
-use covey_shared::ModelInfo;
+use covey_client::{AbortHandle, Boxed, Client, ClientOptions, Progress, SessionOptions};
 use covey_shared::encoding::Encoding;
 use covey_shared::vector::Vector;
-use covey_shared::wire::{Reply, Request};
 use reqwest::Url;
 use tokio::task::JoinSet;
 
 use super::client::{TASK, random_input};
+use super::job::sending;
 use super::totals::Totals;
 
 const MOST_AT_ONCE: usize = 64;
@@ -67,7 +63,7 @@ impl Visitors {
                 stop.abort();
             }
         };
-        let job = Job(Box::new(RandomReport { visitors: self, model: None }));
+        let job = sending(move |to, encoding| self.clone().input(to.clients, encoding));
         let result =
             client.run(TASK, job, &SessionOptions::default(), registration, on_progress).await;
         if let Some(failure) = failure {
@@ -77,48 +73,16 @@ impl Visitors {
         ensure!(result.rounds == 1, "a report was not stored: {}", result.reason);
         Ok(())
     }
-}
 
-/// Takes the place of training. Under noise it sends zeros, so that the sum is the noise alone.
-struct RandomReport {
-    visitors: Arc<Visitors>,
-    model: Option<ModelInfo>,
-}
-
-impl Work for RandomReport {
-    fn name(&self) -> &'static str {
-        "train"
-    }
-
-    fn check_in<'a>(
-        &self,
-        _: Context<'a>,
-        schema: Option<&'a str>,
-        _: Option<u32>,
-    ) -> Boxed<'a, Request<'a>> {
-        Box::pin(async move { Request::CheckIn { schema, origin: None, reported: None } })
-    }
-
-    fn prepare<'a>(&'a mut self, _: Context<'a>, plan: &'a Reply) -> Boxed<'a, Result<(), Error>> {
-        if let Reply::Plan(plan) = plan {
-            self.model = Some(plan.model);
-        }
-        Box::pin(async { Ok(()) })
-    }
-
-    fn encode(&mut self, _: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
-        let known = self.model.zip(to.encoding);
-        let (model, encoding) = known.ok_or_else(|| Error::unexpected_reply("offer"))?;
-        let (visitors, layout, clients) = (self.visitors.clone(), encoding.layout(), to.clients);
-        visitors.encoding.get_or_init(|| encoding);
+    /// Under noise it is zeros, so that the sum is the noise alone.
+    fn input(self: Arc<Self>, clients: u32, encoding: Encoding) -> Boxed<'static, Vector> {
+        self.encoding.get_or_init(|| encoding);
         let input = move || match encoding.noise() {
-            Some(_) => Vector::zeros(layout),
-            None => random_input(layout, clients, &visitors.plain),
+            Some(_) => Vector::zeros(encoding.layout()),
+            None => random_input(encoding.layout(), clients, &self.plain),
         };
-        let vector = Box::pin(async {
+        Box::pin(async {
             tokio::task::spawn_blocking(input).await.expect("a client's arithmetic does not panic")
-        });
-        let binding = encoding.binding(TASK, model.version, model.graph, model.content());
-        Ok(Input { binding, layout, vector, preview: None })
+        })
     }
 }
