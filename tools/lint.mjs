@@ -21,6 +21,7 @@ function checks() {
   // Clippy also checks the workspace's crates that these link into their wasm modules.
   const modules = crates()
     .filter(({ targets }) => targets.some(({ crate_types }) => crate_types.includes("cdylib")))
+    .filter(({ name }) => name !== "covey-python")
     .map(({ name }) => `--package=${name}`);
   const python = output("git", ["ls-files", "*.py"])?.split("\n");
   if (!python) throw new Stop("The Python files are listed with git, which failed.");

@@ -1,7 +1,10 @@
-//! The `covey` command line. The binary is the interface; this library exists for its tests.
+//! The `covey` command line. The binary and the Python package both run it.
 
 mod bench;
 pub mod cli;
 mod data_args;
 mod output;
+mod program;
 mod simulate;
+
+pub use program::started_by;

@@ -46,7 +46,7 @@ impl Helper {
     /// `threads` is how many it may compute on.
     pub fn start(token: &str, threads: Option<u16>) -> Result<(Self, Address)> {
         let folder = tempfile::tempdir()?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = crate::program::again()?;
         command.args(["helper", "--json", "--log-level", "warn", "--min-reports", "1"]);
         command.args(["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]);
         // Its quotas are not what is measured.

@@ -157,7 +157,7 @@ impl Process {
         dim: usize,
         threads: Option<u16>,
     ) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = crate::program::again()?;
         command.args(["bench-server", &serde_json::to_string(task)?]);
         command.args([length, dim].map(|size| size.to_string()));
         command.envs(threads.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));

@@ -24,8 +24,8 @@ mod task_text;
 mod token;
 mod traffic;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -90,8 +90,10 @@ enum Command {
     BenchLoad(bench::load::Args),
 }
 
-pub fn main() -> ExitCode {
-    let matches = environment::with_variables(Cli::command()).get_matches();
+/// Runs the command that these arguments name, and gives its exit status.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let words = ["covey".into()].into_iter().chain(args);
+    let matches = environment::with_variables(Cli::command()).get_matches_from(words);
     let Cli { json, ca_cert, logs, command } =
         Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     logs.start(match &command {
@@ -100,17 +102,17 @@ pub fn main() -> ExitCode {
         _ => Level::WARN,
     });
     let Err(error) = run_to_end(command, ca_cert.as_deref(), Output { json }) else {
-        return ExitCode::SUCCESS;
+        return 0;
     };
     // A reader such as `head` has seen enough.
     if error
         .downcast_ref::<std::io::Error>()
         .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
     {
-        return ExitCode::SUCCESS;
+        return 0;
     }
     logs.report(&error);
-    ExitCode::FAILURE
+    1
 }
 
 fn trust(path: &Path) -> Result<Vec<Certificate>> {
