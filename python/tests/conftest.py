@@ -32,7 +32,7 @@ def serve(tmp_path):
         environment = os.environ | {"COVEY_ADMIN_TOKEN": token}
         process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
         processes.append(process)
-        return Server(json.loads(process.stdout.readline())["url"], token, process)
+        return Server(json.loads(process.stdout.readline())["listening"], token, process)
 
     yield start
     for process in processes:
