@@ -109,6 +109,7 @@ for (const [name, ...used] of [
   ["helper", "store"],
   ["server", "helper", "model"],
   ["aggregator", "server", "sdk"],
+  ["python", "aggregator"],
 ])
   BELOW[`covey-${name}`] = used.flatMap((each) => [`covey-${each}`, ...BELOW[`covey-${each}`]]);
 

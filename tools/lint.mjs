@@ -6,11 +6,12 @@ import { build } from "./build.mjs";
 import { crates } from "./crates.mjs";
 import { writeDashboardTypes } from "./dashboard-types.mjs";
 import { runPhases } from "./phases.mjs";
+import { MYPY, ensurePython } from "./python.mjs";
 import { Stop, main, output, run, runPackage } from "./run.mjs";
 import { checkSchemas } from "./schemas.mjs";
 import { WASM_TARGET, usePython } from "./setup.mjs";
 
-const PYTHON_TOOLS = ["ruff==0.17.8", "mypy==2.5.0"];
+const PYTHON_TOOLS = ["ruff==0.17.8", MYPY];
 const PROJECTS = ["tools", "web-demo", "examples", "aggregator/server/dashboard"];
 
 /** @returns {[string, () => unknown][]} */
@@ -23,7 +24,7 @@ function checks() {
     .filter(({ targets }) => targets.some(({ crate_types }) => crate_types.includes("cdylib")))
     .filter(({ name }) => name !== "covey-python")
     .map(({ name }) => `--package=${name}`);
-  const python = output("git", ["ls-files", "*.py"])?.split("\n");
+  const python = output("git", ["ls-files", "*.py", "*.pyi", "*.ipynb"])?.split("\n");
   if (!python) throw new Stop("The Python files are listed with git, which failed.");
   const tool = usePython(PYTHON_TOOLS);
   return [
@@ -38,18 +39,25 @@ function checks() {
     ["tsc", () => PROJECTS.forEach((project) => runPackage("tsc", ["-p", project]))],
     ["ruff", () => run(tool("ruff"), ["check", ...python])],
     ["ruff's formatter", () => run(tool("ruff"), ["format", "--check", ...python])],
-    ["mypy", () => checkPythonTypes(tool("mypy"), python)],
+    ["mypy on scripts", () => checkScriptTypes(tool("mypy"), python)],
+    ["mypy on the Python package", checkPackageTypes],
   ];
 }
 
+function checkPackageTypes() {
+  ensurePython();
+  run("python", ["-m", "mypy", "--config-file", "python/pyproject.toml", "python/covey"]);
+}
+
 /**
- * Folders are checked apart because their scripts share names. PyTorch is too large to install for this.
+ * Folders are checked apart because their scripts share names, and without the frameworks that they import.
  * @param {string} mypy
  * @param {string[]} files
  */
-function checkPythonTypes(mypy, files) {
-  for (const folder of new Set(files.map(dirname))) {
-    const own = files.filter((file) => dirname(file) === folder);
+function checkScriptTypes(mypy, files) {
+  const scripts = files.filter((file) => file.endsWith(".py") && !file.startsWith("python/"));
+  for (const folder of new Set(scripts.map(dirname))) {
+    const own = scripts.filter((file) => dirname(file) === folder);
     run(mypy, ["--ignore-missing-imports", "--disallow-untyped-defs", ...own]);
   }
 }

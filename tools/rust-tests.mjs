@@ -23,7 +23,8 @@ export function rustTests(tier) {
   // These two select the features and the profiles of the build, so that they compile no library again.
   const tools = [...test, ...names.map((name) => `--package=${name}`)];
   const product = [...test, "--release", "--workspace", "--no-default-features"];
-  product.push(...names.map((name) => `--exclude=${name}`));
+  // python/tests tests that crate, which links only into an interpreter.
+  product.push(...[...names, "covey-python"].map((name) => `--exclude=${name}`));
   if (tier === "quick") return { Rust: product, "Rust in tools/": [...tools, "--", "--include-ignored"] };
 
   // Apart, so that the engine's GPU feature stays out of the binary under test.

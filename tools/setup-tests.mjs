@@ -18,6 +18,7 @@ import {
   useFakeTime,
   usePython,
 } from "./setup.mjs";
+import { useMaturin } from "./wheel.mjs";
 
 /** Gives a Python that has Prometheus's parser and a JWT library, which check Covey's own. */
 export function useOperatorPython() {
@@ -27,6 +28,7 @@ export function useOperatorPython() {
 await main(import.meta.url, () => {
   ensureChromium();
   useOperatorPython();
+  useMaturin();
   ensureServices();
   if (!process.argv.includes("--full")) return;
   ensureFirefox();

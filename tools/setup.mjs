@@ -1,5 +1,6 @@
 /** Finds or installs what the build and the tests need, or says exactly what to install. */
 
+import { createHash } from "node:crypto";
 import { existsSync, readFileSync, readdirSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { delimiter, join } from "node:path";
@@ -40,6 +41,26 @@ export function useConda(name, packages, folder = cache) {
     ]);
   }
   putOnPath(join(prefix, "bin"));
+}
+
+/**
+ * Puts a Python from conda-forge on the PATH, with PyPI's packages added. Gives its folder, unless micromamba is missing.
+ * @param {string} label
+ * @param {string[]} conda
+ * @param {string[]} pip
+ */
+export function useCondaPython(label, conda, pip) {
+  const versions = [...conda, ...pip].join(" ");
+  const name = `${label}-${createHash("sha256").update(versions).digest("hex").slice(0, 8)}`;
+  useConda(name, [...conda, "pip"]);
+  const prefix = join(cache, name);
+  const python = join(prefix, "bin", "python");
+  if (!existsSync(python)) return undefined;
+  if (!existsSync(join(prefix, "installed"))) {
+    run(python, ["-m", "pip", "install", "--quiet", "--no-compile", ...pip]);
+    writeFileSync(join(prefix, "installed"), "");
+  }
+  return prefix;
 }
 
 /**

@@ -13,8 +13,10 @@ import { Stop, main, root, run, startScript } from "./run.mjs";
 import { rustTests } from "./rust-tests.mjs";
 import { startStorage } from "./services.mjs";
 import { ensureRust } from "./setup.mjs";
+import { buildWheel } from "./wheel.mjs";
 
 const INSTALL_TEST = "git-install.mjs";
+const PYTEST = ["tools/python.mjs", "-m", "pytest", "--durations=10", "python/tests"];
 /** The tests in Node often wait. Compilers and linters get the processor time that they leave. */
 const IDLE = constants.priority.PRIORITY_LOW;
 
@@ -76,12 +78,13 @@ async function testAll(phase) {
       stopStorage = await startStorage();
     }),
   ]);
-  if (ready.includes(false)) return stopStorage?.();
+  if (ready.includes(false) || !(await phase("the wheel", buildWheel))) return stopStorage?.();
 
   const testTier = async (/** @type {"quick" | "full"} */ tier) => {
     const compiled = startScript("rust-tests.mjs", [tier], IDLE);
     process.env.COVEY_TEST_TIER = tier;
     await phase(`${tier}: JavaScript`, () => testInNode(files[tier], 10));
+    if (tier === "full") await phase("full: Python", () => run(process.execPath, PYTEST));
     await phase(`${tier}: the rest of compiling the Rust tests`, compiled);
     for (const [name, args] of Object.entries(rustTests(tier)))
       await phase(`${tier}: ${name}`, () => run("cargo", args));
@@ -97,7 +100,7 @@ async function testAll(phase) {
   const left = files.full.filter((path) => !files.quick.includes(path));
   console.log(
     "\n`npm run test:full` adds the tests that are marked as skipped or ignored above, the engine's native tests " +
-      `with WebGPU, and these files:\n${left.join(" ")}`,
+      `with WebGPU, python/tests, and these files:\n${left.join(" ")}`,
   );
 }
 
