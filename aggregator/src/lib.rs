@@ -4,6 +4,7 @@ mod bench;
 pub mod cli;
 mod data_args;
 mod output;
+pub mod overrides;
 mod program;
 mod simulate;
 

@@ -13,11 +13,12 @@ use covey_server::task_file::{read_model_files, read_task};
 use covey_store::Summary;
 use reqwest::Method;
 use reqwest::multipart::{Form, Part};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::remote::{Remote, printable, with_model};
 use super::{statistics, task_text};
 use crate::output::Output;
+use crate::overrides::Overrides;
 
 /// How long `covey task show` waits for the task's blobs to be read.
 const VERIFY_LIMIT: Duration = Duration::from_secs(20);
@@ -37,7 +38,7 @@ enum Command {
         #[arg(value_name = "TASK.toml")]
         file: PathBuf,
         #[command(flatten)]
-        settings: Settings,
+        settings: Overrides,
     },
     /// List the tasks
     List,
@@ -89,16 +90,9 @@ struct Change {
     #[arg(value_name = "TASK.toml")]
     file: Option<PathBuf>,
     #[command(flatten)]
-    settings: Settings,
+    settings: Overrides,
     #[command(flatten)]
     weakening: Weakening,
-}
-
-#[derive(clap::Args)]
-struct Settings {
-    /// Set one key, as in train.learning_rate=0.1. No value brings back its default. Repeat for more
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
 }
 
 pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
@@ -218,31 +212,10 @@ impl Change {
     }
 }
 
-impl Settings {
-    /// Dotted keys make a JSON merge patch. A value is JSON, or else text.
-    fn patch(&self) -> Result<Map<String, Value>> {
-        let mut patch = Map::new();
-        for setting in &self.set {
-            let (key, value) = (setting.split_once('='))
-                .with_context(|| format!("--set {setting} must be KEY=VALUE"))?;
-            let (mut table, mut path) = (&mut patch, key.trim().split('.'));
-            let name = path.next_back().unwrap_or_default();
-            for part in path {
-                let inner = table.entry(part).or_insert(json!({})).as_object_mut();
-                table = inner.with_context(|| format!("--set gives `{part}` a value and keys"))?;
-            }
-            let value = match value.trim() {
-                "" => Value::Null,
-                text => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
-            };
-            table.insert(name.into(), value);
-        }
-        Ok(patch)
-    }
-
+impl Overrides {
     /// With every file that the settings name. A path after --set is from the current folder.
     fn form(&self, file: Option<&Path>) -> Result<Form> {
-        let patch = Value::from(self.patch()?);
+        let patch = self.patch()?;
         let mut form = Form::new().text("set", patch.to_string());
         let (mut model, mut test) = (None, None);
         if let Some(file) = file {
