@@ -12,6 +12,8 @@ use crate::{Parameter, limits};
 const MARK: &str = "covey.roles";
 const PREFIX: &str = "covey.role.";
 const LOCAL: &str = "covey.local.";
+/// On a parameter that its module does not train. It stays with the model, whatever the task.
+const FROZEN: &str = "covey.frozen.";
 /// Its value lists the places of the inputs that hold the table's keys.
 pub const TABLE: &str = "covey.table.";
 
@@ -58,6 +60,11 @@ pub fn mark_local(graph: &mut proto::Graph, name: &str) {
     graph.metadata_props.push(Entry { key: format!("{LOCAL}{name}"), value: String::new() });
 }
 
+#[allow(dead_code)]
+pub fn mark_frozen(graph: &mut proto::Graph, name: &str) {
+    graph.metadata_props.push(Entry { key: format!("{FROZEN}{name}"), value: String::new() });
+}
+
 /// A saved model may go to a task with other trained and local parameters and tables, or none.
 pub fn unmark(graph: &mut proto::Graph) {
     let marks = [LOCAL, TABLE, refusals::CHOSEN];
@@ -78,13 +85,13 @@ pub fn read(graph: &proto::Graph) -> impl Iterator<Item = (&str, Role)> {
 }
 
 /// The parameters and statistics in the order of the initializers, apart from those that
-/// `is_frozen` picks, and then those.
+/// `is_frozen` picks or that are marked as frozen, and then those.
 pub fn parameters(
     graph: &proto::Graph,
     is_frozen: &dyn Fn(&proto::Tensor) -> bool,
 ) -> Result<[Vec<Parameter>; 2]> {
     let roles: HashMap<&str, Role> = read(graph).collect();
-    let [local, tables] = [LOCAL, TABLE].map(|mark| -> HashSet<&str> {
+    let [local, tables, frozen] = [LOCAL, TABLE, FROZEN].map(|mark| -> HashSet<&str> {
         graph.metadata_props.iter().filter_map(|entry| entry.key.strip_prefix(mark)).collect()
     });
     let mut lists: [Vec<Parameter>; 2] = Default::default();
@@ -101,7 +108,7 @@ pub fn parameters(
         ensure!(len > 0, "parameter \"{name}\" is empty");
         total += len;
         ensure!(total <= limits::PARAMETERS, "it has more than {} parameters", limits::PARAMETERS);
-        let list = &mut lists[usize::from(is_frozen(tensor))];
+        let list = &mut lists[usize::from(is_frozen(tensor) || frozen.contains(name.as_str()))];
         let start = list.last().map_or(0, |last| last.range.end);
         let (statistic, local) = (*role == Role::Statistic, local.contains(name.as_str()));
         list.push(Parameter {

@@ -1,0 +1,1 @@
+"""`covey.export`: from a PyTorch module to a folder that `covey serve` takes."""
