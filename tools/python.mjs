@@ -22,6 +22,7 @@ const PACKAGES = [
   "pandas-stubs==3.1.2.261202",
   "pytest==9.2.0",
   "safetensors==0.8.0",
+  "scikit-learn==1.10.0",
   "tensorboard==2.22.0",
   "tqdm==4.70.2",
   "types-tqdm==4.70.0.20261227",
