@@ -4,11 +4,11 @@
 #[cfg(target_arch = "wasm32")]
 mod bindings;
 mod error;
-mod local;
+pub mod local;
 mod shared_model;
 mod tables;
 mod trainer;
-mod update;
+pub mod update;
 
 pub use shared_model::SharedModel;
 pub use trainer::{Engine, Wanted};

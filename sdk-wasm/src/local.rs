@@ -31,7 +31,7 @@ pub(crate) fn part(graph: &Graph, values: &[f32], local: bool) -> Vec<f32> {
 }
 
 /// A version's weights with this device's local values among them, or else the initial ones.
-pub(crate) async fn add(
+pub async fn add(
     device_state: &DeviceState,
     task: &str,
     graph: &Graph,
@@ -58,8 +58,8 @@ pub(crate) async fn add(
     Ok(all)
 }
 
-/// What to store of all these weights: [`layout`], and then the local values as little-endian `f32`s.
-pub(crate) fn record(graph: &Graph, all: &[f32]) -> Option<Vec<u8>> {
+/// What to store of all these weights: `layout`, and then the local values as little-endian `f32`s.
+pub fn record(graph: &Graph, all: &[f32]) -> Option<Vec<u8>> {
     local(graph).next()?;
     Some([&layout(graph).0[..], &weights::to_bytes(&part(graph, all, true))].concat())
 }

@@ -8,7 +8,7 @@ fn shared(graph: &Graph) -> impl Iterator<Item = &Parameter> {
 }
 
 /// Where each shared parameter lies in an update.
-pub(crate) fn shape(graph: &Graph) -> Shape {
+pub fn shape(graph: &Graph) -> Shape {
     let mut end = 0;
     let tensor = |each: &Parameter| {
         end += each.range.len();
@@ -18,7 +18,7 @@ pub(crate) fn shape(graph: &Graph) -> Shape {
 }
 
 /// `old` and `new` are laid out as the graph's weights. What was trained is divided by `divisor`.
-pub(crate) fn between(graph: &Graph, old: &[f32], new: &[f32], divisor: f32) -> Vec<f32> {
+pub fn between(graph: &Graph, old: &[f32], new: &[f32], divisor: f32) -> Vec<f32> {
     let mut values = Vec::with_capacity(new.len());
     for each in shared(graph) {
         let divisor = if each.statistic { 1.0 } else { divisor };
@@ -30,7 +30,7 @@ pub(crate) fn between(graph: &Graph, old: &[f32], new: &[f32], divisor: f32) -> 
 
 /// FedNova's ‖a‖₁ (Wang et al. 2020): how far these steps would carry a weight whose gradient is
 /// always the same, counted in plain steps. Momentum lengthens that, and a proximal term shortens it.
-pub(crate) fn effective_steps(options: &FitOptions, steps: u64) -> f32 {
+pub fn effective_steps(options: &FitOptions, steps: u64) -> f32 {
     let momentum = match options.optimizer {
         Optimizer::Sgd => 0.0,
         Optimizer::Momentum => f64::from(options.momentum),

@@ -116,7 +116,7 @@ fn token_in(path: PathBuf) -> TokenSource {
 }
 
 /// Tells the device state whose it is. The server checks the signature.
-fn claiming(device_state: DeviceState, source: TokenSource) -> TokenSource {
+pub fn claiming(device_state: DeviceState, source: TokenSource) -> TokenSource {
     #[derive(Deserialize)]
     struct Claims {
         sub: String,

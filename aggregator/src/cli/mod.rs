@@ -28,11 +28,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use reqwest::Certificate;
 use tracing::Level;
 
+pub use self::join::claiming;
 use crate::output::Output;
 use crate::{bench, simulate};
 
@@ -116,10 +117,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn trust(path: &Path) -> Result<Vec<Certificate>> {
-    let file = path.display();
-    let pem = std::fs::read(path).with_context(|| format!("cannot read {file}"))?;
-    let authorities = Certificate::from_pem_bundle(&pem).unwrap_or_default();
-    ensure!(!authorities.is_empty(), "{file} has no certificate in PEM");
+    let authorities = covey_client::platform::read_authorities(path)?;
     covey_client::platform::trust_only(authorities.clone());
     Ok(authorities)
 }

@@ -3,7 +3,6 @@
 use covey_shared::Code;
 use covey_shared::encoding::ContributionError;
 use covey_shared::evaluation::TallyError;
-use covey_shared::policy::Shortfall;
 use covey_shared::secagg::client::Violation;
 use covey_shared::statistics::EncoderError;
 
@@ -75,17 +74,6 @@ impl From<wasm_split_helpers::SplitLoaderError> for Error {
     fn from(error: wasm_split_helpers::SplitLoaderError) -> Self {
         Self::Callback { code: "load".into(), message: error.to_string() }
     }
-}
-
-impl From<Shortfall> for Error {
-    fn from(shortfall: Shortfall) -> Self {
-        Self::Policy(shortfall.explain(&consent(&shortfall)))
-    }
-}
-
-/// How this platform's user accepts what the policy refused.
-pub(crate) fn consent(shortfall: &Shortfall) -> String {
-    if cfg!(target_arch = "wasm32") { shortfall.page_line() } else { shortfall.flags() }
 }
 
 impl Error {

@@ -5,6 +5,7 @@ use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use covey_shared::{Code, Digest};
@@ -222,7 +223,10 @@ fn replace(file: &Path, bytes: &[u8]) -> io::Result<()> {
         return unless_missing(std::fs::remove_file(file)).map(drop);
     }
     make_folder(file)?;
-    let name = file.with_added_extension(std::process::id().to_string());
+    // Several clients in one process may share the folder.
+    static DRAFTS: AtomicU64 = AtomicU64::new(0);
+    let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
+    let name = file.with_added_extension(format!("{}-{number}", std::process::id()));
     let mut draft = File::create(&name)?;
     draft.write_all(bytes)?;
     draft.sync_all()?;

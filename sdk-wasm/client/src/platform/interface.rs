@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_shared::Digest;
+use covey_shared::policy::Shortfall;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Agreements, Mask, Masked, SharedSecret};
 use covey_shared::vector::Vector;
@@ -73,6 +74,14 @@ pub enum SendError {
     Network(String),
 }
 
+/// A page has one spelling, so its platform needs no entry for it.
+#[cfg(target_arch = "wasm32")]
+impl dyn Platform {
+    pub(crate) fn consent(&self, shortfall: &Shortfall) -> String {
+        shortfall.page_line()
+    }
+}
+
 /// A client does no I/O but through this and its storage. Each future may be dropped at any await.
 pub trait Platform: Send + Sync + 'static {
     /// Makes one attempt at a request.
@@ -81,6 +90,12 @@ pub trait Platform: Send + Sync + 'static {
     /// Whether the device knows that it has no network.
     fn is_offline(&self) -> bool {
         false
+    }
+
+    /// How this platform's user accepts what the policy refused.
+    #[cfg(not(target_arch = "wasm32"))]
+    fn consent(&self, shortfall: &Shortfall) -> String {
+        shortfall.flags()
     }
 
     /// The time since some fixed moment.

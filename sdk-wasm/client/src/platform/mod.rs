@@ -31,6 +31,6 @@ pub use page::Eligibility;
 pub use system::System;
 pub(crate) use system::{PollSlot, json_strings, read_date, read_query};
 #[cfg(not(target_arch = "wasm32"))]
-pub use system::{http_builder, http_client, trust_only};
+pub use system::{http_builder, http_builder_for, http_client, read_authorities, trust_only};
 pub use url::{Url, is_local, parse_server, route};
 pub(crate) use url::{origin_of, with_query};

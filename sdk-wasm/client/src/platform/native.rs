@@ -1,8 +1,10 @@
 //! The platform of a native program, on tokio.
 
+use std::path::Path;
 use std::sync::OnceLock;
 use std::time::{Duration, UNIX_EPOCH};
 
+use covey_shared::policy::Shortfall;
 use covey_shared::secagg::client::{Masking, Uploaded};
 use covey_shared::secagg::{Mask, Masked};
 use covey_shared::statistics::{EncoderError, StatisticsQuery};
@@ -15,6 +17,15 @@ use super::url::{invalid_server, is_local, parse_server};
 use crate::error::Error;
 
 static AUTHORITIES: OnceLock<Vec<Certificate>> = OnceLock::new();
+
+/// The certificates in a PEM file.
+pub fn read_authorities(path: &Path) -> Result<Vec<Certificate>, Error> {
+    let file = path.display();
+    let pem = std::fs::read(path)
+        .map_err(|error| Error::InvalidOptions(format!("cannot read {file}: {error}")))?;
+    let authorities = Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
+    authorities.ok_or_else(|| Error::InvalidOptions(format!("{file} has no certificate in PEM")))
+}
 
 /// Makes this process's later clients trust these authorities in place of the system's. Only the
 /// first call counts.
@@ -38,11 +49,18 @@ pub fn http_builder() -> reqwest::ClientBuilder {
 
 /// The HTTP client to use for this server.
 pub fn http_client(server: &Url) -> reqwest::Result<reqwest::Client> {
-    builder_for(server).build()
+    http_builder_for(server, None).build()
 }
 
-fn builder_for(server: &Url) -> reqwest::ClientBuilder {
+/// Its settings. It trusts any `authorities` in place of the system's.
+pub fn http_builder_for(
+    server: &Url,
+    authorities: Option<&[Certificate]>,
+) -> reqwest::ClientBuilder {
     let mut builder = http_builder();
+    if let Some(authorities) = authorities {
+        builder = builder.tls_certs_only(authorities.to_vec());
+    }
     if is_local(server.as_str()) {
         builder = builder.no_proxy();
     }
@@ -53,19 +71,32 @@ fn builder_for(server: &Url) -> reqwest::ClientBuilder {
     builder
 }
 
-pub struct System(reqwest::Client);
+pub struct System {
+    http: reqwest::Client,
+    consent: fn(&Shortfall) -> String,
+}
 
 impl System {
     pub fn new(server: &str) -> Result<Self, Error> {
-        let client = builder_for(&parse_server(server)?).redirect(Policy::none()).build();
-        client.map(Self).map_err(|error| invalid_server(server, &error))
+        Self::with(server, None, Shortfall::flags)
+    }
+
+    /// For a library, whose user names authorities for each client, and has no flags to give.
+    pub fn with(
+        server: &str,
+        authorities: Option<&[Certificate]>,
+        consent: fn(&Shortfall) -> String,
+    ) -> Result<Self, Error> {
+        let builder = http_builder_for(&parse_server(server)?, authorities);
+        let http = builder.redirect(Policy::none()).build();
+        Ok(Self { http: http.map_err(|error| invalid_server(server, &error))?, consent })
     }
 
     async fn attempt(&self, request: Outgoing) -> Result<Incoming, SendError> {
         let Outgoing { url, body, token, timeout, silence } = request;
         let mut request = match body {
-            Some(body) => self.0.post(url).body(body),
-            None => self.0.get(url),
+            Some(body) => self.http.post(url).body(body),
+            None => self.http.get(url),
         };
         if let Some(token) = token {
             request = request.bearer_auth(token);
@@ -88,6 +119,10 @@ impl System {
 impl Platform for System {
     fn send(&self, request: Outgoing) -> Boxed<'_, Result<Incoming, SendError>> {
         Box::pin(self.attempt(request))
+    }
+
+    fn consent(&self, shortfall: &Shortfall) -> String {
+        (self.consent)(shortfall)
     }
 
     fn sleep(&self, duration: Duration) -> Boxed<'_, ()> {

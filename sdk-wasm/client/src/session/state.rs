@@ -74,7 +74,8 @@ impl<'a> Session<'a> {
     /// Fails if any of the violations is one of policy.
     pub fn refuse(&self, violations: &[Violation]) -> Result<(), Error> {
         let shortfall = Shortfall::new(violations, self.offer, &self.cx.client.policy);
-        shortfall.map_or(Ok(()), |shortfall| Err(shortfall.into()))
+        let Some(shortfall) = shortfall else { return Ok(()) };
+        Err(Error::Policy(shortfall.explain(&self.cx.platform.consent(&shortfall))))
     }
 
     pub fn budget(&self) -> Budget<'a> {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use covey_shared::policy::Shortfall;
 use rand::RngExt;
 
-use crate::error::{CALLBACK, Error, consent};
+use crate::error::{CALLBACK, Error};
 use crate::lock::lock;
 use crate::platform::{
     Boxed, Incoming, Outgoing, Platform, SendError, TokenSource, Url, fast_rng, json_strings,
@@ -109,7 +109,7 @@ impl Transport {
              --tls-cert fullchain.pem --tls-key privkey.pem\n\
              or accept it on a private network, with:\n    {}",
             url.host_str().unwrap_or_default(),
-            consent(&cure)
+            self.platform.consent(&cure)
         )))
     }
 

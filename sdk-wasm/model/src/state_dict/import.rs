@@ -150,7 +150,7 @@ fn read(file: WeightsFile, is_known: &dyn Fn(&str) -> bool) -> Result<Vec<(Strin
 }
 
 /// A name without what `torch.compile` and `DistributedDataParallel` put into it.
-fn unwrapped(name: &str) -> String {
+pub fn unwrapped(name: &str) -> String {
     let name = name.replace("_orig_mod.", "");
     name.strip_prefix("module.").unwrap_or(&name).into()
 }

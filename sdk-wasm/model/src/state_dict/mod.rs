@@ -4,4 +4,4 @@ mod export;
 mod import;
 
 pub use export::Format;
-pub use import::{WeightsFile, float_values, weights};
+pub use import::{WeightsFile, float_values, unwrapped, weights};
