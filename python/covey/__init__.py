@@ -1,10 +1,21 @@
 """Federated learning for the web, from Python."""
 
+from ._client import Client, Result, connect
 from ._errors import CoveyError, ExportError
 from ._native import __version__
+from ._policy import Policy
+from ._progress import Progress
+from ._training import Plan, Trained
 
 __all__ = [
+    "Client",
     "CoveyError",
     "ExportError",
+    "Plan",
+    "Policy",
+    "Progress",
+    "Result",
+    "Trained",
     "__version__",
+    "connect",
 ]

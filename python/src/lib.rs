@@ -1,7 +1,13 @@
 //! `covey._native`: what the Python package needs from Rust. `covey/_native.pyi` has its types.
 
+pub mod caller;
+mod client;
 mod command;
 pub mod error;
+mod policy;
+mod session;
+mod trainer;
+mod weights;
 
 #[pyo3::pymodule]
 mod _native {
@@ -11,4 +17,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::command::main;
+
+    #[pymodule_export]
+    use crate::{client::Client, session::Session, trainer::train, weights::unwrapped};
 }
