@@ -97,6 +97,19 @@ test("the roster decides, when a cohort is smaller than its plan let hope", asyn
   assert.deepEqual([routes.has("advertise"), routes.has("share")], [true, false]);
 });
 
+test("two clients are summed only if both ask, and are told what that gives away", async (t) => {
+  const TWO = `${TRAIN}[round]\nclients = 2\n[evaluate]`;
+  const [server, two] = [await serveTask(t, DENSE, TWO), datasets.slice(1)];
+  const { page, message } = await refusal(train(server.url, unread));
+  assert.equal(page, "connect(url, { policy: { minClients: 2 } })");
+  const checked = await run(["check", files(t)("task.toml", taskText("t", DENSE, TWO))]);
+  assert.match(message, /each client learns the other's update/);
+  assert.match(checked, /^Warning: .*each client learns the other's update/m);
+
+  await trainAll(server.url, two, optionsIn(page));
+  await assertMean(server.url, 1, two);
+});
+
 test("evaluation and statistics are held to the same defaults", async (t) => {
   visitElsewhere(t);
   const scored = await serveTask(t, DENSE, `${THREE}\n[evaluate]`);

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use covey_client::lock;
 use covey_server::reserve_connections;
 use covey_shared::encoding::MAX_PARAMETERS;
-use covey_shared::secagg::{Fraction, MIN_CLIENTS};
+use covey_shared::secagg::{DEFAULT_MIN_CLIENTS, Fraction};
 use covey_shared::task::Task;
 use covey_shared::{CohortId, ENCODING_REVISION};
 use covey_store::Proposal;
@@ -86,7 +86,10 @@ impl Args {
         ensure!(Fraction::new(dropout).is_some(), "--dropout must be at least 0 and below 1");
         let size = self.cohort_size.unwrap_or(clients).max(1);
         let smallest = clients / clients.div_ceil(size).max(1);
-        ensure!(smallest >= MIN_CLIENTS, "every cohort needs at least {MIN_CLIENTS} clients");
+        ensure!(
+            smallest >= DEFAULT_MIN_CLIENTS,
+            "every cohort needs at least {DEFAULT_MIN_CLIENTS} clients"
+        );
         let split =
             self.cohort_size.map(|size| format!("cohort_size = {size}")).unwrap_or_default();
         let table = self.table.settings(clients.div_ceil(clients.div_ceil(size)))?;

@@ -12,7 +12,7 @@ use covey_engine::Backend;
 use covey_rounds::record::RoundRecord;
 use covey_sdk::SharedModel;
 use covey_shared::policy::PolicyOptions;
-use covey_shared::secagg::Fraction;
+use covey_shared::secagg::{Fraction, MIN_CLIENTS};
 use covey_shared::task::Task;
 use covey_store::{Page, Store};
 use futures_util::future::try_join_all;
@@ -108,6 +108,7 @@ impl Simulation {
     fn connect(&self) -> Result<Client> {
         // A simulation may try out settings that a real client's policy would refuse.
         let policy = PolicyOptions {
+            min_clients: Some(MIN_CLIENTS),
             min_collusion: Some(Fraction::percent(0)),
             allow_tables: true,
             ..PolicyOptions::default()

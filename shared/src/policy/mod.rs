@@ -3,11 +3,11 @@
 mod noise;
 mod shortfall;
 
-pub use self::shortfall::Shortfall;
+pub use self::shortfall::{SUM_OF_TWO, Shortfall};
 use crate::helper_key::HelperKey;
 use crate::privacy::{DpGuarantee, DpPolicy, Mechanism};
 use crate::secagg::client::{Policy, Violation};
-use crate::secagg::{Fraction, MIN_CLIENTS};
+use crate::secagg::{Fraction, smallest_sum};
 
 /// The defaults with a server that is not local.
 pub const MAX_EPSILON: f64 = 10.0;
@@ -34,6 +34,7 @@ impl PolicyOptions {
     /// A local server runs on the client's own machine, so the defaults hide nothing from it.
     pub fn resolve(self, is_local: bool) -> Policy {
         let lenient = Policy::default();
+        let default_sum = if is_local { lenient.min_clients } else { MIN_SUM };
         let default_epsilon = (!is_local && !self.allow_exact).then_some(MAX_EPSILON);
         let dp_policy = |default: DpPolicy| DpPolicy {
             max_delta: self.max_delta.unwrap_or(default.max_delta),
@@ -43,7 +44,7 @@ impl PolicyOptions {
             ..default
         };
         Policy {
-            min_clients: self.min_clients.unwrap_or(if is_local { MIN_CLIENTS } else { MIN_SUM }),
+            min_clients: self.min_clients.unwrap_or(default_sum),
             min_collusion: self.min_collusion.unwrap_or(lenient.min_collusion),
             privacy: self.max_epsilon.or(default_epsilon).map(DpPolicy::new).map(dp_policy),
             tables: self.allow_tables,
@@ -74,7 +75,7 @@ impl CohortSizes {
     /// The fewest clients in the sum of a cohort of this size.
     pub fn survivors(self, clients: u32) -> u32 {
         let dropouts = Fraction::new(self.max_dropout).map_or(0, |share| share.floor_of(clients));
-        (clients - dropouts).max(MIN_CLIENTS)
+        (clients - dropouts).max(smallest_sum(clients))
     }
 }
 

@@ -4,6 +4,9 @@ use super::{MAX_EPSILON, Offer};
 use crate::secagg::MAX_CLIENTS;
 use crate::secagg::client::{Hundredths, Policy, Violation};
 
+/// Whoever is about to accept a sum of two is told this.
+pub const SUM_OF_TWO: &str = "in a sum of two, each client learns the other's update";
+
 #[derive(Debug, Default)]
 pub struct Shortfall {
     pub causes: Vec<String>,
@@ -17,6 +20,7 @@ pub struct Shortfall {
 const UNSET: &str = "undefined";
 /// The one key there that is an option of `connect` itself.
 const HELPER: &str = "helper";
+const MIN_CLIENTS: &str = "minClients";
 
 impl Shortfall {
     /// `None` if none of the violations is one of policy.
@@ -26,6 +30,9 @@ impl Shortfall {
             if this.add_cures(violation, offer, policy).is_some() {
                 this.causes.push(violation.to_string());
             }
+        }
+        if this.policy.iter().any(|(key, value)| *key == MIN_CLIENTS && value == "2") {
+            this.causes.push(SUM_OF_TWO.into());
         }
         (!this.causes.is_empty()).then_some(this)
     }
@@ -72,7 +79,7 @@ impl Shortfall {
             Violation::SmallCohort { clients, wanted } => {
                 self.add_clients(offer, wanted);
                 let fewest = offer.sizes.map_or(clients, |sizes| offer.survivors(sizes.least));
-                self.policy.push(("minClients", fewest.min(clients).to_string()));
+                self.policy.push((MIN_CLIENTS, fewest.min(clients).to_string()));
             }
             Violation::WeakThreshold => {
                 self.add_collusion(policy);

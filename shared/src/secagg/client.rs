@@ -6,7 +6,7 @@ use rand::CryptoRng;
 use super::keys::{Channel, Context, Kind, PrivateKey, SharePair, commitment};
 use super::shamir::{Dealer, Secret};
 use super::{
-    Advert, Agreements, Delivery, Fraction, Keys, MIN_CLIENTS, Mask, Masked, Peer, Reveal,
+    Advert, Agreements, DEFAULT_MIN_CLIENTS, Delivery, Fraction, Keys, Mask, Masked, Peer, Reveal,
     RevealedShare, Roster, SealedShare, SharedSecret, Shares, Sizing, Terms,
 };
 use crate::ENCODING_REVISION;
@@ -39,7 +39,7 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             helpers: Vec::new(),
-            min_clients: MIN_CLIENTS,
+            min_clients: DEFAULT_MIN_CLIENTS,
             min_collusion: Fraction::percent(5),
             privacy: None,
             tables: false,
@@ -177,13 +177,7 @@ impl Advertised {
         if !sizing.withstands(policy.min_collusion) {
             return Err(Violation::WeakThreshold);
         }
-        // On the complete graph the client sees every dropout, and holds the server to the threshold.
-        let clients = if sizing.is_complete() {
-            sizing.threshold().max(MIN_CLIENTS)
-        } else {
-            sizing.min_survivors()
-        };
-        policy.check_sum(clients)?;
+        policy.check_sum(sizing.assured_survivors())?;
         let ids = roster.peers.iter().map(|peer| peer.id);
         if roster.id >= sizing.clients() || !ids.eq(sizing.neighbours_of(roster.id)) {
             return Err(Violation::WrongNeighbours);
@@ -303,11 +297,11 @@ impl Uploaded {
     }
 
     fn check_enough(&self, neighbours: usize) -> Result<(), Violation> {
-        let (threshold, neighbours) = (self.sizing.threshold(), neighbours as u32);
-        let enough = if self.sizing.is_complete() {
-            neighbours + 1 >= threshold.max(MIN_CLIENTS)
+        let (sizing, neighbours) = (self.sizing, neighbours as u32);
+        let enough = if sizing.is_complete() {
+            neighbours + 1 >= sizing.assured_survivors()
         } else {
-            neighbours >= threshold
+            neighbours >= sizing.threshold()
         };
         enough.then_some(()).ok_or(Violation::TooFewNeighbours)
     }

@@ -21,4 +21,5 @@ pub use messages::{
 };
 #[cfg(feature = "server")]
 pub use recovery::{Abort, Recovery};
-pub use sizing::{Fraction, MAX_CLIENTS, MAX_NEIGHBOURS, MIN_CLIENTS, Sizing};
+pub(crate) use sizing::smallest_sum;
+pub use sizing::{DEFAULT_MIN_CLIENTS, Fraction, MAX_CLIENTS, MAX_NEIGHBOURS, MIN_CLIENTS, Sizing};

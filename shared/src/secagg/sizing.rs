@@ -1,7 +1,8 @@
 //! The graph of a cohort: how many neighbours a client has, who they are, and the threshold.
 
-/// With two clients, each could subtract its own input from the sum.
-pub const MIN_CLIENTS: u32 = 3;
+pub const MIN_CLIENTS: u32 = 2;
+/// Each of two clients can subtract its own input from their sum, so the task and both must ask for one.
+pub const DEFAULT_MIN_CLIENTS: u32 = 3;
 pub const MAX_CLIENTS: u32 = 10_000;
 /// Bounds every list in a message.
 pub const MAX_NEIGHBOURS: u32 = 1_024;
@@ -9,6 +10,12 @@ pub const MAX_NEIGHBOURS: u32 = 1_024;
 const ALWAYS_COMPLETE: u32 = 64;
 const PRIVACY_FAILURE: f64 = 1.0 / (1u64 << 40) as f64;
 const COMPLETION_FAILURE: f64 = 1.0 / (1u64 << 30) as f64;
+
+/// The fewest inputs in the sum of a cohort of this size, whatever dropout is allowed. Only a cohort
+/// that was sealed with two has a sum of two.
+pub(crate) fn smallest_sum(clients: u32) -> u32 {
+    clients.min(DEFAULT_MIN_CLIENTS)
+}
 
 /// A share of a cohort in millionths, because ⌈0.05 × 60⌉ is 4 in floating point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,8 +71,10 @@ impl Sizing {
     /// `None` unless the numbers describe a graph. It may still be too weak: see [`Self::withstands`].
     pub fn new(clients: u32, neighbours: u32, threshold: u32, dropouts: u32) -> Option<Self> {
         let sizing = Self { clients, neighbours, threshold, dropouts };
+        // Of two clients, one share alone must not rebuild a secret.
         let valid = (MIN_CLIENTS..=MAX_CLIENTS).contains(&clients)
-            && (2..=MAX_NEIGHBOURS.min(clients - 1)).contains(&neighbours)
+            && (clients > 2 || threshold == 2)
+            && (smallest_sum(clients) - 1..=MAX_NEIGHBOURS.min(clients - 1)).contains(&neighbours)
             && (sizing.is_complete() || neighbours.is_multiple_of(2))
             && (1..=neighbours + u32::from(sizing.is_complete())).contains(&threshold)
             && dropouts < clients;
@@ -95,7 +104,16 @@ impl Sizing {
 
     /// The fewest uploads whose sum may be unmasked.
     pub fn min_survivors(self) -> u32 {
-        (self.clients - self.dropouts).max(MIN_CLIENTS)
+        (self.clients - self.dropouts).max(smallest_sum(self.clients))
+    }
+
+    /// The same as far as a member can tell. On the complete graph it sees every dropout, and
+    /// holds the server to the threshold.
+    pub(super) fn assured_survivors(self) -> u32 {
+        match self.is_complete() {
+            true => self.threshold.max(smallest_sum(self.clients)),
+            false => self.min_survivors(),
+        }
     }
 
     /// In ascending order.

@@ -5,7 +5,7 @@ use std::cmp::min;
 use super::{Calibration, Round, Server, Task, TaskError, USUAL_BATCH};
 use crate::policy::MIN_SUM;
 use crate::privacy::Privacy;
-use crate::secagg::{MAX_CLIENTS, MIN_CLIENTS};
+use crate::secagg::{DEFAULT_MIN_CLIENTS, MAX_CLIENTS, smallest_sum};
 use crate::training::Training;
 use crate::weights::Shape;
 
@@ -34,13 +34,16 @@ const SPARE: f64 = 1.25;
 impl Task {
     /// Notes which keys are to be derived, among those that the file's `table` lacks.
     pub(super) fn note_left_out(&mut self, table: &toml::Table) {
-        if self.privacy.is_none() && self.helper.is_none() {
-            return;
-        }
         let is_left_out = |path: &&str| {
             let (section, key) = path.split_once('.').expect("each has a section");
             table.get(section).and_then(|section| section.get(key)).is_none()
         };
+        if is_left_out(&FEWEST) {
+            self.round.min_clients = smallest_sum(self.round.clients);
+        }
+        if self.privacy.is_none() && self.helper.is_none() {
+            return;
+        }
         let mut keys = Vec::from_iter([CLIENTS, FEWEST].into_iter().filter(is_left_out));
         // With a stated multiplier, the votes on the norm would raise epsilon.
         let may_adapt =
@@ -92,7 +95,8 @@ impl Task {
 
     fn size_rounds(&mut self, shape: &Shape) -> Result<(), TaskError> {
         let Some(noise) = Calibration::unchecked(self, shape)? else { return Ok(()) };
-        let fewest = |holds: &dyn Fn(u32) -> bool| (MIN_CLIENTS..=MAX_CLIENTS).find(|&n| holds(n));
+        let fewest =
+            |holds: &dyn Fn(u32) -> bool| (DEFAULT_MIN_CLIENTS..=MAX_CLIENTS).find(|&n| holds(n));
         let audible = fewest(&|clients| noise.noise_to_signal_in_one(clients) <= NOISE_TO_SIGNAL);
         let accepted = fewest(&|clients| noise.survivors(clients) >= MIN_SUM);
         let enough = audible.zip(accepted).map(|(audible, accepted)| audible.max(accepted));
@@ -124,7 +128,8 @@ impl Task {
             let cohort = clients / clients.div_ceil(cohort_size.unwrap_or(clients));
             // Where even a full cohort is too small for a default client, only the noise counts.
             let wanted = enough.filter(|&enough| enough <= cohort).or(audible);
-            self.round.min_clients = wanted.unwrap_or(cohort).min(cohort).max(MIN_CLIENTS);
+            self.round.min_clients =
+                wanted.unwrap_or(cohort).min(cohort).max(smallest_sum(clients));
         }
         Ok(())
     }
@@ -138,7 +143,7 @@ impl Task {
             written.round.clients = round.clients;
         }
         if self.derives(FEWEST) && self.helper.is_none() {
-            written.round.min_clients = round.min_clients;
+            written.round.min_clients = smallest_sum(written.round.clients);
         }
         if self.derives(NORM) {
             let Privacy { clip_norm, clip_quantile, .. } = Privacy::default();
@@ -154,7 +159,7 @@ impl Task {
         let (own, plain) = (&self.round, Round::default());
         if self.privacy.is_none() && self.helper.is_none() {
             keys.extend((own.clients == plain.clients).then_some(CLIENTS));
-            keys.extend((own.min_clients == plain.min_clients).then_some(FEWEST));
+            keys.extend((own.min_clients == smallest_sum(own.clients)).then_some(FEWEST));
         }
         let has_plain_step = self.train.learning_rate == Training::default().learning_rate
             && Server { keep_versions: None, ..self.server } == Server::default();

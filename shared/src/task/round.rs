@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::duration::{self, Period};
-use crate::secagg::{Fraction, MIN_CLIENTS, Sizing};
+use crate::secagg::{DEFAULT_MIN_CLIENTS, Fraction, Sizing};
 
 /// Every member of a cohort holds a connection until its round commits, and a batch's release lists
 /// every report.
@@ -80,7 +80,7 @@ impl Default for Round {
             mode: Mode::Sync,
             clients: 10,
             cohort_size: None,
-            min_clients: MIN_CLIENTS,
+            min_clients: DEFAULT_MIN_CLIENTS,
             deadline: Duration::from_secs(120),
             step_timeout: Duration::from_secs(10),
             max_weight: None,

@@ -75,8 +75,8 @@ fn the_table_follows_the_round_and_names_its_faults() {
         assert_eq!(task.evaluate.unwrap().sizes(&task.round), sizes);
     }
     for (keys, message) in [
-        ("clients = 2", "`evaluate.clients` must be between 3"),
-        ("min_clients = 21", "`evaluate.min_clients` must be between 3"),
+        ("clients = 1", "`evaluate.clients` must be between 2"),
+        ("min_clients = 21", "`evaluate.min_clients` must be between 2"),
         ("bins = 1001", "`evaluate.bins` must be between 2 and 1000"),
         ("share = 0", "`evaluate.share` must be above 0"),
         ("max_examples = 0", "`evaluate.max_examples` must be between 1"),

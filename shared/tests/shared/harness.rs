@@ -121,7 +121,8 @@ impl Harness {
     pub fn make_shares(&mut self, i: usize) -> Shares {
         let (terms, roster) = (self.terms, self.roster(i));
         // The least wary policy, so that any valid cohort can be tried.
-        let policy = Policy { min_collusion: Fraction::percent(0), ..Policy::default() };
+        let policy =
+            Policy { min_clients: 2, min_collusion: Fraction::percent(0), ..Policy::default() };
         self.deal(i, &terms, &roster, &policy).unwrap()
     }
 

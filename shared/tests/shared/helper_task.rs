@@ -171,7 +171,7 @@ fn errors_name_the_key_and_the_cure() {
         ("[secure]\nmax_dropout = 0.1", "`secure` does not apply"),
         ("[round]\nmax_staleness = 101", "`round.max_staleness` must be at most 100"),
         (&format!("{EXACT}\n[round]\nmax_staleness = 1"), "`round.max_staleness` does not apply"),
-        ("[round]\nclients = 100001", "`round.clients` must be between 3 and 100000"),
+        ("[round]\nclients = 100001", "`round.clients` must be between 2 and 100000"),
         ("[round]\nclients = 50\nmin_clients = 51", "`round.clients`, which is 50"),
         (&format!("{COUNT}\n[round]\nclients = 10001"), "10000 with `[tables]` or `[statistics]`"),
         ("[compression]\nbits = 7", "the sum of a batch of 200"),
@@ -229,8 +229,11 @@ fn the_ring_holds_a_batch_that_is_as_full_as_it_can_be() {
         let (encoding, most) = (encoding(&task, values), task.round_batch().most);
         let mut update = vec![0.0; values];
         update[0] = 1.0;
-        let one =
-            encoding.encode(&Contribution::new(update, 1, None, 0.0, 0.0).unwrap(), most, rng);
+        let one = encoding.encode(
+            &Contribution::new(update, 1, None, Some(0.0), Some(0.0)).unwrap(),
+            most,
+            rng,
+        );
         let all = |lane: i64| lane.wrapping_mul(most.into());
         let totals = Vec::from_iter(one.totals().map(all));
         let sum = Vector::new(one.layout(), one.values().map(all), &totals);

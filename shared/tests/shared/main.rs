@@ -20,5 +20,6 @@ mod sizing;
 mod statistics;
 mod tables;
 mod task;
+mod two_clients;
 mod violations;
 mod wire;

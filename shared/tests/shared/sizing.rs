@@ -24,14 +24,14 @@ fn sparse_graphs_match_exact_arithmetic() {
 
 #[test]
 fn small_cohorts_use_the_complete_graph() {
-    for (clients, threshold) in [(3, 3), (4, 3), (10, 7), (64, 45)] {
+    for (clients, threshold) in [(2, 2), (3, 3), (4, 3), (10, 7), (64, 45)] {
         assert_eq!(
             sizing(clients, 30, 5),
             Sizing::new(clients, clients - 1, threshold, clients - threshold)
         );
     }
     assert_eq!(sizing(10, 50, 5), None);
-    assert_eq!([0, 1, 2].map(|clients| sizing(clients, 0, 0)), [None; 3]);
+    assert_eq!([0, 1].map(|clients| sizing(clients, 0, 0)), [None; 2]);
 }
 
 #[test]

@@ -54,7 +54,7 @@ fn a_change_keeps_the_other_keys_and_obeys_the_same_rules() {
     for (patch, expected) in [
         (r#"{"train": {"epoch": 3}}"#, "did you mean `train.epochs`"),
         (r#"{"rounnds": null}"#, "did you mean `rounds`"),
-        (r#"{"round": {"clients": 2}}"#, "`round.clients` must be"),
+        (r#"{"round": {"clients": 1}}"#, "`round.clients` must be"),
         (r#"{"rounds": "many"}"#, "`rounds` is wrong"),
     ] {
         let message = change(patch).unwrap_err().to_string();
@@ -85,9 +85,9 @@ fn errors_name_the_key() {
         ("[train]\nmax_grad_norm = 0", "`train.max_grad_norm` must be"),
         ("[round]\ndeadline = 30", "`round.deadline` is wrong"),
         ("[round]\nstep_timeout = \"0s\"", "`round.step_timeout` must be between"),
-        ("[round]\nclients = 2", "`round.clients` must be between 3 and 10000"),
-        ("[round]\nmin_clients = 2", "`round.min_clients` must be between 3"),
-        ("[round]\nmin_clients = 11", "`round.min_clients` must be between 3"),
+        ("[round]\nclients = 1", "`round.clients` must be between 2 and 10000"),
+        ("[round]\nmin_clients = 1", "`round.min_clients` must be between 2"),
+        ("[round]\nmin_clients = 11", "`round.min_clients` must be between 2"),
         ("[secure]\nmax_dropout = 1.5", "`secure.max_dropout` must be"),
         ("[secure]\nmax_dropout = 0.5", "no safe threshold for a cohort of 3"),
         ("[data]\nscale = \"big\"", "`data.scale` is wrong"),

@@ -1,6 +1,7 @@
 //! What a task allows, but its author probably did not mean or should know.
 
 use covey_engine::Graph;
+use covey_shared::policy::SUM_OF_TWO;
 use covey_shared::privacy::Mechanism;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
@@ -151,7 +152,18 @@ fn drowned(Task { round, .. }: &Task, noise: Calibration, shape: &Shape) -> Opti
     ))
 }
 
-fn of_sums(task: &Task) -> Option<String> {
+fn of_sums(task: &Task) -> impl Iterator<Item = String> {
+    let has_two = task.round.min_clients.min(task.evaluation_sizes().least) == 2;
+    let two = has_two.then(|| {
+        format!(
+            "{SUM_OF_TWO}; even with a local server, a client takes part in one only with \
+             `minClients: 2`, `min_clients=2` or `--min-clients 2`"
+        )
+    });
+    two.into_iter().chain(refused_sum(task))
+}
+
+fn refused_sum(task: &Task) -> Option<String> {
     let Some(helper) = &task.helper else { return weak_cohort(task) };
     let fewest = task.round.min_clients.min(task.evaluation_batch().least);
     (helper.remote().is_some() && fewest < USUAL_BATCH).then(|| {
