@@ -202,8 +202,8 @@ where
                 examples,
                 steps,
                 effective_steps,
-                loss,
-                accuracy: accuracy.unwrap_or(0.0),
+                loss: Some(loss),
+                accuracy: Some(accuracy.unwrap_or(0.0)),
                 local: local::record(graph, &new),
             })
         })

@@ -22,9 +22,9 @@ pub struct RoundRecord {
     pub dropped: u32,
     /// These three are `None` under `[privacy]`.
     pub examples: Option<u64>,
-    /// On the clients' own data, while they trained.
+    /// On the clients' own data, while they trained. `None` if one of them gave no loss.
     pub loss: Option<f64>,
-    /// `None` if the loss has no classes.
+    /// `None` if the loss has no classes, or if a client gave no accuracy.
     pub accuracy: Option<f64>,
     /// Under `[privacy]`: the most that any client had spent by now, and this round's clipping norm.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -47,7 +47,7 @@ impl Report {
         let checked = expected.check(&signed, &accepts).unwrap();
 
         let update = vec![step; server.weights().await.len()];
-        let update = Contribution::new(update, 1, None, 2.0, 0.5).unwrap();
+        let update = Contribution::new(update, 1, None, Some(2.0), Some(0.5)).unwrap();
         let input = accepts.encoding.unwrap().encode(&update, signed.terms.max_reports, rng);
         let (nonce, sealed, mask) = checked.seal(input.layout(), rng).unwrap();
         let masked = &mask.applied_to(input).into_bytes();

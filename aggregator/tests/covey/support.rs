@@ -199,7 +199,8 @@ impl Member {
         let (shared, shares) = secrets.share(&terms, &roster, &Policy::default(), rng).unwrap();
         assert_eq!(self.send(server, &Request::Share(shares)).await, Ok(Reply::Accepted));
         let Reply::Inbox(inbox) = self.poll(server, Step::Share).await else { panic!("no inbox") };
-        let contribution = Contribution::new(update.to_vec(), examples, None, 2.0, 0.5).unwrap();
+        let contribution =
+            Contribution::new(update.to_vec(), examples, None, Some(2.0), Some(0.5)).unwrap();
         let input = encoding.encode(&contribution, roster.sizing.clients(), rng);
         let (uploaded, masked) = shared.mask(&inbox, input).unwrap().finish();
         (uploaded, masked.as_bytes().to_vec())

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::scale::{NoisedCount, Seen};
 use super::sketch::{checksum, trained_places};
-use super::update::{METRIC_UNIT, TOTALS, WEIGHT_UNIT};
+use super::update::{FLAG_BITS, METRIC_UNIT, TOTALS, WEIGHT_UNIT};
 use super::{Encoding, Histograms, Precision, Scale};
 use crate::vector::Vector;
 
@@ -33,8 +33,9 @@ pub struct Aggregate {
     pub clients: u32,
     pub dropped: u32,
     pub examples: u64,
-    pub loss: f64,
-    pub accuracy: f64,
+    /// Each is present if every client gave it.
+    pub loss: Option<f64>,
+    pub accuracy: Option<f64>,
     pub saturated_clients: u32,
     /// These three are the worst of any cohort.
     pub precision: Precision,
@@ -49,7 +50,7 @@ pub struct Aggregate {
     pub sizes: Option<Histograms>,
 }
 
-/// What noised sums say besides the update. Their other totals are unknown, and left at zero.
+/// What noised sums say besides the update. Their other totals are unknown, and left out or at zero.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Clipping {
     pub norm: f64,
@@ -94,6 +95,7 @@ impl Aggregate {
         self.tables.iter_mut().zip(other.tables).for_each(|(own, other)| own.add(other));
         let examples = self.examples.saturating_add(other.examples);
         let share = other.examples as f64 / examples.max(1) as f64;
+        let mean = |(own, other): (f64, f64)| own + share * (other - own);
         Self {
             sum: self.sum,
             tables: self.tables,
@@ -103,8 +105,8 @@ impl Aggregate {
             clients: self.clients + other.clients,
             dropped: self.dropped + other.dropped,
             examples,
-            loss: self.loss + share * (other.loss - self.loss),
-            accuracy: self.accuracy + share * (other.accuracy - self.accuracy),
+            loss: self.loss.zip(other.loss).map(mean),
+            accuracy: self.accuracy.zip(other.accuracy).map(mean),
             saturated_clients: self.saturated_clients + other.saturated_clients,
             precision: self.precision.max(other.precision),
             bits: self.bits.max(other.bits),
@@ -131,7 +133,7 @@ impl Encoding {
             return Ok(self.decode_noised(vector, noised, clients, survivors));
         }
         let mut totals = vector.totals();
-        let [weight, examples, loss, accuracy, saturated] =
+        let [weight, examples, loss, accuracy, flags] =
             [(); TOTALS].map(|()| totals.next().unwrap_or(0));
         let steps = self.steps.then(|| totals.next().unwrap_or(0) as f64 / METRIC_UNIT);
         let sizes = self.bounds.and_then(|_| Histograms::read(totals.by_ref(), survivors));
@@ -164,7 +166,8 @@ impl Encoding {
             (places().map(|place| values[place].powi(2)).sum(), values)
         };
 
-        let saturated_clients = saturated.clamp(0, survivors.into()) as u32;
+        let (count, lacking) = (|bits: i64| bits & ((1 << FLAG_BITS) - 1), -(flags >> FLAG_BITS));
+        let saturated_clients = count(flags).min(survivors.into()) as u32;
         let (weight, examples) = (weight as f64 / WEIGHT_UNIT, examples.max(0) as u64);
         let (precision, next) = self.judge(&Seen {
             clients,
@@ -185,8 +188,8 @@ impl Encoding {
             clients: survivors,
             dropped: clients - survivors,
             examples,
-            loss: mean(loss),
-            accuracy: mean(accuracy),
+            loss: (count(lacking) == 0).then(|| mean(loss)),
+            accuracy: (lacking >> FLAG_BITS == 0).then(|| mean(accuracy)),
             saturated_clients,
             precision,
             bits: self.width.bits(),

@@ -27,8 +27,9 @@ pub struct Contribution {
     pub(super) examples: u64,
     pub(super) weight: u64,
     pub(super) discount: f64,
-    pub(super) loss: f32,
-    pub(super) accuracy: f32,
+    /// Each is `None` if the trainer did not measure it.
+    pub(super) loss: Option<f32>,
+    pub(super) accuracy: Option<f32>,
     pub(super) steps: Option<f32>,
     /// What its norms are divided by to give its sizes.
     pub(super) allowance: Sizes,
@@ -56,13 +57,14 @@ impl Contribution {
         update: Vec<f32>,
         examples: u64,
         max_weight: Option<u32>,
-        loss: f32,
-        accuracy: f32,
+        loss: Option<f32>,
+        accuracy: Option<f32>,
     ) -> Result<Self, ContributionError> {
         if examples == 0 {
             return Err(ContributionError::NoExamples);
         }
-        if !update.iter().chain([&loss, &accuracy]).all(|value| value.is_finite()) {
+        let means = [loss.unwrap_or(0.0), accuracy.unwrap_or(0.0)];
+        if !update.iter().chain(&means).all(|value| value.is_finite()) {
             return Err(ContributionError::NotFinite);
         }
         let examples = examples.min(MAX_EXAMPLES);
@@ -85,7 +87,7 @@ impl Contribution {
 
     /// Stands in for an update that could not be made. Staying away would tell the aggregator so.
     pub fn failed(length: usize, failure: Failure) -> Self {
-        let zeros = Self::new(vec![0.0; length], 1, None, 0.0, 0.0).expect("zeros are finite");
+        let zeros = Self::new(vec![0.0; length], 1, None, None, None).expect("zeros are finite");
         Self { failure: Some(failure), ..zeros }
     }
 

@@ -30,8 +30,12 @@ const CLIENT_HEADROOM: f64 = 8.0;
 
 pub(super) const WEIGHT_UNIT: f64 = power(24);
 pub(super) const METRIC_UNIT: f64 = power(20);
-/// Weight, examples, loss, accuracy, and whether the client had to lower its weight.
+/// Weight, examples, loss, accuracy, and the flags.
 pub(super) const TOTALS: usize = 5;
+/// The total of flags counts three kinds of client in this many bits each: those that had to lower
+/// their weight, and then, negated, those with no loss and those with no accuracy. A server of
+/// release 0.1.0 takes the whole total for the first count, and a negative one for 0.
+pub(super) const FLAG_BITS: u32 = MAX_INPUTS.ilog2() + 1;
 
 /// Maps `length` reals in ±`range` onto lanes of one width.
 ///
@@ -190,8 +194,8 @@ impl Encoding {
             && self.sketch.is_none_or(|sketch| sketch.statistics as usize == statistics)
     }
 
-    /// A client's input to a sum of at most `clients`. Noise comes from `rng`, so it must be
-    /// cryptographic.
+    /// A client's input to a sum of at most `clients`. Noise and what hides a mean come from
+    /// `rng`, so it must be cryptographic.
     pub fn encode(self, contribution: &Contribution, clients: u32, rng: &mut impl Rng) -> Vector {
         match self.noise {
             Some(_) => self.encode_noised(contribution, Noise::of_client, rng),
@@ -212,7 +216,8 @@ impl Encoding {
         }
         let Contribution { update, statistics, .. } = contribution;
         let Some(sketch) = self.sketch else {
-            let (weight, totals) = self.weigh(contribution, self.range / peak(update), clients);
+            let (weight, totals) =
+                self.weigh(contribution, self.range / peak(update), clients, rng);
             return Vector::new(self.layout(), self.lanes(update, weight, clients, rng), &totals);
         };
 
@@ -229,7 +234,7 @@ impl Encoding {
             peak(&kept)
         };
         let fitting = (self.range / size).min(STATISTICS_RANGE / peak(&exact));
-        let (weight, mut totals) = self.weigh(contribution, fitting, clients);
+        let (weight, mut totals) = self.weigh(contribution, fitting, clients, rng);
         let lanes: Zeroizing<Vec<i64>> = Zeroizing::new(if self.width.is_narrow() {
             // Scaled first, so that the rotation cannot overflow a float.
             let scale = weight.factor() / self.step(clients);
@@ -254,7 +259,7 @@ impl Encoding {
     ) -> Vector {
         let Contribution { update, rows, .. } = contribution;
         let largest = rows.iter().fold(peak(update), |all, rows| all.max(peak(&rows.values)));
-        let (weight, totals) = self.weigh(contribution, self.range / largest, clients);
+        let (weight, totals) = self.weigh(contribution, self.range / largest, clients, rng);
         // At its full size from the start, so that no copy is left unwiped.
         let mut lanes = Zeroizing::new(Vec::with_capacity(self.layout().values));
         lanes.extend(self.lanes(update, weight, clients, rng));
@@ -277,6 +282,7 @@ impl Encoding {
         contribution: &Contribution,
         fitting: f64,
         clients: u32,
+        rng: &mut impl Rng,
     ) -> (Weight, Zeroizing<Vec<i64>>) {
         let (share, histograms) = sizes::measure(self.bounds, contribution);
         let limit = Width::Bits64.bound(clients);
@@ -290,13 +296,19 @@ impl Encoding {
         let total = |mean: f32, count: f64| {
             ((f64::from(mean) * count * METRIC_UNIT).round() as i64).clamp(-limit, limit)
         };
-        let totals: [i64; TOTALS] = [
-            weight.units,
-            examples as i64,
-            total(contribution.loss, examples),
-            total(contribution.accuracy, examples),
-            (fitting < wanted).into(),
-        ];
+        let mut totals: [i64; TOTALS] =
+            [weight.units, examples as i64, 0, 0, (fitting < wanted).into()];
+        for (index, mean) in (0..).zip([contribution.loss, contribution.accuracy]) {
+            // With zero in place of a mean, the sum could be that of one other client. Random
+            // bits hide it.
+            totals[2 + index as usize] = match mean {
+                Some(mean) => total(mean, examples),
+                None => {
+                    totals[4] -= 1 << (FLAG_BITS * (index + 1));
+                    rng.next_u64() as i64
+                }
+            };
+        }
         let steps = contribution.steps.map(|steps| total(steps, weight.value()));
         let totals = totals.into_iter().chain(steps).chain(histograms.iter().copied());
         (weight, Zeroizing::new(totals.collect()))

@@ -52,6 +52,9 @@ pub struct Scoring {
 }
 
 impl Scoring {
+    /// For a model with no graph whose task does not list its classes.
+    pub const UNKNOWN_CLASSES: u32 = u32::MAX;
+
     /// `classes` is 0 for a loss that has none, and 2 for a single score. With no `bins` there is no AUC.
     pub fn new(classes: u32, bins: u32) -> Option<Self> {
         (classes != 1 && bins <= MAX_BINS).then_some(Self { classes, bins, limits: None })
@@ -74,6 +77,10 @@ impl Scoring {
 
     pub fn bins(self) -> u32 {
         self.bins
+    }
+
+    pub fn has_confusion(self) -> bool {
+        self.side() > 0
     }
 
     /// For the digest of a plan.

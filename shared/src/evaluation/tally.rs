@@ -41,6 +41,17 @@ impl Tally {
         *self.loss += weight * loss;
     }
 
+    /// For a caller that does not know its rows ahead.
+    pub fn add_rows(&mut self, rows: usize) {
+        self.rows = self.rows.saturating_add(rows);
+    }
+
+    /// Stands in for [`Self::classify`] where there is no confusion matrix to fill.
+    pub fn add_right(&mut self, weight: f64) {
+        assert!(!self.scoring.has_confusion(), "each label would be missing from the matrix");
+        *self.right += weight;
+    }
+
     /// Counts how a label of that `class` was classified. There is a logit for each class.
     pub fn classify(&mut self, weight: f64, class: usize, logits: &[f64]) {
         // As in training, the first of equal scores wins.
@@ -93,7 +104,7 @@ impl Tally {
         let headlines = [1.0, loss.clamp(-1.0, 1.0), accuracy, clipped].map(|mean| mean * headline);
         let cells = self.cells.iter().map(|weight| weight / *self.weight * cell);
         let values = headlines.into_iter().chain(cells).map(|value| (value * share) as f32);
-        Contribution::new(values.collect(), 1, None, 0.0, 0.0).map_err(|_| TallyError::NotFinite)
+        Contribution::new(values.collect(), 1, None, None, None).map_err(|_| TallyError::NotFinite)
     }
 
     /// The input to a sum without noise.

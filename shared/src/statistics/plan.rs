@@ -119,7 +119,7 @@ impl StatisticsPlan {
     ) -> Option<Vector> {
         if let Some(encoding) = noised {
             let values = numbers.iter().map(|&number| number as f32).collect();
-            let values = Contribution::new(values, 1, None, 0.0, 0.0).ok()?;
+            let values = Contribution::new(values, 1, None, None, None).ok()?;
             let fits = encoding.noise().is_some() && encoding.suits(&values);
             return fits.then(|| encoding.encode_noised(&values, draw, rng));
         }

@@ -19,7 +19,7 @@ fn noised(length: u32, kept: u32, steps: f64, variance: f64) -> Encoding {
 }
 
 fn update(values: Vec<f32>, examples: u64) -> Contribution {
-    Contribution::new(values, examples, None, 2.0, 0.5).unwrap()
+    Contribution::new(values, examples, None, Some(2.0), Some(0.5)).unwrap()
 }
 
 /// The sum of that many equal reports, which wraps as a real one would.

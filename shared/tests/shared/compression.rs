@@ -41,8 +41,8 @@ fn the_mean_of_many_compressed_sums_is_the_true_one() {
     for (bits, keep) in [(None, 0.25), (None, 0.7), (Some(6), 1.0), (Some(8), 0.4)] {
         let mut rounds = settled(LENGTH, bits, keep);
         let update: Vec<f32> = (0..LENGTH).map(|_| rounds.rng.random_range(-0.01..0.01)).collect();
-        let same =
-            [(); 3].map(|()| Contribution::new(update.clone(), 400, None, 0.0, 0.0).unwrap());
+        let same = [(); 3]
+            .map(|()| Contribution::new(update.clone(), 400, None, Some(0.0), Some(0.0)).unwrap());
         let total = (0..1000).map(|_| rounds.sum(&same)).reduce(|a, b| a.merge(b)).unwrap();
         assert_eq!(rounds.encoding(3).layout().values, (LENGTH as f64 * keep).ceil() as usize);
         let (mut error, mut norm) = (0.0, 0.0);
@@ -61,8 +61,8 @@ fn one_large_value_does_not_overflow_the_ring() {
     for place in [0, 511, 512, 1022] {
         let mut update = vec![0.0; 1023];
         update[place] = 0.03;
-        let same =
-            [(); 10].map(|()| Contribution::new(update.clone(), 600, None, 0.0, 0.0).unwrap());
+        let same = [(); 10]
+            .map(|()| Contribution::new(update.clone(), 600, None, Some(0.0), Some(0.0)).unwrap());
         let aggregate = rounds.sum(&same);
         assert!((aggregate.sum[place] / aggregate.weight - 0.03).abs() < 0.003);
     }
@@ -71,8 +71,8 @@ fn one_large_value_does_not_overflow_the_ring() {
 #[test]
 fn a_sum_that_wraps_is_refused_and_the_next_finds_the_scale() {
     let mut rounds = settled(LENGTH, Some(8), 1.0);
-    let large =
-        [(); 10].map(|()| Contribution::new(vec![1.0; LENGTH], 600, None, 0.0, 0.0).unwrap());
+    let large = [(); 10]
+        .map(|()| Contribution::new(vec![1.0; LENGTH], 600, None, Some(0.0), Some(0.0)).unwrap());
     let encoding = rounds.encoding(10);
     assert_eq!(rounds.sum_in(encoding, &large).err(), Some(Overflow));
     rounds.scale = rounds.scale.without_ring();
@@ -121,7 +121,7 @@ fn running_statistics_are_not_compressed() {
     let mut update: Vec<f32> = (0..2012).map(|_| rounds.rng.random_range(-0.002..0.002)).collect();
     let statistics = [(2000, 1e5), (2003, -0.25), (2011, 1e-3)];
     statistics.iter().for_each(|&(place, value)| update[place] = value);
-    let plain = || Contribution::new(update.clone(), 600, None, 0.0, 0.0).unwrap();
+    let plain = || Contribution::new(update.clone(), 600, None, Some(0.0), Some(0.0)).unwrap();
     let marked = [(); 10].map(|()| plain().with_statistics(with_statistics().statistics()));
     let encoding = rounds.encoding(10);
     assert!(encoding.suits(&marked[0]) && !encoding.suits(&plain()));

@@ -70,7 +70,7 @@ impl Rounds {
             mean.iter_mut()
                 .zip(&update)
                 .for_each(|(mean, &value)| *mean += f64::from(value) * count as f64 / total);
-            Contribution::new(update, count, None, 0.5, 0.25).unwrap()
+            Contribution::new(update, count, None, Some(0.5), Some(0.25)).unwrap()
         };
         let contributions: Vec<_> = counts.iter().map(&mut contribute).collect();
         let aggregate = self.sum(&contributions);
@@ -173,7 +173,9 @@ fn a_thousand_clients_at_the_edge_of_the_range_do_not_overflow() {
     for bits in [32, 64] {
         let encoding = Encoding::new(bits, 1.0, 2, None).unwrap();
         let contributions: Vec<_> = (0..1000)
-            .map(|_| Contribution::new(vec![4.0, -4.0], 60_000, None, 0.0, 0.0).unwrap())
+            .map(|_| {
+                Contribution::new(vec![4.0, -4.0], 60_000, None, Some(0.0), Some(0.0)).unwrap()
+            })
             .collect();
         let aggregate = Rounds::new(5).sum_in(encoding, &contributions).unwrap();
         assert_eq!((aggregate.saturated_clients, aggregate.weight), (1000, 250.0));
@@ -186,22 +188,56 @@ fn a_thousand_clients_at_the_edge_of_the_range_do_not_overflow() {
 #[test]
 fn max_weight_caps_the_weight_and_metrics_follow_the_examples() {
     let client = |value, count, loss| {
-        Contribution::new(vec![value; LENGTH], count, Some(10), loss, loss / 4.0).unwrap()
+        Contribution::new(vec![value; LENGTH], count, Some(10), Some(loss), Some(loss / 4.0))
+            .unwrap()
     };
     let aggregate =
         Rounds::new(6).sum(&[client(1.0, 5, 4.0), client(2.0, 10, 1.0), client(3.0, 85, 2.0)]);
     assert_eq!(
         (aggregate.weight, aggregate.examples, aggregate.loss, aggregate.accuracy),
-        (25.0, 100, 2.0, 0.5)
+        (25.0, 100, Some(2.0), Some(0.5))
     );
     assert!((aggregate.sum[0] - 55.0).abs() < 1e-9);
+}
+
+#[test]
+fn a_sum_has_a_mean_only_if_every_client_gave_it() {
+    let client = |value, loss, accuracy| {
+        Contribution::new(vec![value; LENGTH], 10, None, loss, accuracy).unwrap()
+    };
+    let whole = || client(1.0, Some(2.0), Some(0.5));
+    for (loss, accuracy) in [(None, Some(0.5)), (Some(2.0), None), (None, None)] {
+        // The last is too large for the first range, so its flag is set too.
+        let clients = [whole(), client(2.0, loss, accuracy), client(1e30, loss, accuracy)];
+        let mixed = Rounds::new(6).sum(&clients);
+        assert_eq!((mixed.loss, mixed.accuracy), (loss.map(f64::from), accuracy.map(f64::from)));
+        assert_eq!((mixed.examples, mixed.saturated_clients), (30, 1));
+
+        let round = Rounds::new(6).sum(&[whole(), whole(), whole()]).merge(mixed.clone());
+        assert_eq!((round.loss, round.accuracy), (mixed.loss, mixed.accuracy));
+    }
+}
+
+#[test]
+fn a_client_without_a_loss_hides_that_of_the_others() {
+    let mut rounds = Rounds::new(6);
+    let silent = Contribution::new(vec![1.0; LENGTH], 10, None, None, Some(0.5)).unwrap();
+    let encoding = rounds.encoding(2);
+    let mut ones = [0; 64];
+    for _ in 0..400 {
+        let totals = Vec::from_iter(encoding.encode(&silent, 2, &mut rounds.rng).totals());
+        assert_eq!(totals[3..5], [5 << 20, -1 << 20]);
+        (0..64).for_each(|bit| ones[bit] += totals[2] >> bit & 1);
+    }
+    // Seven deviations to either side of a fair coin's count.
+    assert!(ones.iter().all(|count| (130..=270).contains(count)), "{ones:?}");
 }
 
 #[test]
 fn large_running_statistics_do_not_drown_the_trained_values() {
     let mut update = vec![1e-4; LENGTH];
     update[0] = 1e4;
-    let contribution = Contribution::new(update, 1, None, 0.0, 0.0).unwrap();
+    let contribution = Contribution::new(update, 1, None, Some(0.0), Some(0.0)).unwrap();
     let first = Rounds::new(1).encoding(3);
     let sum = first.encode(&contribution, 3, &mut StdRng::seed_from_u64(1));
     let statistics = std::slice::from_ref(&(0..1));
@@ -216,8 +252,8 @@ fn large_running_statistics_do_not_drown_the_trained_values() {
 fn updates_of_zero_divide_by_nothing_and_do_not_strand_the_range() {
     let mut rounds = Rounds::new(7);
     for _ in 0..5 {
-        let zeros =
-            [(); 3].map(|()| Contribution::new(vec![0.0; LENGTH], 9, None, 0.0, 0.0).unwrap());
+        let zeros = [(); 3]
+            .map(|()| Contribution::new(vec![0.0; LENGTH], 9, None, Some(0.0), Some(0.0)).unwrap());
         let aggregate = rounds.sum(&zeros);
         assert!(aggregate.weight == 27.0 && aggregate.sum.iter().all(|&value| value == 0.0));
     }
@@ -228,7 +264,7 @@ fn updates_of_zero_divide_by_nothing_and_do_not_strand_the_range() {
 #[test]
 fn a_client_without_examples_or_with_nan_has_no_contribution() {
     let error = |value, examples, loss| {
-        Contribution::new(vec![0.0, value], examples, None, loss, 0.0).err()
+        Contribution::new(vec![0.0, value], examples, None, Some(loss), Some(0.0)).err()
     };
     assert_eq!(error(1.0, 0, 1.0), Some(ContributionError::NoExamples));
     assert_eq!(error(f32::NAN, 1, 1.0), Some(ContributionError::NotFinite));
@@ -240,7 +276,7 @@ fn a_client_without_examples_or_with_nan_has_no_contribution() {
 fn the_weighted_sum_of_steps_arrives_beside_a_sketch_too() {
     let mut rounds = Rounds::new(1);
     let contributions = [(10, 1.0), (20, 2.5), (70, 7.0)].map(|(examples, steps)| {
-        Contribution::new(vec![0.5; LENGTH], examples, None, 0.0, 0.0)
+        Contribution::new(vec![0.5; LENGTH], examples, None, Some(0.0), Some(0.0))
             .unwrap()
             .with_steps(Some(steps))
     });

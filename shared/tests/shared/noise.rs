@@ -75,7 +75,7 @@ fn encoding(settings: &str, length: usize, clients: u32) -> Encoding {
 }
 
 fn contribution(update: Vec<f32>) -> Contribution {
-    Contribution::new(update, 500, None, 2.0, 0.5).unwrap()
+    Contribution::new(update, 500, None, Some(2.0), Some(0.5)).unwrap()
 }
 
 fn sum(encoding: Encoding, contributions: &[Contribution]) -> Aggregate {
@@ -121,8 +121,8 @@ fn a_masked_sum_has_its_noise_at_the_most_dropouts() {
 fn updates_are_clipped_and_weigh_the_same_over_a_fixed_denominator() {
     let settings = "noise_multiplier = 1e-6\nclip_norm = 2";
     let updates = [
-        Contribution::new(vec![0.3, 0.0, -0.4], 60_000, None, 0.0, 0.0).unwrap(),
-        Contribution::new(vec![0.0, 3e37, 4e37], 1, None, 0.0, 0.0).unwrap(),
+        Contribution::new(vec![0.3, 0.0, -0.4], 60_000, None, Some(0.0), Some(0.0)).unwrap(),
+        Contribution::new(vec![0.0, 3e37, 4e37], 1, None, Some(0.0), Some(0.0)).unwrap(),
         contribution(vec![0.0; 3]),
         contribution(vec![-80.0, 0.0, 0.0]).discounted(0.25),
     ];
@@ -131,7 +131,7 @@ fn updates_are_clipped_and_weigh_the_same_over_a_fixed_denominator() {
     for (value, expected) in aggregate.sum.iter().zip([0.3 - 0.5, 1.2, 1.6 - 0.4]) {
         assert!((value - expected).abs() < 1e-4, "{:?}", aggregate.sum);
     }
-    assert_eq!((aggregate.weight, aggregate.examples, aggregate.loss), (10.0, 0, 0.0));
+    assert_eq!((aggregate.weight, aggregate.examples, aggregate.loss), (10.0, 0, None));
 }
 
 #[test]

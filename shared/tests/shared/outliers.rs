@@ -65,7 +65,7 @@ impl Run {
         let updates = Vec::from_iter(clients.iter().map(|&client| self.update(client)));
         let (scale, statistics) = (self.rounds.scale, self.rounds.shape.statistics());
         let contribution = |(&(examples, ..), update): (&Client, &Vec<f32>)| {
-            (Contribution::new(update.clone(), examples, None, 0.5, 0.5).unwrap())
+            (Contribution::new(update.clone(), examples, None, Some(0.5), Some(0.5)).unwrap())
                 .with_statistics(statistics.clone())
                 .with_allowance(allowance(&self.task.train, examples.div_ceil(32)))
         };
@@ -156,7 +156,7 @@ fn an_outliers_own_count_does_not_show_between_the_totals() {
     let mut run = Run::new("", ENCODING_REVISION);
     run.assert_plain(&[NORMAL; 3]);
     let Closed { aggregate, .. } = run.close(&[NORMAL, NORMAL, (37, 1e9, 0.5)]).unwrap();
-    assert_eq!((aggregate.examples, aggregate.weight, aggregate.loss), (128, 128.0, 0.5));
+    assert_eq!((aggregate.examples, aggregate.weight, aggregate.loss), (128, 128.0, Some(0.5)));
 }
 
 #[test]

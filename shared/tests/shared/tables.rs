@@ -90,7 +90,8 @@ fn round(
             sums.zip(row).for_each(|(sum, &value)| *sum += examples as f64 * f64::from(value));
         }
         let rows = vec![Rows { dim: DIM, keys: keys.into(), values: values.into() }];
-        let own = Contribution::new(vec![0.5, -0.25], examples, None, 1.0, 0.0).unwrap();
+        let own =
+            Contribution::new(vec![0.5, -0.25], examples, None, Some(1.0), Some(0.0)).unwrap();
         assert!(!encoding.suits(&own));
         let mut input = encoding.encode(&own.with_rows(rows).unwrap(), 12, rng);
         for (mut to, from) in sum.segments(1 << 30).zip(input.segments(1 << 30)) {

@@ -46,7 +46,7 @@ fn offer(body: &[u8]) -> bool {
 
     let rng = &mut StdRng::seed_from_u64(1);
     let length = accepts.encoding.map_or(0, |encoding| encoding.parameters().min(1_000));
-    let update = Contribution::new(vec![0.5; length], 7, None, 1.0, 1.0).unwrap();
+    let update = Contribution::new(vec![0.5; length], 7, None, Some(1.0), Some(1.0)).unwrap();
     let input = match accepts.encoding.filter(|encoding| encoding.suits(&update)) {
         Some(encoding) => encoding.encode(&update, terms.max_reports, rng),
         None => Vector::zeros(*layout),

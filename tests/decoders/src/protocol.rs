@@ -55,7 +55,7 @@ fn reply(body: &[u8]) -> bool {
     let rng = &mut StdRng::seed_from_u64(1);
     let length = encoding.parameters().min(1_000);
     let statistics = encoding.sketch().map_or(0, |sketch| sketch.statistics as usize).min(length);
-    let contribution = Contribution::new(vec![0.5; length], 7, None, 1.0, 1.0).unwrap();
+    let contribution = Contribution::new(vec![0.5; length], 7, None, Some(1.0), Some(1.0)).unwrap();
     let contribution = contribution.with_statistics(Vec::from_iter(Some(0..statistics)));
     if encoding.suits(&contribution) {
         encoding.encode(&contribution, roster.sizing.clients(), rng);

@@ -14,7 +14,8 @@ pub fn check_noised() {
         // A client that adds its own noise has no fixed lanes.
         if case["encoding"]["noise"]["central"] == true {
             // The examples and the metrics must not show in any lane.
-            let contribution = Contribution::new(floats(&case["update"]), 60, None, 2.25, 0.625);
+            let contribution =
+                Contribution::new(floats(&case["update"]), 60, None, Some(2.25), Some(0.625));
             let weight = discount(count(&case["behind"]));
             assert_encodes(&contribution.unwrap().discounted(weight), &case);
         }

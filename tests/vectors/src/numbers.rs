@@ -68,8 +68,8 @@ pub(crate) fn contribution(case: &Value) -> Contribution {
         floats(&case["update"]),
         count(&case["examples"]).into(),
         case["max_weight"].as_u64().map(|cap| cap as u32),
-        float(&case["loss"]),
-        float(&case["accuracy"]),
+        Some(float(&case["loss"])),
+        Some(float(&case["accuracy"])),
     );
     contribution.unwrap().with_statistics(Vec::from_iter(Some(start..end)))
 }

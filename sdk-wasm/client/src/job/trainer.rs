@@ -60,8 +60,9 @@ pub struct Update {
     pub steps: u64,
     /// What the trained values were divided by, if the plan says to normalize by steps.
     pub effective_steps: Option<f32>,
-    pub loss: f32,
-    pub accuracy: f32,
+    /// Means over the examples. A round has each only if none of its clients leaves it out.
+    pub loss: Option<f32>,
+    pub accuracy: Option<f32>,
     /// What stays on this device. The client stores it if it accepts the rest.
     pub local: Option<Vec<u8>>,
 }
