@@ -7,6 +7,8 @@ mod model;
 mod pace;
 mod score;
 #[cfg(not(target_arch = "wasm32"))]
+pub mod scorer;
+#[cfg(not(target_arch = "wasm32"))]
 pub mod state_dict;
 
 pub use error::Error;

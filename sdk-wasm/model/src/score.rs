@@ -109,20 +109,35 @@ impl LocalModel {
                     Values::I64(all) => all[at] as f64,
                 });
                 if weight > 0.0 && (label.is_none() || label != ignored) {
-                    let label = label.unwrap_or(0.0);
-                    tally
-                        .add(weight, loss(&options.loss, form, label, widen(outputs, &mut scores)));
-                    match widen(logits, &mut scores) {
-                        _ if !options.loss.has_classes() => {}
-                        &[logit] => tally.classify(weight, (label > 0.5).into(), &[0.0, logit]),
-                        logits => tally.classify(weight, label as usize, logits),
-                    }
+                    let label = Label { value: label.unwrap_or(0.0), weight, outputs, logits };
+                    label.count(&mut tally, &options.loss, form, &mut scores);
                 }
             }
             start = end;
         }
         report(rows, rows).await;
         Ok(tally)
+    }
+}
+
+/// A label that is not ignored, and what the model made of its example.
+pub(crate) struct Label<'a> {
+    pub value: f64,
+    pub weight: f64,
+    /// What the loss takes. They are the logits, except for a hinge loss on probabilities.
+    pub outputs: &'a [f32],
+    pub logits: &'a [f32],
+}
+
+impl Label<'_> {
+    pub fn count(self, tally: &mut Tally, kind: &Loss, form: Form, buffer: &mut Vec<f64>) {
+        let Self { value, weight, outputs, logits } = self;
+        tally.add(weight, loss(kind, form, value, widen(outputs, buffer)));
+        match widen(logits, buffer) {
+            _ if !kind.has_classes() => {}
+            &[logit] => tally.classify(weight, (value > 0.5).into(), &[0.0, logit]),
+            logits => tally.classify(weight, value as usize, logits),
+        }
     }
 }
 

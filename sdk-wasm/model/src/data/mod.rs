@@ -2,19 +2,19 @@
 //!
 //! `layout` fits `[data]` to the model, which gives a `field` for each column in use. `table` finds
 //! those columns in a header and reads the rows, which `csv` gets from a file. Inside the module an
-//! error is a sentence, which the [`Reader`] makes into an [`Error`]. `csv_records` reads the same
-//! files for a task of statistics.
+//! error is a sentence, which the [`Reader`] makes into an [`Error`]. `records` reads the same
+//! files, or a table in memory, for a task of statistics.
 
 mod cell;
 mod csv;
 mod csv_cursor;
 mod csv_examples;
-#[cfg(not(target_arch = "wasm32"))]
-mod csv_records;
 mod field;
 mod image;
 mod layout;
 mod number;
+#[cfg(not(target_arch = "wasm32"))]
+mod records;
 mod table;
 mod tensors;
 mod text;
@@ -27,12 +27,12 @@ use covey_shared::training::Training;
 pub use self::cell::Cell;
 pub use self::csv::Dialect;
 pub use self::csv_examples::CsvFile;
-#[cfg(not(target_arch = "wasm32"))]
-pub use self::csv_records::add_records;
 use self::image::Frame;
 pub use self::image::Image;
 use self::layout::Layout;
 use self::number::Decimal;
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::records::{Entry, RecordTable, add_records};
 use self::table::{Columns, RowPosition};
 pub use self::tensors::Counts;
 use self::tensors::Tensors;
