@@ -137,8 +137,8 @@ impl Trainer for PythonTrainer {
                 examples,
                 steps,
                 effective_steps,
-                loss: loss.unwrap_or(0.0),
-                accuracy: accuracy.unwrap_or(0.0),
+                loss,
+                accuracy,
                 local: local::record(graph, &new),
             })
         })
