@@ -29,6 +29,8 @@ mod options;
 mod plan;
 mod signature;
 mod step;
+#[cfg(not(target_arch = "wasm32"))]
+mod tensor_file;
 #[cfg(test)]
 mod tests;
 
@@ -40,3 +42,5 @@ pub use model::{Model, Query};
 pub use options::{Backend, FitOptions, Loss, Optimizer};
 pub use signature::{Element, Parameter, Port};
 pub use step::Labels;
+#[cfg(not(target_arch = "wasm32"))]
+pub use tensor_file::open_safetensors;

@@ -10,6 +10,9 @@ pub const NODES: usize = 20_000;
 /// Primitives in one step, with recurrent layers unrolled and the gradients included.
 pub const PRIMITIVES: usize = 1 << 18;
 pub const PARAMETERS: usize = 1 << 26;
+/// In a model with no graph, which must be stored within [`FIELDS`].
+#[cfg(not(target_arch = "wasm32"))]
+pub const TENSORS: usize = 30_000;
 pub const RANK: usize = covey_kernels::RANK;
 /// Values in one tensor, and in all the buffers of one plan.
 pub const VALUES: usize = 1 << 28;

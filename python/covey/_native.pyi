@@ -11,6 +11,12 @@ def main(interpreter: str, launch: list[str], args: list[str]) -> int: ...
 
 # The check of an export
 
+# The export of a model with no graph
+
+SAFETENSORS_BYTES: int
+
+def check_tensors(file: bytes, loss: str | None) -> list[str]: ...
+
 # The client
 
 class Client:

@@ -6,6 +6,7 @@ mod command;
 pub mod error;
 mod policy;
 mod session;
+mod tensors;
 mod trainer;
 mod weights;
 
@@ -20,4 +21,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{client::Client, session::Session, trainer::train, weights::unwrapped};
+
+    #[pymodule_export]
+    const SAFETENSORS_BYTES: u64 = covey_server::task_file::MAX_SAFETENSORS_BYTES;
+    #[pymodule_export]
+    use crate::tensors::check_tensors;
 }

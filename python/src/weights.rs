@@ -92,8 +92,7 @@ impl Binding {
             };
             let tensors = state.into_iter().map(describe).collect::<PyResult<Vec<_>>>()?;
             let starts = Vec::from_iter(graph.parameters().iter().map(|each| each.range.start));
-            // TENSORS: state_dict::order(&graph), graph.can_run()
-            let (order, can_run) = (None::<Vec<String>>, true);
+            let (order, can_run) = (graph.order(), graph.can_run());
             object.call_method1(py, "describe", (tensors, starts, order, can_run))?;
             Ok(graph)
         };
@@ -117,6 +116,7 @@ fn typed_bytes<'py>(
 ) -> PyResult<(Bound<'py, PyByteArray>, &'static str)> {
     Ok(match values {
         StateValues::F32(values) => (to_bytes(py, values, f32::to_ne_bytes)?, "float32"),
+        StateValues::F64(values) => (to_bytes(py, values, f64::to_ne_bytes)?, "float64"),
         StateValues::I64(values) => (to_bytes(py, values, i64::to_ne_bytes)?, "int64"),
         StateValues::Bool(values) => (to_bytes(py, values, |value| [value.into()])?, "bool"),
     })

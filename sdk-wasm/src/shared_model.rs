@@ -45,7 +45,10 @@ impl TaskTables {
 
 /// The model for a version that came with its graph.
 pub(crate) async fn new_model(graph: &[u8], backend: Backend) -> Result<LocalModel, Error> {
-    Ok(LocalModel::new(Graph::from_bytes(graph)?.with_local()?, backend).await?)
+    let graph = Graph::from_bytes(graph)?;
+    #[cfg(not(target_arch = "wasm32"))]
+    graph.check_runs()?;
+    Ok(LocalModel::new(graph.with_local()?, backend).await?)
 }
 
 /// Gives the model that version's weights, with this device's local parameters among them, and

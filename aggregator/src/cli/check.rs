@@ -102,6 +102,11 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let (mut frozen, local) =
         (on_device.frozen(), on_device.parameters().iter().filter(|each| each.local));
     frozen.retain(|(name, _)| tables.iter().all(|table| table.name != *name));
+    if !task.has_graph() {
+        let state = on_device.state(on_device.initial_weights())?.into_iter();
+        frozen =
+            state.filter(|one| one.parameter.is_none()).map(|one| (one.name, one.shape)).collect();
+    }
     let tables =
         tables.into_iter().zip(room.into_iter().flat_map(|room| room.keys)).map(|(table, room)| {
             let inputs = table.inputs.iter().map(|&at| graph.inputs()[at].name.clone()).collect();
@@ -143,6 +148,9 @@ impl Findings<'_> {
             format!("Task {} is valid.", self.name),
             format!("Parameters  {}", HumanCount(self.parameters as u64)),
         ];
+        if !self.task.has_graph() {
+            lines.insert(1, "It has no graph, so only Python clients can train it.".into());
+        }
         for (title, tensors) in [
             ("Trained", &self.trained),
             ("Averaged statistics", &self.statistics),

@@ -8,6 +8,8 @@ mod ranges;
 mod refusals;
 mod state;
 mod tables;
+#[cfg(not(target_arch = "wasm32"))]
+mod tensors;
 mod warnings;
 
 use std::fmt;
@@ -41,6 +43,10 @@ impl Graph {
     /// Reads what [`Graph::to_bytes`] wrote. The initial weights are zeros. What its exporter did
     /// was undone before it was stored, so a page that loads it needs none of `export`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        #[cfg(not(target_arch = "wasm32"))]
+        if onnx::is_tensors(bytes) {
+            return Self::from_stored_tensors(bytes);
+        }
         let mut model = onnx::decode(bytes)?;
         external::inline(&mut model.graph, &mut |_| {
             Err("a stored graph has no other files".into())
@@ -64,6 +70,10 @@ impl Graph {
         has_weights: bool,
         mut warnings: Vec<String>,
     ) -> Result<Self, Error> {
+        #[cfg(not(target_arch = "wasm32"))]
+        if model.graph.output.is_empty() {
+            return Self::of_tensors(model, is_frozen, has_weights, warnings);
+        }
         let [parameters, frozen] = roles::parameters(&model.graph, is_frozen)?;
         let (inputs, baked_rows) = onnx::inputs(&model.graph)?;
         let taken =
@@ -164,6 +174,8 @@ impl Graph {
 
     /// The position of the named output, or else of the first.
     pub fn output(&self, name: Option<&str>) -> Result<usize, Error> {
+        #[cfg(not(target_arch = "wasm32"))]
+        self.check_runs()?;
         let Some(name) = name else { return Ok(0) };
         self.outputs().iter().position(|port| port.name == name).ok_or_else(|| {
             let known = Port::names(self.outputs());

@@ -21,8 +21,57 @@ pub struct StateTensor {
 #[derive(Clone, Debug, PartialEq)]
 pub enum StateValues {
     F32(Vec<f32>),
+    /// Only in a model with no graph, for a tensor that does not train.
+    #[cfg(not(target_arch = "wasm32"))]
+    F64(Vec<f64>),
+    /// Integers of any width. An unsigned one of 64 bits wraps.
     I64(Vec<i64>),
     Bool(Vec<bool>),
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+impl StateValues {
+    /// The values of a safetensors file's tensor, with no rounding.
+    pub fn of(name: &str, view: &safetensors::tensor::TensorView) -> Result<Self, Error> {
+        use half::{bf16, f16};
+        use safetensors::Dtype;
+
+        fn each<T, const N: usize>(bytes: &[u8], read: impl Fn([u8; N]) -> T) -> Vec<T> {
+            bytes.as_chunks().0.iter().map(|&bytes| read(bytes)).collect()
+        }
+        let bytes = view.data();
+        Ok(match view.dtype() {
+            Dtype::F32 => Self::F32(each(bytes, f32::from_le_bytes)),
+            Dtype::F16 => Self::F32(each(bytes, |b| f16::from_le_bytes(b).into())),
+            Dtype::BF16 => Self::F32(each(bytes, |b| bf16::from_le_bytes(b).into())),
+            Dtype::F64 => Self::F64(each(bytes, f64::from_le_bytes)),
+            Dtype::I64 | Dtype::U64 => Self::I64(each(bytes, i64::from_le_bytes)),
+            Dtype::I32 => Self::I64(each(bytes, |b| i32::from_le_bytes(b).into())),
+            Dtype::U32 => Self::I64(each(bytes, |b| u32::from_le_bytes(b).into())),
+            Dtype::I16 => Self::I64(each(bytes, |b| i16::from_le_bytes(b).into())),
+            Dtype::U16 => Self::I64(each(bytes, |b| u16::from_le_bytes(b).into())),
+            Dtype::I8 => Self::I64(each(bytes, |b| i8::from_le_bytes(b).into())),
+            Dtype::U8 => Self::I64(each(bytes, |[byte]| byte.into())),
+            Dtype::BOOL => Self::Bool(each(bytes, |[byte]| byte != 0)),
+            Dtype::C64 => {
+                return Err(invalid!(
+                    "{name:?} is complex; hold it as torch.view_as_real gives it"
+                ));
+            }
+            other => {
+                return Err(invalid!("{name:?} has the type {other}; save the model in float32"));
+            }
+        })
+    }
+
+    /// `None` for integers and booleans.
+    pub fn into_floats(self) -> Option<Vec<f32>> {
+        match self {
+            Self::F32(values) => Some(values),
+            Self::F64(values) => Some(values.into_iter().map(|value| value as f32).collect()),
+            Self::I64(_) | Self::Bool(_) => None,
+        }
+    }
 }
 
 impl Graph {
@@ -46,6 +95,11 @@ impl Graph {
                         parameter.shape.clone(),
                         StateValues::F32(weights[parameter.range.clone()].to_vec()),
                     )
+                }
+                #[cfg(not(target_arch = "wasm32"))]
+                (_, Some(&at)) if !self.can_run() => {
+                    let view = crate::onnx::dtype::view(&graph.initializer[at])?;
+                    (view.shape().into(), StateValues::of(own, &view)?)
                 }
                 (_, Some(&at)) => values(&graph.initializer[at])?,
                 _ if role == Role::Counter => (Vec::new(), StateValues::I64(vec![0])),

@@ -1,6 +1,8 @@
 //! Reads ONNX files, within the limits, and finds their inputs.
 
 pub mod build;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod dtype;
 pub mod external;
 pub mod formulas;
 pub mod notes;
@@ -27,20 +29,37 @@ pub const EXPORT_LINE: &str = concat!(
 pub const DYNAMIC_ADVICE: &str =
     "from an example of two rows and with one entry in dynamic_shapes for each input";
 
+pub const NO_GRAPH: &str = "the task has no graph, so only Python clients can run its model";
+
+/// The `producer_name` of a stored model with no graph.
+#[cfg(not(target_arch = "wasm32"))]
+pub const TENSORS_PRODUCER: &str = "covey.tensors";
+
+/// Whether a stored model has no graph. Such a model has no `ir_version`, which is field 1, and so
+/// begins with field 2, its `producer_name`.
+pub fn is_tensors(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"\x12\x0dcovey.tensors")
+}
+
 pub fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
+}
+
+/// Any model, with a graph or without.
+pub fn parse(bytes: &[u8]) -> Result<proto::Model> {
+    let mut fields = 0;
+    // Whatever stops the count early stops the decoder at the same place, with a better message.
+    count_fields(bytes, Part::Model, &mut fields);
+    ensure!(fields <= limits::FIELDS, "the file has more than {} fields", limits::FIELDS);
+    proto::Model::decode(bytes)
+        .map_err(|cause| invalid!("it is not an ONNX file, or is cut short ({cause})"))
 }
 
 pub fn decode(bytes: &[u8]) -> Result<proto::Model> {
     let limit = limits::FILE_BYTES;
     ensure!(bytes.len() <= limit, "the file is past the limit of {limit} bytes");
-    let mut fields = 0;
-    // Whatever stops the count early stops the decoder at the same place, with a better message.
-    count_fields(bytes, Part::Model, &mut fields);
-    ensure!(fields <= limits::FIELDS, "the file has more than {} fields", limits::FIELDS);
-    let mut model = proto::Model::decode(bytes)
-        .map_err(|cause| invalid!("it is not an ONNX file, or is cut short ({cause})"))?;
-
+    ensure!(!is_tensors(bytes), "{NO_GRAPH}");
+    let mut model = parse(bytes)?;
     let graph = &model.graph;
     ensure!(!graph.output.is_empty(), "it is not an ONNX file, or its graph has no output");
     ensure!(graph.node.len() <= limits::NODES, "it has more than {} nodes", limits::NODES);

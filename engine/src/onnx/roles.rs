@@ -11,7 +11,7 @@ use crate::{Parameter, limits};
 
 const MARK: &str = "covey.roles";
 const PREFIX: &str = "covey.role.";
-const LOCAL: &str = "covey.local.";
+pub const LOCAL: &str = "covey.local.";
 /// On a parameter that its module does not train. It stays with the model, whatever the task.
 const FROZEN: &str = "covey.frozen.";
 /// Its value lists the places of the inputs that hold the table's keys.

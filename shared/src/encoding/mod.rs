@@ -36,4 +36,4 @@ pub use sketch::Sketch;
 #[cfg(feature = "server")]
 pub(crate) use sketch::span;
 pub use sparse::{Capacity, Sparse};
-pub use update::{Encoding, MAX_INPUTS, MAX_PARAMETERS};
+pub use update::{Encoding, MAX_INPUTS, MAX_LENGTH, MAX_PARAMETERS};

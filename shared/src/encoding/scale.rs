@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::numbers::power;
 use super::sketch::span;
-use super::update::{RANGES, WEIGHT_UNIT};
+use super::update::{RANGES, STATISTICS_RANGE, WEIGHT_UNIT};
 use super::{Capacity, Encoding, Sizes, Sketch, Sparse};
 use crate::vector::Width;
 use crate::weights::Shape;
@@ -153,6 +153,13 @@ impl Scale {
         level: Some(Level { rms: 1.0, clients: 1 }),
         ..Self::FIRST
     };
+
+    /// Gives the first round room for an organization's update, which is weighed by millions of
+    /// examples and may hold the variance of raw features.
+    pub(crate) fn for_any_loop(self) -> Self {
+        let is_first = self.wide && self.level.is_none() && self.range == Self::FIRST.range;
+        if is_first { Self { range: STATISTICS_RANGE, ..self } } else { self }
+    }
 
     /// For use after an [`Overflow`](super::Overflow).
     pub fn without_ring(self) -> Self {

@@ -16,8 +16,10 @@ use crate::privacy::Noise;
 use crate::table::MAX_DIM;
 use crate::vector::{Layout, Vector, Width};
 
-/// The most trained parameters that a task may have.
+/// The most trained parameters that a task with a graph may have.
 pub const MAX_PARAMETERS: u32 = 50_000_000;
+/// The most values in an update, and so the same for a task with no graph.
+pub const MAX_LENGTH: u32 = 150_000_000;
 /// The most inputs that one sum may have.
 pub const MAX_INPUTS: u32 = 1_000_000;
 
@@ -66,7 +68,7 @@ impl Encoding {
             sketch.map_or(!width.is_narrow(), |Sketch { kept, statistics, .. }| {
                 (1..=length.saturating_sub(statistics)).contains(&kept)
             });
-        let valid = RANGES.contains(&range) && length <= MAX_PARAMETERS && sketch_fits;
+        let valid = RANGES.contains(&range) && length <= MAX_LENGTH && sketch_fits;
         valid.then_some(Self::plain(width, range, length, sketch))
     }
 

@@ -18,6 +18,7 @@ impl Task {
         clients: u32,
         revision: u16,
     ) -> Result<Encoding, TaskError> {
+        let scale = if self.has_graph() { scale } else { scale.for_any_loop() };
         let encoding = match Calibration::of(self, shape)? {
             Some(calibration) => calibration.encoding(scale, cohort, clients),
             None => scale
@@ -26,9 +27,15 @@ impl Task {
         };
         let revised = || {
             let bounded = || encoding.with_bounds(scale.update_bounds(self.learning_settings()));
-            encoding.counting_diverged().or_else(bounded)
+            encoding.counting_diverged().or_else(|| self.has_bounds().then(bounded)?)
         };
         Ok((revision >= 1).then(revised).flatten().unwrap_or(encoding))
+    }
+
+    /// Whether its rounds are guarded against outliers. Those are judged by the steps that `[train]`
+    /// implies, and a client's own loop may take any.
+    pub fn has_bounds(&self) -> bool {
+        self.privacy.is_none() && self.has_graph()
     }
 
     /// For a round whose cohorts were encoded by `scale`. The first is round 1.

@@ -15,6 +15,7 @@ mod evaluate;
 mod field;
 mod helper;
 mod learning;
+mod no_graph;
 mod parse;
 mod query;
 mod round;

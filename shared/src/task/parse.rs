@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::error::require;
+use super::no_graph::settle_times;
 use super::{Field, HelperSettings, Learner, Schedule, TableSettings, Task, TaskError};
 use crate::data::{Data, Input};
 use crate::weights::Shape;
@@ -23,6 +24,7 @@ impl Task {
         check_keys(&table)?;
         spell_out_words(&mut table);
         settle_privacy(&mut table)?;
+        settle_times(&mut table);
         let mut task: Self = serde_path_to_error::deserialize(table.clone()).map_err(|error| {
             TaskError::value(
                 &error.path().to_string(),

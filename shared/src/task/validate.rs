@@ -82,6 +82,7 @@ impl Task {
         let clips = train.max_grad_norm.is_none_or(|norm| usable(norm) && norm > 0.0);
         require(clips, "train.max_grad_norm", "must be a positive number")?;
         self.validate_learning()?;
+        self.validate_no_graph()?;
         self.validate_tables()?;
         validate_data(&self.data)?;
         match &self.helper {

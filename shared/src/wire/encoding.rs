@@ -3,7 +3,7 @@
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
 use super::fb;
-use crate::encoding::{Capacity, Encoding, Sketch, Sparse};
+use crate::encoding::{Capacity, Encoding, MAX_PARAMETERS, Sketch, Sparse};
 use crate::privacy::{Mechanism, Noise};
 use crate::{Code, Refusal};
 
@@ -37,6 +37,7 @@ pub(super) fn write_encoding<'b>(
         bits: encoding.layout().width.bits(),
         range: encoding.range(),
         length: encoding.parameters() as u32,
+        large: encoding.parameters() > MAX_PARAMETERS as usize,
         sketch: sketch.as_ref(),
         noise: noise.as_ref(),
         sparse: sparse.as_ref(),
@@ -66,6 +67,7 @@ pub(super) fn read_encoding(encoding: fb::Encoding<'_>) -> Result<Encoding, Refu
     });
     let bounds = encoding.bounds().map(|bounds| [bounds.trained(), bounds.statistics()]);
     Encoding::new(encoding.bits(), encoding.range(), encoding.length(), sketch)
+        .filter(|_| encoding.large() || encoding.length() <= MAX_PARAMETERS)
         .and_then(|encoding| noise.map_or(Some(encoding), |noise| encoding.with_noise(noise)))
         .and_then(|encoding| sparse.map_or(Some(encoding), |sparse| encoding.with_tables(sparse)))
         .and_then(|encoding| bounds.map_or(Some(encoding), |bounds| encoding.with_bounds(bounds)))

@@ -6110,6 +6110,7 @@ impl<'a> Encoding<'a> {
   pub const VT_BOUNDS: ::flatbuffers::VOffsetT = 18;
   pub const VT_DIVERGED: ::flatbuffers::VOffsetT = 20;
   pub const VT_HELPER_NOISE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_LARGE: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6127,6 +6128,7 @@ impl<'a> Encoding<'a> {
     if let Some(x) = args.noise { builder.add_noise(x); }
     if let Some(x) = args.sketch { builder.add_sketch(x); }
     builder.add_length(args.length);
+    builder.add_large(args.large);
     builder.add_helper_noise(args.helper_noise);
     builder.add_diverged(args.diverged);
     builder.add_steps(args.steps);
@@ -6205,6 +6207,13 @@ impl<'a> Encoding<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Encoding::VT_HELPER_NOISE, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn large(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Encoding::VT_LARGE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Encoding<'_> {
@@ -6223,6 +6232,7 @@ impl ::flatbuffers::Verifiable for Encoding<'_> {
      .visit_field::<Bounds>("bounds", Self::VT_BOUNDS, false)?
      .visit_field::<bool>("diverged", Self::VT_DIVERGED, false)?
      .visit_field::<bool>("helper_noise", Self::VT_HELPER_NOISE, false)?
+     .visit_field::<bool>("large", Self::VT_LARGE, false)?
      .finish();
     Ok(())
   }
@@ -6238,6 +6248,7 @@ pub struct EncodingArgs<'a> {
     pub bounds: Option<&'a Bounds>,
     pub diverged: bool,
     pub helper_noise: bool,
+    pub large: bool,
 }
 impl<'a> Default for EncodingArgs<'a> {
   #[inline]
@@ -6253,6 +6264,7 @@ impl<'a> Default for EncodingArgs<'a> {
       bounds: None,
       diverged: false,
       helper_noise: false,
+      large: false,
     }
   }
 }
@@ -6303,6 +6315,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EncodingBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Encoding::VT_HELPER_NOISE, helper_noise, false);
   }
   #[inline]
+  pub fn add_large(&mut self, large: bool) {
+    self.fbb_.push_slot::<bool>(Encoding::VT_LARGE, large, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EncodingBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EncodingBuilder {
@@ -6330,6 +6346,7 @@ impl ::core::fmt::Debug for Encoding<'_> {
       ds.field("bounds", &self.bounds());
       ds.field("diverged", &self.diverged());
       ds.field("helper_noise", &self.helper_noise());
+      ds.field("large", &self.large());
       ds.finish()
   }
 }

@@ -70,8 +70,9 @@ async fn began_with(store: &Store, setup: &Setup, files: ModelFiles) -> Result<b
     let had_weights = known.iter().any(|file| file.weights == setup.first.weights);
     let graph_blob = store.blob(setup.name(), setup.first.graph).await?;
     let first = store.blob(setup.name(), setup.first.weights).await?;
+    let task = setup.settings.clone();
     compute(move || {
-        let Ok(fresh) = files.graph() else { return Ok(had_weights) };
+        let Ok(fresh) = files.graph_of(&task) else { return Ok(had_weights) };
         let stored = Graph::from_bytes(&graph_blob.bytes)?;
         let state = stored.state(&weights::from_bytes(&first.bytes))?;
         let mut state: HashMap<_, _> =

@@ -114,6 +114,13 @@ pub(crate) async fn restart(
 ) -> Result<Vec<String>, Refusal> {
     let mut proposal = submission.propose_for(store, setup).await?;
     proposal.warnings.extend(check_privacy(setup, &proposal, weakening)?);
+    proposal.warnings.extend((setup.settings.has_graph() && !proposal.task.has_graph()).then(
+        || {
+            "the task now has no graph, so only Python clients can train it; to give a graph new \
+         weights, use `covey model push`"
+                .into()
+        },
+    ));
     store.restart(setup, &proposal).await.map_err(refusal)?;
     log_changes(&setup.settings, &proposal.task);
     Ok(proposal.warnings)
@@ -130,7 +137,7 @@ pub(crate) async fn push(
     let graph_blob = graph_for_push(store, setup, &model).await?;
     let weights = compute(move || {
         let file = match Format::of_file(model.name.as_ref())? {
-            Format::Onnx => WeightsFile::Onnx(model.graph()?),
+            Format::Onnx => WeightsFile::Onnx(model.onnx()?),
             Format::Safetensors => WeightsFile::Safetensors(&model.bytes),
         };
         let weights = state_dict::weights(file, &Graph::from_bytes(&graph_blob.bytes)?)?;

@@ -76,11 +76,12 @@ impl Submission {
             return Ok(propose_statistics(&task, sent.unwrap_or(Provenance::Other)));
         }
         let (graph, source) = match (&self.model, kept_model) {
-            (Some(files), _) => (files.graph().context("`model`")?, Digest::of(&files.bytes)),
+            (Some(files), _) => {
+                (files.graph_of(&task).context("`model`")?, Digest::of(&files.bytes))
+            }
             (None, Some((graph_blob, first))) => {
-                // The way through a file thaws what was frozen.
-                let onnx = Graph::from_bytes(&graph_blob)?.to_onnx(&weights::from_bytes(&first))?;
-                (Graph::from_onnx(&onnx)?, Digest::of(&graph_blob))
+                let graph = Graph::from_bytes(&graph_blob)?.thawed(&weights::from_bytes(&first))?;
+                (graph, Digest::of(&graph_blob))
             }
             (None, None) => {
                 bail!("the server reads no path: send {:?} as the part `model`", task.model)

@@ -213,7 +213,7 @@ fn bound(
     base: RoundBase,
     mut sum: Aggregate,
 ) -> (Aggregate, Result<Bounded, Outliers>) {
-    if sum.clipping.is_some() {
+    if !stored.task.has_bounds() {
         return (sum, Ok(Bounded::default()));
     }
     let (weights, statistics) =

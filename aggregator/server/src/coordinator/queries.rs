@@ -94,7 +94,9 @@ impl Queries {
         let task = self.stored.task.clone();
         let work = tokio::task::spawn_blocking(move || {
             let options = covey_model::fit_options(&task.train, 0)?;
-            covey_model::scoring(&Graph::from_bytes(&graph_blob.bytes)?, &options, bins)
+            let graph = Graph::from_bytes(&graph_blob.bytes)?;
+            let stated = Scoring::new(task.stated_classes(), bins).filter(|_| !graph.can_run());
+            stated.map_or_else(|| covey_model::scoring(&graph, &options, bins), Ok)
         });
         let scoring = work.await.expect("reading a graph does not panic").map_err(|error| {
             let version = model.version;

@@ -19,6 +19,7 @@ pub struct Terms {
 impl Terms {
     /// For a graph that is frozen already, as a client has it.
     pub fn of(task: &Task, graph: Graph) -> Result<Self> {
+        graph.check_runs()?;
         let stated = covey_model::fit_options(&task.train, 0)?;
         let options = FitOptions { freeze: Vec::new(), trainable: Vec::new(), ..stated };
         Ok(Self { data: task.data.clone(), graph, options })

@@ -6,10 +6,10 @@ pub mod warnings;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use covey_engine::{FitOptions, Graph, Loss, Optimizer, Table};
 use covey_rounds::statistics::need_model;
-use covey_shared::encoding::{MAX_PARAMETERS, Scale};
+use covey_shared::encoding::{MAX_LENGTH, MAX_PARAMETERS, Scale};
 use covey_shared::table::MAX_DIM;
 use covey_shared::task::{Calibration, Task, TaskError};
 use covey_shared::weights::{Shape, Tensor};
@@ -17,7 +17,7 @@ use covey_shared::{Digest, training, weights};
 use covey_store::{Blob, Fingerprint, Proposal, Provenance};
 
 pub use self::model_files::{
-    MAX_MODEL_BYTES, ModelFiles, read_limited, read_model, read_model_files,
+    MAX_MODEL_BYTES, MAX_SAFETENSORS_BYTES, ModelFiles, read_limited, read_model, read_model_files,
 };
 use self::test_set::TestSet;
 use crate::dataset::Terms;
@@ -100,6 +100,7 @@ impl TaskFile {
             graph.set_aside(&task.train.local).map_err(|error| unknown("train.local", error))?;
         let tables = Vec::from_iter(task.tables.keys().map(String::as_str));
         let graph = graph.set_tables(&tables).map_err(|error| unknown("tables", error))?;
+        check_buffers(&task, &graph)?;
         let task = task.derive(&shape_of(&graph))?;
         let file = Self { task, graph, test, source };
         file.check_training()?;
@@ -151,9 +152,10 @@ impl TaskFile {
                 "table {name:?} has rows of {dim} values, and the limit is {MAX_DIM}"
             );
         }
+        let most = if task.has_graph() { MAX_PARAMETERS } else { MAX_LENGTH };
         ensure!(
-            (usize::from(tables.is_empty())..=MAX_PARAMETERS as usize).contains(&parameters),
-            "`model` has {parameters} parameters to train, and must have between 1 and {MAX_PARAMETERS}"
+            (usize::from(tables.is_empty())..=most as usize).contains(&parameters),
+            "`model` has {parameters} parameters to train, and must have between 1 and {most}"
         );
         ensure!(
             graph.initial_weights().iter().all(|weight| weight.is_finite()),
@@ -161,6 +163,9 @@ impl TaskFile {
         );
 
         Calibration::of(task, &shape_of(graph))?;
+        if !task.has_graph() {
+            return Ok(());
+        }
 
         let options = self.fit_options()?;
         let with_rows = if tables.is_empty() { graph.clone() } else { graph.with_rows(2)? };
@@ -170,6 +175,19 @@ impl TaskFile {
 
         covey_model::data::check(&task.data, graph, &options).map_err(anyhow::Error::msg)
     }
+}
+
+/// With no graph, any buffer of floats counts as a running statistic, so the refusal must name it.
+fn check_buffers(task: &Task, graph: &Graph) -> Result<()> {
+    let is_noised = !task.has_graph() && task.privacy.is_some();
+    let Some(first) = graph.parameters().iter().find(|each| is_noised && each.statistic) else {
+        return Ok(());
+    };
+    bail!(
+        "noise cannot cover buffers such as {:?}, because it can make a running variance negative; \
+         list those that training does not change in `train.freeze`, and the others in `train.local`",
+        first.name
+    )
 }
 
 pub fn shape_of(graph: &Graph) -> Shape {

@@ -7,9 +7,13 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use covey_engine::Graph;
+use covey_model::state_dict::Format;
 use covey_shared::data::Data;
+use covey_shared::task::Task;
 
 pub const MAX_MODEL_BYTES: u64 = 512 << 20;
+/// It must fit in a form of the admin API.
+pub const MAX_SAFETENSORS_BYTES: u64 = 1000 << 20;
 
 /// A model's file, and those in which an ONNX file keeps its weights.
 #[derive(Clone, Default)]
@@ -20,7 +24,12 @@ pub struct ModelFiles {
 }
 
 impl ModelFiles {
-    pub fn graph(&self) -> Result<Graph> {
+    /// The model of a task. The name of a request's part is only a label, so the task tells the format.
+    pub fn graph_of(&self, task: &Task) -> Result<Graph> {
+        if task.has_graph() { self.onnx() } else { Ok(Graph::from_safetensors(&self.bytes)?) }
+    }
+
+    pub fn onnx(&self) -> Result<Graph> {
         let mut external = |location: &str| {
             // curl sends a file's name without its folders.
             let name = location.rsplit(['/', '\\']).next().unwrap_or(location);
@@ -32,20 +41,31 @@ impl ModelFiles {
 
     /// The `[data]` that an ONNX file carries if it was pulled or exported from a task.
     pub fn data(&self) -> Option<Data> {
-        let graph = self.graph().ok()?;
+        let graph = self.onnx().ok()?;
         let (json, version) = covey_model::data::from_onnx(&graph);
         version.and_then(|_| Data::from_json(json).ok())
     }
 }
 
 pub fn read_model(path: &Path) -> Result<(ModelFiles, Graph)> {
+    if let Some(files) = read_safetensors(path)? {
+        let graph = Graph::from_safetensors(&files.bytes)?;
+        return Ok((files, graph));
+    }
     let (files, graph) = read_and_judge(path)?;
     Ok((files, graph?))
 }
 
 /// For a server to judge, which may have a run that began with a file that is now refused.
 pub fn read_model_files(path: &Path) -> Result<ModelFiles> {
-    Ok(read_and_judge(path)?.0)
+    read_safetensors(path)?.map_or_else(|| Ok(read_and_judge(path)?.0), Ok)
+}
+
+/// `None` if the path has another ending.
+fn read_safetensors(path: &Path) -> Result<Option<ModelFiles>> {
+    let Ok(Format::Safetensors) = Format::of_file(path) else { return Ok(None) };
+    let bytes = read_limited(path, MAX_SAFETENSORS_BYTES)?.into();
+    Ok(Some(ModelFiles { name: "model.safetensors".into(), bytes, external: BTreeMap::new() }))
 }
 
 /// An ONNX file, and the files beside it that turn out to hold its weights.

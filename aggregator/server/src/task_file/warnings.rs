@@ -1,11 +1,12 @@
 //! What a task allows, but its author probably did not mean or should know.
 
 use covey_engine::Graph;
+use covey_shared::encoding::Compression;
 use covey_shared::policy::SUM_OF_TWO;
 use covey_shared::privacy::Mechanism;
 use covey_shared::secagg::Fraction;
 use covey_shared::secagg::client::Policy;
-use covey_shared::task::{Calibration, Field, Operator, ServerOptimizer, Task, USUAL_BATCH};
+use covey_shared::task::{Calibration, Field, Operator, Round, ServerOptimizer, Task, USUAL_BATCH};
 use covey_shared::weights::Shape;
 
 /// With fewer clients, two totals of their examples and steps can be solved for each one's.
@@ -16,6 +17,7 @@ const WILD_RATE: f64 = 0.5;
 pub fn of_model(task: &Task, graph: &Graph, shape: &Shape) -> Vec<String> {
     let mut warnings = graph.warnings().to_vec();
     warnings.extend(of_sums(task));
+    warnings.extend((!task.has_graph()).then(|| of_no_graph(task, graph)).into_iter().flatten());
     let calibration = Calibration::of(task, shape).ok().flatten();
     warnings.extend(calibration.and_then(|noise| drowned(task, noise, shape)));
     let Task { round, server, data, .. } = task;
@@ -58,6 +60,25 @@ pub fn of_model(task: &Task, graph: &Graph, shape: &Shape) -> Vec<String> {
         ),
     ]));
     warnings
+}
+
+fn of_no_graph(task: &Task, graph: &Graph) -> impl Iterator<Item = String> {
+    let (round, usual) = (&task.round, Round::default());
+    let is_unsized = (round.clients, round.min_clients) == (usual.clients, usual.min_clients);
+    let Compression { bits, keep, download_bits } = task.compression;
+    let is_inexact = task.privacy.is_some() || bits.is_some() || keep < 1.0 || download_bits < 32;
+    that_hold([
+        (
+            is_unsized && task.helper.is_none(),
+            "with fewer than 10 clients, each round waits for `round.deadline`; set `round.clients` \
+             to the number of organizations",
+        ),
+        (
+            is_inexact && !graph.knows_buffers(),
+            "the model's file does not say which tensors are constants, so noise or compression will \
+             change those too; list them in `train.freeze`, or write the file with `covey.export`",
+        ),
+    ])
 }
 
 pub fn of_statistics(task: &Task) -> Vec<String> {

@@ -2,19 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use covey_engine::{Graph, StateValues};
+use anyhow::{Context, Result, ensure};
+use covey_engine::Graph;
 use covey_shared::data::Data;
 use covey_shared::training::Training;
 use covey_shared::weights;
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 
 #[derive(Clone, Copy)]
 pub enum Format {
     Onnx,
     Safetensors,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("the task has no graph, so its model has no ONNX file; pull it as .safetensors")]
+pub struct NoGraph;
 
 impl Format {
     /// From a file name's ending.
@@ -51,29 +53,11 @@ impl Format {
         let (graph, weights) = (Graph::from_bytes(graph_blob)?, weights::from_bytes(blob));
         match self {
             Self::Onnx => {
+                ensure!(graph.can_run(), NoGraph);
                 let data = data.to_json();
                 Ok(crate::data::to_onnx(&graph, &weights, &data, training, Some(version))?)
             }
-            Self::Safetensors => {
-                let state = graph.state(&weights)?;
-                let data: Vec<_> = state.iter().map(|tensor| to_bytes(&tensor.values)).collect();
-                let views = state.iter().zip(&data).map(|(tensor, (dtype, bytes))| {
-                    Ok((&tensor.name, TensorView::new(*dtype, tensor.shape.clone(), bytes)?))
-                });
-                Ok(safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?)
-            }
-        }
-    }
-}
-
-fn to_bytes(values: &StateValues) -> (Dtype, Vec<u8>) {
-    match values {
-        StateValues::F32(values) => (Dtype::F32, weights::to_bytes(values)),
-        StateValues::I64(values) => {
-            (Dtype::I64, values.iter().flat_map(|value| value.to_le_bytes()).collect())
-        }
-        StateValues::Bool(values) => {
-            (Dtype::BOOL, values.iter().map(|&value| value.into()).collect())
+            Self::Safetensors => Ok(graph.to_safetensors(&weights)?),
         }
     }
 }

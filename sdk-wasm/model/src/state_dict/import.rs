@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use covey_engine::{Graph, StateTensor, StateValues};
+use anyhow::{Context, Result, ensure};
+use covey_engine::{Graph, StateTensor, StateValues, open_safetensors};
 use half::{bf16, f16};
+use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
 
 const LISTED_NAMES: usize = 5;
 
@@ -24,33 +24,27 @@ struct Tensor {
 
 impl From<StateTensor> for Tensor {
     fn from(StateTensor { shape, values, .. }: StateTensor) -> Self {
-        let (values, rounding) = match values {
-            StateValues::F32(values) => (values, Some(f32::EPSILON)),
-            StateValues::I64(values) => (values.iter().map(|&value| value as f32).collect(), None),
-            StateValues::Bool(values) => (values.into_iter().map(f32::from).collect(), None),
-        };
-        Self { shape, values, rounding }
+        Self::new(shape, values, f32::EPSILON)
     }
 }
 
 impl Tensor {
-    fn read(view: &TensorView) -> Result<Self> {
-        fn each<const N: usize>(view: &TensorView, read: fn([u8; N]) -> f32) -> Vec<f32> {
-            view.data().as_chunks().0.iter().map(|&bytes| read(bytes)).collect()
-        }
-        let (values, rounding) = match view.dtype() {
-            Dtype::F32 => (each(view, f32::from_le_bytes), Some(f32::EPSILON)),
-            Dtype::F64 => (each(view, |b| f64::from_le_bytes(b) as f32), Some(f32::EPSILON)),
-            Dtype::F16 => (each(view, |b| f16::from_le_bytes(b).into()), Some(f16::EPSILON.into())),
-            Dtype::BF16 => {
-                (each(view, |b| bf16::from_le_bytes(b).into()), Some(bf16::EPSILON.into()))
-            }
-            Dtype::I64 => (each(view, |b| i64::from_le_bytes(b) as f32), None),
-            Dtype::I32 => (each(view, |b| i32::from_le_bytes(b) as f32), None),
-            Dtype::U8 | Dtype::BOOL => (each(view, |[byte]| byte.into()), None),
-            other => bail!("it has the type {other}; save the model in float32"),
+    fn new(shape: Vec<usize>, values: StateValues, rounding: f32) -> Self {
+        let (values, rounding) = match values {
+            StateValues::I64(values) => (values.iter().map(|&value| value as f32).collect(), None),
+            StateValues::Bool(values) => (values.into_iter().map(f32::from).collect(), None),
+            floats => (floats.into_floats().unwrap_or_default(), Some(rounding)),
         };
-        Ok(Self { shape: view.shape().into(), values, rounding })
+        Self { shape, values, rounding }
+    }
+
+    fn read(name: &str, view: &TensorView) -> Result<Self> {
+        let rounding = match view.dtype() {
+            Dtype::F16 => f16::EPSILON.into(),
+            Dtype::BF16 => bf16::EPSILON.into(),
+            _ => f32::EPSILON,
+        };
+        Ok(Self::new(view.shape().into(), StateValues::of(name, view)?, rounding))
     }
 
     /// Whether it is `exact`, but for the rounding of its type.
@@ -64,7 +58,7 @@ impl Tensor {
 
 /// A tensor of any floating-point type, as `f32`s.
 pub fn float_values(view: &TensorView) -> Result<Vec<f32>> {
-    let Tensor { values, rounding, .. } = Tensor::read(view)?;
+    let Tensor { values, rounding, .. } = Tensor::read("rows", view)?;
     rounding.map(|_| values).context("the rows hold integers, and must hold floats")
 }
 
@@ -112,6 +106,10 @@ pub fn weights(file: WeightsFile, graph: &Graph) -> Result<Vec<f32>> {
         values.copy_from_slice(&tensor.values);
     }
 
+    // A task with no graph may have left a frozen base to its clients.
+    for name in graph.order().filter(|_| !graph.can_run()).unwrap_or_default() {
+        given.remove(&name);
+    }
     let missing = graph.parameters().iter().zip(found).filter(|(_, found)| found.is_none());
     let faults = [
         listed("lacks", missing.map(|(parameter, _)| &parameter.name).collect()),
@@ -135,16 +133,9 @@ fn read(file: WeightsFile, is_known: &dyn Fn(&str) -> bool) -> Result<Vec<(Strin
             Ok(named.map(|each| (each.name.clone(), each.into())).collect())
         }
         WeightsFile::Safetensors(bytes) => {
-            let file = SafeTensors::deserialize(bytes).map_err(|error| {
-                anyhow!(
-                    "it is not a whole safetensors file ({error}); write one with \
-                     safetensors.torch.save_model, and not with torch.save"
-                )
-            })?;
-            let read = |(name, view): (&str, TensorView)| {
-                Ok((name.into(), Tensor::read(&view).with_context(|| format!("{name:?}"))?))
-            };
-            file.iter().map(read).collect()
+            let read =
+                |(name, view): (&str, TensorView)| Ok((name.into(), Tensor::read(name, &view)?));
+            open_safetensors(bytes)?.iter().map(read).collect()
         }
     }
 }

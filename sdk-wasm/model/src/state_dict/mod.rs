@@ -3,5 +3,5 @@
 mod export;
 mod import;
 
-pub use export::Format;
+pub use export::{Format, NoGraph};
 pub use import::{WeightsFile, float_values, unwrapped, weights};

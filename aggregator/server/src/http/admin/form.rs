@@ -41,7 +41,7 @@ const EXTERNAL: Field =
 const TASK_FIELDS: &[Field] = &[
     ("task", Kind::Text, "The task file"),
     ("set", Kind::Text, "A JSON merge patch of the settings, applied after the file"),
-    ("model", Kind::File, "The ONNX file"),
+    ("model", Kind::File, "The ONNX file, or for a task with no graph, the safetensors file"),
     EXTERNAL,
     (CSV, Kind::File, "The test set, as a CSV file"),
     (IMAGES, Kind::File, "The test set's images, as an IDX file, gzipped if its name ends in .gz"),

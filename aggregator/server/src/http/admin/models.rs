@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use covey_model::state_dict::Format;
+use covey_model::state_dict::{Format, NoGraph};
 use covey_shared::Code;
 use covey_shared::data::Data;
 use covey_store::{Notes, Page, Setup, Store, StoreError, Summary, Version};
@@ -65,15 +65,14 @@ pub async fn pull(
         tokio::try_join!(blob(head.graph), blob(head.weights), blob(head.data))?;
     let training = store.training(&setup.stored, head.run).await?;
     let file = compute(move || {
-        format.write(
-            &graph_blob,
-            &weights,
-            &Data::from_json(&data)?,
-            training.as_ref(),
-            head.version,
-        )
+        let data = Data::from_json(&data)?;
+        match format.write(&graph_blob, &weights, &data, training.as_ref(), head.version) {
+            Ok(file) => Ok(Ok(file)),
+            Err(fault) => fault.downcast::<NoGraph>().map(Err),
+        }
     });
     let file = file.await.map_err(|fault| StoreError::Damaged(fault.message))?;
+    let file = file.map_err(|fault| Code::Conflict.because(fault.to_string()))?;
     Ok(([(VERSION_HEADER, head.version.to_string())], file))
 }
 
