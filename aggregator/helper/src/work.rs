@@ -2,10 +2,9 @@
 //!
 //! Rayon takes up another caller's work only when it has none, so a long list goes in slices.
 
-use covey_rounds::Kernels;
 use covey_shared::batch::{BatchKey, Part, Terms};
 use covey_shared::privacy::DiscreteGaussian;
-use covey_shared::secagg::Mask;
+use covey_shared::secagg::{Kernels, Mask};
 use covey_shared::vector::{Layout, Vector};
 use covey_shared::{Code, Digest, Refusal};
 use rayon::prelude::*;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use covey_shared::encoding::Encoding;
 use covey_shared::secagg::server::{Answer, Cohort, Timeouts};
-use covey_shared::secagg::{Abort, Fraction, Roster, Step, Terms};
+use covey_shared::secagg::{Abort, Fraction, Kernels, Roster, Step, Terms};
 use covey_shared::staleness::VersionWindow;
 use covey_shared::task::Task;
 use covey_shared::weights::Shape;
@@ -13,7 +13,6 @@ use covey_shared::{Code, Refusal, Ticket};
 use rand::CryptoRng;
 
 use crate::call::{Call, left_out, misrouted};
-use crate::kernels::Kernels;
 use crate::record::{CohortStats, seconds};
 use crate::spec::{CohortSpec, Member, Workload};
 use crate::unmask::Ended;

@@ -5,13 +5,12 @@ use std::time::Duration;
 use covey_shared::Digest;
 use covey_shared::encoding::{Aggregate, Encoding};
 use covey_shared::evaluation::Totals;
-use covey_shared::secagg::{Abort, Mask, Recovery};
+use covey_shared::secagg::{Abort, Kernels, Mask, Recovery};
 use covey_shared::task::Task;
 use covey_shared::vector::Vector;
 use covey_shared::weights::Shape;
 
 use crate::evaluation::EvaluationSpec;
-use crate::kernels::Kernels;
 use crate::record::{CohortStats, seconds};
 use crate::spec::{Member, Workload};
 use crate::statistics::{self, StatisticsSpec};

@@ -12,12 +12,11 @@ use covey_client::{
     AbortHandle, Boxed, Client, ClientOptions, Destination, Error, Platform, Progress,
     SessionOptions, lock,
 };
-use covey_rounds::Kernels;
 use covey_shared::CohortId;
 use covey_shared::encoding::Encoding;
 use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::client::{Masking, Uploaded};
-use covey_shared::secagg::{Agreements, Masked, SharedSecret};
+use covey_shared::secagg::{Agreements, Kernels, Masked, SharedSecret};
 use covey_shared::vector::{Layout, Vector};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::{StdRng, SysRng};

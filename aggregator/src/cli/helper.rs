@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use covey_helper::{Floors, Service, TOKEN_VARIABLE, keys};
-use covey_rounds::Kernels;
 use covey_server::access::AggregatorArgs;
 use covey_server::access::tls::TlsArgs;
 use covey_server::{HelperLimits, HelperServer, parse_network};
+use covey_shared::secagg::Kernels;
 use covey_store::HelperStore;
 use ipnet::IpNet;
 use serde_json::json;

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use covey_helper::Credentials;
-use covey_rounds::Kernels;
 use covey_server::access::tls::TlsArgs;
 use covey_server::access::{ClientTokens, TokenArgs};
 use covey_server::admin::ServedFile;
 use covey_server::{Access, Clients, Limits, Membership, Server, Weakening, parse_network};
 use covey_shared::Digest;
+use covey_shared::secagg::Kernels;
 use covey_store::{Location, Proposal, Store};
 use ipnet::IpNet;
 use reqwest::header::HeaderValue;

@@ -4,6 +4,8 @@
 //! the steps and what they guarantee.
 
 pub mod client;
+#[cfg(not(target_arch = "wasm32"))]
+mod kernels;
 mod keys;
 mod mask;
 mod messages;
@@ -14,6 +16,8 @@ pub mod server;
 mod shamir;
 mod sizing;
 
+#[cfg(not(target_arch = "wasm32"))]
+pub use kernels::Kernels;
 pub use keys::{Agreements, Keys, Peer, SharedSecret, Terms};
 pub use mask::Mask;
 pub use messages::{

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use covey_shared::policy::Shortfall;
 use covey_shared::secagg::client::{Masking, Uploaded};
-use covey_shared::secagg::{Mask, Masked};
+use covey_shared::secagg::{Kernels, Mask, Masked};
 use covey_shared::statistics::{EncoderError, StatisticsQuery};
 use covey_shared::vector::Vector;
 use reqwest::redirect::Policy;
@@ -133,7 +133,10 @@ impl Platform for System {
     }
 
     fn apply_masks(&self, masking: Masking) -> Boxed<'_, Result<(Uploaded, Masked), Error>> {
-        let masked = tokio::task::spawn_blocking(|| masking.finish());
+        let masked = tokio::task::spawn_blocking(|| {
+            masking
+                .finish_by(|input, masks| Kernels::best().apply_masks_on_this_thread(input, masks))
+        });
         Box::pin(async { masked.await.map_err(|error| Error::Crypto(error.to_string())) })
     }
 

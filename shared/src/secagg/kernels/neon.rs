@@ -5,11 +5,10 @@
 use std::arch::aarch64::*;
 use std::mem::transmute;
 
-use covey_shared::secagg::Mask;
-use covey_shared::vector::Segment;
-
 use super::fused;
 use super::portable::{Kernels, PORTABLE};
+use crate::secagg::mask::Mask;
+use crate::vector::Segment;
 
 /// Registers in flight, enough to hide the latency of an AES round.
 const LANES: usize = 8;

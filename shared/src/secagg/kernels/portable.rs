@@ -1,7 +1,7 @@
 //! A set of kernels, and the one that every processor can run.
 
-use covey_shared::secagg::Mask;
-use covey_shared::vector::{Segment, Sign, Width, combine};
+use crate::secagg::mask::Mask;
+use crate::vector::{Segment, Sign, Width, combine};
 
 #[derive(Clone, Copy)]
 pub struct Kernels {

@@ -1,6 +1,6 @@
 //! What the hardware kernels share. All of it is inlined into them, and so uses their features.
 
-use covey_shared::vector::{BLOCK, Segment, Sign, combine};
+use crate::vector::{BLOCK, Segment, Sign, combine};
 
 /// The AES-128 key schedule (FIPS 197, section 5.2), as little-endian words.
 #[inline(always)]

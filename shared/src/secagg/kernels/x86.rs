@@ -5,10 +5,9 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use covey_shared::secagg::Mask;
-use covey_shared::vector::{Segment, Sign, Width, combine};
-
 use super::{Kernels, fused};
+use crate::secagg::mask::Mask;
+use crate::vector::{Segment, Sign, Width, combine};
 
 /// Registers in flight, enough to hide the latency of an AES round.
 const LANES: usize = 8;

@@ -1,4 +1,4 @@
-//! The loops that sum uploads and remove masks, in the best form that this processor has.
+//! The loops that sum uploads and apply masks, in the best form that this processor has.
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod fused;
@@ -10,12 +10,13 @@ mod x86;
 
 use std::sync::LazyLock;
 
-use covey_shared::secagg::Mask;
-use covey_shared::vector::{Segment, Vector};
+#[cfg(feature = "server")]
 use rayon::prelude::*;
 
 pub use self::portable::Kernels;
 use self::portable::PORTABLE;
+use super::mask::Mask;
+use crate::vector::Vector;
 
 /// A thread takes this much of the vector through all masks, while it stays in that core's cache.
 const RANGE_BYTES: usize = 64 * 1024;
@@ -37,18 +38,27 @@ impl Kernels {
         *BEST
     }
 
+    /// For a client, which starts no pool of threads in its program.
+    pub fn apply_masks_on_this_thread(self, vector: &mut Vector, masks: &[Mask]) {
+        for mut range in vector.segments(RANGE_BYTES) {
+            masks.iter().for_each(|mask| (self.mask)(mask, &mut range));
+        }
+    }
+
+    #[cfg(feature = "server")]
     pub fn apply_masks(self, vector: &mut Vector, masks: &[Mask]) {
         self.apply_masks_with(vector, masks, |work| work());
     }
 
     /// `run` is given each range's work on the thread that is to do it, so that it can time it.
+    #[cfg(feature = "server")]
     pub fn apply_masks_with(
         self,
         vector: &mut Vector,
         masks: &[Mask],
         run: impl Fn(&mut dyn FnMut()) + Sync,
     ) {
-        let mut ranges: Vec<Segment<'_>> = vector.segments(RANGE_BYTES).collect();
+        let mut ranges: Vec<_> = vector.segments(RANGE_BYTES).collect();
         ranges.par_iter_mut().for_each(|range| {
             run(&mut || masks.iter().for_each(|mask| (self.mask)(mask, range)));
         });
@@ -57,11 +67,11 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use covey_shared::vector::{BLOCK, Layout, Sign, Width};
     use rand::rngs::StdRng;
     use rand::{RngExt, SeedableRng};
 
     use super::*;
+    use crate::vector::{BLOCK, Layout, Segment, Sign, Width};
 
     #[test]
     fn every_kernel_matches_the_aes_crate() {
@@ -91,15 +101,17 @@ mod tests {
     #[test]
     fn ranges_continue_one_keystream() {
         let layout = Layout { width: Width::Bits32, values: 50_001, totals: 3 };
-        let mask = Mask { key: [9; 16].into(), sign: Sign::Plus };
         let mut vector = Vector::new(layout, 0..50_001, &[1, 2, 3]);
-        vector.segments(1 << 30).for_each(|mut whole| mask.apply(&mut whole));
-        assert!(!vector.ends_with_zeros());
-        Kernels::best().apply_masks(&mut vector, &[mask.inverse()]);
-        assert!(
-            vector.values().eq(0..50_001)
-                && vector.totals().eq([1, 2, 3])
-                && vector.ends_with_zeros()
-        );
+        for apply in [Kernels::apply_masks, Kernels::apply_masks_on_this_thread] {
+            let mask = Mask { key: [9; 16].into(), sign: Sign::Plus };
+            vector.segments(1 << 30).for_each(|mut whole| mask.apply(&mut whole));
+            assert!(!vector.ends_with_zeros());
+            apply(Kernels::best(), &mut vector, &[mask.inverse()]);
+            assert!(
+                vector.values().eq(0..50_001)
+                    && vector.totals().eq([1, 2, 3])
+                    && vector.ends_with_zeros()
+            );
+        }
     }
 }
