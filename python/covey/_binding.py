@@ -87,9 +87,8 @@ class Binding(ABC):
         self.layout = layout
         self._match()
 
-    def load(self, weights: bytearray) -> bool:
+    def load(self, flat: NDArray[np.float32]) -> bool:
         """Says whether the model has rounded any trained tensor."""
-        flat = np.frombuffer(weights, np.float32)
 
         def values(tensor: Tensor) -> Array:
             if tensor.parameter is None:

@@ -63,8 +63,10 @@ impl Binding {
             return Err(Error::Protocol("its weights do not fit its graph".into()));
         }
         let load = move |py: Python| {
-            let bytes = to_bytes(py, &weights, f32::to_ne_bytes)?;
-            let is_rounded = object.call_method1(py, "load", (bytes,))?.is_truthy(py)?;
+            // Unlike a bytearray, a large array gets huge pages.
+            let flat = py.import("numpy")?.call_method1("empty", (weights.len(), "float32"))?;
+            PyBuffer::get(&flat)?.copy_from_slice(py, &weights)?;
+            let is_rounded = object.call_method1(py, "load", (flat,))?.is_truthy(py)?;
             if is_rounded {
                 read(object.bind(py), &graph, &mut weights)?;
             }
