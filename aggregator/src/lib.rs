@@ -1,5 +1,6 @@
 //! The `covey` command line. The binary and the Python package both run it.
 
+pub mod admin;
 mod bench;
 pub mod cli;
 mod data_args;

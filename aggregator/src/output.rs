@@ -30,3 +30,14 @@ impl Output {
         }
     }
 }
+
+/// Someone else's text, which must not move the cursor or begin a line of its own.
+pub fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
+/// A variant's name in JSON.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}

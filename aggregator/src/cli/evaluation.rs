@@ -2,8 +2,9 @@
 
 use covey_shared::evaluation::{Limits, Metrics};
 
+use super::cells::{Cells, cell, loss_cell, percent_cell, table};
 use super::digits::{DIGITS, answer};
-use super::remote::{Cells, cell, loss_cell, percent_cell, printable, table};
+use crate::output::printable;
 
 /// A wider matrix would not fit a terminal, and is left to the JSON.
 const SHOWN_CLASSES: usize = 12;

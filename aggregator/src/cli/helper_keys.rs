@@ -12,7 +12,7 @@ use covey_shared::batch::HelperKey;
 use covey_store::{HelperStore, KeyRow};
 use serde_json::json;
 
-use super::remote::{cell, table};
+use super::cells::{cell, table};
 use crate::output::Output;
 
 #[derive(clap::Subcommand)]

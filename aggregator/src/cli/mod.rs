@@ -1,5 +1,6 @@
 //! The command line.
 
+mod cells;
 mod check;
 mod copy;
 mod digits;

@@ -1,21 +1,15 @@
 //! `covey model`.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use covey_model::state_dict::Format;
-use covey_server::admin::replies::{VERSION_HEADER, VersionList};
-use covey_server::task_file::{MAX_MODEL_BYTES, ModelFiles, read_limited, read_model};
 use covey_store::{Notes, Summary, Version};
-use reqwest::multipart::Form;
-use reqwest::{Method, Response};
-use serde::Serialize;
-use serde_json::json;
 
-use super::remote::{Remote, cell, loss_cell, percent_cell, table, with_model};
+use super::cells::{cell, loss_cell, percent_cell, table};
+use super::remote::Remote;
 use super::task_text;
+use crate::admin::{Choice, Saved, read_weights};
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -85,19 +79,6 @@ enum Command {
     },
 }
 
-#[derive(clap::Args, Serialize)]
-pub(super) struct Choice {
-    /// The version that this round made; 0 is the one that the run began with [default: the latest]
-    #[arg(long, value_name = "N")]
-    round: Option<u32>,
-    /// The run of that round [default: the current one]
-    #[arg(long, value_name = "R", requires = "round")]
-    run: Option<u32>,
-    /// This version, as `covey model list` numbers them
-    #[arg(long, value_name = "V", conflicts_with = "round")]
-    version: Option<u32>,
-}
-
 fn parse_metric(text: &str) -> Result<(String, f64)> {
     let (name, number) = text.split_once('=').context("write it as NAME=NUMBER")?;
     let number: f64 = number.trim().parse().context("write one NAME=NUMBER")?;
@@ -106,73 +87,35 @@ fn parse_metric(text: &str) -> Result<(String, f64)> {
 }
 
 pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
-    let post = |name: &str, route| remote.request(Method::POST, &[name, route]);
-    let publish = async |request| {
-        let task: Summary = remote.call(request).await?;
-        output.print(&task, || task_text::headline(&task))
-    };
+    let admin = remote.admin()?;
+    let print_task = |task: Summary| output.print(&task, || task_text::headline(&task));
     match command {
         Command::List { name, run } => {
-            let versions = list(&remote, &name, run).await?;
+            let versions = admin.versions(&name, run).await?;
             output.print_each(&versions, || list_text(&versions))
         }
         Command::Pull { name, output: path, choice } => {
-            let ending = Format::of_file(&path)?.ending();
-            let request = remote.request(Method::GET, &[&name, "model", ending])?;
-            save(remote.send(request.query(&choice)).await?, &path, output).await
+            print_saved(&admin.pull_to(&name, &path, &choice).await?, output)
         }
         Command::Push { name, file, if_version, metric, note } => {
-            let files = match Format::of_file(&file)? {
-                Format::Onnx => read_model(&file).map(|(files, _)| files),
-                Format::Safetensors => read_limited(&file, MAX_MODEL_BYTES).map(|bytes| {
-                    let name = "model.safetensors".into();
-                    ModelFiles { name, bytes: bytes.into(), ..ModelFiles::default() }
-                }),
-            };
-            let metrics = json!(BTreeMap::from_iter(metric)).to_string();
-            let form = with_model(Form::new(), files.with_context(|| file.display().to_string())?);
-            let form = note.into_iter().fold(form, |form, note| form.text("note", note));
-            let request = post(&name, "versions")?.query(&[("if_version", if_version)]);
-            let pushed: Version =
-                remote.call(request.multipart(form.text("metrics", metrics))).await?;
+            let notes = Notes { metrics: metric.into_iter().collect(), note };
+            let pushed = admin.push(&name, read_weights(&file)?, notes, if_version).await?;
             output.print(&pushed, || format!("Pushed version {}.", pushed.version))
         }
         Command::Metrics { name, metrics, note, choice } => {
             let notes = Notes { metrics: metrics.into_iter().collect(), note };
-            let version: Version =
-                remote.call(post(&name, "metrics")?.query(&choice).json(&notes)).await?;
+            let version = admin.metrics(&name, &notes, &choice).await?;
             output.print(&version, || list_text(std::slice::from_ref(&version)))
         }
-        Command::Publish { name, choice } => publish(post(&name, "publish")?.query(&choice)).await,
+        Command::Publish { name, choice } => print_task(admin.publish(&name, &choice).await?),
         Command::Unpublish { name, schema } => {
-            publish(post(&name, "unpublish")?.query(&[("schema", schema)])).await
+            print_task(admin.unpublish(&name, schema.as_deref()).await?)
         }
     }
 }
 
-/// Writes a version's file.
-pub(super) async fn save(response: Response, path: &Path, output: Output) -> Result<()> {
-    let version = response.headers().get(VERSION_HEADER);
-    let version: u32 = (version.and_then(|value| value.to_str().ok()?.parse().ok()))
-        .context("the server does not say which version it sent")?;
-    let (bytes, file) = (response.bytes().await?, path.display().to_string());
-    std::fs::write(path, &bytes).with_context(|| format!("cannot write {file}"))?;
-    let result = json!({ "file": file, "bytes": bytes.len(), "version": version });
-    output.print(&result, || format!("Wrote version {version} to {file}."))
-}
-
-async fn list(remote: &Remote, name: &str, run: Option<u32>) -> Result<Vec<Version>> {
-    let mut all: Vec<Version> = Vec::new();
-    loop {
-        let after = all.last().map_or(-1, |last| i64::from(last.version));
-        let request = remote.request(Method::GET, &[name, "versions"])?;
-        let request = request.query(&[("after", Some(after)), ("run", run.map(i64::from))]);
-        let VersionList { versions } = remote.call(request).await?;
-        if versions.is_empty() {
-            return Ok(all);
-        }
-        all.extend(versions);
-    }
+pub(super) fn print_saved(saved: &Saved, output: Output) -> Result<()> {
+    output.print(saved, || format!("Wrote version {} to {}.", saved.version, saved.file))
 }
 
 fn list_text(versions: &[Version]) -> String {

@@ -4,23 +4,21 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use covey_rounds::statistics::{Results, StatisticsJob, Summary, no_statistics};
-use covey_server::admin::replies::WindowList;
 use covey_server::task_file::warnings;
 use covey_shared::CohortId;
 use covey_shared::statistics::{Kind, StatisticsQuery};
 use covey_shared::task::{Calibration, Operator, Statistics, Task};
 use covey_shared::weights::Shape;
 use indicatif::DecimalBytes;
-use reqwest::Method;
 use serde::Serialize;
 
+use super::cells::{Cells, cell, table};
 use super::digits::{ALL_DIGITS, DIGITS, answer, counted};
 use super::policy::Elsewhere;
 use super::privacy::Outlook;
-use super::remote::{Cells, Remote, cell, printable, table, word};
 use super::sums::Sums;
 use super::traffic::Traffic;
-use crate::output::Output;
+use crate::output::{Output, printable, word};
 
 /// More elements of an array, or bins of a histogram, are left to the JSON.
 const SHOWN_ELEMENTS: usize = 20;
@@ -121,28 +119,6 @@ impl Check<'_> {
         lines.push(self.elsewhere.to_text());
         lines.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         lines.join("\n")
-    }
-}
-
-/// `covey task results`.
-pub async fn results(
-    remote: &Remote,
-    name: &str,
-    run: Option<u32>,
-    mut after: Option<i64>,
-    output: Output,
-) -> Result<()> {
-    let mut is_first = true;
-    loop {
-        let query = [("run", run.map(i64::from)), ("after", after.or(Some(-1)))];
-        let request = remote.request(Method::GET, &[name, "statistics"])?.query(&query);
-        let WindowList { windows } = remote.call(request).await?;
-        let Some(last) = windows.last() else {
-            let none = || "No cohort has reported.".into();
-            return if is_first { output.print_each(&windows, none) } else { Ok(()) };
-        };
-        (after, is_first) = (Some(last.window.into()), false);
-        windows.iter().try_for_each(|each| output.print(each, || results_text(each) + "\n"))?;
     }
 }
 

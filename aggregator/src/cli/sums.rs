@@ -3,7 +3,7 @@
 use covey_shared::task::{Period, Task};
 use serde::Serialize;
 
-use super::remote::{printable, word};
+use crate::output::{printable, word};
 
 #[derive(Serialize)]
 #[serde(untagged)]

@@ -1,19 +1,18 @@
 //! `covey table`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::Subcommand;
-use covey_server::admin::replies::{Imported, Row, RowList, TableList, TableSummary};
-use covey_server::table::{Format, MAX_FILE_BYTES};
-use covey_server::task_file::read_limited;
+use covey_server::admin::replies::{Imported, Row, TableSummary};
+use covey_server::table::Format;
 use indicatif::DecimalBytes;
-use reqwest::Method;
-use serde_json::json;
 
-use super::model::{Choice, save};
-use super::remote::{self, Remote, printable, word};
-use crate::output::Output;
+use super::cells;
+use super::model::print_saved;
+use super::remote::Remote;
+use crate::admin::{Choice, Import};
+use crate::output::{Output, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,18 +36,8 @@ enum Command {
         table: String,
         /// Text with a row on each line, word2vec text, or safetensors
         file: PathBuf,
-        /// [default: found from the file]
-        #[arg(long)]
-        format: Option<Format>,
-        /// Hash each line's first word to its key, with 64-bit FNV-1a
-        #[arg(long)]
-        words: bool,
-        /// The text's encoding, if it has no byte-order mark [default: utf-8]
-        #[arg(long)]
-        encoding: Option<String>,
-        /// Drop the table's other rows, and all of its slots
-        #[arg(long)]
-        replace: bool,
+        #[command(flatten)]
+        import: Import,
     },
     /// Save a table's stored rows
     Export {
@@ -76,24 +65,11 @@ enum Command {
     },
 }
 
-fn format_of(path: &Path) -> Format {
-    match &path.extension().unwrap_or_default().to_string_lossy().to_lowercase()[..] {
-        "safetensors" => Format::Safetensors,
-        "vec" | "w2v" => Format::Word2vec,
-        _ => Format::Text,
-    }
-}
-
 pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
-    let request = |method, name: &str, table: &str, rest: &[&str]| {
-        // A URL would drop such a segment.
-        ensure!(!["", ".", ".."].contains(&table), "{table:?} is not a table's name");
-        remote.request(method, &[&[name, "tables", table], rest].concat())
-    };
+    let admin = remote.admin()?;
     match command {
         Command::List { name, choice } => {
-            let request = remote.request(Method::GET, &[&name, "tables"])?.query(&choice);
-            let TableList { tables, .. } = remote.call(request).await?;
+            let tables = admin.tables(&name, &choice).await?;
             let row = |TableSummary { name, dim, rows, shards, bytes }: &TableSummary| {
                 [
                     ("table", name.clone()),
@@ -105,16 +81,11 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             };
             output.print_each(&tables, || match tables.is_empty() {
                 true => "It has no tables.".into(),
-                false => remote::table(tables.iter().map(row)),
+                false => cells::table(tables.iter().map(row)),
             })
         }
-        Command::Import { name, table, file, format, words, encoding, replace } => {
-            let named = || file.display().to_string();
-            let bytes = read_limited(&file, MAX_FILE_BYTES as u64).with_context(named)?;
-            let request = request(Method::POST, &name, &table, &[])?.query(&[("format", format)]);
-            let request = request.query(&[("encoding", encoding)]);
-            let request = request.query(&[("words", words), ("replace", replace)]).body(bytes);
-            let done: Imported = remote.call(request).await.with_context(named)?;
+        Command::Import { name, table, file, import } => {
+            let done = admin.import_rows(&name, &table, &file, &import).await?;
             let Imported { version, imported, new, rows, warnings } = &done;
             warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
             output.print(&done, || {
@@ -124,20 +95,16 @@ pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
             })
         }
         Command::Export { name, table, output: path, format, choice } => {
-            let format = word(format.unwrap_or_else(|| format_of(&path)));
-            let request = request(Method::GET, &name, &table, &["export", &format])?;
-            save(remote.send(request.query(&choice)).await?, &path, output).await
+            print_saved(&admin.export_rows(&name, &table, &path, format, &choice).await?, output)
         }
         Command::Get { name, table, keys, words, choice } => {
-            let request = request(Method::POST, &name, &table, &["lookup"])?.query(&choice);
-            let RowList { rows, .. } =
-                remote.call(request.json(&json!({ "keys": keys, "words": words }))).await?;
+            let rows = admin.get_rows(&name, &table, &keys, words, &choice).await?;
             let line = |Row { key, stored, values }: &Row| {
                 let values =
                     Vec::from_iter(values.iter().map(|value| format!("{value:?}"))).join(" ");
                 format!(
                     "{}:{values}{}",
-                    remote::printable(key),
+                    printable(key),
                     if *stored { "" } else { "  (not stored)" }
                 )
             };

@@ -2,22 +2,23 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Subcommand;
 use covey_server::Weakening;
-use covey_server::admin::replies::{Changed, EvaluationList, PAGE, TaskList, TaskStatus};
-use covey_server::task_file::test_set::TestSet;
-use covey_server::task_file::{read_model_files, read_task};
+use covey_server::admin::replies::Changed;
 use covey_store::Summary;
-use reqwest::Method;
-use reqwest::multipart::{Form, Part};
+use futures_util::TryStreamExt;
 use serde_json::json;
+use tokio::time::timeout;
 
-use super::remote::{Remote, printable, with_model};
-use super::{statistics, task_text};
-use crate::output::Output;
+use super::remote::Remote;
+use super::statistics::results_text;
+use super::task_text;
+use crate::admin::{Change, task_name};
+use crate::output::{Output, printable};
 use crate::overrides::Overrides;
 
 /// How long `covey task show` waits for the task's blobs to be read.
@@ -69,9 +70,9 @@ enum Command {
     /// Admit clients again
     Resume { name: String },
     /// Change a task's settings, from the next round on
-    Update(Change),
+    Update(ChangeArgs),
     /// Begin a new run, from the model that the last one began with or from a task file's
-    Restart(Change),
+    Restart(ChangeArgs),
     /// Delete a task, with all its versions and records
     Delete {
         name: String,
@@ -82,7 +83,7 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct Change {
+struct ChangeArgs {
     /// The task's name, or its task file
     #[arg(value_name = "NAME|TASK.toml")]
     target: String,
@@ -96,62 +97,69 @@ struct Change {
 }
 
 pub async fn run(Args { remote, command }: Args, output: Output) -> Result<()> {
-    let switch = async |name: &str, action| {
-        let task: Summary = remote.call(remote.request(Method::POST, &[name, action])?).await?;
-        output.print(&task, || task_text::headline(&task))
-    };
-    let submit = async |method, path: &[&str], form, weakening: Weakening| {
-        let request = remote.request(method, path)?.query(&weakening);
-        let changed: Changed = remote.call(request.multipart(form)).await?;
+    let admin = remote.admin()?;
+    let print_task = |task: Summary| output.print(&task, || task_text::headline(&task));
+    let print_changed = |changed: Changed| {
         changed.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
         let later = if changed.pending { " The settings apply once this round ends." } else { "" };
         output.print(&changed, || task_text::headline(&changed.summary) + later)
     };
     match command {
         Command::Create { file, settings } => {
-            submit(Method::POST, &[], settings.form(Some(&file))?, Weakening::default()).await
+            let change =
+                Change { file: Some(file), overrides: settings, weakening: Weakening::default() };
+            print_changed(admin.create(&change).await?)
         }
         Command::List => {
-            let TaskList { tasks } = remote.call(remote.request(Method::GET, &[])?).await?;
+            let tasks = admin.tasks().await?;
             output.print_each(&tasks, || task_text::list(&tasks))
         }
         Command::Show { name } => {
             // The status has what this finds. A blob store that is away must not hide the rest.
-            let verify = remote.request(Method::POST, &[&name, "verify"])?.timeout(VERIFY_LIMIT);
-            let verified = remote.send(verify).await;
-            let status = show(&remote, &name, output.json).await?;
+            let verified = async { anyhow::Ok(timeout(VERIFY_LIMIT, admin.verify(&name)).await??) };
+            let verified = verified.await;
+            let status = match output.json {
+                true => admin.whole_status(&name).await?,
+                false => admin.status(&name, task_text::SHOWN).await?,
+            };
             if let Err(error) = verified {
                 tracing::warn!("the task's blobs were not verified: {error:#}");
             }
             output.print(&status, || task_text::status(&status))
         }
         Command::Records { name, run, after } => {
-            let request = remote.request(Method::GET, &[&name, "records"])?;
-            let mut lines = remote.send(request.query(&[("run", run), ("after", after)])).await?;
-            while let Some(chunk) = lines.chunk().await.context("the records were cut off")? {
+            let mut lines = pin!(admin.records(&name, run, after).await?);
+            while let Some(chunk) = lines.try_next().await? {
                 std::io::stdout().write_all(&chunk)?;
             }
             Ok(())
         }
         Command::Results { name, run, after } => {
-            statistics::results(&remote, &name, run, after.map(i64::from), output).await
+            let (mut windows, mut is_empty) = (pin!(admin.results(&name, run, after)?), true);
+            while let Some(results) = windows.try_next().await? {
+                is_empty = false;
+                output.print(&results, || results_text(&results) + "\n")?;
+            }
+            match is_empty && !output.json {
+                true => output.print(&(), || "No cohort has reported.".into()),
+                false => Ok(()),
+            }
         }
-        Command::Pause { name } => switch(&name, "pause").await,
-        Command::Resume { name } => switch(&name, "resume").await,
-        Command::Update(change) => {
-            let (name, file) = change.name_and_file()?;
-            let has_changes = file.is_some() || !change.settings.set.is_empty();
+        Command::Pause { name } => print_task(admin.pause(&name).await?),
+        Command::Resume { name } => print_task(admin.resume(&name).await?),
+        Command::Update(args) => {
+            let (name, change) = args.name_and_change()?;
+            let has_changes = change.file.is_some() || !change.overrides.set.is_empty();
             ensure!(has_changes, "give a task file, or --set KEY=VALUE");
-            submit(Method::PATCH, &[&name], change.settings.form(file)?, change.weakening).await
+            print_changed(admin.update(&name, &change).await?)
         }
-        Command::Restart(change) => {
-            let (name, file) = change.name_and_file()?;
-            submit(Method::POST, &[&name, "restart"], change.settings.form(file)?, change.weakening)
-                .await
+        Command::Restart(args) => {
+            let (name, change) = args.name_and_change()?;
+            print_changed(admin.restart(&name, &change).await?)
         }
         Command::Delete { name, yes } => {
             ensure!(yes || may_delete(&name)?, "task {name} was not deleted");
-            remote.send(remote.request(Method::DELETE, &[&name])?).await?;
+            admin.delete(&name).await?;
             output.print(&json!({ "deleted": name }), || format!("Deleted task {name}."))
         }
     }
@@ -167,74 +175,14 @@ fn may_delete(name: &str) -> Result<bool> {
     Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
-/// With the latest rounds and evaluations, or with the `whole` run and all evaluations.
-async fn show(remote: &Remote, name: &str, whole: bool) -> Result<TaskStatus> {
-    let page = async |query: &[(&str, u32)]| {
-        remote.call::<TaskStatus>(remote.request(Method::GET, &[name])?.query(query)).await
-    };
-    let mut status = page(&[("limit", if whole { PAGE } else { task_text::SHOWN })]).await?;
-    if let Some(first) = status.history.first().filter(|_| whole) {
-        let (mut earlier, missing) = (Vec::new(), first.record.round as usize - 1);
-        let mut after = 0;
-        while earlier.len() < missing {
-            let more = page(&[("run", status.summary.run), ("after", after)]).await?.history;
-            after = more.last().context("the task's history has changed")?.record.version;
-            earlier.extend(more);
-        }
-        earlier.truncate(missing);
-        status.history.splice(..0, earlier);
-    }
-    if whole && !std::mem::take(&mut status.evaluations).is_empty() {
-        loop {
-            let after = status.evaluations.last().map_or(-1, |last| i64::from(last.version));
-            let request = remote.request(Method::GET, &[name, "evaluations"])?;
-            let EvaluationList { evaluations } =
-                remote.call(request.query(&[("after", after)])).await?;
-            if evaluations.is_empty() {
-                break;
-            }
-            status.evaluations.extend(evaluations);
-        }
-    }
-    Ok(status)
-}
-
-impl Change {
-    fn name_and_file(&self) -> Result<(String, Option<&Path>)> {
+impl ChangeArgs {
+    fn name_and_change(self) -> Result<(String, Change)> {
         let target = Path::new(&self.target);
         let is_file = target.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
-        Ok(match &self.file {
-            None if is_file => {
-                (read_task(target).with_context(|| self.target.clone())?.1.name, Some(target))
-            }
-            file => (self.target.clone(), file.as_deref()),
-        })
-    }
-}
-
-impl Overrides {
-    /// With every file that the settings name. A path after --set is from the current folder.
-    fn form(&self, file: Option<&Path>) -> Result<Form> {
-        let patch = self.patch()?;
-        let mut form = Form::new().text("set", patch.to_string());
-        let (mut model, mut test) = (None, None);
-        if let Some(file) = file {
-            let (bytes, task) = read_task(file).with_context(|| file.display().to_string())?;
-            form = form.part("task", Part::bytes(bytes));
-            model = task.statistics.is_none().then(|| file.with_file_name(task.model));
-            test = task.test.data.map(|data| file.with_file_name(data));
-        }
-        let given = |pointer| patch.pointer(pointer).map(|path| path.as_str().map(PathBuf::from));
-        if let Some(path) = given("/model").unwrap_or(model) {
-            let read =
-                read_model_files(&path).with_context(|| format!("`model` {}", path.display()));
-            form = with_model(form, read?);
-        }
-        if let Some(path) = given("/test/data").unwrap_or(test) {
-            for (name, bytes) in TestSet::read(&path)?.files()? {
-                form = form.part(name, Part::bytes(bytes.to_vec()));
-            }
-        }
-        Ok(form)
+        let (name, file) = match self.file {
+            None if is_file => (task_name(target)?, Some(target.into())),
+            file => (self.target, file),
+        };
+        Ok((name, Change { file, overrides: self.settings, weakening: self.weakening }))
     }
 }

@@ -5,8 +5,9 @@ use covey_server::admin::replies::{StorageFaults, TaskStatus};
 use covey_shared::encoding::Precision;
 use covey_store::{Round, Served, Summary};
 
+use super::cells::{Cells, cell, loss_cell, percent_cell, table};
 use super::digits::counted;
-use super::remote::{Cells, cell, loss_cell, percent_cell, printable, table, word};
+use crate::output::{printable, word};
 
 /// The text form shows this many of the latest rounds and failures.
 pub const SHOWN: u32 = 20;

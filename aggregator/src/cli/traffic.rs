@@ -5,7 +5,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::digits::counted;
-use super::remote::word;
+use crate::output::word;
 
 const DAY: f64 = 86_400.0;
 /// The seconds that a visitor is taken to stay.
