@@ -1,13 +1,16 @@
 """Federated learning for the web, from Python."""
 
+from ._admin import Admin
 from ._client import Client, Result, connect
 from ._errors import CoveyError, ExportError
 from ._native import __version__
 from ._policy import Policy
 from ._progress import Progress
+from ._tensorboard import TensorBoard
 from ._training import Plan, Trained
 
 __all__ = [
+    "Admin",
     "Client",
     "CoveyError",
     "ExportError",
@@ -15,6 +18,7 @@ __all__ = [
     "Policy",
     "Progress",
     "Result",
+    "TensorBoard",
     "Trained",
     "__version__",
     "connect",

@@ -1,8 +1,10 @@
 """The two kinds of model: a PyTorch module, and a dict of NumPy arrays."""
 
 import sys
-from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
 
 from ._arrays import Arrays
 from ._binding import Array, Binding
@@ -32,12 +34,19 @@ def binding_for(model: object) -> Binding:
 
 
 def arrays_of(model: object) -> dict[str, Array]:
-    """The model's `state_dict` on the CPU, with its floats as float32."""
-    binding = binding_for(model)
+    """A model's `state_dict`, or PyTorch's own, on the CPU and with floats as float32."""
+    state = model if isinstance(model, Mapping) else binding_for(model).tensors()
+    return {name: _array(name, tensor) for name, tensor in state.items()}
 
-    def array(tensor: "Array | torch.Tensor") -> Array:
-        if binding._is_float(tensor):
-            return binding.floats(tensor)
-        return tensor.numpy(force=True) if hasattr(tensor, "numpy") else tensor
 
-    return {name: array(tensor) for name, tensor in binding.tensors().items()}
+def _array(name: object, tensor: Any) -> Array:
+    if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
+        tensor = tensor.float() if tensor.is_floating_point() else tensor
+        tensor = tensor.numpy(force=True)
+    if not isinstance(name, str) or not isinstance(tensor, np.ndarray | np.generic):
+        raise CoveyError(
+            f"a `state_dict` has tensors by name, and {name!r} is a {type(tensor).__name__}",
+            "invalid-options",
+        )
+    with np.errstate(over="ignore"):
+        return np.asarray(tensor, np.float32 if tensor.dtype.kind == "f" else None, "C")

@@ -1,5 +1,6 @@
 //! `covey._native`: what the Python package needs from Rust. `covey/_native.pyi` has its types.
 
+mod admin;
 pub mod caller;
 mod client;
 mod command;
@@ -18,6 +19,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::command::main;
+
+    #[pymodule_export]
+    use crate::admin::Admin;
 
     #[pymodule_export]
     use crate::{client::Client, session::Session, trainer::train, weights::unwrapped};
