@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use covey_model::state_dict::Format;
 use covey_server::admin::replies::{VERSION_HEADER, VersionList};
-use covey_server::task_file::{MAX_MODEL_BYTES, ModelFiles, read_limited, read_model};
+use covey_server::task_file::{ModelFiles, read_model, read_model_files};
 use covey_store::{Notes, Summary, Version};
 use futures_util::TryStreamExt;
 use reqwest::multipart::{Form, Part};
@@ -122,7 +122,7 @@ fn check_metrics(notes: &Notes) -> Result<()> {
 pub fn read_weights(path: &Path) -> Result<ModelFiles> {
     let files = match Format::of_file(path)? {
         Format::Onnx => read_model(path).map(|(files, _)| files),
-        Format::Safetensors => read_limited(path, MAX_MODEL_BYTES).map(safetensors_file),
+        Format::Safetensors => read_model_files(path),
     };
     Ok(files.with_context(|| path.display().to_string())?)
 }
