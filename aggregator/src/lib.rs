@@ -1,11 +1,8 @@
 //! The `covey` command line. The binary and the Python package both run it.
 
-<<<<<<< Updated upstream
 pub mod admin;
-=======
 #[cfg(target_os = "linux")]
 mod allocator;
->>>>>>> Stashed changes
 mod bench;
 pub mod cli;
 mod data_args;
