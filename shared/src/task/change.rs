@@ -45,6 +45,19 @@ fn reset_privacy(settings: &mut Value, patch: &Map<String, Value>) {
 }
 
 impl Task {
+    /// Reads a task file as if it had been edited as the `patch` says, in which a null removes a key.
+    pub fn from_toml_with(text: &str, patch: &Map<String, Value>) -> Result<Self, TaskError> {
+        let Ok(mut table) = toml::from_str(text) else { return Self::from_toml(text) };
+        // A misspelt key must not pass just because it is removed.
+        let mut named = toml::Table::new();
+        edit(&mut named, patch, Some(&toml::Table::new()))?;
+        if let Err(error @ TaskError::UnknownKey { .. }) = Self::from_table(named) {
+            return Err(error);
+        }
+        edit(&mut table, patch, None)?;
+        Self::from_table(table)
+    }
+
     /// Applies a JSON merge patch (RFC 7396), in which a null brings back a key's default.
     pub fn changed(&self, patch: &Map<String, Value>) -> Result<Self, TaskError> {
         let mut settings = self.stated();
@@ -67,6 +80,31 @@ impl Task {
         let table = toml::Table::deserialize(settings);
         Self::from_table(table.map_err(|error| TaskError::Syntax(error.to_string()))?)
     }
+}
+
+fn edit(
+    table: &mut toml::Table,
+    patch: &Map<String, Value>,
+    for_null: Option<&toml::Table>,
+) -> Result<(), TaskError> {
+    for (key, value) in patch {
+        let old = table.remove(key);
+        let new = match value {
+            Value::Null => for_null.cloned().map(toml::Value::Table),
+            Value::Object(keys) => {
+                let mut inner = old.as_ref().and_then(toml::Value::as_table).cloned();
+                let is_wanted = inner.is_some() || keys.is_empty();
+                edit(inner.get_or_insert_default(), keys, for_null)?;
+                // Removing a key of a section that is not there does not add the section.
+                inner.filter(|inner| is_wanted || !inner.is_empty()).map(toml::Value::Table)
+            }
+            value => Some(toml::Value::deserialize(value).map_err(|_| {
+                TaskError::value(key, format!("is wrong: a task file cannot hold {value}"))
+            })?),
+        };
+        table.extend(new.map(|new| (key.clone(), new)));
+    }
+    Ok(())
 }
 
 fn merge(target: &mut Value, patch: &Map<String, Value>) {

@@ -15,6 +15,7 @@ use covey_shared::task::{Calibration, Task, TaskError};
 use covey_shared::weights::{Shape, Tensor};
 use covey_shared::{Digest, training, weights};
 use covey_store::{Blob, Fingerprint, Proposal, Provenance};
+use serde_json::{Map, Value};
 
 pub use self::model_files::{
     MAX_MODEL_BYTES, MAX_SAFETENSORS_BYTES, ModelFiles, read_limited, read_model, read_model_files,
@@ -64,8 +65,13 @@ impl Definition {
 
 impl TaskFile {
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_with(path, &Map::new())
+    }
+
+    /// As if the file had been edited as the `patch` says.
+    pub fn read_with(path: &Path, patch: &Map<String, Value>) -> Result<Self> {
         let read = || {
-            let (_, task) = read_task(path)?;
+            let task = Task::from_toml_with(text(&read_limited(path, MAX_TASK_BYTES)?)?, patch)?;
             need_model(&task)?;
             Self::beside(path, task)
         };
@@ -211,7 +217,11 @@ pub(crate) fn check_statistics(task: &Task) -> Result<()> {
 }
 
 pub(crate) fn parse_task(bytes: &[u8]) -> Result<Task> {
-    Ok(Task::from_toml(str::from_utf8(bytes).context("a task file must be UTF-8 text")?)?)
+    Ok(Task::from_toml(text(bytes)?)?)
+}
+
+fn text(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes).context("a task file must be UTF-8 text")
 }
 
 pub fn read_task(path: &Path) -> Result<(Vec<u8>, Task)> {
