@@ -1,5 +1,6 @@
-//! Reads examples from a CSV file or from IDX files, through the client's reader.
+//! Reads examples from a CSV file or from IDX files, through the client's reader, or as arrays.
 
+pub mod arrays;
 pub mod idx;
 
 use anyhow::{Result, bail};
@@ -27,8 +28,14 @@ impl Terms {
 }
 
 pub enum Source {
-    Csv { bytes: Vec<u8>, encoding: Option<String>, dialect: Dialect },
+    Csv {
+        bytes: Vec<u8>,
+        encoding: Option<String>,
+        dialect: Dialect,
+    },
     Images(idx::Examples),
+    /// A safetensors file.
+    Arrays(Vec<u8>),
 }
 
 /// Examples of which any may be taken out. Images stay bytes until then, at a quarter of the size.
@@ -44,6 +51,10 @@ impl Source {
             (Self::Csv { bytes, encoding, dialect }, _) => (bytes, encoding, dialect),
             (Self::Images(examples), None) => return Ok((Pool::Images(examples), Vec::new())),
             (Self::Images(_), Some(_)) => bail!("IDX files have no columns to split by"),
+            (Self::Arrays(bytes), _) => {
+                let (rows, keys) = arrays::read(&bytes, &terms.graph, &terms.options, column)?;
+                return Ok((Pool::Rows(rows), keys));
+            }
         };
         let mut reader = Reader::new(&terms.data, &terms.graph, Some(&terms.options))?;
         let text = reader.decode(&bytes, encoding.as_deref())?;
