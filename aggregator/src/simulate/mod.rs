@@ -1,6 +1,9 @@
 //! `covey simulate`: the real server and real clients over loopback, drawn anew for each round.
 
+mod machine;
+mod model_file;
 mod partition;
+mod piped;
 mod population;
 mod rounds;
 mod score;
@@ -8,10 +11,12 @@ mod session;
 mod timeline;
 
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use covey_model::state_dict::Format;
 use covey_server::task_file::TaskFile;
 use covey_server::{Server, reserve_connections};
 use covey_shared::secagg::Fraction;
@@ -19,17 +24,28 @@ use covey_shared::task::{HelperSettings, Mode, Task};
 use covey_store::{Location, Store};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use serde_json::{Map, Value};
 use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
 
+use self::machine::{Machine, visitors_online};
+use self::model_file::ModelFile;
 use self::population::Population;
-use self::rounds::{Simulation, visitors_online};
+use self::rounds::Simulation;
 use self::session::PATIENCE;
 use self::timeline::Pace;
+use crate::overrides::Overrides;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_name = "TASK.toml")]
     task: PathBuf,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// Write the last version to this file: .onnx or .safetensors
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     population: population::Args,
     #[command(flatten)]
@@ -48,25 +64,42 @@ pub struct Args {
     /// Stop after this many rounds [default: the task's `rounds`, or until interrupted]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
+    /// Answer to the Python package, and stop with it
+    #[arg(long, hide = true)]
+    piped: bool,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let mut file = TaskFile::read(&args.task)?;
+    let is_piped = args.piped;
+    let result = tokio::task::spawn_blocking(move || run_to_end(args)).await?;
+    result.inspect_err(|error| {
+        if is_piped {
+            piped::print_error(error);
+        }
+    })
+}
+
+fn run_to_end(args: Args) -> Result<()> {
+    let output = args.output.clone().map(ModelFile::new).transpose()?;
+    let mut file = TaskFile::read_with(&args.task, &patch(&args.overrides)?)?;
     let task = &mut file.task;
     task.rounds = args.rounds.or(task.rounds);
+    if args.piped {
+        piped::limit_rounds(task);
+    }
     (task.round.deadline, task.round.step_timeout) = (PATIENCE, PATIENCE);
     // A helper of its own, so that no made-up batch reaches the one that the task names.
     task.helper = task.helper.take().map(|_| HelperSettings::default());
     let dropout = check_dropout(task, args.dropout)?;
     ensure!(args.outlier_scale.is_finite(), "--outlier-scale must be a finite number");
     let pace = pace(task, args.timeline.over_select)?;
-    // Both ends of each connection are in this process, and the pool keeps spares.
+    // Both ends of each connection are in this process, the pool keeps spares, and a client has a file.
     let online =
         if task.helper.is_some() { visitors_online() } else { pace.at_once.max(pace.clients) };
     reserve_connections(4 * online as u64)?;
 
     let mut rng = StdRng::seed_from_u64(args.seed);
-    let population = Arc::new(Population::read(&args.population, &file, &mut rng)?);
+    let mut population = Population::read(&args.population, &file, &mut rng)?;
     let (wanted, with_data) = (pace.clients, population.len());
     ensure!(
         with_data >= wanted,
@@ -79,22 +112,70 @@ pub async fn run(args: Args) -> Result<()> {
         file.task.round.concurrency = Some(with_data as u32);
     }
 
-    let folder = tempfile::tempdir()?;
-    let store = Store::open(&Location::folder(folder.path())).await?;
-    covey_server::admin::register(&store, &file.served(), Default::default()).await?;
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let url = format!("http://{}", listener.local_addr()?);
-    let server = Server::alone(&store).await?;
-    let rescales = server.rescales();
+    let (folder, runtime) = (tempfile::tempdir()?, Runtime::new()?);
+    population.keep_states_in(&folder.path().join("clients"))?;
+    let work = async {
+        let mut interrupts = signal(SignalKind::interrupt())?;
+        let store = Store::open(&Location::folder(folder.path())).await?;
+        covey_server::admin::register(&store, &file.served(), Default::default()).await?;
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let (task, url) = (file.task, format!("http://{}", listener.local_addr()?));
+        let server = Server::alone(&store).await?;
+        let mut simulation = Simulation {
+            machine: Machine::new(url, task.helper.is_some())?.into(),
+            rescales: server.rescales(),
+            population: Arc::new(population),
+            outlier: args.outlier_every.zip(Some(args.outlier_scale)),
+            last_round: 0,
+            task,
+            store,
+            timeline,
+            dropout,
+            rng,
+        };
+        if args.piped {
+            piped::print_start(&simulation.task, folder.path())?;
+        }
+        tokio::select! {
+            result = simulation.run() => result?,
+            result = server.run(listener) => result?,
+            _ = interrupts.recv() => {}
+            () = piped::told_to_stop(), if args.piped => {}
+        }
+        save(&simulation, output, args.piped).await
+    };
+    let result = runtime.block_on(work);
+    // A write that was still under way would make the folder again once it is removed.
+    runtime.shutdown_timeout(Duration::from_secs(10));
+    result
+}
 
-    let (task, outlier) = (file.task, args.outlier_every.zip(Some(args.outlier_scale)));
-    let simulation =
-        Simulation { task, url, store, rescales, population, timeline, dropout, outlier, rng };
-    tokio::select! {
-        result = simulation.run() => result,
-        result = server.run(listener) => result,
-        _ = tokio::signal::ctrl_c() => Ok(()),
+/// As for `covey task`, a path after --set is from the current folder.
+fn patch(overrides: &Overrides) -> Result<Map<String, Value>> {
+    let mut patch = overrides.patch()?;
+    for key in ["/model", "/test/data"] {
+        if let Some(Value::String(path)) = patch.pointer_mut(key).filter(|path| *path != "") {
+            *path = std::path::absolute(Path::new(path))?.to_string_lossy().into();
+        }
     }
+    Ok(serde_json::from_value(patch)?)
+}
+
+/// Gives out the version of the last round that was printed.
+async fn save(simulation: &Simulation, output: Option<ModelFile>, is_piped: bool) -> Result<()> {
+    let Simulation { store, task, last_round, .. } = simulation;
+    let bytes = |format| model_file::bytes(store, task, *last_round, format);
+    match output {
+        Some(file) if *last_round > 0 => file.write(&bytes(file.format).await?)?,
+        Some(file) => {
+            tracing::warn!("no round has ended, so {} is not written", file.path.display())
+        }
+        None => {}
+    }
+    if is_piped {
+        piped::print_state_dict(&bytes(Format::Safetensors).await?)?;
+    }
+    Ok(())
 }
 
 fn pace(task: &Task, over_select: bool) -> Result<Pace> {

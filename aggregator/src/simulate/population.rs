@@ -1,35 +1,38 @@
 //! The simulated clients' data, and the test set on which each version is scored.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use covey_client::{Client, DeviceState};
 use covey_engine::{Dataset, FitOptions, Labels, Values};
+use covey_model::data::Dialect;
 use covey_sdk::SharedModel;
 use covey_server::dataset::idx::Set;
-use covey_server::dataset::{Pool, Terms};
+use covey_server::dataset::{Pool, Source, Terms};
 use covey_server::task_file::TaskFile;
 use covey_shared::task::Task;
 use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::partition::{self, Partition};
-use super::score::{Score, Scorer, highest};
+use super::score::{Score, Scorer};
 use crate::data_args::DataArgs;
 
 const USUAL_CLIENTS: usize = 100;
 const USUAL_ROUNDS: u32 = 60;
 const USUAL_TEST_SHARE: f64 = 0.2;
+/// Up to this many local values in all, the clients' states stay in memory.
+const MOST_LOCAL_VALUES: usize = 1 << 22;
 
 #[derive(clap::Args)]
 #[group(id = "population")]
 pub struct Args {
     #[command(flatten)]
     source: DataArgs,
-    /// The test set [default: the IDX folder's, or a share of the CSV file]
+    /// The test set [default: the IDX folder's, or a share of the file]
     #[arg(long, value_name = "PATH")]
     test_data: Option<PathBuf>,
-    /// The share of --data to hold out as the test set [default for a CSV file: 0.2]
+    /// The share of --data to hold out as the test set [default for a file: 0.2]
     #[arg(long, value_name = "F", conflicts_with = "test_data")]
     test_share: Option<f64>,
     /// How many clients share the training set. Each round draws `round.clients` of them
@@ -40,6 +43,30 @@ pub struct Args {
     /// How the data is split: iid, shards:N, dirichlet:A or column:NAME
     #[arg(long, value_name = "P", default_value = "iid")]
     partition: Partition,
+    /// A CSV file that pandas wrote, to which no other delimiter, decimal mark or encoding applies
+    #[arg(long, hide = true)]
+    frame: Vec<PathBuf>,
+}
+
+impl Args {
+    fn read(
+        &self,
+        (path, set): (&PathBuf, Set),
+        terms: &Terms,
+        column: Option<&str>,
+    ) -> Result<(Pool, Vec<String>)> {
+        let read = || {
+            let source = match self.source.open(path, set)? {
+                Source::Csv { bytes, .. } if self.frame.contains(path) => {
+                    let dialect = Dialect { delimiter: Some(','), decimal: Some('.') };
+                    Source::Csv { bytes, encoding: Some("utf-8".into()), dialect }
+                }
+                source => source,
+            };
+            source.read(terms, column).with_context(|| path.display().to_string())
+        };
+        read().map_err(|error| covey_model::Error::Data(format!("{error:#}")).into())
+    }
 }
 
 pub struct Population {
@@ -62,10 +89,7 @@ impl Population {
     pub fn read(args: &Args, file: &TaskFile, rng: &mut impl Rng) -> Result<Self> {
         let (data, graph) = (file.task.data.clone(), file.graph.clone());
         let terms = Terms { data, graph, options: file.fit_options()? };
-        let read = |path: &PathBuf, set, column| {
-            let source = args.source.open(path, set)?;
-            source.read(&terms, column).with_context(|| path.display().to_string())
-        };
+        let read = |path, set, column| args.read((path, set), &terms, column);
         let path = &args.source.data;
         let (training, keys) = read(path, Set::Training, args.partition.column())?;
         let mut rows: Vec<usize> = (0..training.len(&terms)).collect();
@@ -112,6 +136,18 @@ impl Population {
         Ok(Self { terms, training, clients, device_states, test })
     }
 
+    /// Moves the states, which are still empty, to that folder if their local parameters are large.
+    pub fn keep_states_in(&mut self, folder: &Path) -> Result<()> {
+        let graph = &self.terms.graph;
+        let local =
+            graph.clone().with_local()?.parameter_count().saturating_sub(graph.parameter_count());
+        if local.saturating_mul(self.len()) > MOST_LOCAL_VALUES {
+            let state = |client: usize| DeviceState::folder(folder.join(client.to_string()), "");
+            self.device_states = (0..self.len()).map(state).collect();
+        }
+        Ok(())
+    }
+
     pub fn len(&self) -> usize {
         self.clients.len()
     }
@@ -144,9 +180,9 @@ impl Population {
         task: &str,
         shared: &mut SharedModel,
     ) -> Result<Score> {
-        let (mut scorer, options) = (Scorer::default(), &self.terms.options);
+        let mut scorer = Scorer::new(&self.terms.options, matches!(self.test, Test::Common(_)));
         let mut add = async |shared: &mut SharedModel, mut test: Dataset| {
-            scorer.add(shared.for_inputs(reader, &mut test.inputs).await?, &test, options).await
+            scorer.add(shared.for_inputs(reader, &mut test.inputs).await?, &test).await
         };
         match &self.test {
             Test::Common(test) => add(shared, test.clone()).await?,
@@ -159,7 +195,7 @@ impl Population {
                 }
             }
         }
-        Ok(scorer.finish(options))
+        Ok(scorer.finish())
     }
 }
 
@@ -198,4 +234,9 @@ fn sorting_labels(pool: &Pool, terms: &Terms) -> Result<Vec<f32>> {
         }
         Pool::Rows(_) => vec![0.0; pool.len(terms)],
     })
+}
+
+/// The first, if several are equal.
+fn highest(scores: &[f32]) -> usize {
+    (0..scores.len()).rev().max_by(|&a, &b| scores[a].total_cmp(&scores[b])).unwrap_or(0)
 }

@@ -7,12 +7,10 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use covey_client::{Client, ClientOptions};
 use covey_engine::Backend;
 use covey_rounds::record::RoundRecord;
 use covey_sdk::SharedModel;
-use covey_shared::policy::PolicyOptions;
-use covey_shared::secagg::{Fraction, MIN_CLIENTS};
+use covey_shared::secagg::Fraction;
 use covey_shared::task::Task;
 use covey_store::{Page, Store};
 use futures_util::future::try_join_all;
@@ -23,6 +21,7 @@ use rand::rngs::StdRng;
 use rand::seq::IteratorRandom;
 use serde::Serialize;
 
+use super::machine::{Machine, Share, visitors_online};
 use super::population::Population;
 use super::score::Score;
 use super::session::{Session, SessionSetup, has_diverged};
@@ -32,12 +31,6 @@ use crate::output::Output;
 const ATTEMPTS: u32 = 5;
 /// How often the store is asked whether a batch has made its version.
 const POLL: Duration = Duration::from_millis(10);
-
-/// How many of a helper's visitors are at work at once. Each holds a model, and while one waits for
-/// the server another has the core.
-pub fn visitors_online() -> usize {
-    4 * std::thread::available_parallelism().map_or(1, usize::from)
-}
 
 #[derive(Serialize)]
 struct Line {
@@ -52,7 +45,7 @@ struct Line {
 
 pub struct Simulation {
     pub task: Task,
-    pub url: String,
+    pub machine: Arc<Machine>,
     pub store: Store,
     pub rescales: Arc<AtomicU32>,
     pub population: Arc<Population>,
@@ -61,19 +54,21 @@ pub struct Simulation {
     /// Every so many rounds, one client's features are multiplied by this.
     pub outlier: Option<(NonZeroU32, f32)>,
     pub rng: StdRng,
+    /// The last that was printed, or 0.
+    pub last_round: u32,
 }
 
 /// The sessions that have begun and not ended, by client.
 type Sessions = HashMap<usize, Session>;
 
 impl Simulation {
-    pub async fn run(mut self) -> Result<()> {
+    pub async fn run(&mut self) -> Result<()> {
         let (name, rounds) = (self.task.name.clone(), self.task.rounds);
         let template =
             if rounds.is_some() { "{bar:30} round {pos}/{len} {msg}" } else { "round {pos} {msg}" };
         let bar = ProgressBar::new(rounds.unwrap_or(0).into())
             .with_style(ProgressStyle::with_template(template)?);
-        let (reader, mut sessions) = (self.connect()?, Sessions::new());
+        let (reader, mut sessions) = (Share::of(&self.machine).connect()?, Sessions::new());
         for round in 1..=rounds.unwrap_or(u32::MAX) {
             if self.task.helper.is_some() && !self.timeline.can_fill() {
                 if rounds.is_some() {
@@ -99,21 +94,11 @@ impl Simulation {
             let elapsed = self.timeline.now().as_millis() as f64 / 1e3;
             let line = Line { record, score, elapsed, discarded };
             bar.suspend(|| Output::JSON.print(&line, String::new))?;
+            self.last_round = round;
             bar.inc(1);
         }
         bar.finish();
         Ok(())
-    }
-
-    fn connect(&self) -> Result<Client> {
-        // A simulation may try out settings that a real client's policy would refuse.
-        let policy = PolicyOptions {
-            min_clients: Some(MIN_CLIENTS),
-            min_collusion: Some(Fraction::percent(0)),
-            allow_tables: true,
-            ..PolicyOptions::default()
-        };
-        Ok(Client::connect(&self.url, ClientOptions { token: None, policy })?)
     }
 
     /// Also gives the number of clients whose work was thrown away.
@@ -160,7 +145,7 @@ impl Simulation {
         loop {
             while next < visitors.len() && online.len() < visitors_online() {
                 let scale = if next + 1 == whole { self.outlier_scale(round) } else { 1.0 };
-                online.push(self.begin(visitors[next])?.finish(scale, |_, _| false));
+                online.push(self.begin(visitors[next]).finish(scale, |_, _| false));
                 next += 1;
             }
             let Some(result) = online.next().await else { break };
@@ -185,8 +170,8 @@ impl Simulation {
     /// Whoever came in between would train on the one before, and no seed could say who that is.
     async fn await_plan(&self, version: u32, client: usize) -> Result<()> {
         loop {
-            let mut session = self.session(client, 0)?;
-            let is_latest = session.downloaded().await? >= version;
+            let mut session = self.session(client, 0);
+            let is_latest = session.admitted().await? >= version;
             session.abandon().await?;
             if is_latest {
                 return Ok(());
@@ -195,21 +180,21 @@ impl Simulation {
         }
     }
 
-    fn begin(&mut self, index: usize) -> Result<Session> {
+    fn begin(&mut self, index: usize) -> Session {
         let shuffle_seed = self.rng.random();
         self.session(index, shuffle_seed)
     }
 
-    fn session(&self, index: usize, shuffle_seed: u64) -> Result<Session> {
-        Ok(Session::begin(SessionSetup {
-            client: self.connect()?.with_device_state(self.population.device_state(index)),
+    fn session(&self, index: usize, shuffle_seed: u64) -> Session {
+        Session::begin(SessionSetup {
+            machine: self.machine.clone(),
             task: self.task.name.clone(),
             schema: self.task.data.schema.clone(),
             shuffle_seed,
             population: self.population.clone(),
             index,
             rescales: self.rescales.clone(),
-        }))
+        })
     }
 
     async fn play(
@@ -219,9 +204,9 @@ impl Simulation {
         sessions: &mut Sessions,
     ) -> Result<()> {
         for index in begin {
-            sessions.insert(index, self.begin(index)?);
+            sessions.insert(index, self.begin(index));
         }
-        try_join_all(sessions.values_mut().map(Session::downloaded)).await?;
+        try_join_all(sessions.values_mut().map(Session::admitted)).await?;
         let mut take =
             |client: &usize| sessions.remove(client).expect("a client begins before it ends");
         try_join_all(discard.iter().map(|client| take(client).abandon())).await?;
@@ -253,7 +238,7 @@ impl Simulation {
             let is_rare = has_diverged(&error) && join.len() < 2 * whole as usize;
             let client = idle.filter(|_| is_rare).ok_or(error)?;
             join.push(client);
-            running.push(finish(self.begin(client)?, position, 1.0));
+            running.push(finish(self.begin(client), position, 1.0));
         }
         Ok(())
     }

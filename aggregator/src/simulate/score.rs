@@ -1,62 +1,73 @@
-//! Scores a model on labelled examples.
+//! Scores a model on labelled examples, as evaluation does.
 
 use anyhow::Result;
-use covey_engine::{Dataset, FitOptions, Labels, Query, Values};
-use covey_model::LocalModel;
+use covey_engine::{Dataset, FitOptions, Loss};
+use covey_model::{LocalModel, scoring};
+use covey_shared::evaluation::{MAX_BINS, Totals};
 use serde::Serialize;
+use tokio::task::yield_now;
 
 #[derive(Default, Serialize)]
 pub struct Score {
+    pub test_loss: Option<f64>,
     /// For a loss with classes.
     pub test_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_auc: Option<f64>,
+    /// The most by which the exact AUC can differ.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_auc_error: Option<f64>,
     /// The mean absolute error, for a regression.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub test_mae: Option<f64>,
 }
 
 /// The labels scored so far, which may be of several models.
-#[derive(Default)]
-pub struct Scorer {
-    total: f64,
-    labels: usize,
+pub struct Scorer<'a> {
+    options: &'a FitOptions,
+    /// Finer bins would cost more than a small set's predictions do, so only a single set has them.
+    is_single: bool,
+    totals: Option<Totals>,
+    absolute_errors: Option<Totals>,
 }
 
-impl Scorer {
-    pub async fn add(
-        &mut self,
-        model: &mut LocalModel,
-        test: &Dataset,
-        options: &FitOptions,
-    ) -> Result<()> {
-        let Some(Values::F32(labels)) = &test.labels else { return Ok(()) };
-        let (kind, _) = model.graph().labels(options)?;
-        let outputs = model.compute(&test.inputs, Query::Logits(options)).await?;
-        let pairs = outputs.chunks(outputs.len() / labels.len()).zip(labels);
-        let ignored = options.ignore_label.filter(|_| matches!(kind, Labels::Classes(_)));
-        let counts = |label: f32| kind.allow(label) && ignored != Some(label as i32);
-        for (scores, &label) in pairs.filter(|&(_, &label)| counts(label)) {
-            self.labels += 1;
-            self.total += match kind {
-                Labels::Classes(_) => f64::from(highest(scores) == label as usize),
-                Labels::Probabilities | Labels::Signs => {
-                    f64::from((scores[0] > 0.0) == (label > 0.5))
-                }
-                Labels::Numbers | Labels::Unused => (scores[0] - label).abs().into(),
-            };
+impl<'a> Scorer<'a> {
+    pub fn new(options: &'a FitOptions, is_single: bool) -> Self {
+        Self { options, is_single, totals: None, absolute_errors: None }
+    }
+
+    pub async fn add(&mut self, model: &mut LocalModel, test: &Dataset) -> Result<()> {
+        if test.weights.as_ref().is_some_and(|all| all.iter().all(|&weight| weight == 0.0)) {
+            return Ok(());
+        }
+        let usual = scoring(model.graph(), self.options, MAX_BINS)?;
+        let scoring = if self.is_single { usual.finer() } else { usual };
+        let mut add = async |options: &FitOptions, all: &mut Option<Totals>| {
+            let more = Totals::from(model.tally(test, options, scoring, |_, _| yield_now()).await?);
+            *all = Some(all.iter().fold(more, Totals::merge));
+            anyhow::Ok(())
+        };
+        add(self.options, &mut self.totals).await?;
+        if self.options.loss == Loss::Mse {
+            let options = FitOptions { loss: Loss::Mae, ..self.options.clone() };
+            add(&options, &mut self.absolute_errors).await?;
         }
         Ok(())
     }
 
-    pub fn finish(self, options: &FitOptions) -> Score {
-        let mean = (self.labels > 0).then(|| self.total / self.labels as f64);
-        match options.loss.has_classes() {
-            true => Score { test_accuracy: mean, test_mae: None },
-            false => Score { test_accuracy: None, test_mae: mean },
+    pub fn finish(self) -> Score {
+        let metrics = |totals: Option<Totals>| Some(totals.filter(Totals::has_labels)?.metrics(0));
+        let Some(own) = metrics(self.totals) else { return Score::default() };
+        let test_mae = match self.options.loss {
+            Loss::Mae => Some(own.loss),
+            _ => metrics(self.absolute_errors).map(|errors| errors.loss),
+        };
+        Score {
+            test_loss: Some(own.loss),
+            test_accuracy: own.accuracy,
+            test_auc: own.auc,
+            test_auc_error: own.auc_error,
+            test_mae,
         }
     }
-}
-
-/// As in training, the first of equal scores wins.
-pub fn highest(scores: &[f32]) -> usize {
-    (0..scores.len()).rev().max_by(|&a, &b| scores[a].total_cmp(&scores[b])).unwrap_or(0)
 }

@@ -1,4 +1,4 @@
-//! One simulated client's session. It is admitted and gets a version at once, and trains when told to.
+//! One simulated client's session. It is admitted and gets a plan at once, and trains when told to.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,12 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use covey_client::{AbortHandle, Client, Error, Job, Progress, SessionOptions};
-use covey_engine::Backend;
-use covey_sdk::Engine;
+use covey_client::{AbortHandle, Boxed, Error, Progress, SessionOptions};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
+use super::machine::{Machine, Share};
 use super::population::Population;
 
 /// Simulated clients share a few cores and always answer in the end, so nothing should time out.
@@ -22,9 +21,9 @@ pub const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
 type Leaves = Box<dyn Fn(u32, u32) -> bool + Send>;
 
 pub struct Session {
-    has_version: Option<oneshot::Receiver<()>>,
-    /// The last that it downloaded.
-    version: Arc<AtomicU32>,
+    has_plan: Option<oneshot::Receiver<u32>>,
+    /// That of its plan.
+    version: u32,
     /// Also gives what its features are multiplied by.
     go: oneshot::Sender<(Leaves, f32)>,
     stop: AbortHandle,
@@ -37,7 +36,7 @@ pub fn has_diverged(error: &anyhow::Error) -> bool {
 }
 
 pub struct SessionSetup {
-    pub client: Client,
+    pub machine: Arc<Machine>,
     pub task: String,
     pub schema: Option<String>,
     pub shuffle_seed: u64,
@@ -50,28 +49,32 @@ pub struct SessionSetup {
 
 impl Session {
     pub fn begin(setup: SessionSetup) -> Self {
-        let SessionSetup { client, task, schema, shuffle_seed, population, index, rescales } =
+        let SessionSetup { machine, task, schema, shuffle_seed, population, index, rescales } =
             setup;
-        let ((downloaded, has_version), (go, told)) = (oneshot::channel(), oneshot::channel());
+        let ((admitted, has_plan), (go, told)) = (oneshot::channel(), oneshot::channel());
         let (stop, registration) = AbortHandle::new_pair();
         let own_stop = stop.clone();
-        let version = Arc::new(AtomicU32::new(0));
-        let own_version = version.clone();
         let running = tokio::spawn(async move {
             let (hand, mut leaves) = oneshot::channel::<Leaves>();
-            let before = OnceLock::new();
-            // A client asks for its data once it has been admitted and has its model.
-            let data = |_| async {
-                _ = downloaded.send(());
-                let (leaves, scale) = told.await.map_err(|_| Error::Aborted)?;
-                _ = hand.send(leaves);
-                before.get_or_init(|| rescales.load(SeqCst));
+            // What its features are multiplied by, and the server's rescales until then.
+            let orders = &OnceLock::new();
+            let (rescales, population) = (&rescales, &population);
+            let start = |version| -> Boxed<_> {
+                _ = admitted.send(version);
+                Box::pin(async move {
+                    let (leaves, scale) = told.await.map_err(|_| Error::Aborted)?;
+                    _ = hand.send(leaves);
+                    orders.get_or_init(|| (scale, rescales.load(SeqCst)));
+                    Ok(())
+                })
+            };
+            let data = move |_| async move {
+                let &(scale, _) = orders.get().expect("a client trains once it is told to");
                 let data = population.client_data(index, scale);
                 data.map_err(|error| Error::Data(format!("{error:#}")))
             };
             let (mut leaving, mut missed, mut counted) = (false, None, false);
             let on_progress = |progress| match progress {
-                Progress::Downloading { version } => own_version.store(version, SeqCst),
                 Progress::Waiting { joined, needed } => {
                     leaving |= leaves.try_recv().is_ok_and(|leaves| leaves(joined, needed));
                 }
@@ -86,10 +89,12 @@ impl Session {
             };
             let options =
                 SessionOptions { schema, leave_timeout: PATIENCE, ..SessionOptions::default() };
-            let engine = Engine::new(Backend::Cpu);
-            let job = Job::train(engine.trainer(&task, data, Some(shuffle_seed)), None);
+            let share = Share::of(&machine);
+            let client = share.connect()?.with_device_state(population.device_state(index));
+            let job =
+                share.train(start, || machine.engine.trainer(&task, data, Some(shuffle_seed)));
             let result = client.run(&task, job, &options, registration, on_progress).await;
-            let is_rescaled = before.get().is_some_and(|&count| count < rescales.load(SeqCst));
+            let is_rescaled = orders.get().is_some_and(|&(_, count)| count < rescales.load(SeqCst));
             match (result, missed) {
                 // The server has another range, other bounds or more rows, and the round goes on or starts again.
                 (_, Some(_)) if is_rescaled => Ok(()),
@@ -103,18 +108,19 @@ impl Session {
                 (Err(error), None) => Err(error).with_context(|| format!("client {index}")),
             }
         });
-        Self { has_version: Some(has_version), version, go, stop, running }
+        Self { has_plan: Some(has_plan), version: 0, go, stop, running }
     }
 
-    /// The version that the client will train on, once it has that.
-    pub async fn downloaded(&mut self) -> Result<u32> {
-        if let Some(has_version) = self.has_version.take()
-            && has_version.await.is_err()
-        {
-            (&mut self.running).await??;
-            bail!("a client stopped before it was admitted");
+    /// The version that the client will train on, once it has been admitted.
+    pub async fn admitted(&mut self) -> Result<u32> {
+        if let Some(has_plan) = self.has_plan.take() {
+            let Ok(version) = has_plan.await else {
+                (&mut self.running).await??;
+                bail!("a client stopped before it was admitted");
+            };
+            self.version = version;
         }
-        Ok(self.version.load(SeqCst))
+        Ok(self.version)
     }
 
     /// Trains on its features times `scale` and joins the open round. Returns when that has ended,

@@ -91,6 +91,11 @@ impl Contribution {
         Self { failure: Some(failure), ..zeros }
     }
 
+    /// For a caller that keeps the values elsewhere for a while, and puts the same ones back.
+    pub fn update_mut(&mut self) -> &mut Vec<f32> {
+        &mut self.update
+    }
+
     /// Gives the [`allowance`](super::allowance) for the steps that were taken.
     pub fn with_allowance(self, allowance: Sizes) -> Self {
         Self { allowance, ..self }

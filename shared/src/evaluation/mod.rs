@@ -67,6 +67,11 @@ impl Scoring {
         limits.is_valid().then_some(Self { bins, limits: Some(limits), ..self })
     }
 
+    /// With as many bins as memory easily allows, for a tally that is not sent.
+    pub fn finer(self) -> Self {
+        Self { bins: self.bins.max((1 << 17) / self.ranked().len().max(1) as u32), ..self }
+    }
+
     pub fn limits(self) -> Option<Limits> {
         self.limits
     }

@@ -21,12 +21,12 @@ pub enum TallyError {
 
 /// It describes a client's data, so it is wiped and has no `Debug`.
 pub struct Tally {
-    scoring: Scoring,
-    rows: usize,
-    cells: Zeroizing<Vec<f64>>,
-    weight: Zeroizing<f64>,
-    right: Zeroizing<f64>,
-    loss: Zeroizing<f64>,
+    pub(super) scoring: Scoring,
+    pub(super) rows: usize,
+    pub(super) cells: Zeroizing<Vec<f64>>,
+    pub(super) weight: Zeroizing<f64>,
+    pub(super) right: Zeroizing<f64>,
+    pub(super) loss: Zeroizing<f64>,
 }
 
 impl Tally {

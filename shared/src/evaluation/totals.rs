@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::errors::{self, StandardErrors};
-use super::{CLIPPED_SCALE, HEADLINES, LOSS_DIGITS, Limits, Scoring, TOTALS, WEIGHT_UNIT};
+use super::{CLIPPED_SCALE, HEADLINES, LOSS_DIGITS, Limits, Scoring, TOTALS, Tally, WEIGHT_UNIT};
 use crate::encoding::Encoding;
 use crate::vector::Vector;
 
@@ -55,6 +55,23 @@ pub struct Metrics {
     /// The share of the examples whose client's mean loss lay outside `limits.loss_range`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clipped: Option<f64>,
+}
+
+/// For a caller that holds all of the data itself.
+impl From<Tally> for Totals {
+    fn from(tally: Tally) -> Self {
+        Self {
+            scoring: tally.scoring,
+            cohorts: 1,
+            clients: 1,
+            examples: tally.rows as u64,
+            weight: *tally.weight,
+            right: *tally.right,
+            loss: *tally.loss,
+            cells: tally.cells.to_vec(),
+            noised: None,
+        }
+    }
 }
 
 impl Totals {
@@ -127,6 +144,11 @@ impl Totals {
                 variance: own.variance + more.variance,
             }),
         }
+    }
+
+    /// Whether any label counted, without which the metrics mean nothing.
+    pub fn has_labels(&self) -> bool {
+        self.weight > 0.0
     }
 
     pub fn metrics(&self, version: u32) -> Metrics {

@@ -104,6 +104,11 @@ impl Work for Training<'_> {
         })
     }
 
+    #[cfg(not(target_arch = "wasm32"))]
+    fn update_mut(&mut self) -> Option<&mut Vec<f32>> {
+        self.trained.as_mut().map(|(_, (contribution, _))| contribution.update_mut())
+    }
+
     fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error> {
         let encoding = to.encoding.ok_or_else(|| Error::unexpected_reply("advertise"))?;
         let (Plan { model, .. }, (contribution, preview)) =

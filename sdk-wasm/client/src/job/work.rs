@@ -82,6 +82,12 @@ pub trait Work: MaybeSend {
     /// Does what the plan says. The future may be dropped at any await.
     fn prepare<'a>(&'a mut self, cx: Context<'a>, plan: &'a Reply) -> Boxed<'a, Result<(), Error>>;
 
+    /// The values of the update that was prepared, which a simulation keeps on disk until `encode`.
+    #[cfg(not(target_arch = "wasm32"))]
+    fn update_mut(&mut self) -> Option<&mut Vec<f32>> {
+        None
+    }
+
     /// Spends what was prepared on one sum.
     fn encode(&mut self, cx: Context<'_>, to: Destination<'_>) -> Result<Input, Error>;
 
