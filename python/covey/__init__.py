@@ -6,6 +6,7 @@ from ._errors import CoveyError, ExportError
 from ._native import __version__
 from ._policy import Policy
 from ._progress import Progress
+from ._simulate import Run, simulate
 from ._tensorboard import TensorBoard
 from ._training import Plan, Trained
 
@@ -18,8 +19,10 @@ __all__ = [
     "Policy",
     "Progress",
     "Result",
+    "Run",
     "TensorBoard",
     "Trained",
     "__version__",
     "connect",
+    "simulate",
 ]
