@@ -3,10 +3,12 @@
 from ._admin import Admin
 from ._client import Client, Result, connect
 from ._errors import CoveyError, ExportError
+from ._evaluation import EvaluateResult, Scored
 from ._native import __version__
 from ._policy import Policy
 from ._progress import Progress
 from ._simulate import Run, simulate
+from ._statistics import ReportResult
 from ._tensorboard import TensorBoard
 from ._training import Plan, Trained
 
@@ -14,12 +16,15 @@ __all__ = [
     "Admin",
     "Client",
     "CoveyError",
+    "EvaluateResult",
     "ExportError",
     "Plan",
     "Policy",
     "Progress",
+    "ReportResult",
     "Result",
     "Run",
+    "Scored",
     "TensorBoard",
     "Trained",
     "__version__",

@@ -11,10 +11,12 @@ from typing import Any, SupportsIndex, TypeVar
 
 from . import _native
 from ._errors import CoveyError
+from ._evaluation import EvaluateResult, Prediction, score
 from ._model import Model, binding_for
 from ._options import check_count, check_number, check_task, check_text, require
 from ._policy import Policy
 from ._progress import Progress, log, watch
+from ._statistics import Records, ReportResult, source_of
 from ._training import Plan, Trained, check_function, run_fit
 
 M = TypeVar("M", bound=Model)
@@ -155,6 +157,71 @@ class Client:
                 kept = "the model keeps this client's own weights, in place of version"
                 log.warning("%s: %s %d: %s", task, kept, result.version, error)
         return result
+
+    def evaluate(
+        self,
+        task: str,
+        model: M,
+        predict: Callable[[M], Prediction],
+        version: int | None = None,
+        *,
+        probabilities: bool | None = None,
+        max_wait: float | None = None,
+        schema: str | None = None,
+        progress: bool | Callable[[Progress], object] = True,
+        stop: threading.Event | None = None,
+    ) -> EvaluateResult:
+        """Scores a version on held-out data, and contributes the masked counts.
+
+        This loads the version into `model`, and calls `predict(model)` on this thread, in eval
+        mode and without gradients. `predict` returns `(outputs, labels)`, or an iterable of such
+        batches. The other options are those of `train`.
+
+        Args:
+            version: The default is the published version, or else the latest.
+            probabilities: Whether the outputs are probabilities, and not logits. The default is
+                what the task's graph gives, or with no graph, logits.
+        """
+        binding = binding_for(model)
+        check_function("predict", predict, "model")
+        check_count("version", version, 0)
+        is_flag = isinstance(probabilities, bool | None)
+        require("probabilities", probabilities, is_flag, "True or False")
+        with self._session(
+            task, max_wait=max_wait, schema=schema, progress=progress, stop=stop
+        ) as session:
+            fill = partial(score, binding.model, predict, probabilities)
+            counted, reason, version = _native.evaluate(session, binding, fill, version)
+        return EvaluateResult(counted > 0, reason, version)
+
+    def report(
+        self,
+        task: str,
+        frame: Records,
+        *,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        max_wait: float | None = None,
+        schema: str | None = None,
+        progress: bool | Callable[[Progress], object] = True,
+        stop: threading.Event | None = None,
+    ) -> ReportResult:
+        """Contributes the masked totals of the records to a task of statistics.
+
+        The task decides which columns are read, so pass only those that it may ask about. The
+        last four options are those of `train`.
+
+        Args:
+            frame: A pandas DataFrame, a list of dicts, or the path of a CSV file.
+            delimiter, decimal, encoding: Those of a CSV file that does not show them itself.
+        """
+        records = source_of(frame, delimiter, decimal, encoding)
+        with self._session(
+            task, max_wait=max_wait, schema=schema, progress=progress, stop=stop
+        ) as session:
+            counted, reason, window = _native.report(session, records)
+        return ReportResult(counted > 0, reason, window)
 
     def load(
         self,

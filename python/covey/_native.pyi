@@ -56,6 +56,38 @@ def unwrapped(name: str) -> str: ...
 
 # Evaluation and statistics
 
+class Scorer:
+    def expect_probabilities(self, are_probabilities: bool) -> None: ...
+    def add(
+        self,
+        outputs: tuple[object, tuple[int, ...]],
+        labels: tuple[object, tuple[int, ...]] | None,
+        weights: tuple[object, tuple[int, ...]] | None,
+    ) -> None: ...
+    def add_means(self, examples: int, loss: float, accuracy: float | None) -> None: ...
+
+def evaluate(
+    session: Session,
+    binding: object,
+    score: Callable[[Scorer], None],
+    version: int | None,
+) -> tuple[int, str, int]: ...
+
+class Records:
+    @staticmethod
+    def csv(
+        path: str, delimiter: str | None, decimal: str | None, encoding: str | None
+    ) -> Records: ...
+    @staticmethod
+    def table(
+        names: list[str],
+        rows: int,
+        read: Callable[[int], list[str | list[str]]],
+        is_ragged: bool,
+    ) -> Records: ...
+
+def report(session: Session, records: Records) -> tuple[int, str, int]: ...
+
 # The admin API
 
 _File: TypeAlias = str | os.PathLike[str]

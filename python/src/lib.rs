@@ -5,8 +5,10 @@ pub mod caller;
 mod client;
 mod command;
 pub mod error;
+mod evaluation;
 mod policy;
 mod session;
+mod statistics;
 mod tensors;
 mod trainer;
 mod weights;
@@ -30,4 +32,10 @@ mod _native {
     const SAFETENSORS_BYTES: u64 = covey_server::task_file::MAX_SAFETENSORS_BYTES;
     #[pymodule_export]
     use crate::tensors::check_tensors;
+
+    #[pymodule_export]
+    use crate::{
+        evaluation::{Scorer, evaluate},
+        statistics::{Records, report},
+    };
 }

@@ -14,6 +14,7 @@ use covey_shared::wire::Plan;
 use pyo3::prelude::*;
 
 use crate::caller::Caller;
+use crate::evaluation::tally;
 use crate::session::{Ending, Session};
 use crate::weights::{Binding, model_error, read};
 
@@ -38,9 +39,9 @@ struct Trained {
 }
 
 pub struct PythonTrainer {
-    pub caller: Caller,
+    caller: Caller,
     /// What trains or scores the model.
-    pub function: Arc<Py<PyAny>>,
+    function: Arc<Py<PyAny>>,
     binding: Binding,
     /// Those of the version that was just loaded, as the model holds them.
     weights: Vec<f32>,
@@ -52,7 +53,7 @@ impl PythonTrainer {
         Self { caller, function: Arc::new(function), binding, weights: Vec::new() }
     }
 
-    pub fn graph(&self) -> &Graph {
+    fn graph(&self) -> &Graph {
         self.binding.graph()
     }
 
@@ -146,11 +147,14 @@ impl Trainer for PythonTrainer {
 
     fn score<'a>(
         &'a mut self,
-        _: Context<'a>,
-        _: &'a Plan,
-        _: Scoring,
+        cx: Context<'a>,
+        plan: &'a Plan,
+        scoring: Scoring,
         _: Option<&'a mut Tables>,
     ) -> Boxed<'a, Result<Tally, Error>> {
-        Box::pin(async { Err(Error::wrong_evaluation()) })
+        Box::pin(async move {
+            cx.reporter.report(Progress::Evaluating { examples: 0, total: 0 }).await;
+            tally(&self.caller, self.function.clone(), self.graph(), &plan.training, scoring).await
+        })
     }
 }

@@ -64,20 +64,11 @@ macro_rules! refuse {
 }
 
 impl Scorer {
-    /// `probabilities` says whether the outputs are those. Left out, it follows the `graph`, if
-    /// there is one that can run.
-    pub fn new(
-        graph: Option<&Graph>,
-        options: &FitOptions,
-        scoring: Scoring,
-        probabilities: Option<bool>,
-    ) -> Result<Self, Error> {
-        let shown = graph.map(|graph| graph.form(options)).transpose()?;
-        let form = match probabilities {
-            _ if !options.loss.has_classes() => Some(Form::Logits),
-            Some(true) => Some(Form::Probabilities),
-            Some(false) => Some(Form::Logits),
-            None => shown,
+    /// A `graph` that can run shows whether the outputs are logits or probabilities.
+    pub fn new(graph: &Graph, options: &FitOptions, scoring: Scoring) -> Result<Self, Error> {
+        let (form, per_row) = match graph.can_run() {
+            true => (Some(graph.form(options)?), graph.labels(options)?.1),
+            false => ((!options.loss.has_classes()).then_some(Form::Logits), 1),
         };
         Ok(Self {
             tally: Tally::new(scoring, 0),
@@ -86,11 +77,17 @@ impl Scorer {
             ignored: (options.ignore_label.filter(|_| options.loss.has_classes()))
                 .map(|label| label as f32),
             form,
-            per_row: graph.map_or(Ok(1), |graph| graph.labels(options).map(|(_, each)| each))?,
+            per_row,
             rows: 0,
             are_probable: true,
             has_nonzero: false,
         })
+    }
+
+    /// Says what the outputs are, whatever a graph shows. A loss without classes takes them as they are.
+    pub fn expect_probabilities(&mut self, are_probabilities: bool) {
+        let are_probabilities = are_probabilities && self.loss.has_classes();
+        self.form = Some(if are_probabilities { Form::Probabilities } else { Form::Logits });
     }
 
     pub fn add(&mut self, batch: Batch<'_>) -> Result<(), Error> {
