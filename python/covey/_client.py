@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any, SupportsIndex, TypeVar
 
 from . import _native
+from ._binding import Binding
 from ._errors import CoveyError
 from ._evaluation import EvaluateResult, Prediction, score
 from ._model import Model, binding_for
@@ -146,17 +147,24 @@ class Client:
             progress=progress,
             stop=stop,
         ) as session:
-            result = Result(
-                *_native.train(session, binding, partial(run_fit, binding, fit))
-            )
-        if load_result and binding.has_loaded:
             try:
-                self._native.load(task, binding, result.version, schema)
-            except CoveyError as error:
-                # The rounds have counted all the same.
-                kept = "the model keeps this client's own weights, in place of version"
-                log.warning("%s: %s %d: %s", task, kept, result.version, error)
-        return result
+                return Result(
+                    *_native.train(session, binding, partial(run_fit, binding, fit))
+                )
+            finally:
+                # Also after a failure that zeros hid, which a missing download would give away.
+                if load_result and binding.has_loaded and session.version is not None:
+                    self._load_result(task, binding, session.version, schema)
+
+    def _load_result(
+        self, task: str, binding: Binding, version: int, schema: str | None
+    ) -> None:
+        try:
+            self._native.load(task, binding, version, schema)
+        except CoveyError as error:
+            # The rounds have counted all the same.
+            kept = "the model keeps this client's own weights, in place of version"
+            log.warning("%s: %s %d: %s", task, kept, version, error)
 
     def evaluate(
         self,

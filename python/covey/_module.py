@@ -89,7 +89,8 @@ class Module(Binding):
         # Some modules read the version of their format from the dict.
         for name in list(state):
             if name in values:
-                state[name] = torch.from_numpy(values[name])
+                # Rounded here, so that every device holds the same values.
+                state[name] = torch.from_numpy(values[name]).to(state[name].dtype)
             else:
                 del state[name]
         self.model.load_state_dict(state, strict=False)

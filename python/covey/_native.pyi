@@ -48,6 +48,8 @@ class Session:
         on_progress: Callable[..., None],
         stop: Event | None,
     ) -> None: ...
+    @property
+    def version(self) -> int | None: ...
 
 def train(
     session: Session, binding: object, fit: Callable[[int, str], object]

@@ -1,9 +1,9 @@
 //! One call that contributes to a task: its options, its progress and its end.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use covey_client::{Job, Progress, SessionOptions, SessionResult};
+use covey_client::{Error, Job, Progress, SessionOptions, SessionResult};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -23,6 +23,7 @@ pub struct Session {
     schema: Option<String>,
     on_progress: Arc<Py<PyAny>>,
     stop: Option<Py<PyAny>>,
+    version: Arc<OnceLock<u32>>,
 }
 
 #[pymethods]
@@ -40,7 +41,14 @@ impl Session {
         // A wait of more than a century is as none.
         let max_wait = max_wait.filter(|seconds| (0.0..f64::from(u32::MAX)).contains(seconds));
         let (client, max_wait) = (client.0.clone(), max_wait.map(Duration::from_secs_f64));
-        Self { client, task, rounds, max_wait, schema, on_progress: Arc::new(on_progress), stop }
+        let (on_progress, version) = (Arc::new(on_progress), Arc::default());
+        Self { client, task, rounds, max_wait, schema, on_progress, stop, version }
+    }
+
+    /// The result's, if the server has seen an ordinary end, which may hide a failure.
+    #[getter]
+    fn version(&self) -> Option<u32> {
+        self.version.get().copied()
     }
 }
 
@@ -58,7 +66,7 @@ impl Session {
             ..SessionOptions::default()
         };
         let (client, task) = (self.client.clone(), self.task.clone());
-        let on_progress = self.on_progress.clone();
+        let (on_progress, ended) = (self.on_progress.clone(), self.version.clone());
         let stop = self.stop.as_ref().map(|stop| stop.clone_ref(py));
         let ending = drive(py, stop, async move |caller, stop| {
             let job = job(caller.clone());
@@ -66,7 +74,11 @@ impl Session {
                 let on_progress = on_progress.clone();
                 caller.tell(move |py| report(on_progress.bind(py), progress));
             };
-            client.run(&task, job, &options, stop, report).await
+            let ending = client.run(&task, job, &options, stop, report).await;
+            if let Ok(SessionResult { version, .. }) | Err(Error::Hidden { version, .. }) = ending {
+                ended.get_or_init(|| version);
+            }
+            ending
         })?;
         let SessionResult { rounds, reason, version } = ending.map_err(raise_client)?;
         Ok((rounds, reason, version))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import covey
 import numpy as np
@@ -304,10 +305,8 @@ def test_under_noise_zeros_hide_a_failure_until_the_call_ends(serve, tmp_path, c
         moves(5)(model, plan)
         return 1 // plan.version
 
-    calls = [
-        start(train, server, {}, each, 2)
-        for each in (fit, moves(np.nan), moves(0, None))
-    ]
+    models, fits = [{}, {}, {}], [fit, moves(np.nan), moves(0, None)]
+    calls = [start(train, server, *pair, 2) for pair in zip(models, fits, strict=True)]
     errors = [call.exception(PATIENCE) for call in calls]
     assert isinstance(errors[0], ZeroDivisionError)
     assert [error.code for error in errors[1:]] == ["diverged", "callback"]
@@ -315,6 +314,9 @@ def test_under_noise_zeros_hide_a_failure_until_the_call_ends(serve, tmp_path, c
     # Only the first client's second round had an update.
     assert shown(server)["round"] == 2
     assert_moved(latest(server), 8**-0.5 / 3, tolerance=0.05)
+    # Each has downloaded the result, as the server expects of any client.
+    for model in models:
+        np.testing.assert_equal(model, latest(server))
 
 
 def test_a_token_function_is_asked_again_when_the_server_refuses(serve, tmp_path):
@@ -394,3 +396,13 @@ def test_a_wrong_argument_is_named(serve, tmp_path):
             call()
     with refusal("unknown-task", "other"):
         client.status("other")
+
+
+def test_a_task_with_tables_is_refused(serve):
+    client = covey.connect(
+        serve(Path(__file__).parents[2] / "examples/movielens/task.toml").url
+    )
+    with refusal("policy", "Python has no tables"):
+        client.train("movielens", {}, moves(0), progress=False)
+    with refusal("invalid-model", "embedding tables"):
+        client.load("movielens", {})

@@ -1,8 +1,10 @@
 """Clients with a PyTorch module, beside the engine's clients and against PyTorch's own results."""
 
 import copy
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import covey
 import pytest
@@ -191,3 +193,26 @@ def test_a_module_that_does_not_fit_is_named(serve, tmp_path, exported):
         figure = torch.ones((), requires_grad=True) / 2
         trained = covey.Trained(torch.tensor(3), loss=figure, accuracy=figure)
         assert train(server, network(), lambda *_: trained).rounds == 1
+
+
+def test_the_guide_runs(serve, tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    net, export, client, connect = re.findall(r"(?s)```python\n(.*?)```", guide)
+    (tmp_path / "net.py").write_text(net)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def run(code):
+        exec(code, names := {"covey": covey})  # noqa: S102
+        return names
+
+    torch.manual_seed(0)
+    run(export)
+    client = client.replace("http://127.0.0.1:8470", serve("demo/task.toml").url)
+    for call in [start(run, client) for _ in range(3)]:
+        names = call.result(PATIENCE)
+        assert names["result"] == covey.Result(5, "done", 5) and names["accuracy"] > 0.8
+    # It sends no request.
+    assert isinstance(run(connect)["client"], covey.Client)
+    del sys.modules["net"]

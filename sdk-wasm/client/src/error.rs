@@ -50,6 +50,11 @@ pub enum Error {
     Crypto(String),
     #[error("{0}")]
     Storage(String),
+    /// Zeros stood in for `failure`, and the session came to an ordinary end at that version. What a
+    /// library does by itself after such an end it must do now too, or the server could tell.
+    #[cfg(not(target_arch = "wasm32"))]
+    #[error("{failure}")]
+    Hidden { failure: Box<Self>, version: u32 },
     /// This and the next end a session as its reason, and are not passed on.
     #[error("{0}")]
     Over(String),
@@ -93,6 +98,8 @@ impl Error {
             Self::Refused { code, .. } | Self::Callback { code, .. } | Self::Model { code, .. } => {
                 code
             }
+            #[cfg(not(target_arch = "wasm32"))]
+            Self::Hidden { failure, .. } => failure.code(),
             // The server may choose the reason, which must not pass for the code of a failure.
             Self::Over(_) => "over",
             Self::Network { is_token: true, .. } => CALLBACK,

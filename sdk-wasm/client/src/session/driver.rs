@@ -113,7 +113,10 @@ impl<'a> Session<'a> {
             Err(error) => return Err(error),
         };
         let unreached = self.cx.client.transport.never_reached().filter(|_| self.has_tried);
-        match self.work.hidden_failure().or(unreached) {
+        let hidden = self.work.hidden_failure();
+        #[cfg(not(target_arch = "wasm32"))]
+        let hidden = hidden.map(|own| Error::Hidden { failure: own.into(), version: self.version });
+        match hidden.or(unreached) {
             Some(error) => Err(error),
             None => Ok(SessionResult { rounds: self.rounds, reason, version: self.version }),
         }
