@@ -1,6 +1,7 @@
 """Shows how a call is getting on, in a bar or through the user's function."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,7 +55,8 @@ def watch(
         yield warn
         return
 
-    # It looks for a notebook's widgets when it is imported, and may warn.
+    # A notebook without widgets gets a bar of text, which is no cause for alarm.
+    warnings.filterwarnings("ignore", "IProgress not found")
     from tqdm.auto import tqdm
 
     with tqdm(desc=task, total=rounds, unit="round") as bar:
