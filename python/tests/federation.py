@@ -2,7 +2,6 @@
 
 import json
 import threading
-import urllib.request
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -103,11 +102,7 @@ def latest(server):
 
 def shown(server):
     """What the operator sees."""
-    headers = {"Authorization": f"Bearer {server.token}"}
-    request = urllib.request.Request(f"{server.url}/v1/admin/tasks/t", headers=headers)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(request, timeout=PATIENCE) as response:
-        return json.load(response)
+    return covey.Admin(server.url, server.token).show("t")
 
 
 def assert_moved(model, by, tolerance=1e-4):

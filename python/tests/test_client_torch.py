@@ -195,6 +195,31 @@ def test_a_module_that_does_not_fit_is_named(serve, tmp_path, exported):
         assert train(server, network(), lambda *_: trained).rounds == 1
 
 
+def test_tied_tensors_are_one_parameter(serve, tmp_path):
+    def pair(is_tied):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+        if is_tied:
+            model[1].weight = model[0].weight
+        return model
+
+    covey.export(pair(True), None, tmp_path)
+    server = serve(write_task(tmp_path, THREE, tmp_path / "model.safetensors"))
+    with pytest.raises(covey.CoveyError, match='"1.weight" are tied in the task'):
+        train(server, pair(False), lambda *_: pytest.fail("it ran"))
+
+    def fit(model, plan):
+        (model if isinstance(model, dict) else model.state_dict())["1.weight"] += 0.1
+        return 1
+
+    apart = {name: each.numpy() for name, each in pair(False).state_dict().items()}
+    with pytest.raises(covey.CoveyError, match="are tied, but differ"):
+        train(server, apart, fit)
+    together(server, [pair(True), pair(True), {}], [fit] * 3)
+    expected = {name: each + 0.1 for name, each in pair(True).state_dict().items()}
+    assert_state(latest(server), expected)
+
+
 def test_the_guide_runs(serve, tmp_path, monkeypatch):
     guide = (Path(__file__).parents[2] / "docs/python.md").read_text()
     net, export, client, connect = re.findall(r"(?s)```python\n(.*?)```", guide)
