@@ -256,7 +256,7 @@ WITH_NAN = X.index_put((torch.tensor(7), torch.tensor(2)), torch.tensor(torch.na
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ((WITH_NAN, Y), 'data: .*"input" has NaN or infinity in row 7$'),
+        ((WITH_NAN, Y), 'data: .*"input" has NaN or infinity in row 7.$'),
         ([(X, Y), (WITH_NAN, Y), (X, Y)], r"NaN or infinity in row 7 of data\[1\]"),
         (frame_of(WITH_NAN, Y), r'data.iloc\[7\], column "c": an empty cell'),
         ((X[:, :3], Y), r'"x" has the shape \[30, 3\], and the model needs \[30, 4\]'),
