@@ -22,6 +22,8 @@ Records: TypeAlias = (
     "pd.DataFrame | Iterable[Mapping[Any, Any]] | str | os.PathLike[str]"
 )
 
+_SCALARS = (str, float, int, np.generic)
+
 
 @dataclass(frozen=True)
 class ReportResult:
@@ -72,19 +74,23 @@ def _of_frame(frame: pd.DataFrame) -> _native.Records:
     width = len(frame.columns)
 
     def column(at: int) -> Iterable[object]:
-        own: Any = (
-            frame.iloc[:, at]
-            if at < width
-            else frame.index.get_level_values(levels[at - width])
-        )
-        if own.dtype.kind in "Mm":
-            # pandas leaves out the time of day where the whole column has none.
-            return np.where(own.isna(), "", own.astype(str).to_numpy())
-        # Unlike the column's own iterator, this does not widen a float32, whose 0.1 must stay 0.1.
-        values: Iterable[object] = own.array
-        return values
+        if at < width:
+            return _values(frame.iloc[:, at].array)
+        return _values(frame.index.get_level_values(levels[at - width]).array)
 
     return _table([*frame.columns, *levels], len(frame), column, is_ragged=False)
+
+
+def _values(array: Any) -> list[object]:
+    """Unlike `tolist`, this does not widen a float32, whose 0.1 must stay 0.1."""
+    if array.dtype.name == "category":
+        # The code of a missing value is -1.
+        categories = [*_values(array.categories.array), None]
+        return [categories[code] for code in array.codes]
+    if array.dtype.kind in "Mm":
+        # pandas leaves out the time of day where the whole column has none.
+        return list(np.where(array.isna(), "", array.astype(str)))
+    return list(array)
 
 
 def _table(
@@ -109,7 +115,9 @@ def _table(
 
 
 def _entry(value: Any) -> str | list[str]:
-    if not isinstance(value, str | np.generic) and hasattr(value, "__array__"):
+    if isinstance(value, _SCALARS):
+        return _text(value)
+    if hasattr(value, "__array__"):
         value = np.asarray(value.cpu() if hasattr(value, "cpu") else value)[()]
     if isinstance(value, list | tuple | np.ndarray):
         return [_text(element) for element in value]
@@ -117,14 +125,16 @@ def _entry(value: Any) -> str | list[str]:
 
 
 def _text(value: object) -> str:
-    if isinstance(value, float | np.floating):
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (float, np.floating)):
         # pandas stores whole numbers as floats once one of them is missing.
         if value.is_integer() and abs(float(value)) <= 2**53:
             return str(int(value))
         return "" if math.isnan(value) else str(value)
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, Iterable) and not isinstance(value, str):
+    if isinstance(value, Iterable):
         raise TypeError(f"a {type(value).__name__} is neither a number nor text")
     return "" if _is_missing(value) else str(value)
 

@@ -143,13 +143,21 @@ south;2008;3;False;0,05;2026-03-02;False;;3;;
 SOUTH;2008;;;0,1;2026-03-02;True;2;1;1;7
 """
     (tmp_path / "rows.csv").write_text(text, "utf-16")
-    forms = {"frame": frame, "dicts": dicts, "file": tmp_path / "rows.csv"}
+    categories = frame.astype(
+        dict.fromkeys(["Year", "tagged", "share", "day"], "category")
+    )
+    forms = {
+        "frame": frame,
+        "categories": categories,
+        "dicts": dicts,
+        "file": tmp_path / "rows.csv",
+    }
     server = serve(*(write_task(tmp_path, KINDS, name) for name in forms))
     calls = [report(server, records, name) for name, records in [*forms.items()] * 2]
     assert all(call.result(PATIENCE).counted for call in calls)
 
     found, *others = (results(server, name)["fields"] for name in forms)
-    assert others == [found, found]
+    assert others == [found] * 3
     sums = {
         name: [each["sum"] / 2 for each in found[name]["by"].values()]
         for name in ("eggs", "adult", "7")
