@@ -48,9 +48,10 @@ impl Sums {
         match self {
             Self::Cohorts { cohorts, clients, neighbours, threshold, min_survivors } => {
                 let each = if has_rounds { format!("; {cohorts} a round") } else { String::new() };
+                let plural = if *neighbours == 1 { "" } else { "s" };
                 format!(
                     "Cohort      {clients} clients, of which {min_survivors} must finish{each}\n\
-                     Masking     {neighbours} neighbours each, threshold {threshold}"
+                     Masking     {neighbours} neighbour{plural} each, threshold {threshold}"
                 )
             }
             Self::Batches { helper, clients, min_reports, max_reports, expiry } => {
