@@ -36,8 +36,10 @@ mod tests;
 
 pub use data::{Dataset, Values};
 pub use error::Error;
+pub use export::Recorded;
 pub use fit::{Fit, FitReport};
 pub use graph::{Form, Graph, StateTensor, StateValues, Table};
+pub use limits::PARAMETERS as MAX_VALUES;
 pub use model::{Model, Query};
 pub use options::{Backend, FitOptions, Loss, Optimizer};
 pub use signature::{Element, Parameter, Port};

@@ -4,6 +4,7 @@ from ._admin import Admin
 from ._client import Client, Result, connect
 from ._errors import CoveyError, ExportError
 from ._evaluation import EvaluateResult, Scored
+from ._export import export
 from ._native import __version__
 from ._policy import Policy
 from ._progress import Progress
@@ -29,5 +30,6 @@ __all__ = [
     "Trained",
     "__version__",
     "connect",
+    "export",
     "simulate",
 ]

@@ -1,7 +1,7 @@
 """The types of the Rust module, whose source is in ../src."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import Event
 from typing import Self, TypeAlias
 
@@ -12,6 +12,30 @@ __version__: str
 def main(interpreter: str, launch: list[str], args: list[str]) -> int: ...
 
 # The check of an export
+
+MAX_VALUES: int
+
+def record_export(onnx: bytes, state: list[tuple[str, str, bool | None]]) -> bytes: ...
+def read_task(task: str) -> tuple[str, str | None, str | None]: ...
+def check_task(onnx: bytes, task: str) -> None: ...
+
+class Engine:
+    frozen: list[str]
+    trained: list[tuple[str, bool]]
+    bounds: list[list[int | None]]
+    batch_size: int
+    def __init__(self, onnx: bytes, task: str) -> None: ...
+    def objective(self) -> tuple[str, str, int | None, int]: ...
+    def predict(
+        self, weights: object, inputs: Sequence[object], output: str
+    ) -> bytearray: ...
+    def step(
+        self,
+        weights: object,
+        inputs: Sequence[object],
+        labels: object | None,
+        learning_rate: float,
+    ) -> tuple[float, bytearray]: ...
 
 # The export of a model with no graph
 

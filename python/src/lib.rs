@@ -6,6 +6,7 @@ mod client;
 mod command;
 pub mod error;
 mod evaluation;
+mod export;
 mod policy;
 mod session;
 mod statistics;
@@ -38,4 +39,9 @@ mod _native {
         evaluation::{Scorer, evaluate},
         statistics::{Records, report},
     };
+
+    #[pymodule_export]
+    const MAX_VALUES: usize = covey_engine::MAX_VALUES;
+    #[pymodule_export]
+    use crate::export::{Engine, check_task, read_task, record_export};
 }

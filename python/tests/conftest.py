@@ -1,5 +1,6 @@
 """A real server for each test that asks for one."""
 
+import functools
 import json
 import os
 import subprocess
@@ -32,10 +33,29 @@ def serve(tmp_path):
         environment = os.environ | {"COVEY_ADMIN_TOKEN": token}
         process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
         processes.append(process)
-        return Server(json.loads(process.stdout.readline())["listening"], token, process)
+        return Server(
+            json.loads(process.stdout.readline())["listening"], token, process
+        )
 
     yield start
     for process in processes:
         process.kill()
         process.wait()
         process.stdout.close()
+
+
+@pytest.fixture(scope="session")
+def _registry():
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return ONNXRegistry, functools.cache(ONNXRegistry.from_torchlib)
+
+
+@pytest.fixture
+def exporter(_registry, monkeypatch):
+    """Seeds PyTorch, and saves the second that its exporter spends listing operators."""
+    import torch
+
+    torch.manual_seed(0)
+    registry, cached = _registry
+    monkeypatch.setattr(registry, "from_torchlib", staticmethod(cached))

@@ -34,7 +34,7 @@ struct Line<'a> {
 }
 
 /// The module's tensors.
-struct Listed<'a> {
+pub struct Listed<'a> {
     lines: Vec<Line<'a>>,
     by_alias: HashMap<&'a str, &'a str>,
     kinds: HashMap<&'a str, &'a str>,
@@ -68,11 +68,21 @@ impl<'a> Listed<'a> {
     }
 }
 
-pub fn roles(graph: &mut proto::Graph, signature: &str, findings: &mut Findings) -> Result<Roles> {
+/// Brings back the parameters that were changed, and refuses the calls that Covey cannot follow.
+pub fn check<'a>(
+    graph: &mut proto::Graph,
+    signature: &'a str,
+    findings: &mut Findings,
+) -> Result<Listed<'a>> {
     arguments::check_formulas(graph, findings)?;
     let listed = Listed::new(signature);
     restore(graph, &listed)?;
     check_mutations(graph, &listed, findings);
+    Ok(listed)
+}
+
+pub fn roles(graph: &mut proto::Graph, signature: &str, findings: &mut Findings) -> Result<Roles> {
+    let listed = check(graph, signature, findings)?;
     let constants = check_constants(graph, &listed, findings)?;
 
     let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| &tensor.name[..]).collect();

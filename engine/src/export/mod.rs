@@ -13,17 +13,20 @@ mod legacy;
 mod masks;
 mod modes;
 mod precision;
+mod record;
+mod repair;
 mod restore;
 mod ties;
 mod usage;
 
+pub use record::Recorded;
+
 use self::findings::Findings;
+use self::repair::repair;
 use self::usage::{by_use, check_statistics};
 use crate::error::{Result, ensure};
-use crate::onnx::formulas::correct_formulas;
-use crate::onnx::tidy::tidy;
 use crate::onnx::{self, EXPORT_LINE, external, proto, roles};
-use crate::{Graph, limits, lower};
+use crate::{Graph, limits};
 
 impl Graph {
     /// Reads a file that holds its own weights.
@@ -37,35 +40,14 @@ impl Graph {
         bytes: &[u8],
         external: &mut dyn FnMut(&str) -> std::result::Result<Vec<u8>, String>,
     ) -> Result<Self> {
-        let mut model = decode(bytes)?;
+        let mut model = onnx::decode(bytes)?;
+        repair(&mut model)?;
         external::inline(&mut model.graph, external)?;
         roles::unmark(&mut model.graph);
         let is_known = roles::are_written(&model.graph);
         let warnings = if is_known { Vec::new() } else { interpret(&mut model)? };
         Self::new(model, &|_| false, true, warnings)
     }
-}
-
-fn decode(bytes: &[u8]) -> Result<proto::Model> {
-    let mut model = onnx::decode(bytes)?;
-    prepare(&mut model)?;
-    correct_formulas(&mut model.graph);
-    ties::mark_ties(&mut model.graph);
-    tidy(&mut model.graph);
-    masks::restore_masks(&mut model.graph)?;
-    lower::check_operators(&model.graph)?;
-    Ok(model)
-}
-
-/// Reads what is gone once the graph has been tidied and its operators checked.
-fn prepare(model: &mut proto::Model) -> Result<()> {
-    if roles::are_written(&model.graph) {
-        model.graph.value_info.clear();
-        return Ok(());
-    }
-    modes::note(&mut model.graph, model.producer_name == "pytorch");
-    precision::check(&model.graph)?;
-    arguments::check_embeddings(&model.graph)
 }
 
 /// Writes the roles of the model's tensors into it, and any reasons not to train it.

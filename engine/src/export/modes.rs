@@ -1,7 +1,8 @@
 //! Finds the layers that were kept in `eval()` in a model that trains, and dropout that was lost.
 //!
 //! A file with no sign of training was exported after `model.eval()`, and trains as after
-//! `model.train()`. In any other file, each layer keeps the mode that it had.
+//! `model.train()`. In any other file, and in one from `covey.export`, each layer keeps the mode
+//! that it had.
 
 use std::collections::HashSet;
 
@@ -56,6 +57,17 @@ fn is_training(node: &Node, stored: &HashSet<&str>, is_pytorch: bool) -> Option<
         _ => return inner_dropout(&call).map(|_| true),
     };
     Some(flag == Some("True"))
+}
+
+/// Takes each layer's mode as meant, even if none is in training mode. It comes before [`note`].
+pub fn believe(graph: &mut proto::Graph) {
+    let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| &tensor.name[..]).collect();
+    for node in &mut graph.node {
+        if is_training(node, &stored, true) == Some(false) {
+            notes::set(node, MODE, "eval".into());
+        }
+    }
+    graph.metadata_props.push(proto::Entry { key: MODE.into(), value: String::new() });
 }
 
 /// Must see the graph before `tidy`, which takes the modes out.

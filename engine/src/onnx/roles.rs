@@ -60,7 +60,6 @@ pub fn mark_local(graph: &mut proto::Graph, name: &str) {
     graph.metadata_props.push(Entry { key: format!("{LOCAL}{name}"), value: String::new() });
 }
 
-#[allow(dead_code)]
 pub fn mark_frozen(graph: &mut proto::Graph, name: &str) {
     graph.metadata_props.push(Entry { key: format!("{FROZEN}{name}"), value: String::new() });
 }

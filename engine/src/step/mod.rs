@@ -70,6 +70,11 @@ impl Graph {
         Objective::new(self, options).map(|objective| (objective.labels, objective.per_row))
     }
 
+    /// How far apart a label's classes are in the output: 1, where they are on the last axis.
+    pub fn class_stride(&self, options: &FitOptions) -> Result<usize> {
+        Objective::new(self, options).map(|objective| objective.stride)
+    }
+
     /// What the loss takes its output's values for.
     pub fn form(&self, options: &FitOptions) -> Result<Form> {
         Objective::new(self, options).map(|objective| objective.form)
