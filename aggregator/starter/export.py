@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import covey
 import torch
 from torch import nn
 
@@ -16,13 +17,4 @@ def build() -> nn.Module:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    program = torch.onnx.export(
-        build(),
-        (torch.zeros(2, INPUTS),),
-        optimize=False,  # keeps every parameter, under its name in state_dict
-        dynamic_shapes=({0: "N"},),
-        verbose=False,
-    )
-    for node in program.model.graph:
-        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # has local paths
-    program.save(Path(__file__).with_name("model.onnx"))
+    covey.export(build(), (torch.zeros(2, INPUTS),), Path(__file__).parent)

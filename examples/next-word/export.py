@@ -3,6 +3,7 @@
 import tomllib
 from pathlib import Path
 
+import covey
 import torch
 from torch import nn
 
@@ -20,9 +21,4 @@ if __name__ == "__main__":
         nn.Linear(32, words),
     )
     ids = torch.zeros(2, CONTEXT, dtype=torch.int64)
-    program = torch.onnx.export(
-        model, (ids,), optimize=False, dynamic_shapes=({0: "N"},)
-    )
-    for node in program.model.graph:
-        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # has local paths
-    program.save(Path(__file__).with_name("model.onnx"))
+    covey.export(model, (ids,), Path(__file__).parent)

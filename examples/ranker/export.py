@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import covey
 import torch
 from torch import Tensor, nn
 
@@ -20,13 +21,5 @@ class Ranker(nn.Module):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    program = torch.onnx.export(
-        Ranker(),
-        (torch.zeros(2, 2), torch.zeros(2, dtype=torch.int64)),
-        input_names=["numbers", "item"],
-        optimize=False,
-        dynamic_shapes=({0: "N"}, {0: "N"}),
-    )
-    for node in program.model.graph:
-        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # has local paths
-    program.save(Path(__file__).with_name("model.onnx"))
+    example = torch.zeros(2, 2), torch.zeros(2, dtype=torch.int64)
+    covey.export(Ranker(), example, Path(__file__).parent)
