@@ -1,5 +1,6 @@
 """Federated learning for the web, from Python."""
 
+from . import flower
 from ._admin import Admin
 from ._client import Client, Result, connect
 from ._errors import CoveyError, ExportError
@@ -31,5 +32,6 @@ __all__ = [
     "__version__",
     "connect",
     "export",
+    "flower",
     "simulate",
 ]

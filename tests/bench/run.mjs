@@ -8,10 +8,23 @@ import { client, cohorts, large, report, server } from "./aggregation.mjs";
 import { cluster } from "./cluster.mjs";
 import { training } from "./engine.mjs";
 import { batches, release } from "./helper.mjs";
+import { rounds } from "./rounds.mjs";
 import { printTable } from "./table.mjs";
 import { traffic } from "./traffic.mjs";
 
-const BENCHMARKS = { training, traffic, client, report, server, cohorts, large, batches, release, cluster };
+const BENCHMARKS = {
+  training,
+  traffic,
+  client,
+  report,
+  server,
+  cohorts,
+  large,
+  rounds,
+  batches,
+  release,
+  cluster,
+};
 
 await main(import.meta.url, async () => {
   const words = process.argv.slice(2);
