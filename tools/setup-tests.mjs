@@ -18,7 +18,7 @@ import {
   useFakeTime,
   usePython,
 } from "./setup.mjs";
-import { useMaturin } from "./wheel.mjs";
+import { useRequirements } from "./wheel.mjs";
 
 /** Gives a Python that has Prometheus's parser and a JWT library, which check Covey's own. */
 export function useOperatorPython() {
@@ -28,7 +28,7 @@ export function useOperatorPython() {
 await main(import.meta.url, () => {
   ensureChromium();
   useOperatorPython();
-  useMaturin();
+  useRequirements();
   ensureServices();
   if (!process.argv.includes("--full")) return;
   ensureFirefox();
