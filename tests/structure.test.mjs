@@ -93,6 +93,11 @@ test("comments, strings, a parent's re-exports and a module's own tests make no 
   assert.deepEqual(findCircles(new Map(Object.entries(files))), []);
 });
 
+test("a native module of Python is known by its stub, and is not taken for its package", () => {
+  const files = { "p/__init__.py": "from .a import A", "p/a.py": "from . import b", "p/b.pyi": "" };
+  assert.deepEqual(findCircles(new Map(Object.entries(files))), []);
+});
+
 /** From the bottom up, each of the product's crates with those that it may reach. Tests may use more. */
 const BELOW = {};
 for (const [name, ...used] of [

@@ -72,7 +72,7 @@ export function readSources() {
   const files = output("git", ["ls-files", "--cached", "--others", "--exclude-standard"])?.split("\n");
   if (!files) throw new Stop("The source files are listed with git, which failed.");
   const sources = files.filter(
-    (file) => /\.(rs|py|[cm]?[jt]sx?)$/.test(file) && existsSync(join(root, file)),
+    (file) => /\.(rs|pyi?|[cm]?[jt]sx?)$/.test(file) && existsSync(join(root, file)),
   );
   return new Map(sources.map((file) => [file, readFileSync(join(root, file), "utf8")]));
 }

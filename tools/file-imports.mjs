@@ -45,7 +45,7 @@ function pythonCandidates(file, text) {
         .flatMap((start) =>
           [`${source}.${name}`, source].filter(Boolean).map((path) => posix.join(start, ...path.split("."))),
         )
-        .flatMap((path) => [`${path}.py`, posix.join(path, "__init__.py")]),
+        .flatMap((path) => [`${path}.py`, `${path}.pyi`, posix.join(path, "__init__.py")]),
     );
   });
 }
@@ -57,7 +57,7 @@ function pythonCandidates(file, text) {
 export function fileImports(sources) {
   return [...sources].flatMap(([file, text]) => {
     if (file.endsWith(".rs")) return [];
-    return (file.endsWith(".py") ? pythonCandidates : scriptCandidates)(file, text).flatMap((candidates) => {
+    return (/\.pyi?$/.test(file) ? pythonCandidates : scriptCandidates)(file, text).flatMap((candidates) => {
       const to = candidates.find((candidate) => sources.has(candidate));
       return to ? [{ from: file.split("/"), to: to.split("/"), file, name: posix.basename(to) }] : [];
     });

@@ -1,7 +1,7 @@
 //! The helper under `covey bench --helper`: a `covey helper` process, and what its metrics say.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result};
 use covey_client::platform::http_client;
