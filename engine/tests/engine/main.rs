@@ -12,4 +12,5 @@ mod modules;
 mod probabilities;
 mod pytorch;
 mod support;
+mod tensors;
 mod training;

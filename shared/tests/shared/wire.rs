@@ -81,6 +81,7 @@ fn samples() -> (Vec<Request<'static>>, Vec<Reply>) {
         Reply::Accepted,
         Reply::Pending { joined: 2, needed: 3 },
         Reply::Roster(cohort.roster(0), Encoding::new(32, 0.125, 77, None)),
+        Reply::Roster(cohort.roster(0), Some(Encoding::new(64, 1.0, 150_000_000, None).unwrap())),
         Reply::Roster(cohort.roster(0), None),
         Reply::Roster(
             cohort.roster(0),
