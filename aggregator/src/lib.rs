@@ -5,10 +5,12 @@ pub mod admin;
 mod allocator;
 mod bench;
 pub mod cli;
+mod consent;
 mod data_args;
 mod output;
 pub mod overrides;
 mod program;
 mod simulate;
 
+pub use consent::python_line;
 pub use program::started_by;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use covey_aggregator::cli::claiming;
+use covey_aggregator::python_line;
 use covey_client::platform::{System, read_authorities};
 use covey_client::{CacheStore, ClientOptions, DeviceState, Error, TokenSource, Version};
 use futures_util::future::Abortable;
@@ -11,7 +12,7 @@ use pyo3::prelude::*;
 
 use crate::caller::{block_on, drive};
 use crate::error::{describe, raise_client};
-use crate::policy::{Policy, consent};
+use crate::policy::Policy;
 use crate::weights::Binding;
 
 #[pyclass(frozen)]
@@ -47,7 +48,7 @@ impl Client {
     ) -> PyResult<Self> {
         let connect = || {
             let authorities = ca_cert.as_deref().map(read_authorities).transpose()?;
-            let platform = Arc::new(System::with(url, authorities.as_deref(), consent)?);
+            let platform = Arc::new(System::with(url, authorities.as_deref(), python_line)?);
             let device_state = match state_dir {
                 Some(path) => DeviceState::folder(path, url),
                 None => DeviceState::default_for(url).map_err(|_| {

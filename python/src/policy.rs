@@ -1,7 +1,7 @@
-//! Reads `covey.Policy`, and spells the cure for a refusal in Python.
+//! Reads `covey.Policy`.
 
 use covey_client::Error;
-use covey_shared::policy::{PolicyOptions, Shortfall};
+use covey_shared::policy::PolicyOptions;
 use covey_shared::secagg::Fraction;
 use pyo3::prelude::*;
 
@@ -35,30 +35,4 @@ impl Policy {
             ..PolicyOptions::default()
         })
     }
-}
-
-/// The keys are a page's in snake case.
-pub fn consent(shortfall: &Shortfall) -> String {
-    let snake = |letter: char| match letter.is_ascii_uppercase() {
-        true => format!("_{}", letter.to_ascii_lowercase()),
-        false => letter.into(),
-    };
-    let (mut arguments, mut keys) = (Vec::new(), Vec::new());
-    for (key, value) in &shortfall.policy {
-        let value = match value.as_str() {
-            "true" => "True",
-            "undefined" => "None",
-            number => number,
-        };
-        let pair = format!("{}={value}", String::from_iter(key.chars().map(snake)));
-        match *key {
-            "allowTables" => return "a page or `covey join`, since Python has no tables".into(),
-            "helper" => arguments.push(pair),
-            _ => keys.push(pair),
-        }
-    }
-    if !keys.is_empty() {
-        arguments.push(format!("policy=covey.Policy({})", keys.join(", ")));
-    }
-    format!("covey.connect(url, {})", arguments.join(", "))
 }

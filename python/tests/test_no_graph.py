@@ -33,7 +33,7 @@ def command(*args, server=None, fails=False):
     if server:
         environment |= {"COVEY_SERVER": server.url, "COVEY_ADMIN_TOKEN": server.token}
     done = subprocess.run(
-        line, capture_output=True, text=True, env=environment, timeout=60
+        line, check=False, capture_output=True, text=True, env=environment, timeout=60
     )
     assert (done.returncode != 0) == fails, done.stderr
     return done.stderr if fails else json.loads(done.stdout.splitlines()[-1])
@@ -465,15 +465,19 @@ def test_a_file_that_is_something_else(solver, tmp_path):
 
 def test_the_guide(tmp_path, serve, monkeypatch):
     def blocks(language):
-        return re.findall(rf"^```{language}\n(.*?)^```", GUIDE.read_text(), re.MULTILINE | re.DOTALL)
+        return re.findall(
+            rf"^```{language}\n(.*?)^```", GUIDE.read_text(), re.MULTILINE | re.DOTALL
+        )
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(
         "COVEY_JWT_SECRET", "a secret that is long enough to be accepted"
     )
     model, export, train, adapter = blocks("python")
-    exec(model + export, {})
+    exec(model + export, {})  # noqa: S102
     Path("sepsis/task.toml").write_text(blocks("toml")[0])
+    (needs,) = command("check", "sepsis/task.toml")["elsewhere"]
+    assert re.search(r"covey.Policy\(.*?\)", needs["python"])[0] in train
     server = serve("sepsis/task.toml")
 
     def run(seed):
@@ -487,12 +491,12 @@ def test_the_guide(tmp_path, serve, monkeypatch):
             "x": x,
             "y": (x[:, 3] > 0).long(),
         }
-        exec(model + train, names)
+        exec(model + train, names)  # noqa: S102
         return names
 
     with ThreadPoolExecutor(3) as pool:
         names, *_ = pool.map(run, range(3))
     x = torch.randn(2000, 20)
     assert (names["model"].eval()(x).argmax(1) == (x[:, 3] > 0)).float().mean() > 0.75
-    exec(adapter, names)
+    exec(adapter, names)  # noqa: S102
     assert "0.weight" in roles("adapter/task.toml")["trained"]

@@ -8,6 +8,8 @@ use covey_shared::secagg::client::Violation;
 use covey_shared::task::{Calibration, Task};
 use serde::Serialize;
 
+use crate::consent::python_line;
+
 /// For each kind of work that a task takes, why a client with the default policy would refuse it.
 /// The client pins the helper's key, if the task has one.
 #[derive(Serialize)]
@@ -16,6 +18,8 @@ pub struct Elsewhere {
     needs: Vec<Needs>,
     #[serde(skip)]
     pinned: Option<HelperKey>,
+    #[serde(skip)]
+    has_graph: bool,
 }
 
 #[derive(Serialize)]
@@ -24,7 +28,10 @@ struct Needs {
     call: &'static str,
     causes: Vec<String>,
     task: String,
-    page: String,
+    /// In a task with no graph, `python` takes the place of this and of `flags`.
+    page: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    python: Option<String>,
     /// `covey join` does not report.
     flags: Option<String>,
     #[serde(skip)]
@@ -58,23 +65,30 @@ impl Elsewhere {
                 None => calibration,
             };
             let shortfall = shortfall(task, offer, sizes, calibration)?;
-            let page = shortfall.page_line();
+            let has_graph = task.has_graph();
+            let line = if has_graph { shortfall.page_line() } else { python_line(&shortfall) };
             Some(Needs {
                 call,
                 task: shortfall.task.join("\n"),
-                flags: (call != "report").then(|| shortfall.flags()),
-                text: shortfall.explain(&page),
-                page,
+                flags: (has_graph && call != "report").then(|| shortfall.flags()),
+                text: shortfall.explain(&line),
+                page: has_graph.then(|| line.clone()),
+                python: (!has_graph).then_some(line),
                 causes: shortfall.causes,
             })
         });
-        Self { needs: needs.collect(), pinned: pinned(task) }
+        Self { needs: needs.collect(), pinned: pinned(task), has_graph: task.has_graph() }
     }
 
     pub fn to_text(&self) -> String {
         let title = "Elsewhere   A server that is not on the client's machine needs HTTPS";
         let pin = self.pinned.map(|key| {
-            format!("\nClients there pin the helper, with:\n    connect(url, {{ helper: \"{key}\" }})\n    covey join --helper {key}")
+            let lines = if self.has_graph {
+                format!("connect(url, {{ helper: \"{key}\" }})\n    covey join --helper {key}")
+            } else {
+                format!("covey.connect(url, helper=\"{key}\")")
+            };
+            format!("\nClients there pin the helper, with:\n    {lines}")
         });
         if self.needs.is_empty() && pin.is_none() {
             return format!("{title}. Clients accept this task by default.");
