@@ -262,6 +262,12 @@ def test_a_refused_export_keeps_the_last_file(solver, tmp_path, model, fault):
     assert (tmp_path / "model.safetensors").read_bytes() == before
 
 
+def test_the_export_says_that_the_task_names_another_format(tmp_path):
+    write_task(tmp_path, model="model.onnx")
+    with pytest.warns(UserWarning, match="still names model.onnx"):
+        covey.export({"w": np.ones(2)}, None, tmp_path)
+
+
 def test_every_kind_of_tensor_comes_back(tmp_path, serve):
     fixed = {str(kind): torch.tensor([0, 1, -1, 2**40]).to(kind) for kind in INTEGERS}
     fixed |= {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def export(
-    model: nn.Module | Mapping[str, NDArray[Any]],
+    model: nn.Module | Mapping[str, NDArray[Any]] | Sequence[NDArray[Any]],
     example: object,
     folder: str | os.PathLike[str],
     *,

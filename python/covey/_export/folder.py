@@ -3,7 +3,10 @@
 import json
 import re
 import secrets
+import tomllib
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 TASK = "task.toml"
@@ -46,3 +49,12 @@ def write(folder: Path, model: str, content: bytes, task: str) -> None:
     if not (folder / TASK).exists():
         with (folder / TASK).open("x", encoding="utf-8") as file:
             file.write(task)
+        return
+    # A fault in the task is for `covey check` to name.
+    with suppress(OSError, ValueError):
+        named = tomllib.loads((folder / TASK).read_text("utf-8-sig")).get("model")
+        if isinstance(named, str) and Path(named).suffix != Path(model).suffix:
+            warnings.warn(
+                f"{folder / TASK} still names {named}; set model = {quoted(model)}.",
+                stacklevel=4,
+            )
