@@ -183,7 +183,7 @@ def test_the_guide_ends_with_the_weights_of_fedavg(serve, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("file", ["plain", "graph"])
-def test_clients_of_every_manner_share_a_round(serve, tmp_path, file):
+def test_clients_of_every_manner_share_a_round(serve, tmp_path, exporter, file):
     net = first_net()
     expected, losses = in_flower(net)
     if file == "plain":
@@ -342,5 +342,5 @@ def test_evaluate_gives_the_figures_of_all_examples(serve, tmp_path):
     assert result["examples"] == len(x)
     assert result["loss"] == pytest.approx(cross_entropy(scores, y).item(), abs=1e-5)
     assert result["accuracy"] == pytest.approx(
-        (scores.argmax(1) == y).float().mean(), abs=1e-5
+        (scores.argmax(1) == y).float().mean().item(), abs=1e-5
     )

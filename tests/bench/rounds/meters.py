@@ -9,6 +9,7 @@ import os
 import resource
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -64,7 +65,7 @@ class Processes:
         return process
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Fails, with the end of the log, as soon as one of the processes has failed."""
+        """Fails as soon as one of the processes has."""
         for _ in range(10 * PATIENCE):
             is_met = condition()
             if any(process.poll() for process in self.started):
@@ -72,9 +73,11 @@ class Processes:
             if is_met:
                 return
             time.sleep(0.1)
-        raise RuntimeError(f"The job did not finish.\n{self.log.read_text()[-5000:]}")
+        raise RuntimeError("the job did not finish")
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure and self.log.exists():
+            print(self.log.read_text()[-10_000:], file=sys.stderr)
         for process in reversed(self.started):
             process.terminate()
             process.wait()
@@ -101,7 +104,10 @@ class Proxy:
             threading.Thread(target=self.connect, args=[client], daemon=True).start()
 
     def connect(self, client: socket.socket) -> None:
-        with client, socket.create_connection((HOST, self.server_port)) as server:
+        with client, socket.socket() as server:
+            # A client may still be asking while its server shuts down.
+            if server.connect_ex((HOST, self.server_port)) != 0:
+                return
             up = threading.Thread(target=self.carry, args=[client, server, "up"])
             up.start()
             self.carry(server, client, "down")
