@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use covey_client::{Error, Job};
+use covey_client::Error;
 use covey_engine::Graph;
 use covey_model::fit_options;
 use covey_model::scorer::{self, Array, Batch, Means};
@@ -13,22 +13,7 @@ use pyo3::prelude::*;
 
 use crate::caller::Caller;
 use crate::error::raise;
-use crate::session::{Ending, Session};
-use crate::trainer::PythonTrainer;
 use crate::weights::model_error;
-
-/// `score` takes a [`Scorer`], and adds each batch to it.
-#[pyfunction]
-pub fn evaluate(
-    py: Python,
-    session: &Session,
-    binding: Py<PyAny>,
-    score: Py<PyAny>,
-    version: Option<u32>,
-) -> PyResult<Ending> {
-    session
-        .run(py, move |caller| Job::evaluate(PythonTrainer::new(caller, binding, score), version))
-}
 
 /// It is empty once it has given its tally.
 #[pyclass]

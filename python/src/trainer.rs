@@ -29,6 +29,19 @@ pub fn train(
     session.run(py, |caller| Job::train(PythonTrainer::new(caller, binding, fit), None))
 }
 
+/// `score` takes a [`Scorer`](crate::evaluation::Scorer), and adds each batch to it.
+#[pyfunction]
+pub fn evaluate(
+    py: Python,
+    session: &Session,
+    binding: Py<PyAny>,
+    score: Py<PyAny>,
+    version: Option<u32>,
+) -> PyResult<Ending> {
+    session
+        .run(py, move |caller| Job::evaluate(PythonTrainer::new(caller, binding, score), version))
+}
+
 /// Python has checked the values.
 #[derive(FromPyObject)]
 struct Trained {
@@ -38,7 +51,7 @@ struct Trained {
     steps: Option<u64>,
 }
 
-pub struct PythonTrainer {
+struct PythonTrainer {
     caller: Caller,
     /// What trains or scores the model.
     function: Arc<Py<PyAny>>,
@@ -48,7 +61,7 @@ pub struct PythonTrainer {
 }
 
 impl PythonTrainer {
-    pub fn new(caller: Caller, binding: Py<PyAny>, function: Py<PyAny>) -> Self {
+    fn new(caller: Caller, binding: Py<PyAny>, function: Py<PyAny>) -> Self {
         let binding = Binding::new(caller.clone(), Arc::new(binding));
         Self { caller, function: Arc::new(function), binding, weights: Vec::new() }
     }
