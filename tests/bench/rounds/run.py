@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -27,6 +28,17 @@ from meters import HOST, Processes, Proxy, free_port, is_listening
 HERE = Path(__file__).parent
 # A mean that ignored the clients' weights would be off by 0.1.
 TOLERANCE = 0.01
+MODULES = [
+    "covey",
+    "flwr.cli.app",
+    "flwr.client.mod",
+    "flwr.server.workflow",
+    "flwr.supercore.cli",
+    "flwr.superlink.cli",
+    "flwr.superlink.main",
+    "flwr.supernode.cli",
+    "flwr.supernode.main",
+]
 APP = """
 [project]
 name = "resnet"
@@ -122,6 +134,13 @@ SIDES: dict[str, Callable[[Job, Processes, Proxy], Arrays]] = {
 }
 
 
+def compile_modules(cache: str) -> None:
+    """In an install with no bytecode, each of Flower's processes would compile it anew."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = cache
+    subprocess.run([sys.executable, "-c", f"import {', '.join(MODULES)}"], check=True)
+
+
 def measure(side: str, clients: int, rounds: int, width: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="covey-bench-") as folder:
         job, proxy = Job(clients, rounds, width, folder), Proxy(free_port())
@@ -145,4 +164,7 @@ if __name__ == "__main__":
     # The processes that it started then end with it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sizes = [int(word) for word in sys.argv[1:4]]
-    print(json.dumps({side: measure(side, *sizes) for side in sys.argv[4:] or SIDES}))
+    with tempfile.TemporaryDirectory(prefix="covey-bytecode-") as cache:
+        compile_modules(cache)
+        costs = {side: measure(side, *sizes) for side in sys.argv[4:] or SIDES}
+    print(json.dumps(costs))
