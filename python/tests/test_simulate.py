@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import covey
 import numpy as np
@@ -141,6 +142,27 @@ def test_each_client_keeps_its_local_parameters(classifier):
     assert_same(run.state_dict, fedavg(model, shares, 3, local=local))
 
 
+def test_large_local_parameters_last_in_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(4, 1200), nn.Linear(1200, 1200, bias=False), nn.Linear(1200, 3)
+    )
+    shares, files = [examples(2, at) for at in range(3)], []
+    with pytest.warns(UserWarning, match="the test set is nobody's"):
+        run = simulate(
+            exported(tmp_path, model, (torch.zeros(2, 4),)),
+            shares,
+            test_data=examples(2),
+            rounds=2,
+            set={"train.local": ["1.weight"]},
+            on_round=lambda _: files.extend(tmp_path.glob(".*/clients/*/*.local")),
+        )
+    expected = fedavg(model, shares, 2, local=["1.weight"])
+    torch.testing.assert_close(run.state_dict, dict(expected), atol=1e-3, rtol=1e-3)
+    assert len(set(files)) == 3
+
+
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
@@ -201,6 +223,18 @@ def test_a_regression_has_no_auc_and_nor_has_a_test_set_of_one_class(
     assert record["test_loss"] > 0 and "test_auc" not in record
 
 
+def test_scores_count_each_row_by_its_weight(classifier):
+    (folder, model), (x, y) = classifier, examples(60)
+    weights = torch.arange(60) % 3 * 1e-12
+    run = simulate(
+        folder, (x, y), test_data={"x": x, "y": y, "weights": weights}, clients=3
+    )
+    losses = functional.cross_entropy(outputs(model, run, x), y, reduction="none")
+    assert run.records[0]["test_loss"] == pytest.approx(
+        np.average(losses, weights=weights)
+    )
+
+
 def test_a_frame_gives_what_its_csv_file_does(classifier, tmp_path):
     (folder, model), rng = classifier, np.random.default_rng(0)
     frame = pd.DataFrame(
@@ -235,6 +269,24 @@ def test_a_frame_gives_what_its_csv_file_does(classifier, tmp_path):
             assert_same(
                 simulate(folder, train, test_data=test, **options).state_dict, expected
             )
+
+
+def test_keys_of_64_bits_reach_the_same_rows_from_arrays_as_from_a_frame(tmp_path):
+    model = Path(__file__).parents[2] / "tests/tables/pairs.onnx"
+    (tmp_path / "task.toml").write_text(f"name = 't'\nmodel = {json.dumps(str(model))}")
+    inputs = {"item": {"features": ["item"]}, "seen": {"features": ["a", "b"]}}
+    settings = {"tables": {"items": {}, "bias.weight": {}}, "data.inputs": inputs}
+    settings |= {"train.loss": "mse", "train.learning_rate": 0.05}
+    # As floats, these would all be one key.
+    item, y = 2**62 + np.arange(48) % 8, np.arange(48) % 8 / 8
+    frame = pd.DataFrame({"item": item, "a": 1, "b": 2, "label": y})
+    arrays = {"item": item, "seen": frame[["a", "b"]]}, y
+    first, second = (
+        simulate(tmp_path, data, clients=3, rounds=2, set=settings).records[-1]
+        for data in (arrays, frame)
+    )
+    assert first["tables.items.rows"] == second["tables.items.rows"] == 10
+    assert first["test_loss"] == pytest.approx(second["test_loss"], rel=1e-4)
 
 
 def frame_of(x, y):

@@ -152,7 +152,7 @@ impl DataFile {
 
 fn add_file(source: Source, mut encoder: Encoder) -> Result<Encoder> {
     let Source::Csv { bytes, encoding, dialect } = source else {
-        bail!("a task of statistics takes a CSV file, and this is a folder");
+        bail!("a task of statistics takes a CSV file, and this is a folder or holds arrays");
     };
     let (text, _) = data::decode(&bytes, encoding.as_deref()).map_err(anyhow::Error::msg)?;
     data::add_records(&mut encoder, &text, dialect)?;

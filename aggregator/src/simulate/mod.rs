@@ -103,7 +103,8 @@ fn run_to_end(args: Args) -> Result<()> {
     let (wanted, with_data) = (pace.clients, population.len());
     ensure!(
         with_data >= wanted,
-        "`round.clients` takes {wanted} a round, and the split leaves only {with_data} clients with data"
+        "`round.clients` takes {wanted} a round, and the split leaves only {with_data} clients with \
+         data; lower `round.clients`, or split the data among more"
     );
     let durations = args.timeline.durations(&population.work(), &mut rng)?;
     let timeline = args.timeline.timeline(durations, pace);

@@ -182,7 +182,7 @@ impl Population {
     ) -> Result<Score> {
         let mut scorer = Scorer::new(&self.terms.options, matches!(self.test, Test::Common(_)));
         let mut add = async |shared: &mut SharedModel, mut test: Dataset| {
-            scorer.add(shared.for_inputs(reader, &mut test.inputs).await?, &test).await
+            scorer.add(shared.for_inputs(reader, &mut test.inputs).await?, test).await
         };
         match &self.test {
             Test::Common(test) => add(shared, test.clone()).await?,

@@ -27,19 +27,27 @@ pub struct Scorer<'a> {
     options: &'a FitOptions,
     /// Finer bins would cost more than a small set's predictions do, so only a single set has them.
     is_single: bool,
+    /// Only the ratios of weights matter, and the metrics need a total that is not tiny.
+    unit: Option<f32>,
     totals: Option<Totals>,
     absolute_errors: Option<Totals>,
 }
 
 impl<'a> Scorer<'a> {
     pub fn new(options: &'a FitOptions, is_single: bool) -> Self {
-        Self { options, is_single, totals: None, absolute_errors: None }
+        Self { options, is_single, unit: None, totals: None, absolute_errors: None }
     }
 
-    pub async fn add(&mut self, model: &mut LocalModel, test: &Dataset) -> Result<()> {
-        if test.weights.as_ref().is_some_and(|all| all.iter().all(|&weight| weight == 0.0)) {
-            return Ok(());
+    pub async fn add(&mut self, model: &mut LocalModel, mut test: Dataset) -> Result<()> {
+        if let Some(weights) = &mut test.weights {
+            let largest = weights.iter().copied().fold(0.0, f32::max);
+            if largest == 0.0 {
+                return Ok(());
+            }
+            let unit = *self.unit.get_or_insert(largest);
+            weights.iter_mut().for_each(|weight| *weight /= unit);
         }
+        let test = &test;
         let usual = scoring(model.graph(), self.options, MAX_BINS)?;
         let scoring = if self.is_single { usual.finer() } else { usual };
         let mut add = async |options: &FitOptions, all: &mut Option<Totals>| {
