@@ -180,6 +180,17 @@ def test_wrappers_are_left_out_of_the_names(tmp_path):
     assert checked(task)["trained"] == {"weight", "bias"}
 
 
+def test_outputs_are_named_by_their_places(tmp_path):
+    class Several(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y.square().mean(), y, y, x, y.argmax(1)
+
+    task = covey.export(Several(3, 2), torch.ones(2, 3), tmp_path)
+    assert ports(tmp_path)[1] == ["output", "output_2", "output_3", "output_4", "loss"]
+    assert tomllib.loads(task.read_text())["train"]["loss"] == {"output": "loss"}
+
+
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

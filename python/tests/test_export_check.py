@@ -74,6 +74,13 @@ def with_binary_weights():
     return Call(lambda m, x: F.linear(x, sign(m.inner.weight)), inner=nn.Linear(4, 4))
 
 
+def in_a_weak_branch():
+    reverse = custom(torch.clone, lambda gradient, _: -gradient)
+    return Call(
+        lambda m, x: x + m.branch(x) * 1e-5, branch=Call(lambda _, x: reverse(x))
+    )
+
+
 def warming_up(module, x):
     module.steps += 1
     return x * module.steps / 10
@@ -117,6 +124,11 @@ def test_the_module_that_differs_is_named(tmp_path, case):
         covey.export(around(build()), torch.zeros(2, 3), tmp_path)
     assert '"1"' in str(raised.value)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_backward_that_barely_shows_is_found(tmp_path):
+    with pytest.raises(covey.ExportError, match=r'"1\.branch" .* calls Custom'):
+        covey.export(around(in_a_weak_branch()), torch.zeros(2, 3), tmp_path)
 
 
 def test_dropout_that_the_exporter_loses_is_found(tmp_path):

@@ -102,7 +102,7 @@ impl Graph {
         self.0.source.model.encode_to_vec()
     }
 
-    /// One self-contained ONNX file with these weights. Nothing in it is frozen.
+    /// One self-contained ONNX file with these weights. Only what its export froze stays frozen.
     pub fn to_onnx(&self, weights: &[f32]) -> Result<Vec<u8>, Error> {
         self.to_onnx_with(weights, &[])
     }

@@ -29,7 +29,7 @@ train.loss = {{ output = "{PROBES}:loss" }}
 # A probe sums a wave of its tensor's values, in which differences do not cancel.
 FREQUENCY = 8
 # A probe that is off by less than the first is rounding, and by more than the second is not.
-NOISE, CERTAIN = 1e-3, 0.1
+NOISE, CERTAIN = 1e-3, 0.05
 
 REWRITE = (
     "Covey differentiates forward itself, so write the effect there with detach(): a "
@@ -116,8 +116,15 @@ class Probes:
                 )
         return {f"{PROBES}:loss": loss, f"{PROBES}:sums": sums}
 
-    def gaps(self, difference: Difference) -> Tensor:
+    def gaps(self, batches: Sequence[Sequence[Tensor]], gain: float) -> Tensor:
         """How far each probe is off: in its gradient, in training, and in prediction."""
+        try:
+            return self._gaps(batches, gain)
+        except (CoveyError, RuntimeError):
+            # Not every module can take probes.
+            return torch.zeros(3, len(self.all))
+
+    def _gaps(self, batches: Sequence[Sequence[Tensor]], gain: float) -> Tensor:
         model, found = self._model, []
         parameter = nn.Parameter(torch.zeros(2, len(self.all)))
         with stand_in(model), watched(model, lambda *both: self._visit(*both)):
@@ -126,18 +133,18 @@ class Probes:
             engine, fixed = (
                 Engine(model, one, TASK) for one in (trace.file, trace.fixed_file())
             )
-            for inputs in difference.batches:
+            for inputs in batches:
                 predicted = engine.predict(inputs, f"{PROBES}:sums")
                 trained = fixed.step(inputs, None)[1][PROBES].view(2, -1)
                 with FixedDraws():
                     with predicting(model):
                         predicted -= self._forward(inputs)[f"{PROBES}:sums"]
                     model.zero_grad()
-                    loss = self._forward(inputs)[f"{PROBES}:loss"] * difference.gain
+                    loss = self._forward(inputs)[f"{PROBES}:loss"] * gain
                     loss.backward()  # type: ignore[no-untyped-call]
                 assert parameter.grad is not None
-                gaps = trained - parameter.grad / difference.gain
-                scales = self._scales / torch.tensor([[difference.gain], [1]])
+                gaps = trained - parameter.grad / gain
+                scales = self._scales / torch.tensor([[gain], [1]])
                 scales[0] = scales[0].maximum(trained[0].abs()).clamp(min=1e-12)
                 found.append(
                     torch.cat([gaps / scales, predicted[None] / scales[1]]).abs()
@@ -167,14 +174,8 @@ def blame(
         )
 
     probes = Probes(model, example, difference.batches[0])
-    try:
-        gradients, values, predictions = (
-            _off([*probes.all], gaps) for gaps in probes.gaps(difference)
-        )
-    except (CoveyError, RuntimeError):
-        # Not every module can take probes. A parameter's gradient still points near the fault.
-        gradients = values = predictions = []
-
+    gaps = probes.gaps(difference.batches, difference.gain)
+    gradients, values, predictions = (_off([*probes.all], one) for one in gaps)
     if values or kind == "loss":
         place = values[0].source if values else ""
         what = "in the forward pass"
@@ -203,6 +204,28 @@ def blame(
         f"Covey and PyTorch first differ in {described(model, place)}, {what}. {subject} "
         f"is then off {amount}. {cure}"
     )
+
+
+def check_functions(
+    model: nn.Module, example: Example, batches: Sequence[Sequence[Tensor]]
+) -> None:
+    """Looks right behind each custom backward. In a branch that starts out weak, a wrong one
+    changes no parameter's gradient by much."""
+    probes = Probes(model, example, batches[0])
+    if not probes.functions:
+        return
+    gaps = probes.gaps(batches, 1)[0]
+    off = _off([*probes.all], gaps)
+    if (
+        off
+        and off[-1].target in probes.functions
+        and gaps[probes.all[off[-1]].place] > CERTAIN
+    ):
+        place = off[-1].target
+        raise ExportError(
+            f"Covey and PyTorch first differ in {described(model, place)}, in the backward "
+            f"pass. {_backward_cure(model, probes.functions, place, '')}"
+        )
 
 
 def _backward_place(

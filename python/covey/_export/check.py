@@ -30,7 +30,7 @@ SHARES: dict[Kind, float] = {
     "prediction": 2e-4,
     "loss": 2e-4,
     "state": 1e-4,
-    "gradient": 2e-3,
+    "gradient": 5e-4,
 }
 ROUNDING = 1e-6
 MARGIN = 4
@@ -71,6 +71,8 @@ class Check:
             self._fixed = Engine(model, fixed, task)
         self._objective = Objective(loss, *self._engine.native.objective())
         _freeze(model, self._engine.native.frozen)
+        # Those on which the two have agreed.
+        self.batches: list[list[Tensor]] = []
 
     def run(self) -> Difference | None:
         for number, (rows, gain) in enumerate(STEPS):
@@ -93,6 +95,7 @@ class Check:
             theirs = self._in_pytorch(inputs, labels, gain)[1]
             first = next(_differences(ours, theirs, rounded), None)
             if first is None:
+                self.batches.append(inputs)
                 return None
             tried.append(inputs)
             found.append(first)

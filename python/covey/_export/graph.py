@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import _native
 from .._errors import CoveyError, ExportError
-from .blame import blame
+from .blame import blame, check_functions
 from .check import Check
 from .example import LOSS, Example
 from .folder import TASK, Loss, loss_text, task_text, write
@@ -89,9 +89,12 @@ def _checked(
     task = kept or task_text(folder, MODEL, usual if loss is None else loss)
     trace = Trace(model, example, lambda inputs: example.call(model, inputs))
     check = Check(model, example, trace, task, _native.read_task(task)[1])
-    if difference := check.run():
-        del check
+    difference, batches = check.run(), check.batches
+    # The probes need the memory of its engines.
+    del check
+    if difference:
         raise blame(model, example, difference, trace.is_batch_baked)
+    check_functions(model, example, batches)
 
     if trace.is_batch_baked:
         notes.append(

@@ -73,18 +73,24 @@ def described(model: nn.Module, name: str) -> str:
 def failure(model: nn.Module, what: str, error: BaseException) -> ExportError:
     """Says `what` failed, with the first cause and the module that it was raised in."""
     names = {id(module): name for name, module in model.named_modules()}
-    place = ""
+    place, inner = "", model
     while True:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if (name := names.get(id(frame.f_locals.get("self")))) is not None:
-                place = f", in {described(model, name)}"
+                place, inner = (
+                    f", in {described(model, name)}",
+                    model.get_submodule(name),
+                )
         if error.__cause__ is None:
             break
         error = error.__cause__
-    kind = type(error).__name__
-    if "DataDependent" in kind:
-        return ExportError(
-            f"{what}{place}: a branch or a shape depends on a tensor's values. Use torch.where."
-        )
-    cause = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return ExportError(f"{what}{place}: {kind}: {cause[:LONGEST_CAUSE].rstrip('.')}.")
+    kind, text = type(error).__name__, str(error).strip().partition("\n\n")[0]
+    if "DataDependent" in kind and getattr(inner, "momentum", 0) is None:
+        cause = "give it a momentum"
+    elif "DataDependent" in kind:
+        cause = "a branch or a shape depends on a tensor's values. Use torch.where"
+    else:
+        cause = f"{kind}: {' '.join(text.split())[:LONGEST_CAUSE].rstrip('.')}"
+        if "found a fake tensor" in text:
+            cause += ". If forward uses a tensor's .data, use detach() instead"
+    return ExportError(f"{what}{place}: {cause}.")

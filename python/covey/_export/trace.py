@@ -67,7 +67,12 @@ class _Flat(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with _Detaching():
-            return tuple(vars(self)["_covey_forward"](inputs).values())
+            outputs = [*vars(self)["_covey_forward"](inputs).values()]
+        # A value of the graph has only one name.
+        return tuple(
+            one.clone() if any(one is other for other in outputs[:at]) else one
+            for at, one in enumerate(outputs)
+        )
 
 
 class _Detaching(TorchFunctionMode):
