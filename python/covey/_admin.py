@@ -41,10 +41,8 @@ class Admin:
         self, url: str, token: str | None = None, *, ca_cert: File | None = None
     ) -> None:
         token = os.environ.get("COVEY_ADMIN_TOKEN") if token is None else token
-        if not token:
-            message = (
-                "give the server's admin token as `token`, or in COVEY_ADMIN_TOKEN"
-            )
+        if not isinstance(token, str) or not token:
+            message = "give the admin token as text, in `token` or COVEY_ADMIN_TOKEN"
             raise CoveyError(message, "invalid-options")
         # The error about a wrong URL would quote the token.
         if token.startswith(("http://", "https://")):
@@ -82,7 +80,7 @@ class Admin:
         if file is None and not set:
             raise CoveyError("give a task file, or `set`", "invalid-options")
         return _warned(
-            self._admin.update(task, _change(file, set, allow_weaker_privacy))
+            self._admin.update(_name(task), _change(file, set, allow_weaker_privacy))
         )
 
     def restart(
@@ -95,7 +93,7 @@ class Admin:
     ) -> Reply:
         """Begins a new run, from the model that the last one began with or from a task file's."""
         return _warned(
-            self._admin.restart(task, _change(file, set, allow_weaker_privacy))
+            self._admin.restart(_name(task), _change(file, set, allow_weaker_privacy))
         )
 
     def pause(self, task: str) -> Reply:
@@ -196,6 +194,8 @@ class Admin:
         if isinstance(weights, str | os.PathLike):
             sent = weights
         else:
+            is_model = isinstance(weights, Mapping) or hasattr(weights, "state_dict")
+            require("weights", weights, is_model, "a module, a `state_dict` or a path")
             sent = safetensors.numpy.save(arrays_of(weights))
         return _reply(
             self._admin.push(
@@ -320,6 +320,13 @@ class Admin:
     def openapi(self) -> Reply:
         """Gives the OpenAPI description of the server's admin API."""
         return _reply(self._admin.openapi())
+
+
+def _name(task: str) -> str:
+    """The command takes a task file in place of a name, which invites the same here."""
+    is_name = isinstance(task, str) and "/" not in task
+    require("task", task, is_name, "the task's name, with any file after it")
+    return task
 
 
 def _count(name: str, value: int | None) -> int | None:

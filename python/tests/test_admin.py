@@ -95,6 +95,8 @@ def test_a_task_is_changed_paused_restarted_and_deleted(admin, starter, tmp_path
     assert admin.show(starter)["task"]["data"]["schema"] == "2"
     assert admin.restart(starter, ROOT / "aggregator/starter/task.toml")["rounds"] == 20
 
+    assert "name" in refusal(admin.restart, ROOT / "aggregator/starter")[1]
+
     admin.delete(starter)
     assert admin.tasks() == []
     assert refusal(admin.show, starter)[0] == "unknown-task"
@@ -281,7 +283,7 @@ def test_the_token_comes_from_the_environment_and_is_never_shown(server, monkeyp
         "invalid-options",
         "invalid-options",
     ]
-    assert "s3cret" not in str(failures)
+    assert "s3cret" not in str([failures, refusal(covey.Admin, server.url, b"s3cret")])
 
 
 def test_a_name_cannot_reach_another_task_or_route(admin, starter):
