@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -98,6 +99,16 @@ def latest(server):
     model = {}
     covey.connect(server.url).load("t", model)
     return model
+
+
+def results(kind, server, task="t"):
+    """A helper's batch is released a moment after its last upload."""
+    client = covey.connect(server.url)
+    for _ in range(PATIENCE * 50):
+        if found := client.status(task).get(kind):
+            return found[-1]
+        time.sleep(0.02)
+    raise AssertionError(f"there are no {kind}")
 
 
 def shown(server):

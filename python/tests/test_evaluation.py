@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import covey
@@ -12,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from federation import PATIENCE, START, shown, start, write_task
+from federation import PATIENCE, START, results, shown, start, write_task
 from safetensors.numpy import save_file
 from torch import nn
 from torch.nn import functional as F
@@ -51,16 +50,6 @@ def evaluate(server, predict, model=None, task="t", **options):
     return start(connect(server).evaluate, task, model, predict, **options)
 
 
-def results(server, task="t"):
-    """A helper's batch is released a moment after its last upload."""
-    client = connect(server)
-    for _ in range(PATIENCE * 50):
-        if found := client.status(task).get("evaluations"):
-            return found[-1]
-        time.sleep(0.02)
-    pytest.fail("there are no results")
-
-
 def area(scores, labels):
     """The share of the pairs of a yes and a no that are in order."""
     return (scores[labels == 1, None] > scores[labels == 0]).double().mean().item()
@@ -81,7 +70,7 @@ def test_the_figures_are_pytorchs(serve, tmp_path, sums):
     for call in evaluate(server, batches, nn.Linear(3, 2)), evaluate(server, arrays):
         assert call.result(PATIENCE) == covey.EvaluateResult(True, "done", 0)
 
-    found, logits = results(server), linear()(x).detach()
+    found, logits = results("evaluations", server), linear()(x).detach()
     # Noise moves a count by a deviation of about 0.1, and a mean by 0.003.
     counts, means = (1.5, 0.04) if "noised" in sums else (1e-6, 1e-6)
     confusion = torch.bincount(2 * y + logits.argmax(1), minlength=4).reshape(2, 2)
@@ -118,7 +107,7 @@ def test_a_module_and_the_engine_count_alike(serve, tmp_path, ending):
     call = evaluate(server, lambda model: (last(model(x)), y), nn.Linear(3, 2))
     assert call.result(PATIENCE).counted and join.result(PATIENCE)
 
-    found, logits = results(server), linear()(x).detach()
+    found, logits = results("evaluations", server), linear()(x).detach()
     confusion = torch.bincount(2 * y + logits.argmax(1), minlength=4).reshape(2, 2)
     assert found["confusion"] == (2 * confusion).tolist()
     assert found["loss"] == pytest.approx(F.cross_entropy(logits, y).item(), abs=1e-6)
@@ -169,7 +158,7 @@ def test_under_noise_a_failure_is_raised_only_after_the_upload(serve, tmp_path):
         "diverged",
     ]
     assert isinstance(calls[3].exception(PATIENCE), ZeroDivisionError)
-    found = results(server)
+    found = results("evaluations", server)
     assert (found["clients"], found["examples"]) == (4, pytest.approx(40, abs=2))
 
 
@@ -239,7 +228,7 @@ def test_each_loss_and_shape_in_a_task_with_no_graph(serve, tmp_path):
     ]
     assert all(call.result(PATIENCE).counted for call in calls)
     for at, (_, listed, _, _, loss, accuracy) in enumerate(cases):
-        found = results(server, str(at))
+        found = results("evaluations", server, str(at))
         assert found["loss"] == pytest.approx(float(loss), rel=1e-5), at
         expected = (
             None if accuracy is None else pytest.approx(float(accuracy), abs=1e-5)

@@ -1,14 +1,13 @@
 """`client.report`, against pandas and against the same rows in a CSV file."""
 
 import re
-import time
 from pathlib import Path
 
 import covey
 import numpy as np
 import pandas as pd
 import pytest
-from federation import PATIENCE, start
+from federation import PATIENCE, results, start
 
 TWO = "[round]\nclients = 2\n"
 FAINT = "[privacy]\nnoise_multiplier = 0.0005\nmax_participations = 1\n"
@@ -53,16 +52,6 @@ def report(server, records, task="t", **options):
     return start(connect(server).report, task, records, **options)
 
 
-def results(server, task="t"):
-    """A helper's batch is released a moment after its last upload."""
-    client = connect(server)
-    for _ in range(PATIENCE * 50):
-        if found := client.status(task).get("statistics"):
-            return found[-1]
-        time.sleep(0.02)
-    pytest.fail("there are no results")
-
-
 def penguins(count):
     rng = np.random.default_rng(count)
     species = rng.choice(["Adelie", "Gentoo"], count)
@@ -85,7 +74,7 @@ def test_the_answers_are_those_of_pandas(serve, tmp_path, records, sums):
     )
     for call in [report(server, frame) for frame in frames]:
         assert call.result(PATIENCE) == covey.ReportResult(True, "done", 0)
-    found = results(server)["fields"]["mass"]["by"]
+    found = results("statistics", server)["fields"]["mass"]["by"]
     # Noise moves a count by a deviation of under 0.06, and a variance by under 0.05.
     error = 0.5 if records else 1e-8
     for species, mass in pd.concat(frames).groupby("species")["mass"]:
@@ -156,7 +145,7 @@ SOUTH;2008;;;0,1;2026-03-02;True;2;1;1;7
     calls = [report(server, records, name) for name, records in [*forms.items()] * 2]
     assert all(call.result(PATIENCE).counted for call in calls)
 
-    found, *others = (results(server, name)["fields"] for name in forms)
+    found, *others = (results("statistics", server, name)["fields"] for name in forms)
     assert others == [found] * 3
     sums = {
         name: [each["sum"] / 2 for each in found[name]["by"].values()]
@@ -179,7 +168,7 @@ def test_strings_are_counted_as_people_wrote_them(serve, tmp_path):
         report(server, [{"word": 104.0}, {}]),
     ]
     assert all(call.result(PATIENCE).counted for call in calls)
-    frequent = results(server)["fields"]["word"]["frequent"]
+    frequent = results("statistics", server)["fields"]["word"]["frequent"]
     expected = {"caf\u00e9": 2, "None": 1, "total": 1, "104": 1}
     assert {each["text"]: each["count"] for each in frequent} == expected
 
@@ -218,7 +207,7 @@ def test_bad_records_are_named_and_nothing_is_sent(serve, tmp_path):
 
     for call in report(server, pd.DataFrame()), report(server, []):
         assert call.result(PATIENCE).counted
-    assert results(server)["fields"]["mass"]["count"] == 0
+    assert results("statistics", server)["fields"]["mass"]["count"] == 0
 
 
 class Unprintable:
@@ -233,7 +222,9 @@ def test_under_noise_bad_records_fail_only_after_the_upload(serve, tmp_path, mas
     calls = report(server, penguins(20)), report(server, bad)
     assert calls[0].result(PATIENCE).counted
     assert calls[1].exception(PATIENCE).code == "invalid-data"
-    assert results(server)["fields"]["mass"]["count"] == pytest.approx(20, abs=1)
+    assert results("statistics", server)["fields"]["mass"]["count"] == pytest.approx(
+        20, abs=1
+    )
 
 
 def test_the_guides_block_runs(serve, tmp_path, capsys):
