@@ -114,7 +114,14 @@ def in_deployed_flower(job: Job, processes: Processes, proxy: Proxy) -> Arrays:
     for index in range(job.clients):
         start(f"node-{index}", index, "flower-supernode", *link, *listen, free_port())
     start("link", 0, "flwr", "run", app, "bench")
-    processes.wait_until(job.path("final.npz").exists)
+
+    def has_ended() -> bool:
+        # A SuperNode would start the interpreter again, and that would count against Flower.
+        if "task-token authentication failed" in processes.log.read_text():
+            raise RuntimeError("the machine is too busy for Flower's time limits")
+        return job.path("final.npz").exists()
+
+    processes.wait_until(has_ended)
     return list(np.load(job.path("final.npz")).values())
 
 
