@@ -161,6 +161,12 @@ impl Scale {
         if is_first { Self { range: STATISTICS_RANGE, ..self } } else { self }
     }
 
+    /// The same in 64-bit lanes, with their headroom.
+    pub(crate) fn widened(self) -> Self {
+        let range = if self.wide { self.range } else { self.range * (HEADROOM_64 / HEADROOM_32) };
+        Self { wide: true, range, ..self }
+    }
+
     /// For use after an [`Overflow`](super::Overflow).
     pub fn without_ring(self) -> Self {
         Self { level: None, ..self }

@@ -18,7 +18,13 @@ impl Task {
         clients: u32,
         revision: u16,
     ) -> Result<Encoding, TaskError> {
-        let scale = if self.has_graph() { scale } else { scale.for_any_loop() };
+        let scale = match (self.has_graph(), shape.0.iter().any(|tensor| tensor.statistic)) {
+            (true, _) => scale,
+            (false, true) => scale.for_any_loop(),
+            // A variance may then pass for a weight. Its changes can be so much larger than the
+            // others' that 32 bits would seem to be enough, and would drown those in rounding.
+            (false, false) => scale.for_any_loop().widened(),
+        };
         let encoding = match Calibration::of(self, shape)? {
             Some(calibration) => calibration.encoding(scale, cohort, clients),
             None => scale
