@@ -506,3 +506,20 @@ def test_the_guide(tmp_path, serve, monkeypatch):
     assert (names["model"].eval()(x).argmax(1) == (x[:, 3] > 0)).float().mean() > 0.75
     exec(adapter, names)  # noqa: S102
     assert "0.weight" in roles("adapter/task.toml")["trained"]
+
+
+def test_a_variance_that_passes_for_a_weight_does_not_drown_the_weights(
+    serve, tmp_path
+):
+    steps = [np.linspace(-1e-3, 1e-3, 200, dtype="f"), np.full(4, 1e4, "f")]
+    covey.export([np.zeros_like(step) for step in steps], None, tmp_path)
+    server, models = serve(write_task(tmp_path)), [{}, {}, {}]
+
+    def fit(model, plan):
+        for array, step in zip(model.values(), steps, strict=True):
+            array += step
+        return 10
+
+    together(server, models, [fit] * 3, rounds=3)
+    np.testing.assert_allclose(models[0]["0"], 3 * steps[0], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(models[0]["1"], 3 * steps[1], rtol=1e-6)
