@@ -22,8 +22,6 @@ assert run.records[-1]["test_accuracy"] > 0.6
 assert run.state_dict["0.weight"].shape == (16, 4)
 
 covey.export({"w": np.zeros(4, np.float32)}, None, "sum")
-with open("sum/task.toml", "a") as file:
-    file.write("\n[round]\nclients = 3\n")
 command = "covey serve sum/task.toml --json --listen 127.0.0.1:0"
 command += " --metrics-listen 127.0.0.1:0"
 with subprocess.Popen(command.split(), stdout=subprocess.PIPE) as server:
