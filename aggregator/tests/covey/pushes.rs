@@ -74,7 +74,7 @@ fn weights_that_do_not_fit_are_refused_by_name() {
         (state(&with(("4.bias", &[3, 1])), [0.0; 3]), "\"4.bias\" has the shape [3, 1]"),
         (state(&[&DENSE[..], &[("6.bias", &[3][..])]].concat(), [0.0; 3]), "unknown \"6.bias\""),
         (whole[..whole.len() - 1].into(), "not a whole safetensors file"),
-        (Vec::new(), "not a whole safetensors file"),
+        (Vec::new(), "the file is empty"),
     ] {
         operator.write("bad.safetensors", file);
         operator.refused("model push t bad.safetensors", expected);

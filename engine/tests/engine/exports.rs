@@ -16,7 +16,7 @@ fn assert_warns(name: &str, parts: &[&str]) {
 
 #[test]
 fn the_manual_gives_the_line_that_messages_give() {
-    assert!(include_str!("../../../docs/model.md").contains(LINE));
+    assert!(include_str!("../../../docs/exports.md").contains(LINE));
 }
 
 #[test]
