@@ -88,6 +88,7 @@ async function testAll(phase) {
     await phase(`${tier}: the rest of compiling the Rust tests`, compiled);
     for (const [name, args] of Object.entries(rustTests(tier)))
       await phase(`${tier}: ${name}`, () => run("cargo", args));
+    delete process.env.COVEY_TEST_TIER;
   };
   await testTier("quick");
   // They start only now, or clippy would hold cargo's lock against the quick tier.
