@@ -66,7 +66,9 @@ async function screenshots(name) {
   ]) {
     await page.setViewportSize({ width, height: 900 });
     await page.emulateMedia({ colorScheme });
-    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), width);
+    // The charts follow a new width a frame later.
+    const fits = (width) => document.documentElement.scrollWidth === width;
+    await until(`the page fits ${width} pixels`, () => page.evaluate(fits, width));
     const folder = process.env.SCREENSHOTS;
     if (folder)
       await page.screenshot({ path: join(folder, `dashboard-${name}-${width}.png`), fullPage: true });

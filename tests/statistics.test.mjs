@@ -219,7 +219,9 @@ test("a browser reports once over its tabs and reads the results, which the dash
   assert.ok((await page.getByRole("group", { name: markup }).innerText()).includes(`“${markup}” 1`));
   for (const width of [360, 1280]) {
     await page.setViewportSize({ width, height: 800 });
-    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), width);
+    // The charts follow a new width a frame later.
+    const fits = (width) => document.documentElement.scrollWidth === width;
+    await until(`the page fits ${width} pixels`, () => page.evaluate(fits, width));
     const folder = process.env.SCREENSHOTS;
     if (folder) await page.screenshot({ path: join(folder, `statistics-${width}.png`), fullPage: true });
   }
