@@ -9,7 +9,10 @@ export function rounds({ quick }) {
   const [clients, count, width] = quick ? [4, 1, 8] : [10, 3, 64];
   buildWheel();
   ensurePython();
-  const sides = JSON.parse(capture("python", ["tests/bench/rounds/run.py", clients, count, width]));
+  const measure = (length, ...names) =>
+    JSON.parse(capture("python", ["tests/bench/rounds/run.py", clients, length, width, ...names]));
+  // On two cores, a deployed Flower misses its own time limits in a later round. Its first is a lower bound.
+  const sides = { ...measure(count, "covey", "direct"), ...measure(1, "deployed") };
   const { covey, deployed, direct } = sides;
   console.log(`${clients} clients, ${count} rounds, ${figure(covey.values)} values.`);
   for (const [side, { elapsed, up, down, error }] of Object.entries(sides)) {
@@ -24,7 +27,7 @@ export function rounds({ quick }) {
   const beside = (peer, side, measures) =>
     measures.map(({ cost, ...row }) => ({ ...row, ours: cost(covey), peer, theirs: cost(side) }));
   return costTable([
-    ...beside("Flower, deployed", deployed, [cpu, bytes]),
+    ...beside("Flower, deployed: its first round alone", deployed, [cpu]),
     ...beside("Flower, on bare sockets", direct, [cpu, running, bytes]),
   ]);
 }

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -34,6 +35,11 @@ def is_listening(port: int) -> bool:
 def children_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def _children() -> list[int]:
+    text = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
+    return [int(word) for word in text.split()]
 
 
 class Processes:
@@ -81,6 +87,9 @@ class Processes:
         for process in reversed(self.started):
             process.terminate()
             process.wait()
+        # After a failure, a process that Flower left to this one may wait for ever.
+        for orphan in _children() if failure else []:
+            os.kill(orphan, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
